@@ -1,0 +1,55 @@
+"""Live cross-rank debugging of distributed training: which rank, which step, which layer, and why."""
+
+# Every Python process of a job imports this file as it starts, so the names are imported on first use.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .bus.subscription import Gap, subscribe
+    from .errors import Error, TrainingStopped
+    from .events.records import Alert, Event, Metric
+    from .events.stats import Stats
+    from .events.step import Step
+    from .events.tensors import Need
+    from .rules.operator import Operator
+    from .store.run import Run, open_run
+
+__version__ = "0.1.0"
+__all__ = [
+    "Alert",
+    "Error",
+    "Event",
+    "Gap",
+    "Metric",
+    "Need",
+    "Operator",
+    "Run",
+    "Stats",
+    "Step",
+    "TrainingStopped",
+    "open_run",
+    "subscribe",
+]
+
+_MODULES = {
+    "bus.subscription": ("Gap", "subscribe"),
+    "errors": ("Error", "TrainingStopped"),
+    "events.records": ("Alert", "Event", "Metric"),
+    "events.stats": ("Stats",),
+    "events.step": ("Step",),
+    "events.tensors": ("Need",),
+    "rules.operator": ("Operator",),
+    "store.run": ("Run", "open_run"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        import importlib
+
+        for module, names in _MODULES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,30 @@
+"""The exceptions that users meet."""
+
+from __future__ import annotations
+
+STOPPED_STATUS = 86
+"""The exit status of `smdebug-stream run` when an alert stopped the job."""
+
+
+class Error(Exception):
+    """Something that the user can put right. The message names the cause."""
+
+
+class TrainingStopped(SystemExit):
+    """Raised on every rank, as the same training step ends, when an alert stops the job.
+
+    As a `SystemExit` with status 0 it runs `finally` blocks and passes `except Exception`, and a
+    launcher neither restarts the rank nor kills its peers while they save a checkpoint.
+    """
+
+    def __init__(self, step: int, reason: str, weights_finite: bool) -> None:
+        super().__init__(0)
+        self.step = step
+        """The last step that was trained."""
+        self.reason = reason
+        self.weights_finite = weights_finite
+        """Whether the weights that this rank holds are all finite. If not, don't overwrite a good checkpoint."""
+
+    def __str__(self) -> str:
+        weights = "finite" if self.weights_finite else "NOT finite"
+        return f"training stopped after step {self.step} ({self.reason}); the weights are {weights}"

@@ -1,0 +1,62 @@
+"""Turns a run's records into what rules and subscribers see. Live and replay share it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from . import rows as R
+from .catalog import Catalog, TensorInfo
+from .records import Alert, CatalogRecord, Event, Metric, Record, StepKey, StepRecord, TensorChunk
+from .step import Step
+from .tensors import join
+
+MAX_HELD_BYTES = 256 << 20
+"""Full tensors wait here for their step to close. Past this, they are stored but not handed to rules."""
+
+
+class Assembler:
+    def __init__(self, catalog: Iterable[TensorInfo] = (), only: tuple[str, ...] = ()) -> None:
+        self.catalog = Catalog(catalog)
+        self._only = only
+        self._held: dict[StepKey, dict[tuple[str, int], list[TensorChunk]]] = {}
+        self._held_bytes = 0
+
+    @property
+    def holds_tensors(self) -> bool:
+        return bool(self._held)
+
+    def feed(self, record: Record) -> Step | Event | Alert | Metric | None:
+        if isinstance(record, CatalogRecord):
+            for entry in record.entries:
+                self.catalog.intern(entry)
+        elif isinstance(record, TensorChunk):
+            if not record.alert and self._held_bytes + len(record.data) <= MAX_HELD_BYTES:
+                self._held.setdefault(record.key, {}).setdefault((record.tensor, record.rank), []).append(record)
+                self._held_bytes += len(record.data)
+        elif not isinstance(record, StepRecord):
+            return record
+        elif record.part == "main":
+            return Step(record, self.catalog, self._release(record.key), self._only)
+        elif record.part == "follow":
+            return self._scalars(record)
+        return None
+
+    def _release(self, key: StepKey) -> dict[tuple[str, int], R.Array]:
+        joined = {name: join(chunks) for name, chunks in self._held.get(key, {}).items()}
+        for old in [held for held in self._held if held == key or (held.attempt, held.step) < (key.attempt, key.step)]:
+            self._held_bytes -= sum(len(chunk.data) for chunks in self._held.pop(old).values() for chunk in chunks)
+        return {name: value for name, value in joined.items() if value is not None}
+
+    def _scalars(self, record: StepRecord) -> Event:
+        means = np.where(record.rows[:, R.NANS] + record.rows[:, R.INFS] > 0, np.nan, record.rows[:, R.MEAN])
+        names = [self.catalog.entries[int(entry)].name for entry in record.rows[:, R.ENTRY]]
+        return Event(
+            kind="scalars",
+            time=record.time,
+            attempt=record.key.attempt,
+            rank=record.reports[0].rank,
+            step=record.key.step,
+            data=dict(zip(names, means.tolist(), strict=True)),
+        )

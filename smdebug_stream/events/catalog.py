@@ -1,0 +1,107 @@
+"""What is known of each tensor apart from its numbers. Rows refer to it by index."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+
+from .ranks import from_label
+from .rows import Array
+
+MAX_NAME_LENGTH = 1024
+MAX_TENSORS = 200_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorInfo:
+    name: str
+    shape: tuple[int, ...] = ()
+    """This rank's part of the tensor, when it was first seen."""
+    dtype: str = ""
+    module_type: str = ""
+    """The class of the layer that owns or produced it."""
+    replicas: str = ""
+    """The ranks known to hold an identical copy, as a label such as "0-3"."""
+    shards: str = ""
+    """The ranks over which it is split."""
+    requires_grad: bool = False
+    optimized: bool = True
+    """False for a weight that no known optimizer holds."""
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> TensorInfo:
+        info = cls(**fields | {"shape": tuple(map(int, fields.get("shape", ())))})
+        for text in (info.name, info.dtype, info.module_type):
+            if not isinstance(text, str) or len(text.encode()) > MAX_NAME_LENGTH:
+                raise ValueError(f"a name must be text of at most {MAX_NAME_LENGTH} bytes")
+        if len(info.shape) > 64 or any(not 0 <= size < 2**62 for size in info.shape):
+            raise ValueError(f"{info.name} has an impossible shape")
+        if not isinstance(info.requires_grad, bool) or not isinstance(info.optimized, bool):
+            raise ValueError("requires_grad and optimized must be true or false")
+        from_label(info.replicas), from_label(info.shards)
+        return info
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """Whether a name equals a pattern, or matches it as a shell wildcard (`*` crosses `/` and `.`)."""
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+
+
+class Columns:
+    """An ordered set of names. Most steps share one, so what a pattern selects is worked out once."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = np.array(list(names), dtype=object)
+        self.index = {name: column for column, name in enumerate(self.names)}
+        self._selections: dict[tuple[str, ...], tuple[Array, Columns]] = {}
+
+    def select(self, patterns: tuple[str, ...]) -> tuple[Array, Columns]:
+        if patterns not in self._selections:
+            if len(self._selections) >= 256:
+                self._selections.clear()
+            chosen = np.flatnonzero([matches(name, patterns) for name in self.names])
+            self._selections[patterns] = chosen, Columns(self.names[chosen])
+        return self._selections[patterns]
+
+
+class Catalog:
+    """An append-only list of distinct entries. A tensor whose description changes gets a new one."""
+
+    def __init__(self, entries: Iterable[TensorInfo] = ()) -> None:
+        self.entries: list[TensorInfo] = []
+        self._index: dict[TensorInfo, int] = {}
+        self._codes: dict[str, tuple[Array, list[Any]]] = {}
+        self._columns: dict[bytes, Columns] = {}
+        for entry in entries:
+            self.intern(entry)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def intern(self, entry: TensorInfo) -> int:
+        if entry not in self._index:
+            self._index[entry] = len(self.entries)
+            self.entries.append(entry)
+            self._codes.clear()
+        return self._index[entry]
+
+    def codes(self, field: str) -> tuple[Array, list[Any]]:
+        """A field's distinct values, and for each entry the index of its own. Entry -1 has code -1."""
+        if field not in self._codes:
+            seen: dict[Any, int] = {}
+            codes = [seen.setdefault(getattr(entry, field), len(seen)) for entry in self.entries]
+            self._codes[field] = np.array([*codes, -1], dtype=np.int64), list(seen)
+        return self._codes[field]
+
+    def columns(self, name_codes: Array) -> Columns:
+        key = name_codes.tobytes()
+        if key not in self._columns:
+            if len(self._columns) >= 16:
+                self._columns.clear()
+            names = self.codes("name")[1]
+            self._columns[key] = Columns(names[code] for code in name_codes)
+        return self._columns[key]

@@ -1,0 +1,39 @@
+"""Sets of ranks: as short labels such as "0-3,8", and in words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import lru_cache
+
+MAX_RANKS = 65_536
+
+
+def to_label(ranks: Iterable[int]) -> str:
+    runs: list[list[int]] = []
+    for rank in sorted(set(map(int, ranks))):
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in runs)
+
+
+@lru_cache(maxsize=1024)
+def from_label(label: str) -> tuple[int, ...]:
+    ranks: list[int] = []
+    for run in filter(None, label.split(",")):
+        first, _, last = run.partition("-")
+        span = range(int(first), int(last or first) + 1)
+        if len(ranks) + len(span) > MAX_RANKS:
+            raise ValueError(f"a group has more than {MAX_RANKS} ranks")
+        ranks.extend(span)
+    return tuple(ranks)
+
+
+def in_words(ranks: Iterable[int]) -> str:
+    """For example "rank 1", "ranks 0, 1" or "ranks 0-63"."""
+    listed = sorted(set(map(int, ranks)))
+    if len(listed) <= 1:
+        return f"rank {listed[0]}" if listed else "no rank"
+    text = ", ".join(map(str, listed)) if len(listed) <= 4 else to_label(listed).replace(",", ", ")
+    return f"ranks {text}" if len(text) <= 60 else f"{len(listed)} ranks"

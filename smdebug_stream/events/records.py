@@ -1,0 +1,166 @@
+"""The records of a run's stream. The bus numbers them, and every consumer sees the same ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from .catalog import TensorInfo
+from .rows import Array
+
+MODES = ("eval", "predict", "train")
+"""In the order in which they come under one step number."""
+PHASES = ("input", "forward", "backward", "sync", "optimizer")
+SEVERITIES = ("info", "warning", "critical")
+
+
+class StepKey(NamedTuple):
+    attempt: int
+    mode: str
+    step: int
+    batch: int
+
+    @property
+    def order(self) -> tuple[int, int, int, int]:
+        return self.attempt, self.step, MODES.index(self.mode), self.batch
+
+
+class Report(NamedTuple):
+    """What one rank says of a step, apart from its tensors."""
+
+    rank: int
+    start: float = 0.0
+    """Seconds since 1970, moved to the bus's clock."""
+    duration: float = 0.0
+    phases: tuple[float, ...] = (0.0,) * len(PHASES)
+    skipped: bool = False
+    clock: str = "host"
+    """Which clock timed the phases: "host" or "cuda"."""
+    data_group: str = ""
+    samples: int = 0
+    cost: float = 0.0
+    """Seconds that the training thread spent in the monitor."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class StepRecord:
+    key: StepKey
+    time: float
+    world: int
+    part: Literal["main", "late", "follow"] = "main"
+    """A late part came after the step closed; one that follows was saved by the user after the step ended."""
+    reports: list[Report]
+    counts: Array
+    """How many of `rows` belong to each report."""
+    rows: Array
+
+
+@dataclass(frozen=True)
+class CatalogRecord:
+    entries: list[TensorInfo]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorChunk:
+    """A piece of a full tensor."""
+
+    attempt: int = 0
+    mode: str
+    step: int
+    batch: int = 0
+    rank: int = 0
+    tensor: str
+    dtype: str
+    """As the framework calls it. `data` is in the little-endian NumPy type `stored_as`."""
+    stored_as: str
+    shape: tuple[int, ...]
+    offset: int = 0
+    """Of `data` within the whole tensor, in bytes."""
+    alert: str = ""
+    """The id of the alert that asked for it, if one did."""
+    data: bytes = field(default=b"", repr=False)
+
+    @property
+    def key(self) -> StepKey:
+        return StepKey(self.attempt, self.mode, self.step, self.batch)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """Something that happened outside a step's numbers. docs/rules.md lists the kinds."""
+
+    kind: str
+    time: float
+    attempt: int = 0
+    rank: int | None = None
+    step: int | None = None
+    data: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metric:
+    """A number that a rule derives from the stream."""
+
+    name: str
+    value: float
+    time: float
+    attempt: int = 0
+    mode: str = "train"
+    step: int = 0
+    rank: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Alert:
+    """The start or the end of a condition that a rule found."""
+
+    id: str = ""
+    incident: str = ""
+    """Shared by all alerts of one cause."""
+    state: str = "firing"
+    rule: str
+    severity: str = "warning"
+    time: float
+    attempt: int = 0
+    mode: str = "train"
+    step: int = 0
+    batch: int = 0
+    ranks: tuple[int, ...] = ()
+    """Who is to blame. Empty if that can't be told."""
+    tensor: str | None = None
+    phase: str | None = None
+    message: str
+    evidence: Mapping[str, Any] = field(default_factory=dict)
+    key: str = ""
+    """Tells this condition from the rule's others."""
+    saves: Mapping[str, Any] = field(default_factory=dict)
+    """The ranks that are asked for their input "batch", or for the "tensor"."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"ranks": list(self.ranks)}
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> Alert:
+        return cls(**{**fields, "ranks": tuple(fields["ranks"])})
+
+
+Record = StepRecord | CatalogRecord | TensorChunk | Event | Metric | Alert
+
+
+def plain(value: Any) -> Any:
+    """A value as strict JSON holds it: NumPy's types become Python's, and NaN becomes text."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {plain(str(key)): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(plain, value), key=str)
+    if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    return str(value).encode(errors="replace").decode()

@@ -1,0 +1,189 @@
+"""The statistics of one step as arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from . import rows as R
+from .catalog import Catalog, Columns, TensorInfo
+from .ranks import from_label
+from .rows import Array
+
+
+class Spread(NamedTuple):
+    """One statistic's smallest, largest and mean value over the ranks that have it."""
+
+    min: Array
+    max: Array
+    mean: Array
+
+
+class Stats:
+    """Statistics indexed `[rank, tensor]`, in the order of `ranks` and `names`.
+
+    `stats[name]` drops the tensor axis and `across_ranks()` drops the rank axis. Where a rank has no
+    such tensor, `present` is false, the counts are 0 and the rest is NaN.
+    """
+
+    def __init__(self, values: Array, order: Array, ranks: Array | None, columns: Columns, catalog: Catalog) -> None:
+        self._values, self._columns, self._catalog, self._ranks = values, columns, catalog, ranks
+        self.order = order
+        """Where in its rank's step each tensor was recorded: smaller is earlier."""
+
+    @property
+    def names(self) -> Array:
+        return self._columns.names
+
+    @property
+    def ranks(self) -> Array:
+        if self._ranks is None:
+            raise ValueError("these statistics are already merged across ranks")
+        return self._ranks
+
+    @property
+    def present(self) -> Array:
+        return self._values[..., R.ENTRY] >= 0
+
+    @property
+    def count(self) -> Array:
+        return self._values[..., R.COUNT].astype(np.int64)
+
+    @property
+    def nan_count(self) -> Array:
+        return self._values[..., R.NANS].astype(np.int64)
+
+    @property
+    def inf_count(self) -> Array:
+        return self._values[..., R.INFS].astype(np.int64)
+
+    @property
+    def zero_count(self) -> Array:
+        return self._values[..., R.ZEROS].astype(np.int64)
+
+    @property
+    def min(self) -> Array:
+        return self._values[..., R.MIN]
+
+    @property
+    def max(self) -> Array:
+        return self._values[..., R.MAX]
+
+    @property
+    def mean(self) -> Array:
+        return self._values[..., R.MEAN]
+
+    @property
+    def std(self) -> Array:
+        return self._values[..., R.STD]
+
+    @property
+    def l1(self) -> Array:
+        return self._values[..., R.L1]
+
+    @property
+    def l2(self) -> Array:
+        return self._values[..., R.L2]
+
+    @property
+    def fingerprint(self) -> Array:
+        """64 bits that depend on every bit and its position. 0 where there is none."""
+        return R.fingerprints(self._values)
+
+    @property
+    def non_finite(self) -> Array:
+        """Whether there is any NaN or infinity."""
+        return (self._values[..., R.NANS] > 0) | (self._values[..., R.INFS] > 0)
+
+    @property
+    def abs_mean(self) -> Array:
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return self.l1 / (self.count - self.nan_count - self.inf_count)
+
+    def select(self, *patterns: str) -> Stats:
+        """The tensors that match any of the patterns, such as `"gradients/*"`."""
+        chosen, columns = self._columns.select(patterns)
+        values = np.take(self._values, chosen, axis=-2)
+        return Stats(values, self.order[..., chosen], self._ranks, columns, self._catalog)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._columns.index
+
+    def __getitem__(self, name: str) -> Stats:
+        column = self._column(name)
+        return Stats(self._values[..., column, :], self.order[..., column], self._ranks, Columns([name]), self._catalog)
+
+    def info(self, name: str) -> TensorInfo:
+        """A tensor's shape, dtype, layer type and groups, as one of the ranks that have it gave them."""
+        return self._catalog.entries[int(self._values[..., self._column(name), R.ENTRY].max())]
+
+    def has(self, field: str, *values: object) -> Array:
+        """Where a field of `TensorInfo` equals one of the values: `has("module_type", "ReLU")`."""
+        codes, distinct = self._catalog.codes(field)
+        return np.array([*(value in values for value in distinct), False])[codes[self._entries]]
+
+    def replica_groups(self) -> Iterator[tuple[tuple[int, ...], Array]]:
+        """Each group of ranks known to hold identical copies, with a mask of where those copies are."""
+        codes, labels = self._catalog.codes("replicas")
+        found = codes[self._entries]
+        for code in np.flatnonzero(np.bincount(found.ravel() + 1)[1:]):
+            if labels[code]:
+                yield from_label(labels[code]), found == code
+
+    def across_ranks(self) -> Stats:
+        """The statistics of each whole tensor: shards and batches are joined, and replicas count once."""
+        if not len(self.ranks):
+            return Stats(np.empty((0, R.WIDTH)), np.empty(0, np.int64), None, self._columns, self._catalog)
+        weights = np.ones(self.order.shape)
+        for _, copies in self.replica_groups():
+            weights = np.where(copies, 1 / np.maximum(copies.sum(axis=0), 1), weights)
+        merged = R.pool(self._values, np.zeros(1, np.int64), weights)[0]
+        return Stats(merged, self.order.max(axis=0), None, self._columns, self._catalog)
+
+    def spread(self, statistic: str = "mean") -> Spread:
+        """The smallest, largest and mean value of one statistic over the ranks."""
+        known = [*R.COUNTS, *R.MEASURES, "abs_mean"]
+        if statistic not in known:
+            raise ValueError(f"no statistic is called {statistic!r}; choose from {', '.join(known)}")
+        values = np.where(self.present, getattr(self, statistic), np.nan).reshape(
+            len(self.ranks), *self.order.shape[1:]
+        )
+        with np.errstate(invalid="ignore"):
+            mean = np.nansum(values, axis=0) / (~np.isnan(values)).sum(axis=0)
+        return Spread(np.fmin.reduce(values, initial=np.nan), np.fmax.reduce(values, initial=np.nan), mean)
+
+    @property
+    def _entries(self) -> Array:
+        return self._values[..., R.ENTRY].astype(np.int64)
+
+    def _column(self, name: str) -> int:
+        if name not in self._columns.index:
+            import difflib
+
+            near = difflib.get_close_matches(name, list(self.names), n=1)
+            raise KeyError(f"no tensor is called {name!r} here" + (f"; did you mean {near[0]!r}?" if near else ""))
+        return self._columns.index[name]
+
+    def __repr__(self) -> str:
+        ranks = "merged across ranks" if self._ranks is None else f"on {len(self._ranks)} ranks"
+        return f"<Stats of {len(self.names)} tensors {ranks}>"
+
+
+def spread_out(rows: Array, counts: Array, ranks: Array, catalog: Catalog) -> Stats:
+    """Arrange the ranks' rows, which follow one another, by rank and name."""
+    codes = catalog.codes("name")[0][rows[:, R.ENTRY].astype(np.int64)]
+    width = int(counts[0]) if len(counts) else 0
+    if (counts == width).all() and (codes.reshape(len(ranks), width) == codes[:width]).all():
+        values = rows.reshape(len(ranks), width, R.WIDTH)
+        order = np.broadcast_to(np.arange(width), values.shape[:2])
+        return Stats(values, order, ranks, catalog.columns(codes[:width]), catalog)
+    distinct, first, inverse = np.unique(codes, return_index=True, return_inverse=True)
+    by_appearance = np.argsort(first)
+    at = np.repeat(np.arange(len(ranks)), counts), np.argsort(by_appearance)[inverse]
+    values = np.tile(R.ABSENT, (len(ranks), len(distinct), 1))
+    order = np.full(values.shape[:2], -1)
+    values[at] = rows
+    order[at] = np.arange(len(rows)) - np.repeat(np.cumsum(counts) - counts, counts)
+    return Stats(values, order, ranks, catalog.columns(distinct[by_appearance]), catalog)

@@ -1,0 +1,130 @@
+"""One step of a job, merged across its ranks."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+
+from . import rows as R
+from .catalog import Catalog, matches
+from .ranks import from_label
+from .records import PHASES, StepRecord
+from .rows import Array
+from .stats import Stats, spread_out
+
+
+class Step:
+    """All that the ranks recorded in one training step, or in one batch of evaluation or prediction.
+
+    Every per-rank array is in the order of `ranks`, which lacks the ranks in `missing`.
+    """
+
+    def __init__(
+        self,
+        record: StepRecord,
+        catalog: Catalog,
+        tensors: dict[tuple[str, int], Array] | None = None,
+        only: tuple[str, ...] = (),
+    ) -> None:
+        self._record, self._catalog, self._tensors, self._only = record, catalog, tensors or {}, only
+        self.attempt, self.mode, self.step, self.batch = record.key
+        self.time = record.time
+        """When its last rank finished it, in seconds since 1970."""
+        self.world_size = record.world
+        self.ranks: Array = self._per_rank("rank", np.int64)
+
+    @cached_property
+    def missing(self) -> tuple[int, ...]:
+        return tuple(np.setdiff1d(np.arange(self.world_size), self.ranks).tolist())
+
+    @cached_property
+    def skipped(self) -> bool:
+        """Whether a loss scaler skipped the update."""
+        return any(report.skipped for report in self._record.reports)
+
+    @cached_property
+    def start(self) -> Array:
+        return self._per_rank("start", float)
+
+    @cached_property
+    def duration(self) -> Array:
+        return self._per_rank("duration", float)
+
+    @cached_property
+    def samples(self) -> Array:
+        """The batch size of each rank, over all micro-batches. 0 where it is not known."""
+        return self._per_rank("samples", np.int64)
+
+    @cached_property
+    def phases(self) -> dict[str, Array]:
+        """Seconds in `input`, `forward`, `backward`, `sync` and `optimizer`."""
+        return dict(zip(PHASES, self._per_rank("phases", float).reshape(-1, len(PHASES)).T, strict=True))
+
+    @cached_property
+    def data_groups(self) -> list[Array]:
+        """For each known data-parallel group with two or more ranks here, their indices in `ranks`."""
+        labels = sorted({report.data_group for report in self._record.reports} - {""})
+        groups = [np.flatnonzero(np.isin(self.ranks, from_label(label))) for label in labels]
+        return [group for group in groups if len(group) > 1]
+
+    @cached_property
+    def stats(self) -> Stats:
+        stats = spread_out(self._record.rows, self._record.counts, self.ranks, self._catalog)
+        return stats.select(*self._only) if self._only else stats
+
+    @property
+    def names(self) -> Array:
+        return self.stats.names
+
+    @cached_property
+    def loss(self) -> Array:
+        """Each rank's loss. NaN where it has none, or where it is not finite."""
+        if "losses/loss" not in self:
+            return np.full(len(self.ranks), np.nan)
+        loss = self["losses/loss"]
+        return np.where(loss.non_finite, np.nan, loss.mean)
+
+    def select(self, *patterns: str) -> Stats:
+        return self.stats.select(*patterns)
+
+    def __getitem__(self, name: str) -> Stats:
+        return self.stats[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.stats
+
+    def tensors(self, *patterns: str) -> dict[str, dict[int, Array]]:
+        """The full tensors that came with this step, by name and rank. A rule asks for them in `needs`."""
+        found: dict[str, dict[int, Array]] = {}
+        for (name, rank), value in sorted(self._tensors.items()):
+            if not patterns or matches(name, patterns):
+                found.setdefault(name, {})[rank] = value
+        return found
+
+    def _per_rank(self, field: str, dtype: type) -> Array:
+        return np.array([getattr(report, field) for report in self._record.reports], dtype=dtype)
+
+    def __repr__(self) -> str:
+        batch = "" if self.mode == "train" else f" batch {self.batch}"
+        return f"<Step {self.mode} {self.step}{batch} of attempt {self.attempt}, {len(self.ranks)} ranks>"
+
+
+def join_parts(parts: list[StepRecord]) -> StepRecord:
+    """One record from a step's main part and whatever came after it."""
+    if len(parts) == 1:
+        return parts[0]
+    reports, blocks = {}, dict[int, list[Array]]()
+    for part in sorted(parts, key=lambda part: part.part != "follow"):
+        for report, block in zip(part.reports, np.split(part.rows, np.cumsum(part.counts)[:-1]), strict=True):
+            reports[report.rank] = report
+            blocks.setdefault(report.rank, []).insert(0, block)
+    ranks = sorted(reports)
+    return StepRecord(
+        key=parts[0].key,
+        time=parts[0].time,
+        world=parts[0].world,
+        reports=[reports[rank] for rank in ranks],
+        counts=np.array([sum(map(len, blocks[rank])) for rank in ranks]),
+        rows=np.concatenate([R.no_rows(), *(block for rank in ranks for block in blocks[rank])]),
+    )

@@ -1,0 +1,106 @@
+"""Test a rule on made-up steps, with no job and no Ray.
+
+steps = [make_step(i, {"losses/loss": [0.5, 0.5 + i]}) for i in range(3)]
+[alert] = run_rules(LossGap(limit=1.5), steps)
+assert (alert.step, alert.ranks) == (2, (1,))
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .events import rows as R
+from .events.catalog import Catalog, TensorInfo
+from .events.ranks import to_label
+from .events.records import MODES, PHASES, Alert, Event, Metric, Report, StepKey, StepRecord
+from .events.step import Step
+from .rank import measure
+from .rules.operator import Operator
+from .rules.runner import Runner
+
+__all__ = ["make_step", "run_rules"]
+
+
+def make_step(
+    step: int,
+    tensors: Mapping[str, Sequence[Any]] | None = None,
+    *,
+    world_size: int | None = None,
+    mode: str = "train",
+    batch: int = 0,
+    attempt: int = 0,
+    phases: Mapping[str, Sequence[float]] | None = None,
+    missing: Iterable[int] = (),
+    skipped: bool = False,
+    data_parallel: bool = True,
+    samples: int = 0,
+    info: Mapping[str, Mapping[str, Any]] | None = None,
+    time: float | None = None,
+) -> Step:
+    """A step whose statistics are computed from the values given.
+
+    tensors: by name and in the order of execution, one value for each rank: a number, an array, or None
+        where a rank lacks it. The values are also there in full, in `step.tensors()`.
+    phases: by name, the seconds of each rank.
+    data_parallel: whether all ranks are one group, with replicas of `weights/*` and `gradients/*`.
+    info: by name, what else is known of a tensor, such as `{"module_type": "ReLU"}`.
+    time: by default the step's number.
+    """
+    tensors, phases, absent = tensors or {}, phases or {}, set(missing)
+    given = {**tensors, **phases}
+    world = world_size or max(map(len, given.values()), default=1)
+    if wrong := [name for name, values in given.items() if len(values) != world]:
+        raise ValueError(f"{wrong[0]} needs one value for each of the {world} ranks, not {len(given[wrong[0]])}")
+    if mode not in MODES or not set(phases) <= set(PHASES):
+        raise ValueError(f"the modes are {', '.join(MODES)}, and the phases are {', '.join(PHASES)}")
+    group, when = to_label(range(world)) if data_parallel else "", float(step if time is None else time)
+    catalog, full, reports, blocks = Catalog(), {}, [], []
+    for rank in sorted(set(range(world)) - absent):
+        own = {name: np.asarray(values[rank]) for name, values in tensors.items() if values[rank] is not None}
+        full |= {(name, rank): value for name, value in own.items()}
+        blocks.append([_row(name, value, group, (info or {}).get(name, {}), catalog) for name, value in own.items()])
+        seconds = tuple(float(phases[phase][rank]) if phase in phases else 0.0 for phase in PHASES)
+        reports.append(Report(rank, when - sum(seconds), sum(seconds), seconds, skipped, "host", group, samples))
+    record = StepRecord(
+        key=StepKey(attempt, mode, step, batch),
+        time=when,
+        world=world,
+        reports=reports,
+        counts=np.array(list(map(len, blocks)), dtype=np.int64),
+        rows=np.concatenate([R.no_rows(), *(row for block in blocks for row in block)]),
+    )
+    return Step(record, catalog, full)
+
+
+def _row(name: str, value: R.Array, group: str, known: Mapping[str, Any], catalog: Catalog) -> R.Array:
+    collection = name.partition("/")[0]
+    fields: dict[str, Any] = {"shape": value.shape, "dtype": value.dtype.name, "requires_grad": collection == "weights"}
+    fields["replicas"] = group if collection in ("weights", "gradients") else ""
+    row = np.array([R.ABSENT])
+    row[0, R.L1 : R.L2 + 1] = 0
+    cells, kind = measure.widen(value)
+    if cells.size:
+        measure.with_numpy(cells.ctypes.data, cells.size, kind, collection in ("weights", "inputs"), row, 0)
+    row[0, R.ENTRY] = catalog.intern(TensorInfo(name=name, **{**fields, **known}))
+    return row
+
+
+def run_rules(
+    rules: Operator | Sequence[Operator], stream: Iterable[Step | Event], *, metrics: bool = False
+) -> list[Any]:
+    """The alerts that a run of these steps and events would have, and with `metrics` the metrics too.
+
+    The rules that are given are copied, and an error in one is raised.
+    """
+    listed = [rules] if isinstance(rules, Operator) else list(rules)
+    runner, outputs = Runner(lambda: copy.deepcopy(listed), strict=True), []
+    end = Event(kind="end", time=0.0)
+    for item in stream:
+        outputs += runner.feed(item)
+        end = Event(kind="end", time=item.time, attempt=item.attempt)
+    outputs += runner.feed(end)
+    return [output for output in outputs if isinstance(output, Alert) or (metrics and isinstance(output, Metric))]
