@@ -1,0 +1,5 @@
+"""The PyTorch adapter."""
+
+from .hook import Hook
+
+__all__ = ["Hook"]

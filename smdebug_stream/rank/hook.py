@@ -1,0 +1,87 @@
+"""What the hooks of all frameworks have in common."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ..errors import Error
+from ..events.records import MODES
+from ..transport.link import disabled
+from . import process
+from .block import DISCARD, Block
+
+_Hook = TypeVar("_Hook", bound="BaseHook")
+
+
+class BaseHook:
+    def __init__(self, out_dir: str | os.PathLike[str] | None = None, *, resume: bool = False) -> None:
+        """Start or join the bus of the run in `out_dir`. Under `smdebug-stream run`, that run is used instead.
+
+        Raises `Error` if `out_dir` holds another run and `resume` is not set.
+        """
+        self._recorder = process.recorder(out_dir, resume)
+        if self._recorder is None and not disabled():
+            raise Error("a hook needs out_dir, unless `smdebug-stream run` started the script")
+
+    def save_scalar(self, name: str, value: Any) -> None:
+        """Record a number as `scalars/<name>`, with the step that is under way or has just ended."""
+        self._save("scalars", name, value)
+
+    def save_loss(self, value: Any, name: str = "loss") -> None:
+        """Record `losses/<name>`. The name "loss" takes the place of the loss that is found automatically."""
+        self._save("losses", name, value)
+
+    def set_mode(self, mode: str | None) -> None:
+        """Say that what follows is "train", "eval" or "predict". With None, the hook tells them apart itself."""
+        if mode is not None and mode not in MODES:
+            raise ValueError(f"mode must be None or one of {', '.join(MODES)}, not {mode!r}")
+        if self._recorder:
+            self._recorder.forced_mode = mode
+
+    def set_step(self, step: int) -> None:
+        """Set the number of the next training step, after loading a checkpoint."""
+        if self._recorder:
+            self._recorder.set_step(int(step))
+
+    def declare_data_parallel(self, ranks: Iterable[int]) -> None:
+        """Say which ranks, this one among them, train replicas of this model on different data.
+
+        It is needed only where the script exchanges gradients by hand, and must come before the first step.
+        """
+        if self._recorder:
+            self._recorder.declare_group(ranks)
+
+    def close(self) -> None:
+        """End this process's recording. It happens by itself at exit."""
+        if self._recorder:
+            self._recorder.close()
+
+    def __enter__(self: _Hook) -> _Hook:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_recorder": None}  # a hook that is copied or saved with its owner records nothing
+
+    def _save(self, collection: str, name: str, value: Any) -> None:
+        if (recorder := self._recorder) and recorder.active:
+            with recorder.shield(f"saving {collection}/{name}"):
+                entry = recorder.names.entry(f"{collection}/{name}", (), "float64")
+                if entry == DISCARD or recorder.capture.every.get(collection) == 0:
+                    return
+                block = recorder.block_for(entry)
+                if collection not in block.collections:
+                    return
+                if entry == recorder.names.loss and not block.loss_named:
+                    block.drop_loss()
+                    block.loss_named = True
+                self._add(block, entry, value)
+
+    def _add(self, block: Block, entry: int, value: Any) -> None:
+        block.add_array(entry, np.asarray(value))

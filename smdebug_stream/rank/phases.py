@@ -1,0 +1,74 @@
+"""Divides a rank's time among the phases of its steps."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, Protocol
+
+from ..events.records import PHASES
+
+
+class Clock(Protocol):
+    name: str
+
+    def stamp(self, reuse: Any = None) -> Any:
+        """Mark the present. A stamp that is no longer needed may be handed back in `reuse`."""
+
+    def passed(self, stamp: Any) -> bool: ...
+
+    def between(self, first: Any, last: Any) -> float: ...
+
+
+class HostClock:
+    name = "host"
+
+    def stamp(self, reuse: Any = None) -> float:
+        return time.perf_counter()
+
+    def passed(self, stamp: float) -> bool:
+        return True
+
+    def between(self, first: float, last: float) -> float:
+        return last - first
+
+
+class Timeline:
+    """The phases of one step, in order. Each lasts until the next begins."""
+
+    def __init__(self, clock: Clock, phase: str = "input") -> None:
+        self.clock, self.start = clock, time.time()
+        self._marks: list[tuple[str, Any]] = [(phase, clock.stamp())]
+
+    @property
+    def phase(self) -> str:
+        return self._marks[-1][0]
+
+    def enter(self, phase: str, stamp: Any = None) -> None:
+        """An empty phase is time that belongs to none, such as an evaluation between two training steps."""
+        if phase != self.phase and len(self._marks) < 100_000:
+            self._marks.append((phase, self.clock.stamp() if stamp is None else stamp))
+
+    def rename(self, phase: str) -> None:
+        self._marks[-1] = phase, self._marks[-1][1]
+
+    def end(self) -> None:
+        self._marks.append(("", self.clock.stamp()))
+
+    def ready(self) -> bool:
+        return self.clock.passed(self._marks[-1][1])
+
+    def spans(self) -> list[tuple[str, float, float]]:
+        """Each phase, with its start and its length in seconds from the step's start."""
+        times = [self.clock.between(self._marks[0][1], stamp) for _, stamp in self._marks]
+        return [
+            (phase, begin, max(end - begin, 0.0))
+            for (phase, _), begin, end in zip(self._marks, times, times[1:], strict=False)
+            if phase
+        ]
+
+    def report(self) -> dict[str, Any]:
+        totals = dict.fromkeys(PHASES, 0.0)
+        for phase, _, length in self.spans():
+            totals[phase] += length
+        duration = self.clock.between(self._marks[0][1], self._marks[-1][1])
+        return {"start": self.start, "duration": duration, "phases": list(totals.values()), "clock": self.clock.name}

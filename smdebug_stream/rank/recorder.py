@@ -1,0 +1,347 @@
+"""The one recorder under every framework's adapter. It counts steps and publishes their blocks.
+
+An adapter opens a block, adds rows to it, marks phases, and says when the training step ends.
+Adapters call it inside `shield`, so that no error of ours reaches the training loop.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..errors import TrainingStopped
+from ..events import wire
+from ..events.capture import Capture
+from ..events.frames import Identity
+from ..events.ranks import to_label
+from ..events.tensors import OFFERED
+from ..events.wire import Kind
+from ..transport.link import Link
+from ..transport.sender import Outgoing, Sender, event
+from ..transport.spool import try_lock
+from . import evidence
+from .block import Block, BlockFull
+from .identity import who_am_i
+from .liveness import Farewell, Pulse
+from .loose import LooseValues
+from .names import Names
+from .phases import Clock, HostClock, Timeline
+from .stopping import StopGate
+
+log = logging.getLogger("smdebug_stream")
+MOST_FAULTS = 200
+
+
+class Recorder:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.capture = Capture.from_json(link.capture)
+        self.names = Names(self.capture.exclude)
+        self.active, self.closed = True, False
+        self.step = 0
+        """The training step that is under way, or comes next."""
+        self.train: Block | None = None
+        self.side: Block | None = None
+        """The open batch of evaluation or prediction."""
+        self.forced_mode: str | None = None
+        self.data_group = ""
+        """The data-parallel group that the adapter has learnt of."""
+        self._declared_group = ""
+        self.cost = 0.0
+        self.pulse, self.gate = Pulse(), StopGate()
+        self.clock: Clock = HostClock()
+        self.timeline = self._train_timeline = Timeline(self.clock)
+        self.before_publish: Callable[[Block], None] = lambda block: None
+        self.on_close: list[Callable[[], None]] = []
+        self.who: Identity | None = None
+        self.sender: Sender | None = None
+        self._batches, self._faults, self._notes = Counter[str](), Counter[str](), set[str]()
+        self._early: list[Outgoing] = []
+        self._ring = evidence.BatchRing()
+        self._asked: list[dict[str, Any]] = []
+        self._sizes: dict[str, int] = {}
+        self._loose = LooseValues()
+        self._farewell: Farewell | None = None
+        self._claim: int | None = None
+        self._pid = os.getpid()
+
+    @property
+    def declared_group(self) -> str:
+        """The data-parallel group that the user has declared."""
+        if not self._declared_group and self.capture.data_parallel:
+            return to_label(range((self.who or who_am_i()).world))
+        return self._declared_group
+
+    def declare_group(self, ranks: Iterable[int]) -> None:
+        self._declared_group = to_label(ranks)
+
+    # The life of the process
+
+    def start(self) -> Identity:
+        """Find out who we are and begin to send. It happens at the first step, when the launcher is done."""
+        if self.who is None:
+            self.who = who_am_i()
+            self.close_at_exit()
+            if not self._claim_rank(self.who.rank):
+                self.who = replace(self.who, role="side")
+                self._conflict(self.who)
+            self.sender = Sender(self.link, self.who, self.names.catalog, self._status, self._obey)
+            self.sender.put(*self._early)
+            self.pulse.progress()
+        return self.who
+
+    def close_at_exit(self) -> None:
+        if self._farewell is None or self._pid != os.getpid():
+            self._farewell, self._pid = Farewell(self.close), os.getpid()
+
+    def close(self) -> None:
+        if self.closed or self._pid != os.getpid():
+            return
+        self.closed = True
+        with self.shield("closing"):
+            self.end_side()
+            self._flush_follow()
+            if self.sender and self.step:
+                self._report_unmatched()
+        self.active = False
+        if self.sender and self._farewell:
+            reason = self._farewell.reason() | {"phase": self.pulse.phase}
+            goodbye = event("exit", reason, self.step)
+            goodbye[1]["time"] = reason.pop("at", goodbye[1]["time"])
+            self.sender.close(goodbye)
+        self._release_claim()
+        while self.on_close:
+            with self.shield("closing"):
+                self.on_close.pop()()
+
+    def forget(self) -> None:
+        """In a forked child. If the parent was training, the child (a data loader's worker) stays silent."""
+        self.on_close.clear()
+        if self.sender:
+            self.active = False
+            self.sender.forget()
+            self._release_claim()
+
+    def _claim_rank(self, rank: int) -> bool:
+        try:
+            Path(self.link.spool).mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._claim = os.open(Path(self.link.spool, f"claim-{rank}"), os.O_RDWR | os.O_CREAT, 0o600)
+            return try_lock(self._claim)
+        except OSError:
+            return True
+
+    def _release_claim(self) -> None:
+        claim, self._claim = self._claim, None
+        if claim is not None:
+            os.close(claim)
+
+    def _conflict(self, who: Identity) -> None:
+        text = (
+            f"two processes on {who.host} claim rank {who.rank}, so pid {who.pid} is not recorded."
+            " Give each job a run of its own, or set RANK and WORLD_SIZE"
+        )
+        log.warning("smdebug_stream: %s", text)
+        self.emit("fault", {"where": "joining", "error": text})
+        self.active = False
+
+    # Trouble and remarks
+
+    @contextlib.contextmanager
+    def shield(self, where: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.fault(where, error)
+
+    def fault(self, where: str, error: Exception) -> None:
+        if isinstance(error, BlockFull):
+            self.note("A step had too many records, and its later ones were left out.")
+            return
+        self._faults[where] += 1
+        if self._faults[where] == 1:
+            log.warning("smdebug_stream: an error while %s; training goes on", where, exc_info=error)
+            self.emit("fault", {"where": where, "error": repr(error)[:2000]})
+        if self._faults[where] == MOST_FAULTS:
+            self.note(f"Errors while {where} went on and on, so some values are missing throughout.")
+
+    def note(self, text: str, kind: str = "unseen") -> None:
+        """Say once, for the run's summary, what can't be seen."""
+        if text not in self._notes and len(self._notes) < 100:
+            self._notes.add(text)
+            self.emit("note", {"text": text, "about": kind})
+
+    def emit(self, kind: str, data: dict[str, Any]) -> None:
+        message = event(kind, data, self.step)
+        if self.sender:
+            self.sender.put(message)
+        elif len(self._early) < 1000:
+            self._early.append(message)
+
+    def _report_unmatched(self) -> None:
+        for pattern in self.names.unmatched([need.pattern for need in self.capture.tensors]):
+            self.note(f"The pattern {pattern!r} matches no tensor so far.", "pattern")
+
+    # Steps
+
+    def use_clock(self, clock: Clock) -> None:
+        if clock.name != self.clock.name and self.train is None and self.side is None:
+            self.clock = clock
+            self.timeline = self._train_timeline = Timeline(clock)
+
+    def enter(self, phase: str, stamp: Any = None) -> None:
+        self.pulse.phase = phase
+        self.timeline.enter(phase, stamp)
+
+    def begin_train(self) -> Block:
+        """Open the training step. Whatever evaluation came before it is over."""
+        self.end_side()
+        if self.train is None:
+            self.train = self._begin("train", 0)
+        return self.train
+
+    def begin_side(self, mode: str) -> Block:
+        """Open the next batch of evaluation or prediction."""
+        self.end_side()
+        self.side = self._begin(mode, self._batches[mode])
+        self._batches[mode] += 1
+        self._train_timeline.enter("")
+        self.timeline = Timeline(self.clock, "forward")
+        return self.side
+
+    def side_was_training(self) -> Block | None:
+        """A backward pass has shown that the open batch was the start of a training step."""
+        if self.side is None or self.train is not None:
+            return None
+        self.train, self.side = self.side, None
+        self._batches[self.train.mode] -= 1
+        self.train.mode, self.train.batch, self.train.collections = "train", 0, self.capture.due(self.step)
+        self._train_timeline = self.timeline
+        self._want(self.train)
+        return self.train
+
+    def end_side(self) -> None:
+        if (block := self.side) is not None:
+            self.side, timeline, self.timeline = None, self.timeline, self._train_timeline
+            self.enter("input")
+            self._publish(block, timeline)
+
+    def end_step(self, skipped: bool = False) -> None:
+        block = self.begin_train()
+        timeline, self.train = self.timeline, None
+        self.timeline = self._train_timeline = Timeline(self.clock)
+        self.pulse.phase = "input"
+        self._batches.clear()
+        self.step += 1
+        self._loose.step_ended(block)
+        self._publish(block, timeline, skipped)
+        if block.step == 20:
+            self._report_unmatched()
+
+    def stop_is_due(self) -> bool:
+        """Whether to call `stop`. Adapters ask right after `end_step`."""
+        return self.gate.must_stop(self.step - 1)
+
+    def stop(self, weights_finite: bool) -> None:
+        stopped = TrainingStopped(self.step - 1, self.gate.reason, weights_finite)
+        if self.who and self._farewell:
+            self._farewell.stopped()
+            log.warning("smdebug_stream: rank %d: %s", self.who.rank, stopped)
+        raise stopped
+
+    def set_step(self, step: int) -> None:
+        if step < self.step or self.train is not None:
+            raise ValueError(f"the step can only move forward, between steps; it is {self.step} now")
+        self.end_side()
+        self.step = step
+
+    def block_for(self, entry: int) -> Block:
+        """Where a value that the user saves now belongs."""
+        if block := self.side or self.train:
+            return block
+        if self._loose.is_repeat(entry):
+            self._flush_follow()
+        return self._loose.block_for(entry)
+
+    def _begin(self, mode: str, batch: int) -> Block:
+        self.start()
+        self._flush_follow()
+        block = self._loose.take_early() if mode == "train" else None
+        block = block or Block(mode, self.step, batch, frozenset(), self._sizes.get(mode, 64))
+        block.step, block.collections = self.step, self.capture.due(self.step if mode == "train" else batch)
+        self._want(block)
+        return block
+
+    def _want(self, block: Block) -> None:
+        index = block.step if block.mode == "train" else block.batch
+        needs = [need for need in self.capture.tensors if index % need.every == 0]
+        asked = {ask["tensor"] for ask in self._asked if block.mode == "train" and ask["step"] <= block.step}
+        if needs or asked:
+            block.wanted = lambda name: name in asked or any(need.wants(name, block.mode, index) for need in needs)
+
+    def _flush_follow(self) -> None:
+        if block := self._loose.take_following():
+            self._publish(block, Timeline(self.clock), follows=True)
+
+    def _publish(self, block: Block, timeline: Timeline, skipped: bool = False, follows: bool = False) -> None:
+        if not (self.active and self.sender and self._farewell):
+            return
+        self.before_publish(block)
+        timeline.end()
+        self.pulse.progress()
+        self._farewell.carry_on()
+        where = block.mode, block.step, block.batch
+        if not follows:
+            self._sizes[block.mode] = len(block.entries) + 8
+        if block.batch_copy:
+            self._ring.keep(where, block.batch_copy)
+        meta = {"mode": block.mode, "step": block.step, "batch": block.batch, "follows": follows}
+        meta |= {"data_group": self.declared_group or self.data_group, "samples": block.samples, "cost": self.cost}
+        self.cost = 0.0
+        answered = [ask for ask in self._asked if ask["tensor"] in block.full and ask["step"] <= block.step]
+        for ask in answered:
+            self._asked.remove(ask)
+        index = block.step if block.mode == "train" else block.batch
+
+        def build() -> list[Outgoing]:
+            rows, found_inf = block.finish()
+            messages: list[Outgoing] = []
+            if block.batch_copy and self._ring.suspect(rows, self.names.loss, block.mode == "train"):
+                messages += evidence.chunks(block.batch_copy, where, OFFERED)
+            for ask in answered:
+                messages += evidence.chunks({ask["tensor"]: block.full[ask["tensor"]]}, where, ask["alert"])
+            for name, copy in block.full.items():
+                if any(need.wants(name, block.mode, index) for need in self.capture.tensors):
+                    messages += evidence.chunks({name: copy}, where)
+            fields = meta | timeline.report() | {"skipped": skipped or found_inf}
+            return [*messages, (Kind.STEP, fields, wire.pack_rows(rows))]
+
+        if block.pending or block.full or not isinstance(timeline.clock, HostClock):
+            self.sender.put_later(build, lambda: block.ready() and timeline.ready())
+        else:  # the sender's thread could wait a long time for the GIL
+            self.sender.put(*build())
+
+    # On the sender's thread
+
+    def _status(self) -> dict[str, Any]:
+        return self.pulse.read() | {"step": self.step, "mode": side.mode if (side := self.side) else "train"}
+
+    def _obey(self, command: dict[str, Any]) -> dict[str, Any] | None:
+        match command["do"]:
+            case "configure":
+                self.capture = Capture.from_json(command["capture"])
+            case "promise":
+                return {"promise": self.gate.promise()}
+            case "stop":
+                self.gate.commit(command["step"], command["reason"])
+            case "send_tensor":
+                self._asked.extend([command][: 16 - len(self._asked)])
+            case "send_batch" if self.sender:
+                where = command["mode"], command["step"], command["batch"]
+                self.sender.put_later(lambda: evidence.chunks(self._ring.get(where), where, command["alert"]))
+        return None

@@ -1,0 +1,111 @@
+"""How to reach a run's bus, and the private folder on each host where that is kept."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import stat
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..errors import Error
+
+TOKEN = "SMDEBUG_STREAM_TOKEN"
+BUS = "SMDEBUG_STREAM_BUS"
+LINK = "SMDEBUG_STREAM_LINK"
+TLS_CA = "SMDEBUG_STREAM_TLS_CA"
+DISABLE = "SMDEBUG_STREAM_DISABLE"
+HOME = "SMDEBUG_STREAM_HOME"
+DEFAULT_PORT = 7461
+
+
+def disabled() -> bool:
+    return os.environ.get(DISABLE, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def canonical(location: str | os.PathLike[str]) -> str:
+    text = os.fspath(location)
+    return "s3://" + text[5:].rstrip("/") if text[:5].lower() == "s3://" else str(Path(text).expanduser().resolve())
+
+
+def private_folder(key: str) -> Path:
+    """This user's folder for one run or bus. It is not made here, but its parent is."""
+    root = Path(os.environ.get(HOME) or f"/tmp/smdebug-stream-{os.getuid()}")
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    found = root.lstat()
+    if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
+        raise Error(f"{root} is not a folder of this user's; set {HOME} to one that is")
+    return root / hashlib.sha256(os.fsencode(key)).hexdigest()[:16]
+
+
+def split_address(address: str) -> tuple[str, int, bool]:
+    """The host, the port, and whether to use TLS, from `[tcp://|tls://]HOST[:PORT]`."""
+    from urllib.parse import urlsplit
+
+    try:
+        parts = urlsplit(address if "://" in address else f"tcp://{address}")
+        if parts.scheme in ("tcp", "tls") and parts.hostname and not parts.path.strip("/"):
+            return parts.hostname, DEFAULT_PORT if parts.port is None else parts.port, parts.scheme == "tls"
+    except ValueError:
+        pass
+    raise Error(f"{address!r} is not a bus address; write HOST:PORT, or tls://HOST:PORT")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Link:
+    address: str
+    token: str = field(repr=False)
+    spool: str = ""
+    """The folder for this host's spools."""
+    agent: bool = False
+    """Whether a process on this host sends on what a rank leaves in its spool."""
+    capture: dict[str, Any] = field(default_factory=dict)
+    tls_ca: str = ""
+    owner: int = 0
+    """The pid of the process that wrote this link."""
+
+    def save(self, path: Path) -> None:
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        draft = path.with_suffix(".draft")
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+            json.dump(asdict(self), file)
+        draft.replace(path)
+
+    @classmethod
+    def load(cls, path: Path) -> Link | None:
+        try:
+            return cls(**json.loads(path.read_text()))
+        except FileNotFoundError:
+            return None
+
+    @classmethod
+    def to(cls, address: str, token: str | None = None) -> Link:
+        split_address(address)
+        if not (token := token or os.environ.get(TOKEN)):
+            raise Error(f"the bus at {address} needs its token: set {TOKEN}")
+        spool = private_folder(address) / "spool"
+        return cls(address=address, token=token, spool=str(spool), tls_ca=os.environ.get(TLS_CA, ""))
+
+    @classmethod
+    def from_environment(cls) -> Link | None:
+        """The link that `run` left for this process, if any."""
+        if os.environ.get(LINK) and (link := cls.load(Path(os.environ[LINK]))):
+            return link
+        return cls.to(os.environ[BUS]) if os.environ.get(BUS) else None
+
+
+def link_path(location: str | os.PathLike[str]) -> Path:
+    return private_folder(canonical(location)) / "link.json"
+
+
+def live_link(location: str | os.PathLike[str]) -> Link | None:
+    """The link to the bus that is writing this run, if that bus was started on this host."""
+    link = Link.load(link_path(location))
+    try:
+        if link:
+            os.kill(link.owner, 0)
+    except OSError:
+        return None
+    return link
