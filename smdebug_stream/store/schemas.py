@@ -1,0 +1,92 @@
+"""The public tables. `position` is a record's place in the run's stream, which orders rows across tables."""
+
+from __future__ import annotations
+
+import pyarrow as pa
+
+from ..events import rows as R
+from ..events.records import PHASES
+
+_INT, _SMALL, _FLOAT, _TEXT, _FLAG = pa.int64(), pa.int32(), pa.float64(), pa.string(), pa.bool_()
+_KEY = {"attempt": _SMALL, "mode": _TEXT, "step": _INT, "batch": _INT}
+
+_COLUMNS = {
+    "stats": {
+        **_KEY,
+        "rank": _SMALL,
+        "tensor": _TEXT,
+        **dict.fromkeys(R.COUNTS, _INT),
+        **dict.fromkeys(R.MEASURES, _FLOAT),
+        "fingerprint": pa.uint64(),
+        "late": _FLAG,
+        "order": _SMALL,
+        "entry": _SMALL,
+    },
+    "steps": {
+        **_KEY,
+        "rank": _SMALL,
+        "time": _FLOAT,
+        "start": _FLOAT,
+        "duration": _FLOAT,
+        **dict.fromkeys(PHASES, _FLOAT),
+        "skipped": _FLAG,
+        "clock": _TEXT,
+        "data_group": _TEXT,
+        "samples": _INT,
+        "cost": _FLOAT,
+        "world": _SMALL,
+        "missing": _TEXT,
+        "late": _FLAG,
+    },
+    "catalog": {
+        "entry": _SMALL,
+        "name": _TEXT,
+        "shape": pa.list_(_INT),
+        "dtype": _TEXT,
+        "module_type": _TEXT,
+        "replicas": _TEXT,
+        "shards": _TEXT,
+        "requires_grad": _FLAG,
+        "optimized": _FLAG,
+    },
+    "events": {"kind": _TEXT, "time": _FLOAT, "attempt": _SMALL, "rank": _SMALL, "step": _INT, "data": _TEXT},
+    "alerts": {
+        **dict.fromkeys(("id", "incident", "state", "rule", "severity"), _TEXT),
+        "time": _FLOAT,
+        **_KEY,
+        "ranks": pa.list_(_SMALL),
+        **dict.fromkeys(("tensor", "phase", "message", "evidence", "key", "saves"), _TEXT),
+    },
+    "metrics": {
+        "name": _TEXT,
+        "value": _FLOAT,
+        "time": _FLOAT,
+        "attempt": _SMALL,
+        "mode": _TEXT,
+        "step": _INT,
+        "rank": _SMALL,
+    },
+    "tensors": {
+        **_KEY,
+        "rank": _SMALL,
+        **dict.fromkeys(("tensor", "dtype", "stored_as"), _TEXT),
+        "shape": pa.list_(_INT),
+        "offset": _INT,
+        "alert": _TEXT,
+        "data": pa.large_binary(),
+    },
+    "spans": {
+        "attempt": _SMALL,
+        "rank": _SMALL,
+        "step": _INT,
+        **dict.fromkeys(("name", "category", "track"), _TEXT),
+        "start": _FLOAT,
+        "duration": _FLOAT,
+        "args": _TEXT,
+    },
+    "system": {"attempt": _SMALL, "time": _FLOAT, "host": _TEXT, "name": _TEXT, "value": _FLOAT},
+}
+
+SCHEMAS = {name: pa.schema({**columns, "position": _INT}) for name, columns in _COLUMNS.items()}
+JSON_COLUMNS = {"events": ("data",), "alerts": ("evidence", "saves"), "spans": ("args",)}
+"""Text columns that hold JSON."""

@@ -1,0 +1,106 @@
+"""The few file operations that a run needs. A file appears whole or not at all. Failures are `OSError`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any, Protocol
+
+import pyarrow as pa
+
+from ..transport.link import canonical
+
+
+class Storage(Protocol):
+    location: str
+    commit_seconds: float
+    """How often it is reasonable to write a segment of the log."""
+
+    def put(self, name: str, data: bytes) -> None: ...
+
+    def scratch(self) -> Path:
+        """A new local folder for files that `move_in` will take."""
+
+    def move_in(self, path: Path, name: str) -> None: ...
+
+    def get(self, name: str) -> bytes: ...
+
+    def open(self, name: str) -> Any:
+        """A file that Arrow can read parts of."""
+
+    def names(self, folder: str = "") -> list[str]:
+        """What is directly in a folder, sorted."""
+
+    def delete(self, names: list[str]) -> None: ...
+
+    def delete_folder(self, folder: str) -> None: ...
+
+
+def storage_at(location: str | os.PathLike[str]) -> Storage:
+    where = canonical(location)
+    if where.startswith("s3://"):
+        from .s3 import S3Storage
+
+        return S3Storage(where)
+    return LocalStorage(where)
+
+
+class LocalStorage:
+    commit_seconds = 0.5
+
+    def __init__(self, location: str) -> None:
+        self.location, self._root = location, Path(location)
+
+    def put(self, name: str, data: bytes) -> None:
+        target = self._root / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".{target.name}.{os.getpid()}.draft")
+        try:
+            draft.write_bytes(data)
+            self.move_in(draft, name)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def scratch(self) -> Path:
+        (self._root / "log").mkdir(parents=True, exist_ok=True)
+        for stale in (self._root / "log").glob(".sealing-*"):
+            shutil.rmtree(stale, ignore_errors=True)
+        return Path(tempfile.mkdtemp(prefix=".sealing-", dir=self._root / "log"))
+
+    def move_in(self, path: Path, name: str) -> None:
+        target = self._root / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        _sync(path)
+        path.replace(target)
+        with contextlib.suppress(OSError):  # some network file systems can't sync a folder
+            _sync(target.parent)
+
+    def get(self, name: str) -> bytes:
+        return (self._root / name).read_bytes()
+
+    def open(self, name: str) -> Any:
+        return pa.OSFile(str(self._root / name))
+
+    def names(self, folder: str = "") -> list[str]:
+        try:
+            return sorted(name for name in os.listdir(self._root / folder) if not name.startswith("."))
+        except FileNotFoundError:
+            return []
+
+    def delete(self, names: list[str]) -> None:
+        for name in names:
+            (self._root / name).unlink(missing_ok=True)
+
+    def delete_folder(self, folder: str) -> None:
+        shutil.rmtree(self._root / folder, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
