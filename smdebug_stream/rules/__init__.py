@@ -1,0 +1,1 @@
+"""The Operator contract, its runner, the configuration, and actions. No Ray."""

@@ -1,0 +1,184 @@
+"""What can be done about an alert. Each class is one `[[actions]]` table of the configuration."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import urllib.request
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+from .. import aws
+from ..errors import Error
+from ..events.records import SEVERITIES, Alert
+from . import registry
+
+
+@dataclass(frozen=True, kw_only=True)
+class Action:
+    type: ClassVar[str]
+    tells_of_the_end: ClassVar[bool] = True
+    """Whether it also runs when the incident is resolved."""
+
+    on: tuple[str, ...] = ("warning",)
+    """Rules, and severities. A severity includes those above it."""
+    timeout: float = 10.0
+    retries: int = 3
+
+    def __post_init__(self) -> None:
+        if self.timeout <= 0 or self.retries < 0:
+            raise ValueError("timeout must be above 0, and retries 0 or more")
+
+    def wants(self, alert: Alert) -> bool:
+        if alert.rule in self.on:
+            return True
+        if alert.rule == "monitor" and not self.tells_of_the_end:  # our own trouble is no reason to stop a job
+            return False
+        return any(level in self.on for level in SEVERITIES[: SEVERITIES.index(alert.severity) + 1])
+
+    def check(self, where: str) -> None:
+        """Raise `Error` now for what would fail later."""
+
+    def run(self, alert: Alert, run: str) -> None:
+        raise NotImplementedError
+
+    def describe(self, error: BaseException) -> str:
+        return f"{type(error).__name__}: {error}"[:500]
+
+
+def _headline(alert: Alert, run: str) -> str:
+    return f"[{'resolved' if alert.state == 'resolved' else alert.severity}] {alert.rule} in {run}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stop(Action):
+    """The process that hosts the bus carries this one out."""
+
+    type = "stop"
+    tells_of_the_end = False
+    on: tuple[str, ...] = ("critical",)
+    grace: float = 60.0
+    """Seconds for the ranks to finish their step and their `finally` blocks, before SIGTERM."""
+
+    def check(self, where: str) -> None:
+        if self.grace < 0:
+            raise Error(f"{where}.grace must be 0 or more")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Webhook(Action):
+    type = "webhook"
+    url: str = field(default="", repr=False)
+    url_env: str = ""
+    """The variable that holds the URL, to keep it out of the file."""
+
+    def check(self, where: str) -> None:
+        if self.url_env and not os.environ.get(self.url_env):
+            raise Error(f"{where}: the variable {self.url_env} is not set")
+        if not self._url.lower().startswith(("http://", "https://")):
+            raise Error(f"{where}: set url, or url_env, to an http:// or https:// address")
+
+    @property
+    def _url(self) -> str:
+        return os.environ[self.url_env] if self.url_env else self.url
+
+    def run(self, alert: Alert, run: str) -> None:
+        text = f"{_headline(alert, run)}\n{alert.message}"
+        escaped = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")  # as Slack asks
+        body = json.dumps({"text": escaped, "mrkdwn": False, "run": run, "alert": alert.to_dict()}).encode()
+        request = urllib.request.Request(self._url, body, {"Content-Type": "application/json"})
+        urllib.request.urlopen(request, timeout=self.timeout).close()
+
+    def describe(self, error: BaseException) -> str:
+        """Some errors quote the URL, which is a secret."""
+        return super().describe(error) if isinstance(error, OSError) else type(error).__name__
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call(Action):
+    type = "call"
+    function: str
+    """`package.module:name` or `file.py:name`. It is given the `Alert`."""
+
+    def beside(self, folder: Path) -> Call:
+        in_file = self.function.rpartition(":")[0].endswith(".py")
+        return replace(self, function=str(folder.resolve() / self.function)) if in_file else self
+
+    def check(self, where: str) -> None:
+        try:
+            self._function()
+        except Exception as error:
+            raise Error(
+                f"{where}.function: can't load {self.function!r} as module:name or file.py:name: {error}"
+            ) from None
+
+    def _function(self) -> Callable[[Alert], Any]:
+        place, _, name = self.function.rpartition(":")
+        module = (
+            registry.run_source(*registry.read_source(place))
+            if place.endswith(".py")
+            else importlib.import_module(place)
+        )
+        if not callable(function := getattr(module, name, None)):
+            raise Error(f"it has no function called {name}")
+        return function  # type: ignore[no-any-return]
+
+    def run(self, alert: Alert, run: str) -> None:
+        self._function()(alert)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sns(Action):
+    """Publishes to a topic, or sends one SMS. With `email`, that address is subscribed to the topic first."""
+
+    type = "sns"
+    topic: str = ""
+    """An ARN, or the name of a topic to create."""
+    email: str = ""
+    phone: str = ""
+
+    def check(self, where: str) -> None:
+        if not (self.topic or self.email or self.phone):
+            raise Error(f"{where}: set topic, email or phone")
+        if self.topic or self.email:
+            try:  # now, so that the address can be confirmed before the first alert
+                client = aws.client("sns", self.timeout)
+                topic = self._topic(client)
+                if self.email:
+                    client.subscribe(TopicArn=topic, Protocol="email", Endpoint=self.email)
+            except Exception as error:
+                raise Error(f"{where}: SNS can't be set up: {error}") from None
+
+    def _topic(self, client: Any) -> str:
+        if self.topic.startswith("arn:"):
+            return self.topic
+        return str(client.create_topic(Name=self.topic or "smdebug-stream")["TopicArn"])
+
+    def run(self, alert: Alert, run: str) -> None:
+        client, headline = aws.client("sns", self.timeout), _headline(alert, run)
+        if self.topic or self.email:
+            subject = ascii(headline)[1:-1][:99]
+            client.publish(TopicArn=self._topic(client), Subject=subject, Message=f"{headline}\n{alert.message}")
+        if self.phone:
+            client.publish(PhoneNumber=self.phone, Message=f"{alert.rule}: {alert.message.splitlines()[0]}"[:1500])
+
+
+@dataclass(frozen=True, kw_only=True)
+class StopTrainingJob(Action):
+    type = "stop_training_job"
+    tells_of_the_end = False
+    on: tuple[str, ...] = ("critical",)
+    job_name: str = field(default_factory=lambda: os.environ.get("TRAINING_JOB_NAME", ""))
+
+    def check(self, where: str) -> None:
+        if not self.job_name:
+            raise Error(f"{where}: set job_name, since TRAINING_JOB_NAME is not set")
+
+    def run(self, alert: Alert, run: str) -> None:
+        aws.client("sagemaker", self.timeout).stop_training_job(TrainingJobName=self.job_name)
+
+
+ACTIONS: dict[str, type[Action]] = {kind.type: kind for kind in (Stop, Webhook, Call, Sns, StopTrainingJob)}

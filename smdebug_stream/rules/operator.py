@@ -1,0 +1,136 @@
+"""The base class of every rule."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from ..events.ranks import in_words
+from ..events.records import PHASES, SEVERITIES, Alert, Event, Metric, plain
+from ..events.step import Step
+from ..events.tensors import Need
+
+IMPLICIT = "@"
+"""Starts the key of an alert that was given none."""
+
+
+@dataclass(kw_only=True)
+class Operator:
+    """A streaming rule. Its dataclass fields are its configuration.
+
+    Yield an alert at every step at which a condition holds. The runner reports it when it starts and
+    when it ends, groups it into an incident, and contains errors. A rule must read only what it is
+    given, never a clock, so that a replay gives the same alerts. Each attempt gets a fresh instance.
+    """
+
+    name: ClassVar[str] = "operator"
+    """The class's name in snake case, unless the class sets it."""
+    explains: ClassVar[tuple[str, ...]] = ()
+    """Rules whose findings are effects, and not further alerts, while this one is firing."""
+    on_by_default: ClassVar[bool] = False
+    """For rules that a package installs."""
+
+    fire_after: int = 1
+    """Steps in a row on which a condition must hold before it is reported."""
+    clear_after: int = 1
+    """Steps in a row without it before it is resolved."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "name" not in vars(cls):
+            cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", cls.__name__).lower()
+
+    def on_step(self, step: Step) -> Iterable[Alert | Metric] | None:
+        """Called once for each closed step of every mode."""
+        return None
+
+    def on_event(self, event: Event) -> Iterable[Alert | Metric] | None:
+        """Called for ticks, heartbeats, exits, spans, system samples and the rest."""
+        return None
+
+    def on_end(self, event: Event) -> Iterable[Alert | Metric] | None:
+        """Called when no more will come for this attempt."""
+        return None
+
+    @property
+    def needs(self) -> Sequence[Need]:
+        """Full tensors that the ranks should send. They arrive in `step.tensors()`."""
+        return ()
+
+    @property
+    def patterns(self) -> Sequence[str]:
+        """Patterns from the configuration. The user is told of one that matches no tensor."""
+        return ()
+
+    def save_state(self) -> Mapping[str, Any] | None:
+        """What `load_state` needs, as JSON types and NumPy arrays.
+
+        With None, a rule whose actor is restarted is instead fed the whole run again.
+        """
+        return None
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(state)
+
+    def abstain(self, reason: str) -> None:
+        """Say that this step or event gave the rule nothing to check, so that it doesn't count as passed."""
+        self._abstained = reason
+
+    def alert(
+        self,
+        at: Step | Event,
+        message: str,
+        *,
+        ranks: Iterable[int] = (),
+        tensor: str | None = None,
+        phase: str | None = None,
+        severity: str = "warning",
+        evidence: Mapping[str, Any] | None = None,
+        key: str | None = None,
+        step: int | None = None,
+        save_batch_of: Iterable[int] = (),
+        save_tensor_of: Iterable[int] = (),
+    ) -> Alert:
+        """Findings with one `key` are one condition. By default those with the same ranks and tensor are.
+
+        An alert at an event is reported at once. With a `key` it stays open until `resolve`.
+        """
+        if severity not in SEVERITIES:
+            raise ValueError(f"severity must be one of {', '.join(SEVERITIES)}, not {severity!r}")
+        if phase is not None and phase not in PHASES:
+            raise ValueError(f"phase must be None or one of {', '.join(PHASES)}, not {phase!r}")
+        blamed = tuple(sorted(set(map(int, ranks))))
+        saves = {"batch": list(map(int, save_batch_of)), "tensor": list(map(int, save_tensor_of))}
+        return Alert(
+            rule=self.name,
+            severity=severity,
+            **_place(at, step),
+            batch=at.batch if isinstance(at, Step) else 0,
+            ranks=blamed,
+            tensor=None if tensor is None else plain(str(tensor)),
+            phase=phase,
+            message=plain(str(message)),
+            evidence=plain(dict(evidence or {})),
+            key=plain(f"{IMPLICIT}{','.join(map(str, blamed))}:{tensor or ''}" if key is None else str(key)),
+            saves={what: who for what, who in saves.items() if who},
+        )
+
+    def resolve(self, at: Step | Event, key: str, message: str = "") -> Alert:
+        """End a condition that was raised at an event. Nothing happens if it isn't open."""
+        return Alert(rule=self.name, state="resolved", **_place(at, None), message=message, key=key)
+
+    def metric(self, at: Step | Event, name: str, value: float, *, rank: int | None = None) -> Metric:
+        rank = None if rank is None else int(rank)
+        return Metric(name=plain(str(name)), value=float(value), rank=rank, **_place(at, None))
+
+    @staticmethod
+    def name_ranks(ranks: Iterable[int]) -> str:
+        """For messages: "rank 1", "ranks 0, 1" or "ranks 0-63"."""
+        return in_words(ranks)
+
+
+def _place(at: Step | Event, step: int | None) -> dict[str, Any]:
+    mode = at.mode if isinstance(at, Step) else "train"
+    return {"time": at.time, "attempt": at.attempt, "mode": mode, "step": int((at.step or 0) if step is None else step)}

@@ -1,0 +1,127 @@
+"""Finds rules: those that packages install under an entry point, and those in users' files."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import linecache
+import sys
+import traceback
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import entry_points
+from importlib.util import decode_source
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ..errors import Error
+from . import binding
+from .operator import Operator
+
+GROUP = "smdebug_stream.rules"
+OURS = "smdebug_stream."
+
+
+@dataclass(frozen=True)
+class RuleSpec:
+    """All that another process needs to make the same rule."""
+
+    name: str
+    parameters: dict[str, Any] = field(default_factory=dict)
+    path: str = ""
+    """Its file, if it is not installed."""
+    source: str = field(default="", repr=False)
+
+    @property
+    def rule_class(self) -> type[Operator]:
+        known = rules_in(run_source(self.path, self.source)) if self.path else installed()
+        return known[binding.choose(self.name, known, "rule", self.path)]
+
+    @property
+    def lane(self) -> str:
+        """Rules of one lane share an actor. Nobody else's rule can delay the built-in ones."""
+        if self.path:
+            return self.path
+        module = self.rule_class.__module__
+        return "built-in" if module.startswith(OURS) else module.partition(".")[0]
+
+    def make(self) -> Operator:
+        where = f"rules.{self.name}"
+        rule = binding.bind(self.rule_class, self.parameters, where)
+        if rule.fire_after < 1 or rule.clear_after < 1:
+            raise Error(f"{where}: fire_after and clear_after must be 1 or more")
+        return rule
+
+    def to_stored(self) -> dict[str, Any]:
+        return {"name": self.name, "parameters": self.parameters, "path": self.path, "sha256": digest(self.source)}
+
+
+def digest(source: str) -> str:
+    return hashlib.sha256(source.encode()).hexdigest() if source else ""
+
+
+def lanes(specs: Iterable[RuleSpec]) -> dict[str, list[RuleSpec]]:
+    grouped: dict[str, list[RuleSpec]] = {}
+    for spec in specs:
+        grouped.setdefault(spec.lane, []).append(spec)
+    return grouped
+
+
+def rules_in(module: ModuleType) -> dict[str, type[Operator]]:
+    """The rules that a module or package defines. Classes whose names start with "_" are left out."""
+    return {
+        value.name: value
+        for name, value in vars(module).items()
+        if inspect.isclass(value) and issubclass(value, Operator) and not name.startswith("_")
+        if f"{value.__module__}.".startswith(f"{module.__name__}.")
+    }
+
+
+@cache
+def installed() -> dict[str, type[Operator]]:
+    """An entry point names a rule's class, or a module of rules."""
+    found: dict[str, type[Operator]] = {}
+    for entry in sorted(entry_points(group=GROUP), key=lambda entry: not entry.value.startswith(OURS)):
+        try:
+            target = entry.load()
+        except Exception as error:
+            if entry.value.startswith(OURS):
+                raise
+            print(f"smdebug_stream: the rules in {entry.value} can't be loaded: {error!r}", file=sys.stderr)
+            continue
+        found = (rules_in(target) if isinstance(target, ModuleType) else {target.name: target}) | found
+    return dict(sorted(found.items()))
+
+
+def read_source(path: str | Path) -> tuple[str, str]:
+    """A file's full path and its text."""
+    try:
+        file = Path(path).expanduser().resolve()
+        return str(file), decode_source(file.read_bytes())
+    except (OSError, SyntaxError, UnicodeError) as error:
+        raise Error(f"can't read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+@cache
+def run_source(path: str, source: str) -> ModuleType:
+    module = ModuleType(f"_rules_{digest(path + source)[:12]}")
+    module.__file__ = path
+    sys.modules[module.__name__] = module
+    linecache.cache[path] = (len(source), None, source.splitlines(True), path)
+    sys.path.append(str(Path(path).parent))  # for the modules beside it
+    try:
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    except (Exception, SystemExit) as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
+        line = lines[-1] if lines else getattr(error, "lineno", 1)
+        raise Error(f"{path}, line {line}: {type(error).__name__}: {error}") from None
+    return module
+
+
+def specs_in_file(path: str | Path) -> list[RuleSpec]:
+    file, source = read_source(path)
+    if not (rules := rules_in(run_source(file, source))):
+        raise Error(f"{path} defines no subclass of smdebug_stream.Operator")
+    return [RuleSpec(name, {}, file, source) for name in rules]
