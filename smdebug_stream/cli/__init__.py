@@ -1,0 +1,65 @@
+"""The `smdebug-stream` command. Each subcommand is a module with `arguments(parser)` and `main(options)`.
+
+Those modules import the rest of the package inside `main`, so that `--help` answers at once.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from .. import __version__
+from ..errors import Error
+
+COMMANDS = {
+    "run": "run",
+    "serve": "serve",
+    "alerts": "alerts",
+    "replay": "replay",
+    "rules": "rules",
+    "import": "import_",
+}
+EXAMPLES = """examples:
+  smdebug-stream run --out runs/a -- torchrun --nproc-per-node 2 train.py
+  smdebug-stream alerts runs/a
+  smdebug-stream replay runs/a --rule my_rule.py"""
+
+
+def _parser() -> argparse.ArgumentParser:
+    style = argparse.RawDescriptionHelpFormatter
+    description = "Says, while a training job runs, which rank, step and layer went wrong, and why."
+    parser = argparse.ArgumentParser("smdebug-stream", description=description, epilog=EXAMPLES, formatter_class=style)
+    parser.add_argument("--version", action="version", version=f"smdebug-stream {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, module_name in COMMANDS.items():
+        module = importlib.import_module(f"{__name__}.{module_name}")
+        summary, _, rest = (module.__doc__ or "").partition("\n\n")
+        command = commands.add_parser(
+            name, help=summary, description=summary, epilog=rest, formatter_class=style, allow_abbrev=False
+        )
+        module.arguments(command)
+        command.set_defaults(main=module.main)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    from ..views.console import say
+
+    warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+    try:
+        status: int = options.main(options)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (Error, OSError) as error:
+        say(f"error: {error}")
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,62 @@
+"""Run a bus that the hosts of a job join with `run --bus`. It finishes the run on Ctrl-C or SIGTERM.
+
+examples:
+  export SMDEBUG_STREAM_TOKEN=$(openssl rand -hex 16)     # the same on every host
+  smdebug-stream serve --out s3://bucket/runs/a --listen 0.0.0.0:7461
+  smdebug-stream serve --out runs/a --listen node0:7461 --ray-address auto --tls-cert bus.pem --tls-key bus.key
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import threading
+
+from ..errors import Error
+from . import options as shared
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_hosting(parser)
+    parser.add_argument("--listen", default="127.0.0.1", metavar="HOST[:PORT]", help="default: 127.0.0.1:7461")
+    parser.add_argument("--tls-cert", default="", metavar="FILE", help="serve TLS with this PEM certificate")
+    parser.add_argument("--tls-key", default="", metavar="FILE", help="its private key, if that is a file of its own")
+
+
+def main(options: argparse.Namespace) -> int:
+    from ..bus.host import Host, Listen
+    from ..rules import config
+    from ..store.run import Run
+    from ..transport.link import TOKEN, split_address
+    from ..views import console, summary
+
+    name, port, _ = split_address(options.listen)
+    if not (token := os.environ.get(TOKEN)):
+        raise Error(f"set {TOKEN} to a secret, here and on every host that will join")
+    if options.tls_key and not options.tls_cert:
+        raise Error("--tls-key needs --tls-cert")
+    told_to_end = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: told_to_end.set())
+    host = Host(
+        options.out or shared.default_out(),
+        config.load(options.config, options.rule, options.stop_on),
+        resume=options.resume,
+        listen=Listen(host=name, port=port, token=token, tls_cert=options.tls_cert, tls_key=options.tls_key),
+        ray_address=options.ray_address,
+        on_alert=console.show_alert,
+        say=console.say,
+    )
+    try:
+        while not host.wait_until_ready(0.2) and not told_to_end.is_set():
+            pass
+        console.say(f"serving {host.link.address}; the run is stored in {host.out}")
+        told_to_end.wait()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if not host.finish():
+            return 1
+    finally:
+        host.abandon()
+    console.show(summary.describe(Run(host.out)))
+    return 0

@@ -1,0 +1,46 @@
+"""Plain lines for a terminal or a log. Users' text can't move the cursor or set a colour."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+from typing import TextIO
+
+from ..events.records import Alert
+
+PREFIX = "smdebug-stream"
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+_COLOURS = {"critical": "1;31", "warning": "1;33", "info": "36", "resolved": "32"}
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def alert_text(alert: Alert, stream: TextIO) -> str:
+    level = "resolved" if alert.state == "resolved" else alert.severity
+    label = printable(f"{level.upper()} {alert.rule}")
+    if stream.isatty() and not os.environ.get("NO_COLOR"):
+        label = f"\x1b[{_COLOURS.get(level, '0')}m{label}\x1b[0m"
+    attempt = f" (attempt {alert.attempt})" if alert.attempt else ""
+    return f"{label}{attempt}: " + printable(alert.message).replace("\n", "\n    ")
+
+
+def _write(text: str) -> None:
+    with contextlib.suppress(OSError, ValueError):  # a closed pipe must not stop the monitor
+        sys.stderr.write(f"{PREFIX}: {text}\n")
+        sys.stderr.flush()
+
+
+def say(text: str) -> None:
+    _write(printable(text))
+
+
+def show(lines: list[str]) -> None:
+    _write("\n  ".join(printable(line).replace("\n", " ") for line in lines))
+
+
+def show_alert(alert: Alert) -> None:
+    _write(alert_text(alert, sys.stderr))
