@@ -112,14 +112,14 @@ class NonFinite(BuiltIn):
 
     def _source(self, step: Step) -> tuple[str, Stats, np.ndarray]:
         """The earliest stage that has a tensor which is not finite, and where in it those are."""
-        downstream = np.zeros(len(step.ranks), bool)
+        downstream: np.ndarray = np.zeros(len(step.ranks), bool)
         for stage in STAGES:
             stats = step.select(f"{stage}/*")
             nan = (stats.nan_count > 0) & ~np.isin(stats.names, self.harmless["nan"])
             bad = nan | ((stats.inf_count > 0) & ~np.isin(stats.names, self.harmless["inf"]))
             if stage == "inputs" and not step.data_groups:
                 # An input that carries a gradient comes from another stage of a pipeline, which may be the source.
-                received = (bad & stats.has("requires_grad", True)).any(axis=1)
+                received = np.asarray((bad & stats.has("requires_grad", True)).any(axis=1))
                 if (step.select("outputs/*").non_finite.any(axis=1) & ~received).any():
                     downstream = received
             bad &= ~downstream[:, None]

@@ -58,7 +58,7 @@ def make_step(
     if mode not in MODES or not set(phases) <= set(PHASES):
         raise ValueError(f"the modes are {', '.join(MODES)}, and the phases are {', '.join(PHASES)}")
     group, when = to_label(range(world)) if data_parallel else "", float(step if time is None else time)
-    catalog, full, reports, blocks = Catalog(), {}, [], []
+    catalog, full, reports, blocks = Catalog(), dict[tuple[str, int], R.Array](), [], []
     for rank in sorted(set(range(world)) - absent):
         own = {name: np.asarray(values[rank]) for name, values in tensors.items() if values[rank] is not None}
         full |= {(name, rank): value for name, value in own.items()}

@@ -139,7 +139,7 @@ class ThreadEngine:
 
         future = asyncio.run_coroutine_threadsafe(getattr(self._shell, method)(*arguments), self._loop)
         while not self._stop.is_set():
-            if concurrent.futures.wait([future], 0.1).done:
+            if concurrent.futures.wait([future], 0.1).done and not future.cancelled():
                 return future.result()
         future.cancel()
         raise HubAway

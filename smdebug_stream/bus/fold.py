@@ -32,7 +32,7 @@ def fold(sources: Sequence[str], out: str, config: Config | None) -> bool:
     if config is None:
         config = Config(stored_specs(manifest.get("rules", []))) if manifest else configuration.load()
     with tempfile.TemporaryDirectory(prefix="smdebug-stream-") as staging:
-        copies = [shutil.copy2(file, Path(staging, file.stem + spool.SUFFIX)) for file in files]
+        copies = [Path(shutil.copy2(file, Path(staging, file.stem + spool.SUFFIX))) for file in files]
         host = Host(
             out,
             dataclasses.replace(config, actions=[]),

@@ -46,7 +46,7 @@ def write(settings: BusSettings, hub: CallHub, stop: threading.Event) -> None:
                 if (commit := hub("call", epoch, "pull", writer.position, storage.commit_seconds)) is None:
                     raise HubAway
                 if commit.last > writer.position:
-                    writer.commit(*commit, seal=commit.ledger["closed"])
+                    writer.commit(commit.messages, commit.last, commit.ledger, seal=commit.ledger["closed"])
                 if failing:
                     failing = False
                     hub("call", epoch, "event", "fault", {"where": "writing", "over": True})

@@ -40,4 +40,4 @@ class Capture:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Capture:
         needs = tuple(Need(**need) for need in fields.get("tensors", ()))
-        return cls(**fields | {"exclude": tuple(fields.get("exclude", ())), "tensors": needs})
+        return cls(**{**fields, "exclude": tuple(fields.get("exclude", ())), "tensors": needs})

@@ -34,7 +34,7 @@ class TensorInfo:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> TensorInfo:
-        info = cls(**fields | {"shape": tuple(map(int, fields.get("shape", ())))})
+        info = cls(**{**fields, "shape": tuple(map(int, fields.get("shape", ())))})
         for text in (info.name, info.dtype, info.module_type):
             if not isinstance(text, str) or len(text.encode()) > MAX_NAME_LENGTH:
                 raise ValueError(f"a name must be text of at most {MAX_NAME_LENGTH} bytes")

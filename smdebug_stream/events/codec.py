@@ -32,12 +32,17 @@ def decode(message: wire.Message) -> Record:
     if kind == Kind.STEP:
         reports = [Report(*fields[:3], tuple(fields[3]), *fields[4:]) for fields in meta["reports"]]  # type: ignore[call-arg,arg-type]
         counts = np.array(meta["counts"], dtype=np.int64)
-        parsed = {"key": StepKey(*meta["key"]), "reports": reports, "counts": counts, "rows": wire.unpack_rows(body)}
-        return StepRecord(**meta | parsed)
+        parsed: dict[str, Any] = {
+            "key": StepKey(*meta["key"]),
+            "reports": reports,
+            "counts": counts,
+            "rows": wire.unpack_rows(body),
+        }
+        return StepRecord(**{**meta, **parsed})
     if kind == Kind.CATALOG:
         return CatalogRecord([TensorInfo.from_json(entry) for entry in meta["entries"]])
     if kind == Kind.TENSOR:
-        return TensorChunk(**meta | {"shape": tuple(meta["shape"]), "data": body})
+        return TensorChunk(**{**meta, "shape": tuple(meta["shape"]), "data": body})
     if kind == Kind.ALERT:
         return Alert.from_dict(meta)
     if kind == Kind.METRIC:

@@ -126,6 +126,8 @@ class Models:
             self._recorder.note(f"Models made after the first {MOST_SEARCHES} optimizers are not recorded.")
             return
         self._searches += 1
+        if self._searches > 1:
+            gc.collect()  # a model that is garbage on one rank and gone on another must not get a name
         found = [item for item in gc.get_objects() if issubclass(type(item), Module | Optimizer)]
         for optimizer in found:
             if isinstance(optimizer, Optimizer) and "param_groups" in vars(optimizer):
@@ -164,7 +166,7 @@ class Models:
         if called is not None and self._optimized and not any(trained for _, trained, *_ in candidates):
             # The optimizer trains copies of the weights, as mixed-precision wrappers do.
             return [top for top, *_ in candidates if any(m is called for m in top.modules())][:1]
-        chosen, covered, covered_names = [], set[Any](), set[int]()
+        chosen, covered, covered_names = list[tuple[Any, ...]](), set[Any](), set[int]()
         for top, trained, named, *_ in sorted(candidates, key=lambda c: (not c[3], -len(c[1]), -c[4])):
             if trained - covered or set(named) - covered_names:
                 chosen.append((min(named, default=len(registered)), min(trained, default=0), len(chosen), top))  # type: ignore[type-var]

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from ..rank.block import DISCARD, Block
 from ..rank.recorder import Recorder
@@ -27,7 +29,7 @@ class Parameters:
             parameter.local_slot = None
             if tensor is None or not tensor.requires_grad or parameter.sharded_over or not tensor.is_leaf:
                 continue
-            if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+            if is_lazy(tensor):
                 continue
             if parameter.hook is None or parameter.hook.id not in (tensor._post_accumulate_grad_hooks or ()):
                 parameter.hook = tensor.register_post_accumulate_grad_hook(make_hook(parameter))
@@ -56,12 +58,12 @@ class Parameters:
             return []
         slots, unread = [], []
         for parameter, tensor in self._tensors():
-            if not tensor.requires_grad or not tensor.is_leaf or (gradient := tensor.grad) is None:
+            if not tensor.requires_grad or not tensor.is_leaf:
                 continue
             if alone and parameter.local_slot is not None and not block.wanted:
-                if (entry := self._entry("gradients", parameter, gradient)) != DISCARD:
+                if (entry := self._entry("gradients", parameter, tensor)) != DISCARD:
                     slots.append(block.add_same(entry, parameter.local_slot))
-            else:
+            elif (gradient := tensor.grad) is not None:
                 unread.append((parameter, gradient))
         slots += self._record(block, "gradients", unread)
         block.superseding += slots
@@ -80,12 +82,16 @@ class Parameters:
         floats = (local(tensor).detach() for _, tensor in self._tensors() if tensor.is_floating_point())
         return all(bool(tensor.isfinite().all()) for tensor in floats)
 
+    def versions(self) -> int:
+        """Changes when the last few trained weights are written to."""
+        tensors = (parameter.get() for parameter in reversed(self._models.parameters) if parameter.optimized)
+        return sum(tensor._version for tensor in islice((t for t in tensors if t is not None and t.requires_grad), 4))
+
     def device(self) -> torch.device | None:
         return next((tensor.device for _, tensor in self._tensors()), None)
 
     def _tensors(self) -> list[tuple[Parameter, torch.Tensor]]:
-        lazy = torch.nn.parameter.UninitializedTensorMixin
-        return [(p, t) for p in self._models.parameters if (t := p.get()) is not None and not isinstance(t, lazy)]
+        return [(p, t) for p in self._models.parameters if (t := p.get()) is not None and not is_lazy(t)]
 
     def _record(
         self, block: Block, collection: str, tensors: list[tuple[Parameter, torch.Tensor]], hashed: bool = False
@@ -99,7 +105,8 @@ class Parameters:
         return [slot for slot in self._probe.measure_all(block, items, hashed) if slot is not None]
 
     def _entry(self, collection: str, parameter: Parameter, tensor: Any) -> int:
-        key = collection, tensor.dtype, tensor.requires_grad
+        trainable = collection == "weights" and tensor.requires_grad
+        key = collection, tensor.dtype, trainable
         if (entry := parameter.entries.get(key)) is None:
             replicas, shards = parameter.replicas, parameter.sharded_over
             if local(tensor) is not tensor:
@@ -111,7 +118,7 @@ class Parameters:
                 module_type=parameter.module_type,
                 replicas="" if collection == "local_gradients" else replicas,
                 shards=shards,
-                requires_grad=tensor.requires_grad,
+                requires_grad=trainable,
                 optimized=parameter.optimized,
             )
         return entry

@@ -18,7 +18,7 @@ import torch._dynamo
 from torch.nn.modules import module as modules
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ..rank.attach import when_imported
+from ..rank.imports import when_imported
 from ..rank.recorder import Recorder
 from .watcher import Watcher
 
@@ -32,6 +32,7 @@ def watcher_for(recorder: Recorder) -> Watcher:
         _install()
     if _watcher is None or _watcher.recorder is not recorder:
         _watcher = Watcher(recorder, _bind)
+        recorder.before_close.append(_watcher.end_unseen_step)
         recorder.on_close.append(_watcher.parameters.unhook_all)
     return _watcher
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
 from ..events import rows as R
 from ..rank import measure
@@ -87,7 +88,7 @@ class Probe:
         self._device = DeviceStatistics()
         self._device_block: Block | None = None
         self._direct = "cpu" in self.on_host
-        recorder.before_publish = self._send_home
+        recorder.before_publish.append(self._send_home)
 
     def measure(self, block: Block, entry: int, tensor: torch.Tensor, hashed: bool = False) -> int | None:
         """The slot that it was recorded in, or None if it can't be read."""
@@ -119,7 +120,7 @@ class Probe:
     ) -> int | None:
         tensor, unstored = local(given), 0
         if type(tensor) not in _PLAIN and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
-            if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+            if is_lazy(tensor):
                 return None
             with torch._C.DisableTorchFunctionSubclass():
                 tensor = tensor.detach().as_subclass(torch.Tensor)

@@ -45,6 +45,7 @@ class Watcher:
         self._unread = self._stop_due = False
         self._step_ends: bool | None = None
         self._scale: int | None = None
+        self._versions: int | None = None
         self._loss_is_scaled = False
         self._waits: list[str] = []
         self._counter: Callable[[], Optimizer | None] = lambda: None
@@ -68,6 +69,7 @@ class Watcher:
 
     def _enter_model(self, module: torch.nn.Module, layer: Layer, args: tuple[Any, ...]) -> None:
         recorder = self.recorder
+        self.end_unseen_step()
         mode = recorder.forced_mode or self._guess_mode(module, layer)
         if mode == "train":
             block = self._begin_train()
@@ -140,6 +142,7 @@ class Watcher:
             self._loss_is_scaled = True
 
     def on_backward(self, roots: Any) -> None:
+        self.end_unseen_step()
         self._backwards += 1
         if self._backwards > 1:  # a reentrant checkpoint
             return
@@ -185,6 +188,7 @@ class Watcher:
         if self._backwards or self.recorder.train is None:
             return
         self._unread, self._gradients_expected = True, self._gradients_seen
+        self._versions = self.parameters.versions()
         ddps = [ddp for known in self.models.ddps if (ddp := known())]
         if ddps and self._last_gradient is not None:
             self.recorder.enter("sync", self._last_gradient)
@@ -216,6 +220,7 @@ class Watcher:
 
     def on_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
         self.models.meet_optimizer(optimizer)
+        self._versions = None
         if self.recorder.train is None and self._counter() in (None, optimizer):
             self._begin_train()
         if self.recorder.train is not None and not self._backwards:
@@ -223,6 +228,7 @@ class Watcher:
             self.recorder.enter("optimizer")
 
     def on_optimizer_end(self, optimizer: Optimizer, *_: Any) -> None:
+        self._versions = None
         if (block := self.recorder.train) is not None:
             self.read_gradients()  # a closure has run in the meantime
             self.parameters.record_optimizer(block, optimizer)
@@ -261,7 +267,17 @@ class Watcher:
 
     # Steps
 
+    def end_unseen_step(self) -> None:
+        """A compiled optimizer calls no hook. Its step shows afterwards, in the versions of the weights."""
+        versions, self._versions = self._versions, None
+        if versions is not None and versions != self.parameters.versions():
+            self.read_gradients()
+            self._end_step(False)
+
     def _begin_train(self) -> Block:
+        self.end_unseen_step()
+        if self._stop_due and not _optimizer_depth():
+            self._stop()
         if self.recorder.train is not None:
             return self.recorder.begin_train()
         if self.models.stale:
@@ -294,7 +310,7 @@ class Watcher:
             return
         if not self._called and self.recorder.step < 3:
             self.recorder.note("No call of the model was seen, so inputs and layer outputs are not recorded.")
-        self._step_ends, self._block, self._unread = None, None, False
+        self._step_ends, self._block, self._versions, self._unread = None, None, None, False
         self._calls.clear()
         self._waits.clear()
         self.recorder.end_step(skipped)

@@ -26,6 +26,17 @@ def _pointer(_: Any, address: Any) -> Any:
     )
 
 
+@intrinsic
+def _as_float(_: Any, bits: Any) -> Any:
+    """The float32 that has these 32 bits, as a float64."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        narrow = builder.bitcast(context.cast(builder, args[0], bits, uint32), context.get_value_type(float32))
+        return builder.fpext(narrow, context.get_value_type(float64))
+
+    return float64(bits), build
+
+
 def _word(cell: Any) -> Any:
     """The float32 bits of a float32 (held as uint32) or a bfloat16 (held as uint16)."""
     raise NotImplementedError
@@ -49,7 +60,7 @@ def _scan_block(cells: Any, shift: float) -> Any:
     first = second = absolute = 0.0
     for i in range(len(cells)):
         bits = _word(cells[i])
-        value = float64(uint32(bits).view(float32))
+        value = _as_float(bits)
         low, high = min(low, _ordered(bits)), max(high, _ordered(bits))
         zeros = int32(zeros + int32(uint32(bits << 1) == 0))
         first += value - shift
@@ -70,7 +81,7 @@ def _hash_block(cells: Any, keys: Any) -> Any:
 def _scan(cells: Any, keys: Any, hashed: bool, row: Any) -> Any:
     """Fill the row, if every value is finite. Returns the hash, and whether it was."""
     count = len(cells)
-    shift = float64(uint32(_word(cells[0])).view(float32))
+    shift = _as_float(_word(cells[0]))
     low, high, zeros = int32(0x7FFFFFFF), int32(-0x80000000), 0
     first = second = absolute = 0.0
     digest, stride = uint64(0), uint64(1)
@@ -85,7 +96,7 @@ def _scan(cells: Any, keys: Any, hashed: bool, row: Any) -> Any:
     mean = shift + first / count
     variance = max(second / count - (first / count) ** 2, 0.0)
     row[2], row[3], row[4] = 0, 0, zeros
-    row[5], row[6] = int32(_ordered(low)).view(float32), int32(_ordered(high)).view(float32)
+    row[5], row[6] = _as_float(_ordered(low)), _as_float(_ordered(high))
     row[7], row[8], row[9], row[10] = mean, math.sqrt(variance), absolute, math.sqrt(count * (variance + mean * mean))
     return digest, math.isfinite(absolute)
 
@@ -121,7 +132,7 @@ def _scan_carefully(values: Any, row: Any) -> None:
 
 
 def _measure(address: int, count: int, kind: int, hashed: bool, rows: Any, slot: int) -> None:
-    row, data = rows[slot], _pointer(address)  # type: ignore[call-arg]
+    row, data = rows[slot], _pointer(address)
     digest = uint64(0)
     if kind == 0:
         digest, finite = _scan(carray(data, count, np.uint32), KEYS, hashed, row)

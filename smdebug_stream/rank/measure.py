@@ -51,7 +51,7 @@ def widen(array: Array) -> tuple[Array, int]:
 
 def with_numpy(address: int, count: int, kind: int, hashed: bool, rows: Array, slot: int) -> None:
     memory = (ctypes.c_char * (count * np.dtype(_CELLS[kind]).itemsize)).from_address(address)
-    cells: Array = np.frombuffer(memory, _CELLS[kind])
+    cells: Array = np.frombuffer(memoryview(memory), _CELLS[kind])
     parts = np.zeros((math.ceil(count / _PIECE), R.WIDTH))
     digest = F.seed(count)
     with np.errstate(all="ignore"):

@@ -25,7 +25,7 @@ from ..events.wire import Kind
 from ..transport.link import Link
 from ..transport.sender import Outgoing, Sender, event
 from ..transport.spool import try_lock
-from . import evidence
+from . import evidence, measure
 from .block import Block, BlockFull
 from .identity import who_am_i
 from .liveness import Farewell, Pulse
@@ -57,7 +57,10 @@ class Recorder:
         self.pulse, self.gate = Pulse(), StopGate()
         self.clock: Clock = HostClock()
         self.timeline = self._train_timeline = Timeline(self.clock)
-        self.before_publish: Callable[[Block], None] = lambda block: None
+        self.on_begin: list[Callable[[Block], None]] = []
+        """Called when a block opens, and again if it turns out to be a training step's."""
+        self.before_publish: list[Callable[[Block], None]] = []
+        self.before_close: list[Callable[[], None]] = []
         self.on_close: list[Callable[[], None]] = []
         self.who: Identity | None = None
         self.sender: Sender | None = None
@@ -94,6 +97,8 @@ class Recorder:
             self.sender = Sender(self.link, self.who, self.names.catalog, self._status, self._obey)
             self.sender.put(*self._early)
             self.pulse.progress()
+            if measure.best() is measure.with_numpy:
+                self.note("Numba is missing, so CPU statistics cost several times more: add the `fast` extra.", "cost")
         return self.who
 
     def close_at_exit(self) -> None:
@@ -105,6 +110,8 @@ class Recorder:
             return
         self.closed = True
         with self.shield("closing"):
+            for action in self.before_close if self.active else ():
+                action()
             self.end_side()
             self._flush_follow()
             if self.sender and self.step:
@@ -270,6 +277,8 @@ class Recorder:
 
     def _begin(self, mode: str, batch: int) -> Block:
         self.start()
+        if self._farewell and mode == "train":
+            self._farewell.carry_on()
         self._flush_follow()
         block = self._loose.take_early() if mode == "train" else None
         block = block or Block(mode, self.step, batch, frozenset(), self._sizes.get(mode, 64))
@@ -283,18 +292,20 @@ class Recorder:
         asked = {ask["tensor"] for ask in self._asked if block.mode == "train" and ask["step"] <= block.step}
         if needs or asked:
             block.wanted = lambda name: name in asked or any(need.wants(name, block.mode, index) for need in needs)
+        for action in self.on_begin:
+            action(block)
 
     def _flush_follow(self) -> None:
         if block := self._loose.take_following():
             self._publish(block, Timeline(self.clock), follows=True)
 
     def _publish(self, block: Block, timeline: Timeline, skipped: bool = False, follows: bool = False) -> None:
-        if not (self.active and self.sender and self._farewell):
+        if not (self.active and self.sender):
             return
-        self.before_publish(block)
+        for action in self.before_publish:
+            action(block)
         timeline.end()
         self.pulse.progress()
-        self._farewell.carry_on()
         where = block.mode, block.step, block.batch
         if not follows:
             self._sizes[block.mode] = len(block.entries) + 8

@@ -37,10 +37,13 @@ def table(value: Any, known: Iterable[str], where: str, what: str = "key") -> di
     """A table with its keys checked and spelt as they are known."""
     if not isinstance(value, Mapping):
         raise Error(f"{where} must be a table, not {value!r:.60}")
-    names = list(known)
-    checked = {choose(key, names, what, where): item for key, item in value.items()}
-    if len(checked) < len(value):
-        raise Error(f"{where}: a {what} is given twice, in different spellings")
+    names, checked = list(known), dict[str, Any]()
+    for key, item in value.items():
+        if (name := choose(key, names, what, where)) in checked:
+            if not (isinstance(item, dict) and isinstance(checked[name], dict)) or item.keys() & checked[name].keys():
+                raise Error(f"{where}: {name} is given twice, in different spellings")
+            item = checked[name] | item
+        checked[name] = item
     return checked
 
 

@@ -60,8 +60,8 @@ class Runner:
             if number == item.attempt:
                 outputs += self._run(attempt, "on_step" if isinstance(item, Step) else "on_event", item)
             elif isinstance(item, Event) and item.kind in FOR_ALL_ATTEMPTS:
-                data = {} if item.kind == "tick" else item.data
-                outputs += self._run(attempt, "on_event", replace(item, attempt=number, data=data))
+                copy = replace(item, attempt=number, data={} if item.kind == "tick" else item.data)
+                outputs += self._run(attempt, "on_event", copy)
         if isinstance(item, Step) and item.attempt in self._attempts:
             outputs += self._check_patterns(self._attempts[item.attempt], item)
         return outputs
@@ -162,7 +162,7 @@ def _results(given: Any) -> list[Alert | Metric]:
 
 def _failure(rule: Operator, at: Step | Event, error: BaseException) -> Alert:
     frames = traceback.extract_tb(error.__traceback__)[1:]
-    own = [frame for frame in frames if frame.name.startswith("on_")] or frames
+    own = [frame for frame in frames if frame.name.startswith("on_")]
     place = f" at {own[0].filename}:{own[0].lineno}" if own else ""
     message = f"the rule {rule.name} raised an error and is set aside; the others go on\n{error!r:.500}{place}"
     return Monitor().alert(at, message, key=f"rule {rule.name}", evidence={"traceback": traceback.format_list(frames)})

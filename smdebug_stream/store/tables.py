@@ -128,7 +128,7 @@ def _grouped(name: str, tables: Mapping[str, pa.Table]) -> dict[int, list[Row]]:
 
 
 def to_chunk(row: Row) -> TensorChunk:
-    return TensorChunk(**row | {"shape": tuple(row["shape"])})
+    return TensorChunk(**{**row, "shape": tuple(row["shape"])})
 
 
 def to_entry(row: Row) -> TensorInfo:
@@ -169,7 +169,7 @@ class _StatsByPosition:
 
 def _steps(tables: Mapping[str, pa.Table], stats: _StatsByPosition) -> Iterator[Placed]:
     for position, placed in groupby(listed("steps", tables.get("steps")), key=lambda placed: placed[0]):
-        rows = [row | {"phases": tuple(row[phase] for phase in PHASES)} for _, row in placed]
+        rows: list[Row] = [row | {"phases": tuple(row[phase] for phase in PHASES)} for _, row in placed]
         record = StepRecord(
             key=StepKey(*(rows[0][name] for name in StepKey._fields)),
             time=rows[0]["time"],

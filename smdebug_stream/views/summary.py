@@ -54,6 +54,7 @@ def describe(run: Run) -> list[str]:
     lines += [f"not seen: {text}" for text in unseen(events, trained)]
     lines += _job(events)
     lines.append(f"monitor: {_health(alerts, trained)}")
+    lines += sorted({f"monitor: {e.data.get('text')}" for e in events if e.data.get("about") == "cost"})
     return [*lines, f"stored in {run.location}"]
 
 

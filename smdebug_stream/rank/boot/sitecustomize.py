@@ -18,7 +18,7 @@ def attach() -> None:
         return
     if importlib.util.find_spec("smdebug_stream") is None:  # the job has an environment of its own
         load(importlib.machinery.PathFinder.find_spec("smdebug_stream", [os.path.join(HERE, "..", "..", "..")]))
-    from smdebug_stream.rank.attach import install
+    from smdebug_stream.autoattach import install
 
     install()
 

@@ -1,7 +1,4 @@
-"""Attaches the monitor to a script that `run` started, when and if the script begins to train.
-
-This runs as every Python process of the job starts, so it imports next to nothing.
-"""
+"""Acts on a library once the script has imported it. We never import one that the script has not."""
 
 from __future__ import annotations
 
@@ -12,36 +9,11 @@ from types import ModuleType
 from typing import Any
 
 
-def _quietly(action: Callable[[], object]) -> None:
+def quietly(action: Callable[[], object]) -> None:
     try:
         action()
     except Exception as error:
         print(f"smdebug_stream: this process is not monitored: {error!r}", file=sys.stderr)
-
-
-def _watch_for_optimizers(module: ModuleType) -> None:
-    """A PyTorch process trains if it makes or loads an optimizer."""
-    attached = False
-
-    def attach() -> None:
-        from ..pytorch.hook import attach
-
-        attach()
-
-    def wrap(method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            nonlocal attached
-            result = method(*args, **kwargs)
-            if not attached:
-                attached = True
-                _quietly(attach)
-            return result
-
-        return wrapper
-
-    for name in ("__init__", "__setstate__"):
-        setattr(module.Optimizer, name, wrap(getattr(module.Optimizer, name)))
 
 
 class _AfterImport:
@@ -61,7 +33,7 @@ class _AfterImport:
 
     def fire(self, name: str, module: ModuleType) -> None:
         for action in self.waiting.pop(name, []):
-            _quietly(functools.partial(action, module))
+            quietly(functools.partial(action, module))
 
 
 class _Loader:
@@ -87,7 +59,3 @@ def when_imported(name: str, action: Callable[[ModuleType], object]) -> None:
         _finder.fire(name, sys.modules[name])
     elif _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
-
-
-def install() -> None:
-    when_imported("torch.optim.optimizer", _watch_for_optimizers)
