@@ -1,0 +1,47 @@
+"""FSDP with uneven and empty shards, then DDP with uneven inputs. Rank 0 writes the whole tensors to a file."""
+
+import json
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader
+
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+torch.manual_seed(0)
+net = nn.Sequential(nn.Linear(4, 7), nn.BatchNorm1d(7), nn.Tanh(), nn.Linear(7, 1))
+torch.manual_seed(1 + rank)
+
+if sys.argv[1] == "fsdp":
+    fully_shard(net[0])
+    fully_shard(net)
+    optimizer, whole = torch.optim.Adam(net.parameters()), {}
+    with torch.no_grad():
+        net.eval()(torch.randn(8, 4))
+    for step in range(60):
+        time.sleep(0.05 * (rank == 1 and step >= 20))
+        optimizer.zero_grad()
+        net.train()(torch.randn(8, 4)).square().mean().backward()
+        for name, p in net.named_parameters() if step == 2 else ():
+            whole |= {f"weights/{name}": p.full_tensor().tolist(), f"gradients/{name}": p.grad.full_tensor().tolist()}
+        optimizer.step()
+    if rank == 0:
+        with open(sys.argv[2], "w") as file:
+            json.dump(whole, file)
+else:
+    model = nn.parallel.DistributedDataParallel(net)
+    optimizer = torch.optim.SGD(net.parameters(), 0.05)
+    for _ in range(2):
+        with model.join():
+            for x in DataLoader(torch.randn(8 * (10 + 25 * rank), 4), 8, num_workers=1):
+                optimizer.zero_grad()
+                model(x).square().mean().backward()
+                optimizer.step()
+
+dist.barrier()
+time.sleep(0.3)
+dist.destroy_process_group()
