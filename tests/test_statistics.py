@@ -62,6 +62,15 @@ def samples():
         "constant": torch.full((5000,), 0.1),
         "signed zeros": torch.tensor([0.0, -0.0, 1.0]),
         "bf16": normal(5000).bfloat16(),
+        "bf16 negative": -normal(5003).abs().bfloat16() - 1e-3,
+        "bf16 positive with zeros": normal(5003).relu().bfloat16(),
+        "bf16 huge": (normal(5000) * 1e30).bfloat16(),
+        "bf16 tiny": (normal(5000) * 1e-30).bfloat16(),
+        "bf16 large mean": (100 + normal(50_000)).bfloat16(),
+        "bf16 middling mean": (7 + normal(50_000)).bfloat16(),
+        "middling mean": 900 + normal(300_000),
+        "centred": (centred := normal(50_000)) - centred.mean(),
+        "near the largest float": torch.full((5000,), 3e38) * normal(5000).sign(),
         "broken bf16": broken.bfloat16(),
         "fp16": (normal(5000) * 1000).half(),
         "fp8": normal(100).to(torch.float8_e4m3fn),
@@ -111,7 +120,7 @@ def test_a_fingerprint_notices_any_bit_and_any_swap(index, bit, other):
     assert (changed[1] != same) == (index != other)
 
 
-@given(st.lists(hnp.arrays(np.float32, st.integers(0, 50)), min_size=1, max_size=5))
+@given(st.lists(hnp.arrays(np.float32, st.integers(0, 70)), min_size=1, max_size=5))
 def test_calls_of_one_module_merge_like_one_tensor(arrays):
     [row] = rows_of("kernel", [torch.from_numpy(array) for array in arrays], entries=[7] * len(arrays))
     assert row[R.ENTRY] == 7

@@ -17,7 +17,7 @@ from ..events import rows as R
 from ..rank import fingerprint as F
 
 BUCKET_CELLS = 1 << 21
-WIDTHS = (F.BLOCK, 16 * F.BLOCK)
+WIDTHS = (2 * F.BLOCK, 32 * F.BLOCK)
 """Small tensors get short lines, to waste little padding; large ones long lines, to send few results."""
 
 Piece = tuple[int, int, int, bool]

@@ -16,7 +16,7 @@ import numpy as np
 
 from ..events.rows import Array
 
-BLOCK = 4096
+BLOCK = 2048
 KEYS = np.frombuffer(hashlib.shake_128(b"smdebug_stream fingerprint").digest(4 * BLOCK), "<u4") | np.uint32(1)
 STRIDE = 0x9E3779B97F4A7C15
 SEED = 0xD6E8FEB86659FD93

@@ -1,167 +1,164 @@
 """All of a CPU tensor's statistics in one pass over its memory, compiled by Numba and cached on disk.
 
-Sums are float64 and taken about the first element, so a large mean doesn't swallow a small spread.
-Minima and maxima are taken on the bits, which vectorises without assuming that there is no NaN.
+The quick pass takes plain sums. Where those can't be trusted (a NaN or an infinity, an overflow, a mean
+that swallows the spread), and for 64-bit values, a careful one takes its place.
 """
 
 from __future__ import annotations
 
+import inspect
 import math
+import zlib
 from typing import Any
 
 import numba
 import numpy as np
-from numba import carray, float32, float64, int32, int64, types, uint32, uint64
-from numba.extending import intrinsic, overload
+from numba import float64, int64, types, uint16, uint32, uint64
+from numba.extending import intrinsic
 
+from . import vector
 from .fingerprint import BLOCK, KEYS, SEED, STRIDE
+from .vector import GROUP, scan
 
+_KEYS = np.concatenate([KEYS, KEYS.reshape(-1, GROUP // 2, 2).transpose(0, 2, 1).ravel(), KEYS[:1]])
+"""In order, and then as `scan` wants them for bfloat16."""
+_LARGEST = 2**63 - 1
 _FAST = {"reassoc", "contract", "nsz"}
 
 
 @intrinsic
-def _pointer(_: Any, address: Any) -> Any:
-    return types.voidptr(address), lambda context, builder, signature, args: builder.inttoptr(
-        args[0], context.get_value_type(types.voidptr)
-    )
+def _read(_: Any, address: Any, index: Any, cell: Any) -> Any:
+    """One cell of the array at this address."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = context.get_value_type(cell.dtype)
+        return builder.load(builder.gep(builder.inttoptr(arguments[0], kind.as_pointer()), [arguments[1]]), align=1)
+
+    return cell.dtype(int64, int64, cell), build
 
 
-@intrinsic
-def _as_float(_: Any, bits: Any) -> Any:
-    """The float32 that has these 32 bits, as a float64."""
-
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        narrow = builder.bitcast(context.cast(builder, args[0], bits, uint32), context.get_value_type(float32))
-        return builder.fpext(narrow, context.get_value_type(float64))
-
-    return float64(bits), build
+@numba.njit(inline="always")
+def _value(word: Any) -> Any:
+    return float64(np.uint32(word).view(np.float32))
 
 
-def _word(cell: Any) -> Any:
-    """The float32 bits of a float32 (held as uint32) or a bfloat16 (held as uint16)."""
-    raise NotImplementedError
+@numba.njit
+def _widen(address: int, start: int, count: int, kind: int, into: Any) -> int:
+    """Copy the next block as float64, and return its length."""
+    length = min(count - start, BLOCK)
+    if kind == 0:
+        for index in range(length):
+            into[index] = _value(_read(address, start + index, uint32))
+    elif kind == 1:
+        for index in range(length):
+            into[index] = _value(_read(address, start + index, uint16) << 16)
+    elif kind == 2:
+        for index in range(length):
+            into[index] = _read(address, start + index, float64)
+    else:
+        for index in range(length):
+            into[index] = _read(address, start + index, int64)
+    return length
 
 
-@overload(_word, inline="always")
-def _word_for(cell):  # type: ignore[no-untyped-def]  # Numba compares the two signatures, annotations too
-    return (lambda cell: uint32(cell << 16)) if cell.bitwidth == 16 else (lambda cell: uint32(cell))
+@numba.njit
+def _quickly(address: int, count: int, kind: int, hashed: bool, row: Any) -> Any:
+    """Fill the row. Returns the hash, and whether the row can be trusted."""
+    halves = kind == 1
+    low, high, zeros, first, second, absolute = math.inf, -math.inf, 0, 0.0, 0.0, 0.0
+    digest, stride, keys = uint64(0), uint64(1), _KEYS.ctypes.data + 4 * BLOCK * halves
+    for start in range(0, count, BLOCK):
+        groups = min(count - start, BLOCK) // GROUP
+        if groups:
+            part = scan(address + start * (2 if halves else 4), groups, keys, halves, hashed)
+            low, high, zeros = min(low, part[0]), max(high, part[1]), zeros + part[2]
+            first, second, absolute = first + part[3], second + part[4], absolute + part[5]
+            digest += part[6] * stride
+        for index in range(start + groups * GROUP, min(count, start + BLOCK)):
+            word = uint32(_read(address, index, uint16) << 16) if halves else _read(address, index, uint32)
+            value = _value(word)
+            low, high, zeros = min(low, value), max(high, value), zeros + (value == 0)
+            first, second, absolute = first + value, second + value * value, absolute + abs(value)
+            digest += uint64(word) * uint64(_KEYS[index - start]) * stride
+        stride *= uint64(STRIDE)
+    mean = first / count
+    variance = second / count - mean * mean
+    if low == high:
+        mean, variance, second = low, 0.0, low * low * count
+    row[2], row[3], row[4], row[5], row[6] = 0, 0, zeros, low, high
+    row[7], row[8], row[9], row[10] = mean, math.sqrt(max(variance, 0.0)), absolute, math.sqrt(second)
+    exact = mean * mean < variance * (64 if halves else 1e6) and (not halves or max(-low, high) > 1e-12)
+    return digest, math.isfinite(absolute + second) and (exact or low == high)
 
 
 @numba.njit(inline="always")
 def _ordered(bits: Any) -> Any:
-    """An int32 that sorts as the float does. It is its own inverse."""
-    signed = int32(bits)
-    return int32(signed ^ ((signed >> 31) & 0x7FFFFFFF))
+    """An integer that sorts as the float64 with these bits does. It is its own inverse."""
+    return bits ^ ((bits >> 63) & _LARGEST)
 
 
 @numba.njit(fastmath=_FAST)
-def _scan_block(cells: Any, shift: float) -> Any:
-    low, high, zeros = int32(0x7FFFFFFF), int32(-0x80000000), int32(0)
-    first = second = absolute = 0.0
-    for i in range(len(cells)):
-        bits = _word(cells[i])
-        value = _as_float(bits)
-        low, high = min(low, _ordered(bits)), max(high, _ordered(bits))
-        zeros = int32(zeros + int32(uint32(bits << 1) == 0))
-        first += value - shift
-        second += (value - shift) * (value - shift)
-        absolute += abs(value)
-    return low, high, zeros, first, second, absolute
-
-
-@numba.njit
-def _hash_block(cells: Any, keys: Any) -> Any:
-    total = uint64(0)
-    for i in range(len(cells)):
-        total += uint64(_word(cells[i])) * uint64(keys[i])
-    return total
-
-
-@numba.njit
-def _scan(cells: Any, keys: Any, hashed: bool, row: Any) -> Any:
-    """Fill the row, if every value is finite. Returns the hash, and whether it was."""
-    count = len(cells)
-    shift = _as_float(_word(cells[0]))
-    low, high, zeros = int32(0x7FFFFFFF), int32(-0x80000000), 0
-    first = second = absolute = 0.0
-    digest, stride = uint64(0), uint64(1)
+def _carefully(address: int, count: int, kind: int, row: Any) -> None:
+    """One pass for the scale and the mean, and one for the spread about them. Both are without branches."""
+    nans = finite = zeros = 0
+    least, most, first, absolute = _LARGEST, -_LARGEST, 0.0, 0.0
+    values = np.empty(min(count, BLOCK))
     for start in range(0, count, BLOCK):
-        block = cells[start : start + BLOCK]
-        part = _scan_block(block, shift)
-        low, high, zeros = min(low, part[0]), max(high, part[1]), zeros + part[2]
-        first, second, absolute = first + part[3], second + part[4], absolute + part[5]
-        if hashed:  # the block is still in the first-level cache
-            digest += _hash_block(block, keys) * stride
-            stride *= uint64(STRIDE)
-    mean = shift + first / count
-    variance = max(second / count - (first / count) ** 2, 0.0)
-    row[2], row[3], row[4] = 0, 0, zeros
-    row[5], row[6] = _as_float(_ordered(low)), _as_float(_ordered(high))
-    row[7], row[8], row[9], row[10] = mean, math.sqrt(variance), absolute, math.sqrt(count * (variance + mean * mean))
-    return digest, math.isfinite(absolute)
-
-
-@numba.njit
-def _scan_carefully(values: Any, row: Any) -> None:
-    """For 64-bit values, whose squares may overflow, and for tensors with a NaN or an infinity."""
-    nans = infs = zeros = 0
-    low, high, absolute = math.inf, -math.inf, 0.0
-    for cell in values:
-        value = float64(cell)
-        if math.isfinite(value):
-            low, high, absolute, zeros = min(low, value), max(high, value), absolute + abs(value), zeros + (value == 0)
-        else:
-            nans, infs = nans + math.isnan(value), infs + math.isinf(value)
-    finite = len(values) - nans - infs
-    row[2], row[3], row[4], row[9], row[10] = nans, infs, zeros, absolute, 0.0
+        for index in range(_widen(address, start, count, kind, values)):
+            value = values[index]
+            good, place = abs(value) < math.inf, _ordered(np.float64(value).view(np.int64))
+            least = min(least, place if good else _LARGEST)
+            most = max(most, place if good else -_LARGEST)
+            nans, finite, zeros = nans + (value != value), finite + good, zeros + (value == 0)
+            kept = value if good else 0.0
+            first, absolute = first + kept, absolute + abs(kept)
+    row[2], row[3], row[4], row[9], row[10] = nans, count - nans - finite, zeros, absolute, 0.0
     if not finite:
         row[5] = row[6] = row[7] = row[8] = math.nan
         return
-    scale = max(abs(low), abs(high), 1e-300)
-    shift, first, second, seen = 0.0, 0.0, 0.0, False
-    for cell in values:
-        value = float64(cell)
-        if math.isfinite(value):
-            if not seen:
-                shift, seen = value, True
-            first += (value - shift) / scale
-            second += ((value - shift) / scale) ** 2
+    low, high = np.int64(_ordered(least)).view(np.float64), np.int64(_ordered(most)).view(np.float64)
+    scale = max(-low, high, 1e-300)
+    shift = min(max(first / finite if math.isfinite(first) else 0.0, low), high)
+    inverse, first, second = 1 / scale, 0.0, 0.0
+    for start in range(0, count, BLOCK):
+        for index in range(_widen(address, start, count, kind, values)):
+            deviation = (values[index] - shift) * inverse if abs(values[index]) < math.inf else 0.0
+            first, second = first + deviation, second + deviation * deviation
     mean = shift + first / finite * scale
     std = math.sqrt(max(second / finite - (first / finite) ** 2, 0.0)) * scale
     row[5], row[6], row[7], row[8], row[10] = low, high, mean, std, math.hypot(mean, std) * math.sqrt(finite)
 
 
+@numba.njit(inline="always")
 def _measure(address: int, count: int, kind: int, hashed: bool, rows: Any, slot: int) -> None:
-    row, data = rows[slot], _pointer(address)
-    digest = uint64(0)
-    if kind == 0:
-        digest, finite = _scan(carray(data, count, np.uint32), KEYS, hashed, row)
-        if not finite:
-            _scan_carefully(carray(data, count, np.float32), row)
-    elif kind == 1:
-        halves = carray(data, count, np.uint16)
-        digest, finite = _scan(halves, KEYS, hashed, row)
-        if not finite:
-            widened = np.empty(count, np.uint32)
-            for i in range(count):
-                widened[i] = _word(halves[i])
-            _scan_carefully(widened.view(np.float32), row)
-    else:
-        if kind == 2:
-            _scan_carefully(carray(data, count, np.float64), row)
-        else:
-            _scan_carefully(carray(data, count, np.int64), row)
-        words, stride = carray(data, count, np.uint64), uint64(1)
-        for i in range(count if hashed else 0):
-            digest += (words[i] ^ (words[i] >> uint64(32))) * uint64(KEYS[i % BLOCK]) * stride
-            if i % BLOCK == BLOCK - 1:
+    row, digest, trusted = rows[slot], uint64(0), False
+    if kind < 2:
+        digest, trusted = _quickly(address, count, kind, hashed, row)
+    elif hashed:
+        stride = uint64(1)
+        for index in range(count):
+            word = _read(address, index, uint64)
+            digest += (word ^ (word >> uint64(32))) * uint64(_KEYS[index % BLOCK]) * stride
+            if index % BLOCK == BLOCK - 1:
                 stride *= uint64(STRIDE)
+    if not trusted:
+        _carefully(address, count, kind, row)
     row[1] = count
-    row.view(np.uint64)[11] = digest + uint64(SEED) * uint64(count + 1) if hashed else uint64(0)
+    row[11] = np.uint64(digest + uint64(SEED) * uint64(count + 1) if hashed else uint64(0)).view(np.float64)
 
 
-_SIGNATURE = types.void(int64, int64, int64, types.boolean, float64[:, ::1], int64)
-try:
-    measure = numba.njit(_SIGNATURE, cache=True, nogil=True)(_measure)
-except (RuntimeError, OSError):  # no folder that the cache may be written to
-    measure = numba.njit(_SIGNATURE, nogil=True)(_measure)
+def _compile(version: int) -> Any:
+    """Numba's cache notices a change to this file and to a closure's values, but not to the files it uses."""
+
+    def measure(address: int, count: int, kind: int, hashed: bool, rows: Any, slot: int) -> int:
+        _measure(address, count, kind, hashed, rows, slot)
+        return version
+
+    signature = int64(int64, int64, int64, types.boolean, float64[:, ::1], int64)
+    try:
+        return numba.njit(signature, cache=True, nogil=True)(measure)
+    except (RuntimeError, OSError):  # no folder that the cache may be written to
+        return numba.njit(signature, nogil=True)(measure)
+
+
+measure = _compile(zlib.crc32(inspect.getsource(vector).encode() + KEYS.tobytes()))

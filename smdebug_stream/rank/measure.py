@@ -17,9 +17,9 @@ from . import fingerprint as F
 FLOAT32, BFLOAT16, FLOAT64, INT64 = range(4)
 """The kinds of cell that are read directly. Other types are widened to one of these first."""
 _CELLS = (np.float32, np.uint16, np.float64, np.int64)
-_PIECE = 16 * F.BLOCK
+_PIECE = 32 * F.BLOCK
 
-Measure = Callable[[int, int, int, bool, Array, int], None]
+Measure = Callable[[int, int, int, bool, Array, int], object]
 """(address, count above 0, kind, whether to fingerprint, rows, slot) fills in `rows[slot]`, but for its entry."""
 
 
