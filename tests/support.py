@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gc
+import json
 import os
 import socket
 import subprocess
@@ -93,6 +94,24 @@ def alive(process):
     with contextlib.suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def accounts(folder, world=2):
+    """What each rank of jobs/ddp.py wrote under --dump."""
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(world)]
+
+
+def stock_ray_settings(home):
+    """The variables under which a Ray that a test starts itself contacts nothing outside."""
+    Path(home).mkdir(exist_ok=True)
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    return {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "a" * 64}
+
+
+def assert_stored_once(run, world, steps):
+    rows = run.table("stats", ["mode", "rank", "step"], tensors="losses/loss").to_pylist()
+    stored = sorted((row["rank"], row["step"]) for row in rows if row["mode"] == "train")
+    assert stored == [(rank, step) for rank in range(world) for step in range(steps)]
 
 
 def alarms(run):

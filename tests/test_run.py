@@ -13,6 +13,7 @@ import pytest
 from support import (
     JOBS,
     THREADS,
+    accounts,
     alarms,
     alive,
     assert_statistics,
@@ -27,10 +28,6 @@ from support import (
 
 import smdebug_stream as ss
 from smdebug_stream.transport.link import link_path
-
-
-def accounts(folder, world=2):
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(world)]
 
 
 def assert_whole(out):

@@ -47,6 +47,7 @@ class RayEngine:
         self._scratch = Path(tempfile.mkdtemp(prefix="ss-ray-", dir="/tmp"))  # short, for Ray's socket paths
         self._log = self._scratch / "driver.log"
         passed_on = {name: value for name, value in os.environ.items() if name == "HOME" or name.startswith("AWS_")}
+        passed_on["PWD"] = os.getcwd()
         order = {"settings": settings.to_json(), "ray_address": ray_address, "scratch": str(self._scratch)}
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(

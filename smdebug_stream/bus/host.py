@@ -23,7 +23,8 @@ from ..rules.dispatch import Dispatcher
 from ..store import layout
 from ..store.storage import storage_at
 from ..store.writer import prepare
-from ..transport.link import TLS_CA, Link, link_path
+from ..transport import sagemaker
+from ..transport.link import DEFAULT_PORT, Link, link_path, shared_token
 from ..transport.spool import try_lock
 from .client import Client, ask
 from .engines import Engine, RayEngine, ThreadEngine
@@ -40,11 +41,16 @@ MOST_FAILED_STARTS = 3
 class Listen:
     host: str = "127.0.0.1"
     port: int = 0
-    advertise: str = ""
-    """The name by which clients reach it, if that is not `host`."""
     token: str = ""
     tls_cert: str = ""
     tls_key: str = ""
+
+    @classmethod
+    def for_a_job(cls) -> Listen:
+        """Loopback, unless the other hosts of a SageMaker job will join."""
+        if sagemaker.cluster() is None:
+            return cls()
+        return cls(host="0.0.0.0", port=DEFAULT_PORT, token=shared_token("a SageMaker job of several hosts"))
 
     @property
     def loopback(self) -> bool:
@@ -108,14 +114,15 @@ class Host:
 
     def _make_link(self) -> Link:
         settings = self._settings
-        name = self._listen.advertise or {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+        name = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         return Link(
             address=f"{'tls://' if settings.tls_cert else ''}{f'[{name}]' if ':' in name else name}:{settings.port}",
             token=settings.token,
             spool=str(self._folder / "spool"),
             agent=True,
             capture=settings.capture,
-            tls_ca=os.environ.get(TLS_CA) or settings.tls_cert,
+            tls_ca=settings.tls_cert,
+            tls_any_name=True,
             owner=os.getpid(),
         )
 

@@ -10,6 +10,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from ..errors import STOPPED_STATUS, Error
 from ..events.records import Event
@@ -25,16 +26,14 @@ BUS_PATIENCE = 45.0
 """How long a host whose job has ended waits for a bus that takes nothing."""
 
 
-def with_own_bus(
-    command: list[str], out: str, config: Config, resume: bool, ray_address: str | None, listen: Listen | None = None
-) -> int:
+def with_own_bus(command: list[str], out: str, config: Config, resume: bool, ray_address: str | None) -> int:
     jobs.adopt_orphans()
     job = jobs.Job(lambda: host.engine.pids(), lambda name: host.client.report("signal", signal=name))
     host = Host(
         out,
         config,
         resume=resume,
-        listen=listen or Listen(),
+        listen=Listen.for_a_job(),
         ray_address=ray_address,
         on_alert=console.show_alert,
         on_stop=lambda event: _stop(job, event),
@@ -53,13 +52,14 @@ def with_own_bus(
     return status
 
 
-def join_bus(command: list[str], address: str) -> int:
+def join_bus(command: list[str], address: str, capture: dict[str, Any] | None = None) -> int:
+    """`capture` holds until the bus gives its own."""
     link = Link.to(address)
     answer = ask(link, "ask")  # a wrong token is refused here, before the job starts
     if answer is None:
         console.say(f"the bus at {address} does not answer yet; frames are spooled until it does")
     folder = Path(tempfile.mkdtemp(prefix="host-", dir=Path(link.spool).parents[1]))
-    capture = answer["capture"] if answer else {}
+    capture = answer["capture"] if answer else capture or {}
     link = dataclasses.replace(link, spool=str(folder / "spool"), agent=True, capture=capture, owner=os.getpid())
     link.save(folder / "link.json")
     jobs.adopt_orphans()

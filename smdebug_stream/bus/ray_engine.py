@@ -5,6 +5,7 @@ It reads its settings from standard input, and ends when that closes or when its
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import select
@@ -32,8 +33,10 @@ def _caller(actor: Any) -> workers.CallHub:
 
 
 def _take_over(environment: dict[str, str]) -> None:
-    """Ray's processes run with a home of their own. An actor needs the user's, for the AWS files."""
+    """Ray's processes run with a home of their own. An actor needs the user's, for the AWS files, and its folder."""
     os.environ.update(environment)
+    with contextlib.suppress(OSError):  # another node may lack the folder
+        os.chdir(environment["PWD"])
 
 
 class MergeActor(HubShell):

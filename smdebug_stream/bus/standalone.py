@@ -15,13 +15,15 @@ from ..store.run import Run
 from ..transport.link import link_path
 from ..transport.spool import try_lock
 from ..views import console, summary
-from .host import Host
+from .host import Host, Listen
 
 
 def main(out: str, resume: bool) -> None:
     """The first line of standard output says why the run can't begin, or is empty."""
     try:
-        host = Host(out, config.load(), resume=resume, on_alert=console.show_alert, say=console.say)
+        host = Host(
+            out, config.load(), resume=resume, listen=Listen.for_a_job(), on_alert=console.show_alert, say=console.say
+        )
     except Error as error:
         print(str(error).replace("\n", " ").replace("--resume", "resume=True"), flush=True)
         return

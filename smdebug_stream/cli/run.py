@@ -31,7 +31,7 @@ def main(options: argparse.Namespace) -> int:
     if shutil.which(command[0]) is None:
         hint = f"; did you mean: python {command[0]}" if command[0].endswith(".py") else ""
         raise Error(f"can't run {command[0]!r}: it is not on PATH, or not executable{hint}")
-    from ..transport.link import disabled
+    from ..transport.link import another_hosts_bus, disabled
 
     if disabled():
         os.execvp(command[0], command)
@@ -47,6 +47,8 @@ def main(options: argparse.Namespace) -> int:
     from ..rules import config
 
     settings = config.load(options.config, options.rule, options.stop_on)
+    if address := another_hosts_bus():  # on SageMaker, all hosts are given the same flags
+        return launch.join_bus(command, address, settings.capture.to_json())
     return launch.with_own_bus(
         command, options.out or shared.default_out(), settings, options.resume, options.ray_address
     )

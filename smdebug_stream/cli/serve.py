@@ -9,7 +9,6 @@ examples:
 from __future__ import annotations
 
 import argparse
-import os
 import signal
 import threading
 
@@ -28,12 +27,11 @@ def main(options: argparse.Namespace) -> int:
     from ..bus.host import Host, Listen
     from ..rules import config
     from ..store.run import Run
-    from ..transport.link import TOKEN, split_address
+    from ..transport.link import shared_token, split_address
     from ..views import console, summary
 
     name, port, _ = split_address(options.listen)
-    if not (token := os.environ.get(TOKEN)):
-        raise Error(f"set {TOKEN} to a secret, here and on every host that will join")
+    token = shared_token("serve")
     if options.tls_key and not options.tls_cert:
         raise Error("--tls-key needs --tls-cert")
     told_to_end = threading.Event()

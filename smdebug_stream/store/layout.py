@@ -52,7 +52,9 @@ def parts(storage: Storage, table: str) -> list[Part]:
 
 
 def segments(storage: Storage) -> list[Segment]:
-    return [Segment(int(f[1]), int(f[2]), f[3] == "seal") for f in map(_SEGMENT.fullmatch, storage.names(LOG)) if f]
+    """A write that timed out may land after its longer retry. Of two segments that start together, that one counts."""
+    found = (Segment(int(f[1]), int(f[2]), f[3] == "seal") for f in map(_SEGMENT.fullmatch, storage.names(LOG)) if f)
+    return list({segment.first: segment for segment in sorted(found)}.values())
 
 
 def with_checksum(data: bytes) -> bytes:

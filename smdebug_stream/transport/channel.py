@@ -44,6 +44,8 @@ class Channel:
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if tls:
                 context = ssl.create_default_context(cafile=link.tls_ca or None)
+                context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+                context.check_hostname = not link.tls_any_name
                 self._socket = context.wrap_socket(self._socket, server_hostname=host)
             self._socket.setblocking(False)
             self.welcome = self._shake_hands(hello | {"token": link.token}, timeout)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Error
+from . import sagemaker
 
 TOKEN = "SMDEBUG_STREAM_TOKEN"
 BUS = "SMDEBUG_STREAM_BUS"
@@ -63,6 +64,8 @@ class Link:
     """Whether a process on this host sends on what a rank leaves in its spool."""
     capture: dict[str, Any] = field(default_factory=dict)
     tls_ca: str = ""
+    tls_any_name: bool = False
+    """On the bus's own host `tls_ca` is the bus's certificate itself, which need not name the loopback address."""
     owner: int = 0
     """The pid of the process that wrote this link."""
 
@@ -83,17 +86,30 @@ class Link:
     @classmethod
     def to(cls, address: str, token: str | None = None) -> Link:
         split_address(address)
-        if not (token := token or os.environ.get(TOKEN)):
-            raise Error(f"the bus at {address} needs its token: set {TOKEN}")
+        token = token or shared_token(f"the bus at {address}")
+        if (authority := os.environ.get(TLS_CA, "")) and not os.path.isfile(authority):
+            raise Error(f"{TLS_CA} names {authority}, which is not a file")
         spool = private_folder(address) / "spool"
-        return cls(address=address, token=token, spool=str(spool), tls_ca=os.environ.get(TLS_CA, ""))
+        return cls(address=address, token=token, spool=str(spool), tls_ca=authority)
 
     @classmethod
     def from_environment(cls) -> Link | None:
         """The link that `run` left for this process, if any."""
         if os.environ.get(LINK) and (link := cls.load(Path(os.environ[LINK]))):
             return link
-        return cls.to(os.environ[BUS]) if os.environ.get(BUS) else None
+        address = os.environ.get(BUS) or another_hosts_bus()
+        return cls.to(address) if address else None
+
+
+def shared_token(user: str) -> str:
+    if not (token := os.environ.get(TOKEN)):
+        raise Error(f"{user} needs a token: set {TOKEN} to the same secret on every host")
+    return token
+
+
+def another_hosts_bus() -> str | None:
+    cluster = sagemaker.cluster()
+    return f"{cluster.first}:{DEFAULT_PORT}" if cluster and cluster.here != cluster.first else None
 
 
 def link_path(location: str | os.PathLike[str]) -> Path:

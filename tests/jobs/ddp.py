@@ -95,7 +95,7 @@ def train(model, optimizer, teacher, rank, step, account, faults):
     if planted("kill"):
         os.kill(os.getpid(), signal.SIGKILL)
     optimizer.zero_grad()
-    loss = F.cross_entropy(model(x), label)
+    loss = F.cross_entropy(model(x), label) * (30 if planted("spike") else 1)
     loss.backward()
     if options.dump and step < 3:
         copies = {name: p.detach().clone().requires_grad_() for name, p in net.named_parameters()}

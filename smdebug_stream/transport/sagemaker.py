@@ -1,0 +1,28 @@
+"""On a SageMaker job of several hosts, the first host serves the bus and the others join it."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import NamedTuple
+
+from ..errors import Error
+
+
+class Cluster(NamedTuple):
+    first: str
+    here: str
+
+
+def cluster() -> Cluster | None:
+    """None off SageMaker, and for a job of one host."""
+    listed, here = os.environ.get("SM_HOSTS"), os.environ.get("SM_CURRENT_HOST")
+    if not listed or not here:
+        return None
+    try:
+        hosts = json.loads(listed)
+    except ValueError:
+        hosts = None
+    if not isinstance(hosts, list) or here not in hosts:
+        raise Error(f"SM_HOSTS must be a JSON list that holds SM_CURRENT_HOST ({here}), not {listed!r:.200}")
+    return Cluster(str(hosts[0]), here) if len(hosts) > 1 else None
