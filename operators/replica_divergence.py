@@ -11,7 +11,8 @@ from ._base import BuiltIn
 
 CAUSES = {
     "start": "They differed from the start. Broadcast the weights after making or loading them.",
-    "exchange": "Their reduced gradients differed first, so the exchange is being bypassed. Call the wrapped model.",
+    "exchange": "Their reduced gradients differed first, so the exchange is being bypassed. "
+    "Call the wrapped model; under Keras 3, Horovod's DistributedOptimizer exchanges nothing.",
     "update": "Their gradients agreed. Look for a learning rate or clipping that differs by rank, or faulty memory.",
 }
 
@@ -34,16 +35,16 @@ class ReplicaDivergence(BuiltIn):
         weights = step.select("weights/*")
         groups = [copies & (weights.fingerprint != 0) for _, copies in weights.replica_groups()]
         groups = [copies for copies in groups if (copies.sum(axis=0) > 1).any()]
-        if step.mode != "train" or not groups:
-            return self.abstain("no known replicas")
+        if step.mode != "train":
+            return self.abstain("")
         for copies in groups:
             if (differ := _differ(weights.fingerprint, copies)).any():
                 yield self._report(step, weights, copies, np.flatnonzero(differ))
                 return None
         gradients = step.select("gradients/*")
-        self.agreed = True
+        self.agreed |= bool(groups)
         self.gradients_differed = any(_differ(_bits(gradients), c).any() for _, c in gradients.replica_groups())
-        return None
+        return None if groups else self.abstain("no known replicas")
 
     def _report(self, step: Step, weights: Stats, copies: np.ndarray, columns: np.ndarray) -> Alert:
         column = columns[0]
@@ -53,7 +54,7 @@ class ReplicaDivergence(BuiltIn):
         )
         odd = weights.fingerprint[copies[:, column], column] != prints[counts.argmax()]
         blamed = ranks[odd] if 2 * counts.max() > len(ranks) else []
-        cause = "start" if not self.agreed else "exchange" if self.gradients_differed else "update"
+        cause = "exchange" if self.gradients_differed else "update" if self.agreed else "start"
         sides = ranks[np.sort(first[np.argsort(-counts, kind="stable")[:2]])]
         norms = {int(rank): float(weights.l2[step.ranks == rank, column][0]) for rank in sides}
         who = (

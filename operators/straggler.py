@@ -1,12 +1,15 @@
 from __future__ import annotations
 
+import os
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import inf
+from typing import Any
 
 import numpy as np
 
-from smdebug_stream import Alert, Step
+from smdebug_stream import Alert, Event, Step
 
 from ._base import BuiltIn
 
@@ -25,6 +28,7 @@ class Straggler(BuiltIn):
 
     The gradient exchange makes step times equal, so waits are compared, each on its rank's own clock: the
     rank that arrives last waits least. If the last rank keeps changing, that is reported as `info`.
+    The slowest rank and a usual one are then profiled, and a second alert names the function that they differ in.
     """
 
     on_by_default = True
@@ -42,6 +46,10 @@ class Straggler(BuiltIn):
     history: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
     """[step, rank, (late, gap, step time, time in each of WORK, the group's median of each)]"""
     seen: int = field(default=0, init=False)
+    quiet: int = field(default=0, init=False)
+    phase: str | None = field(default=None, init=False)
+    profile: dict[str, Any] = field(default_factory=dict, init=False)
+    """The first to come of a request's two."""
 
     def __post_init__(self) -> None:
         self.require(min_share=(0, 1), min_seconds=(0, inf), window=(1, 10_000), persistence=(0.01, 1))
@@ -62,6 +70,9 @@ class Straggler(BuiltIn):
             now[step.ranks[group]] = np.column_stack([late, gap, duration, work[group], usual])
         late = self.history[..., 0] > 0
         slow = np.flatnonzero(late.mean(axis=0) >= self.persistence)
+        self.quiet = 0 if len(slow) else self.quiet + 1
+        if self.quiet == self.clear_after:
+            yield self.resolve(step, "function")
         if len(slow) and self.seen >= self.window:
             yield self._report(step, slow, late)
         elif late.any(axis=1).mean() >= self.persistence and late.mean(axis=0).max() < 0.75 * self.persistence:
@@ -82,6 +93,9 @@ class Straggler(BuiltIn):
         _, gap, duration, *times = np.median(rows, axis=0)
         index = int(np.median(rows[:, 3 : 3 + len(WORK)] - rows[:, 3 + len(WORK) :], axis=0).argmax())
         phase, own, usual = WORK[index], times[index], times[len(WORK) + index]
+        groups = (step.ranks[group] for group in step.data_groups if worst in step.ranks[group])
+        peers = np.setdiff1d(next(groups, step.ranks), slow)
+        self.phase = phase
         return self.alert(
             step,
             f"the job waits for {self.name_ranks(slow)}, slow in {phase}, as of step {step.step}\n"
@@ -91,4 +105,44 @@ class Straggler(BuiltIn):
             ranks=slow,
             phase=phase,
             evidence={"gap_seconds": gap, "step_seconds": duration, "own_seconds": own, "others_seconds": usual},
+            profile_of=[worst, *peers[:1]],
         )
+
+    def on_event(self, event: Event) -> Iterator[Alert]:
+        data = event.data
+        if event.kind != "profile" or not (self.phase and data.get("automatic") and data.get("steps")):
+            return
+        other, self.profile = self.profile, {**data, "rank": event.rank}
+        if other.get("request") == data["request"] and self.quiet < self.clear_after:
+            gaps = self.history[..., 1].sum(axis=0)
+            slow, usual = sorted([other, self.profile], key=lambda profile: -gaps[profile["rank"]])
+            yield from self._name_the_function(event, slow, usual)
+
+    def _name_the_function(self, event: Event, slow: dict[str, Any], usual: dict[str, Any]) -> Iterator[Alert]:
+        """Time is compared place by place, or a loop's wait on one rank would cancel its work on the other."""
+        theirs = {_place(row): row["seconds"] / usual["steps"] for row in usual.get("functions", ())}
+        places = defaultdict(list)
+        for row in slow.get("functions", ()):
+            if (extra := row["seconds"] / slow["steps"] - theirs.get(_place(row), 0)) > 0:
+                places[row["function"], row["file"]].append(row | {"extra": extra})
+        rows = max(places.values(), key=lambda rows: sum(row["extra"] for row in rows), default=[])
+        extra = sum(row["extra"] for row in rows)
+        if extra <= 0.3 * np.median(self.history[:, slow["rank"], 1]):  # no one function explains the gap
+            return
+        top = max(rows, key=lambda row: row["extra"])
+        yield self.alert(
+            event,
+            f"rank {slow['rank']} loses the time in {top['function']} ({os.path.basename(top['file'])}:{top['line']})\n"
+            f"it takes {extra * 1000:.0f} ms a step more than on rank {usual['rank']}"
+            f"{', mostly inside ' + top['inside'] if top['inside'] else ''}, in a profile of {slow['steps']} steps\n"
+            f"Look at {top['file']}, line {top['line']}.",
+            key="function",
+            severity="info",
+            ranks=[slow["rank"]],
+            phase=self.phase,
+            evidence={name: top[name] for name in ("function", "file", "line")} | {"extra_seconds": extra},
+        )
+
+
+def _place(row: dict[str, Any]) -> tuple[Any, ...]:
+    return row["function"], row["file"], row["line"], row["inside"]

@@ -155,6 +155,8 @@ class ThreadEngine:
         return "it was stopped"
 
     def stop(self) -> None:
+        if self._stop.is_set():
+            return
         self._stop.set()
         self._writer.join(10)
         asyncio.run_coroutine_threadsafe(self._shut(), self._loop).result(10)

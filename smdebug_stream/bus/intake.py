@@ -21,6 +21,8 @@ IDLE_TICKS = 120
 """A publisher that says nothing for this many seconds is disconnected. It may connect again."""
 MOST_ENTRIES = 2_000_000
 MOST_PROCESSES = 1_000_000
+SIDE_BYTES = 32 << 20
+"""Large tensors wait while this much is not yet stored, so that they never hold up the statistics."""
 
 
 async def serve_publisher(hub: Hub, connection: Connection, hello: dict[str, Any]) -> None:
@@ -45,6 +47,9 @@ async def serve_publisher(hub: Hub, connection: Connection, hello: dict[str, Any
             message = await connection.receive()
             while hub.congested:
                 await hub.stream.wait(lambda: not hub.congested, 5)
+            while who.role != "rank" and message.kind == Kind.TENSOR and hub.stream.uncommitted_bytes > SIDE_BYTES:
+                peer.ticks_unheard = 0
+                await hub.stream.wait(lambda: hub.stream.uncommitted_bytes <= SIDE_BYTES, 5)
             intake.take(message)
     except (ValueError, KeyError, TypeError) as error:
         hub.fault(f"reading from rank {who.rank}", str(error)[:500])

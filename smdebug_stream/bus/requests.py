@@ -14,6 +14,7 @@ Tell = Callable[[int, dict[str, Any]], None]
 
 OFFERED_BYTES = 256 << 20
 MOST_RANKS_ASKED = 4
+PROFILED_STEPS = 10
 PROMISE_TICKS = 6
 
 
@@ -40,6 +41,9 @@ class Evidence:
                 self._tell(rank, {"do": "send_batch", "alert": alert.id, **key._asdict()})
         for rank in alert.saves.get("tensor", [])[:MOST_RANKS_ASKED] if current and alert.tensor else ():
             self._tell(rank, {"do": "send_tensor", "alert": alert.id, "tensor": alert.tensor, "step": soon})
+        for rank in alert.saves.get("profile", [])[:MOST_RANKS_ASKED] if current else ():
+            window = {"kind": "python", "start": soon, "steps": PROFILED_STEPS}
+            self._tell(rank, {"do": "profile", "request": alert.id, "automatic": True, "window": window})
         return found
 
 

@@ -78,7 +78,7 @@ class Subscription:
         self._assembler = Assembler()
         self._epoch = ""
         self._position = position if start is None else 0
-        self._durable = 0
+        self._durable = self._position or 0
         """Positions up to here mean the same in every epoch."""
         self._out = source if isinstance(source, str) else ""
         self._latest: dict[tuple[int, str], tuple[int, int]] = {}

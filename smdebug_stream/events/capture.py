@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from .profiling import Profiling
 from .tensors import Need
 
 DEFAULT_COLLECTIONS = ("weights", "gradients", "local_gradients", "outputs", "inputs", "losses", "scalars")
@@ -23,6 +24,8 @@ class Capture:
     """Keep the last input batches in memory, so that an alert can save the one that it blames."""
     data_parallel: bool = False
     """Declares that all ranks train replicas of one model on different data."""
+    profile: Profiling = field(default_factory=Profiling)
+    """The `[profile]` table."""
 
     def __post_init__(self) -> None:
         for collection, steps in self.every.items():
@@ -40,4 +43,5 @@ class Capture:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Capture:
         needs = tuple(Need(**need) for need in fields.get("tensors", ()))
-        return cls(**{**fields, "exclude": tuple(fields.get("exclude", ())), "tensors": needs})
+        parsed = {"exclude": tuple(fields.get("exclude", ())), "tensors": needs}
+        return cls(**{**fields, **parsed, "profile": Profiling.from_json(fields.get("profile", {}))})

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from . import marks, wire
 from . import rows as R
-from . import wire
 from .catalog import MAX_NAME_LENGTH
 from .ranks import MAX_RANKS, from_label
 from .records import MODES, PHASES, Report, TensorChunk, plain
 from .wire import Kind, WireError
 
-RANK_EVENTS = ("exit", "note", "fault", "dropped", "spans", "system", "profile")
+RANK_EVENTS = ("exit", "note", "fault", "dropped", "spans", "system", "profile", "saved")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,12 +148,14 @@ def parse_frame(message: wire.Message, rank: int, entries: R.Array, clock_offset
 
 def _event(message: wire.Message, clock_offset: float) -> EventFrame:
     meta = message.meta
-    kind, data = _text(meta["kind"], "an event's kind", RANK_EVENTS), plain(dict(meta["data"]))
+    kind, data = _text(meta["kind"], "an event's kind", RANK_EVENTS), dict(meta["data"])
     if kind == "spans":
         data = {"spans": [_span(span, clock_offset) for span in data["spans"]]}
     elif kind == "system":
         samples = {_text(name, "a name"): number(value, "a sample") for name, value in data["samples"].items()}
         data = {"host": _text(data["host"], "the host"), "samples": samples}
+    else:
+        data = plain(data)
     return EventFrame(
         seq=message.seq,
         kind=kind,
@@ -171,7 +173,7 @@ def _span(span: dict[str, Any], clock_offset: float) -> dict[str, Any]:
         "step": None if span.get("step") is None else _whole(span["step"], "the step"),
         "start": number(span["start"], "a span's start") + clock_offset,
         "duration": number(span["duration"], "a span's duration"),
-        "args": dict(span.get("args", {})),
+        "args": plain(dict(span.get("args", {}))),
     }
 
 
@@ -196,6 +198,7 @@ def _step(message: wire.Message, rank: int, entries: R.Array, clock_offset: floa
         data_group=meta["data_group"],
         samples=_whole(meta["samples"], "the batch size"),
         cost=number(meta["cost"], "the cost"),
+        marks=marks.check(meta.get("marks", "")),
     )
     return StepFrame(
         seq=message.seq,

@@ -44,6 +44,8 @@ class Report(NamedTuple):
     samples: int = 0
     cost: float = 0.0
     """Seconds that the training thread spent in the monitor."""
+    marks: str = ""
+    """Its phase spans, as `marks.pack` writes them."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -138,7 +140,7 @@ class Alert:
     key: str = ""
     """Tells this condition from the rule's others."""
     saves: Mapping[str, Any] = field(default_factory=dict)
-    """The ranks that are asked for their input "batch", or for the "tensor"."""
+    """The ranks that are asked for their input "batch", for the "tensor", or for a Python "profile"."""
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {"ranks": list(self.ranks)}

@@ -37,6 +37,27 @@ class Held(NamedTuple):
     nbytes: int
 
 
+def held(value: Array) -> Held:
+    """Of an array that nothing else will change."""
+    return Held(lambda: value, value.dtype.name, value.nbytes)
+
+
+class Unstored:
+    """The elements that a sparse tensor doesn't store."""
+
+    def __init__(self, slot: int, count: int) -> None:
+        self._slot, self._count = slot, count
+
+    def ready(self) -> bool:
+        return True
+
+    def fill(self, rows: Array) -> None:
+        both = rows[[self._slot, self._slot]]
+        both[1] = 0
+        both[1, R.COUNT] = both[1, R.ZEROS] = self._count
+        rows[self._slot] = R.pool(both, np.zeros(1, int))[0]
+
+
 class Block:
     def __init__(self, mode: str, step: int, batch: int, collections: frozenset[str], capacity: int = 64) -> None:
         self.mode, self.step, self.batch, self.collections = mode, step, batch, collections

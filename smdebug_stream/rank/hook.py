@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Iterable
+import sys
+import time
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,8 +16,22 @@ from ..events.records import MODES
 from ..transport.link import disabled
 from . import process
 from .block import DISCARD, Block
+from .recorder import Recorder
 
 _Hook = TypeVar("_Hook", bound="BaseHook")
+
+
+def save_value(recorder: Recorder, collection: str, name: str, value: Any, add: Any = Block.add_array) -> None:
+    """Record a value with the step that is under way or has just ended."""
+    entry = recorder.names.entry(f"{collection}/{name}", (), "float64")
+    if entry == DISCARD or recorder.capture.every.get(collection) == 0:
+        return
+    block = recorder.block_for(entry)
+    if collection in block.collections:
+        if entry == recorder.names.loss and not block.loss_named:
+            block.drop_loss()
+            block.loss_named = True
+        add(block, entry, value)
 
 
 class BaseHook:
@@ -34,6 +51,20 @@ class BaseHook:
     def save_loss(self, value: Any, name: str = "loss") -> None:
         """Record `losses/<name>`. The name "loss" takes the place of the loss that is found automatically."""
         self._save("losses", name, value)
+
+    @contextlib.contextmanager
+    def span(self, name: str, /, **args: Any) -> Iterator[None]:
+        """Time a `with` block, or each call of the function that this decorates. `args` are stored with the span."""
+        recorder, torch = self._recorder, sys.modules.get("torch")
+        if (torch and torch.compiler.is_compiling()) or not (recorder and recorder.active):
+            yield
+            return
+        step, began = recorder.step, time.time()
+        try:
+            yield
+        finally:
+            with recorder.shield("recording a span"):
+                recorder.profiler.add_span(name, began, time.time() - began, args, step)
 
     def set_mode(self, mode: str | None) -> None:
         """Say that what follows is "train", "eval" or "predict". With None, the hook tells them apart itself."""
@@ -72,16 +103,7 @@ class BaseHook:
     def _save(self, collection: str, name: str, value: Any) -> None:
         if (recorder := self._recorder) and recorder.active:
             with recorder.shield(f"saving {collection}/{name}"):
-                entry = recorder.names.entry(f"{collection}/{name}", (), "float64")
-                if entry == DISCARD or recorder.capture.every.get(collection) == 0:
-                    return
-                block = recorder.block_for(entry)
-                if collection not in block.collections:
-                    return
-                if entry == recorder.names.loss and not block.loss_named:
-                    block.drop_loss()
-                    block.loss_named = True
-                self._add(block, entry, value)
+                save_value(recorder, collection, name, value, self._add)
 
     def _add(self, block: Block, entry: int, value: Any) -> None:
         block.add_array(entry, np.asarray(value))

@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 import socket
 import sys
 import time
 
 from ..events.frames import Identity
+from ..transport import sagemaker
 
 _VARIABLES = (
     ("RANK", "WORLD_SIZE"),
     ("HOROVOD_RANK", "HOROVOD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+_LIBRARIES = (
+    ("horovod.torch", "rank", "size"),
+    ("horovod.tensorflow", "rank", "size"),
+    ("horovod.mxnet", "rank", "size"),
+    ("smdistributed.dataparallel.torch.distributed", "get_rank", "get_world_size"),
+    ("smdistributed.dataparallel.tensorflow", "rank", "size"),
+    ("xgboost.collective", "get_rank", "get_world_size"),
 )
 _IMPORTED = time.time()
 
@@ -22,7 +33,27 @@ def _from_libraries() -> tuple[int, int] | None:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
+    for name, rank, size in _LIBRARIES:
+        with contextlib.suppress(Exception):  # not imported, or not initialised
+            library = sys.modules[name]
+            if getattr(library, "is_initialized", lambda: True)() and (world := int(getattr(library, size)())) > 1:
+                return int(getattr(library, rank)()), world
     return None
+
+
+def _from_tf_config() -> tuple[int, int] | None:
+    """TensorFlow's order: the chief, then the workers."""
+    with contextlib.suppress(KeyError, ValueError, TypeError, AttributeError):
+        config = json.loads(os.environ["TF_CONFIG"])
+        tasks = [(kind, i) for kind in ("chief", "worker") for i in range(len(config["cluster"].get(kind, ())))]
+        return tasks.index((config["task"]["type"], int(config["task"]["index"]))), len(tasks)
+    return None
+
+
+def _from_sagemaker() -> tuple[int, int] | None:
+    """With no launcher, each host runs the script once."""
+    cluster = sagemaker.cluster()
+    return (cluster.hosts.index(cluster.here), len(cluster.hosts)) if cluster else None
 
 
 def _from_variables() -> tuple[int, int] | None:
@@ -34,7 +65,7 @@ def _from_variables() -> tuple[int, int] | None:
 
 
 def who_am_i() -> Identity:
-    rank, world = _from_libraries() or _from_variables() or (0, 1)
+    rank, world = _from_libraries() or _from_tf_config() or _from_variables() or _from_sagemaker() or (0, 1)
     return Identity(
         incarnation=os.urandom(8).hex(),
         rank=rank,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any, Protocol
 
+from ..events import marks
 from ..events.records import PHASES
 
 
@@ -67,8 +68,9 @@ class Timeline:
         ]
 
     def report(self) -> dict[str, Any]:
-        totals = dict.fromkeys(PHASES, 0.0)
-        for phase, _, length in self.spans():
+        totals, spans = dict.fromkeys(PHASES, 0.0), self.spans()
+        for phase, _, length in spans:
             totals[phase] += length
         duration = self.clock.between(self._marks[0][1], self._marks[-1][1])
-        return {"start": self.start, "duration": duration, "phases": list(totals.values()), "clock": self.clock.name}
+        report = {"start": self.start, "duration": duration, "clock": self.clock.name}
+        return report | {"phases": list(totals.values()), "marks": marks.pack(spans)}

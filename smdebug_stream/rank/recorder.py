@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -19,14 +20,17 @@ from ..errors import TrainingStopped
 from ..events import wire
 from ..events.capture import Capture
 from ..events.frames import Identity
+from ..events.profiling import Window
 from ..events.ranks import to_label
 from ..events.tensors import OFFERED
 from ..events.wire import Kind
+from ..profiler.core import Profiler
 from ..transport.link import Link
 from ..transport.sender import Outgoing, Sender, event
 from ..transport.spool import try_lock
 from . import evidence, measure
 from .block import Block, BlockFull
+from .full import FullTensors
 from .identity import who_am_i
 from .liveness import Farewell, Pulse
 from .loose import LooseValues
@@ -67,12 +71,13 @@ class Recorder:
         self._batches, self._faults, self._notes = Counter[str](), Counter[str](), set[str]()
         self._early: list[Outgoing] = []
         self._ring = evidence.BatchRing()
-        self._asked: list[dict[str, Any]] = []
         self._sizes: dict[str, int] = {}
         self._loose = LooseValues()
         self._farewell: Farewell | None = None
         self._claim: int | None = None
         self._pid = os.getpid()
+        self.tensors = FullTensors(self)
+        self.profiler = Profiler(link, self.capture.profile, lambda: self.step, self.emit, self.note, self.fault)
 
     @property
     def declared_group(self) -> str:
@@ -97,6 +102,9 @@ class Recorder:
             self.sender = Sender(self.link, self.who, self.names.catalog, self._status, self._obey)
             self.sender.put(*self._early)
             self.pulse.progress()
+            if self.active:
+                with self.shield("starting the profiler"):
+                    self.profiler.start(self.who)
             if measure.best() is measure.with_numpy:
                 self.note("Numba is missing, so CPU statistics cost several times more: add the `fast` extra.", "cost")
         return self.who
@@ -116,6 +124,8 @@ class Recorder:
             self._flush_follow()
             if self.sender and self.step:
                 self._report_unmatched()
+        with self.shield("closing the profiler"):
+            self.profiler.close()
         self.active = False
         if self.sender and self._farewell:
             reason = self._farewell.reason() | {"phase": self.pulse.phase}
@@ -133,6 +143,8 @@ class Recorder:
         if self.sender:
             self.active = False
             self.sender.forget()
+            self.tensors.forget()
+            self.profiler.forget()
             self._release_claim()
 
     def _claim_rank(self, rank: int) -> bool:
@@ -244,6 +256,7 @@ class Recorder:
         self.timeline = self._train_timeline = Timeline(self.clock)
         self.pulse.phase = "input"
         self._batches.clear()
+        self.profiler.step_ends(self.step)
         self.step += 1
         self._loose.step_ended(block)
         self._publish(block, timeline, skipped)
@@ -287,11 +300,9 @@ class Recorder:
         return block
 
     def _want(self, block: Block) -> None:
-        index = block.step if block.mode == "train" else block.batch
-        needs = [need for need in self.capture.tensors if index % need.every == 0]
-        asked = {ask["tensor"] for ask in self._asked if block.mode == "train" and ask["step"] <= block.step}
-        if needs or asked:
-            block.wanted = lambda name: name in asked or any(need.wants(name, block.mode, index) for need in needs)
+        if threading.get_ident() == self.pulse.thread:  # not from inside a TensorFlow graph
+            self.profiler.block_begins(block.mode, block.step, block.batch)
+        self.tensors.want(block)
         for action in self.on_begin:
             action(block)
 
@@ -314,25 +325,17 @@ class Recorder:
         meta = {"mode": block.mode, "step": block.step, "batch": block.batch, "follows": follows}
         meta |= {"data_group": self.declared_group or self.data_group, "samples": block.samples, "cost": self.cost}
         self.cost = 0.0
-        answered = [ask for ask in self._asked if ask["tensor"] in block.full and ask["step"] <= block.step]
-        for ask in answered:
-            self._asked.remove(ask)
-        index = block.step if block.mode == "train" else block.batch
+        self.tensors.publish(block)
 
         def build() -> list[Outgoing]:
             rows, found_inf = block.finish()
             messages: list[Outgoing] = []
             if block.batch_copy and self._ring.suspect(rows, self.names.loss, block.mode == "train"):
                 messages += evidence.chunks(block.batch_copy, where, OFFERED)
-            for ask in answered:
-                messages += evidence.chunks({ask["tensor"]: block.full[ask["tensor"]]}, where, ask["alert"])
-            for name, copy in block.full.items():
-                if any(need.wants(name, block.mode, index) for need in self.capture.tensors):
-                    messages += evidence.chunks({name: copy}, where)
             fields = meta | timeline.report() | {"skipped": skipped or found_inf}
             return [*messages, (Kind.STEP, fields, wire.pack_rows(rows))]
 
-        if block.pending or block.full or not isinstance(timeline.clock, HostClock):
+        if block.pending or not isinstance(timeline.clock, HostClock):
             self.sender.put_later(build, lambda: block.ready() and timeline.ready())
         else:  # the sender's thread could wait a long time for the GIL
             self.sender.put(*build())
@@ -346,12 +349,17 @@ class Recorder:
         match command["do"]:
             case "configure":
                 self.capture = Capture.from_json(command["capture"])
+                self.profiler.configure(self.capture.profile)
             case "promise":
                 return {"promise": self.gate.promise()}
             case "stop":
                 self.gate.commit(command["step"], command["reason"])
             case "send_tensor":
-                self._asked.extend([command][: 16 - len(self._asked)])
+                self.tensors.ask(command)
+            case "profile":
+                with self.shield("taking a request for a profile"):
+                    window = Window.from_json(command["window"])
+                    self.profiler.request(window, command["request"], command["automatic"])
             case "send_batch" if self.sender:
                 where = command["mode"], command["step"], command["batch"]
                 self.sender.put_later(lambda: evidence.chunks(self._ring.get(where), where, command["alert"]))

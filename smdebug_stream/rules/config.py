@@ -12,6 +12,7 @@ from typing import Any
 
 from ..errors import Error
 from ..events.capture import COLLECTIONS, Capture
+from ..events.profiling import Profiling
 from ..events.records import SEVERITIES
 from . import binding, registry
 from .actions import ACTIONS, Action, Call, Stop
@@ -24,6 +25,7 @@ else:
 
 CONFIG = "SMDEBUG_STREAM_CONFIG"
 MAX_BYTES = 1 << 20
+TABLES = ("capture", "profile", "rules", "rule_files", "actions")
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,9 @@ def load(
     path = path or os.environ.get(CONFIG)
     folder = Path(path or ".").parent
     try:
-        top = binding.table(_read(path) if path else {}, ("capture", "rules", "rule_files", "actions"), "the top level")
+        top = binding.table(_read(path) if path else {}, TABLES, "the top level")
         files = [str(folder / file) for file in binding.convert(top.get("rule_files", []), list[str], "rule_files")]
-        capture = _capture(top.get("capture", {}))
+        capture = _capture(top.get("capture", {}), binding.bind(Profiling, top.get("profile", {}), "profile"))
     except Error as error:
         raise Error(f"{path}: {error}") from None
     known, chosen = _choose_rules([*files, *rules], defaults)
@@ -54,6 +56,7 @@ def load(
         needs = [need for spec in specs for need in spec.make().needs]
     except Error as error:
         raise Error(f"{path}: {error}" if path else str(error)) from None
+    stop_on = [*stop_on, *(spec.name for spec in specs if getattr(spec.make(), "stop_training_on_fire", False))]
     if stop_on:
         triggers = tuple(_trigger(name, specs, "--stop-on") for name in stop_on)
         configured = next((action for action in actions if isinstance(action, Stop)), Stop())
@@ -77,9 +80,11 @@ def _read(path: str) -> dict[str, Any]:
         raise Error(f"is not valid TOML: {error}") from None
 
 
-def _capture(fields: Any) -> Capture:
-    capture = binding.bind(Capture, fields, "capture")
-    return replace(capture, every=binding.table(capture.every, COLLECTIONS, "capture.every", "collection"))
+def _capture(fields: Any, profile: Profiling) -> Capture:
+    keys = [parameter.name for parameter in binding.parameters(Capture) if parameter.name != "profile"]
+    capture = binding.bind(Capture, binding.table(fields, keys, "capture"), "capture")
+    every = binding.table(capture.every, COLLECTIONS, "capture.every", "collection")
+    return replace(capture, every=every, profile=profile)
 
 
 def _is_file(rule: str) -> bool:

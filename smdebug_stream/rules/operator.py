@@ -92,6 +92,7 @@ class Operator:
         step: int | None = None,
         save_batch_of: Iterable[int] = (),
         save_tensor_of: Iterable[int] = (),
+        profile_of: Iterable[int] = (),
     ) -> Alert:
         """Findings with one `key` are one condition. By default those with the same ranks and tensor are.
 
@@ -102,7 +103,8 @@ class Operator:
         if phase is not None and phase not in PHASES:
             raise ValueError(f"phase must be None or one of {', '.join(PHASES)}, not {phase!r}")
         blamed = tuple(sorted(set(map(int, ranks))))
-        saves = {"batch": list(map(int, save_batch_of)), "tensor": list(map(int, save_tensor_of))}
+        asked = {"batch": save_batch_of, "tensor": save_tensor_of, "profile": profile_of}
+        saves = {what: list(map(int, who)) for what, who in asked.items()}
         return Alert(
             rule=self.name,
             severity=severity,

@@ -33,6 +33,7 @@ _KINDS = {
     "alerts": [Kind.ALERT],
     "metrics": [Kind.METRIC],
     "tensors": [Kind.TENSOR],
+    "spans": [Kind.EVENT, Kind.STEP],
 }
 Steps = int | range | None
 

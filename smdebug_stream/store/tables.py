@@ -30,6 +30,7 @@ from ..events.records import (
     TensorChunk,
     plain,
 )
+from .phase_spans import with_phases, without_phases
 from .schemas import JSON_COLUMNS, SCHEMAS
 
 Placed = tuple[int, Record]
@@ -52,6 +53,8 @@ def to_tables(records: Iterable[Placed], catalog: Catalog, only: str | None = No
     tables = {name: pa.Table.from_pylist(listed, SCHEMAS[name]) for name, listed in rows.items()}
     if only in (None, "stats") and any(len(record.rows) for _, record in steps):
         tables["stats"] = _stats(steps, catalog)
+    if only in (None, "spans") and (spans := with_phases(tables.get("spans"), steps)):
+        tables["spans"] = spans
     return tables
 
 
@@ -120,7 +123,7 @@ def listed(name: str, table: pa.Table | None) -> Iterator[tuple[int, Row]]:
             yield row.pop("position"), row
 
 
-def _grouped(name: str, tables: Mapping[str, pa.Table]) -> dict[int, list[Row]]:
+def _grouped(name: str, tables: Mapping[str, pa.Table | None]) -> dict[int, list[Row]]:
     groups: dict[int, list[Row]] = defaultdict(list)
     for position, row in listed(name, tables.get(name)):
         groups[position].append(row)
@@ -175,7 +178,7 @@ def _steps(tables: Mapping[str, pa.Table], stats: _StatsByPosition) -> Iterator[
             time=rows[0]["time"],
             world=rows[0]["world"],
             part="late" if rows[0]["late"] else "main",
-            reports=[Report(*(row[name] for name in Report._fields)) for row in rows],
+            reports=[Report(*(row[name] for name in Report._fields if name != "marks")) for row in rows],
             counts=np.empty(0),
             rows=R.no_rows(),
         )
@@ -183,7 +186,7 @@ def _steps(tables: Mapping[str, pa.Table], stats: _StatsByPosition) -> Iterator[
 
 
 def _events(tables: Mapping[str, pa.Table], stats: _StatsByPosition) -> Iterator[Placed]:
-    spans, system = _grouped("spans", tables), _grouped("system", tables)
+    spans, system = _grouped("spans", {"spans": without_phases(tables.get("spans"))}), _grouped("system", tables)
     for position, row in listed("events", tables.get("events")):
         if row["kind"] == "follow":
             record = StepRecord(

@@ -10,8 +10,12 @@ from ..errors import Error
 
 
 class Cluster(NamedTuple):
-    first: str
+    hosts: list[str]
     here: str
+
+    @property
+    def first(self) -> str:
+        return self.hosts[0]
 
 
 def cluster() -> Cluster | None:
@@ -25,4 +29,4 @@ def cluster() -> Cluster | None:
         hosts = None
     if not isinstance(hosts, list) or here not in hosts:
         raise Error(f"SM_HOSTS must be a JSON list that holds SM_CURRENT_HOST ({here}), not {listed!r:.200}")
-    return Cluster(str(hosts[0]), here) if len(hosts) > 1 else None
+    return Cluster(list(map(str, hosts)), here) if len(hosts) > 1 else None

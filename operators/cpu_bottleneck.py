@@ -1,0 +1,24 @@
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ._profiler import Bottleneck
+
+
+@dataclass(kw_only=True)
+class CPUBottleneck(Bottleneck):
+    """A GPU idles while its host's processors are busy."""
+
+    cpu_threshold: float = 90
+    """Processors above this percentage are busy."""
+
+    def busy(self, samples: Mapping[str, float]) -> bool:
+        return samples.get("cpu_percent", 0) > self.cpu_threshold
+
+    def describe(self, share: float) -> str:
+        return (
+            f"a GPU waits for the CPU\nCPU use is over {self.cpu_threshold:g}% with a GPU under "
+            f"{self.gpu_threshold:g}% for {share:.0f}% of the time\n"
+            "Prepare the data beforehand, or move its decoding and augmentation to the GPU."
+        )

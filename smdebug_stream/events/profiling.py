@@ -1,0 +1,68 @@
+"""What the ranks profile: the `[profile]` table of the configuration."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+WindowKind = Literal["python", "cprofile", "pyinstrument", "framework", "smddp"]
+Timer = Literal["wall", "cpu", "off_cpu"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Window:
+    """Some training steps that are profiled in detail."""
+
+    kind: WindowKind = "python"
+    start: int | None = None
+    """The first step. By default the next one."""
+    steps: int = 5
+    start_time: float | None = None
+    """Seconds since 1970 before which it does not begin."""
+    seconds: float | None = None
+    """Its length, in place of `steps`."""
+    ranks: tuple[int, ...] = ()
+    """By default all."""
+    timer: Timer = "wall"
+    """What cProfile measures."""
+    folder: str = ""
+    """Where on each rank's host the profiler's own file is kept."""
+
+    def __post_init__(self) -> None:
+        for name, known in ("kind", get_args(WindowKind)), ("timer", get_args(Timer)):
+            if getattr(self, name) not in known:
+                raise ValueError(f"{name} must be one of {', '.join(known)}, not {getattr(self, name)!r}")
+        if self.steps < 1:
+            raise ValueError(f"steps must be 1 or more, not {self.steps}")
+        if self.seconds is not None and self.seconds <= 0:
+            raise ValueError(f"seconds must be more than 0, not {self.seconds}")
+        if min((self.start or 0, *self.ranks)) < 0:
+            raise ValueError("start and ranks must be 0 or more")
+        if self.timer != "wall" and self.kind != "cprofile":
+            raise ValueError(f'timer needs kind = "cprofile", not {self.kind!r}')
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Window:
+        return cls(**{**fields, "ranks": tuple(fields.get("ranks", ()))})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profiling:
+    spans: bool = True
+    """Record DataLoader waits, garbage collections and the user's spans."""
+    system_seconds: float = 1.0
+    """Between a host's samples. 0 is off."""
+    on_alerts: bool = True
+    """Let an alert open a Python window."""
+    windows: tuple[Window, ...] = ()
+    timelines: tuple[str, ...] = ()
+    """Trace files for rank 0 to follow, apart from the one in HOROVOD_TIMELINE."""
+
+    def __post_init__(self) -> None:
+        if self.system_seconds != 0 and self.system_seconds < 0.1:
+            raise ValueError(f"system_seconds must be 0 (off), or 0.1 or more, not {self.system_seconds}")
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Profiling:
+        windows = tuple(map(Window.from_json, fields.get("windows", ())))
+        return cls(**{**fields, "windows": windows, "timelines": tuple(fields.get("timelines", ()))})

@@ -1,0 +1,81 @@
+"""One host's use of its processors, memory, disks, network and GPUs."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from typing import Any
+
+import psutil
+
+from ..transport.spool import try_lock
+
+
+class HostSampler:
+    """Of a host's ranks, the one that holds a lock samples. Another takes over when it ends."""
+
+    def __init__(self, spool: str) -> None:
+        self._lock = os.open(os.path.join(spool, "claim-system"), os.O_RDWR | os.O_CREAT, 0o600)
+        self._last: dict[str, float] = {}
+        self._gpus: Gpus | None = None
+
+    def sample(self) -> dict[str, float]:
+        """Rates are since the last call, so the first gives nothing."""
+        if not self._last and not try_lock(self._lock):
+            return {}
+        last, self._last = self._last, _counters()
+        self._gpus = self._gpus or Gpus()
+        if not last:
+            return {}
+        rise = {name: max(value - last.get(name, value), 0) for name, value in self._last.items()}
+        samples = {"cpu_count": psutil.cpu_count() or 1, "memory_percent": psutil.virtual_memory().percent}
+        if ticks := rise["busy"] + rise["io_wait"] + rise["idle"]:
+            samples |= {"cpu_percent": 100 * rise["busy"] / ticks, "io_wait_percent": 100 * rise["io_wait"] / ticks}
+        samples |= {f"{name}_per_second": rise[name] / rise["time"] for name in rise if name.endswith("_bytes")}
+        return {name: round(value, 2) for name, value in (samples | self._gpus.sample()).items()}
+
+    def close(self) -> None:
+        os.close(self._lock)
+
+
+def _counters() -> dict[str, float]:
+    """psutil's own rates keep state, which the script may be using too."""
+    cpu = psutil.cpu_times()._asdict()
+    counters = {"time": time.monotonic(), "idle": cpu.pop("idle"), "io_wait": cpu.pop("iowait", 0.0)}
+    counters["busy"] = sum(seconds for name, seconds in cpu.items() if not name.startswith("guest"))
+    with contextlib.suppress(OSError, NotImplementedError, ValueError):
+        if disk := psutil.disk_io_counters(nowrap=False):
+            counters |= {"disk_read_bytes": disk.read_bytes, "disk_write_bytes": disk.write_bytes}
+    with contextlib.suppress(OSError):
+        cards = [card for name, card in psutil.net_io_counters(pernic=True, nowrap=False).items() if name != "lo"]
+        counters["network_sent_bytes"] = sum(card.bytes_sent for card in cards)
+        counters["network_received_bytes"] = sum(card.bytes_recv for card in cards)
+    return counters
+
+
+class Gpus:
+    """NVML asks the driver, and makes no CUDA context."""
+
+    def __init__(self) -> None:
+        self._handles: dict[int, Any] = {}
+        try:
+            import pynvml
+        except ImportError:
+            return
+        self._nvml = pynvml
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            for index in range(pynvml.nvmlDeviceGetCount()):
+                with contextlib.suppress(pynvml.NVMLError):
+                    self._handles[index] = pynvml.nvmlDeviceGetHandleByIndex(index)
+
+    def sample(self) -> dict[str, float]:
+        samples = {}
+        for index, handle in self._handles.items():
+            with contextlib.suppress(self._nvml.NVMLError):  # MIG, for one, gives no utilisation
+                samples[f"gpu_percent/{index}"] = self._nvml.nvmlDeviceGetUtilizationRates(handle).gpu
+            with contextlib.suppress(self._nvml.NVMLError):
+                memory = self._nvml.nvmlDeviceGetMemoryInfo(handle)
+                samples[f"gpu_memory_percent/{index}"] = 100 * memory.used / max(memory.total, 1)
+        return samples

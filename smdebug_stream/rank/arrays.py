@@ -1,0 +1,48 @@
+"""For adapters: records a NumPy array with all that goes with it, and keeps input batches as evidence."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..events.rows import Array
+from .block import DISCARD, Block, Held
+from .evidence import RING_BYTES
+from .recorder import Recorder
+
+HASHED = ("weights/", "inputs/")
+
+
+def copy_of(value: Array) -> Held:
+    """Floats that NumPy itself lacks, such as bfloat16, are widened."""
+    copy = np.array(value, np.float32 if value.dtype.isbuiltin == 2 else None)
+    return Held(lambda: copy, value.dtype.name, copy.nbytes)
+
+
+def keep_input(recorder: Recorder, block: Block, name: str, nbytes: int, copy: Callable[[], Held]) -> None:
+    if not recorder.capture.keep_batches:
+        return
+    kept = block.batch_copy
+    if nbytes + sum(each.nbytes for each in kept.values()) > RING_BYTES:
+        recorder.note(f"Input batches over {RING_BYTES >> 20} MB are not kept whole as evidence.")
+    elif len(kept) < 1024:
+        repeats = (f"{name}#{call}" for call in range(1, len(kept) + 1))  # later micro-batches
+        kept[next(key for key in (name, *repeats) if key not in kept)] = copy()
+
+
+def keep(recorder: Recorder, block: Block, name: str, value: Array) -> None:
+    """Copy the whole tensor, if anything wants it."""
+    if block.wanted and block.wanted(name):
+        block.full[name] = copy_of(value)
+    if name.startswith("inputs/"):
+        keep_input(recorder, block, name, value.nbytes, lambda: copy_of(value))
+
+
+def record(recorder: Recorder, block: Block, name: str, value: Array, **info: Any) -> int | None:
+    """Returns its slot, unless it is left out. `info` holds fields of `TensorInfo`."""
+    if (entry := recorder.names.entry(name, value.shape, value.dtype.name, **info)) == DISCARD:
+        return None
+    keep(recorder, block, name, value)
+    return block.add_array(entry, value, name.startswith(HASHED))
