@@ -6,21 +6,29 @@ This runs as every Python process of the job starts, so it imports next to nothi
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from .rank.imports import quietly, when_imported
 
+_SIGNS = (
+    ("torch.optim.optimizer", "Optimizer", ("__init__", "__setstate__"), "pytorch"),
+    ("keras.src.backend.tensorflow.optimizer", "TFOptimizer", ("__init__",), "tensorflow"),
+    ("tf_keras.src.optimizers.optimizer", "Optimizer", ("__init__",), "tensorflow"),
+    ("tf_keras.src.optimizers.legacy.optimizer_v2", "OptimizerV2", ("__init__",), "tensorflow"),
+    ("xgboost.callback", "CallbackContainer", ("__init__",), "xgboost"),
+    ("mxnet.gluon.trainer", "Trainer", ("__init__",), "mxnet"),
+)
+"""A process trains if it makes one of these: the module, the class, the methods that make it, and our adapter."""
 
-def _watch_for_optimizers(module: ModuleType) -> None:
-    """A PyTorch process trains if it makes or loads an optimizer."""
+
+def _watch(owner: str, methods: tuple[str, ...], adapter: str, module: ModuleType) -> None:
     attached = False
 
     def attach() -> None:
-        from .pytorch.hook import attach
-
-        attach()
+        importlib.import_module(f"{__package__}.{adapter}.hook").attach()
 
     def wrap(method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
@@ -34,9 +42,10 @@ def _watch_for_optimizers(module: ModuleType) -> None:
 
         return wrapper
 
-    for name in ("__init__", "__setstate__"):
-        setattr(module.Optimizer, name, wrap(getattr(module.Optimizer, name)))
+    for name in methods:
+        setattr(getattr(module, owner), name, wrap(getattr(getattr(module, owner), name)))
 
 
 def install() -> None:
-    when_imported("torch.optim.optimizer", _watch_for_optimizers)
+    for module, owner, methods, adapter in _SIGNS:
+        when_imported(module, functools.partial(_watch, owner, methods, adapter))

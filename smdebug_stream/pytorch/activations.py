@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
+from ..rank.arrays import keep_input
 from ..rank.block import DISCARD, Block
-from ..rank.evidence import RING_BYTES
 from ..rank.recorder import Recorder
 from .models import Layer
 from .probe import Probe, dtype_name, hold, leaves, local
@@ -36,18 +37,9 @@ class Activations:
                 continue
             if self._probe.measure(block, entry, tensor, hashed=True) is not None:
                 self._probe.keep(block, name, entry, tensor)
-                self._copy_input(block, name, tensor)
+                size = tensor.numel() * tensor.element_size()
+                keep_input(self._recorder, block, name, size, functools.partial(hold, tensor))
         return samples
-
-    def _copy_input(self, block: Block, name: str, tensor: torch.Tensor) -> None:
-        if not self._recorder.capture.keep_batches:
-            return
-        kept = block.batch_copy
-        if tensor.numel() * tensor.element_size() + sum(copy.nbytes for copy in kept.values()) > RING_BYTES:
-            self._recorder.note(f"Input batches over {RING_BYTES >> 20} MB are not kept whole as evidence.")
-        elif len(kept) < 1024:
-            repeats = (f"{name}#{call}" for call in range(1, len(kept) + 1))  # later micro-batches
-            kept[next(key for key in (name, *repeats) if key not in kept)] = hold(tensor)
 
     def record_outputs(self, block: Block, layer: Layer, output: Any) -> None:
         for suffix, tensor in (("", output),) if type(output) is torch.Tensor else leaves(output):

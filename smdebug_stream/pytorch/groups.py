@@ -1,4 +1,4 @@
-"""Which ranks hold replicas or shards of a tensor, as DDP, DTensor and FSDP know it. Nothing is communicated."""
+"""Which ranks hold replicas or shards of a tensor, as the script's libraries know it. Nothing is sent."""
 
 from __future__ import annotations
 
@@ -8,6 +8,23 @@ import torch
 import torch.distributed as dist
 
 from ..events.ranks import to_label
+
+
+def is_horovods(optimizer: Any) -> bool:
+    """Whether this is Horovod's DistributedOptimizer, whose class is made anew for each."""
+    return type(optimizer).__module__.startswith("horovod.") and hasattr(optimizer, "_handles")
+
+
+def of_horovod(optimizer: Any, world: int) -> str:
+    return to_label(getattr(getattr(optimizer, "process_set", None), "ranks", None) or range(world))
+
+
+def is_smddps(module: Any) -> bool:
+    """Whether this is the DistributedDataParallel of SMDDP before 1.4, which spans all ranks."""
+    return any(
+        cls.__name__ == "DistributedDataParallel" and cls.__module__.startswith("smdistributed.dataparallel")
+        for cls in type(module).__mro__
+    )
 
 
 def of_process_group(group: Any) -> str:

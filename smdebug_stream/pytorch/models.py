@@ -17,6 +17,7 @@ from torch.nn import Module
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
 
+from ..events.ranks import to_label
 from ..rank.recorder import Recorder
 from . import groups
 
@@ -53,7 +54,11 @@ class Parameter:
 
 
 def _is_wrapper(module: Module) -> bool:
-    return isinstance(module, DistributedDataParallel | DataParallel) or any(n in module._modules for n in _WRAPPED)
+    return _is_ddp(module) or isinstance(module, DataParallel) or any(n in module._modules for n in _WRAPPED)
+
+
+def _is_ddp(module: Module) -> bool:
+    return isinstance(module, DistributedDataParallel) or ("module" in module._modules and groups.is_smddps(module))
 
 
 def _children(module: Module) -> Iterator[tuple[str, Module]]:
@@ -89,6 +94,7 @@ class Models:
         self.ddps: list[Callable[[], Any]] = []
         self.stale = True
         """Whether an optimizer or a wrapper has appeared since the last search."""
+        self.on_horovod: Callable[[Optimizer], None] = lambda optimizer: None
         self._recorder = recorder
         self._registered: list[Callable[[], Module | None]] = []
         self._prefixes: list[tuple[Callable[[], Module | None], str]] = []
@@ -161,7 +167,7 @@ class Models:
             family = list(top.modules())
             trained = {self._optimized.get(id(get())) for m in family for _, get, _ in self._own(m)} - {None}
             named = [order for order, model in enumerate(registered) if any(m is model for m in family)]
-            in_use = any(m is called or isinstance(m, DistributedDataParallel) for m in family)
+            in_use = any(m is called or _is_ddp(m) for m in family)
             candidates.append((top, trained, named, in_use, len(family)))
         if called is not None and self._optimized and not any(trained for _, trained, *_ in candidates):
             # The optimizer trains copies of the weights, as mixed-precision wrappers do.
@@ -189,6 +195,17 @@ class Models:
             parameter.optimized = parameter.optimized or not any_known
         if not tops:
             self._adopt_bare_parameters()
+        for known in self._optimizers:
+            if (optimizer := known()) and groups.is_horovods(optimizer):
+                self._adopt_horovod(optimizer)
+
+    def _adopt_horovod(self, optimizer: Optimizer) -> None:
+        self.on_horovod(optimizer)
+        self._recorder.data_group = groups.of_horovod(optimizer, self._recorder.start().world)
+        held = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+        for parameter in self.parameters:
+            if id(parameter.get()) in held:
+                parameter.replicas = self._recorder.data_group
 
     def _adopt_bare_parameters(self) -> None:
         def at(known: Callable[[], Optimizer | None], group: int, index: int) -> Callable[[], torch.Tensor | None]:
@@ -221,6 +238,10 @@ class Models:
             self.ddps.append(weakref.ref(module))
             ignored = {id(p) for name, p in module.module.named_parameters() if name in module.parameters_to_ignore}
             self._unreplicated |= ignored
+        elif _is_ddp(module):
+            kind, replicas = "ddp", to_label(range(self._recorder.start().world))
+            self._recorder.data_group = replicas
+            self.ddps.append(weakref.ref(module))
         elif "_fsdp_wrapped_module" in module._modules:
             flat_shards = self._recorder.data_group = groups.of_process_group(module.process_group)
         elif "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None):

@@ -32,6 +32,7 @@ def watcher_for(recorder: Recorder) -> Watcher:
         _install()
     if _watcher is None or _watcher.recorder is not recorder:
         _watcher = Watcher(recorder, _bind)
+        _watcher.models.on_horovod = _patch_horovod
         recorder.before_close.append(_watcher.end_unseen_step)
         recorder.on_close.append(_watcher.parameters.unhook_all)
     return _watcher
@@ -125,6 +126,13 @@ def _optimizer_grew(watcher: Watcher, args: tuple[Any, ...], _: Any) -> None:
 def _patch_fsdp(module: Any) -> None:
     for name in ("unshard", "wait_for_unshard", "post_backward", "finalize_backward"):
         as_wait(module.FSDPParamGroup, name)
+
+
+def _patch_horovod(optimizer: Optimizer) -> None:
+    if "_smdebug_stream" not in vars(own := type(optimizer)):
+        own._smdebug_stream = True  # type: ignore[attr-defined]
+        as_wait(own, "synchronize")
+        around(own, "synchronize", after=lambda w, *_: w.read_gradients())
 
 
 def _install() -> None:

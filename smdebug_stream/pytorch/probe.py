@@ -6,13 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
 from ..events import rows as R
 from ..rank import measure
-from ..rank.block import DISCARD, Block, Held
+from ..rank.block import DISCARD, Block, Held, Unstored
 from ..rank.recorder import Recorder
 from .device import DeviceStatistics, wide_type
 
@@ -61,22 +60,6 @@ def hold(tensor: torch.Tensor) -> Held:
         return (host.float() if narrow else host).numpy()
 
     return Held(export, dtype_name(tensor), copy.numel() * copy.element_size())
-
-
-class _Zeros:
-    """The elements that a sparse tensor doesn't store."""
-
-    def __init__(self, slot: int, count: int) -> None:
-        self._slot, self._count = slot, count
-
-    def ready(self) -> bool:
-        return True
-
-    def fill(self, rows: R.Array) -> None:
-        both = rows[[self._slot, self._slot]]
-        both[1] = 0
-        both[1, R.COUNT] = both[1, R.ZEROS] = self._count
-        rows[self._slot] = R.pool(both, np.zeros(1, int))[0]
 
 
 class Probe:
@@ -150,7 +133,7 @@ class Probe:
             slot = block.slot(entry)
             elsewhere.append((tensor, slot))
         if unstored:
-            block.pending.append(_Zeros(slot, unstored))
+            block.pending.append(Unstored(slot, unstored))
         return slot
 
     def _send_home(self, block: Block | None) -> None:

@@ -17,11 +17,13 @@ from torch.optim import Optimizer
 
 from ..rank.block import DISCARD, Block
 from ..rank.recorder import Recorder
+from . import groups
 from .activations import Activations
 from .device import CudaClock
 from .models import Layer, Models, Parameter
 from .parameters import Parameters
 from .probe import Probe, leaves
+from .saving import Saving
 
 PATIENCE = 50
 """Steps of other optimizers after which the one that counts steps is taken to be out of use."""
@@ -32,6 +34,8 @@ class Watcher:
         """`bind(method, *arguments)` makes a hook that is safe to hand to torch."""
         self.recorder, self.models, self.probe = recorder, Models(recorder), Probe(recorder)
         self.parameters = Parameters(recorder, self.models, self.probe)
+        self.saving: Saving | None = None
+        """Set during the steps at which a hook's collections are saved."""
         self._bind = bind
         self._activations = Activations(recorder, self.probe, lambda *where: bind(self.on_output_gradient, *where))
         self._calls: list[Layer] = []
@@ -98,6 +102,8 @@ class Watcher:
 
     def on_return(self, module: torch.nn.Module, args: Any, *rest: Any) -> None:
         """`rest` is the keyword arguments and the output, or only None if the module raised."""
+        if self.saving and len(rest) == 2 and not self._backwards and self._on_own_thread():
+            self.saving.on_output(module, args, rest[1])
         layer = self.models.layer(module)
         if layer is None or (self._calls[-1:] != [layer] and layer not in self._calls):
             if not self._calls and not self._backwards and len(rest) == 2 and isinstance(module, _Loss):
@@ -172,6 +178,8 @@ class Watcher:
     def on_gradient(self, parameter: Parameter, tensor: torch.Tensor) -> None:
         if (block := self.recorder.train) is not None:
             self._unread = True
+            if self.saving:
+                self.saving.on_gradient(tensor)
             self._unscale(block, self.parameters.record_local_gradient(block, parameter, tensor))
             self._last_gradient = self.recorder.clock.stamp(self._last_gradient)
             self._gradients_seen += 1
@@ -196,7 +204,7 @@ class Watcher:
         self.recorder.enter("optimizer")
         self.recorder.pulse.phase = "input"
         sharded = any(parameter.sharded_over for parameter in self.models.parameters[:1])
-        if sharded or any(ddp.require_backward_grad_sync for ddp in ddps):
+        if sharded or any(getattr(ddp, "require_backward_grad_sync", True) for ddp in ddps):
             self.read_gradients()  # the exchange is over, and nothing has clipped them yet
         if self._step_ends is not None:
             self._end_step(self._step_ends)
@@ -224,7 +232,8 @@ class Watcher:
         if self.recorder.train is None and self._counter() in (None, optimizer):
             self._begin_train()
         if self.recorder.train is not None and not self._backwards:
-            self.read_gradients()
+            if not groups.is_horovods(optimizer):  # its exchange is still writing to them
+                self.read_gradients()
             self.recorder.enter("optimizer")
 
     def on_optimizer_end(self, optimizer: Optimizer, *_: Any) -> None:

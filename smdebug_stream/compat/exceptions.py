@@ -1,0 +1,107 @@
+"""smdebug's exceptions, under its names."""
+
+from __future__ import annotations
+
+from ..errors import Error
+from .modes import ModeKeys
+
+
+class SMDebugError(Error):
+    pass
+
+
+class SMDebugCustomerError(SMDebugError):
+    pass
+
+
+class SMDebugTypeError(SMDebugError, TypeError):
+    pass
+
+
+class SMDebugValueError(SMDebugError, ValueError):
+    pass
+
+
+class SMDebugRuntimeError(SMDebugError, RuntimeError):
+    pass
+
+
+class SMDebugNotImplementedError(SMDebugError, NotImplementedError):
+    pass
+
+
+class MissingCollectionFiles(SMDebugError):
+    pass
+
+
+class IndexReaderException(SMDebugError):
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.message = message
+
+
+class InvalidCollectionConfiguration(SMDebugError):
+    def __init__(self, c_name: str) -> None:
+        super().__init__(f"the collection {c_name!r} has neither a pattern nor a tensor's name, so it saves nothing")
+        self.c_name = c_name
+
+
+class StepNotYetAvailable(SMDebugError):
+    def __init__(self, step: int, mode: ModeKeys) -> None:
+        super().__init__(f"the job has not yet saved {mode.name} step {step}")
+        self.step, self.mode = step, mode
+
+
+class StepUnavailable(SMDebugError):
+    def __init__(self, step: int, mode: ModeKeys) -> None:
+        super().__init__(f"nothing was saved at {mode.name} step {step}")
+        self.step, self.mode = step, mode
+
+
+class TensorUnavailable(SMDebugError):
+    def __init__(self, tname: str, hint: str = "") -> None:
+        super().__init__(f"no tensor called {tname!r} was saved{hint}")
+        self.tname = tname
+
+
+class TensorUnavailableForStep(SMDebugError):
+    def __init__(self, tname: str, step: int, mode: ModeKeys = ModeKeys.GLOBAL, has_reductions: bool = False) -> None:
+        hint = "; its reductions were, and reduction_values gives them" if has_reductions else ""
+        super().__init__(f"{tname} was not saved at {mode.name} step {step}{hint}")
+        self.tname, self.step, self.mode, self.has_reductions = tname, step, mode, has_reductions
+
+
+class ShapeUnavailableForStep(SMDebugError):
+    def __init__(self, tname: str, step: int, mode: ModeKeys = ModeKeys.GLOBAL) -> None:
+        super().__init__(f"the shape of {tname} was not saved at {mode.name} step {step}")
+        self.tname, self.step, self.mode = tname, step, mode
+
+
+class InvalidWorker(SMDebugError):
+    def __init__(self, worker: str) -> None:
+        super().__init__(f"no worker called {worker!r} saved this; workers() lists those that did")
+        self.worker = worker
+
+
+class NoMoreData(SMDebugError):
+    def __init__(self, step: int, mode: ModeKeys, last_step: int) -> None:
+        super().__init__(f"the job ended before {mode.name} step {step}; the last that it saved is {last_step}")
+        self.step, self.mode, self.last_step = step, mode, last_step
+
+
+class NoMoreProfilerData(SMDebugError):
+    def __init__(self, timestamp: float) -> None:
+        super().__init__(f"the job ended before the time {timestamp}")
+        self.timestamp = timestamp
+
+
+class RuleEvaluationConditionMet(SMDebugError):
+    def __init__(self, rule_name: str, step: int, end_of_rule: bool = False) -> None:
+        super().__init__(f"the condition of the rule {rule_name} is met at step {step}")
+        self.rule_name, self.step, self.end_of_rule = rule_name, step, end_of_rule
+
+
+class InsufficientInformationForRuleInvocation(SMDebugError):
+    def __init__(self, rule_name: str, message: str) -> None:
+        super().__init__(f"the rule {rule_name} can't run: {message}")
+        self.rule_name, self.message = rule_name, message
