@@ -4,6 +4,7 @@
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .bus.subscription import Gap, subscribe
+    from .compat.exported import ReductionConfig, SaveConfig, SaveConfigMode, modes
     from .errors import Error, TrainingStopped
     from .events.records import Alert, Event, Metric
     from .events.stats import Stats
@@ -21,16 +22,21 @@ __all__ = [
     "Metric",
     "Need",
     "Operator",
+    "ReductionConfig",
     "Run",
+    "SaveConfig",
+    "SaveConfigMode",
     "Stats",
     "Step",
     "TrainingStopped",
+    "modes",
     "open_run",
     "subscribe",
 ]
 
 _MODULES = {
     "bus.subscription": ("Gap", "subscribe"),
+    "compat.exported": ("ReductionConfig", "SaveConfig", "SaveConfigMode", "modes"),
     "errors": ("Error", "TrainingStopped"),
     "events.records": ("Alert", "Event", "Metric"),
     "events.stats": ("Stats",),

@@ -15,9 +15,9 @@ from .rank.imports import quietly, when_imported
 
 _SIGNS = (
     ("torch.optim.optimizer", "Optimizer", ("__init__", "__setstate__"), "pytorch"),
-    ("keras.src.backend.tensorflow.optimizer", "TFOptimizer", ("__init__",), "tensorflow"),
-    ("tf_keras.src.optimizers.optimizer", "Optimizer", ("__init__",), "tensorflow"),
-    ("tf_keras.src.optimizers.legacy.optimizer_v2", "OptimizerV2", ("__init__",), "tensorflow"),
+    ("keras", "optimizers.Optimizer", ("__init__",), "tensorflow"),
+    ("tf_keras", "optimizers.Optimizer", ("__init__",), "tensorflow"),
+    ("tf_keras", "optimizers.legacy.Optimizer", ("__init__",), "tensorflow"),
     ("xgboost.callback", "CallbackContainer", ("__init__",), "xgboost"),
     ("mxnet.gluon.trainer", "Trainer", ("__init__",), "mxnet"),
 )
@@ -25,7 +25,9 @@ _SIGNS = (
 
 
 def _watch(owner: str, methods: tuple[str, ...], adapter: str, module: ModuleType) -> None:
-    attached = False
+    if adapter == "tensorflow" and module.backend.backend() != "tensorflow":
+        return
+    attached, kind = False, functools.reduce(getattr, owner.split("."), module)
 
     def attach() -> None:
         importlib.import_module(f"{__package__}.{adapter}.hook").attach()
@@ -43,7 +45,7 @@ def _watch(owner: str, methods: tuple[str, ...], adapter: str, module: ModuleTyp
         return wrapper
 
     for name in methods:
-        setattr(getattr(module, owner), name, wrap(getattr(getattr(module, owner), name)))
+        setattr(kind, name, wrap(getattr(kind, name)))
 
 
 def install() -> None:

@@ -71,12 +71,14 @@ def lanes(specs: Iterable[RuleSpec]) -> dict[str, list[RuleSpec]]:
 
 def rules_in(module: ModuleType) -> dict[str, type[Operator]]:
     """The rules that a module or package defines. Classes whose names start with "_" are left out."""
-    return {
-        value.name: value
+    own = [
+        value.as_operator() if hasattr(value, "as_operator") else value  # as smdebug's `Rule` has
         for name, value in vars(module).items()
-        if inspect.isclass(value) and issubclass(value, Operator) and not name.startswith("_")
-        if f"{value.__module__}.".startswith(f"{module.__name__}.")
-    }
+        if inspect.isclass(value)
+        and not name.startswith("_")
+        and f"{value.__module__}.".startswith(f"{module.__name__}.")
+    ]
+    return {value.name: value for value in own if issubclass(value, Operator)}
 
 
 @cache
@@ -123,5 +125,5 @@ def run_source(path: str, source: str) -> ModuleType:
 def specs_in_file(path: str | Path) -> list[RuleSpec]:
     file, source = read_source(path)
     if not (rules := rules_in(run_source(file, source))):
-        raise Error(f"{path} defines no subclass of smdebug_stream.Operator")
+        raise Error(f"{path} defines no subclass of smdebug_stream.Operator, or of Rule")
     return [RuleSpec(name, {}, file, source) for name in rules]

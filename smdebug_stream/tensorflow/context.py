@@ -35,8 +35,10 @@ class Passes:
         self._eager: dict[int, Pass] = {}
 
     def current(self) -> Pass:
-        graph = tf.compat.v1.get_default_graph()
-        passes = self._eager if tf.executing_eagerly() else vars(graph).setdefault(_ATTRIBUTE, {})
+        passes = self._eager
+        if not tf.executing_eagerly():
+            graph = tf.compat.v1.get_default_graph()
+            setattr(graph, _ATTRIBUTE, passes := getattr(graph, _ATTRIBUTE, {}))
         return passes.setdefault(replica()[0], Pass())
 
 

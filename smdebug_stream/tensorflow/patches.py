@@ -174,18 +174,6 @@ def _logs(epoch: bool, watcher: Watcher, call: Any, callbacks: Any, /, index: An
     return call(callbacks, index, logs)
 
 
-def _patch_model(model: type) -> None:
-    for mode, names in {"train": ("fit", "train_on_batch"), "eval": ("evaluate",), "predict": ("predict",)}.items():
-        for name in names:
-            wrap(model, name, functools.partial(_loop, mode))
-    wrap(model, "_compute_loss" if hasattr(model, "_compute_loss") else "compute_loss", _loss)
-
-
-def _patch_callbacks(module: ModuleType) -> None:
-    for name in ("on_train_batch_end", "on_test_batch_end", "on_epoch_end"):
-        wrap(module.CallbackList, name, functools.partial(_logs, name == "on_epoch_end"))
-
-
 # Optimizers
 
 
@@ -235,46 +223,39 @@ def _scale(watcher: Watcher, call: Any, optimizer: Any, /, loss: Any) -> Any:
     return scaled
 
 
-_KERAS, _OLD = "keras.src.", "tf_keras.src."
-_METHODS: dict[tuple[str, str], dict[str, Callable[..., Any]]] = {
-    (_KERAS + "layers.layer", "Layer"): {"__call__": _layer},
-    (_KERAS + "backend.tensorflow.optimizer", "TFOptimizer"): {
-        "apply": _apply,
-        "scale_loss": _scale,
-        "_backend_apply_gradients": _reduced_alone,
-        "_all_reduce_sum_gradients": _reduced_by_strategy,
-    },
-    (_KERAS + "optimizers.loss_scale_optimizer", "LossScaleOptimizer"): {"apply": _apply, "scale_loss": _scale},
-    (_OLD + "engine.base_layer", "Layer"): {"__call__": _layer},
-    (_OLD + "optimizers.optimizer", "_BaseOptimizer"): {"apply_gradients": _reduced_pairs},
-    (_OLD + "optimizers.optimizer", "Optimizer"): {"apply_gradients": _apply_pairs},
-    (_OLD + "optimizers.legacy.optimizer_v2", "OptimizerV2"): {
-        "apply_gradients": _apply_pairs,
-        "_transform_gradients": _reduced_pairs,
-    },
-    **{
-        (_OLD + "mixed_precision.loss_scale_optimizer", name): {
-            "apply_gradients": _apply_pairs,
-            "get_scaled_loss": _scale,
-        }
-        for name in ("LossScaleOptimizer", "LossScaleOptimizerV3")
-    },
-}
+def _patch_optimizer(owner: type, **methods: Callable[..., Any]) -> None:
+    OPTIMIZERS.append(owner)
+    for name, around in methods.items():
+        wrap(owner, name, around)
 
 
-def _patch_class(name: str, methods: dict[str, Callable[..., Any]], module: ModuleType) -> None:
-    owner = getattr(module, name)
-    for method, around in methods.items():
-        wrap(owner, method, around)
-    OPTIMIZERS.extend([owner] * ("Optimizer" in name))
+def _patch_keras(keras: ModuleType) -> None:
+    if keras.backend.backend() != "tensorflow":
+        return
+    wrap(keras.layers.Layer, "__call__", _layer)
+    for name, mode in {"fit": "train", "train_on_batch": "train", "evaluate": "eval", "predict": "predict"}.items():
+        wrap(keras.Model, name, functools.partial(_loop, mode))
+    wrap(keras.Model, "_compute_loss" if hasattr(keras.Model, "_compute_loss") else "compute_loss", _loss)
+    for name in ("on_train_batch_end", "on_test_batch_end", "on_epoch_end"):
+        wrap(keras.callbacks.CallbackList, name, functools.partial(_logs, name == "on_epoch_end"))
+    optimizer, scaling = keras.optimizers.Optimizer, keras.mixed_precision.LossScaleOptimizer
+    if hasattr(optimizer, "apply"):  # Keras 3
+        _patch_optimizer(scaling, apply=_apply, scale_loss=_scale)
+        _patch_optimizer(optimizer, apply=_apply, scale_loss=_scale)
+        wrap(optimizer, "_backend_apply_gradients", _reduced_alone)
+        wrap(optimizer, "_all_reduce_sum_gradients", _reduced_by_strategy)
+        return
+    _patch_optimizer(optimizer, apply_gradients=_apply_pairs)
+    wrap(optimizer.__base__, "apply_gradients", _reduced_pairs)
+    _patch_optimizer(
+        keras.optimizers.legacy.Optimizer, apply_gradients=_apply_pairs, _transform_gradients=_reduced_pairs
+    )
+    for kind in scaling.__subclasses__():
+        _patch_optimizer(kind, apply_gradients=_apply_pairs, get_scaled_loss=_scale)
 
 
 def _install() -> None:
     wrap(type(tf.function(lambda: None)), "__call__", _function)
     wrap(WatchedTape, "gradient", _gradient)
-    for (module, name), methods in _METHODS.items():
-        when_imported(module, functools.partial(_patch_class, name, methods))
-    when_imported(_KERAS + "backend.tensorflow.trainer", lambda module: _patch_model(module.TensorFlowTrainer))
-    when_imported(_OLD + "engine.training", lambda module: _patch_model(module.Model))
-    when_imported(_KERAS + "callbacks.callback_list", _patch_callbacks)
-    when_imported(_OLD + "callbacks", _patch_callbacks)
+    for name in ("keras", "tf_keras"):
+        when_imported(name, _patch_keras)

@@ -245,6 +245,7 @@ class Watcher:
 
     def _can_see(self) -> bool:
         if context.runs_elsewhere():
+            self.recorder.start()
             self.recorder.note(f"Nothing is recorded under {type(tf.distribute.get_strategy()).__name__}.")
             return False
         return not context.in_xla() and not context.is_exported()

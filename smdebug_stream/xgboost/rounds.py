@@ -72,8 +72,9 @@ class Rounds:
             latest = {metric: np.ravel(values[-1])[0] for metric, values in metrics.items()}
             for metric, value in latest.items():
                 self._record(block, f"scalars/{data}-{metric}", value, f"{data}-{metric}")
-            if losses := [value for metric, value in latest.items() if _LOSS.search(metric)]:
-                self._record(block, "losses/loss" if not number else f"losses/{data}", losses[0])
+            losses = [value for metric, value in latest.items() if _LOSS.search(metric)]
+            if losses and number in (0, len(log) - 1):
+                self._record(block, "losses/validation" if number else "losses/loss", losses[0])
         if not log:
             self._recorder.note("XGBoost was given no `evals`, so there are no metrics.")
 

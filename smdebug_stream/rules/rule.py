@@ -1,0 +1,5 @@
+"""Where smdebug's users import `Rule` from."""
+
+from ..compat.rule import Rule
+
+__all__ = ["Rule"]

@@ -1,0 +1,6 @@
+"""smdebug's way to read what a hook saved."""
+
+from .compat.tensor import Tensor
+from .compat.trial import StepState, Trial, create_trial, no_refresh, refresh
+
+__all__ = ["StepState", "Tensor", "Trial", "create_trial", "no_refresh", "refresh"]

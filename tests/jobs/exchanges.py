@@ -1,0 +1,60 @@
+"""One PyTorch model under each way to exchange gradients. Each rank writes its own account of two steps."""
+
+import hashlib
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+from torch import nn
+
+way, folder, nan_step = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
+sys.path.append(str(Path(__file__).with_name("smddp")))
+torch.manual_seed(0)
+model = net = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 3))
+optimizer = torch.optim.SGD(net.parameters(), 0.05)
+if way == "horovod":
+    import horovod.torch as hvd
+
+    hvd.init()
+    rank, optimizer = hvd.rank(), hvd.DistributedOptimizer(optimizer, net.named_parameters())
+elif way == "smddp_modules":
+    import smdistributed.dataparallel.torch.distributed as dist
+    from smdistributed.dataparallel.torch.parallel.distributed import DistributedDataParallel
+
+    dist.init_process_group()
+    rank, model = dist.get_rank(), DistributedDataParallel(net)
+    del sys.modules["horovod.torch"]  # the stand-in's means must not tell the monitor the rank
+    del os.environ["HOROVOD_RANK"]
+else:
+    import smdistributed.dataparallel.torch.torch_smddp  # noqa: F401
+    import torch.distributed as dist
+
+    dist.init_process_group("smddp")
+    rank, model = dist.get_rank(), nn.parallel.DistributedDataParallel(net)
+
+torch.manual_seed(1 + rank)
+values = {}
+for step in range(12):
+    x = torch.randn(32, 8)
+    x[0, 0] = torch.nan if (rank, step) == (1, nan_step) else 0
+    copies = {name: p.detach().clone().requires_grad_() for name, p in net.named_parameters()}
+    hidden = torch.tanh(nn.functional.linear(x, copies["0.weight"], copies["0.bias"]))
+    own = nn.functional.linear(hidden, copies["2.weight"], copies["2.bias"]).square().mean()
+    local = torch.autograd.grad(own, copies["0.weight"])[0]
+    optimizer.zero_grad()
+    model(x).square().mean().backward()
+    optimizer.step()
+    if step < 2:
+        seen = {"inputs/0": x, "outputs/1": hidden, "losses/loss": own, "weights/0.weight": copies["0.weight"]}
+        seen |= {"local_gradients/0.weight": local, "gradients/0.weight": net[0].weight.grad}
+        values[step] = {name: value.tolist() for name, value in seen.items()}
+
+digest = hashlib.sha256(b"".join(p.detach().numpy().tobytes() for p in net.parameters())).hexdigest()
+(folder / f"{rank}.json").write_text(json.dumps({"values": values, "digest": digest}))
+if way == "smddp_backend":
+    import time
+
+    time.sleep(0.3)  # Gloo's worker needs the GIL to free the last collective, or teardown can deadlock
+    dist.destroy_process_group()
