@@ -28,6 +28,7 @@ from ..transport.link import DEFAULT_PORT, Link, link_path, shared_token
 from ..transport.spool import try_lock
 from .client import Client, ask
 from .engines import Engine, RayEngine, ThreadEngine
+from .following import TensorBoardExport
 from .settings import BusSettings
 
 ENGINE = "_SMDEBUG_STREAM_ENGINE"
@@ -110,6 +111,7 @@ class Host:
         others = [action for action in config.actions if not isinstance(action, Stop)]
         self._dispatcher = Dispatcher(others, self.out, self._action_failed)
         self.client = Client(self.link, self._alert, on_stop)
+        self._tensorboard = TensorBoardExport(self.link, self.out)
         threading.Thread(target=self._supervise, name="supervisor", daemon=True).start()
 
     def _make_link(self) -> Link:
@@ -150,6 +152,7 @@ class Host:
             if not self._dispatcher.close():
                 self._say("some actions had not finished")
             if whole:
+                self._tensorboard.finish()
                 shutil.rmtree(self._folder / "spool", ignore_errors=True)
             else:
                 self._say(
@@ -165,6 +168,7 @@ class Host:
                 self._closing.set()
                 self.engine.stop()
         self.client.close()
+        self._tensorboard.finish(0)
         self._link_path.unlink(missing_ok=True)
         self._port.close()
         self._lock.close()

@@ -133,5 +133,6 @@ async def _serve_host(hub: Hub, connection: Connection, hello: dict[str, Any]) -
             pass
         case _:
             raise WireError("unknown command")
-    connection.welcome(hub, finished=hub.finished, progress=hub.progress, ready=hub.ready)
+    running = [rank for rank, member in hub.merge.ranks().items() if member.ended is None]
+    connection.welcome(hub, finished=hub.finished, progress=hub.progress, ready=hub.ready, ranks=running)
     await connection.flush()

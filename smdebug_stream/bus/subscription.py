@@ -35,6 +35,14 @@ Item = Step | Alert | Metric | Event | Gap
 _ADDRESS = re.compile(r"(tcp|tls)://.*|[^/]+:\d+")
 
 
+def _is_address(run: object) -> bool:
+    return isinstance(run, str) and bool(_ADDRESS.fullmatch(run)) and not os.path.exists(run)
+
+
+def link_to(run: str) -> Link | None:
+    return Link.to(run) if _is_address(run) else live_link(run)
+
+
 def subscribe(
     run: str | os.PathLike[str],
     *,
@@ -55,8 +63,8 @@ def subscribe(
     """
     kinds = [Kind.STEP, Kind.ALERT, *[Kind.METRIC] * metrics, *[Kind.EVENT] * events]
     only = (tensors,) if isinstance(tensors, str) else tuple(tensors)
-    by_address = isinstance(run, str) and _ADDRESS.fullmatch(run) and not os.path.exists(run)
-    subscription = Subscription(Link.to(str(run), token) if by_address else os.fspath(run), kinds, only, start, timeout)
+    source = Link.to(str(run), token) if _is_address(run) else os.fspath(run)
+    subscription = Subscription(source, kinds, only, start, timeout)
     subscription.connect_if_up()
     return subscription
 

@@ -18,14 +18,20 @@ from ..errors import Error
 COMMANDS = {
     "run": "run",
     "serve": "serve",
+    "watch": "watch",
     "alerts": "alerts",
+    "report": "report",
+    "trace": "trace",
+    "profile": "profile",
+    "export": "export",
     "replay": "replay",
     "rules": "rules",
     "import": "import_",
 }
 EXAMPLES = """examples:
   smdebug-stream run --out runs/a -- torchrun --nproc-per-node 2 train.py
-  smdebug-stream alerts runs/a
+  smdebug-stream watch runs/a
+  smdebug-stream report runs/a --out a.html
   smdebug-stream replay runs/a --rule my_rule.py"""
 
 

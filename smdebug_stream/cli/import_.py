@@ -1,30 +1,42 @@
-"""Fold the spools that ranks left behind into a run, and finish a run whose bus died.
+"""Turn a folder that smdebug wrote into a run, or fold into a run the spools that ranks left behind.
 
 examples:
-  smdebug-stream import /tmp/smdebug-stream-1000/host-x1y2/spool --out runs/a
+  smdebug-stream import s3://bucket/job/debug-output --out runs/old
+  smdebug-stream import /tmp/smdebug-stream-1000/host-x1y2/spool --out runs/a     # also finishes a run whose bus died
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
+import os
 
+from ..errors import Error
 from . import options as shared
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("sources", nargs="+", metavar="SOURCE", help="a folder of spools, or one spool")
-    parser.add_argument("--out", required=True, metavar="RUN", help="the run to add to, or a new one")
+    parser.add_argument("sources", nargs="+", metavar="SOURCE", help="smdebug's folder, a folder of spools, or a spool")
+    parser.add_argument("--out", required=True, metavar="RUN", help="a new run or, for spools, the one to add to")
     shared.add_rules(parser)
 
 
 def main(options: argparse.Namespace) -> int:
     from ..bus.fold import fold
+    from ..compat import convert, old_folder
     from ..rules import config
     from ..store.run import Run
-    from ..views import console, summary
+    from ..store.storage import storage_at
+    from ..views import console, progress, summary
 
     settings = config.load(options.config, options.rule) if options.config or options.rule else None
-    if not fold(options.sources, options.out, settings):
+    folders = [storage_at(source) for source in options.sources if not os.path.isfile(source)]
+    if any(map(old_folder.is_one, folders)):
+        if len(options.sources) > 1:
+            raise Error("each of smdebug's folders becomes a run of its own; give one at a time")
+        track = functools.partial(progress.track, what="importing")
+        convert.convert(folders[0], storage_at(options.out), settings or config.load(), track)
+    elif not fold(options.sources, options.out, settings):
         return 1
     console.show(summary.describe(Run(options.out)))
     return 0

@@ -3,12 +3,41 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import time
+from collections.abc import Iterator
+from typing import TextIO
+
+from ..errors import Error
 
 
 def add_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="the run's folder or s3:// prefix")
+
+
+def add_live_run(parser: argparse.ArgumentParser, seconds: int = 60, what: str = "the run to begin") -> None:
+    parser.add_argument("run", metavar="RUN", help="the run's folder, its s3:// prefix, or its bus's address")
+    text = f"how long to wait for {what} (default: {seconds})"
+    parser.add_argument("--timeout", type=float, default=seconds, metavar="SECONDS", help=text)
+
+
+@contextlib.contextmanager
+def writing(path: str) -> Iterator[TextIO]:
+    """A file that is there already is replaced only once the new one is whole."""
+    special = os.path.exists(path) and not os.path.isfile(path)
+    draft = path if special else f"{path}.{os.getpid()}.draft"
+    try:
+        file = open(draft, "w", encoding="utf-8")
+    except OSError as error:
+        raise Error(f"can't write {path}: {error.strerror}") from None
+    try:
+        with file:
+            yield file
+        os.replace(draft, path)
+    finally:
+        if not special and os.path.exists(draft):
+            os.unlink(draft)
 
 
 def add_rules(parser: argparse.ArgumentParser, help: str = "a rule to add to the default ones") -> None:

@@ -27,6 +27,7 @@ def main(options: argparse.Namespace) -> int:
     from ..store import layout
     from ..store.snapshot import Snapshot
     from ..store.storage import storage_at
+    from ..views.progress import track
 
     storage = storage_at(options.run)
     manifest = layout.read_manifest(storage)
@@ -34,6 +35,7 @@ def main(options: argparse.Namespace) -> int:
         specs = config.load(options.config, options.rule, defaults=not options.rule).rules
     else:
         specs = stored_specs(manifest.get("rules", []))
-    outputs = replay((record for _, record in Snapshot(storage).records()), specs)
+    snapshot = Snapshot(storage)
+    outputs = replay((record for _, record in track(snapshot.records(), "replaying", snapshot.end)), specs)
     print_alerts((output for output in outputs if isinstance(output, Alert)), options.json)
     return 0

@@ -1,7 +1,7 @@
 """Gets a list of tensors to the recorder: at once when running eagerly, and by one operation in a graph.
 
-Such operations have no output, so nothing that the job computes depends on them. They are stateful, so
-TensorFlow runs them in the order in which they were added.
+Nothing that the job computes uses such an operation's result. The next of them does, which keeps them in order,
+also into the branches of a `tf.cond`.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from . import graph_stats
 
 MOST_DENSIFIED = 1 << 22
 """A sparse gradient of a larger variable is measured without being made dense, and can't be saved in full."""
+_LAST = "_smdebug_stream_last"
 SCALE = "scale"
 """The name of an item that holds the loss scale."""
 
@@ -92,7 +93,7 @@ class Emitter:
         rows = tf.stack([graph_stats.row(tensor, number in hashed) for number, tensor in enumerate(tensors)])
         dtypes = [tensor.dtype.name for tensor in tensors]
         wanted = self.call(
-            functools.partial(self._on_rows, placed, dtypes, begin, finish), [rows, *map(tf.shape, tensors)], tf.bool
+            functools.partial(self._on_rows, placed, dtypes, begin, finish), [rows, *map(tf.shape, tensors)]
         )
 
         def keep() -> None:
@@ -100,22 +101,28 @@ class Emitter:
 
         tf.cond(wanted, keep, lambda: None)
 
-    def call(self, handler: Callable[[list[Array]], Any], tensors: list[Any], result: Any = None) -> Any:
-        """Give `handler` the tensors' values, which it must copy to keep."""
-        recorder = self._recorder
+    def call(self, handler: Callable[[list[Array]], Any], tensors: list[Any]) -> Any:
+        """Give `handler` the tensors' values, which it must copy to keep. Returns the truth of its answer."""
+        recorder, count = self._recorder, len(tensors)
 
-        def smdebug_stream(*values: Any) -> Any:
+        def smdebug_stream(*values: Any) -> bool:
             answer, began = False, time.perf_counter()
             if recorder.active:
                 with recorder.shield("following TensorFlow"):
-                    answer = bool(handler([_view(value) for value in values]))
+                    answer = bool(handler([_view(value) for value in values[:count]]))
                 recorder.cost += time.perf_counter() - began
-            return answer if result else None
+            return answer
 
         if tf.executing_eagerly():
             return smdebug_stream(*tensors)
+        graph = outer = tf.compat.v1.get_default_graph()
+        while not hasattr(outer, _LAST) and getattr(outer, "is_control_flow_graph", False):
+            outer = outer.outer_graph
         with tf.device("/CPU:0"):
-            return tf.py_function(smdebug_stream, tensors, result or [], name="smdebug_stream")
+            answer = tf.py_function(smdebug_stream, tensors + getattr(outer, _LAST, []), tf.bool, "smdebug_stream")
+        answer.set_shape(())
+        setattr(graph, _LAST, [answer])
+        return answer
 
     def _on_host(self, placed: list[tuple[Item, int]], begin: Any, finish: Any, values: list[Array]) -> None:
         if (block := begin()) is not None:

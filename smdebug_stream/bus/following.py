@@ -1,0 +1,87 @@
+"""Subscriptions as the views use them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..errors import Error
+from ..events.assembler import Assembler
+from ..events.records import Alert
+from ..profiler.core import TENSORBOARD_REQUEST
+from ..store import layout
+from ..store.run import Run
+from ..store.snapshot import Snapshot
+from ..store.storage import storage_at
+from ..transport.link import Link
+from ..views import console
+from .subscription import Item, Subscription, subscribe
+
+RECENT_STEPS = 400
+
+
+def polled(subscription: Subscription) -> Iterator[Item | None]:
+    with subscription:
+        while not subscription.done:
+            yield subscription.poll(0.25)
+
+
+def recent(run: str, tensors: tuple[str, ...], timeout: float) -> Iterator[Item | None]:
+    """All of a run's alerts, and its steps from a little before now."""
+    start, seen = 0, set()
+    with contextlib.suppress(Error):  # an address, or a run that has not begun
+        stored = Run(run)
+        snapshot = Snapshot(storage_at(run))
+        start = max(max((part.max_step for part in snapshot.parts("steps")), default=0) - RECENT_STEPS, 0)
+        for alert in stored.alerts() if start else ():
+            if alert.step < start:
+                seen.add(alert.id)
+                yield alert
+    subscription = subscribe(run, tensors=tensors, start=start, metrics=True, events=True, timeout=timeout)
+    yield from (item for item in polled(subscription) if not (isinstance(item, Alert) and item.id in seen))
+
+
+def whole(run: str) -> Iterator[Item | None]:
+    """All that the store has of a run, full tensors too, until it is finished."""
+    storage, position, assembler = storage_at(run), 0, Assembler()
+    while True:
+        finished, snapshot = layout.read_manifest(storage).get("finished"), Snapshot(storage)
+        yield from (assembler.feed(record) for _, record in snapshot.records(position))
+        if finished:
+            return
+        position = max(position, snapshot.end)
+        yield None
+        time.sleep(1)
+
+
+class TensorBoardExport:
+    """Writes TensorBoard's files beside a bus, once a hook on its host has asked for them."""
+
+    def __init__(self, link: Link, out: str) -> None:
+        self._request, self._out, self._ending = Path(link.spool, TENSORBOARD_REQUEST), out, threading.Event()
+        self._thread = threading.Thread(target=self._run, name="tensorboard", daemon=True)
+        self._thread.start()
+
+    def finish(self, timeout: float = 120) -> None:
+        """After the run is finished."""
+        self._ending.set()
+        self._thread.join(timeout)
+
+    def _run(self) -> None:
+        while not self._request.exists() and not self._ending.wait(1):
+            pass
+        if not self._request.exists():
+            return
+        from ..views.tensorboard import Board
+
+        folder = json.loads(self._request.read_text()) or f"{self._out}/tensorboard"
+        try:
+            with contextlib.closing(Board(folder)) as board:
+                for item in whole(self._out):
+                    board.take(item)
+        except Exception as error:
+            console.say(f"TensorBoard's files can't be written to {folder}: {error}")

@@ -1,0 +1,34 @@
+"""Show a run live: its open incidents, its loss and gradient norm, and each rank's phases.
+
+examples:
+  smdebug-stream watch runs/a
+  smdebug-stream watch node0:7461            # needs SMDEBUG_STREAM_TOKEN
+  smdebug-stream watch runs/a --json | jq 'select(.type == "alert").message'
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from . import options as shared
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_live_run(parser)
+    parser.add_argument("--json", action="store_true", help="one JSON object a line, for each step and alert")
+
+
+def main(options: argparse.Namespace) -> int:
+    from ..bus.following import recent
+    from ..views import watch
+    from ..views.live import LiveState
+
+    items = recent(options.run, ("losses/*", "gradients/*"), options.timeout)
+    if options.json:
+        watch.as_json(items)
+    elif sys.stdout.isatty():
+        watch.on_screen(items, LiveState(), options.run)
+    else:
+        watch.as_lines(items, LiveState())
+    return 0
