@@ -33,9 +33,9 @@ class CheckInputImages(BuiltIn):
     def on_step(self, step: Step) -> Iterator[Alert]:
         inputs = step.select("inputs/*")
         names = [n for n in inputs.names[chosen(inputs, [self._input])] if self.regex or len(inputs.info(n).shape) == 4]
-        if step.mode == "train" and names and np.isfinite(mean := inputs[names[0]].spread().mean):
+        if step.mode == "train" and names and np.isfinite(mean := float(inputs[names[0]].spread().mean)):
             count = int(inputs[names[0]].count.sum() // max(np.prod(inputs.info(names[0]).shape[1:]), 1))
-            self.images, self.total = self.images + count, self.total + count * float(mean)
+            self.images, self.total = self.images + count, self.total + count * mean
         if self.images < self.threshold_samples:
             return self.abstain("too few images")
         mean, self.images, self.total = self.total / self.images, 0, 0.0

@@ -18,7 +18,7 @@ class LossNotDecreasing(Selecting):
 
     The mean of `num_steps` steps is compared with that of the steps before them. A rise of more than
     `increase_threshold_percent` is reported at once. A smaller change may be noise, so it is reported only after
-    five comparisons in a row in which the mean did not get `diff_percent` below its best.
+    five comparisons in a row in which the mean did not beat its best by `diff_percent` and by its own noise.
     """
 
     use_losses_collection: bool = True
@@ -56,7 +56,7 @@ class LossNotDecreasing(Selecting):
         if len(own["values"]) >= self.num_steps:
             mean, noise = np.mean(own["values"]), 3 * np.std(own["values"]) * (2 / self.num_steps) ** 0.5
             best, last, own["last"], own["values"] = own["best"], own["last"], mean, []
-            better = best is None or mean < best - abs(best) * self.diff_percent / 100
+            better = best is None or mean < best - max(abs(best) * self.diff_percent / 100, noise / 2)
             own["best"], own["stalls"] = (mean, 0) if better else (best, own["stalls"] + 1)
             rose = last is not None and mean - last > max(abs(last) * self.increase_threshold_percent / 100, noise)
             own["problem"] = f"its mean is {mean:.4g}, and has been {best:.4g}" if rose or own["stalls"] >= 5 else None

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import json
 import os
@@ -206,3 +207,10 @@ def close_all(ranks):
 
     with ThreadPoolExecutor(len(ranks)) as pool:
         list(pool.map(FakeRank.close, ranks))
+
+
+@functools.cache
+def other_python(name):
+    """The Python of an environment that tools/<name>_environment.py keeps."""
+    command = [sys.executable, ROOT / "tools" / f"{name}_environment.py"]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=280).stdout.strip()

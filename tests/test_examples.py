@@ -8,7 +8,8 @@ import sysconfig
 import zipfile
 
 import numpy as np
-from support import ROOT, alarms, run_job, torchrun
+import pytest
+from support import JOBS, ROOT, alarms, assert_stored_once, run_job, torchrun
 
 import smdebug_stream as ss
 
@@ -61,3 +62,20 @@ def test_an_unchanged_trainer_script(tmp_path):
     assert {"inputs/input_ids", "gradients/transformer.wte.weight"} <= set(steps[-1].names)
     assert steps[-1].samples.tolist() == [2, 2] and np.isfinite(steps[-1].loss).all()
     assert [step.step for step in evaluations] == [20, 40] and np.isfinite(evaluations[0].loss).all()
+
+
+@pytest.mark.parametrize(
+    ("launcher", "name", "world", "steps"),
+    [
+        ([sys.executable], "keras_fit.py", 1, 135),
+        ([sys.executable], "xgboost_cancer.py", 1, 30),
+        (["horovodrun", "-np", "2", "--gloo", sys.executable], "horovod_tape.py", 2, 60),
+        (["horovodrun", "-np", "2", "--gloo", sys.executable], "horovod_torch.py", 2, 60),
+        (torchrun("")[:-1], "smddp_torch.py", 2, 60),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_each_frameworks_example_is_recorded_whole_and_quiet(tmp_path, launcher, name, world, steps):
+    run_job(tmp_path / "run", [*launcher, ROOT / "examples" / name], env={"PYTHONPATH": str(JOBS / "smddp")})
+    assert_stored_once(ss.open_run(tmp_path / "run"), world, steps)
+    assert alarms(tmp_path / "run") == []

@@ -250,3 +250,11 @@ def test_the_graphs_statistics_equal_the_kernels(value):
     want = block.rows[block.add_array(0, value, True)]
     assert measure.best() is not measure.with_numpy and R.fingerprints(row) == R.fingerprints(want)
     np.testing.assert_allclose(row[: R.FINGERPRINT], want[: R.FINGERPRINT], 1e-5)
+
+
+def test_a_framework_window_stores_tensorflows_operations(watched):
+    with watched("[profile]\nwindows = [{kind = 'framework', start = 2, steps = 2}]") as hook:
+        make(keras).fit(X, Y, 8, verbose=0, callbacks=[hook])
+    [profile] = watched.run.events("profile")
+    spans = [span for span in watched.run.table("spans").to_pylist() if span["category"] == "tensorflow"]
+    assert (profile.data["steps"], profile.data["problem"]) == (2, "") and any("MatMul" in s["name"] for s in spans)

@@ -103,7 +103,7 @@ class LiveRule(Operator):
 
 
 @functools.cache
-def operator_for(kind: type[Rule]) -> type[Operator]:
+def operator_for(kind: Any) -> type[Operator]:
     """Its fields are the arguments of the rule's constructor after the trial."""
     given = list(inspect.signature(kind).parameters.values())[1:]
     named = [p for p in given if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]

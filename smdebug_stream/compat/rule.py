@@ -100,7 +100,7 @@ class Rule:
         """For `--rule`."""
         from .live_rule import operator_for
 
-        return operator_for(cls)
+        return operator_for(cls)  # type: ignore[arg-type]
 
 
 def _actions(text: str) -> list[Action]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from mxnet import gluon
 
 from ..compat.exceptions import SMDebugTypeError
 from ..compat.hook import CollectingHook
+from ..compat.plan import LAYERED
 from ..compat.saver import Saver
 from ..rank import process
 from ..rank.block import Block, Held
@@ -26,6 +28,8 @@ class Hook(CollectingHook):
     hook.register_block(net)
     hook.register_block(loss)
     """
+
+    dialect = replace(LAYERED, collections={**LAYERED.collections, "losses": (r"loss\d*_output",)})
 
     def register_block(self, block: gluon.Block) -> None:
         """Record a model's inputs and its layers' outputs, or a loss block's result."""

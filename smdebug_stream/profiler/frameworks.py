@@ -152,9 +152,9 @@ class TensorFlow(Exclusive):
 class Smddp(Session):
     def __init__(self, window: Window, stem: Path) -> None:
         super().__init__(window, stem)
-        self._library: Any = sys.modules.get("smdistributed.dataparallel")
-        if not hasattr(self._library, "start_profiler"):
+        if not hasattr(sys.modules.get("smdistributed.dataparallel"), "start_profiler"):
             raise Unavailable("the script has not imported an SMDDP that has a profiler")
+        self._library = sys.modules["smdistributed.dataparallel"]
         self.file = stem.with_suffix(".json")
         self._library.start_profiler(str(self.file), append_rank=False)
 

@@ -30,7 +30,7 @@ Build = Callable[[], Iterable[Outgoing]]
 
 def by_size(copies: Mapping[str, Held]) -> tuple[dict[str, Held], dict[str, Held]]:
     """The smallest, which fit in the main stream, and the others."""
-    small, large, total = {}, {}, 0
+    small, large, total = dict[str, Held](), dict[str, Held](), 0
     for name, copy in sorted(copies.items(), key=lambda item: item[1].nbytes):
         total += copy.nbytes
         (small if total <= INLINE_BYTES else large)[name] = copy

@@ -71,7 +71,7 @@ def lanes(specs: Iterable[RuleSpec]) -> dict[str, list[RuleSpec]]:
 
 def rules_in(module: ModuleType) -> dict[str, type[Operator]]:
     """The rules that a module or package defines. Classes whose names start with "_" are left out."""
-    own = [
+    own: list[Any] = [
         value.as_operator() if hasattr(value, "as_operator") else value  # as smdebug's `Rule` has
         for name, value in vars(module).items()
         if inspect.isclass(value)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -83,7 +83,7 @@ class Emitter:
         items = [item for item in items if every.get(item.collection) != 0 or (self.saver and item.aliases)]
         tensors = list({id(item.tensor): item.tensor for item in items}.values())
         index = {id(tensor): number for number, tensor in enumerate(tensors)}
-        placed = [(Item(**vars(item) | {"tensor": None}), index[id(item.tensor)]) for item in items]
+        placed = [(replace(item, tensor=None), index[id(item.tensor)]) for item in items]
         if self.on_device is None:
             self.on_device = bool(tf.config.get_visible_devices("GPU"))
         if not (self.on_device and tensors):

@@ -43,7 +43,7 @@ def describe(run: Run) -> list[str]:
     else:
         lines = [
             "no training was seen, so nothing can be said of this job's health",
-            "A process is watched once it makes an optimizer, and if it keeps the PYTHONPATH that it was given.",
+            "A process is watched once it makes an optimizer or a booster, and if it keeps the PYTHONPATH that it was given.",
         ]
     for incident in sorted(found, key=lambda group: -SEVERITIES.index(lead(group).severity))[:10]:
         first, over = lead(incident), " (resolved)" if incident[-1].state == "resolved" else ""
@@ -64,15 +64,16 @@ def _coverage(events: list[Event], alerts: list[Alert]) -> list[str]:
         if event.kind == "coverage":
             rules |= event.data
     fired = {alert.rule for alert in alerts if alert.severity != "info"}
-    groups = defaultdict(list)
+    groups, reasons = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
     for name, entry in sorted(rules.items()):
         if entry["failed"]:
             groups["set aside after an error"].append(name)
         elif entry.get("unfinished"):
             groups["too slow to finish (`replay` can run them)"].append(name)
         elif name not in fired and name != "monitor":
-            reason = f" ({entry['reason']})" if entry["reason"] else ""
-            groups["passed" if entry["checked"] else "nothing to check"].append(name + reason * (not entry["checked"]))
+            (groups["passed"] if entry["checked"] else reasons[entry["reason"]]).append(name)
+    for reason, names in reasons.items():
+        groups["nothing to check"].append(", ".join(names) + f" ({reason})" * bool(reason))
     return [f"{label}: {', '.join(groups[label])}" for label in sorted(groups, key=lambda label: label != "passed")]
 
 

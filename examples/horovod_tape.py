@@ -1,0 +1,31 @@
+"""A TensorFlow loop under Horovod, with the explicit hook. For SMDDP, only the import of `hvd` changes.
+
+smdebug-stream run -- horovodrun -np 2 --gloo python examples/horovod_tape.py
+"""
+
+import horovod.tensorflow as hvd
+import tensorflow as tf
+from sklearn.datasets import load_digits
+
+from smdebug_stream.tensorflow import KerasHook
+
+hvd.init()
+hook = KerasHook("runs/horovod")
+images, labels = load_digits(return_X_y=True)
+data = tf.data.Dataset.from_tensor_slices(((images / 16).astype("float32"), labels)).shard(hvd.size(), hvd.rank())
+model = tf.keras.Sequential([tf.keras.Input((64,)), tf.keras.layers.Dense(64, "relu"), tf.keras.layers.Dense(10)])
+optimizer = tf.keras.optimizers.SGD(0.2)
+
+
+@tf.function
+def train(x, y):
+    with hook.wrap_tape(tf.GradientTape()) as tape:
+        loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, model(x, training=True)))
+    gradients = hvd.DistributedGradientTape(tape).gradient(loss, model.trainable_variables)
+    optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
+
+
+for variable in model.variables:
+    variable.assign(hvd.broadcast(tf.convert_to_tensor(variable), 0))
+for batch in data.repeat().batch(32).take(60):
+    train(*batch)
