@@ -1,0 +1,1 @@
+"""Measures what the monitor costs, beside its peers. See docs/performance.md."""

@@ -1,0 +1,46 @@
+"""Prints the table of docs/performance.md: `python -m benchmarks [FIGURE]…`. It needs two quiet cores."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+from . import kernel, latency, scale, step_time
+
+FIGURES = {
+    "one-rank": step_time.one_rank,
+    "two-ranks": step_time.two_ranks,
+    "keras": step_time.keras,
+    "kernel": kernel.measure,
+    "tiny": step_time.tiny_tensors,
+    "latency": latency.measure,
+    "scale": scale.measure,
+}
+
+
+def hardware() -> str:
+    names = (line.partition(":")[2].strip() for line in Path("/proc/cpuinfo").open() if line.startswith("model name"))
+    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "tensorflow-cpu", "numba", "ray"))
+    return f"{next(names, platform.machine())}, {os.cpu_count()} cores; Python {platform.python_version()}, {packages}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("figures", nargs="*", metavar="FIGURE", help=f"default: all of {', '.join(FIGURES)}")
+    chosen = parser.parse_args().figures or list(FIGURES)
+    if unknown := sorted(set(chosen) - set(FIGURES)):
+        parser.error(f"no figure is called {unknown[0]!r}; choose from {', '.join(FIGURES)}")
+    os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", AWS_EC2_METADATA_DISABLED="true")
+    print(f"{hardware()}\n\n| Figure | smdebug_stream | Beside it | Target | Met |\n|---|---|---|---|---|", flush=True)
+    for name in chosen:
+        with tempfile.TemporaryDirectory(prefix="ss-bench-") as folder:
+            for row in FIGURES[name](Path(folder)):
+                print(f"| {' | '.join(row[:-1])} | {'yes' if row.met else 'NO'} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""What the figures share: a row of the table, and the processes that they start."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+
+JOBS = Path(__file__).parent / "jobs"
+
+
+class Row(NamedTuple):
+    figure: str
+    ours: str
+    beside: str
+    target: str
+    met: bool
+
+
+def spread(values: Any, unit: str = "x", digits: int = 3) -> str:
+    """The median, and the quartiles."""
+    low, middle, high = np.percentile(values, [25, 50, 75])
+    return f"{middle:.{digits}f}{unit} ({low:.{digits}f} to {high:.{digits}f})"
+
+
+@functools.cache
+def smdebug_python() -> str:
+    tool = Path(__file__).parent.parent / "tools" / "smdebug_environment.py"
+    return subprocess.run([sys.executable, tool], check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+
+
+def monitored(out: Path, command: Sequence[Any], *flags: Any) -> list[Any]:
+    return [sys.executable, "-m", "smdebug_stream", "run", "--out", out, *flags, "--", *command]
+
+
+def family(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
+    head = psutil.Process(process.pid)
+    return [head, *head.children(recursive=True)]
+
+
+@contextlib.contextmanager
+def started(command: Sequence[Any], log: Path, **variables: str) -> Iterator[subprocess.Popen[bytes]]:
+    """A process that is ended with its descendants. If anything goes wrong, the end of its output is shown."""
+    with log.open("wb") as file:
+        process = subprocess.Popen(list(map(str, command)), stdout=file, stderr=file, env=os.environ | variables)
+    try:
+        yield process
+    except Exception:
+        print(f"{log.name}:\n{log.read_text(errors='replace')[-2000:]}", file=sys.stderr)
+        raise
+    finally:
+        for member in family(process) if process.poll() is None else ():
+            with contextlib.suppress(psutil.Error):
+                member.kill()
+        process.wait()
+
+
+def wait_for_bus(out: Path) -> None:
+    import time
+
+    from smdebug_stream.bus.client import ask
+    from smdebug_stream.transport.link import live_link
+
+    deadline = time.monotonic() + 120
+    while not ((link := live_link(out)) and (ask(link, "ask") or {}).get("ready")):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"the bus of {out} did not start")
+        time.sleep(0.2)
