@@ -7,12 +7,16 @@ import functools
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
+
+from smdebug_stream.bus.client import ask
+from smdebug_stream.transport.link import live_link
 
 JOBS = Path(__file__).parent / "jobs"
 
@@ -64,11 +68,6 @@ def started(command: Sequence[Any], log: Path, **variables: str) -> Iterator[sub
 
 
 def wait_for_bus(out: Path) -> None:
-    import time
-
-    from smdebug_stream.bus.client import ask
-    from smdebug_stream.transport.link import live_link
-
     deadline = time.monotonic() + 120
     while not ((link := live_link(out)) and (ask(link, "ask") or {}).get("ready")):
         if time.monotonic() > deadline:

@@ -6,10 +6,11 @@ import time
 
 import numpy as np
 
+from smdebug_stream.events import marks, wire
 from smdebug_stream.events import rows as R
-from smdebug_stream.events import wire
 from smdebug_stream.events.catalog import TensorInfo
 from smdebug_stream.events.frames import Identity
+from smdebug_stream.events.records import PHASES
 from smdebug_stream.events.wire import Kind
 from smdebug_stream.transport.channel import Channel
 from smdebug_stream.transport.link import Link
@@ -39,7 +40,10 @@ class Ranks:
         phases = self._random.uniform(0.19, 0.2, (len(self._channels), 5)) * seconds
         beat = wire.encode(Kind.HEARTBEAT, {"idle": 0.0, "step": step}) if step % round(1 / seconds) == 0 else b""
         for channel, rows, own in zip(self._channels, self._rows(), phases.tolist(), strict=True):
-            channel.send(wire.encode(Kind.STEP, meta | {"phases": own}, wire.pack_rows(rows), step + 1) + beat)
+            spans = marks.pack(zip(PHASES, np.cumsum([0, *own]).tolist(), own, strict=False))
+            channel.send(
+                wire.encode(Kind.STEP, meta | {"phases": own, "marks": spans}, wire.pack_rows(rows), step + 1) + beat
+            )
         self._steps = step + 1
 
     def wait_until(self, moment: float) -> None:
