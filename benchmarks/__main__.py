@@ -9,7 +9,7 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from . import kernel, latency, scale, step_time
+from . import kernel, latency, long_run, scale, step_time
 
 FIGURES = {
     "one-rank": step_time.one_rank,
@@ -19,6 +19,7 @@ FIGURES = {
     "tiny": step_time.tiny_tensors,
     "latency": latency.measure,
     "scale": scale.measure,
+    "long-run": long_run.measure,
 }
 
 

@@ -73,3 +73,20 @@ def wait_for_bus(out: Path) -> None:
         if time.monotonic() > deadline:
             raise TimeoutError(f"the bus of {out} did not start")
         time.sleep(0.2)
+
+
+def memory(members: list[psutil.Process]) -> float:
+    total = 0.0
+    for member in members:
+        with contextlib.suppress(psutil.Error):
+            total += member.memory_full_info().pss
+    return total
+
+
+def report_row(out: Path, what: str) -> Row:
+    began, file = time.monotonic(), out.with_suffix(".html")
+    subprocess.run(
+        [sys.executable, "-m", "smdebug_stream", "report", out, "--out", file], check=True, stderr=subprocess.PIPE
+    )
+    size = file.stat().st_size / 1e6
+    return Row(f"The report of {what}", f"{size:.1f} MB, in {time.monotonic() - began:.1f} s", "", "10 MB", size < 10)

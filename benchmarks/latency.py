@@ -46,8 +46,8 @@ def _smdebug(out: Path) -> Any:
         started([smdebug_python(), JOBS / "bad_steps.py", out, "smdebug"], out.with_suffix(".log")) as job,
         started([smdebug_python(), JOBS / "high_loss_smdebug.py", out], out.with_suffix(".rule-log")) as rule,
     ):
-        job.wait(600)
-        rule.wait(600)
+        rule.wait(240)
+        job.wait(10)
         return _delays(out, json.loads(out.with_suffix(".seen").read_text()))
 
 

@@ -20,7 +20,7 @@ from smdebug_stream.bus.subscription import Subscription
 from smdebug_stream.events.wire import Kind
 from smdebug_stream.transport.link import live_link
 
-from .common import Row, family, started, wait_for_bus
+from .common import Row, family, memory, report_row, started, wait_for_bus
 from .simulation import TENSORS, Ranks
 
 SECONDS = 45
@@ -49,6 +49,7 @@ def measure(folder: Path) -> Iterator[Row]:
         yield Row(
             f"{world:,} ranks of {TENSORS} tensors at {rate} a second", str(many), "", "no growing lag", many.keeps_up
         )
+    yield report_row(folder / "256", f"256 ranks and {5 * SECONDS} steps")
     few = load(folder / "100", 100, 1)
     growth = many.cores / few.cores, many.megabytes / few.megabytes
     result = f"CPU {growth[0]:.1f}x, memory {growth[1]:.1f}x"
@@ -65,11 +66,11 @@ def load(out: Path, world: int, rate: int) -> Load:
         metrics = Subscription(link, [Kind.METRIC], (), None, 60, position=0)
         listener = threading.Thread(target=lambda: judged.update((item.step, time.monotonic()) for item in metrics))
         listener.start()
-        began, used, memory = time.monotonic(), _cpu(members), 0.0
+        began, used, peak = time.monotonic(), _cpu(members), 0.0
         for step in range(steps):
             ranks.wait_until(began + step / rate)
             ranks.step(step, 1 / rate)
-            memory = max(memory, _memory(members)) if step % (5 * rate) == 4 else memory
+            peak = max(peak, memory(members)) if step % (5 * rate) == 4 else peak
         ranks.wait_until(began + SECONDS)
         cores = (_cpu(members) - used) / (time.monotonic() - began)
         ranks.close()
@@ -85,7 +86,7 @@ def load(out: Path, world: int, rate: int) -> Load:
         lags = [at - began - step / rate for step, at in sorted(times.items())]
         return [float(third.max()) for third in np.array_split(lags, 3)]
 
-    return Load(cores, memory / 1e6, worst(judged), worst(ranks.stored))
+    return Load(cores, peak / 1e6, worst(judged), worst(ranks.stored))
 
 
 def _cpu(members: list[psutil.Process]) -> float:
@@ -93,12 +94,4 @@ def _cpu(members: list[psutil.Process]) -> float:
     for member in members:
         with contextlib.suppress(psutil.Error):
             total += sum(member.cpu_times()[:2])
-    return total
-
-
-def _memory(members: list[psutil.Process]) -> float:
-    total = 0.0
-    for member in members:
-        with contextlib.suppress(psutil.Error):
-            total += member.memory_full_info().pss
     return total

@@ -22,7 +22,7 @@ class HighLoss(Rule):
         return False
 
 
-rule = HighLoss(create_trial(str(folder)))
+rule = HighLoss(create_trial(str(folder)), "")
 folder.with_suffix(".go").touch()
 with contextlib.suppress(NoMoreData):
     invoke_rule(rule)

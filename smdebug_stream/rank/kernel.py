@@ -20,8 +20,14 @@ from . import vector
 from .fingerprint import BLOCK, KEYS, SEED, STRIDE
 from .vector import GROUP, scan
 
-_KEYS = np.concatenate([KEYS, KEYS.reshape(-1, GROUP // 2, 2).transpose(0, 2, 1).ravel(), KEYS[:1]])
-"""In order, and then as `scan` wants them for bfloat16."""
+
+def _lay_out() -> Any:
+    """The keys in order, and for bfloat16 with each group's even ones first. No load of them crosses a cache line."""
+    orders = KEYS, KEYS.reshape(-1, GROUP // 2, 2).transpose(0, 2, 1).ravel()
+    return np.concatenate([np.roll(keys, -shift) for keys in orders for shift in (0, 1)])
+
+
+_KEYS = _lay_out()
 _LARGEST = 2**63 - 1
 _FAST = {"reassoc", "contract", "nsz"}
 
@@ -66,7 +72,7 @@ def _quickly(address: int, count: int, kind: int, hashed: bool, row: Any) -> Any
     """Fill the row. Returns the hash, and whether the row can be trusted."""
     halves = kind == 1
     low, high, zeros, first, second, absolute = math.inf, -math.inf, 0, 0.0, 0.0, 0.0
-    digest, stride, keys = uint64(0), uint64(1), _KEYS.ctypes.data + 4 * BLOCK * halves
+    digest, stride, keys = uint64(0), uint64(1), _KEYS.ctypes.data + 8 * BLOCK * halves
     for start in range(0, count, BLOCK):
         groups = min(count - start, BLOCK) // GROUP
         if groups:
@@ -161,4 +167,4 @@ def _compile(version: int) -> Any:
         return numba.njit(signature, nogil=True)(measure)
 
 
-measure = _compile(zlib.crc32(inspect.getsource(vector).encode() + KEYS.tobytes()))
+measure = _compile(zlib.crc32(inspect.getsource(vector).encode() + _KEYS.tobytes()))

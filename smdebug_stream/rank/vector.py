@@ -9,18 +9,22 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import float64, int64, types, uint64
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-GROUP = 16
+from .fingerprint import BLOCK
+
+GROUP = 32 if binding.get_host_cpu_features().get("avx512bw") else 16
+_BYTES = 2 * GROUP
+"""Of one vector register."""
 _AHEAD = 3072
 
 _F32, _F64 = ir.FloatType(), ir.DoubleType()
 _I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
-_FLOATS, _DOUBLES = ir.VectorType(_F32, 8), ir.VectorType(_F64, 4)
-_HALVES, _WORDS, _LONGS = ir.VectorType(_I16, 16), ir.VectorType(_I32, 8), ir.VectorType(_I64, 4)
+_FLOATS, _DOUBLES = (ir.VectorType(kind, _BYTES // size) for kind, size in ((_F32, 4), (_F64, 8)))
+_HALVES, _WORDS, _LONGS = (ir.VectorType(kind, 8 * _BYTES // kind.width) for kind in (_I16, _I32, _I64))
 _FUSE = ("contract",)
 Combine = Callable[[Any, Any], Any]
 
@@ -42,7 +46,7 @@ class _Total:
     def fold(self) -> Any:
         builder, vector = self._builder, self._builder.load(self._slot)
         if vector.type == _FLOATS:
-            vector = builder.fpext(vector, ir.VectorType(_F64, 8))
+            vector = builder.fpext(vector, ir.VectorType(_F64, _FLOATS.count))
         while half := vector.type.count // 2:
             masks = (ir.Constant(ir.VectorType(_I32, half), list(range(at, at + half))) for at in (0, half))
             vector = self._combine(*(builder.shuffle_vector(vector, vector, mask) for mask in masks))
@@ -84,7 +88,8 @@ class _Code:
         for index, vector in enumerate(vectors if self._hashed else ()):
             pairs, products = builder.bitcast(vector, _LONGS), []
             for odd, words in enumerate((builder.and_(pairs, low), builder.lshr(pairs, _all(_LONGS, 32)))):
-                keys = self.load(_LONGS, self._keys, builder.mul(group, _I64(4 * GROUP)), 32 * index + 4 * odd)
+                at = _BYTES * index + 4 * BLOCK * odd
+                keys = self.load(_LONGS, self._keys, builder.mul(group, _I64(4 * GROUP)), at)
                 products.append(builder.mul(words, builder.and_(keys, low)))
             self.digest.take(builder.add(*products))
 
@@ -98,14 +103,15 @@ def _float32(code: _Code, address: Any, groups: Any) -> list[Any]:
     first, *squares = (_Total(builder, _DOUBLES, code.add) for _ in range(3))
     with cgutils.for_range(builder, groups) as loop:
         offset = builder.mul(loop.index, _I64(4 * GROUP))
-        code.prefetch(address, offset)
-        a, b = (code.load(_FLOATS, address, offset, at) for at in (0, 32))
+        for line in range(0, 4 * GROUP, 64):
+            code.prefetch(address, builder.add(offset, _I64(line)))
+        a, b = (code.load(_FLOATS, address, offset, at) for at in (0, _BYTES))
         low.take(lesser(a, b))
         high.take(greater(a, b))
         magnitudes.take(code.add(code.magnitude(a), code.magnitude(b)))
         for floats in (a, b):
             zeros.take(builder.zext(builder.fcmp_ordered("==", floats, _all(_FLOATS, 0)), _WORDS))
-        quarters = (code.load(ir.VectorType(_F32, 4), address, offset, at) for at in range(0, 64, 16))
+        quarters = (code.load(ir.VectorType(_F32, _DOUBLES.count), address, offset, at * GROUP) for at in range(4))
         wide = [builder.fpext(quarter, _DOUBLES) for quarter in quarters]
         first.take(code.add(code.add(*wide[:2]), code.add(*wide[2:])))
         for total, doubles in zip(squares * 2, wide, strict=True):
@@ -155,7 +161,7 @@ def _bfloat16(code: _Code, address: Any, groups: Any) -> list[Any]:
 
 @intrinsic
 def scan(_: Any, address: Any, groups: Any, keys: Any, halves: Any, hashed: Any) -> Any:
-    """`keys` is an address, with one spare key at its end. For bfloat16, each group's even keys come first."""
+    """`keys` is the address of a block's keys, and then of the same moved on by one. See `kernel._lay_out`."""
     returned = types.Tuple([float64, float64, int64, float64, float64, float64, uint64])
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

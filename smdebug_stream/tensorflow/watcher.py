@@ -101,6 +101,8 @@ class Watcher:
             if pending and not any(item.name == f"outputs/{layer.name}" for item in pending[0]):
                 items = [_prefixed(item, layer.name) for item in items]
             pending[:] = [*pending[: MOST_CALLS - 1], items]
+            for variable in layer.trainable_weights if id(layer) not in self._trained else ():
+                self.variables.path(variable)  # a tape may be given the bare ones, which lack Keras 3's paths
             self._trained.add(id(layer))
         elif (mode := self._side_mode(layer)) and output is not None:
             self.passes.current().began = None

@@ -39,6 +39,7 @@ with strategy.scope():
     model = tf.keras.Sequential([tf.keras.Input((8,)), *layers], name="net")
     optimizer = tf.keras.optimizers.SGD(0.05)
     optimizer.build(model.trainable_variables)
+variables = [variable.value for variable in model.trainable_variables]  # Horovod doesn't know Keras 3's
 
 
 def step(x, order):
@@ -48,9 +49,7 @@ def step(x, order):
         tape = hvd.DistributedGradientTape(tape)
     if order == 1:
         assert hook.wrap_tape(tape) is tape
-    optimizer.apply_gradients(
-        zip(tape.gradient(loss, model.trainable_variables), model.trainable_variables, strict=True)
-    )
+    optimizer.apply_gradients(zip(tape.gradient(loss, variables), model.trainable_variables, strict=True))
 
 
 train = tf.function(lambda x, order: strategy.run(step, (x, order)))
@@ -61,7 +60,7 @@ for number in range(12):
     w1, b1, w2, b2 = (w.astype(float) for w in model.get_weights())
     train(tf.constant(x), number % 2 if hook else None)
     if number == 0 and way != "strategy":
-        hvd.broadcast_variables([getattr(v, "_value", v) for v in model.variables], 0)
+        hvd.broadcast_variables(variables, 0)
     if number in (2, 3):
         hidden = np.tanh(x @ w1 + b1)
         out = hidden @ w2 + b2
