@@ -37,12 +37,14 @@ class Agent:
         self._stop.set()
 
     def _look(self) -> None:
+        changed = time.monotonic()
         while not self._stop.is_set():
             present = set(self.spools())
+            changed = changed if present and present == self._watched else time.monotonic()
             for path in present - self._watched:
                 threading.Thread(target=self._watch, args=(path,), name=path.name, daemon=True).start()
             self._watched = present
-            self._stop.wait(0.05)
+            self._stop.wait(0.05 if time.monotonic() - changed < 5 else 0.5)
 
     def _watch(self, path: Path) -> None:
         try:

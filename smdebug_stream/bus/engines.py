@@ -83,6 +83,7 @@ class RayEngine:
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_task_events_report_interval_ms": "0",
+            "RAY_worker_niceness": "5",  # at Ray's own 15, a job that fills every core would starve the actors
             "RAY_enable_metrics_collection": "0",
             "OMP_NUM_THREADS": "1",
             "OPENBLAS_NUM_THREADS": "1",

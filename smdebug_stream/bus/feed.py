@@ -27,9 +27,13 @@ async def serve_subscriber(hub: Hub, connection: Connection, hello: dict[str, An
     if Kind.STEP in kinds:
         kinds.add(Kind.CATALOG)
         connection.send(codec.encode(CatalogRecord(hub.catalog.entries)))
-    may_skip = False
+    may_skip, eager = False, bool(kinds & {Kind.STEP, Kind.METRIC})
+
+    def has_news() -> bool:
+        return (stream.end if eager else hub.for_hosts) > position or position < stream.first or hub.finished
+
     while not (hub.finished and position >= stream.end):
-        await stream.wait(lambda: stream.end > position or hub.finished, 1.0)  # noqa: B023
+        await stream.wait(has_news, 1.0)
         if may_skip and position < stream.first:
             connection.send(wire.encode(Kind.COMMAND, {"missed": stream.first - position}))
             for at, alert in hub.alerts:

@@ -27,6 +27,8 @@ from .settings import BusSettings
 from .stream import Stream
 
 FOR_RULES = (Kind.CATALOG, Kind.STEP, Kind.EVENT, Kind.TENSOR)
+ROUTINE = ("tick", "spans", "system")
+"""Events that wake nobody. They go with the next record that does, or within a second."""
 MOST_UNCOMMITTED = 256 << 20
 """While more than this waits for the store, the hub stops reading from the ranks, and they spool."""
 
@@ -52,6 +54,9 @@ class Hub:
         self.ended_at: int | None = ledger.get("ended_at")
         self.closed: bool = ledger.get("closed", False)
         self.finished = False
+        self.for_rules = self.for_hosts = recovered.position
+        """The position after the last record that rules, or hosts, should get at once."""
+        self._exits = 0
         self._lanes = {
             name: Lane(name, [s.name for s in specs], ledger.get("cursors", {}).get(name, self.origin))
             for name, specs in settings.lanes.items()
@@ -77,8 +82,12 @@ class Hub:
             position = self.stream.end
             self.stream.append(message := codec.encode(record, position))
             if isinstance(record, StepRecord) and record.part == "main":
-                self._latest_step = record.key.step
+                self._latest_step, self.for_rules = record.key.step, self.stream.end
+            elif isinstance(record, Event) and record.kind not in ROUTINE:
+                self.for_rules = self.for_hosts = self.stream.end
+                self._exits = self.stream.end if record.kind == "exit" else self._exits  # it waits to be stored
             elif isinstance(record, Alert):
+                self.for_hosts = self.stream.end
                 self.alerts.append((position, message))
                 soon = (
                     max([self._latest_step, *(peer.step for peer in self.peers.values())]) + 2 + self._steps_a_tick // 5
@@ -201,7 +210,9 @@ class Hub:
             for incarnation in changed:
                 self.acknowledge(incarnation)
         self.stream.commit(position)
-        await self.stream.wait(lambda: self.closed or self.stream.uncommitted_bytes > 16 << 20, linger)
+        await self.stream.wait(
+            lambda: self.closed or self._exits > position or self.stream.uncommitted_bytes > 16 << 20, linger
+        )
         self._pulled = self.stream.end, self._marks()
         return Commit(self.stream.since(position), self.stream.end, self._ledger())
 
@@ -253,6 +264,6 @@ class Hub:
                 lane.checkpoint = {"lane": name, "position": position, "state": state}
                 self.stream.append(wire.encode(Kind.STATE, lane.checkpoint, seq=self.stream.end))
             self._close_if_done()
-        await self.stream.wait(lambda: self.stream.end > position, 2.0)
+        await self.stream.wait(lambda: self.for_rules > position or self.stream.end > position + 64, 1.0)
         messages, after = await self.stream.page(position)
         return [message for message in messages if wire.read_header(message)[0] in FOR_RULES], after

@@ -79,6 +79,10 @@ def _start_ray(order: dict[str, Any]) -> None:
         _system_config={"memory_monitor_refresh_ms": 0},  # a job that fills the host's memory is no reason to kill us
         log_to_driver=False,
     )
+    for child in psutil.Process().children():  # the log tailer and the autoscaler poll, and have no work here
+        with contextlib.suppress(psutil.Error):
+            if any(word.endswith("monitor.py") for word in child.cmdline()):
+                child.kill()
 
 
 def main() -> None:

@@ -107,6 +107,7 @@ def operator_for(kind: Any) -> type[Operator]:
     """Its fields are the arguments of the rule's constructor after the trial."""
     given = list(inspect.signature(kind).parameters.values())[1:]
     named = [p for p in given if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    named = [p.replace(default="") if p.name == "action_str" else p for p in named]
     fields: list[Any] = [
         (p.name, Any)
         if p.default is p.empty

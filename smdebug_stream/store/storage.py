@@ -49,7 +49,7 @@ def storage_at(location: str | os.PathLike[str]) -> Storage:
 
 
 class LocalStorage:
-    commit_seconds = 0.5
+    commit_seconds = 1.0
 
     def __init__(self, location: str) -> None:
         self.location, self._root = location, Path(location)
