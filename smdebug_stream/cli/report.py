@@ -22,6 +22,6 @@ def main(options: argparse.Namespace) -> int:
 
     run = Run(options.run)
     with shared.writing(options.out) as file:
-        file.write(report.page(run))
+        file.write(report.page(run, options.run))
     console.say(f"wrote {options.out}")
     return 0

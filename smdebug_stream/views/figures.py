@@ -93,7 +93,8 @@ class Figures:
             return None
         first = self._run.table("stats", ["tensor"], tensors="weights/*", steps=self._first)["tensor"].to_pylist()
         ordered = dict.fromkeys([*(stem + name.removeprefix("weights/") for name in first), *known])
-        names = [name for name in ordered if name.startswith(stem) and name in set(known)]
+        recorded = {name for name in known if name.startswith(stem)}
+        names = [name for name in ordered if name in recorded]
         steps, layers = Bins(self._first, self._last, MOST_COLUMNS), Bins(0, len(names) - 1, MOST_ROWS)
         grid, wanted = Grid(len(layers), len(steps)), ["tensor", "step", "l2", "nan_count", "inf_count"]
         for table in in_pieces(self._run, steps, self._world * len(names), wanted, f"{stem}*"):
@@ -159,7 +160,7 @@ class Figures:
     def _with_incidents(self, figure: Any) -> Any:
         for alert in self._leads[:10]:
             line = {"color": RED, "width": 1, "dash": "dot"}
-            figure.add_vline(alert.step, line=line, annotation={"text": _text(alert.rule), "font_color": RED})
+            figure.add_vline(alert.step, line=line, annotation_position="top", annotation={"text": _text(alert.rule)})
         return figure
 
 

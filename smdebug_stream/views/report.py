@@ -41,7 +41,7 @@ def _table(header: Iterable[Any], rows: Iterable[Iterable[Any]]) -> str:
     return "<table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>"
 
 
-def page(run: Run) -> str:
+def page(run: Run, name: str = "") -> str:
     alerts, lines = run.alerts(), summary.describe(run)
     incidents = sorted(summary.incidents(alerts), key=lambda group: -SEVERITIES.index(summary.lead(group).severity))
     leads = list(map(summary.lead, incidents))
@@ -49,7 +49,7 @@ def page(run: Run) -> str:
     trained = steps.filter(pc.equal(steps["mode"], "train"))
     level = leads[0].severity if leads else "fine" if len(trained) else "info"
     verdict = leads[0].message.partition("\n")[0] if leads else lines[0]
-    scope = [run.location, *lines[: bool(leads)], *["still running"] * (not run.finished)]
+    scope = [name or run.location, *lines[: bool(leads)], *["still running"] * (not run.finished)]
     others = [a for a in alerts if a.state == "firing" and not any(a.incident == lead.incident for lead in leads)]
     body = [
         f'<header class="{level}"><h1>{_text(verdict[:1].upper() + verdict[1:])}</h1><p>{_text(" · ".join(scope))}</p>',
@@ -102,7 +102,7 @@ def _incident(run: Run, incident: list[Alert]) -> str:
 def _chart(title: str, hint: str, figure: Any) -> str:
     if figure is None:
         return ""
-    figure.update_layout(template="none", margin={"t": 16, "b": 44, "l": 56, "r": 16}, font={"size": 12})
+    figure.update_layout(template="none", margin={"t": 22, "b": 44, "l": 56, "r": 16}, font={"size": 12})
     figure.update_layout(height=figure.layout.height or 300, yaxis={"automargin": True, "zeroline": False})
     data = figure.to_json().replace("<", "\\u003c")
     chart = f'<div class="chart"><script type="application/json">{data}</script></div>'
