@@ -57,7 +57,7 @@ def keras(folder: Path) -> Iterator[Row]:
 
 
 def tiny_tensors(folder: Path) -> Iterator[Row]:
-    job, rounds = [sys.executable, TORCH, "tiny"], 25
+    job, rounds = [sys.executable, TORCH, "tiny"], 12
     commands = {
         "plain": job,
         "ours": monitored(folder / "ours", job),

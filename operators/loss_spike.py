@@ -6,7 +6,7 @@ from math import inf
 
 import numpy as np
 
-from smdebug_stream import Alert, Step
+from smdebug_stream import Alert, Event, Step
 
 from ._base import BuiltIn
 
@@ -19,7 +19,8 @@ class LossSpike(BuiltIn):
     """A rank's loss far above its recent level, by the median and the median absolute deviation.
 
     One rank points to a batch, and all ranks to the optimizer. A noisy loss, as with small batches late in
-    training, must jump by up to its starting value. A spike in the gradient norm alone is `info`.
+    training, must jump by up to its starting value. A spike in the gradient norm alone is `info`. A new optimizer
+    may bring a new model, so it starts a new baseline.
     """
 
     on_by_default = True
@@ -37,9 +38,14 @@ class LossSpike(BuiltIn):
     counts: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
     streaks: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
     first: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
+    fresh_from: list[int] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
         self.require(window=(WARM_UP, 10_000), deviations=(1, inf), min_jump=(0, inf))
+
+    def on_event(self, event: Event) -> None:
+        if event.kind == "new_optimizer" and event.step is not None:
+            self.fresh_from = sorted({*self.fresh_from, event.step})
 
     def on_step(self, step: Step) -> Iterator[Alert]:
         if step.mode != "train" or step.skipped:
@@ -49,7 +55,8 @@ class LossSpike(BuiltIn):
         gradients = step.select("gradients/*")
         if gradients.names.size and not step.missing and not gradients.non_finite.any():
             values[-1] = np.linalg.norm(gradients.across_ranks().l2)
-        if not self.history.size:
+        if not self.history.size or min(self.fresh_from, default=inf) <= step.step:
+            self.fresh_from = [first for first in self.fresh_from if first > step.step]
             self.history = np.full((len(values), self.window), np.nan)
             self.counts, self.streaks, self.first = np.zeros(len(values), int), np.zeros(len(values), int), 0 * values
         ready = (self.counts >= WARM_UP) & np.isfinite(values)

@@ -120,3 +120,17 @@ def test_create_xgboost_report_gives_the_report_its_importances(bus, tmp_path):
 
     assert found(bus, tmp_path / "run", "create_xgboost_report", "", boosted, {}) == []
     assert "Feature importance" in report.page(found.run)
+
+
+def test_the_next_fold_of_a_cross_validation_is_no_spike(bus):
+    started = bus()
+    with started.as_rank(), Hook():
+        for _ in range(3):
+            model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
+            optimizer = torch.optim.Adam(model.parameters(), 0.01)
+            for _ in range(200):
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(model(X[:256]), Y[:256]).backward()
+                optimizer.step()
+    run = started.finish()
+    assert len(list(run.steps())) == 600 and alarms(run) == []

@@ -45,9 +45,12 @@ def recent(run: str, tensors: tuple[str, ...], timeout: float) -> Iterator[Item 
     yield from (item for item in polled(subscription) if not (isinstance(item, Alert) and item.id in seen))
 
 
-def whole(run: str) -> Iterator[Item | None]:
+def whole(run: str, timeout: float = 0) -> Iterator[Item | None]:
     """All that the store has of a run, full tensors too, until it is finished."""
     storage, position, assembler = storage_at(run), 0, Assembler()
+    deadline = time.monotonic() + timeout
+    while layout.read_json(storage, layout.STATE) is None and time.monotonic() < deadline:
+        time.sleep(0.2)
     while True:
         finished, snapshot = layout.read_manifest(storage).get("finished"), Snapshot(storage)
         yield from (assembler.feed(record) for _, record in snapshot.records(position))

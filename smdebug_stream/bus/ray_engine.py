@@ -83,6 +83,7 @@ def _start_ray(order: dict[str, Any]) -> None:
         with contextlib.suppress(psutil.Error):
             if any(word.endswith("monitor.py") for word in child.cmdline()):
                 child.kill()
+                child.wait(5)
 
 
 def main() -> None:

@@ -32,7 +32,7 @@ def main(options: argparse.Namespace) -> int:
         from ..views.tensorboard import Board
 
         with contextlib.closing(Board(options.tensorboard)) as board:
-            for item in progress.track(following.whole(options.run), "exporting"):
+            for item in progress.track(following.whole(options.run, options.timeout), "exporting"):
                 board.take(item)
         console.say(f"wrote {options.tensorboard}")
         return 0

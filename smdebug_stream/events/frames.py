@@ -16,7 +16,7 @@ from .ranks import MAX_RANKS, from_label
 from .records import MODES, PHASES, Report, TensorChunk, plain
 from .wire import Kind, WireError
 
-RANK_EVENTS = ("exit", "note", "fault", "dropped", "spans", "system", "profile", "saved")
+RANK_EVENTS = ("exit", "note", "fault", "dropped", "spans", "system", "profile", "saved", "new_optimizer")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -143,6 +143,7 @@ class Watcher:
     def on_update_end(self, trainer: Any, args: Any, result: Any) -> None:
         if self._counter() is None:
             self._counter = weakref.ref(trainer)
+            self.recorder.optimizer_is_new()
         if self._counter() is trainer and self.recorder.train is not None:
             self._block = None
             self.recorder.end_step()

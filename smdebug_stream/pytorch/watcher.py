@@ -272,6 +272,7 @@ class Watcher:
         )
         if counter is None or replaced or (self._others > PATIENCE and not self._backwards):
             self._counter, self._others = weakref.ref(optimizer), 0
+            self.recorder.optimizer_is_new()
         return self._counter() is optimizer
 
     # Steps

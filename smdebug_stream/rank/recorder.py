@@ -263,6 +263,11 @@ class Recorder:
         if block.step == 20:
             self._report_unmatched()
 
+    def optimizer_is_new(self) -> None:
+        """Another optimizer counts the steps from this one on, as in the next fold of a cross-validation."""
+        if self.step:
+            self.emit("new_optimizer", {})
+
     def stop_is_due(self) -> bool:
         """Whether to call `stop`. Adapters ask right after `end_step`."""
         return self.gate.must_stop(self.step - 1)

@@ -169,9 +169,9 @@ def _loop(mode: str, watcher: Watcher, call: Any, model: Any, /, *args: Any, **k
             safely(lambda watcher: watcher.recorder.end_side())
 
 
-def _logs(epoch: bool, watcher: Watcher, call: Any, callbacks: Any, /, index: Any, logs: Any = None) -> Any:
-    safely(metrics.record, logs, epoch)
-    return call(callbacks, index, logs)
+def _logs(epoch: bool, watcher: Watcher, call: Any, callbacks: Any, /, *args: Any, **kwargs: Any) -> Any:
+    safely(metrics.record, args[1] if len(args) > 1 else kwargs.get("logs"), epoch)
+    return call(callbacks, *args, **kwargs)
 
 
 # Optimizers
@@ -186,10 +186,12 @@ def _update(watcher: Watcher, update: Callable[[], Any], optimizer: Any, variabl
     return result
 
 
-def _apply(watcher: Watcher, call: Any, optimizer: Any, /, grads: Any, trainable_variables: Any = None) -> Any:
+def _apply(
+    watcher: Watcher, call: Any, optimizer: Any, /, grads: Any, trainable_variables: Any = None, **more: Any
+) -> Any:
     given = None if trainable_variables is None else list(trainable_variables)
     variables = given or list(getattr(optimizer, "_trainable_variables", ()))
-    return _update(watcher, lambda: call(optimizer, grads, given), optimizer, variables)
+    return _update(watcher, lambda: call(optimizer, grads, given, **more), optimizer, variables)
 
 
 def _apply_pairs(watcher: Watcher, call: Any, optimizer: Any, /, grads_and_vars: Any, *args: Any, **more: Any) -> Any:
@@ -203,14 +205,14 @@ def _reduced_pairs(watcher: Watcher, call: Any, optimizer: Any, /, grads_and_var
     return call(optimizer, pairs, *args, **more)
 
 
-def _reduced_alone(watcher: Watcher, call: Any, optimizer: Any, /, grads: Any, trainable_variables: Any) -> Any:
+def _reduced_alone(watcher: Watcher, call: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
     if context.replicas_in_sync() == 1:
-        safely(Watcher.on_reduced, zip(grads, trainable_variables, strict=False))
-    return call(optimizer, grads, trainable_variables)
+        safely(lambda watcher: watcher.on_reduced(zip(*args[:2], strict=True)))
+    return call(optimizer, *args, **kwargs)
 
 
-def _reduced_by_strategy(watcher: Watcher, call: Any, /, *args: Any) -> Any:
-    pairs = call(*args)
+def _reduced_by_strategy(watcher: Watcher, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+    pairs = call(*args, **kwargs)
     if context.replicas_in_sync() > 1:
         safely(Watcher.on_reduced, pairs)
     return pairs

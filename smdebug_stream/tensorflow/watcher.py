@@ -332,6 +332,7 @@ class Watcher:
         self._others = 0 if self.counter == optimizer else self._others + 1
         if self.counter is None or self._others >= PATIENCE:
             self.counter, self._others = optimizer, 0
+            self.recorder.optimizer_is_new()
         if self.counter == optimizer and (block := self.recorder.train) is not None:
             self.recorder.end_step(may_skip and "updated" not in block.extra)
             self.stop_due |= self.recorder.stop_is_due()

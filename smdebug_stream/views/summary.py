@@ -43,7 +43,7 @@ def describe(run: Run) -> list[str]:
     else:
         lines = [
             "no training was seen, so nothing can be said of this job's health",
-            "A process is watched once it makes an optimizer or a booster, and if it keeps the PYTHONPATH that it was given.",
+            "A process is watched once it makes an optimizer or a booster, if it keeps the PYTHONPATH it was given.",
         ]
     for incident in sorted(found, key=lambda group: -SEVERITIES.index(lead(group).severity))[:10]:
         first, over = lead(incident), " (resolved)" if incident[-1].state == "resolved" else ""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -20,14 +21,18 @@ from .rounds import Rounds
 
 
 def attach() -> None:
-    """Watch every booster that this process trains with no hook, for the run that started it."""
+    """Watch every booster that this process trains with no hook, for the run that started it.
+
+    Beside a neural network a booster is a helper, whose rounds must not count as that network's steps.
+    """
     container = xgboost.callback.CallbackContainer
     original, known = container.after_iteration, dict[Recorder, Rounds]()
 
     @functools.wraps(original)
     def after_iteration(self: Any, model: Any, epoch: int, *args: Any, **kwargs: Any) -> Any:
         result = original(self, model, epoch, *args, **kwargs)
-        if not self.is_cv and not any(isinstance(callback, Hook) for callback in self.callbacks):
+        hooked = any(isinstance(callback, Hook) for callback in self.callbacks)
+        if not (self.is_cv or hooked or sys.modules.keys() & {"torch", "tensorflow", "mxnet"}):
             if recorder := process.recorder():
                 known.setdefault(recorder, Rounds(recorder)).record(model, self.history)
         return result

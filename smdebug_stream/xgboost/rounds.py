@@ -38,6 +38,8 @@ class Rounds:
             recorder.timeline.rename("optimizer")
             block = recorder.begin_train()
             recorder.enter("")
+            if any(len(values) == 1 for metrics in log.values() for values in metrics.values()):
+                recorder.optimizer_is_new()
             self._metrics(block, log)
             for name, value in (parameters or {}).items():
                 self._offer(f"hyperparameters/{name}", value if np.isscalar(value) else str(value))
