@@ -35,6 +35,6 @@ bench: .venv/.dev
 
 .venv/.peers: .venv/.dev $(wildcard tools/*.py)
 	python tools/build_horovod.py
-	python tools/mxnet_environment.py
-	python tools/smdebug_environment.py
+	python tools/environment.py mxnet
+	python tools/environment.py smdebug
 	touch $@

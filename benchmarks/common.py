@@ -37,8 +37,10 @@ def spread(values: Any, unit: str = "x", digits: int = 3) -> str:
 
 @functools.cache
 def smdebug_python() -> str:
-    tool = Path(__file__).parent.parent / "tools" / "smdebug_environment.py"
-    return subprocess.run([sys.executable, tool], check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+    tool = Path(__file__).parent.parent / "tools" / "environment.py"
+    return subprocess.run(
+        [sys.executable, tool, "smdebug"], check=True, stdout=subprocess.PIPE, text=True
+    ).stdout.strip()
 
 
 def monitored(out: Path, command: Sequence[Any], *flags: Any) -> list[Any]:

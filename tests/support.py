@@ -211,6 +211,6 @@ def close_all(ranks):
 
 @functools.cache
 def other_python(name):
-    """The Python of an environment that tools/<name>_environment.py keeps."""
-    command = [sys.executable, ROOT / "tools" / f"{name}_environment.py"]
+    """The Python of an environment that tools/environment.py keeps."""
+    command = [sys.executable, ROOT / "tools" / "environment.py", name]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=280).stdout.strip()
