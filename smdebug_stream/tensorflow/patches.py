@@ -158,7 +158,7 @@ def _loss(watcher: Watcher, call: Any, model: Any, /, *args: Any, **kwargs: Any)
 def _loop(mode: str, watcher: Watcher, call: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if mode == "train":
         follow_all_tapes()
-        watcher.counter = None
+        watcher.counter = None if watcher.counter != id(getattr(model, "optimizer", None)) else watcher.counter
         safely(Watcher.meet, getattr(model, "optimizer", None))
     watcher.keras.append((mode, model))
     try:

@@ -87,8 +87,8 @@ class Watcher:
         calls = self.calls
         path, outermost = "/".join(calls.path[1:] or calls.path), len(calls.path) == 1
         calls.path.pop()
-        if calls.items is None:
-            return
+        if calls.items is None or (not outermost and hasattr(layer, "state_size") and not hasattr(layer, "cell")):
+            return  # outside its loop, a recurrent cell is called only to find its shapes
         aliases = [f"{layer.name}/outputs", *["predictions"] * outermost]
         calls.items += names.items(f"outputs/{path}", output, *aliases, module_type=names.layer_type(layer))
         if self.emitter.saver and not self.emitter.saver.plan.is_default:
