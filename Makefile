@@ -8,7 +8,7 @@ demo: .venv/.demo
 	smdebug-stream run -- torchrun --master-addr 127.0.0.1 --nproc-per-node 2 examples/digits.py
 
 test: lint .venv/.peers
-	pytest $(ARGS)
+	pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/.dev
 	ruff check .

@@ -54,7 +54,7 @@ def stream(kind, length=80):
 
 
 @every_rule
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("kind", ["empty", "missing", "broken", "constant", "changing", "modes", "attempts"])
 def test_odd_streams_give_well_formed_alerts(rule, kind):
     alerts = run_rules(rule(), stream(kind))

@@ -129,17 +129,26 @@ class ThreadEngine:
         from .shell import HubShell
 
         self._stop, self._loop, self._shell = threading.Event(), asyncio.new_event_loop(), HubShell(settings)
-        threading.Thread(target=self._loop.run_forever, name="merge", daemon=True).start()
+        self._closing = threading.Lock()
+        threading.Thread(target=self._merge, name="merge", daemon=True).start()
         self._writer = threading.Thread(target=workers.write, args=(settings, self._call, self._stop), daemon=True)
         self._writer.start()
         for lane in settings.lanes:
             arguments = settings, lane, self._call, self._stop
             threading.Thread(target=workers.run_rules, args=arguments, name=lane, daemon=True).start()
 
+    def _merge(self) -> None:
+        self._loop.run_forever()
+        with self._closing:
+            self._loop.close()
+
     def _call(self, method: str, *arguments: Any) -> Any:
         from .workers import HubAway
 
-        future = asyncio.run_coroutine_threadsafe(getattr(self._shell, method)(*arguments), self._loop)
+        with self._closing:
+            if self._stop.is_set():
+                raise HubAway
+            future = asyncio.run_coroutine_threadsafe(getattr(self._shell, method)(*arguments), self._loop)
         while not self._stop.is_set():
             if concurrent.futures.wait([future], 0.1).done and not future.cancelled():
                 return future.result()
