@@ -62,7 +62,10 @@ class Straggler(BuiltIn):
             self.history = np.zeros((self.window, step.world_size, 3 + 2 * len(WORK)))
         now, work = self.history[self.seen % self.window], np.stack([step.phases[phase] for phase in WORK], axis=1)
         now[:], self.seen = 0, self.seen + 1
+        computed = step.phases["forward"] + step.phases["backward"] > 0
         for group in step.data_groups:
+            if computed[group].any():
+                group = group[computed[group]]  # one that ran out of data under DDP.join only shadows the others
             gap = np.sort(wait[group])[(3 * len(group)) // 4] - wait[group]
             duration = work[group].sum(axis=1) + wait[group]
             late = gap > np.maximum(self.min_share * duration, self.min_seconds)

@@ -131,6 +131,10 @@ class TestStraggler:
         assert run_rules(self.rule, self.stream([{1: 0.004}] * 50, base=0.003)) == []
         assert run_rules(self.rule, self.stream(([{0: 5.0}] + [{}] * 4) * 20)) == []
 
+    def test_a_rank_that_ran_out_of_data_is_not_slow(self):
+        phases = {"input": [0.3, 0.01], "forward": [0, 0.1], "backward": [0, 0.1], "sync": [0, 0.09]}
+        assert run_rules(self.rule, [make_step(i, phases=phases) for i in range(50)]) == []
+
     def test_a_changing_straggler_is_info(self):
         [alert] = run_rules(self.rule, self.stream([{i % 4: 0.05} for i in range(50)]))
         assert (alert.severity, alert.ranks) == ("info", ())
