@@ -252,7 +252,9 @@ def test_the_graphs_statistics_equal_the_kernels(value):
     np.testing.assert_allclose(row[: R.FINGERPRINT], want[: R.FINGERPRINT], 1e-5)
 
 
-def test_a_framework_window_stores_tensorflows_operations(watched):
+def test_a_framework_window_stores_tensorflows_operations_though_torch_is_imported_too(watched):
+    import smdebug_stream.pytorch  # noqa: F401
+
     with watched("[profile]\nwindows = [{kind = 'framework', start = 2, steps = 2}]") as hook:
         make(keras).fit(X, Y, 8, verbose=0, callbacks=[hook])
     [profile] = watched.run.events("profile")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shutil
-import sys
 import tempfile
 import time
 from collections import deque
@@ -58,7 +57,7 @@ class Windows:
             self._known.add((window, request))
             self.waiting.append(Opened(window, request, automatic))
 
-    def advance(self, rank: int, step: int, mode: str, batch: int) -> None:
+    def advance(self, rank: int, framework: str, step: int, mode: str, batch: int) -> None:
         now = time.time()
         for opened in [opened for opened in self.open if _over(opened, step, now) or batch >= MOST_BATCHES]:
             self._close(opened, step, now)
@@ -74,13 +73,13 @@ class Windows:
             elif any(other.window.kind == window.kind != "python" for other in self.open):
                 self.waiting.append(opened)
             else:
-                self._open(opened, rank, step)
+                self._open(opened, rank, framework, step)
 
     def close_all(self, step: int) -> None:
         for opened in self.open[:]:
             self._close(opened, step, time.time())
 
-    def _open(self, opened: Opened, rank: int, step: int) -> None:
+    def _open(self, opened: Opened, rank: int, framework: str, step: int) -> None:
         opened.step, window = step, opened.window
         try:
             if window.folder:
@@ -88,7 +87,7 @@ class Windows:
                 folder.mkdir(parents=True, exist_ok=True)
             else:
                 folder = opened.scratch = Path(tempfile.mkdtemp(prefix="smdebug-stream-profile-"))
-            opened.session = _start(window, folder.absolute() / f"{window.kind}-rank{rank}-step{step}")
+            opened.session = _start(framework, window, folder.absolute() / f"{window.kind}-rank{rank}-step{step}")
         except Exception as error:
             opened.problem = str(error) if isinstance(error, Unavailable) else repr(error)
             self._on_close(opened)
@@ -126,13 +125,10 @@ def _over(opened: Opened, step: int, now: float) -> bool:
     return step >= first + window.steps or (opened.automatic and now - opened.began > LONGEST_FOR_AN_ALERT)
 
 
-def _start(window: Window, stem: Path) -> Session:
+def _start(framework: str, window: Window, stem: Path) -> Session:
     from . import frameworks, python
 
     if window.kind == "framework":
-        adapters = {"torch": "pytorch", "tensorflow": "tensorflow"}
-        package = __name__.partition(".")[0]
-        used = next((name for name, adapter in adapters.items() if f"{package}.{adapter}" in sys.modules), "")
-        return frameworks.for_the_framework(used, window, stem)
+        return frameworks.for_the_framework(framework, window, stem)
     kinds = {"python": python.Sampled, "cprofile": python.Traced, "pyinstrument": python.Instrumented}
     return kinds.get(window.kind, frameworks.Smddp)(window, stem)

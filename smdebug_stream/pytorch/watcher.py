@@ -290,6 +290,7 @@ class Watcher:
             self._stop()
         if self.recorder.train is not None:
             return self.recorder.begin_train()
+        self.recorder.profiler.framework = "torch"
         if self.models.stale:
             self._search()
         device = self.parameters.device()

@@ -74,6 +74,7 @@ def _function(watcher: Watcher, call: Any, function: Any, /, *args: Any, **kwarg
     recorder, traced, watcher.hidden = watcher.recorder, watcher.traced, []
     if function in _functions:
         recorder.pulse.thread = threading.get_ident()
+        recorder.profiler.framework = "tensorflow"
         recorder.profiler.block_begins("train", recorder.step, 0)
         if _functions[function]:
             safely(Watcher.on_hidden_step, _functions[function], args)

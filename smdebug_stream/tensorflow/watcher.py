@@ -297,6 +297,7 @@ class Watcher:
         recorder = self.recorder
         if recorder.train is None and self._ranks and recorder.start().world > 1:
             recorder.data_group = to_label(self._ranks())
+        recorder.profiler.framework = "tensorflow"
         block = recorder.begin_train()
         block.extra = block.extra or set()
         recorder.enter("forward", forward_began)
