@@ -70,12 +70,13 @@ def test_the_model_is_the_same_without_the_monitor_and_the_timeline_lines_up(tmp
     slices = [event for event in events if event["ph"] == "X"]
     assert all({"name", "ts", "dur", "pid", "tid"} <= event.keys() and event["dur"] >= 0 for event in slices)
     ranks = {e["args"]["name"]: e["pid"] for e in events if e["name"] == "process_name"}
-    reductions = [event for event in slices if event["cat"] == "horovod" and event["name"] == "ALLREDUCE"]
-    assert len(reductions) >= 12
+    reductions = sorted(e["ts"] for e in slices if e["cat"] == "horovod" and e["name"] == "ALLREDUCE")
+    assert len(reductions) >= 40
     for rank in ("rank 0", "rank 1"):
-        own = [e for e in slices if e["pid"] == ranks[rank] and e["name"] in ("backward", "sync", "optimizer")]
-        within = [any(e["ts"] - 2000 <= r["ts"] <= e["ts"] + e["dur"] + 2000 for e in own) for r in reductions]
-        assert np.mean(within) > 0.9
+        own = [e for e in slices if e["pid"] == ranks[rank] and e["cat"] == "phase"]
+        for number, began in enumerate(reductions):  # one for each of the four variables, at each step
+            phases = [e for e in own if e["args"]["step"] == number // 4]
+            assert min(e["ts"] for e in phases) - 3000 <= began <= max(e["ts"] + e["dur"] for e in phases) + 3000
 
 
 @pytest.mark.parametrize(
