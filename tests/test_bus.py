@@ -4,6 +4,7 @@ import json
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import duckdb
 import numpy as np
@@ -93,6 +94,18 @@ def test_a_slow_subscriber_holds_nobody_up_and_is_told_what_it_missed(bus, monke
     assert any(isinstance(item, ss.Gap) for item in items)
     accounted = [s for i in items for s in (i.steps if isinstance(i, ss.Gap) else [i.step] * isinstance(i, ss.Step))]
     assert accounted == list(range(500))
+
+
+def test_a_quick_job_is_not_read_back_from_the_store_for_the_hosts_listener(bus, monkeypatch):
+    monkeypatch.setattr(stream, "KEPT_RECORDS", 1024)
+    monkeypatch.setattr(stream, "Snapshot", spy := mock.Mock(wraps=stream.Snapshot))
+    running = bus()
+    rank = running.rank(0, 1)
+    for step in range(4000):
+        rank.step(step)
+        time.sleep(0.0002)
+    rank.close()
+    assert len(running.finish().table("steps")) == 4000 and not spy.called
 
 
 def test_subscribing_to_nothing_or_with_a_wrong_token_says_so(bus, tmp_path):

@@ -12,6 +12,10 @@ from ..store.snapshot import Snapshot
 from ..store.storage import storage_at
 from .connection import Connection
 from .hub import Hub
+from .stream import PAGE_RECORDS
+
+PILE_BYTES = 1 << 20
+"""One that waits for alerts is still moved past this much, or a page of records, before they leave memory."""
 
 
 async def serve_subscriber(hub: Hub, connection: Connection, hello: dict[str, Any]) -> None:
@@ -28,9 +32,11 @@ async def serve_subscriber(hub: Hub, connection: Connection, hello: dict[str, An
         kinds.add(Kind.CATALOG)
         connection.send(codec.encode(CatalogRecord(hub.catalog.entries)))
     may_skip, eager = False, bool(kinds & {Kind.STEP, Kind.METRIC})
+    bytes_passed = 0
 
     def has_news() -> bool:
-        return (stream.end if eager else hub.for_hosts) > position or position < stream.first or hub.finished
+        piled = stream.end - position >= PAGE_RECORDS or stream.total_bytes - bytes_passed > PILE_BYTES
+        return (stream.end if eager else hub.for_hosts) > position or piled or position < stream.first or hub.finished
 
     while not (hub.finished and position >= stream.end):
         await stream.wait(has_news, 1.0)
@@ -42,6 +48,7 @@ async def serve_subscriber(hub: Hub, connection: Connection, hello: dict[str, An
             position = stream.first
         may_skip = Kind.STEP in kinds and position >= stream.first
         messages, position = await stream.page(position)
+        bytes_passed = stream.total_bytes if position >= stream.end else bytes_passed
         wanted = [message for message in messages if wire.read_header(message)[0] in kinds]
         connection.send(b"".join([*wanted, wire.encode(Kind.ACK, {"committed": stream.committed}, seq=position)]))
         await connection.flush()

@@ -209,7 +209,8 @@ class Hub:
             self._durable = self._pulled[1]
             for incarnation in changed:
                 self.acknowledge(incarnation)
-        self.stream.commit(position)
+        cursors = [lane.cursor for lane in self._lanes.values() if not lane.retired]
+        self.stream.commit(position, min(cursors, default=position))
         await self.stream.wait(
             lambda: self.closed or self._exits > position or self.stream.uncommitted_bytes > 16 << 20, linger
         )
@@ -220,7 +221,7 @@ class Hub:
         self.finished, self._durable = True, self._marks()
         for incarnation in self.peers:
             self.acknowledge(incarnation)
-        self.stream.commit(self.stream.end)
+        self.stream.commit(self.stream.end, self.stream.end)
 
     def _marks(self) -> dict[str, tuple[int, bool]]:
         """For each process, how far its frames are in the stream, and whether its end is."""

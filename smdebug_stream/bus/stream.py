@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
@@ -13,22 +14,27 @@ from ..store.storage import storage_at
 
 KEPT_RECORDS, KEPT_BYTES = 4096, 32 << 20
 """Of what is on disk already. Older records are read back from the store."""
+KEPT_FOR_RULES = 8
+"""That many times more is kept for rules that are behind, since reading it back would put them further behind."""
 PAGE_RECORDS, PAGE_BYTES = 256, 16 << 20
+READER_SECONDS = 30.0
+"""How long a place in the store is held for whoever was reading there. It holds a file's records in memory."""
 
 
 class Stream:
     def __init__(self, position: int, out: str) -> None:
         self.first = self.committed = self.end = position
-        self.uncommitted_bytes = 0
+        self.uncommitted_bytes = self.total_bytes = 0
         self._out = out
         self._messages: deque[bytes] = deque()
         self._kept_bytes = 0
         self._waiters: list[asyncio.Future[None]] = []
-        self._readers: dict[int, Iterator[tuple[int, bytes]]] = {}
+        self._readers: dict[int, tuple[float, Iterator[tuple[int, bytes]]]] = {}
 
     def append(self, message: bytes) -> None:
         self._messages.append(message)
         self.uncommitted_bytes += len(message)
+        self.total_bytes += len(message)
         self.end += 1
         self.notify()
 
@@ -46,16 +52,19 @@ class Stream:
             await waiter
         timer.cancel()
 
-    def commit(self, position: int) -> None:
+    def commit(self, position: int, rules_at: int) -> None:
         size = sum(map(len, self.since(self.committed)[: max(position - self.committed, 0)]))
         self.uncommitted_bytes -= size
         self._kept_bytes += size
         self.committed = max(self.committed, min(position, self.end))
-        while self.first < self.committed and (
-            self.committed - self.first > KEPT_RECORDS or self._kept_bytes > KEPT_BYTES
-        ):
+        while self.first < self.committed:
+            times = KEPT_FOR_RULES if self.first >= rules_at else 1
+            if self.committed - self.first <= times * KEPT_RECORDS and self._kept_bytes <= times * KEPT_BYTES:
+                break
             self._kept_bytes -= len(self._messages.popleft())
             self.first += 1
+        oldest = time.monotonic() - READER_SECONDS
+        self._readers = {at: held for at, held in self._readers.items() if held[0] > oldest}
         self.notify()
 
     def since(self, position: int) -> list[bytes]:
@@ -64,10 +73,10 @@ class Stream:
     async def page(self, position: int) -> tuple[list[bytes], int]:
         """Some messages from `position` on, and the position after them."""
         if position < self.first:
-            reader = self._readers.pop(position, None) or self._stored(position, self.first)
+            _, reader = self._readers.pop(position, None) or (0, self._stored(position, self.first))
             messages, after = await asyncio.to_thread(_page, reader, position)
-            if messages:
-                self._readers[after] = reader
+            if messages and after < self.first:
+                self._readers[after] = time.monotonic(), reader
                 while len(self._readers) > 8:
                     self._readers.pop(next(iter(self._readers)))
             return messages, after
