@@ -6,9 +6,11 @@ The tensors are fake: they have their true shapes, and addresses at which nothin
 written. The adapter runs as it does on a GPU, with every default collection, up to the call that
 would launch a kernel. So the host's time leaves out Triton's launcher and the CUDA driver.
 
-Faking runs much Python between two hooks, which leaves the processor's caches cold. So the host's
-time is also taken on real tensors, with the same layers made narrow: once with all outputs, and
-once with as few as the budget can come down to.
+The host's time is taken twice: with every output at every step, and under a budget of 5 ms, as on a
+GPU whose step takes 250 ms. Faking runs much Python between two hooks, which leaves the processor's
+caches cold. So both are also taken on real tensors, with the same layers made narrow. There, the
+quickest whole step is timed with the monitor and without, which takes in torch's calling of the
+hooks.
 """
 
 from __future__ import annotations
@@ -16,21 +18,22 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
+import itertools
 import json
 import os
 import statistics
 import sys
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from smdebug_stream.events import rows as R
 from smdebug_stream.events.capture import Capture
@@ -38,7 +41,7 @@ from smdebug_stream.kernels import SWITCH, load_triton
 from smdebug_stream.pytorch import streams, triton_reader
 from smdebug_stream.pytorch.adapter import TorchAdapter
 from smdebug_stream.rank.block import Block
-from smdebug_stream.rank.budget import FIRST_ROUND
+from smdebug_stream.rank.budget import FIRST_ROUND, GPU_BUDGET
 from smdebug_stream.rank.recorder import Recorder
 from smdebug_stream.transport.link import Link
 
@@ -47,41 +50,58 @@ from .language_models import LLAMA_1B, LanguageModel
 VARIABLES = {SWITCH: "triton", "TRITON_INTERPRET": "1"}
 BATCH = 8
 WARM_UP_STEPS = 2
+GPU_STEP_SECONDS = 0.25
+SPACE_BYTES = 3 << 30
+"""Room for the largest result, the logits in float32."""
 ROW_BYTES = 8 * R.WIDTH
 CELL_BYTES = {kind: dtype.itemsize for dtype, kind in triton_reader.KINDS.items()}
 
 
 class Fake(TorchDispatchMode):
-    """Works out each result's shape, and nothing else. The monitor's hooks run outside it."""
+    """Works out each result's shape, and nothing else. The monitor's hooks run outside it.
+
+    All results lie in one piece of address space, as a GPU's allocator asks the system for nothing.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self._known: dict[Any, Any] = {}
+        self._space = torch.UntypedStorage(SPACE_BYTES)
+        self._places = itertools.cycle(range(0, 1 << 20, 512))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        flat, _ = tree_flatten((args, kwargs))
-        if func.is_view or not any(isinstance(each, torch.Tensor) for each in flat):
+        if func.is_view:
             return func(*args, **kwargs)
         if func._schema.is_mutable:
             return args[0] if func._schema.returns else None
-        key = func, *(_outline(each) if isinstance(each, torch.Tensor) else each for each in flat)
+        key = func, _outline(args), _outline(tuple(kwargs.items()))
         if key not in self._known:
-            args, kwargs = tree_map_only(torch.Tensor, _untouched("meta"), (args, kwargs))
+            if not any(isinstance(each, torch.Tensor) for each in tree_leaves((args, kwargs))):
+                return func(*args, **kwargs)
+            args, kwargs = tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
             if "device" in kwargs:
                 kwargs["device"] = "meta"
             self._known[key] = func(*args, **kwargs)
-        return tree_map_only(torch.Tensor, _untouched("cpu"), self._known[key])
+        return self._placed(self._known[key])
+
+    def _placed(self, like: Any) -> Any:
+        if isinstance(like, tuple | list):
+            return type(like)(map(self._placed, like))
+        if not isinstance(like, torch.Tensor):
+            return like
+        tensor = torch.empty(0, dtype=like.dtype)
+        return tensor.set_(self._space, next(self._places), like.shape, like.stride())
 
 
-def _outline(tensor: torch.Tensor) -> Any:
-    return tensor.shape, tensor.stride(), tensor.dtype
+def _outline(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype
+    return tuple(map(_outline, value)) if isinstance(value, tuple | list) else value
 
 
-def _untouched(device: str) -> Any:
-    return lambda like: torch.empty_strided(
-        like.shape, like.stride(), dtype=like.dtype, device=device
-    )
+def _on_meta(like: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
 
 
 class Tally:
@@ -138,7 +158,7 @@ def distinct_bytes(model: LanguageModel, tokens: torch.Tensor) -> int:
     outputs: dict[int, torch.Tensor] = {}
 
     def keep(module: Any, args: Any, output: Any) -> None:
-        outputs.update((id(tensor), tensor) for tensor in tree_flatten(output)[0])
+        outputs.update((id(tensor), tensor) for tensor in tree_leaves(output))
 
     handles = [module.register_forward_hook(keep) for module in model.modules()]
     with torch.no_grad():
@@ -170,29 +190,38 @@ def narrow_job() -> Job:
     return Job(LanguageModel(shape).bfloat16(), tokens, contextlib.nullcontext())
 
 
-def steps(job: Job, tally: Tally, folder: str) -> Iterator[dict[str, float]]:
-    model, tokens, mode, capture = job
+def timed_steps(job: Job) -> Iterator[float]:
+    """Milliseconds."""
+    model, tokens, mode, _ = job
     optimizer = torch.optim.SGD(model.parameters(), foreach=True)
+    while True:
+        began = time.perf_counter()
+        with mode:
+            optimizer.zero_grad()
+            model(tokens)["loss"].backward()
+            optimizer.step()
+        yield (time.perf_counter() - began) * 1000
+
+
+def steps(job: Job, tally: Tally, folder: str) -> Iterator[dict[str, float]]:
     spool = str(Path(folder, "spool"))
-    recorder = Recorder(Link(address="127.0.0.1:9", token="none", spool=spool, capture=capture))
+    link = Link(address="127.0.0.1:9", token="none", spool=spool, capture=job.capture)
+    recorder = Recorder(link)
     recorder.adapter(TorchAdapter)
     ended: list[tuple[Block, float]] = []
 
     def publish(block: Block, timeline: Any, cost: float, **_: Any) -> None:
         for action in recorder.before_publish:
             action(block)
-        block.account.settle(cost, duration=1.0)
+        block.account.settle(cost, duration=GPU_STEP_SECONDS)
         ended.append((block, cost))
 
     recorder.publisher.publish = publish
     recorder.start = lambda has_trained=False: None  # there is no bus to join
-    while True:
-        with mode:
-            optimizer.zero_grad()
-            model(tokens)["loss"].backward()
-            optimizer.step()
+    for step_ms in timed_steps(job):
         block, cost = ended.pop()
-        yield {"tensors": len(block.entries), **tally.take(), "host_ms": cost * 1000}
+        counts = {"tensors": len(block.entries), "outputs_every": block.account.outputs_every}
+        yield {**counts, **tally.take(), "host_ms": cost * 1000, "step_ms": step_ms}
 
 
 def medians(job: Job, tally: Tally, wanted: int) -> dict[str, float]:
@@ -200,25 +229,33 @@ def medians(job: Job, tally: Tally, wanted: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         stream = steps(job, tally, folder)
         first = FIRST_ROUND if job.capture.budget else WARM_UP_STEPS
-        counted = list(islice(stream, first, first + wanted))
-    return {name: statistics.median(each[name] for each in counted) for name in counted[0]}
+        counted = list(itertools.islice(stream, first, first + wanted))
+    found = {name: statistics.median(each[name] for each in counted) for name in counted[0]}
+    return found | {"step_ms": min(each["step_ms"] for each in counted)}
 
 
 def main() -> None:
     if not VARIABLES.items() <= os.environ.items():  # torch has loaded Triton already
         os.execve(sys.executable, sys.orig_argv, os.environ | VARIABLES)
-    wanted = int(sys.argv[1]) if len(sys.argv) > 1 else 15
+    wanted = int(sys.argv[1]) if len(sys.argv) > 1 else 32
     torch.set_num_threads(1)
+    plain_steps = itertools.islice(timed_steps(narrow_job()), WARM_UP_STEPS, WARM_UP_STEPS + wanted)
+    plain_ms = min(plain_steps)
+    del plain_steps
     tally = Tally(load_triton(for_host_memory=True))
     job = fake_job()
     with job.mode:
         figures = {"bytes_measured": distinct_bytes(job.model, job.tokens)}
     figures |= medians(job, tally, wanted)
-    del job
-    narrow = medians(narrow_job(), tally, wanted)
-    assert narrow["tensors"] == figures["tensors"]
-    rotating = medians(narrow_job()._replace(capture=Capture(budget=1e-9)), tally, wanted)
-    figures |= {"narrow_host_ms": narrow["host_ms"], "rotating_host_ms": rotating["host_ms"]}
+    del job, figures["step_ms"]
+    budget = Capture(budget=GPU_BUDGET)
+    budgeted = medians(fake_job()._replace(capture=budget), tally, wanted)
+    figures |= {f"budgeted_{name}": budgeted[name] for name in ("host_ms", "outputs_every")}
+    for label, capture in ("narrow", Capture()), ("narrow_budgeted", budget):
+        narrow = medians(narrow_job()._replace(capture=capture), tally, wanted)
+        narrow["added_ms"] = narrow["step_ms"] - plain_ms
+        wanted_figures = "host_ms", "outputs_every", "added_ms"
+        figures |= {f"{label}_{name}": narrow[name] for name in wanted_figures}
     print(json.dumps(figures))
 
 

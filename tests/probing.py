@@ -44,8 +44,7 @@ def rows_of(path, tensors, entries=None, hashed=True, notes=None):
     block = Block("train", 0, 0, frozenset())
     if path == "numpy":
         block._measure = numpy_reducer.measure
-    items = list(zip(entries or range(len(tensors)), tensors, strict=True))
-    probe.measure_all(block, items, hashed)
+    probe.measure_many(block, entries or range(len(tensors)), tensors, hashed)
     recorder.before_publish[0](block)
     rows, _ = block.finish()
     if notes is not None:

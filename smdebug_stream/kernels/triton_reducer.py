@@ -7,11 +7,10 @@ A `Batch` fills the rows that `reducer.Reducer` describes, but leaves them in th
 from __future__ import annotations
 
 import functools
+import math
 import threading
 import warnings
-from array import array
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,9 +36,11 @@ FEWEST_BLOCKS, MOST_BLOCKS = 8, 64
 """Of a chunk. With fewer, its closing sums weigh too much. With more, float32 sums drift."""
 _ROOM_FOR_CHUNKS = MOST_PARTS - 2 * MOST_TENSORS
 """Each tensor may also end in a short chunk, and in cells that fill no block."""
-_NO_DIMENSION = (1, 0)
-_REMEMBERED = 8
-"""So many sets of tensors, since weights and gradients lie in the same places at each step."""
+_NO_DIMENSIONS = (1, 0) * MOST_DIMENSIONS
+_ADDRESS, _SHAPE = 1, 3
+"""Columns of a table. A tensor's first program comes before its address, and its cells after."""
+_REMEMBERED = 16
+"""So many sets of tensors, since weights and gradients have the same sizes at each step."""
 _interpreting = threading.Lock()
 _builds: dict[tuple[int, int, Any], Any] = {}
 """By device, kernel and constants. Triton's own look-up takes longer than a launch does."""
@@ -48,42 +49,39 @@ Launch = Callable[[Any, int, tuple[int, ...], tuple[Any, ...]], None]
 """Runs a kernel as so many programs, with its integers and its constants."""
 
 
-class Cells(NamedTuple):
-    """Where a tensor's values are."""
+Shape = tuple[tuple[int, int], ...]
+"""Each dimension's size and stride, innermost first."""
 
-    slot: int
-    """The caller's number for the tensor."""
-    address: int
-    count: int  # type: ignore[assignment]
+
+class Alike(NamedTuple):
+    """Tensors of one kind and one layout, which one launch can read."""
+
     kind: int
-    shape: tuple[tuple[int, int], ...] = ()
-    """Unless they lie side by side: each dimension's size and stride, innermost first."""
+    layout: int
+    slots: Sequence[int]
+    """The caller's numbers for them."""
+    addresses: Sequence[int]
+    counts: tuple[int, ...]
+    shapes: Sequence[Shape] = ()
+    """Only if they are `STRIDED`."""
 
-    @property
-    def layout(self) -> int:
-        if self.shape:
-            return STRIDED
-        return UNALIGNED if self.address % ALIGNMENT else ALIGNED
+    def part(self, which: slice) -> Alike:
+        kind, layout, slots, addresses, counts, shapes = self
+        return Alike(kind, layout, slots[which], addresses[which], counts[which], shapes[which])
 
 
 class Table(NamedTuple):
-    """What one launch for many tensors needs."""
+    """What one launch for many tensors needs, but for their addresses and shapes."""
 
-    data: bytes
+    rows: R.Array
     programs: int
     blocks: int
     """Of a chunk."""
-    slots: list[int]
 
 
-@functools.lru_cache(maxsize=_REMEMBERED)
-def sort_alike(tensors: tuple[tuple[Any, ...], ...]) -> list[tuple[Cells, ...]]:
-    """In groups of one kind and one layout. Each tensor is given by the fields of `Cells`."""
-    alike = defaultdict(list)
-    for fields in tensors:
-        cells = Cells(*fields)
-        alike[cells.kind, cells.layout].append(cells)
-    return [tuple(group) for group in alike.values()]
+def layout_at(addresses: Sequence[int]) -> int:
+    """For tensors whose cells lie side by side."""
+    return UNALIGNED if math.gcd(*addresses) % ALIGNMENT else ALIGNED
 
 
 def check_mode(is_host_memory: bool) -> None:
@@ -149,20 +147,40 @@ class Batch:
         self._launch(merge, 0, (self._workspace, 0), ())
 
     def read_one(self, slot: int, address: int, count: int, kind: int, hashed: bool) -> None:
+        """There must be `room` for it. It is called for each layer's output, so it is kept flat."""
         blocks, programs = _cut_up(count)
-        constants = kind, hashed, UNALIGNED if address % ALIGNMENT else ALIGNED
-        self._scan(scan_one, programs, address, count, blocks, constants, [slot])
+        if self._parts + programs > MOST_PARTS:
+            self.merge()
+        slots = self.slots
+        integers = self._workspace, self._keys, address, count, blocks, len(slots), self._parts
+        layout = UNALIGNED if address % ALIGNMENT else ALIGNED
+        self._launch(scan_one, programs, integers, (kind, hashed, layout))
+        self._parts += programs
+        slots.append(slot)
+        self.room -= 1
 
-    def read_many(self, tensors: tuple[Cells, ...], hashed: bool) -> list[int]:
-        """In one launch. They are all of one kind and one layout. Returns their slots."""
-        first = tensors[0]
-        if len(tensors) == 1 and not first.shape:
-            self.read_one(first.slot, first.address, first.count, first.kind, hashed)
-            return [first.slot]
-        data, programs, blocks, slots = _table_of(tensors)
-        constants = first.kind, hashed, first.layout
-        self._scan(scan_many, programs, self._constant(data), len(slots), blocks, constants, slots)
-        return slots
+    def read_many(self, tensors: Alike, hashed: bool) -> None:
+        """In one launch."""
+        kind, layout, slots, addresses, counts, shapes = tensors
+        if len(slots) > self.room:
+            raise ValueError(f"a batch holds {MOST_TENSORS} tensors at most")
+        if len(slots) == 1 and not shapes:
+            self.read_one(slots[0], addresses[0], counts[0], kind, hashed)
+            return
+        template, programs, blocks = _table_of(counts)
+        rows = template.copy()
+        rows[:, _ADDRESS] = addresses
+        for row, shape in zip(rows, shapes, strict=True) if shapes else ():
+            row[_SHAPE : _SHAPE + 2 * len(shape)] = np.ravel(shape)
+        if self._parts + programs > MOST_PARTS:
+            self.merge()
+        table = self._constant(rows.tobytes())
+        places = len(self.slots), self._parts
+        integers = self._workspace, self._keys, table, len(slots), blocks, *places
+        self._launch(scan_many, programs, integers, (kind, hashed, layout))
+        self._parts += programs
+        self.slots += slots
+        self.room -= len(slots)
 
     def merge(self) -> None:
         if waiting := len(self.slots) - self._merged:
@@ -170,41 +188,16 @@ class Batch:
             self._merged = len(self.slots)
             self._parts = 0
 
-    def _scan(
-        self,
-        kernel: Any,
-        programs: int,
-        address: int,
-        count: int,
-        blocks: int,
-        constants: tuple[Any, ...],
-        slots: list[int],
-    ) -> None:
-        number = len(self.slots)
-        if len(slots) > self.room:
-            raise ValueError(f"a batch holds {MOST_TENSORS} tensors at most")
-        if self._parts + programs > MOST_PARTS:
-            self.merge()
-        integers = self._workspace, self._keys, address, count, blocks, number, self._parts
-        self._launch(kernel, programs, integers, constants)
-        self._parts += programs
-        self.slots += slots
-        self.room -= len(slots)
-
 
 @functools.lru_cache(maxsize=_REMEMBERED)
-def _table_of(tensors: tuple[Cells, ...]) -> Table:
-    blocks = _blocks_a_chunk(sum(each.count for each in tensors))
-    padding = _NO_DIMENSION * MOST_DIMENSIONS
-    table: list[int] = []
+def _table_of(counts: tuple[int, ...]) -> Table:
+    blocks = _blocks_a_chunk(sum(counts))
+    rows = []
     programs = 0
-    for _, address, count, _, shape in tensors:
-        table += programs, address, count
-        for dimension in shape:
-            table += dimension
-        table += padding[2 * len(shape) :]
+    for count in counts:
+        rows.append((programs, 0, count, *_NO_DIMENSIONS))
         programs += _chunks(count, blocks)
-    return Table(array("q", table).tobytes(), programs, blocks, [each.slot for each in tensors])
+    return Table(np.array(rows, np.int64), programs, blocks)
 
 
 def _blocks_a_chunk(count: int) -> int:

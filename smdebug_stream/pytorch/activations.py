@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import time
 import weakref
 from collections.abc import Callable, Mapping
@@ -11,7 +10,6 @@ from typing import Any
 
 import torch
 
-from ..events.capture import OUTPUT_PERIODS
 from ..rank.arrays import keep_input
 from ..rank.block import DISCARD, Block
 from ..rank.budget import timed_by
@@ -20,6 +18,7 @@ from ..rank.recorder import Recorder
 from . import guard, streams
 from .layers import Layer
 from .probe import Probe, dtype_name, hold, leaves, local
+from .rotation import Rotation
 
 KEPT_FROM_A_GPU = 16 << 20
 """Bytes of a step's inputs. The stream does nothing else while it copies them to the host."""
@@ -28,11 +27,11 @@ Measured = tuple[Callable[[], Any], int, Block, int]
 
 
 class Activations:
-    def __init__(self, recorder: Recorder, probe: Probe) -> None:
+    def __init__(self, recorder: Recorder, probe: Probe, rotation: Rotation) -> None:
         self._recorder = recorder
         self._probe = probe
         self._last: Measured | None = None
-        self._turns = itertools.count()
+        self._has_turn = rotation.has_turn
 
     def record_inputs(self, block: Block, path: str, arguments: Mapping[Any, Any]) -> int:
         """Returns the batch size, or 0 if no input has one."""
@@ -63,16 +62,16 @@ class Activations:
                 keep_input(self._recorder, block, name, size, copy, room)
 
     def record_outputs(self, block: Block, layer: Layer, output: Any) -> None:
-        if "outputs" in block.collections:
+        collections, account = block.collections, block.account
+        if "outputs" in collections:
             if layer.is_model:  # it shows whether the forward pass came out finite, so at each step
                 self._record_outputs(block, layer, output)
             elif self._has_turn(block, layer):
-                began = time.perf_counter()
                 self._record_outputs(block, layer, output)
-                block.account.host_for_outputs += time.perf_counter() - began
+                account.host_for_outputs += time.perf_counter() - self._recorder.event_began
             elif block.wanted:
                 self._record_wanted_outputs(block, layer, output, block.wanted)
-        if "output_gradients" in block.collections:
+        if "output_gradients" in collections:
             self._hook_outputs(block, layer, output)
 
     def record_buffer(self, block: Block, layer: Layer, suffix: str, buffer: torch.Tensor) -> None:
@@ -92,23 +91,16 @@ class Activations:
         if is_wanted:
             self._probe.keep(block, self._name(entry), entry, buffer)
 
-    def _has_turn(self, block: Block, layer: Layer) -> bool:
-        if layer.turn is None:
-            layer.turn = next(self._turns)
-            return True
-        every = block.account.outputs_every
-        if every == 1:
-            return True
-        # Without this drift, a layer that runs only at every other step might never have its turn.
-        drift = block.index // OUTPUT_PERIODS[-1]
-        return (block.index + drift - layer.turn) % every == 0
-
     def _record_outputs(self, block: Block, layer: Layer, output: Any) -> None:
-        tensors = [("", output)] if type(output) is torch.Tensor else leaves(output)
-        for suffix, tensor in tensors:
+        if type(output) is torch.Tensor and not block.wanted:  # the usual case, in short
+            entry = layer.entries.get(("outputs", "", output.dtype), DISCARD)
+            if entry != DISCARD:
+                self._measure_once(block, entry, output, not layer.is_model)
+                return
+        for suffix, tensor in leaves(output):
             entry = self._entry("outputs", layer, suffix, tensor)
             if entry != DISCARD:
-                self._measure_once(block, entry, tensor, takes_turns=not layer.is_model)
+                self._measure_once(block, entry, tensor, not layer.is_model)
                 if block.wanted:
                     self._probe.keep(block, self._name(entry), entry, tensor)
 

@@ -28,6 +28,7 @@ from .models import Models
 from .parallel import RESOLVERS
 from .parameters import Parameters
 from .probe import Probe
+from .rotation import Rotation
 from .steps import Steps
 from .update import Update
 
@@ -53,9 +54,10 @@ class TorchAdapter:
         self._steps = steps = Steps(self, recorder, loop, models, parameters, gradients)
 
         signals = LoopSignals(models, probe)
-        activations = Activations(recorder, probe)
+        rotation = Rotation(models)
+        activations = Activations(recorder, probe, rotation)
         compiled = CompiledOutputs(recorder, loop, models, steps, activations)
-        forward = ForwardPass(recorder, loop, models, steps, activations, self.tap)
+        forward = ForwardPass(recorder, loop, models, steps, activations, rotation, self.tap)
         backward = BackwardPass(
             recorder, loop, models, steps, parameters, gradients, probe, signals, self.tap
         )

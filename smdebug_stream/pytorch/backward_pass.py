@@ -10,6 +10,7 @@ import torch
 from ..rank.block import DISCARD, Block
 from ..rank.recorder import Recorder
 from ..rank.tap import Tap
+from . import guard
 from .gradients import Gradients
 from .layers import Parameter
 from .loop import Loop
@@ -70,7 +71,7 @@ class BackwardPass:
         self._loop.backward_depth += 1
         if self._loop.backward_depth > 1:
             return
-        self._loop.calls.clear()
+        self._loop.forward_ended()
         self._seen = 0
         self._last_gradient = None
         if self._models.stale:
@@ -80,6 +81,8 @@ class BackwardPass:
         block = self._steps.begin_with_backward()
         self._parameters.hook_wholes()
         self._gradients.pass_begins(self._exchange_leaves_gradients_alone())
+        if self._gradients.may_wait and not self._tap.open and self._last_is_known():
+            guard.offer_gradients_to(self._take_in_short)
         self._recorder.enter("backward")
         self._record_loss(block, tensors)
         self._loss_is_scaled = False
@@ -90,6 +93,18 @@ class BackwardPass:
         if not ddps:
             return self._recorder.world == 1
         return len(ddps) == 1 and any(resolver.copies_gradients(ddps[0]) for resolver in RESOLVERS)
+
+    def _last_is_known(self) -> bool:
+        """Under DDP, the last gradient marks where waiting begins. Its count must then not vary."""
+        ddps = (known() for known in self._models.ddps)
+        return not any(getattr(ddp, "find_unused_parameters", False) for ddp in ddps)
+
+    def _take_in_short(self, parameter: Parameter, tensor: torch.Tensor) -> bool:
+        """All that `on_gradient` comes to, for one that waits and is neither first nor last."""
+        if self._seen + 1 < self._expected and self._gradients.join_waiting(parameter, tensor):
+            self._seen += 1
+            return True
+        return False
 
     def _record_loss(self, block: Block, roots: Any) -> None:
         entry = self._recorder.names.loss
@@ -135,7 +150,10 @@ class BackwardPass:
     def on_backward_end(self, /, *_: Any, **__: Any) -> None:
         loop, recorder = self._loop, self._recorder
         loop.backward_depth = max(loop.backward_depth - 1, 0)
-        if loop.backward_depth or recorder.train is None:
+        if loop.backward_depth:
+            return
+        guard.offer_gradients_to(None)
+        if recorder.train is None:
             return
         self._gradients.unread = True
         self._expected = self._seen

@@ -48,6 +48,7 @@ class CompiledOutputs:
 
     def on_tap(self, weight: int, site: tuple[Any, ...], tensor: torch.Tensor) -> None:
         """`weight` is an id, and `site` has the fields of a `Site`."""
+        self._loop.runs_compiled_code = True
         block = self._block(trains=site[0])
         if block is None:
             return

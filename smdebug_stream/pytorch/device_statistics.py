@@ -12,14 +12,16 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import torch
 
 from ..rank.block import Pending
 from . import streams
+from .addresses import Columns
 from .streams import Stream
 from .torch_reader import LEFT_OUT, TorchReader
-from .triton_reader import KINDS, Item, TritonReader
+from .triton_reader import Item, TritonReader
 
 MOST_LANES = 4
 """On one device. It bounds our memory there, however many streams the script uses."""
@@ -55,28 +57,33 @@ class DeviceStatistics:
         by_device: dict[int, list[Item]] = {}
         for item in items:
             by_device.setdefault(item[0].get_device(), []).append(item)
-        with self._lock:
-            for index, own in by_device.items():
-                lane = self._lane_of(streams.current(index))
-                if lane.stream.is_on_current_device():
-                    self._read(lane, own, hashed)
-                else:
-                    with lane.stream.entered():
-                        self._read(lane, own, hashed)
+        for index, own in by_device.items():
+            tensors, slots = zip(*own, strict=True)
+            self._add_on(index, tensors, slots, hashed)
 
-    def add_one(self, tensor: torch.Tensor, slot: int, address: int, hashed: bool) -> None:
+    def add_columns(
+        self, tensors: Sequence[torch.Tensor], slots: Sequence[int], columns: Columns, hashed: bool
+    ) -> None:
+        """Like `add`, and quicker, for ordinary tensors of types that the kernel reads."""
+        self._add_on(columns.device, tensors, slots, hashed, columns)
+
+    def add_one(
+        self, tensor: torch.Tensor, slot: int, address: int, count: int, kind: int, hashed: bool
+    ) -> None:
         """Like `add`, and quicker, for a tensor whose cells lie side by side at `address`."""
         stream = streams.current(tensor.get_device())
         with self._lock:
             lane = self._lanes.get(stream)
             if lane and lane.triton and self._uses_triton and stream.is_on_current_device():
-                lane.is_used = True
-                try:
-                    lane.triton.read_one(slot, address, tensor.numel(), KINDS[tensor.dtype], hashed)
-                    return
-                except Exception as error:
-                    self._give_up_triton(error)
-        self.add([(tensor, slot, address)], hashed)
+                batch = lane.triton.batch
+                if batch.room:
+                    lane.is_used = True
+                    try:
+                        batch.read_one(slot, address, count, kind, hashed)
+                        return
+                    except Exception as error:
+                        self._give_up_triton(error)
+        self.add([(tensor, slot)], hashed)
 
     def send_home(self) -> list[Pending]:
         with self._lock:
@@ -91,20 +98,45 @@ class DeviceStatistics:
             finally:
                 self._sent = []
 
-    def _read(self, lane: Lane, items: Sequence[Item], hashed: bool) -> None:
-        lane.is_used = True
+    def _add_on(
+        self,
+        index: int,
+        tensors: Sequence[torch.Tensor],
+        slots: Sequence[int],
+        hashed: bool,
+        columns: Columns | None = None,
+    ) -> None:
+        with self._lock:
+            lane = self._lane_of(streams.current(index))
+            lane.is_used = True
+            with nullcontext() if lane.stream.is_on_current_device() else lane.stream.entered():
+                done = self._read_with_triton(lane, tensors, slots, hashed, columns)
+                if len(done) < len(slots):
+                    items = zip(tensors, slots, strict=True)
+                    lane.torch.read([item for item in items if item[1] not in done], hashed)
+            if lane.torch.has_left_out:
+                self._note(LEFT_OUT)
+
+    def _read_with_triton(
+        self,
+        lane: Lane,
+        tensors: Sequence[torch.Tensor],
+        slots: Sequence[int],
+        hashed: bool,
+        columns: Columns | None,
+    ) -> set[int]:
+        """Returns the slots of those that it has read."""
         done: set[int] = set()
         if self._uses_triton:
             try:
                 lane.triton = lane.triton or TritonReader(lane.stream)
-                lane.triton.read(items, hashed, done)
+                if columns:
+                    lane.triton.read_columns(columns, slots, hashed, done)
+                else:
+                    lane.triton.read(zip(tensors, slots, strict=True), hashed, done)
             except Exception as error:
                 self._give_up_triton(error)
-        if len(done) < len(items):
-            unread = [(tensor, slot) for tensor, slot, _ in items if slot not in done]
-            lane.torch.read(unread, hashed)
-            if lane.torch.has_left_out:
-                self._note(LEFT_OUT)
+        return done
 
     def _lane_of(self, stream: Stream) -> Lane:
         if stream not in self._lanes:

@@ -22,6 +22,7 @@ from .layers import Layer
 from .loop import Loop
 from .models import Models
 from .parallel import RESOLVERS
+from .rotation import Rotation
 from .steps import Steps
 
 _RAISED: Any = object()
@@ -37,6 +38,7 @@ class ForwardPass:
         models: Models,
         steps: Steps,
         activations: Activations,
+        rotation: Rotation,
         tap: Tap,
     ) -> None:
         self._recorder = recorder
@@ -44,6 +46,7 @@ class ForwardPass:
         self._models = models
         self._steps = steps
         self._activations = activations
+        self._rotation = rotation
         self._tap = tap
         self._pulse = recorder.pulse
         self._has_batch_size = False
@@ -58,15 +61,22 @@ class ForwardPass:
         if caller == "opaque" or get_ident() != self._pulse.thread:
             return
         if layer := self._models.layer(module):
+            calls.append(layer)
             if caller == "ddp":
                 self._recorder.enter("forward")
-            calls.append(layer)
+                self._pass_over_inner_layers()
 
     def on_return(self, module: Module, args: Any, keywords: Any, output: Any = _RAISED) -> None:
         if get_ident() != self._pulse.thread:
             return
         loop = self._loop
         calls = loop.calls
+        block = loop.block
+        if layer := loop.unlisted.get(id(module)):
+            is_seen = output is not _RAISED and calls[-1].kind != "opaque"
+            if block and is_seen and layer.module() is module:
+                self._activations.record_outputs(block, layer, output)
+            return
         is_first_run = output is not _RAISED and not loop.backward_depth
         if self._tap.open and is_first_run:
             self._tap.offer("input", module, args)
@@ -77,7 +87,6 @@ class ForwardPass:
             if is_first_run and not calls and isinstance(module, _Loss):
                 self._on_loss_module(args, output)
             return
-        block = loop.block
         if block is None:
             return
         while calls.pop() is not layer:  # an inner layer's return may have been missed
@@ -133,6 +142,18 @@ class ForwardPass:
         _count_samples(block, layer, samples)
         # DDP may broadcast its buffers before it calls the model.
         self._recorder.enter("sync" if layer.kind == "ddp" else "forward")
+        self._pass_over_inner_layers()
+
+    def _pass_over_inner_layers(self) -> None:
+        """Only a training step does, and only if no such layer is in `calls`, or must be seen."""
+        loop, inner = self._loop, self._models.inner
+        block = loop.block
+        if block is None or block.mode != "train" or self._tap.open or loop.calls[-1].kind == "ddp":
+            return
+        if loop.runs_compiled_code or not loop.has_ended_a_step:  # its taps go by `calls`
+            return
+        if not any(id(layer.module()) in inner for layer in loop.calls):
+            loop.pass_over(inner, self._rotation.resting(block))
 
     def _guess_mode(self, module: Module, layer: Layer) -> str:
         if torch.is_grad_enabled():
@@ -165,6 +186,7 @@ class ForwardPass:
             _count_samples(block, layer, samples)
 
     def _leave_model(self, block: Block) -> None:
+        self._loop.forward_ended()
         self._activations.forget_last()
         self._recorder.enter("forward")
         if block.mode != "train":

@@ -30,7 +30,7 @@ class Gradients:
         self.unread = False
         """Whether they have changed since they were last read as final."""
         self._scale_slot: int | None = None
-        self._may_wait = False
+        self.may_wait = False
         self._waiting: list[tuple[Parameter, torch.Tensor, int]] = []
         """Each with its tensor, and the version that its gradient had."""
         self._have_changed_waiting = False
@@ -43,7 +43,7 @@ class Gradients:
         """`leaves_them_alone` says that the exchange writes to no gradient until the pass ends."""
         self._waiting = []
         is_safe = leaves_them_alone and not self._have_changed_waiting
-        self._may_wait = is_safe and self._probe.uses_a_device()
+        self.may_wait = is_safe and self._probe.uses_a_device()
 
     def use_scale(self, block: Block, scale: torch.Tensor) -> None:
         """The scale is measured like any tensor, so that nothing waits for its device."""
@@ -56,18 +56,28 @@ class Gradients:
 
     def read_local(self, block: Block, parameter: Parameter, tensor: torch.Tensor) -> None:
         self.unread = True
-        if self._may_wait:
-            gradient = tensor.grad
-            has_other_hooks = len(tensor._post_accumulate_grad_hooks or ()) > 1
-            if gradient is not None and not gradient.is_sparse and not has_other_hooks:
-                if not self._waiting:  # it comes before DDP's, which writes the averages
+        if self.may_wait:
+            is_first = not self._waiting
+            if self._wait(parameter, tensor):
+                if is_first:  # it comes before DDP's, which writes the averages
                     Variable._execution_engine.queue_callback(self._at_end_of_pass)
-                self._waiting.append((parameter, tensor, gradient._version))
                 return
             self.read_waiting()  # or the order would be wrong
         slot = self._parameters.record_local_gradient(block, parameter, tensor)
         if self._scale_slot is not None and slot is not None:
             self.unscale(block, [slot])
+
+    def join_waiting(self, parameter: Parameter, tensor: torch.Tensor) -> bool:
+        """Whether it has, which it can only if others wait already."""
+        return bool(self._waiting) and self._wait(parameter, tensor)
+
+    def _wait(self, parameter: Parameter, tensor: torch.Tensor) -> bool:
+        gradient = tensor.grad
+        has_other_hooks = len(tensor._post_accumulate_grad_hooks or ()) > 1
+        if gradient is None or has_other_hooks or gradient.is_sparse:
+            return False
+        self._waiting.append((parameter, tensor, gradient._version))
+        return True
 
     def read_waiting(self) -> None:
         waiting, self._waiting = self._waiting, []

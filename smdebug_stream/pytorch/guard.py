@@ -7,12 +7,13 @@ traces, or once the recording is over, and it lets no error of ours out.
 from __future__ import annotations
 
 import contextlib
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
+from time import perf_counter
 from typing import Any
 
 import torch
 import torch._dynamo
+from torch._C import _DisableTorchDispatch, _get_tracing_state, _len_torch_dispatch_stack
 
 from .. import patching
 from ..rank.recorder import Recorder
@@ -26,12 +27,33 @@ _dynamos_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callbac
 
 _recorder: Recorder | None = None
 _handlers: Mapping[str, Handler] = {}
+_shortcut: Callable[[Any, Any], bool] | None = None
+_passed_over: dict[str, Container[int]] = {"call": (), "return": ()}
 
 
 def connect(recorder: Recorder, handlers: Mapping[str, Handler]) -> None:
     """Send the events to these handlers, in place of an earlier recording's."""
     global _recorder, _handlers
     _recorder, _handlers = recorder, handlers
+    pass_over()
+    offer_gradients_to(None)
+
+
+def pass_over(calls: Container[int] = (), returns: Container[int] = ()) -> None:
+    """From now on, the modules with these ids raise no event as they are called, or return."""
+    _passed_over["call"], _passed_over["return"] = calls, returns
+
+
+def module_hook(event: str) -> Callable[..., None]:
+    """Like `hook`, for "call" and "return". Most modules of a large model are passed over."""
+
+    @not_compiled
+    def smdebug_stream_hook(*arguments: Any) -> None:
+        if not torch.compiler.is_compiling() and id(arguments[0]) not in _passed_over[event]:
+            handle = _handle if _dynamos_callback() is None else _handle_uncompiled
+            handle(event, arguments, _NO_KEYWORDS)
+
+    return smdebug_stream_hook
 
 
 def hook(event: str, *first: Any) -> Callable[..., None]:
@@ -44,6 +66,35 @@ def hook(event: str, *first: Any) -> Callable[..., None]:
             handle(event, first + arguments, _NO_KEYWORDS)
 
     return smdebug_stream_hook
+
+
+def offer_gradients_to(shortcut: Callable[[Any, Any], bool] | None) -> None:
+    """A gradient for which it returns True raises no event. It must run no operation of torch's."""
+    global _shortcut
+    _shortcut = shortcut
+
+
+def gradient_hook(parameter: Any) -> Callable[..., None]:
+    """Like `tensor_hook`, for the event "gradient"."""
+    raise_event = hook("gradient", parameter)
+
+    @not_compiled
+    def smdebug_stream_hook(tensor: torch.Tensor) -> None:
+        if torch.compiler.is_compiling():
+            return
+        shortcut, recorder = _shortcut, _recorder
+        if shortcut and recorder and _dynamos_callback() is None:
+            began = perf_counter()
+            try:
+                is_taken = shortcut(parameter, tensor)
+            except Exception:  # the event's handler meets it too, and reports it
+                is_taken = False
+            recorder.cost += perf_counter() - began
+            if is_taken:
+                return
+        raise_event(tensor)
+
+    return torch.utils.hooks.unserializable_hook(smdebug_stream_hook)
 
 
 def shield(where: str) -> contextlib.AbstractContextManager[Any]:
@@ -86,23 +137,23 @@ def _raise_event(event: str, arguments: tuple[Any, ...], keywords: dict[str, Any
 
 def _handle(event: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     recorder = _recorder
-    if recorder is None or not recorder.session.active or torch._C._get_tracing_state():
+    if recorder is None or not recorder.session.active or _get_tracing_state():
         return
     handler = _handlers[event]
-    began = time.perf_counter()
+    began = recorder.event_began = perf_counter()
     try:
         if streams.HAS_CUDA and streams.is_capturing():
             recorder.note(streams.IN_A_GRAPH)
-        elif torch._C._len_torch_dispatch_stack():
+        elif _len_torch_dispatch_stack():
             # The script's dispatch modes must not see our operations: selective checkpointing
             # counts those that it sees, and a FLOP counter adds them up.
-            with torch._C._DisableTorchDispatch():
+            with _DisableTorchDispatch():
                 handler(*arguments, **keywords)
         else:
             handler(*arguments, **keywords)
     except Exception as error:
         recorder.fault(f"following PyTorch ({handler.__name__})", error)
-    recorder.cost += time.perf_counter() - began
+    recorder.cost += perf_counter() - began
 
 
 _handle_uncompiled = torch.compiler.disable(_handle)

@@ -21,7 +21,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .. import patching
 from . import inductor
-from .guard import around, hook
+from .guard import around, hook, module_hook
 
 
 @functools.cache
@@ -30,8 +30,8 @@ def install() -> None:
         "ignore", r"Using `torch.compile\(module\)` when there are global hooks"
     )
     module_hooks = [
-        register_module_forward_pre_hook(hook("call")),
-        register_module_forward_hook(hook("return"), with_kwargs=True, always_call=True),
+        register_module_forward_pre_hook(module_hook("call")),
+        register_module_forward_hook(module_hook("return"), with_kwargs=True, always_call=True),
     ]
     register_optimizer_step_pre_hook(hook("optimizer"))
     register_optimizer_step_post_hook(hook("optimizer_end"))

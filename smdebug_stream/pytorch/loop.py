@@ -34,6 +34,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ..rank.block import Block
+from . import guard
 from .layers import Layer
 
 
@@ -41,10 +42,14 @@ from .layers import Layer
 class Loop:
     calls: list[Layer] = field(default_factory=list)
     """The known layers that are running, outermost first."""
+    unlisted: dict[int, Layer] = field(default_factory=dict)
+    """By their modules' ids, the layers that may be running without being in `calls`."""
     block: Block | None = None
     """Where their outputs go."""
     called: set[Layer] = field(default_factory=set)
     """The layers that the script itself has called in this block."""
+    has_ended_a_step: bool = False
+    runs_compiled_code: bool = False
     has_taps: bool = False
     """Whether compiled code has ever shown a layer's output."""
     backward_depth: int = 0
@@ -52,7 +57,18 @@ class Loop:
     interrupted: list[str] = field(default_factory=list)
     """The phases to go back to, as the waits for other ranks that are under way end."""
 
-    def step_ended(self) -> None:
-        self.block = None
+    def pass_over(self, unlisted: dict[int, Layer], resting: set[int]) -> None:
+        """For the rest of FORWARD, hear of no call of the `unlisted`, nor return of the resting."""
+        self.unlisted = unlisted
+        guard.pass_over(unlisted, resting)
+
+    def forward_ended(self) -> None:
         self.calls.clear()
+        self.unlisted = {}
+        guard.pass_over()
+
+    def step_ended(self) -> None:
+        self.has_ended_a_step = True
+        self.block = None
+        self.forward_ended()
         self.interrupted.clear()

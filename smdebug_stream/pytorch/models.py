@@ -36,6 +36,8 @@ class Models:
     def __init__(self, recorder: Recorder) -> None:
         self.layers: dict[int, Layer] = {}
         """By the module's id."""
+        self.inner: dict[int, Layer] = {}
+        """Those of them that are neither models nor wrappers, nor compiled."""
         self.parameters: list[Parameter] = []
         self.sharded: list[Parameter] = []
         """Those of them that have a `shard`."""
@@ -156,6 +158,11 @@ class Models:
             if key in self.layers:
                 layer.trains_in_eval_mode = self.layers[key].trains_in_eval_mode
         self.layers = walk.layers
+        self.inner = {
+            key: layer
+            for key, layer in walk.layers.items()
+            if layer.kind == "layer" and not layer.is_model
+        }
         self.parameters = walk.parameters
         self.sharded = [parameter for parameter in walk.parameters if parameter.shard]
         self.ddps = walk.ddps

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from itertools import islice
+from collections.abc import Sequence
+from itertools import compress, islice
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from ..rank.block import DISCARD, Block
 from ..rank.recorder import Recorder
 from . import guard, streams
+from .addresses import dtype_of
 from .layers import Parameter
 from .models import Models
 from .parallel import RESOLVERS
@@ -18,6 +21,8 @@ from .probe import Probe, dtype_name, local
 
 VERSIONS_WATCHED = 4
 Pairs = list[tuple[Parameter, torch.Tensor]]
+_requires_grad = attrgetter("requires_grad")
+_local_slot = attrgetter("local_slot")
 
 
 class Parameters:
@@ -27,6 +32,10 @@ class Parameters:
         self._probe = probe
         self.hooked = 0
         """How many have a hook that raises the event "gradient"."""
+        self._last_entries: dict[str, tuple[Any, list[int]]] = {}
+        """What `_entries` was last given, and gave. Most steps are like the one before."""
+        self._last_copies: tuple[list[int], list[int]] = [], []
+        """Likewise for `_record_again`: the entries of local gradients, and of final ones."""
 
     def step_begins(self, block: Block) -> None:
         pairs = self._tensors()
@@ -37,7 +46,7 @@ class Parameters:
 
     def hook_all(self, pairs: Pairs | None = None) -> None:
         """At every step, since a parameter may have been unfrozen or replaced."""
-        self.hooked = 0
+        hooked = 0
         for parameter in self._models.parameters:
             parameter.local_slot = None
         for parameter, tensor in self._tensors() if pairs is None else pairs:
@@ -47,9 +56,10 @@ class Parameters:
                 continue
             present = tensor._post_accumulate_grad_hooks or ()
             if parameter.hook is None or parameter.hook.id not in present:
-                hook = guard.tensor_hook("gradient", parameter)
+                hook = guard.gradient_hook(parameter)
                 parameter.hook = tensor.register_post_accumulate_grad_hook(hook)
-            self.hooked += 1
+            hooked += 1
+        self.hooked = hooked
 
     def hook_wholes(self) -> None:
         """As a backward pass begins, by when FSDP has made them."""
@@ -105,23 +115,35 @@ class Parameters:
         if "gradients" not in block.collections:
             return []
         may_reuse = alone and not block.wanted
-        slots = []
+        parameters = self._models.parameters
+        slots: list[int] = []
+        if may_reuse:
+            read = [each for each in parameters if each.local_slot is not None]
+            parameters = [each for each in parameters if each.local_slot is None]
+            slots += self._record_again(block, read)
         unread: Pairs = []
-        for parameter, tensor in self._tensors():
-            if not (tensor.requires_grad and tensor.is_leaf):
-                continue
-            if may_reuse and parameter.local_slot is not None:
-                entry = self._entry("gradients", parameter, tensor)
-                if entry != DISCARD:
-                    slots.append(block.add_same(entry, parameter.local_slot))
-                continue
-            shard = parameter.shard
-            gradient = shard.gradient() if shard and shard.gradient else tensor.grad
-            if gradient is not None:
-                unread.append((parameter, gradient))
+        for parameter, tensor in _with_tensors(parameters):
+            if tensor.requires_grad and tensor.is_leaf:
+                shard = parameter.shard
+                gradient = shard.gradient() if shard and shard.gradient else tensor.grad
+                if gradient is not None:
+                    unread.append((parameter, gradient))
         slots += self._record(block, "gradients", unread)
         block.superseding += slots
         return slots
+
+    def _record_again(self, block: Block, parameters: list[Parameter]) -> range:
+        """Their local gradients, as their final ones."""
+        sources: list[int] = list(map(_local_slot, parameters))
+        local_entries = list(map(block.entries.__getitem__, sources))
+        if local_entries != self._last_copies[0]:
+            found = dict(_with_tensors(parameters))
+            entries = [
+                self._entry("gradients", each, found[each]) if each in found else DISCARD
+                for each in parameters
+            ]
+            self._last_copies = local_entries, entries
+        return block.add_all_same(self._last_copies[1], sources)
 
     def record_optimizer(self, block: Block, optimizer: torch.optim.Optimizer) -> None:
         if "optimizer" not in block.collections:
@@ -155,24 +177,34 @@ class Parameters:
         return None
 
     def _tensors(self) -> Pairs:
-        return [
-            (parameter, tensor)
-            for parameter in self._models.parameters
-            if (tensor := parameter.get()) is not None
-            and (type(tensor) is torch.nn.Parameter or not is_lazy(tensor))
-        ]
+        return _with_tensors(self._models.parameters)
 
     def _record(
         self, block: Block, collection: str, pairs: Pairs, hashed: bool = False
     ) -> list[int]:
-        items = []
-        for parameter, tensor in pairs:
-            entry = self._entry(collection, parameter, tensor)
-            if entry != DISCARD:
-                items.append((entry, tensor))
-                if block.wanted:
-                    self._probe.keep(block, f"{collection}/{parameter.path}", entry, tensor)
-        return self._probe.measure_all(block, items, hashed)
+        if not pairs:
+            return []
+        parameters, tensors = zip(*pairs, strict=True)
+        entries = self._entries(collection, parameters, tensors)
+        if block.wanted:
+            for entry, (parameter, tensor) in zip(entries, pairs, strict=True):
+                self._probe.keep(block, f"{collection}/{parameter.path}", entry, tensor)
+        if DISCARD in entries:
+            is_kept = [entry != DISCARD for entry in entries]
+            entries, tensors = list(compress(entries, is_kept)), tuple(compress(tensors, is_kept))
+        return self._probe.measure_many(block, entries, tensors, hashed)
+
+    def _entries(
+        self, collection: str, parameters: Sequence[Parameter], tensors: Sequence[torch.Tensor]
+    ) -> list[int]:
+        trainable = list(map(_requires_grad, tensors)) if collection == "weights" else None
+        given = parameters, list(map(dtype_of, tensors)), trainable
+        last_given, entries = self._last_entries.get(collection, (None, []))
+        if given != last_given or self._models.sharded:  # a shard doesn't show if it is trained
+            pairs = zip(parameters, tensors, strict=True)
+            entries = [self._entry(collection, *pair) for pair in pairs]
+            self._last_entries[collection] = given, entries
+        return entries
 
     def _entry(self, collection: str, parameter: Parameter, tensor: Any) -> int:
         trainable = False
@@ -194,6 +226,15 @@ class Parameters:
                 optimized=parameter.optimized,
             )
         return entry
+
+
+def _with_tensors(parameters: list[Parameter]) -> Pairs:
+    return [
+        (parameter, tensor)
+        for parameter in parameters
+        if (tensor := parameter.get()) is not None
+        and (type(tensor) is torch.nn.Parameter or not is_lazy(tensor))
+    ]
 
 
 def _with_own_values(pairs: Pairs) -> Pairs:

@@ -16,6 +16,7 @@ from ..rank.block import DISCARD, Block, Held, Unstored
 from ..rank.budget import timed_by
 from ..rank.recorder import Recorder
 from . import streams, triton_reader
+from .addresses import PLAIN, Columns, address_of, columns_of
 from .device_statistics import DeviceStatistics
 from .torch_reader import wide_type
 
@@ -29,8 +30,7 @@ _KINDS = {
     torch.float64: reducer.FLOAT64,
     torch.int64: reducer.INT64,
 }
-_WIDEST_CELL = 8
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_DEVICE_KINDS = triton_reader.KINDS
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 
 Elsewhere = list[triton_reader.Item]
@@ -122,9 +122,7 @@ class Probe:
 
         `takes_turns` says whose time it is, in the block's account.
         """
-        # Reading through the pointer is quick, and .numpy() would bar FSDP from ever resizing the
-        # storage.
-        address = _address(tensor)
+        address = address_of(tensor)
         if address and self._direct and tensor.is_cpu:
             kind = _KINDS.get(tensor.dtype)
             if kind is not None:
@@ -132,17 +130,14 @@ class Probe:
             address = 0
         account = block.account
         stopwatch = account.device_for_outputs if takes_turns else account.device_for_rest
-        if (
-            address
-            and block is self._device_block
-            and not stopwatch
-            and self._is_for_kernel(tensor)
-        ):
-            slot = block.awaited_slot(entry)
-            self._device.add_one(tensor, slot, address, hashed)
-            return slot
+        if address and block is self._device_block and not stopwatch:
+            kind, count = _DEVICE_KINDS.get(tensor.dtype), tensor.numel()
+            if kind is not None and count and (tensor.is_cuda or tensor.is_cpu):
+                slot = block.awaited_slot(entry)
+                self._device.add_one(tensor, slot, address, count, kind, hashed)
+                return slot
         with timed_by(stopwatch):
-            slots = self._measure_all(block, [(entry, tensor)], hashed)
+            slots = self._measure_each(block, [(entry, tensor)], hashed)
         return slots[0] if slots else None
 
     def measure_all(
@@ -150,31 +145,72 @@ class Probe:
     ) -> list[int]:
         """Record each (entry, tensor). Returns the slots of those that could be read."""
         with timed_by(block.account.device_for_rest):
-            return self._measure_all(block, items, hashed)
+            return self._measure_each(block, items, hashed)
 
-    def _measure_all(
+    def measure_many(
+        self, block: Block, entries: Sequence[int], tensors: Sequence[torch.Tensor], hashed: bool
+    ) -> list[int]:
+        """Like `measure_all`, and quicker for hundreds of ordinary tensors."""
+        if not tensors:
+            return []
+        with timed_by(block.account.device_for_rest):
+            columns = columns_of(tensors)
+            slots = columns and self._measure_columns(block, entries, tensors, columns, hashed)
+            if slots:
+                return list(slots)
+            return self._measure_each(block, list(zip(entries, tensors, strict=True)), hashed)
+
+    def _measure_columns(
+        self,
+        block: Block,
+        entries: Sequence[int],
+        tensors: Sequence[torch.Tensor],
+        columns: Columns,
+        hashed: bool,
+    ) -> range | None:
+        """The quick way, if one kernel reads them all."""
+        first = tensors[0]
+        dtypes = set(columns.dtypes)
+        if first.is_cpu and self._direct:
+            if not dtypes <= _KINDS.keys():
+                return None
+            kinds = map(_KINDS.__getitem__, columns.dtypes)
+            cells = zip(columns.addresses, columns.counts, kinds, strict=True)
+            return block.add_all(entries, cells, hashed)
+        if not (first.is_cuda or first.is_cpu) or not dtypes <= _DEVICE_KINDS.keys():
+            return None
+        slots = block.slots(entries)
+        block.awaited += slots
+        self._turn_devices_to(block)
+        self._device.add_columns(tensors, slots, columns, hashed)
+        return slots
+
+    def _measure_each(
         self, block: Block, items: Sequence[tuple[int, torch.Tensor]], hashed: bool
     ) -> list[int]:
         slots = []
         elsewhere: Elsewhere = []
         for entry, tensor in items:
-            address = _address(tensor)
+            address = address_of(tensor)
             if address and self._direct and tensor.is_cpu and tensor.dtype in _KINDS:
                 kind = _KINDS[tensor.dtype]
                 slots.append(block.add(entry, address, tensor.numel(), kind, hashed))
             elif address and self._is_for_kernel(tensor):
                 slots.append(block.awaited_slot(entry))
-                elsewhere.append((tensor, slots[-1], address))
+                elsewhere.append((tensor, slots[-1]))
             else:
                 slot = self._measure_other(block, entry, tensor, hashed, elsewhere)
                 if slot is not None:
                     slots.append(slot)
         if elsewhere:
-            if self._device_block is not block:
-                self._send_home(self._device_block)
-            self._device_block = block
+            self._turn_devices_to(block)
             self._device.add(elsewhere, hashed)
         return slots
+
+    def _turn_devices_to(self, block: Block) -> None:
+        if self._device_block is not block:
+            self._send_home(self._device_block)
+            self._device_block = block
 
     def measure_saved(self, block: Block, entry: int, tensor: torch.Tensor) -> None:
         """Record a value that the script has handed to us, which it may do anywhere."""
@@ -188,7 +224,7 @@ class Probe:
 
     def _is_for_kernel(self, ordinary: torch.Tensor) -> bool:
         is_elsewhere = ordinary.is_cuda or (not self._direct and ordinary.is_cpu)
-        return is_elsewhere and ordinary.dtype in triton_reader.KINDS and ordinary.numel() > 0
+        return is_elsewhere and ordinary.dtype in _DEVICE_KINDS and ordinary.numel() > 0
 
     def _measure_other(
         self, block: Block, entry: int, given: torch.Tensor, hashed: bool, elsewhere: Elsewhere
@@ -225,7 +261,7 @@ class Probe:
             slot = block.add(entry, cells.data_ptr(), cells.numel(), _KINDS[cells.dtype], hashed)
         else:
             slot = block.awaited_slot(entry)
-            elsewhere.append((tensor, slot, 0))
+            elsewhere.append((tensor, slot))
         if unstored:
             block.pending.append(Unstored(slot, unstored))
         return slot
@@ -238,22 +274,10 @@ class Probe:
                 block.pending[:0] = self._device.send_home()  # before what builds on those rows
 
 
-def _address(tensor: torch.Tensor) -> int:
-    """Where an ordinary tensor's cells lie in order, on whatever device, or 0."""
-    try:
-        if type(tensor) not in _PLAIN or not tensor.is_contiguous():
-            return 0
-        address = tensor.data_ptr()
-        is_freed = address <= tensor.storage_offset() * _WIDEST_CELL  # such storage starts at 0
-        return 0 if is_freed or tensor.is_neg() or tensor.is_nested else address
-    except RuntimeError:  # sparse, or a wrapper with no storage
-        return 0
-
-
 def _without_subclass(tensor: torch.Tensor) -> torch.Tensor:
     """A subclass that leaves dispatch alone holds ordinary cells."""
     kind = type(tensor)
-    if kind in _PLAIN or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if kind in PLAIN or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return tensor
     with torch._C.DisableTorchFunctionSubclass():
         return tensor.detach().as_subclass(torch.Tensor)
@@ -275,7 +299,7 @@ def _readable_cells(tensor: torch.Tensor, in_order: bool) -> torch.Tensor:
 
 def _unreadable(tensor: torch.Tensor) -> str:
     """What kind of tensor this is, if it is one that can't be read."""
-    if type(tensor) not in _PLAIN:
+    if type(tensor) not in PLAIN:
         return f"Tensors of type {type(tensor).__name__}"
     if tensor.is_nested or tensor.is_quantized or tensor.is_mkldnn:
         return "Nested, quantized and MKL-DNN tensors"

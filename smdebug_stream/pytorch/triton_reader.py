@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ import torch
 
 from ..events import rows as R
 from ..kernels import load_triton, reducer
+from .addresses import Columns
 from .streams import Download, Stream
 
 KINDS = {
@@ -28,9 +31,8 @@ KINDS = {
 }
 MOST_TABLES = 8
 
-Item = tuple[torch.Tensor, int, int]
-"""A tensor that has values, and its slot in the block. Last comes its address if it is known that
-its cells lie side by side and are of one of the `KINDS`, or else 0."""
+Item = tuple[torch.Tensor, int]
+"""A tensor that has values, and its slot in the block."""
 
 
 class Rows:
@@ -74,31 +76,49 @@ class TritonReader:
         self._keys = stream.upload(self._kernel.KEYS.view(np.int32))
         cells = self._kernel.WORKSPACE_CELLS
         self._workspace = torch.empty(cells, dtype=torch.float64, device=stream.device)
-        self._batch = self._new_batch()
+        self.batch = self._new_batch()
         self._sent: list[Rows] = []
-        self._batch.rehearse()
+        self.batch.rehearse()
 
-    def read(self, items: Sequence[Item], hashed: bool, done: set[int]) -> None:
+    def read(self, items: Iterable[Item], hashed: bool, done: set[int]) -> None:
         """Add to `done` the slot of each tensor that is read. Some are beyond the kernel."""
-        found = []
-        for tensor, slot, address in items:
-            if address:
-                found.append((slot, address, tensor.numel(), KINDS[tensor.dtype]))
-            elif cells := self._cells_of(tensor, slot, in_order=hashed):
-                found.append(cells)
-        for tensors in self._kernel.sort_alike(tuple(found)):
-            while tensors:
-                if not self._batch.room:
-                    self._end_batch()
-                room = self._batch.room
-                now, tensors = tensors[:room], tensors[room:]
-                done.update(self._batch.read_many(now, hashed))
+        kernel = self._kernel
+        groups = defaultdict(list)
+        for tensor, slot in items:
+            kind = KINDS.get(tensor.dtype)
+            address = tensor.data_ptr()
+            if kind is None or not address or tensor.is_neg():
+                continue
+            shape = () if tensor.is_contiguous() else _shape_of(tensor, in_order=hashed)
+            if len(shape) <= kernel.MOST_DIMENSIONS:
+                layout = kernel.STRIDED if shape else kernel.layout_at([address])
+                groups[kind, layout].append((slot, address, tensor.numel(), shape))
+        for (kind, layout), group in groups.items():
+            *columns, shapes = zip(*group, strict=True)
+            alike = kernel.Alike(kind, layout, *columns, shapes if any(shapes) else ())
+            self._read_alike(alike, hashed, done)
 
-    def read_one(self, slot: int, address: int, count: int, kind: int, hashed: bool) -> None:
-        """The short way, for cells that lie side by side."""
-        if not self._batch.room:
-            self._end_batch()
-        self._batch.read_one(slot, address, count, kind, hashed)
+    def read_columns(
+        self, columns: Columns, slots: Sequence[int], hashed: bool, done: set[int]
+    ) -> None:
+        """Like `read`, for ordinary tensors of the `KINDS`."""
+        dtypes = dict.fromkeys(columns.dtypes)
+        for dtype in dtypes:
+            own: Any = slots, columns.addresses, columns.counts
+            if len(dtypes) > 1:
+                is_own = [each is dtype for each in columns.dtypes]
+                own = [tuple(compress(column, is_own)) for column in own]
+            layout = self._kernel.layout_at(own[1])
+            self._read_alike(self._kernel.Alike(KINDS[dtype], layout, *own), hashed, done)
+
+    def _read_alike(self, tensors: Any, hashed: bool, done: set[int]) -> None:
+        while tensors.slots:
+            if not self.batch.room:
+                self._end_batch()
+            room = self.batch.room
+            now, tensors = tensors.part(slice(room)), tensors.part(slice(room, None))
+            self.batch.read_many(now, hashed)
+            done.update(now.slots)
 
     def send_home(self) -> list[Rows]:
         self._end_batch()
@@ -110,26 +130,16 @@ class TritonReader:
         return self._kernel.Batch(self._launch, self._tables.address_of, *addresses)
 
     def _end_batch(self) -> None:
-        batch = self._batch
+        batch = self.batch
         if batch.slots:
-            self._batch = self._new_batch()
+            self.batch = self._new_batch()
             batch.merge()
             rows = self._workspace[: len(batch.slots) * R.WIDTH]
             self._sent.append(Rows(Download(rows, self._stream), batch.slots))
 
-    def _cells_of(self, tensor: torch.Tensor, slot: int, in_order: bool) -> Any:
-        kind = KINDS.get(tensor.dtype)
-        address = tensor.data_ptr()
-        if kind is None or not address or tensor.is_neg():
-            return None
-        shape = () if tensor.is_contiguous() else _shape_of(tensor, in_order)
-        if len(shape) > self._kernel.MOST_DIMENSIONS:
-            return None
-        return self._kernel.Cells(slot, address, tensor.numel(), kind, shape)
-
 
 def _shape_of(tensor: torch.Tensor, in_order: bool) -> tuple[tuple[int, int], ...]:
-    """Sizes and strides, innermost first, and as few as will do. See `triton_reducer.Cells`."""
+    """Sizes and strides, innermost first, and as few as will do."""
     dimensions = [pair for pair in zip(tensor.shape, tensor.stride(), strict=True) if pair[0] > 1]
     dimensions.reverse()
     if not in_order:  # so the cells of a transposed tensor lie side by side

@@ -6,7 +6,7 @@ its place in the rank's catalog. `finish` turns the slots into one row for each 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -142,11 +142,21 @@ class Block:
     def slot(self, entry: int) -> int:
         slot = len(self.entries)
         if slot == len(self.rows):
-            if slot >= MAX_ROWS:
-                raise BlockFull
-            self.rows = np.concatenate([self.rows, np.zeros_like(self.rows)])
+            self._grow()
         self.entries.append(entry)
         return slot
+
+    def slots(self, entries: Sequence[int]) -> range:
+        first = len(self.entries)
+        while first + len(entries) > len(self.rows):
+            self._grow()
+        self.entries += entries
+        return range(first, len(self.entries))
+
+    def _grow(self) -> None:
+        if len(self.rows) >= MAX_ROWS:
+            raise BlockFull
+        self.rows = np.concatenate([self.rows, np.zeros_like(self.rows)])
 
     def awaited_slot(self, entry: int) -> int:
         """For a tensor with at least one value, which a device is to read."""
@@ -163,6 +173,16 @@ class Block:
             self.rows[slot, R.MIN : R.STD + 1] = np.nan
         return slot
 
+    def add_all(
+        self, entries: Sequence[int], cells: Iterable[tuple[int, int, int]], hashed: bool
+    ) -> range:
+        """Like `add`, given each tensor's address, count and kind. None of them is empty."""
+        slots = self.slots(entries)
+        measure, rows = self._measure, self.rows
+        for slot, (address, count, kind) in zip(slots, cells, strict=True):
+            measure(address, count, kind, hashed, rows, slot)
+        return slots
+
     def add_array(self, entry: int, array: Array, hashed: bool = False) -> int:
         cells, kind = reducer.widen(array)
         return self.add(entry, cells.ctypes.data, cells.size, kind, hashed)
@@ -172,6 +192,11 @@ class Block:
         slot = self.slot(entry)
         self._copies.append((slot, source))
         return slot
+
+    def add_all_same(self, entries: Sequence[int], sources: Sequence[int]) -> range:
+        slots = self.slots(entries)
+        self._copies += zip(slots, sources, strict=True)
+        return slots
 
     def drop_loss(self) -> None:
         for slot in self.loss:

@@ -51,6 +51,8 @@ class Recorder(Recording):
         """The mode that the user has set, in place of the adapter's guess."""
         self.cost = 0.0
         """Seconds that the adapter has spent since the last block ended."""
+        self.event_began = 0.0
+        """When the adapter began to handle the present event, by `time.perf_counter`."""
         self.stop_due = False
         """Whether `stop_if_due` would raise."""
         self.on_begin: list[Callable[[Block], None]] = []

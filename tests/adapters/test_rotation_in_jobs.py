@@ -1,5 +1,7 @@
 """Jobs whose budget makes their layers take turns. No machine is quick enough for that budget."""
 
+import contextlib
+
 import pytest
 import torch
 from stand_in_gpu import stand_in_gpu
@@ -83,3 +85,51 @@ def test_real_ranks_take_the_same_turns_and_a_nan_is_still_traced(tmp_path):
     for step in run.steps():
         assert step.select("outputs/*").present.all()
         assert step.outputs_every.tolist() == [1 if step.step < FIRST_ROUND else PERIOD] * 2
+
+
+class Changing(nn.Module):
+    """Its layers differ in type, and one of them may raise."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.wide, self.last = (
+            nn.Linear(4, 4),
+            nn.Linear(4, 4).double(),
+            nn.Linear(4, 2),
+        )
+
+    def forward(self, x):
+        return self.last(self.wide(self.first(x).double()).float())
+
+
+@pytest.mark.parametrize("device", [stand_in_gpu, contextlib.nullcontext])
+def test_what_is_remembered_from_step_to_step_follows_a_model_that_changes(bus, device):
+    model = Changing()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    running, expected = bus(), []
+    with device(), running.as_rank(), Hook():
+        for step in range(8):
+            if step == 3:
+                model.wide.bias.requires_grad_(False)
+            if step == 4:
+                model.first.weight.data = torch.randn(4, 4).t()
+            if step == 5:
+                with pytest.raises(RuntimeError):
+                    model(torch.randn(8, 5))
+            optimizer.zero_grad()
+            batch = torch.randn(8, 4)
+            output = model.first(batch) if step == 6 else model(batch)
+            output.square().mean().backward()
+            values = {f"weights/{name}": each for name, each in model.named_parameters()}
+            for name, each in model.named_parameters():
+                if each.grad is not None:
+                    values[f"gradients/{name}"] = values[f"local_gradients/{name}"] = each.grad
+            values["outputs/first" if step == 6 else "outputs/last"] = output
+            expected.append({name: each.detach().numpy().copy() for name, each in values.items()})
+            optimizer.step()
+    run = running.finish()
+    assert run.events("fault") == []
+    for step, values in zip(run.steps(), expected, strict=True):
+        assert set(step.select("*gradients/*").names) <= set(values)
+        for name, value in values.items():
+            assert_statistics(step[name], value)

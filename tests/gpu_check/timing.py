@@ -51,7 +51,7 @@ def kernel(dtype):
 
     def read(hashed):
         block = Block("train", 0, 0, frozenset())
-        probe.measure_all(block, list(enumerate(tensors)), hashed)
+        probe.measure_many(block, range(len(tensors)), tensors, hashed)
         recorder.before_publish[0](block)
 
     copy = 2 * speed(lambda: target.copy_(whole))  # it reads and writes each byte
