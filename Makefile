@@ -6,6 +6,7 @@
 #   make test-all   the same, with the tests that are marked slow
 #   make lowest   the demo and its views, on the lowest versions that pyproject.toml allows
 #   make bench    the benchmarks; ARGS names some
+#   make soak     an hour of healthy jobs on real data, which must raise no alarm; ARGS names some
 #   make gpu-check  the checks and timings that need a GPU. It sets nothing up: see docs/gpu.md
 
 PYTHON ?= python3
@@ -14,7 +15,7 @@ PYTEST := pytest --numprocesses 2 --dist worksteal
 OUTER_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo check test test-all lint lowest bench gpu-check python-packages test-packages
+.PHONY: demo check test test-all lint lowest bench soak gpu-check python-packages test-packages
 
 demo: .venv/.demo
 	smdebug-stream run -- torchrun --master-addr 127.0.0.1 --nproc-per-node 2 examples/digits.py
@@ -40,6 +41,10 @@ lowest: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	python -m benchmarks $(ARGS)
+
+soak: .venv/.dev
+	$(BIN)/pip install --quiet --editable '.[soak]'
+	PYTHONPATH=tests python -m soak $(ARGS)
 
 # With the job's own Python, and not that of .venv, whose torch may be a CPU's.
 gpu-check:

@@ -21,6 +21,7 @@ from smdebug_stream.pytorch import guard, streams
 from smdebug_stream.pytorch.probe import Probe
 
 CYCLES_A_SECOND = 2e9
+MEMORY = 80 * 10**9
 _GLOBAL_MODE = 0
 _HOST = -1
 _handles = itertools.count(1)
@@ -40,6 +41,7 @@ class StandIn:
     Stream = Stream
 
     def __init__(self):
+        self.allocated = 0
         self.waits = []
         """The threads that have waited for an event."""
         self._default = Stream()
@@ -132,6 +134,12 @@ class StandIn:
 
     def max_memory_allocated(self):
         return 0
+
+    def memory_stats_as_nested_dict(self, device):
+        return {"allocated_bytes": {"all": {"current": self.allocated}}}
+
+    def get_device_properties(self, device):
+        return SimpleNamespace(total_memory=MEMORY)
 
     def set_sync_debug_mode(self, mode):
         pass

@@ -1,14 +1,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from smdebug_stream import Alert, Step
+from smdebug_stream import Alert, Event, Step
 
 from .._built_in import BuiltIn
+from . import _passes
+from ._overlap import SeenBatches, unlike_setting
 
 NO_BATCH = ""
 MOST_GROUPS_LISTED = 20
@@ -16,10 +19,11 @@ MOST_GROUPS_LISTED = 20
 
 @dataclass(kw_only=True)
 class DuplicateData(BuiltIn):
-    """Data-parallel ranks that train on the very same batches.
+    """Data-parallel ranks that train on the same batches, or whose shards overlap.
 
     All of the batch must be equal, and it must change from step to step: a constant mask or a fixed
-    synthetic batch is no evidence. Shards that only overlap are not caught.
+    synthetic batch is no evidence. Shards overlap if batches come back on other ranks while new
+    ones still arrive, or if the ranks' DistributedSamplers shuffle with unlike seeds or epochs.
 
     Example:
         >>> from smdebug_stream.testing import make_step, run_rules
@@ -30,18 +34,38 @@ class DuplicateData(BuiltIn):
     """
 
     on_by_default = True
+    explains = ("repeated_data",)
     fire_after: int = 5
     clear_after: int = 20
 
     previous: list[str] = field(default_factory=list, init=False)
     """The fingerprints of the last step's batches."""
+    seen: SeenBatches = field(default_factory=SeenBatches, init=False)
+    waiting: _passes.Waiting = field(default_factory=dict, init=False)
+    unlike: dict[str, Any] = field(default_factory=dict, init=False)
+    """While samplers differ: the `setting`, and its `values` by rank."""
+
+    def save_state(self) -> Mapping[str, Any]:
+        return {**super().save_state(), "seen": vars(self.seen)}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        super().load_state({**state, "seen": SeenBatches(**state.get("seen", {}))})
+
+    def on_event(self, event: Event) -> None:
+        _passes.keep(self.waiting, event)
+        if event.kind == "new_optimizer":
+            self.seen = SeenBatches()
 
     def on_step(self, step: Step) -> Iterator[Alert]:
         inputs = step.select("inputs/*")
         if not step.data_groups:
             self.abstain("no known data-parallel group")
             return
+        if step.mode == "train":
+            self._compare_samplers(step)
         if step.mode != "train" or not inputs.fingerprint.any():
+            if step.mode == "train" and self.unlike:
+                yield self._report_samplers(step)
             self.abstain("no inputs seen")
             return
         # Where an input has no fingerprint, the bits of its norm stand in.
@@ -57,6 +81,62 @@ class DuplicateData(BuiltIn):
                     sharing[number, batches[row]].append(int(step.ranks[row]))
         if twins := [ranks for ranks in sharing.values() if len(ranks) > 1]:
             yield self._report(step, twins, inputs.names[0])
+        elif self.unlike:
+            yield self._report_samplers(step)
+        elif ranks := self._overlapping(step, marks.sum(axis=1, dtype=np.uint64)):
+            yield self._report_overlap(step, ranks, inputs.names[0])
+
+    def _compare_samplers(self, step: Step) -> None:
+        begun = _passes.take(self.waiting, step)
+        if begun:
+            self.seen = SeenBatches()
+        for group in step.data_groups:
+            passes = {rank: begun[rank][-1] for rank in step.ranks[group].tolist() if rank in begun}
+            if len(passes) < 2:
+                continue
+            self.unlike = {}
+            if setting := unlike_setting(passes):
+                values = {str(rank): each.get(setting) for rank, each in passes.items()}
+                self.unlike = {"setting": setting, "values": values}
+                return
+
+    def _overlapping(self, step: Step, marks: np.ndarray) -> list[int]:
+        group_of = -np.arange(1, step.world_size + 1)
+        for number, group in enumerate(step.data_groups):
+            group_of[step.ranks[group]] = number
+        self.seen.add(step.world_size, step.ranks, marks, group_of)
+        return self.seen.overlapping(max(map(len, step.data_groups)))
+
+    def _report_samplers(self, step: Step) -> Alert:
+        setting, values = self.unlike["setting"], self.unlike["values"]
+        ranks = sorted(map(int, values))
+        first = values[str(ranks[0])]
+        other = next(rank for rank in ranks if values[str(rank)] != first)
+        return self.alert(
+            step,
+            f"the shards of {self.name_ranks(ranks)} overlap, as of step {step.step}\n"
+            f"the sampler's {setting} is {first} on rank {ranks[0]} and {values[str(other)]} on "
+            f"rank {other}, so an epoch has some samples twice and others never\n"
+            f"Give DistributedSampler the same {setting} on all ranks.",
+            key="batches",
+            ranks=ranks,
+            phase="input",
+            evidence={setting: dict(list(values.items())[:MOST_GROUPS_LISTED])},
+        )
+
+    def _report_overlap(self, step: Step, ranks: list[int], tensor: str) -> Alert:
+        return self.alert(
+            step,
+            f"the shards of {self.name_ranks(ranks)} overlap, as of step {step.step}\n"
+            f"{self.seen.repeats} batches had been on another rank before, "
+            f"and {self.seen.fresh} were new\n"
+            "Shuffle with the same seed on all ranks, and only then take each rank's share.",
+            key="batches",
+            ranks=ranks,
+            tensor=tensor,
+            phase="input",
+            evidence={"repeated": self.seen.repeats, "new": self.seen.fresh},
+        )
 
     def _report(self, step: Step, twins: list[list[int]], tensor: str) -> Alert:
         blamed = sorted(rank for ranks in twins for rank in ranks)

@@ -11,6 +11,7 @@ from smdebug_stream import Alert, Event, Scope, Step
 
 from .._across_ranks import longest_time
 from .._built_in import BuiltIn
+from ._waiting import Beat, call_in_words, find_mismatch, hear, own_line
 
 PHASES_IN_ORDER = ("input", "forward", "backward", "sync", "optimizer")
 IN_COLLECTIVE = re.compile(
@@ -27,7 +28,6 @@ IN_DEBUGGER = re.compile(
 )
 IN_NOTEBOOK = re.compile(r"ipykernel/kernelapp\.py:\d+ in start$")
 IN_CELL = re.compile(r"/interactiveshell\.py:\d+ in run_code$")
-LIBRARY = re.compile(r"site-packages|dist-packages|/lib/python3|^<")
 BUSY_CORES = 0.3
 """A process that uses more than this much of a core is at work."""
 LEAST_SECONDS = 3
@@ -35,9 +35,6 @@ LEAST_SECONDS = 3
 REACTION_SECONDS = 10
 """A job may train for this long after a signal, or for two steps, before it pauses to save."""
 LONGEST_STEPS_KEPT = 4
-
-Beat = dict[str, Any]
-"""What a rank's heartbeats have said: `step`, `phase`, `cpu` and `stack`."""
 
 
 @dataclass
@@ -52,6 +49,9 @@ class Standstill:
     def __post_init__(self) -> None:
         self.waiting = {rank for rank, beat in self.beats.items() if _waits(beat)}
         self.stuck = {rank: beat for rank, beat in self.beats.items() if rank not in self.waiting}
+        self.failing = sorted(rank for rank in self.waiting if self.beats[rank].get("error"))
+        """Those that wait with an exception in flight, as at a barrier in a `finally`."""
+        self.mismatch = find_mismatch(self.beats)
 
     def is_tidying_up(self) -> bool:
         """Training is over, and whoever is still there needs no one else."""
@@ -70,6 +70,10 @@ class Standstill:
         return all_busy and not self.waiting
 
     def blamed(self) -> list[int]:
+        if self.failing:
+            return self.failing
+        if self.mismatch:
+            return self.mismatch.odd
         if self.waiting:
             return sorted([*self.stuck, *self.mute] or self.left)
         if self.mute:
@@ -94,6 +98,8 @@ class Standstill:
 @dataclass(kw_only=True)
 class Hang(BuiltIn):
     """No rank has made progress for too long. Whoever is not waiting for the others is blamed.
+
+    If all wait, it is one that has an exception in flight, or that is in another collective.
 
     Idle time is measured by each rank on its own clock, so trouble with the bus is never taken for
     a hang. The alert carries every rank's Python stack, grouped, and is resolved when a step comes.
@@ -161,10 +167,7 @@ class Hang(BuiltIn):
 
     def on_event(self, event: Event) -> Iterator[Alert]:
         if event.kind == "heartbeat":
-            # A stack is sent only when it changes, so the last one is kept.
-            beat = self.beats.setdefault(str(event.rank), {})
-            beat.update(event.data, step=event.step)
-            if _is_between_cells(beat):
+            if _is_between_cells(hear(self.beats, event)):
                 self.rested_at = event.step
         elif event.kind == "exit" and event.rank is not None:
             self.left.append(event.rank)
@@ -216,14 +219,16 @@ class Hang(BuiltIn):
         if heard:
             beat = ranks.beats[heard[0]]
             step, phase = beat["step"], beat["phase"]
-            verdict = f"is stuck in {phase}"
+            verdict = _verdict(beat, is_odd=bool(ranks.mismatch and blamed))
             advice = _advice(beat, all_wait=bool(ranks.waiting and not blamed))
         else:
             step, phase = min(beat["step"] for beat in ranks.beats.values()), None
             verdict = "has left" if blamed[0] in self.left else "has gone silent"
             advice = "Check that host and its process."
         numbers = f"no progress for {idle:.0f} s"
-        if ranks.waiting:
+        if ranks.mismatch:
+            numbers += f"; {ranks.mismatch.describe()}"
+        elif ranks.waiting:
             numbers += f"; waiting in the exchange: {self.name_ranks(ranks.waiting)}"
         return self.alert(
             tick,
@@ -248,10 +253,19 @@ def _is_between_cells(beat: Beat) -> bool:
     return any(map(IN_NOTEBOOK.search, stack)) and not any(map(IN_CELL.search, stack))
 
 
+def _verdict(beat: Beat, is_odd: bool) -> str:
+    if beat.get("error") and _waits(beat):
+        return f"waits for the others after raising {beat['error'].splitlines()[0]}"
+    if is_odd:
+        return f"is alone in {call_in_words(beat)}"
+    return f"is stuck in {beat['phase']}"
+
+
 def _advice(beat: Beat, all_wait: bool) -> str:
-    stack = beat.get("stack", [])
-    own = [line for line in stack if not LIBRARY.search(line)] or stack
-    place = f"It is at {own[-1]}." if own else "The stacks are in the alert's evidence."
+    line = own_line(beat)
+    place = f"It is at {line}." if line else "The stacks are in the alert's evidence."
+    if beat.get("error") and _waits(beat):
+        return f"Call no collective in a `finally` or an `except`. {place}"
     if all_wait:
         return (
             f"All ranks wait: look for collectives that don't match, or a broken network. {place}"

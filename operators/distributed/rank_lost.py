@@ -15,6 +15,7 @@ LOST_A_PEER = re.compile(
     r"Dist(Backend|Network|Store)?Error|HorovodInternalError|Horovod has been shut down|NCCL|gloo"
     r"|Connection (closed|reset)|Broken pipe"
 )
+NUMBER = re.compile(r"0x[0-9a-f]+|\d[\d.,]*")
 SETTLE_TICKS = 3
 """Exits that come within this many seconds of the first are weighed together."""
 SIGNAL_SECONDS = 1
@@ -54,6 +55,7 @@ class RankLost(BuiltIn):
     explains = ("hang",)
 
     exits: list[Exit] = field(default_factory=list, init=False)
+    world: int = field(default=0, init=False)
     next_step: int = field(default=0, init=False)
     reached: dict[str, int] = field(default_factory=dict, init=False)
     """For each rank that steps are closing without, the first that it missed."""
@@ -69,6 +71,7 @@ class RankLost(BuiltIn):
     told: bool = field(default=False, init=False)
 
     def on_step(self, step: Step) -> None:
+        self.world = step.world_size
         if step.mode == "train":
             missing = map(str, step.missing)
             self.reached = {rank: self.reached.get(rank, step.step) for rank in missing}
@@ -76,7 +79,9 @@ class RankLost(BuiltIn):
             self.step_times = [*self.step_times, step.time][-CARRIED_ON_STEPS:]
 
     def on_event(self, event: Event) -> Iterator[Alert]:
-        if event.kind == "exit":
+        if event.kind == "join":
+            self.world = event.data.get("world", self.world)
+        elif event.kind == "exit":
             place = {"rank": event.rank, "time": event.time, "step": event.step}
             self.exits.append({"how": "vanished", **event.data, **place})
             if len(self.step_times) == CARRIED_ON_STEPS:
@@ -134,7 +139,7 @@ class RankLost(BuiltIn):
         causes = self._causes(faults)
         first = (causes or faults)[0]
         if "error" in first:
-            blamed = [exit["rank"] for exit in causes if exit.get("error") == first["error"]]
+            blamed = [exit["rank"] for exit in causes if _gist(exit) == _gist(first)]
         else:
             blamed = [first["rank"]]
         first_missed = self.reached.get(str(first["rank"]), self.next_step)
@@ -143,11 +148,14 @@ class RankLost(BuiltIn):
         named = blamed or [first["rank"]]
         verdict, advice = _in_words(first)
         others = "no other rank has gone down so far"
+        who = self.name_ranks(named)
+        if len(named) == self.world > 1:
+            who, others = f"all {self.world} ranks", "all failed alike, so no one rank is the cause"
         if victims := {fault["rank"] for fault in faults} - set(named):
             others = f"{self.name_ranks(sorted(victims))} went down afterwards"
         return self.alert(
             event,
-            f"at step {step}, {self.name_ranks(named)} {verdict}\n{others}\n{advice}",
+            f"at step {step}, {who} {verdict}\n{others}\n{advice}",
             key="lost",
             severity="critical",
             step=step,
@@ -156,6 +164,11 @@ class RankLost(BuiltIn):
             evidence={"exits": sorted(self.exits, key=by_time)[:MOST_EXITS_LISTED]},
             scope=Scope(began=min(step, first_missed)),
         )
+
+
+def _gist(exit: Exit) -> tuple[str, list[str]]:
+    """Its error without numbers, which may be each rank's own, and where that was raised."""
+    return NUMBER.sub("", exit.get("error", "").partition("\n")[0]), exit.get("stack", [])[-1:]
 
 
 def _in_words(exit: Exit) -> tuple[str, str]:

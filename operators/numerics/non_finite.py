@@ -11,6 +11,7 @@ from smdebug_stream import Alert, Scope, Stats, Step
 
 from .._built_in import BuiltIn
 from .._reach import unheld_weights
+from ._makers import enclosing_maker
 
 PHASE = {
     "weights": "optimizer",
@@ -34,7 +35,16 @@ ADVICE = {
     "Check for overflow in the backward pass or the exchange.",
 }
 READ_ALL = "To read every layer at every step, set every.outputs = 1 under [capture]."
+BEFORE_A_LAYER = (
+    "That layer's input had them already. Look in the code that leads up to it, "
+    "for a log, a division, a square root or an overflow."
+)
 NO_OUTPUTS = "No layer's output was read then. Check that batch, the forward pass and the loss."
+NEAR_OVERFLOW = 1e4
+"""An infinity beside finite values this large is no mask, though it may once have been masked."""
+MANY_SKIPS = 22
+FAR = 2**16
+"""After so many skips, a scale that is at 1, or this far below one that worked, is no cause."""
 NEVER = np.iinfo(np.int64).max
 
 
@@ -82,15 +92,19 @@ class NonFinite(BuiltIn):
         "unchanged_tensor",
         "no_signal",
         "duplicate_data",
+        "instability",
+        "step_mismatch",
         "rank_lost",
         "hang",
     )
 
     max_skips: int = 40
-    """Skipped steps in a row after which overflow is a fault after all."""
+    """Skipped steps in a row after which overflow is a fault after all, whatever the scale."""
     clear_after: int = 20
 
     skips: int = field(default=0, init=False)
+    good_scale: float = field(default=0.0, init=False)
+    """The loss scale of the last step that was not skipped."""
     broken: bool = field(default=False, init=False)
     """Whether the last training step had a fault, which an evaluation would only repeat."""
     harmless_nan: list[str] = field(default_factory=list, init=False)
@@ -104,17 +118,40 @@ class NonFinite(BuiltIn):
         if step.mode == "train":
             self.skips = self.skips + 1 if step.skipped else 0
             self.broken = False
+            if not step.skipped:
+                self.good_scale = _loss_scale(step) or 0.0
         if self.broken or not step.stats.non_finite.any():
             return
-        if not _does_harm(step):
+        if not _does_harm(step) and not self._has_made_a_rank_raise(step):
             if not step.skipped:
                 self._excuse(step.select("weights/*", "inputs/*", "outputs/*"))
             return
         source = self._source(step)
-        if step.skipped and source.may_be_overflow and self.skips < self.max_skips:
+        if step.skipped and source.may_be_overflow and self._scale_may_be_the_cause(step):
             return
         self.broken = step.mode == "train"
         yield self._report(step, source)
+
+    def on_unfinished_step(self, step: Step) -> Iterator[Alert]:
+        if not self.broken:
+            yield from self.on_step(step)
+
+    def _has_made_a_rank_raise(self, step: Step) -> bool:
+        has_raised = [signals.unfinished for signals in step.signals]
+        if not any(has_raised):
+            return False
+        return bool(self._unexcused(step.select("inputs/*", "outputs/*"))[has_raised].any())
+
+    def _scale_may_be_the_cause(self, step: Step) -> bool:
+        scale = _loss_scale(step)
+        if self.skips >= self.max_skips:
+            return False
+        return scale is None or self.skips < MANY_SKIPS or scale > max(1, self.good_scale / FAR)
+
+    def _unexcused(self, stats: Stats) -> np.ndarray:
+        bad = (stats.nan_count > 0) & ~np.isin(stats.names, self.harmless_nan)
+        is_a_mask = np.isin(stats.names, self.harmless_inf) & ~(stats.max >= NEAR_OVERFLOW)
+        return np.asarray(bad | (stats.inf_count > 0) & ~is_a_mask)
 
     def _excuse(self, stats: Stats) -> None:
         self.harmless_nan = sorted({*self.harmless_nan, *stats.names[stats.nan_count.any(axis=0)]})
@@ -124,8 +161,7 @@ class NonFinite(BuiltIn):
         downstream = np.zeros(len(step.ranks), bool)
         for collection in PHASE:
             stats = step.select(f"{collection}/*")
-            bad = (stats.nan_count > 0) & ~np.isin(stats.names, self.harmless_nan)
-            bad |= (stats.inf_count > 0) & ~np.isin(stats.names, self.harmless_inf)
+            bad = self._unexcused(stats)
             if collection == "inputs" and (not step.data_groups or len(step.data_groups) > 1):
                 downstream = _later_pipeline_stages(step, stats, bad)
             bad &= ~downstream[:, None]
@@ -142,7 +178,7 @@ class NonFinite(BuiltIn):
         phase = PHASE[source.collection]
         if source.collection == "gradients" and f"local_{source.tensor}" not in step:
             phase = "backward"
-        update_was_skipped = 0 < self.skips < self.max_skips
+        update_was_skipped = self.skips > 0 and self._scale_may_be_the_cause(step)
         spoils_weights = step.mode == "train" and not update_was_skipped
 
         where = self.name_ranks(blamed) if blamed else "a rank that can't be told"
@@ -154,14 +190,20 @@ class NonFinite(BuiltIn):
             numbers += f"; {self.name_ranks(clean)} had none at that point"
         if self.skips > 1:
             numbers += f"; the loss scaler has skipped {self.skips} steps in a row"
+            if scale := _loss_scale(step):
+                numbers += f", and its scale is down to {scale:.3g}"
         place, advice = _place_and_advice(step, source)
+        tensor = source.tensor
+        if maker := enclosing_maker(step, source.tensor, source.ranks[0]):
+            tensor, place = maker, f"in {maker}, before its layer {source.tensor.partition('/')[2]}"
+            advice = BEFORE_A_LAYER
         return self.alert(
             step,
             f"non-finite values began on {where}, {when}, {place} ({phase})\n{numbers}\n{advice}",
             key=step.mode,
             severity="critical" if spoils_weights else "warning",
             ranks=blamed,
-            tensor=source.tensor,
+            tensor=tensor,
             phase=phase,
             evidence={
                 "nan_count": source.nans,
@@ -189,6 +231,10 @@ def _place_and_advice(step: Step, source: Source) -> tuple[str, str]:
         last_clean = outputs.names[np.where(is_earlier, order, -1).argmax()]
         since = f", and the last that showed no fault was {last_clean}"
     return f"in or before {source.tensor}", f"Outputs are read in rotation{since}. {READ_ALL}"
+
+
+def _loss_scale(step: Step) -> float | None:
+    return max((each.loss_scale for each in step.signals if each.loss_scale), default=None)
 
 
 def _does_harm(step: Step) -> bool:

@@ -1,14 +1,16 @@
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from math import inf
+from typing import Any
 
 import numpy as np
 
 from smdebug_stream import Alert, Event, Step
 
 from .._built_in import BuiltIn
+from .._lineage import Lineage, Seam, point_of
 
 WARM_UP = 32
 """Steps before the first judgement. A level that lasts this long becomes the new baseline."""
@@ -37,7 +39,7 @@ class LossSpike(BuiltIn):
 
     One rank points to a batch, and all ranks to the optimizer. A noisy loss, as with small batches
     late in training, must jump by up to its starting value. A spike in the gradient norm alone is
-    `info`. A new optimizer may bring a new model, so it starts a new baseline.
+    `info`. A new optimizer or attempt starts a new baseline, unless it resumes a recent step.
 
     Example:
         >>> from smdebug_stream.testing import make_step, run_rules
@@ -66,23 +68,36 @@ class LossSpike(BuiltIn):
     """Spikes in a row."""
     first: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
     """Starting values."""
-    fresh_from: list[int] = field(default_factory=list, init=False)
-    """Steps still to come at which a new optimizer takes over."""
+    lineage: Lineage = field(default_factory=Lineage, init=False)
 
     def __post_init__(self) -> None:
         self.require(window=(WARM_UP, 10_000), deviations=(1, inf), min_jump=(0, inf))
 
+    def save_state(self) -> Mapping[str, Any]:
+        return {**super().save_state(), "lineage": vars(self.lineage)}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        super().load_state({**state, "lineage": Lineage(**state.get("lineage", {}))})
+
+    def on_restart(self, earlier: Mapping[str, Any]) -> None:
+        lineage = self.lineage
+        self.load_state(earlier)
+        lineage.restart_from(vars(self.lineage))
+        self.lineage = lineage
+
     def on_event(self, event: Event) -> None:
-        if event.kind == "new_optimizer" and event.step is not None:
-            self.fresh_from = sorted({*self.fresh_from, event.step})
+        self.lineage.hear(event)
 
     def on_step(self, step: Step) -> Iterator[Alert]:
-        if step.mode != "train" or step.skipped:
+        if step.mode != "train" or step.skipped or not len(step.ranks):
             self.abstain("")
             return
         values = _series(step)
-        if not self.history.size or min(self.fresh_from, default=inf) <= step.step:
-            self._start_afresh(step, len(values))
+        is_at_a_seam = self.lineage.is_at_a_seam(step)
+        seam = self.lineage.follow(step)
+        starts_anew = is_at_a_seam and not (seam and self._goes_on(seam, step))
+        if starts_anew or self.history.shape != (len(values), self.window):
+            self._start_afresh(len(values))
         ready = (self.counts >= WARM_UP) & np.isfinite(values)
         medians, spiking = self._compare(values, ready)
         self._learn(values, spiking)
@@ -102,8 +117,15 @@ class LossSpike(BuiltIn):
                 severity="info",
             )
 
-    def _start_afresh(self, step: Step, series: int) -> None:
-        self.fresh_from = [first for first in self.fresh_from if first > step.step]
+    def _goes_on(self, seam: Seam, step: Step) -> bool:
+        """An older checkpoint rightly has a higher loss than the baseline."""
+        if seam.source:
+            is_recent = 0 <= seam.last.step - seam.source[0].step < min(self.window, WARM_UP)
+        else:
+            is_recent = seam.follows_last
+        return is_recent and seam.is_a_resume(point_of(step, step.select("weights/*")))
+
+    def _start_afresh(self, series: int) -> None:
         self.history = np.full((series, self.window), np.nan)
         self.counts = np.zeros(series, int)
         self.streaks = np.zeros(series, int)

@@ -18,15 +18,17 @@ EVENNESS = 2.5
 LEAST_LATER_SHARE = 0.8
 """Of the earlier stretches' growth. What slows down more than that is settling."""
 MEGABYTE = 1e6
+PLACES = {"host": "memory", "GPU": "device_memory"}
+"""Each with its field of `Signals`."""
 
 
 @dataclass(kw_only=True)
 class MemoryGrowth(BuiltIn):
-    """A rank whose host memory grows evenly with its steps, and will run out.
+    """A rank whose memory, on its host or its GPU, grows evenly with its steps and will run out.
 
     The lowest reading of each stretch of steps counts, so batches in flight and checkpoints don't.
     Ten stretches in a row must each grow by about as much, which a warm-up doesn't. A cache that
-    is still filling looks the same, until it is full. Loader workers and GPUs are not counted.
+    is still filling looks the same, until it is full. Loader workers are not counted.
 
     Example:
         >>> from smdebug_stream import Signals
@@ -49,45 +51,51 @@ class MemoryGrowth(BuiltIn):
 
     steps: int = field(default=0, init=False)
     lows: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
-    """Bytes, by length of stretch, stretch and rank. The last stretch is still going on."""
+    """Bytes, by length of stretch, stretch, place and rank. The last stretch is still going on."""
     rates: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
-    """Bytes a step, by length of stretch and rank. Zero where there is no even growth."""
+    """Bytes a step, by length of stretch, place and rank. Zero where there is no even growth."""
+    latest: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
+    """The bytes held and left, by place and rank. A GPU's are not read at every step."""
 
     def __post_init__(self) -> None:
         self.require(min_megabytes=(0, inf), horizon=(1, inf))
 
     def on_step(self, step: Step) -> Iterator[Alert]:
-        held = np.array([signals.memory for signals in step.signals], float)
+        held, left = _readings(step, ""), _readings(step, "_left")
         if np.isnan(held).all():
             self.abstain("no memory readings" if step.mode == "train" else "")
             return
-        self._learn(step, held)
+        self._learn(step, held, left)
         if self.steps < (STRETCHES + 1) * STRETCH_STEPS[0]:
             self.abstain("too few steps")
             return
-        rates = self.rates.max(axis=0)[step.ranks]
-        left = np.array([signals.memory_left for signals in step.signals], float)
+        rates = self.rates.max(axis=0)[:, step.ranks]
+        held, left = self.latest[:, :, step.ranks]
         is_leaking = (rates > 0) & (left <= rates * self.horizon)
-        if is_leaking.any():
-            yield self._report(step, is_leaking, rates, held, left)
+        for place, *numbers in zip(PLACES, is_leaking, rates, held, left, strict=True):
+            if numbers[0].any():
+                yield self._report(step, place, *numbers)
 
-    def _learn(self, step: Step, held: np.ndarray) -> None:
-        shape = len(STRETCH_STEPS), STRETCHES + 1, step.world_size
+    def _learn(self, step: Step, held: np.ndarray, left: np.ndarray) -> None:
+        shape = len(STRETCH_STEPS), STRETCHES + 1, len(PLACES), step.world_size
         if self.lows.shape != shape:
             self.steps = 0
             self.lows = np.full(shape, np.nan)
-            self.rates = np.zeros((len(STRETCH_STEPS), step.world_size))
+            self.rates = np.zeros((len(STRETCH_STEPS), *shape[2:]))
+            self.latest = np.full((2, *shape[2:]), np.nan)
+        known = self.latest[:, :, step.ranks]
+        self.latest[:, :, step.ranks] = np.where(np.isnan(held), known, [held, left])
         self.steps += 1
         for scale, length in enumerate(STRETCH_STEPS):
             lows = self.lows[scale]
-            lows[-1, step.ranks] = np.fmin(lows[-1, step.ranks], held)
+            lows[-1][:, step.ranks] = np.fmin(lows[-1][:, step.ranks], held)
             if self.steps % length == 0:
                 self.rates[scale] = self._even_growth(lows) / length
                 lows[:-1] = lows[1:]
                 lows[-1] = np.nan
 
     def _even_growth(self, lows: np.ndarray) -> np.ndarray:
-        """For each rank, the bytes that a stretch adds."""
+        """For each place and rank, the bytes that a stretch adds."""
         growth = np.diff(lows, axis=0)
         mean = growth.mean(axis=0)
         is_even = ((growth > mean / EVENNESS) & (growth < mean * EVENNESS)).all(axis=0)
@@ -98,6 +106,7 @@ class MemoryGrowth(BuiltIn):
     def _report(
         self,
         step: Step,
+        place: str,
         is_leaking: np.ndarray,
         rates: np.ndarray,
         held: np.ndarray,
@@ -106,17 +115,24 @@ class MemoryGrowth(BuiltIn):
         ranks = step.ranks[is_leaking].tolist()
         rows = np.flatnonzero(is_leaking)
         worst = rows[np.argmin(left[rows] / rates[rows])]
+        memory = "memory" if place == "host" else f"{place} memory"
         steps_left = int(left[worst] / rates[worst])
         numbers = f"rank {step.ranks[worst]} holds {held[worst] / MEGABYTE:,.0f} MB"
         if (others := held[~is_leaking & np.isfinite(held)]).size:
             numbers += f", the others about {np.median(others) / MEGABYTE:,.0f} MB"
         return self.alert(
             step,
-            f"the memory of {self.name_ranks(ranks)} grows by {rates[worst] / MEGABYTE:.3g} MB "
+            f"the {memory} of {self.name_ranks(ranks)} grows by {rates[worst] / MEGABYTE:.3g} MB "
             f"a step, and runs out within {steps_left:,} steps\n"
             f"{numbers}, and {left[worst] / MEGABYTE:,.0f} MB are left\n"
             "Look for a list or a sum that keeps each step's tensors. Keep loss.item(), not loss.",
-            key="host",
+            key=place,
             ranks=ranks,
             evidence={"bytes_a_step": rates[worst], "steps_left": steps_left},
         )
+
+
+def _readings(step: Step, suffix: str) -> np.ndarray:
+    """By place and rank. NaN where there is none."""
+    fields = [name + suffix for name in PLACES.values()]
+    return np.array([[getattr(own, name) for own in step.signals] for name in fields], float)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 import threading
 import time
 
@@ -53,6 +54,8 @@ class _LaneRun:
         self._runner = Runner(functools.partial(make_all, settings.lanes[self._start.lane]))
         if self._start.state:
             self._runner.load(self._start.state)
+        elif self._start.earlier:
+            self._runner.inherit(self._start.earlier)
         self._saved_at = time.monotonic()
 
     def follow(self, merge: MergeHandle, stop: threading.Event) -> None:
@@ -72,6 +75,8 @@ class _LaneRun:
             item = self._assembler.feed(codec.decode(packet))
             if isinstance(item, Step | Event):
                 given = self._runner.feed(item, packet.seq)
+                if isinstance(item, Event) and item.kind == "end":  # the run may be resumed
+                    self._saved_at = -math.inf
                 if packet.seq >= self._cursor:  # those of earlier records are in the stream already
                     findings += given.findings
                     records += given.records

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import asdict
+
 from ..events.messages import Heartbeat, RankCommand
 from ..events.records import Event, plain
 from ..merge.machine import Merge
@@ -42,7 +44,12 @@ class Peer:
         if beat.idle < max(IDLE_SECONDS, self._stored_idle + spacing):
             return None
 
-        data = {"phase": beat.phase, "mode": beat.mode, "idle": beat.idle, "cpu": beat.cpu}
+        data: dict[str, Any] = {"phase": beat.phase, "mode": beat.mode}
+        data |= {"idle": beat.idle, "cpu": beat.cpu}
+        if beat.collective:
+            data["collective"] = asdict(beat.collective)
+        if beat.error:
+            data["error"] = beat.error[:STACK_LINE_LENGTH]
         if beat.stack != self._stored_stack:
             lines = (beat.stack or [])[-STACK_LINES:]
             data["stack"] = [line[:STACK_LINE_LENGTH] for line in lines]

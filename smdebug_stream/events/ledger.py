@@ -42,3 +42,5 @@ class Checkpoint(Message, frozen=True, kw_only=True):
     position: int
     state: str | None = None
     """As the runner saves it. None is the state of new rules."""
+    earlier: str | None = None
+    """For new rules in a resumed run: the last state from before it was resumed."""

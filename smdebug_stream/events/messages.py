@@ -212,6 +212,17 @@ class CatalogPage(Message, frozen=True, kw_only=True):
     entries: list[TensorInfo]
 
 
+class Collective(Struct, frozen=True, kw_only=True):
+    """One that a rank has begun, and that has not ended."""
+
+    group: Name
+    number: Count
+    """Its place among the group's collectives, which is the same on all ranks."""
+    kind: Name
+    size: Count
+    """How many values the rank has put in."""
+
+
 class Heartbeat(Message, frozen=True, kw_only=True, omit_defaults=True):
     wire_kind = Kind.HEARTBEAT
 
@@ -224,6 +235,10 @@ class Heartbeat(Message, frozen=True, kw_only=True, omit_defaults=True):
     """Cores in use since the last heartbeat."""
     stack: list[str] | None = None
     """The training thread's calls, innermost last, once it has been idle for a while."""
+    collective: Collective | None = None
+    """Once it has been idle for unusually long."""
+    error: str | None = None
+    """An exception that the idle thread is handling, as in a `finally`."""
 
 
 class Reply(Message, frozen=True, kw_only=True, omit_defaults=True):
@@ -282,7 +297,7 @@ class ChunkHead(Message, frozen=True, kw_only=True):
 
 
 RANK_EVENTS = frozenset(
-    ("exit", "note", "fault", "dropped", "spans", "system", "profile", "saved", "new_optimizer")
+    "exit note fault dropped spans system profile saved new_optimizer loader unused".split()
 )
 """The kinds of event that a rank sends. The bus skips any other, and says so once."""
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from .field_types import Count, Name
+from .field_types import Count, Finite, Name
 
 MOST_LISTED = 256
 """Learning rates, or models."""
@@ -24,6 +24,20 @@ class Signals(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Whether any parameter that the optimizer holds had a gradient as it stepped."""
     updates_in_16_bits: bool | None = None
     """Whether the optimizer adds to 16-bit weights, and keeps nothing of what rounds away."""
+    optimizer_had_state: bool | None = None
+    """Whether the optimizer that counts the steps had moments, or the like, as it began."""
+    optimizer_steps: Count | None = None
+    """How many steps it had made by then, by its own count."""
+    gradient_over_moment: float | None = None
+    """The squared gradient over Adam's second moment, in two small tensors. It is usually 1."""
+    loss_scale: float | None = None
+    batches: Count | None = None
+    """How many the step has drawn from loaders."""
+    batches_left: Count | None = None
+    """Of that loader's present pass."""
+    forward_passes: Count | None = None
+    """Calls of the first model with gradients on. Under DDP, only those through the wrapper."""
+    backward_passes: Count | None = None
     in_train_mode: _Names = ()
     """The models with dropout or batch norm that were in training mode at some backward pass."""
     in_eval_mode: _Names = ()
@@ -32,6 +46,15 @@ class Signals(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Bytes of the host's memory that the process holds, without the files that it has mapped."""
     memory_left: Count | None = None
     """Bytes that the host, or the process's control group, can still give."""
+    device_memory: Count | None = None
+    """Bytes that its tensors take on its GPU. It is read at every fourth step."""
+    device_memory_left: Count | None = None
+    """The rest of that GPU's memory."""
+    save_seconds: Finite = 0.0
+    """Spent in saving checkpoints, since the last step."""
+    load_seconds: Finite = 0.0
+    unfinished: bool = False
+    """The rank raised an exception in this step, which is there as far as it came."""
 
 
 NO_SIGNALS = Signals()

@@ -132,6 +132,11 @@ class Step:
         return f"<Step {where}, {len(self.ranks)} ranks>"
 
 
+def is_unfinished(step: Step) -> bool:
+    """Whether it has only ranks that raised in it. Only those who ask are given such a step."""
+    return bool(step.signals) and all(signals.unfinished for signals in step.signals)
+
+
 def catalog_of(step: Step) -> list[TensorInfo]:
     """All of the run's tensors so far, whichever of them the step shows."""
     return step._catalog.entries

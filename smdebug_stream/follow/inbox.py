@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ..events.assembler import Assembler
 from ..events.catalog import TensorInfo
 from ..events.records import Alert, Event, Metric, Record
-from ..events.step import Step
+from ..events.step import Step, is_unfinished
 from ..events.wire import Kind
 
 REMEMBERED_ALERTS = 100_000
@@ -57,7 +57,7 @@ class Inbox:
         item = self._assembler.feed(record)
         if item is None:
             return
-        if isinstance(item, Step) and not self._note_step(item):
+        if isinstance(item, Step) and (is_unfinished(item) or not self._note_step(item)):
             return
         if isinstance(item, Alert) and not self._note_alert(item):
             return

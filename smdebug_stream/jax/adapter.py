@@ -20,6 +20,7 @@ import numpy as np
 
 from ..events import rows as R
 from ..events.ranks import to_label
+from ..events.signals import MOST_LISTED
 from ..rank import arrays
 from ..rank.block import DISCARD, Block
 from ..rank.recorder import Recorder
@@ -99,7 +100,8 @@ class JaxAdapter:
         if update.is_reduced:
             self.note(device_rows.NO_FINGERPRINTS)
 
-    def take(self, update: Update, *values: Any) -> None:
+    def take(self, update: Update, numbers: dict[str, Any], *values: Any) -> None:
+        """`numbers` are from the optimizer's state, by field of `Signals`."""
         recorder = self._recorder
         with self._lock, recorder.shield("following JAX"):
             if not recorder.active:
@@ -109,6 +111,8 @@ class JaxAdapter:
             block = recorder.begin_train(self)
             recorder.timeline.rename("forward")  # which stands for the whole of the computation
             try:
+                if update.calls == 1:
+                    _add_signals(block, numbers, is_first_optimizer=not update.prefix)
                 for leaf, value in zip(update.leaves, values, strict=True):
                     self._record(block, update, leaf, np.asarray(value))
             finally:
@@ -152,3 +156,11 @@ class JaxAdapter:
         if is_part:
             return {"shards": everyone}
         return {"replicas": everyone, "shards": everyone if leaf.is_alike is None else ""}
+
+
+def _add_signals(block: Block, numbers: dict[str, Any], is_first_optimizer: bool) -> None:
+    rates = np.asarray(numbers.get("learning_rates", ()), float).tolist()
+    rates = [*block.signals.get("learning_rates", ()), *rates]
+    block.signals["learning_rates"] = tuple(rates[:MOST_LISTED])
+    if is_first_optimizer and "optimizer_steps" in numbers:
+        block.signals["optimizer_steps"] = max(int(np.max(numbers["optimizer_steps"])), 0)

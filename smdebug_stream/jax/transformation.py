@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import optax
 
+from ..events.signals import MOST_LISTED
 from ..rank import process
 from . import device_rows
 from .adapter import JaxAdapter, Leaf, Update
@@ -34,13 +35,33 @@ def watch(optimizer: optax.GradientTransformation) -> optax.GradientTransformati
         result = inner.update(updates, state, params, **extra_args)
         if recorder.active:
             with recorder.shield("following JAX"):
-                _show(adapter, inner, params, updates, extra_args.get("value"))
+                loss = extra_args.get("value")
+                _show(adapter, inner, params, updates, loss, _numbers_in(state, result[1]))
         return result
 
     return optax.GradientTransformationExtraArgs(inner.init, update)
 
 
-def _show(adapter: JaxAdapter, optimizer: Any, params: Any, gradients: Any, loss: Any) -> None:
+def _numbers_in(before: Any, after: Any) -> dict[str, Any]:
+    """By field of `Signals`. A rate is in the state only under `optax.inject_hyperparams`."""
+    wanted = {"optimizer_steps": (before, "count"), "learning_rates": (after, "learning_rate")}
+    numbers = {}
+    for signal, (state, key) in wanted.items():
+        found = optax.tree_utils.tree_get_all_with_path(state, key)
+        scalars = [each for _, each in found if isinstance(each, jax.Array) and not each.ndim]
+        if scalars:
+            numbers[signal] = jax.numpy.stack(scalars[:MOST_LISTED])
+    return numbers
+
+
+def _show(
+    adapter: JaxAdapter,
+    optimizer: Any,
+    params: Any,
+    gradients: Any,
+    loss: Any,
+    numbers: dict[str, Any],
+) -> None:
     arrays = {**_named("weights", params), **_named("gradients", gradients)}
     if params is None:
         adapter.note(NO_WEIGHTS)
@@ -58,7 +79,7 @@ def _show(adapter: JaxAdapter, optimizer: Any, params: Any, gradients: Any, loss
     adapter.expect(update)
     sent = [device_rows.of(each) if is_reduced else each for each in arrays.values()]
     # Each device calls back with its own part, and nothing waits for that.
-    jax.debug.callback(functools.partial(adapter.take, update), *sent, partitioned=True)
+    jax.debug.callback(functools.partial(adapter.take, update), numbers, *sent, partitioned=True)
 
 
 def _named(collection: str, tree: Any) -> dict[str, Any]:

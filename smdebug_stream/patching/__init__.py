@@ -67,6 +67,16 @@ def apply_to(owner: type, name: str, wrap: Wrap) -> None:
         _patch(owner, method, name, target, wrap)
 
 
+def function(name: str) -> Function | None:
+    """The one target of a row that is called, and not wrapped. Its module must be imported."""
+    [target] = PATCHES[name].targets
+    module_name, _, path = target.partition(":")
+    found = find(sys.modules[module_name], path)
+    if found is None and target not in _missing:
+        _note_missing(name, target)
+    return getattr(*found) if found else None
+
+
 def report_missing(report: Callable[[str], object] | None) -> None:
     """Have `report` called with a sentence for each missing target, past and future."""
     global _report

@@ -1,4 +1,4 @@
-"""Every function of another library that we wrap, as data. This package applies the rows.
+"""Every function of another library that we wrap, or call though it is private, as data.
 
 A target reads "module:path". It is wrapped once the script has imported the module. Where it can
 be, that is a public module, from which the path leads on to whatever is private. A path that ends
@@ -76,6 +76,32 @@ PATCHES: dict[str, Patch] = {
         PUBLIC,
         why="It gets the exception that nothing caught, at the time at which it ends the script.",
         lost="a rank that ends with an exception counts as finished",
+    ),
+    # Checkpoints
+    "checkpoint.save": Patch(
+        (
+            "torch:save",
+            "torch.distributed.checkpoint:save",
+            "safetensors.torch:save_file",
+            "transformers.modeling_utils:PreTrainedModel.save_pretrained",
+            "tensorflow:train.Checkpoint.save",
+            "tensorflow:train.CheckpointManager.save",
+            *_keras("Model.save", "Model.save_weights"),
+        ),
+        PUBLIC,
+        why="Their time is no wait for input, and a resume goes back to one of their steps.",
+        lost="the time of such checkpoints counts as waiting",
+    ),
+    "checkpoint.load": Patch(
+        (
+            "torch:load",
+            "torch.distributed.checkpoint:load",
+            "safetensors.torch:load_file",
+            *_keras("Model.load_weights"),
+        ),
+        PUBLIC,
+        why="A new optimizer that follows one of these may be a resume.",
+        lost="a resume within one process may not be checked",
     ),
     # PyTorch
     "torch.census": Patch(
@@ -182,6 +208,36 @@ PATCHES: dict[str, Patch] = {
         PRIVATE,
         why="A rank that has run out of data calls it once for each of its peers' steps.",
         lost="under DDP.join, a rank that has run out of data falls behind in its count of steps",
+    ),
+    "torch.ddp_finalized": Patch(
+        ("torch.distributed:Reducer._check_reducer_finalized",),
+        PRIVATE,
+        why="It is called, and raises if DDP's exchange still waits for a parameter's gradient.",
+        lost="a parameter that a rank leaves unused shows only as a hang",
+    ),
+    "torch.flight_recorder": Patch(
+        ("torch:_C._distributed_c10d._dump_fr_trace_json",),
+        PRIVATE,
+        why="It is called during a long wait, and lists Gloo's collectives.",
+        lost="the collectives that ranks wait in under Gloo are not compared",
+    ),
+    "torch.nccl_flight_recorder": Patch(
+        ("torch:_C._distributed_c10d._dump_nccl_trace_json",),
+        PRIVATE,
+        why="It is called during a long wait, and lists NCCL's collectives.",
+        lost="the collectives that ranks wait in under NCCL are not compared",
+    ),
+    "torch.loader_indices": Patch(
+        ("torch.utils.data:dataloader._BaseDataLoaderIter._next_index",),
+        PRIVATE,
+        why="It gives each batch's indices, in the main process.",
+        lost="samplers that repeat their order, or overlap, are not found",
+    ),
+    "torch.loader_batch": Patch(
+        ("torch.utils.data:dataloader._BaseDataLoaderIter.__next__",),
+        PRIVATE,
+        why="What follows it shows whether a batch is for training.",
+        lost="batches are not counted, and samplers that repeat or overlap are not found",
     ),
     "torch.horovod_synchronize": Patch(
         ("horovod.torch:optimizer._DistributedOptimizer.synchronize",),

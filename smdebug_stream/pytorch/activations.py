@@ -61,18 +61,29 @@ class Activations:
             with timed_by(block.account.device_for_rest):
                 keep_input(self._recorder, block, name, size, copy, room)
 
-    def record_outputs(self, block: Block, layer: Layer, output: Any) -> None:
+    def record_outputs(self, block: Block, layer: Layer, output: Any, arguments: Any) -> None:
         collections, account = block.collections, block.account
         if "outputs" in collections:
+            first_slot = len(block.entries)
             if layer.is_model:  # it shows whether the forward pass came out finite, so at each step
                 self._record_outputs(block, layer, output)
             elif self._has_turn(block, layer):
                 self._record_outputs(block, layer, output)
+                if not block.awaited and block.has_non_finite_since(first_slot):
+                    self._record_if_non_finite(block, layer, arguments)
                 account.host_for_outputs += time.perf_counter() - self._recorder.event_began
             elif block.wanted:
                 self._record_wanted_outputs(block, layer, output, block.wanted)
         if "output_gradients" in collections:
             self._hook_outputs(block, layer, output)
+
+    def _record_if_non_finite(self, block: Block, layer: Layer, arguments: Any) -> None:
+        """Its first input, which then clears it. A later one may be a mask that is full of -inf."""
+        floats = (tensor for _, tensor in leaves(arguments) if tensor.is_floating_point())
+        tensor = next(floats, None)
+        slot = None if tensor is None else self._probe.measure(block, DISCARD, tensor)
+        if tensor is not None and slot is not None and block.has_non_finite_since(slot):
+            block.entries[slot] = self._entry("layer_inputs", layer, "", tensor)
 
     def record_buffer(self, block: Block, layer: Layer, suffix: str, buffer: torch.Tensor) -> None:
         """An output inside compiled code, which writes to its buffers with no change of version."""

@@ -11,6 +11,7 @@ states. The tap offers these, and never while torch compiles:
 
 from __future__ import annotations
 
+from ..events.messages import Collective
 from ..rank import process
 from ..rank.block import Block
 from ..rank.budget import Budget
@@ -19,9 +20,11 @@ from ..rank.tap import Tap
 from . import census, guard, hooks
 from .activations import Activations
 from .backward_pass import BackwardPass
+from .collectives import Collectives
 from .compiled_outputs import CompiledOutputs
 from .forward_pass import ForwardPass
 from .gradients import Gradients
+from .loaders import Loaders
 from .loop import Loop
 from .loop_signals import LoopSignals
 from .models import Models
@@ -30,6 +33,7 @@ from .parameters import Parameters
 from .probe import Probe
 from .rotation import Rotation
 from .steps import Steps
+from .unused import UnusedParameters
 from .update import Update
 
 
@@ -53,15 +57,19 @@ class TorchAdapter:
         gradients = Gradients(recorder, parameters, probe)
         self._steps = steps = Steps(self, recorder, loop, models, parameters, gradients)
 
-        signals = LoopSignals(models, probe)
+        loaders = Loaders(recorder)
+        signals = LoopSignals(models, probe, loaders, UnusedParameters(recorder, models))
         rotation = Rotation(models)
         activations = Activations(recorder, probe, rotation)
         compiled = CompiledOutputs(recorder, loop, models, steps, activations)
-        forward = ForwardPass(recorder, loop, models, steps, activations, rotation, self.tap)
+        forward = ForwardPass(
+            recorder, loop, models, steps, activations, rotation, signals, self.tap
+        )
         backward = BackwardPass(
             recorder, loop, models, steps, parameters, gradients, probe, signals, self.tap
         )
         update = Update(recorder, loop, models, steps, parameters, gradients, probe, signals)
+        self._collectives = Collectives()
         self._handlers: dict[str, guard.Handler] = {
             "call": forward.on_call,
             "return": forward.on_return,
@@ -87,6 +95,8 @@ class TorchAdapter:
             "engine_step": update.on_engine_step,
             "engine_step_end": update.on_engine_step_end,
             "joined_step": update.on_joined_step,
+            "indices": loaders.on_indices,
+            "batch": loaders.on_batch,
             "graph_replay": steps.on_graph_replay,
         }
 
@@ -95,6 +105,7 @@ class TorchAdapter:
         guard.connect(self._recorder, self._handlers)
         self._recorder.on_restart += [self._steps.forget_step, self.models.regroup]
         self._recorder.on_begin.append(self._open_account)
+        self._recorder.pulse.pending_collective = self._pending_collective
         hooks.install()
         for resolver in RESOLVERS:
             resolver.patch()
@@ -103,6 +114,11 @@ class TorchAdapter:
         recorder = self._recorder
         is_training = block.mode == "train"
         block.account = self._budget.open_account(is_training, recorder.capture, recorder.clock)
+
+    def _pending_collective(self) -> Collective | None:
+        with self._recorder.shield("looking for a pending collective"):
+            return self._collectives.pending()
+        return None
 
     def weights_finite(self) -> bool:
         return self._parameters.all_finite()

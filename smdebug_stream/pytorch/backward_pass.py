@@ -45,10 +45,9 @@ class BackwardPass:
         self._signals = signals
         self._tap = tap
         self._loss_is_scaled = False
-        self._seen = 0
-        """How many gradients this pass has finished."""
+        self._arrived = signals.unused.arrived
         self._expected = 0
-        """How many the last pass did."""
+        """How many gradients the last pass finished."""
         self._last_gradient: Any = None
         """When the latest was finished. Under DDP, the rest of the pass is waiting."""
 
@@ -72,7 +71,7 @@ class BackwardPass:
         if self._loop.backward_depth > 1:
             return
         self._loop.forward_ended()
-        self._seen = 0
+        self._arrived.clear()
         self._last_gradient = None
         if self._models.stale:
             self._steps.search()
@@ -86,7 +85,7 @@ class BackwardPass:
         self._recorder.enter("backward")
         self._record_loss(block, tensors)
         self._loss_is_scaled = False
-        self._signals.pass_begins(block, self._recorder.counter.optimizer)
+        self._signals.backward_begins(block, self._recorder.counter.optimizer)
 
     def _exchange_leaves_gradients_alone(self) -> bool:
         ddps = [ddp for known in self._models.ddps if (ddp := known()) is not None]
@@ -101,10 +100,11 @@ class BackwardPass:
 
     def _take_in_short(self, parameter: Parameter, tensor: torch.Tensor) -> bool:
         """All that `on_gradient` comes to, for one that waits and is neither first nor last."""
-        if self._seen + 1 < self._expected and self._gradients.join_waiting(parameter, tensor):
-            self._seen += 1
-            return True
-        return False
+        is_last = len(self._arrived) + 1 >= self._expected
+        if is_last or not self._gradients.join_waiting(parameter, tensor):
+            return False
+        self._arrived.append(parameter)
+        return True
 
     def _record_loss(self, block: Block, roots: Any) -> None:
         entry = self._recorder.names.loss
@@ -125,10 +125,10 @@ class BackwardPass:
         if self._tap.open:
             self._tap.offer("gradient", tensor, tensor.grad)
         self._gradients.read_local(block, parameter, tensor)
-        self._seen += 1
+        self._arrived.append(parameter)
         if self._models.ddps:
             self._last_gradient = recorder.clock.stamp(self._last_gradient)
-            if self._seen == (self._expected or self._parameters.hooked):
+            if len(self._arrived) == (self._expected or self._parameters.hooked):
                 recorder.pulse.phase = "sync"  # should the rank hang now, it is in the exchange
 
     def on_arriving_gradient(self, parameter: Parameter, gradient: torch.Tensor | None) -> None:
@@ -156,7 +156,7 @@ class BackwardPass:
         if recorder.train is None:
             return
         self._gradients.unread = True
-        self._expected = self._seen
+        self._expected = len(self._arrived)
         self._steps.watch_for_unseen_update()
         ddps = [ddp for known in self._models.ddps if (ddp := known()) is not None]
         if ddps and self._last_gradient is not None:

@@ -20,6 +20,7 @@ from ..rank.tap import Tap
 from .activations import Activations
 from .layers import Layer
 from .loop import Loop
+from .loop_signals import LoopSignals
 from .models import Models
 from .parallel import RESOLVERS
 from .rotation import Rotation
@@ -39,6 +40,7 @@ class ForwardPass:
         steps: Steps,
         activations: Activations,
         rotation: Rotation,
+        signals: LoopSignals,
         tap: Tap,
     ) -> None:
         self._recorder = recorder
@@ -47,6 +49,7 @@ class ForwardPass:
         self._steps = steps
         self._activations = activations
         self._rotation = rotation
+        self._signals = signals
         self._tap = tap
         self._pulse = recorder.pulse
         self._has_batch_size = False
@@ -75,7 +78,7 @@ class ForwardPass:
         if layer := loop.unlisted.get(id(module)):
             is_seen = output is not _RAISED and calls[-1].kind != "opaque"
             if block and is_seen and layer.module() is module:
-                self._activations.record_outputs(block, layer, output)
+                self._activations.record_outputs(block, layer, output, args or keywords)
             return
         is_first_run = output is not _RAISED and not loop.backward_depth
         if self._tap.open and is_first_run:
@@ -95,7 +98,7 @@ class ForwardPass:
             if keywords and not calls:
                 self._record_keywords(block, layer, keywords)
             if layer.kind in ("layer", "opaque"):
-                self._activations.record_outputs(block, layer, output)
+                self._activations.record_outputs(block, layer, output, args or keywords)
             if block.mode != "train":
                 self._look_for_loss(block, module, output)
         if not calls:
@@ -135,6 +138,7 @@ class ForwardPass:
         mode = self._recorder.forced_mode or self._guess_mode(module, layer)
         block = self._training_block() if mode == "train" else self._side_block(mode, layer)
         self._loop.block = block
+        self._signals.forward_begins(block, layer)
         self._loop.called.add(layer)
         self._loop.calls.append(layer)
         samples = self._activations.record_inputs(block, layer.path, dict(enumerate(args)))
@@ -190,6 +194,7 @@ class ForwardPass:
         self._activations.forget_last()
         self._recorder.enter("forward")
         if block.mode != "train":
+            self._recorder.side_rests()
             self._pulse.progress()
             self._pulse.phase = "input"
 
@@ -211,6 +216,7 @@ class ForwardPass:
             self._activations.record_inputs(block, "", {"target": target})
         if block.mode != "train":
             self._activations.record_loss(block, loss)
+            self._recorder.side_rests()
 
 
 def _count_samples(block: Block, layer: Layer, samples: int) -> None:

@@ -129,10 +129,26 @@ def around(before: str = "", always: str = "", after: str = "") -> patching.Wrap
     return wrap
 
 
+def with_result(event: str) -> patching.Wrap:
+    """Like `around(after=event)`. The handler gets the function's result first."""
+
+    def wrap(original: patching.Function) -> patching.Function:
+        @not_compiled
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            _raise_event(event, (result, *args), kwargs)
+            return result
+
+        return wrapper
+
+    return wrap
+
+
 @not_compiled
 def _raise_event(event: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     if event and not torch.compiler.is_compiling():
-        _handle_uncompiled(event, arguments, keywords)
+        handle = _handle if _dynamos_callback() is None else _handle_uncompiled
+        handle(event, arguments, keywords)
 
 
 def _handle(event: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:

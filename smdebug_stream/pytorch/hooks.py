@@ -21,7 +21,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .. import patching
 from . import inductor
-from .guard import around, hook, module_hook
+from .guard import around, hook, module_hook, with_result
 
 
 @functools.cache
@@ -41,6 +41,8 @@ def install() -> None:
     patching.apply("torch.unscale", around(before="gradients_final"))
     patching.apply("torch.scaler_step", around(before="scaler_step", after="scaler_step_end"))
     patching.apply("torch.graph_replay", around(after="graph_replay"))
+    patching.apply("torch.loader_indices", with_result("indices"))
+    patching.apply("torch.loader_batch", around(after="batch"))
     inductor.install()
     patching.apply("torch.export", functools.partial(_without, module_hooks))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -14,15 +15,20 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 from torch.optim import Optimizer
 
+from ..events import rows as R
 from ..events.signals import MOST_LISTED
 from ..rank.block import DISCARD, Block
-from . import wrappers
+from . import streams, wrappers
 from .layers import Layer
+from .loaders import Loaders
 from .models import Models
 from .probe import Probe, local
+from .unused import UnusedParameters
 
 GRADIENTS_CONSIDERED = 8
 """The smallest of so many stands for all, in telling whether they were zeroed."""
+STEPS_BETWEEN_MEMORY_READINGS = 4
+STEPS_BETWEEN_LOOKS_AT_TYPES = 32
 LONGEST_NAME = 200
 _16_BITS = (torch.bfloat16, torch.float16)
 
@@ -30,7 +36,13 @@ Modules = list[Callable[[], Module | None]]
 
 
 class LoopSignals:
-    def __init__(self, models: Models, probe: Probe) -> None:
+    def __init__(
+        self, models: Models, probe: Probe, loaders: Loaders, unused: UnusedParameters
+    ) -> None:
+        self.unused = unused
+        self._loaders = loaders
+        self._in_16_bits: tuple[Any, bool | None] = None, None
+        """When and of which optimizer it was last asked, and the answer."""
         self._models = models
         self._probe = probe
         self._rates: dict[int, list[float | None]] = {}
@@ -41,8 +53,20 @@ class LoopSignals:
         self._with_modes: dict[str, Modules] = {}
         """By a model's name: the model, and its layers that evaluation changes."""
 
-    def pass_begins(self, block: Block, counting: Any) -> None:
+    def forward_begins(self, block: Block, layer: Layer) -> None:
+        """The script itself has called a layer."""
+        if block.mode != "train":
+            self._loaders.evaluation_begins()
+            return
+        self._loaders.training_begins(block)
+        bypasses_ddp = layer.kind == "layer" and self._models.ddps
+        if layer.is_model and not layer.path and not bypasses_ddp and torch.is_grad_enabled():
+            block.count("forward_passes")
+
+    def backward_begins(self, block: Block, counting: Any) -> None:
         """`counting` is the optimizer that ends steps, once that is known."""
+        self._loaders.training_begins(block)
+        block.count("backward_passes")
         self._read_modes(block)
         if isinstance(counting, Optimizer):
             self._sample_gradient(block, counting)
@@ -59,9 +83,29 @@ class LoopSignals:
             block.signals["learning_rates"] = tuple(rates)
         # A closure makes them only once the optimizer has begun.
         block.signals["optimizer_had_gradients"] = self._had_gradients or _has_gradients(counting)
-        block.signals["updates_in_16_bits"] = _updates_in_16_bits(counting)
+        occasion = block.step // STEPS_BETWEEN_LOOKS_AT_TYPES, id(counting)
+        if occasion != self._in_16_bits[0]:
+            self._in_16_bits = occasion, _updates_in_16_bits(counting)
+        block.signals["updates_in_16_bits"] = self._in_16_bits[1]
+        block.signals.setdefault("backward_passes", 0)
+        self._read_device_memory(block)
         self._rates = {}
         self._had_gradients = False
+
+    def engine_begins(self, block: Block, engine: Any) -> None:
+        """An engine, such as DeepSpeed's, is about to step the optimizer that it keeps."""
+        groups = list(getattr(engine.optimizer, "param_groups", ()))[:MOST_LISTED]
+        rates = tuple(_number(group.get("lr")) for group in groups)
+        if None not in rates:
+            block.signals["learning_rates"] = rates
+        block.signals["optimizer_steps"] = int(engine.global_steps)
+        self._read_device_memory(block)
+
+    def _read_device_memory(self, block: Block) -> None:
+        gpu = self._probe.gpu()
+        if gpu is not None and block.step % STEPS_BETWEEN_MEMORY_READINGS == 0:
+            held, total = streams.memory_of(gpu)
+            block.signals |= {"device_memory": held, "device_memory_left": max(total - held, 0)}
 
     def _sample_gradient(self, block: Block, optimizer: Optimizer) -> None:
         """Its values are read, since `grad.data.zero_()` leaves no other trace."""
@@ -73,8 +117,9 @@ class LoopSignals:
         smallest: Any = min(holders, key=torch.Tensor.numel)
         # The gradient of a master copy, which is in no model, is overwritten and not added to.
         if any(each.get() is smallest for each in reversed(self._models.parameters)):
-            sample = [(DISCARD, smallest.grad)]
-            block.earlier_gradients += self._probe.measure_all(block, sample, hashed=False)
+            slot = self._probe.measure(block, DISCARD, smallest.grad)
+            if slot is not None:
+                block.derived.append(functools.partial(_note_if_kept, slot))
 
     def _read_modes(self, block: Block) -> None:
         if self._layers is not self._models.layers:
@@ -90,6 +135,11 @@ class LoopSignals:
                 evaluating.append(name)
         block.signals["in_train_mode"] = tuple(training)
         block.signals["in_eval_mode"] = tuple(evaluating)
+
+
+def _note_if_kept(slot: int, rows: R.Array, signals: dict[str, Any]) -> None:
+    was_kept = bool(rows[slot, R.L1])
+    signals["kept_gradients"] = was_kept and signals.get("kept_gradients", True)
 
 
 def _trained_by(optimizer: Optimizer) -> Iterator[torch.Tensor]:

@@ -163,6 +163,19 @@ def _pinned_like(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(tensor, device="cpu", pin_memory=True)
 
 
+def beside_all_captures() -> contextlib.AbstractContextManager[None]:
+    """For another thread's call that may ask about any CUDA event."""
+    indices = [index for index, _ in list(_known) if index >= 0]
+    return _beside_captures(indices[0]) if indices else contextlib.nullcontext()
+
+
+def memory_of(index: int) -> tuple[int, int]:
+    """The bytes that tensors take on a GPU, and all that it has. The allocator keeps the count."""
+    counts = cuda.memory_stats_as_nested_dict(index)
+    held = counts.get("allocated_bytes", {}).get("all", {}).get("current", 0)
+    return int(held), int(cuda.get_device_properties(index).total_memory)
+
+
 @contextlib.contextmanager
 def _beside_captures(index: int) -> Iterator[None]:
     """Tell CUDA that this thread's calls have nothing to do with any capture that is under way.

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from ..rank.block import DISCARD, Block
 from ..rank.recorder import Recorder
+from . import optimizer_state
 from .gradients import Gradients
 from .loop import Loop
 from .loop_signals import LoopSignals
@@ -69,6 +70,9 @@ class Update:
             self._steps.begin()
         if recorder.train is None or self._loop.backward_depth:
             return
+        self._signals.unused.check()
+        if recorder.counter.may_count(optimizer):
+            optimizer_state.read(optimizer, recorder.train, self._probe)
         if not any(resolver.exchanges_in_step(optimizer) for resolver in RESOLVERS):
             self._gradients.read_final()
         only_waits = any(resolver.exchanges_updates(optimizer) for resolver in RESOLVERS)
@@ -118,9 +122,9 @@ class Update:
             self._steps.end(skipped=True)
             recorder.stop_if_due()
 
-    def on_engine_step(self, /, *_: Any, **__: Any) -> None:
+    def on_engine_step(self, engine: Any, /, *_: Any, **__: Any) -> None:
         self._steps.update_is_seen()
-        self._steps.begin()
+        self._signals.engine_begins(self._steps.begin(), engine)
         self._gradients.read_final()
         self._recorder.enter("optimizer")
 

@@ -122,12 +122,13 @@ class Block:
         """Slots that are not zero if the update was skipped."""
         self.signals: dict[str, Any] = {}
         """The fields of `Signals` that the adapter knows."""
-        self.earlier_gradients: list[int] = []
-        """Slots of one gradient, as each backward pass found it."""
+        self.derived: list[Callable[[Array, dict[str, Any]], None]] = []
+        """Each adds to `signals` what it finds in the finished rows."""
         self.account = Account()
         self.extra: Any = None
         """For the adapter."""
-        self._copies: list[tuple[int, int]] = []
+        self._copies: dict[int, int] = {}
+        """By slot, the one that it repeats."""
         self._measure = best_reducer()
 
     @property
@@ -190,13 +191,25 @@ class Block:
     def add_same(self, entry: int, source: int) -> int:
         """Record a tensor that has been measured already."""
         slot = self.slot(entry)
-        self._copies.append((slot, source))
+        self._copies[slot] = source
         return slot
 
     def add_all_same(self, entries: Sequence[int], sources: Sequence[int]) -> range:
         slots = self.slots(entries)
-        self._copies += zip(slots, sources, strict=True)
+        self._copies.update(zip(slots, sources, strict=True))
         return slots
+
+    def has_non_finite_since(self, first: int) -> bool:
+        """Among the slots from `first` on. Those that a device is to fill have none yet."""
+        item = self.rows.item
+        for slot in range(first, len(self.entries)):
+            source = self._copies.get(slot, slot)
+            if item(source, R.NANS) or item(source, R.INFS):
+                return True
+        return False
+
+    def count(self, signal: str) -> None:
+        self.signals[signal] = self.signals.get(signal, 0) + 1
 
     def drop_loss(self) -> None:
         for slot in self.loss:
@@ -213,8 +226,7 @@ class Block:
         for pending in self.pending:
             pending.fill(rows)
         if self._copies:
-            copies, sources = np.array(self._copies).T
-            rows[copies] = rows[sources]
+            rows[list(self._copies)] = rows[list(self._copies.values())]
         entries = np.array(self.entries, dtype=np.int64)
         if self.awaited and not rows[self.awaited, R.COUNT].all():
             entries[self._unread(rows)] = DISCARD
@@ -232,15 +244,17 @@ class Block:
 
     def finish_signals(self) -> Signals:
         """After `finish`."""
-        if self.earlier_gradients:
-            was_never_zero = bool(self.rows[self.earlier_gradients, R.L1].all())
-            self.signals.setdefault("kept_gradients", was_never_zero)
+        for derive in self.derived:
+            derive(self.rows, self.signals)
+        for slot in self.scaled:
+            if 0 < self.rows[slot, R.MEAN] < np.inf:
+                self.signals["loss_scale"] = float(self.rows[slot, R.MEAN])
         return Signals(**self.signals)
 
     def _unread(self, rows: Array) -> list[int]:
         """The slots that no device has filled, and those that would be wrong without them."""
         unread = {slot for slot in self.awaited if not rows[slot, R.COUNT]}
-        unread.update(copy for copy, source in self._copies if source in unread)
+        unread.update(copy for copy, source in self._copies.items() if source in unread)
         for scale in unread & self.scaled.keys():
             unread.update(self.scaled[scale])
         if not unread.isdisjoint(self.loss):

@@ -10,18 +10,23 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import traceback
 from collections import deque
+from collections.abc import Callable
 from time import monotonic, process_time
 from typing import NamedTuple
 
-from ..events.messages import Heartbeat
+from ..events.messages import Collective, Heartbeat
 from .phases import Timeline
 
 STACK_AFTER = 2.0
 """Seconds without progress, after which a heartbeat carries the stack."""
 LONGEST_INTERVAL = 3.0
 """Heartbeats come every second. A longer gap may be a suspension, which is no idle time."""
+UNUSUAL = 1.5
+"""Times the last idle stretch, from which the heartbeat also says which collective is pending."""
 MOST_FRAMES = 60
+LONGEST_ERROR = 500
 SHORTEST_INTERVAL = 1e-3
 MOST_QUEUED = 2048
 """More than a stream can hold."""
@@ -44,6 +49,11 @@ class Pulse:
         self.phase = "input"
         self.thread = threading.get_ident()
         """The one that trains."""
+        self.pending_collective: Callable[[], Collective | None] = lambda: None
+        """An adapter may set it."""
+        self._last_stretch = 0.0
+        self._error_at_last_read = self._survived_error = 0
+        """Ids of exceptions. A script may go on training inside an `except`."""
         self._progress_at = self._read_at = monotonic()
         self._cpu_seconds = process_time()
         self._idle = 0.0
@@ -63,11 +73,14 @@ class Pulse:
         cores = (cpu_seconds - self._cpu_seconds) / max(now - self._read_at, SHORTEST_INTERVAL)
         progress_at = self._progress_at
         if progress_at > self._read_at:
-            self._idle = 0.0
+            self._last_stretch, self._idle = self._idle, 0.0
+            self._survived_error = self._error_at_last_read
         since = max(progress_at, self._read_at)
         idle = self._idle = self._idle + min(max(now - since, 0.0), LONGEST_INTERVAL)
         self._read_at = now
         self._cpu_seconds = cpu_seconds
+        is_unusual = idle >= max(STACK_AFTER, UNUSUAL * self._last_stretch)
+        error = self._error_in_flight()
         step, mode, phase = on_device or (step, self.mode, self.phase)
         return Heartbeat(
             step=step,
@@ -76,7 +89,16 @@ class Pulse:
             idle=idle,
             cpu=0.0 if on_device else round(cores, 2),  # to spin for it is no work
             stack=self._stack() if idle >= STACK_AFTER else None,
+            collective=self.pending_collective() if is_unusual else None,
+            error=_in_words(error) if error and idle >= STACK_AFTER else None,
         )
+
+    def _error_in_flight(self) -> Exception | None:
+        found = sys._current_exceptions().get(self.thread)
+        error = found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
+        self._error_at_last_read = id(error)
+        is_new = id(error) != self._survived_error
+        return error if isinstance(error, Exception) and is_new else None
 
     def _follow_device(self, step: int, under_way: Timeline | None) -> tuple[int, str, str] | None:
         """Its step, mode and phase, if it is behind."""
@@ -102,3 +124,8 @@ class Pulse:
                 lines.append(f"{code.co_filename}:{frame.f_lineno} in {code.co_name}")
             frame = frame.f_back
         return lines[::-1]
+
+
+def _in_words(error: Exception) -> str:
+    text = traceback.format_exception_only(error)[0].strip()[:LONGEST_ERROR]
+    return text.encode(errors="replace").decode()

@@ -43,6 +43,7 @@ class Timeline:
         self.clock = clock
         self.start = time.time()
         self._marks: list[tuple[str, Any]] = [(phase, clock.stamp())]
+        self._has_ended = False
 
     @property
     def phase(self) -> str:
@@ -57,8 +58,11 @@ class Timeline:
         """The present phase has turned out to be another."""
         self._marks[-1] = phase, self._marks[-1][1]
 
-    def end(self) -> None:
-        self._marks.append(("", self.clock.stamp()))
+    def end(self, stamp: Any = None) -> None:
+        """Now, or at an earlier `stamp`. Only the first call counts."""
+        if not self._has_ended:
+            self._has_ended = True
+            self._marks.append(("", self.clock.stamp() if stamp is None else stamp))
 
     def ready(self) -> bool:
         """Marks may lie in several streams, so the last doesn't speak for all."""

@@ -9,6 +9,7 @@ from typing import Any
 from ..events import wire
 from ..events.messages import Outgoing, SendBatch, StepHead
 from ..events.tensors import OFFERED
+from . import checkpoints
 from .block import Block
 from .descheduling import Descheduling
 from .full_tensors import FullTensors
@@ -43,7 +44,7 @@ class Publisher:
         if not fields.get("follows"):
             fields["descheduled"] = self._descheduling.take()
             if block.mode == "train":
-                block.signals |= self._memory.read()
+                block.signals |= self._memory.read() | checkpoints.take(self._pulse.thread)
         self._pulse.progress()
         is_on_a_device = not isinstance(timeline.clock, HostClock)
         if is_on_a_device:

@@ -65,6 +65,7 @@ class Recorder(Recording):
         self._trainer: Adapter | None = None
         """The adapter that began the latest training step."""
         self._loose = LooseValues()
+        self._side_rests_since: Any = None
         self._rows_needed: dict[str, int] = {}
         """For each mode, by its last block."""
         if is_elastic_horovod():
@@ -95,6 +96,7 @@ class Recorder(Recording):
     def enter(self, phase: str, stamp: Any = None) -> None:
         """A phase begins now, or began at an earlier `stamp` of the clock."""
         self.pulse.phase = phase
+        self._side_rests_since = None
         self.timeline.enter(phase, stamp)
 
     # Training steps
@@ -108,7 +110,7 @@ class Recorder(Recording):
     def begin_train(self, trainer: Adapter | None = None) -> Block:
         """Open the training step. Whatever evaluation came before it is over."""
         self._trainer = trainer or self._trainer
-        self.end_side()
+        self.end_side(at=self._side_rests_since)
         if self.train is None:
             self.train = self._open("train", 0)
         return self.train
@@ -181,7 +183,13 @@ class Recorder(Recording):
         self.timeline = Timeline(self.clock, "forward")
         return self.side
 
-    def end_side(self) -> None:
+    def side_rests(self) -> None:
+        """Its work may be over. If training comes next, the time from now is that step's input."""
+        self._side_rests_since = self.clock.stamp()
+
+    def end_side(self, at: Any = None) -> None:
+        """`at` is an earlier stamp of the clock."""
+        self._side_rests_since = None
         block = self.side
         if block is None:
             return
@@ -189,7 +197,8 @@ class Recorder(Recording):
         self.side = None
         self.pulse.mode = "train"
         self.timeline = self._train_timeline
-        self.enter("input")
+        timeline.end(at)
+        self.enter("input", at)
         self._publish(block, timeline)
 
     def side_was_training(self, trainer: Adapter) -> Block | None:
@@ -197,7 +206,7 @@ class Recorder(Recording):
         block = self.side
         if block is None or self.train is not None:
             return None
-        self.side = None
+        self.side = self._side_rests_since = None
         self.train = block
         self._trainer = trainer
         self._train_timeline = self.timeline
@@ -263,8 +272,17 @@ class Recorder(Recording):
         super()._finish()
         self.end_side()
         self._publish_following()
+        self._publish_unfinished()
         if self.sender and self.step:
             self._report_unmatched()
+
+    def _publish_unfinished(self) -> None:
+        """The step in which the script has raised may show why."""
+        block, farewell = self.train, self.session.farewell
+        if block and block.entries and farewell and farewell.reason()["how"] == "exception":
+            self.train = None
+            block.signals["unfinished"] = True
+            self._publish(block, self.timeline)
 
     def _report_unmatched(self) -> None:
         for pattern in self.names.unmatched([need.pattern for need in self.capture.tensors]):

@@ -25,6 +25,7 @@ from ..kernels import best_reducer, numpy_reducer
 from ..profiler.rank_profiler import Profiler
 from ..transport.link import Link
 from ..transport.sender import Sender
+from . import checkpoints
 from .commands import Commands
 from .full_tensors import FullTensors
 from .identity import who_am_i
@@ -72,6 +73,7 @@ class Recording:
         self._declared_group = ""
         self._is_closing = False
         patching.report_missing(self.note)
+        checkpoints.watch()
 
     @property
     def active(self) -> bool:

@@ -90,6 +90,13 @@ class Operator:
         """Called once for each closed step of every mode."""
         return None
 
+    def on_unfinished_step(self, step: Step) -> Iterable[Alert | Metric] | None:
+        """Called in place of `on_step` for a step whose ranks all raised an exception in it."""
+        return None
+
+    def on_restart(self, earlier: Mapping[str, Any]) -> None:
+        """Called before a later attempt's first step, with the last one's `save_state`."""
+
     def on_event(self, event: Event) -> Iterable[Alert | Metric] | None:
         """Called for ticks, heartbeats, exits, spans, system samples and the rest."""
         return None

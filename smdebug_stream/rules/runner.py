@@ -6,9 +6,10 @@ check. What they find goes to the incident stage, which makes the alerts.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from msgspec import Struct
 
 from ..events.catalog import matches
 from ..events.records import Alert, Event, Metric
-from ..events.step import Step
+from ..events.step import Step, is_unfinished
 from . import rule_state
 from .findings import Finding, Finished
 from .operator import Operator
@@ -66,6 +67,7 @@ class Checkpoint(Struct):
     coverage: dict[str, Coverage]
     progress: dict[int, Progress]
     rule_states: dict[int, dict[str, str]]
+    bequests: dict[str, str] = {}
 
 
 @dataclass
@@ -89,6 +91,8 @@ class Runner:
         self._strict = strict
         self._attempts: dict[int, Attempt] = {}
         self._coverage: dict[str, Coverage] = {}
+        self._bequests: dict[str, str] = {}
+        """For the rules that have an `on_restart`, their state in the last attempt that trained."""
 
     def feed(self, item: Step | Event, position: int) -> Results:
         """`position` is that of the item's record in the stream."""
@@ -110,7 +114,7 @@ class Runner:
 
     def save(self) -> str | None:
         """All state as JSON, or None if some rule can't give its own."""
-        checkpoint = Checkpoint(self._coverage, {}, {})
+        checkpoint = Checkpoint(self._coverage, {}, {}, self._bequests)
         try:
             for number, attempt in self._attempts.items():
                 checkpoint.progress[number] = attempt.progress
@@ -129,11 +133,36 @@ class Runner:
     def load(self, text: str) -> None:
         checkpoint = msgspec.json.decode(text, type=Checkpoint)
         self._coverage = checkpoint.coverage
+        self._bequests = checkpoint.bequests
         for number, progress in checkpoint.progress.items():
             attempt = self._begin_attempt(number)
             attempt.progress = progress
             for rule in self._working(attempt):
                 rule.load_state(rule_state.decode(checkpoint.rule_states[number][rule.name]))
+
+    def inherit(self, text: str) -> None:
+        """Take from what was saved before the run was resumed only what `on_restart` needs."""
+        checkpoint = msgspec.json.decode(text, type=Checkpoint)
+        self._bequests = checkpoint.bequests
+        for number, progress in sorted(checkpoint.progress.items()):
+            if progress.steps:
+                self._bequests |= checkpoint.rule_states[number]
+
+    def _bequeath(self, attempt: Attempt, at: Step | Event, results: Results) -> None:
+        for rule in self._working(attempt):
+            if attempt.progress.steps and _overrides(rule, "on_restart"):
+                with self._contained(attempt, rule, at, results):
+                    self._bequests[rule.name] = rule_state.encode(rule.save_state() or {})
+
+    def _hand_over(self, attempt: Attempt, first: Step, results: Results) -> None:
+        """Not as an attempt begins, since the last one's steps may still be closing then."""
+        for number in sorted(self._attempts):
+            if number < attempt.number:
+                self._bequeath(self._attempts[number], first, results)
+        for rule in self._working(attempt):
+            if rule.name in self._bequests:
+                with self._contained(attempt, rule, first, results):
+                    rule.on_restart(rule_state.decode(self._bequests[rule.name]))
 
     def _begin_attempt(self, number: int) -> Attempt:
         rules = self._make_rules()
@@ -147,6 +176,7 @@ class Runner:
         attempt = self._attempts.pop(number)
         end = Event(kind="end", time=time, attempt=number)
         self._run_all(attempt, "on_end", end, results)
+        self._bequeath(attempt, end, results)
         if attempt.progress.steps:
             _report_unmatched(attempt, end, results)
         for rule in attempt.progress.patience:
@@ -164,6 +194,11 @@ class Runner:
         attempt = self._attempts.get(step.attempt)
         if attempt is None:
             return
+        if is_unfinished(step):
+            self._run_all(attempt, "on_unfinished_step", step, results)
+            return
+        if not attempt.progress.steps:
+            self._hand_over(attempt, step, results)
         self._run_all(attempt, "on_step", step, results)
         attempt.progress.steps += 1
         for patterns in attempt.progress.unmatched.values():
@@ -186,16 +221,22 @@ class Runner:
 
     def _run_all(self, attempt: Attempt, method: str, item: Step | Event, results: Results) -> None:
         for rule in self._working(attempt):
-            if not _overrides(rule, method):
-                continue
-            try:
-                yielded = _checked(getattr(rule, method)(item))
-                self._take(attempt, rule, item, yielded, results)
-            except (Exception, SystemExit) as error:
-                if self._strict:
-                    raise
-                self._set_aside(rule, results)
-                _remark(attempt, _failure(rule, item, error), results)
+            if _overrides(rule, method):
+                with self._contained(attempt, rule, item, results):
+                    yielded = _checked(getattr(rule, method)(item))
+                    self._take(attempt, rule, item, yielded, results)
+
+    @contextlib.contextmanager
+    def _contained(
+        self, attempt: Attempt, rule: Operator, item: Step | Event, results: Results
+    ) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            if self._strict:
+                raise
+            self._set_aside(rule, results)
+            _remark(attempt, _failure(rule, item, error), results)
 
     def _take(
         self,
@@ -268,7 +309,7 @@ def _report_unmatched(attempt: Attempt, at: Step | Event, results: Results) -> N
 
 
 def _failure(rule: Operator, at: Step | Event, error: BaseException) -> Alert:
-    frames = traceback.extract_tb(error.__traceback__)[1:]
+    frames = traceback.extract_tb(error.__traceback__)[2:]
     own = [frame for frame in frames if frame.name.startswith("on_")]
     place = f" at {own[0].filename}:{own[0].lineno}" if own else ""
     return Monitor().alert(

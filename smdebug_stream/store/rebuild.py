@@ -100,7 +100,8 @@ def _catalogs(rows: Iterable[tuple[int, Row]]) -> Iterator[Placed]:
 
 
 def _with_signals(row: Row) -> Row:
-    return {"rank": row["rank"], "signals": wire.typed(row, Signals)}
+    known = {name: value for name, value in row.items() if value is not None}
+    return {"rank": row["rank"], "signals": wire.typed(known, Signals)}
 
 
 def _report(row: Row) -> Report:

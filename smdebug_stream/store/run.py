@@ -16,7 +16,7 @@ from ..events import tensors
 from ..events.catalog import matches
 from ..events.records import Alert, Event, Metric, StepKey, StepRecord, TensorChunk
 from ..events.rows import Array
-from ..events.step import Step, join_parts
+from ..events.step import Step, is_unfinished, join_parts
 from ..events.wire import Kind
 from . import filters, layout, rebuild, tables
 from .filters import Filter
@@ -99,12 +99,21 @@ class Run:
         return _scan(self._snapshot(), name, columns, where, wanted)
 
     def steps(
-        self, mode: str | None = "train", steps: Steps = None, *, attempt: int | None = None
+        self,
+        mode: str | None = "train",
+        steps: Steps = None,
+        *,
+        attempt: int | None = None,
+        unfinished: bool = False,
     ) -> Iterator[Step]:
         """The steps in order, each with what came late or was saved after it.
 
-        `mode=None` gives all modes.
+        `mode=None` gives all modes. `unfinished` adds a step in which the job raised an exception.
         """
+        found = self._steps(mode, steps, attempt)
+        return (step for step in found if unfinished or not is_unfinished(step))
+
+    def _steps(self, mode: str | None, steps: Steps, attempt: int | None) -> Iterator[Step]:
         snapshot = self._snapshot()
         wanted = _as_range(steps)
 

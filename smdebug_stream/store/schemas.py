@@ -56,6 +56,11 @@ _COLUMNS = {
         **dict.fromkeys(("kept_gradients", "optimizer_had_gradients", "updates_in_16_bits"), _FLAG),
         **dict.fromkeys(("in_train_mode", "in_eval_mode"), pa.list_(_TEXT)),
         **dict.fromkeys(("memory", "memory_left"), _INT),
+        **dict.fromkeys(("device_memory", "device_memory_left", "optimizer_steps"), _INT),
+        **dict.fromkeys(("batches", "batches_left", "forward_passes", "backward_passes"), _INT),
+        **dict.fromkeys(("optimizer_had_state", "unfinished"), _FLAG),
+        **dict.fromkeys(("gradient_over_moment", "loss_scale"), _FLOAT),
+        **dict.fromkeys(("save_seconds", "load_seconds"), _FLOAT),
     },
     "catalog": {
         "entry": _SMALL,

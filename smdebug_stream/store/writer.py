@@ -116,7 +116,10 @@ class Writer:
     def reopen(self) -> None:
         """Make a finished run ready for more. Its rules start afresh."""
         self.ledger = Ledger(merge=self.ledger.merge, origin=self.position)
-        self._checkpoints = {}
+        self._checkpoints = {
+            lane: Checkpoint(lane=lane, position=self.position, earlier=last.state or last.earlier)
+            for lane, last in self._checkpoints.items()
+        }
         self._write_state()
 
     def discard(self) -> None:

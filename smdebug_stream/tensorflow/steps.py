@@ -16,6 +16,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from ..events.rows import Array
+from ..events.signals import MOST_LISTED
 from ..rank.adapter import Adapter
 from ..rank.block import DISCARD, Block
 from ..rank.recorder import Recorder
@@ -91,6 +93,7 @@ class Steps:
         if block.loss_named:
             block.drop_loss()
         _unscale(block, slots, losses)
+        block.count("backward_passes")
         self._recorder.enter("backward")
 
     def after_backward(self, block: Block, slots: Slots) -> None:
@@ -98,12 +101,23 @@ class Steps:
         _unscale(block, slots, gradients)
         self._recorder.enter("sync" if self._recorder.data_group else "optimizer")
 
-    def end(self, optimizer: object, may_skip: bool) -> None:
-        """An optimizer has stepped. One that scales losses `may_skip` the update itself."""
+    def end(self, optimizer: object, may_skip: bool, numbers: dict[str, Array]) -> None:
+        """An optimizer has stepped. One that scales losses `may_skip` the update itself.
+
+        `numbers` may have its "rate", and its "steps" with this one.
+        """
         counts = self._recorder.counter.optimizer_stepped(optimizer, patience=PATIENCE)
         block = self._recorder.train
-        if counts and block is not None:
-            self._recorder.end_step(skipped=may_skip and not self._progress_of(block).updated)
+        if block is None:
+            return
+        rates = block.signals.get("learning_rates", ())
+        if "rate" in numbers and numbers["rate"].size == 1 and len(rates) < MOST_LISTED:
+            block.signals["learning_rates"] = (*rates, float(numbers["rate"].item()))
+        if counts:
+            skipped = may_skip and not self._progress_of(block).updated
+            if "steps" in numbers:
+                block.signals["optimizer_steps"] = max(int(numbers["steps"]) - (not skipped), 0)
+            self._recorder.end_step(skipped)
 
     def _progress_of(self, block: Block) -> _Progress:
         if self._progress.block is not block:

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from ..events.rows import Array
 from . import context, names
 from .items import Item, gradient_item
 from .shared import Shared
@@ -77,7 +78,13 @@ class Updates:
         # Reading a variable waits for its update, so the step ends only once these are written.
         written = [names.value_of(variable) for variable in variables[:1] + variables[-1:]]
         with tf.control_dependencies(written):
-            shared.emitter.call(lambda _: shared.steps.end(identity, may_skip), [])
+            numbers = _numbers_of(optimizer)
+
+            def end(values: list[Array]) -> None:
+                shared.steps.end(identity, may_skip, dict(zip(known, values, strict=True)))
+
+            known = list(numbers)
+            shared.emitter.call(end, list(numbers.values()))
 
     def _optimizer_state(self, optimizer: Any) -> list[Item]:
         shared = self._shared
@@ -93,3 +100,20 @@ class Updates:
             Item(f"optimizer/{path}", names.value_of(variable), (shared.origin("optimizer", path),))
             for path, variable in by_path.items()
         ]
+
+
+def _numbers_of(optimizer: Any) -> dict[str, Any]:
+    """Its count of steps and its learning rate, as tensors. It has just made an update."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    legacy_settings = getattr(inner, "_hyper", {})
+    candidates = {
+        "steps": getattr(inner, "_iterations", None),
+        "rate": getattr(inner, "_learning_rate", legacy_settings.get("learning_rate")),
+    }
+    variables = {name: each for name, each in candidates.items() if hasattr(each, "assign")}
+    numbers = {name: names.value_of(each) for name, each in variables.items()}
+    schedule: Any = candidates["rate"]
+    is_of_keras = type(schedule).__module__.startswith(("keras.", "tf_keras."))
+    if is_of_keras and "rate" not in numbers and "steps" in numbers:  # the script's own may count
+        numbers["rate"] = tf.convert_to_tensor(schedule(tf.maximum(numbers["steps"], 1) - 1))
+    return numbers

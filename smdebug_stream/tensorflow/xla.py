@@ -45,4 +45,4 @@ class XlaSteps:
         loss = result.get("loss") if isinstance(result, dict) else result
         shared.emitter.emit(items_in(loss, "losses/returned"), shared.steps.begin)
         # Every call ends a step, so it passes for the counting optimizer if there is one.
-        shared.steps.end(shared.recorder.counter.optimizer or id(self), may_skip=False)
+        shared.steps.end(shared.recorder.counter.optimizer or id(self), may_skip=False, numbers={})

@@ -29,10 +29,11 @@ DOES_NOT_APPLY = "does not apply"
 FIRED = "fired"
 
 DEFAULT_RULES = frozenset(
-    """batch_size cpu_bottleneck dead_relu duplicate_data gpu_memory_increase gradient_noise hang
-    io_bottleneck learning_rate load_balancing loss_spike lost_updates low_gpu_utilization
-    max_initialization_time memory_growth monitor no_signal non_finite rank_lost replica_divergence
-    stale_gradients straggler unchanged_tensor vanishing_gradient wrong_mode""".split()
+    """bad_resume batch_size cpu_bottleneck dead_relu duplicate_data gpu_memory_increase
+    gradient_noise hang instability io_bottleneck learning_rate load_balancing loss_spike
+    lost_updates low_gpu_utilization max_initialization_time memory_growth monitor no_signal
+    non_finite rank_lost repeated_data replica_divergence slowdown stale_gradients step_mismatch
+    straggler unchanged_tensor vanishing_gradient wrong_mode""".split()
 )
 NOT_APPLICABLE: dict[str, Callable[[Facts], bool]] = {
     "no GPU seen": lambda job: not job.on_gpu,
@@ -47,6 +48,9 @@ NOT_APPLICABLE: dict[str, Callable[[Facts], bool]] = {
     "no inputs seen": lambda job: job.is_booster,
     "no ReLU layers seen": lambda job: job.is_booster,
     "the training loop doesn't show it": lambda job: job.is_booster,
+    "no resume": lambda job: True,
+    "no shuffled loader seen": lambda job: job.is_booster,
+    "no logits or Adam seen": lambda job: job.is_booster,
     "no dropout or batch norm": lambda job: True,
     "no 16-bit weights are updated": lambda job: True,
 }
@@ -58,6 +62,8 @@ NO_MATERIAL = (
     "too few samples",
     "the training loop doesn't show it",
     "no memory readings",
+    "no shuffled loader seen",
+    "no logits or Adam seen",
 )
 """Where no layer's output was seen at all, `lacking` says so."""
 

@@ -18,6 +18,7 @@ from ..events.ranks import from_label
 from ..events.records import Alert, Event
 from ..events.step import Step, catalog_of, group_labels_of
 from ..store.inspection import Inspection
+from ..store.run import Run
 
 _OF_A_BOOSTER = frozenset(("feature_importance", "trees"))
 _OF_A_CROSS_VALIDATION = frozenset(("losses", "scalars"))
@@ -25,6 +26,14 @@ _OF_A_CROSS_VALIDATION = frozenset(("losses", "scalars"))
 _TRAINING_METRIC = "scalars/train-"
 _EVENTS = ("join", "exit", "note", "fault", "dropped", "coverage")
 _COLUMNS = ["attempt", "mode", "step", "rank", "world", "late", "missing", "clock", "data_group"]
+
+
+def without_unfinished(run: Run, rows: pa.Table) -> pa.Table:
+    """Of a table's rows for training steps, those of the steps that their ranks came through."""
+    key = ["attempt", "step", "rank"]
+    signals = run.table("signals", [*key, "unfinished"])
+    unfinished = signals.filter(signals["unfinished"]).select(key)
+    return rows.join(unfinished, key, join_type="left anti") if len(unfinished) else rows
 
 
 @dataclass
@@ -87,7 +96,8 @@ class Facts:
         facts.finished = run.finished
         facts.rules = [rule["name"] for rule in run.manifest.get("rules", ()) if not rule["path"]]
         steps = run.table("steps", _COLUMNS)
-        facts._take_table(steps.filter(pc.equal(steps["mode"], "train")))
+        trained = steps.filter(pc.equal(steps["mode"], "train"))
+        facts._take_table(without_unfinished(run, trained))
         facts._take_catalog(run.catalog)
         facts.alerts = {alert.id: alert for alert in run.alerts()}
         for event in run.events(*_EVENTS):

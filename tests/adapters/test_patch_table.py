@@ -47,7 +47,7 @@ def test_every_row_is_applied_and_says_why():
 
 
 def test_every_target_exists_in_the_installed_libraries():
-    targets = [target for target in TARGETS if not re.search("mxnet|deepspeed", target)]
+    targets = [target for target in TARGETS if not re.search("mxnet|deepspeed|nccl", target)]
     assert missing_under(sys.executable, targets) == []
 
 

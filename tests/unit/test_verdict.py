@@ -113,7 +113,7 @@ def test_a_rule_that_failed_is_a_blind_spot_and_one_of_the_users_that_abstains_i
 def test_rules_that_cannot_apply_are_named_only_when_asked(tmp_path):
     brief = described(tmp_path / "a", job())
     [added] = set(described(tmp_path / "b", job(), verbose=True)[:-1]) - set(brief)
-    assert added.startswith("does not apply: batch_size") and "replica_divergence" in added
+    assert added.startswith("does not apply: bad_resume") and "replica_divergence" in added
     assert "replica_divergence" not in "".join(brief)
 
 

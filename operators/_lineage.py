@@ -1,0 +1,204 @@
+"""Where a training's weights have been, so that a resume can be told from a fresh start.
+
+A *seam* is the first step of a later attempt, or of a new optimizer. `Lineage` keeps a `Point` for
+the first steps, the latest ones and those after a checkpoint, and at a seam finds where on that
+line the weights are.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from smdebug_stream import Event, Stats, Step
+
+from ._across_ranks import mean_loss
+
+IN_A_ROW = 3
+"""Steps that are kept from the start, and from each checkpoint."""
+LATEST, CHECKPOINTS = 256, 32
+NEAR = 3
+"""Times the last step's change. Weights that are no further from the last step follow it."""
+TINY = 1e-12
+
+
+class Point(NamedTuple):
+    """One step. What is unknown is None."""
+
+    step: int
+    weights: int
+    """A mark that is the same for the same weights."""
+    batch: int
+    """Likewise, for the first rank's inputs."""
+    loss: float | None
+    rate: float | None
+    optimizer_steps: int | None
+    had_state: bool | None
+    batches_left: int | None
+
+
+class Seam(NamedTuple):
+    """How the weights at a seam relate to the earlier training of the same model."""
+
+    crashed: bool
+    """Whether that one's attempt was cut short."""
+    may_have_loaded: bool
+    has_saved: bool
+    first: list[Point]
+    last: Point
+    source: list[Point]
+    """The step that had these very weights, and those after it, as far as they are kept."""
+    follows_last: bool
+    is_nearer_the_start: bool
+    back_at_start: list[str]
+    """The weights that had moved, and have their first values again."""
+    moved: int
+
+    @property
+    def before(self) -> Point:
+        """What the training was like where it is taken up, as well as that is known."""
+        return self.source[0] if self.source else self.last
+
+    def is_a_resume(self, now: Point) -> bool:
+        """And not another stage, such as fine-tuning, that begins with the last one's weights."""
+        if not self.may_have_loaded:
+            return False
+        rate = self.before.rate
+        has_same_rate = rate is not None and bool(
+            np.isclose(now.rate or 0, rate, rtol=0.01, atol=0)
+        )
+        return self.crashed or bool(now.optimizer_steps) or has_same_rate
+
+
+@dataclass
+class Lineage:
+    """Its fields are JSON types and arrays, so `vars` of it can be part of a rule's state."""
+
+    model: int = 0
+    """A mark of the weights' names."""
+    trained: int = 0
+    """Likewise, of which are trained."""
+    first: list[Any] = field(default_factory=list)
+    latest: list[Any] = field(default_factory=list)
+    checkpoints: list[list[Any]] = field(default_factory=list)
+    sizes: list[np.ndarray] = field(default_factory=list)
+    """Each weight's root mean square: at the first step, the last but one, and the last."""
+    marks: list[np.ndarray] = field(default_factory=list)
+    """Each weight's fingerprint: at the first step, and the last."""
+    new_optimizers: list[int] = field(default_factory=list)
+    """Their first steps, which are still to come."""
+    is_restarted: bool = False
+    endings: list[bool] = field(default_factory=list)
+    """Whether some rank finished in peace, and whether some did not."""
+
+    def restart_from(self, earlier: Mapping[str, Any]) -> None:
+        own = {"new_optimizers": self.new_optimizers, "is_restarted": True}
+        vars(self).update({**earlier, **own})
+
+    def hear(self, event: Event) -> None:
+        if event.kind == "new_optimizer" and event.step is not None:
+            self.new_optimizers = sorted({*self.new_optimizers, event.step})
+        elif event.kind in ("exit", "signal"):
+            self.endings = sorted({*self.endings, event.data.get("how") == "finished"})
+
+    def is_at_a_seam(self, step: Step) -> bool:
+        return self.is_restarted or any(first <= step.step for first in self.new_optimizers)
+
+    def follow(self, step: Step) -> Seam | None:
+        """Take a training step. At a seam within one model's training, it says what it finds."""
+        weights = step.select("weights/*")
+        seam = None
+        if self.is_at_a_seam(step):
+            if self.latest and (self.model, self.trained) == _model_of(weights):
+                seam = self._seam(step, weights)
+            if seam is None or not seam.is_a_resume(point_of(step, weights)):
+                self.first, self.latest, self.checkpoints = [], [], []
+            self.new_optimizers = [first for first in self.new_optimizers if first > step.step]
+            self.is_restarted, self.endings = False, []
+        if weights.names.size and not step.missing:
+            self._remember(step, weights)
+        return seam
+
+    def _remember(self, step: Step, weights: Stats) -> None:
+        model, self.trained = _model_of(weights)
+        sizes, marks = _sizes_of(weights), _marks_of(weights)
+        if model != self.model or not self.latest:
+            self.model = model
+            self.first, self.latest, self.checkpoints = [], [], []
+            self.sizes, self.marks = [sizes] * 3, [marks] * 2
+        self.sizes = [self.sizes[0], self.sizes[2], sizes]
+        self.marks = [self.marks[0], marks]
+        point = point_of(step, weights)
+        if len(self.first) < IN_A_ROW:
+            self.first.append(point)
+        self.latest = [*self.latest[1 - LATEST :], point]
+        for points in self.checkpoints[-IN_A_ROW:]:
+            if len(points) < IN_A_ROW and points[-1][0] == step.step - 1:
+                points.append(point)
+        if len(self.latest) > 1 and any(signals.save_seconds for signals in step.signals):
+            self.checkpoints = [*self.checkpoints[1 - CHECKPOINTS :], [point]]
+
+    def _seam(self, step: Step, weights: Stats) -> Seam:
+        sizes, marks = _sizes_of(weights), _marks_of(weights)
+        first, before_last, last = self.sizes
+        had_moved = self.marks[0] != self.marks[1]
+        return Seam(
+            crashed=self.is_restarted and self.endings != [True],
+            may_have_loaded=self.is_restarted or any(each.load_seconds for each in step.signals),
+            has_saved=bool(self.checkpoints),
+            first=[Point(*each) for each in self.first],
+            last=Point(*self.latest[-1]),
+            source=self._points_from(point_of(step, weights).weights),
+            follows_last=_distance(sizes, last) <= NEAR * _distance(last, before_last),
+            is_nearer_the_start=_distance(sizes, first) < _distance(sizes, last),
+            back_at_start=weights.names[had_moved & (marks == self.marks[0])].tolist(),
+            moved=int(had_moved.sum()),
+        )
+
+    def _points_from(self, mark: int) -> list[Point]:
+        for kept in (self.latest, *reversed(self.checkpoints), self.first):
+            points = [Point(*each) for each in kept]
+            places = [place for place, point in enumerate(points) if mark and point.weights == mark]
+            if places:
+                return points[places[-1] : places[-1] + IN_A_ROW]
+        return []
+
+
+def point_of(step: Step, weights: Stats) -> Point:
+    signals = step.signals[0]
+    return Point(
+        step=step.step,
+        weights=int(_marks_of(weights).sum(dtype=np.uint64)),
+        batch=int(step.select("inputs/*").fingerprint[0].sum(dtype=np.uint64)),
+        loss=mean_loss(step),
+        rate=max(signals.learning_rates, default=None),
+        optimizer_steps=signals.optimizer_steps,
+        had_state=signals.optimizer_had_state,
+        batches_left=signals.batches_left,
+    )
+
+
+def _model_of(weights: Stats) -> tuple[int, int]:
+    is_trained = weights.has("requires_grad", True) & weights.has("optimized", True)
+    names = "\n".join(weights.names).encode(errors="replace")
+    return zlib.crc32(names), zlib.crc32(is_trained.any(axis=0).tobytes())
+
+
+def _marks_of(weights: Stats) -> np.ndarray:
+    """The largest of the ranks', which for replicas is the same with any number of ranks."""
+    return np.asarray(weights.fingerprint.max(axis=0))
+
+
+def _sizes_of(weights: Stats) -> np.ndarray:
+    """They are the same however the weights are copied or split."""
+    with np.errstate(all="ignore"):
+        squares = np.nansum(weights.l2**2, axis=0) / weights.count.sum(axis=0)
+    return np.asarray(np.sqrt(np.nan_to_num(squares, posinf=0)))
+
+
+def _distance(one: np.ndarray, other: np.ndarray) -> float:
+    return float((np.abs(one - other) / (one + other + TINY)).sum())

@@ -1,0 +1,93 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from smdebug_stream import Alert, Event, Step
+
+from .._built_in import BuiltIn
+from .._signals import unless_all
+from .._wording import on_ranks
+from . import _passes
+
+DATASETS_REMEMBERED = 8
+APART = 2
+"""Steps. Two loaders that are made to draw alike, side by side, begin within fewer."""
+
+
+@dataclass(kw_only=True)
+class RepeatedData(BuiltIn):
+    """A loader that shuffles, and yet goes through its data in the same order as last time.
+
+    It compares the first indices that the sampler draws, so random augmentation hides nothing.
+    Loaders that don't shuffle, and those of evaluation, are left alone.
+
+    Example:
+        >>> from smdebug_stream import Event
+        >>> from smdebug_stream.testing import make_step, run_rules
+        >>> data = {"dataset": 0, "shuffles": True, "order": 7, "epoch": 0}
+        >>> stream = []
+        >>> for i in (0, 50):
+        ...     stream += [Event(kind="loader", time=i, rank=0, step=i, data=data), make_step(i)]
+        >>> [alert] = run_rules(RepeatedData(), stream)
+        >>> alert.message.splitlines()[0]
+        'the shuffled loader repeats the order of its last epoch, as of step 50'
+    """
+
+    on_by_default = True
+
+    waiting: _passes.Waiting = field(default_factory=dict, init=False)
+    latest: dict[str, dict[str, _passes.Pass]] = field(default_factory=dict, init=False)
+    """By rank and dataset. A pass that is a repeat has the step of the earlier one as `repeats`."""
+
+    def on_event(self, event: Event) -> None:
+        _passes.keep(self.waiting, event)
+        if event.kind == "new_optimizer":  # another training, or a resume, may well begin alike
+            self.latest.pop(str(event.rank), None)
+
+    def on_step(self, step: Step) -> Iterator[Alert]:
+        if step.mode != "train":
+            self.abstain("")
+            return
+        for rank, passes in _passes.take(self.waiting, step).items():
+            for each in passes:
+                if each["shuffles"] and each["order"] is not None:
+                    self._compare(self.latest.setdefault(str(rank), {}), each)
+        repeats = {
+            int(rank): each
+            for rank, by_dataset in self.latest.items()
+            for each in by_dataset.values()
+            if "repeats" in each
+        }
+        if repeats:
+            yield self._report(step, repeats)
+        elif not self.latest:
+            self.abstain("no shuffled loader seen")
+
+    def _compare(self, by_dataset: dict[str, _passes.Pass], current: _passes.Pass) -> None:
+        earlier = by_dataset.pop(str(current["dataset"]), None)
+        if earlier and earlier["order"] == current["order"]:
+            if current["step"] - earlier["step"] >= APART:
+                current["repeats"] = earlier["step"]
+        by_dataset[str(current["dataset"])] = current
+        if len(by_dataset) > DATASETS_REMEMBERED:
+            del by_dataset[next(iter(by_dataset))]
+
+    def _report(self, step: Step, repeats: dict[int, _passes.Pass]) -> Alert:
+        ranks = unless_all(step, [rank in repeats for rank in step.ranks])
+        first = repeats[min(repeats)]
+        numbers = f"it begins with the same samples as near step {first['repeats']}"
+        if "epoch" in first:
+            numbers += f", and its sampler's epoch is still {first['epoch']}"
+            advice = "Call sampler.set_epoch(epoch) before each epoch."
+        else:
+            advice = "Seed its generator once, and not anew for each epoch."
+        return self.alert(
+            step,
+            f"the shuffled loader repeats the order of its last epoch{on_ranks(ranks)}, "
+            f"as of step {first['step']}\n{numbers}\n{advice}",
+            key="order",
+            ranks=ranks,
+            phase="input",
+            evidence={"earlier_step": first["repeats"]},
+        )

@@ -1,0 +1,197 @@
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from smdebug_stream import Alert, Event, Scope, Step
+
+from .._built_in import BuiltIn
+from .._lineage import IN_A_ROW, Lineage, Point, Seam, point_of
+from .._wording import and_more
+
+STEPS_OF_A_SPIKE = 50
+"""A later one is not put down to the resume."""
+LEAST_RATE_CHANGE = 0.1
+LEAST_LEARNT = 0.3
+"""The share by which the loss must have fallen, for its return to show that weights are new."""
+MOSTLY = 0.8
+LEAST_BATCHES_LEFT = 8
+"""With fewer, the epoch may have been over."""
+
+
+class Loss(NamedTuple):
+    """Something that a resume has lost."""
+
+    what: str
+    numbers: str
+    advice: str
+    tensor: str | None = None
+
+
+@dataclass(kw_only=True)
+class BadResume(BuiltIn):
+    """A resume that has lost the weights, the optimizer's state, the schedule or its place in data.
+
+    It looks at the first three steps of a later attempt, or of a new optimizer that follows a
+    load. Another model, other trained weights, or another rate after a clean end is fine-tuning.
+
+    Example:
+        >>> from smdebug_stream import Signals
+        >>> from smdebug_stream.testing import make_step, run_rules
+        >>> def step(i, attempt, has_state):
+        ...     signals = [Signals(optimizer_had_state=has_state)]
+        ...     return make_step(i, {"weights/w": [1.0 + i]}, attempt=attempt, signals=signals)
+        >>> before = [step(i, 0, i > 0) for i in range(10)]
+        >>> after = [step(i, 1, i > 8) for i in range(8, 12)]
+        >>> [alert] = run_rules(BadResume(), before + after)
+        >>> alert.message.splitlines()[0]
+        "the resume at step 8 has lost the optimizer's state"
+    """
+
+    on_by_default = True
+    explains = ("loss_spike",)
+
+    lineage: Lineage = field(default_factory=Lineage, init=False)
+    seam: list[Any] = field(default_factory=list, init=False)
+    """The fields of the `Seam` that is being judged."""
+    since: list[Any] = field(default_factory=list, init=False)
+    """The `Point`s from it on."""
+    lost: list[Any] = field(default_factory=list, init=False)
+    """Each `Loss`. It stays lost, so its alert stays open."""
+
+    def save_state(self) -> Mapping[str, Any]:
+        return {**super().save_state(), "lineage": vars(self.lineage)}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        super().load_state({**state, "lineage": Lineage(**state["lineage"])})
+
+    def on_restart(self, earlier: Mapping[str, Any]) -> None:
+        self.lineage.restart_from(earlier["lineage"])
+
+    def on_event(self, event: Event) -> None:
+        self.lineage.hear(event)
+
+    def on_step(self, step: Step) -> Iterator[Alert]:
+        if step.mode != "train" or step.skipped or not len(step.ranks):
+            self.abstain("")
+            return
+        if seam := self.lineage.follow(step):
+            self.seam, self.since, self.lost = list(seam), [], []
+        if not self.seam:
+            self.abstain("no resume")
+            return
+        if len(self.since) < IN_A_ROW:
+            self.since.append(point_of(step, step.select("weights/*")))
+            since = [Point(*each) for each in self.since]
+            self.lost = list(_losses(_restored(self.seam), since))
+        if self.lost:
+            yield self._report(step, Point(*self.since[0]).step, [Loss(*own) for own in self.lost])
+
+    def _report(self, step: Step, began: int, lost: list[Loss]) -> Alert:
+        is_recent = step.step - began < STEPS_OF_A_SPIKE
+        return self.alert(
+            step,
+            f"the resume at step {began} has lost {' and '.join(each.what for each in lost)}\n"
+            f"{'; '.join(each.numbers for each in lost)}\n"
+            f"{' '.join(each.advice for each in lost)}",
+            key=lost[-1].what,
+            tensor=lost[0].tensor,
+            phase="optimizer",
+            evidence={"lost": [each.what for each in lost]},
+            scope=Scope(began=began, spared_tensors=[] if is_recent else ["losses/loss"]),
+        )
+
+
+def _restored(fields: list[Any]) -> Seam:
+    """Saved state holds lists in place of tuples."""
+    seam = Seam(*fields)
+    first, source = ([Point(*each) for each in points] for points in (seam.first, seam.source))
+    return seam._replace(first=first, source=source, last=Point(*seam.last))
+
+
+def _losses(seam: Seam, since: list[Point]) -> list[Loss]:
+    now = since[0]
+    if not seam.is_a_resume(now):
+        return []
+    if _starts_over(seam, now):
+        has_later_optimizer = (now.optimizer_steps or 0) > (seam.first[0].optimizer_steps or 0)
+        had_somewhere_to_go = seam.crashed and seam.has_saved and not seam.first[0].optimizer_steps
+        return [_weights(seam, now)] if has_later_optimizer or had_somewhere_to_go else []
+    if not (seam.source or seam.follows_last) and seam.is_nearer_the_start:
+        return []  # perhaps new weights, of which nothing can be expected
+    found = _optimizer(seam, now), _schedule(seam, since), _data(seam, since)
+    return [loss for loss in found if loss]
+
+
+def _starts_over(seam: Seam, now: Point) -> bool:
+    start, last = seam.first[0], seam.last
+    if seam.source:
+        return now.weights == start.weights != last.weights
+    if seam.follows_last:
+        return False
+    if start.loss is None or last.loss is None or now.loss is None:
+        return len(seam.back_at_start) == seam.moved > 0
+    learnt = start.loss - last.loss
+    has_forgotten = (
+        learnt > LEAST_LEARNT * abs(start.loss) and now.loss - last.loss > MOSTLY * learnt
+    )
+    return bool(seam.back_at_start) or (has_forgotten and seam.is_nearer_the_start)
+
+
+def _weights(seam: Seam, now: Point) -> Loss:
+    names = seam.back_at_start
+    numbers = f"{len(names)} of {seam.moved} trained weights have their first values again"
+    if not names:
+        numbers = "they are like those of the first step"
+    elif len(names) < seam.moved:
+        numbers += f": {and_more(names)}"
+    if now.loss is not None and seam.last.loss is not None:
+        numbers += f"; the loss is {now.loss:.4g}, and was {seam.last.loss:.4g}"
+    advice = "Check that the checkpoint is found, and that strict=False hides no missing keys."
+    return Loss("weights", numbers, advice, names[0] if names else None)
+
+
+def _optimizer(seam: Seam, now: Point) -> Loss | None:
+    before = seam.before
+    advice = "Save the optimizer's state with the weights, and load it too."
+    if before.had_state and now.had_state is False:
+        return Loss("the optimizer's state", "it had moments before, and has none now", advice)
+    is_at_zero = now.optimizer_steps is not None and now.optimizer_steps <= 1
+    if is_at_zero and (before.optimizer_steps or 0) > IN_A_ROW:
+        numbers = f"its count of steps is {now.optimizer_steps}, and was {before.optimizer_steps}"
+        return Loss("the optimizer's state", numbers, advice)
+    return None
+
+
+def _schedule(seam: Seam, since: list[Point]) -> Loss | None:
+    """A loaded optimizer brings its rate for one step, so the later ones tell."""
+    if (
+        len(since) < IN_A_ROW
+        or len(seam.first) < IN_A_ROW
+        or not (seam.source or seam.follows_last)
+    ):
+        return None
+    rate, due = since[-1].rate, (seam.source[-1] if seam.source else seam.last).rate
+    pairs = zip(since[1:], seam.first[1:], strict=True)
+    if rate is None or due is None or any(now.rate != first.rate for now, first in pairs):
+        return None
+    if math.isclose(rate, due, rel_tol=LEAST_RATE_CHANGE):
+        return None
+    numbers = f"the learning rate is {rate:.3g}, as at the start, where it had come to {due:.3g}"
+    return Loss("its place in the schedule", numbers, "Save and load the scheduler's state.")
+
+
+def _data(seam: Seam, since: list[Point]) -> Loss | None:
+    batches = [point.batch for point in since]
+    if len(set(batches) - {0}) < IN_A_ROW or batches != [point.batch for point in seam.first]:
+        return None
+    if seam.source:
+        is_wrong = seam.source[0].batch != batches[0]
+    else:
+        is_wrong = seam.follows_last and (seam.last.batches_left or 0) >= LEAST_BATCHES_LEFT
+    if not is_wrong:
+        return None
+    advice = "Restore the sampler's epoch, and skip the batches that were seen."
+    return Loss("its place in the data", "the batches are those of the first steps again", advice)

@@ -1,0 +1,137 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from math import inf
+from typing import Any
+
+import numpy as np
+
+from smdebug_stream import Alert, Event, Step
+
+from .._across_ranks import mean_loss
+from .._built_in import BuiltIn
+from ._logits import Gauge, find_gauges, read
+
+SMOOTHING = 0.25
+"""The weight of a new reading, so that one odd batch is no growth."""
+SETTLED_AFTER = 100
+"""Steps of an optimizer. Before that, gradients may well outgrow its moments."""
+SURGE_STEPS = 3
+LOSS_SMOOTHING = 0.02
+CONVERGED = 0.05
+"""Of the first loss. From there on, gradients are so small that any hard batch dwarfs them."""
+
+
+@dataclass(kw_only=True)
+class Instability(BuiltIn):
+    """Signs that the loss is about to blow up. It is a forecast, and so only a warning.
+
+    Logits, in attention or at the output, have grown manyfold and are very large (Wortsman et al.,
+    arXiv 2309.14322). Or squared gradients stay far above Adam's second moment, so that its updates
+    are far too large (Wortsman et al., arXiv 2304.13013).
+
+    Example:
+        >>> import numpy as np
+        >>> from smdebug_stream.testing import make_step, run_rules
+        >>> scores = [np.full((1, 3, 3), 1.1**i) for i in range(90)]
+        >>> steps = [make_step(i, {"outputs/scores": [each]}) for i, each in enumerate(scores)]
+        >>> [alert] = run_rules(Instability(), steps)
+        >>> alert.message.splitlines()[0]
+        'attention logits keep growing in outputs/scores, as of step 76'
+    """
+
+    on_by_default = True
+    explains = ("loss_spike",)
+
+    logit_limit: float = 1000.0
+    """The size of the largest logit from which growth counts."""
+    growth: float = 10.0
+    """Times its lowest level so far. A pretrained model may have large logits from the start."""
+    moment_limit: float = 100.0
+    """The squared gradient over its second moment, on three steps in a row."""
+    clear_after: int = 50
+
+    gauges: list[Any] = field(default_factory=list, init=False)
+    levels: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
+    """For each gauge, the logarithm of its smoothed reading."""
+    lowest: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
+    has_looked: bool = field(default=False, init=False)
+    surging: int = field(default=0, init=False)
+    losses: list[float] = field(default_factory=list, init=False)
+    """The first, and the smoothed latest."""
+
+    def __post_init__(self) -> None:
+        self.require(logit_limit=(1, inf), growth=(1, inf), moment_limit=(1, inf))
+
+    def on_event(self, event: Event) -> None:
+        if event.kind == "new_optimizer":
+            self.has_looked, self.losses = False, []
+
+    def on_step(self, step: Step) -> Iterator[Alert]:
+        if step.mode != "train" or step.skipped or not len(step.ranks):
+            self.abstain("")
+            return
+        if not self.has_looked:
+            self.gauges = list(find_gauges(step))
+            self.levels, self.lowest = np.full((2, len(self.gauges)), np.nan)
+            self.has_looked = bool(step.select("outputs/*").names.size)
+        ratios = [each.gradient_over_moment for each in step.signals if each.gradient_over_moment]
+        if not self.gauges and not ratios:
+            self.abstain("no logits or Adam seen")
+            return
+        yield from self._watch_logits(step)
+        yield from self._watch_moments(step, ratios)
+
+    def _watch_logits(self, step: Step) -> Iterator[Alert]:
+        gauges = [Gauge(*each) for each in self.gauges]
+        with np.errstate(all="ignore"):
+            readings = np.log(read(step, gauges))
+        known = np.where(np.isnan(self.levels), readings, self.levels)
+        is_read = np.isfinite(readings)
+        self.levels[is_read] = known[is_read] + SMOOTHING * (readings[is_read] - known[is_read])
+        self.lowest = np.fmin(self.lowest, self.levels)
+        has_grown = self.levels - self.lowest >= np.log(self.growth)
+        is_unstable = has_grown & (self.levels >= np.log(self.logit_limit))
+        if is_unstable.any():
+            worst = int(np.where(is_unstable, self.levels, -inf).argmax())
+            yield self._report_logits(step, gauges, worst)
+
+    def _watch_moments(self, step: Step, ratios: list[float]) -> Iterator[Alert]:
+        has_converged = bool(self.losses) and abs(self.losses[1]) < CONVERGED * abs(self.losses[0])
+        if (loss := mean_loss(step)) is not None:
+            first, smoothed = self.losses or (loss, loss)
+            self.losses = [first, smoothed + LOSS_SMOOTHING * (loss - smoothed)]
+        is_settled = (step.signals[0].optimizer_steps or 0) >= SETTLED_AFTER
+        ratio = float(np.median(ratios)) if ratios and is_settled and not has_converged else 0.0
+        self.surging = self.surging + 1 if ratio >= self.moment_limit else 0
+        if self.surging >= SURGE_STEPS:
+            yield self.alert(
+                step,
+                f"gradients have outgrown Adam's second moment, as of step {step.step}\n"
+                f"their square is {ratio:,.0f} times that moment, where about 1 is usual, "
+                f"for {self.surging} steps now\n"
+                "A loss spike often follows. Clip gradients, or lower beta2 to 0.95.",
+                key="moments",
+                phase="optimizer",
+                evidence={"gradient_over_moment": ratio},
+            )
+
+    def _report_logits(self, step: Step, gauges: list[Gauge], worst: int) -> Alert:
+        gauge = gauges[worst]
+        size, lowest = np.exp(self.levels[worst]), np.exp(self.lowest[worst])
+        numbers = f"the largest is {'roughly' if gauge.partner else 'about'} {size:,.0f}"
+        numbers += f", up from {lowest:.3g}"
+        alike = [place for place, each in enumerate(gauges) if each.what == gauge.what]
+        if others := [self.levels[place] for place in alike if place != worst]:
+            numbers += f"; in the calmest other layer it is {np.exp(np.fmin.reduce(others)):.3g}"
+        remedy = "Normalise queries and keys" if gauge.what == "attention" else "Add a z-loss"
+        return self.alert(
+            step,
+            f"{gauge.what} logits keep growing in {gauge.tensor}, as of step {step.step}\n"
+            f"{numbers}\n{remedy}, or lower the learning rate, before the loss blows up.",
+            key="logits",
+            tensor=gauge.tensor,
+            phase="forward",
+            evidence={"size": size, "lowest": lowest},
+        )

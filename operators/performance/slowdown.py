@@ -1,0 +1,155 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from math import inf
+
+import numpy as np
+
+from smdebug_stream import Alert, Event, Step
+
+from .._built_in import BuiltIn
+from .._wording import in_ms
+
+PHASES = ("input", "forward", "backward", "sync", "optimizer")
+SYNC = PHASES.index("sync")
+TIME, INPUTS, PASSES, TRAINED = range(len(PHASES), len(PHASES) + 4)
+"""A row has each phase's seconds, then their sum without the scheduler's delays, then the load."""
+WARM_UP_STEPS = 5
+STRETCH_STEPS = 15
+USUAL_STRETCHES = 3
+"""The usual step is the quickest that so many stretches in a row have had, as their median."""
+SLOW_STRETCHES = 3
+LEAST_SLOW_SECONDS = 1.5
+REMARK_FACTOR, REMARK_STRETCHES = 1.3, 60
+NEW_LOAD = 1.5
+"""Inputs that change by this factor are a new kind of step, with a usual time of its own."""
+ADVICE = {
+    "input": "Look at the loader and its storage, and for a list or a log that grows.",
+    "forward": "Look for throttling, denormal numbers, or a cache that grows.",
+    "backward": "Look for a graph that is kept from step to step, or for throttling.",
+    "sync": "Look at the network, and at what else is using it.",
+    "optimizer": "Look for denormal numbers, swapping, or work after the backward pass.",
+}
+
+
+@dataclass(kw_only=True)
+class Slowdown(BuiltIn):
+    """All ranks take far longer for a step than they did earlier in this attempt.
+
+    Each phase counts as on the rank where it is shortest, so a straggler doesn't show. Medians
+    leave out checkpoints and compilation. Larger inputs, more micro-batches or more trained weights
+    excuse a slower step, and so does waiting for a processor. A lasting 1.3 times is `info`.
+
+    Example:
+        >>> from smdebug_stream.testing import make_step, run_rules
+        >>> waits = [0.01] * 50 + [0.3] * 50
+        >>> phases = [{"input": [wait] * 2, "forward": [0.1] * 2} for wait in waits]
+        >>> steps = [make_step(i, phases=each) for i, each in enumerate(phases)]
+        >>> [alert] = run_rules(Slowdown(), steps)
+        >>> alert.message.splitlines()[0]
+        'steps take 3.6 times as long as before, in input, as of step 94'
+    """
+
+    on_by_default = True
+
+    factor: float = 2.0
+    """Times the usual step, for 45 steps."""
+    min_seconds: float = 0.015
+    """The least that it must have added to a step."""
+    clear_after: int = 30
+
+    steps: int = field(default=0, init=False)
+    rows: list[list[float]] = field(default_factory=list, init=False)
+    """Of the stretch that is going on."""
+    stretches: list[list[float]] = field(default_factory=list, init=False)
+    """The medians of the last few."""
+    usual: list[float] = field(default_factory=list, init=False)
+    slow: int = field(default=0, init=False)
+    slower: int = field(default=0, init=False)
+    """Stretches in a row that are over `factor`, and over REMARK_FACTOR."""
+
+    def __post_init__(self) -> None:
+        self.require(factor=(1.05, inf), min_seconds=(0, inf))
+
+    def on_event(self, event: Event) -> None:
+        if event.kind == "new_optimizer":
+            self.steps = 0
+            self._start_afresh()
+
+    def on_step(self, step: Step) -> Iterator[Alert]:
+        if step.mode != "train" or step.missing or step.skipped:
+            self.abstain("")
+            return
+        self.steps += 1
+        is_saving = any(signals.save_seconds for signals in step.signals)
+        if self.steps > WARM_UP_STEPS and not is_saving:
+            self.rows.append(_row_of(step))
+        if len(self.rows) == STRETCH_STEPS:
+            self._end_stretch(np.median(self.rows, axis=0))
+        if not self.usual:
+            self.abstain("too few steps")
+            return
+        slow_seconds = self.slow * STRETCH_STEPS * self.stretches[-1][TIME]
+        if self.slow >= SLOW_STRETCHES and slow_seconds >= LEAST_SLOW_SECONDS:
+            yield self._report(step, "warning")
+        elif self.slower >= REMARK_STRETCHES:
+            yield self._report(step, "info")
+
+    def _start_afresh(self) -> None:
+        self.rows, self.stretches, self.usual = [], [], []
+        self.slow = self.slower = 0
+
+    def _end_stretch(self, latest: np.ndarray) -> None:
+        if self.usual and not _has_like_load(latest, np.array(self.usual)):
+            self._start_afresh()
+        self.rows = []
+        self.stretches = [*self.stretches[1 - USUAL_STRETCHES :], latest.tolist()]
+        if len(self.stretches) == USUAL_STRETCHES:
+            middle = sorted(self.stretches, key=lambda row: row[TIME])[USUAL_STRETCHES // 2]
+            if not self.usual or middle[TIME] < self.usual[TIME]:
+                self.usual = middle
+        if self.usual:
+            larger = max(latest[INPUTS] / max(self.usual[INPUTS], 1), 1)
+            expected = self.usual[TIME] * larger**2  # as attention's cost grows with length
+            is_material = latest[TIME] - expected >= self.min_seconds
+            is_slow = is_material and latest[TIME] >= self.factor * expected
+            is_slower = is_material and latest[TIME] >= REMARK_FACTOR * expected
+            self.slow = self.slow + 1 if is_slow else 0
+            self.slower = self.slower + 1 if is_slower else 0
+
+    def _report(self, step: Step, severity: str) -> Alert:
+        latest, usual = self.stretches[-1], self.usual
+        place = int(np.subtract(latest, usual)[:TIME].argmax())
+        phase = PHASES[place]
+        times = latest[TIME] / max(usual[TIME], 1e-6)
+        return self.alert(
+            step,
+            f"steps take {times:.1f} times as long as before, in {phase}, as of step {step.step}\n"
+            f"{in_ms(latest[TIME])} against {in_ms(usual[TIME])}, on all ranks; "
+            f"{phase} went from {in_ms(usual[place])} to {in_ms(latest[place])}\n{ADVICE[phase]}",
+            key=severity,
+            severity=severity,
+            phase=phase,
+            evidence={"seconds": latest[TIME], "usual_seconds": usual[TIME]},
+        )
+
+
+def _row_of(step: Step) -> list[float]:
+    seconds = np.array([step.phases[phase] for phase in PHASES])
+    delays = np.nan_to_num(step.descheduled)
+    work = seconds.sum(axis=0) - seconds[SYNC]
+    time = max((work - delays).min(), 0) + max(seconds[SYNC].min() - delays.max(), 0)
+    inputs = step.select("inputs/*").count.sum()
+    passes = max(signals.backward_passes or 0 for signals in step.signals)
+    trained = step.select("gradients/*").count.sum()
+    return [*seconds.min(axis=1).tolist(), float(time), float(inputs), passes, float(trained)]
+
+
+def _has_like_load(one: np.ndarray, other: np.ndarray) -> bool:
+    sizes = sorted([one[INPUTS], other[INPUTS]])
+    trained = sorted([one[TRAINED], other[TRAINED]])
+    has_like_inputs = sizes[1] <= NEW_LOAD * sizes[0]
+    return bool(
+        has_like_inputs and one[PASSES] == other[PASSES] and trained[1] <= 1.05 * trained[0]
+    )
