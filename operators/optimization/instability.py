@@ -75,7 +75,7 @@ class Instability(BuiltIn):
         if not self.has_looked:
             self.gauges = list(find_gauges(step))
             self.levels, self.lowest = np.full((2, len(self.gauges)), np.nan)
-            self.has_looked = bool(step.select("outputs/*").names.size)
+            self.has_looked = True
         ratios = [each.gradient_over_moment for each in step.signals if each.gradient_over_moment]
         if not self.gauges and not ratios:
             self.abstain("no logits or Adam seen")

@@ -21,7 +21,7 @@ from ..events.ranks import in_words
 from ..events.records import PHASES, Alert
 from ..store.inspection import Inspection
 from ..store.run import Run
-from . import figures, progress, summary, wording
+from . import figures, lost_time, progress, summary, wording
 from .console import printable
 from .facts import Facts
 from .verdict import Incident, Verdict, judge
@@ -64,6 +64,7 @@ def page(stored: Run, name: str = "") -> str:
     body = [
         *_header(name or run.location, verdict, title),
         *_incidents(run, verdict.incidents),
+        *_wall_time({} if facts.damaged else lost_time.account(run, facts)),
         *_training(run, leads),
         *_system(run),
         *_profiles(run),
@@ -170,6 +171,23 @@ def _chart(title: str, hint: str, figure: Any) -> str:
     data = figure.to_json().replace("<", "\\u003c")  # so that no name can end the script element
     chart = f'<div class="chart"><script type="application/json">{data}</script></div>'
     return f"<h2>{title} <small>{hint}</small></h2>{chart}"
+
+
+def _wall_time(parts: lost_time.Parts) -> Iterator[str]:
+    whole = sum(parts.values())
+    if not whole:
+        return
+    yield f"<h2>Where the job's time went <small>{wording.duration(whole)} in all.</small></h2>"
+    yield '<table class="shares">'
+    for part, seconds in parts.items():
+        if seconds >= lost_time.LEAST_SHARE_LISTED * whole:
+            level = "fine" if part == lost_time.TRAINING else "warning"
+            bar = f'<div class="bar {level}" style="width: {seconds / whole:.1%}"></div>'
+            cells = part, wording.duration(seconds), f"{seconds / whole:.0%}", bar
+            yield "<tr>" + "".join(f"<td>{cell}</td>" for cell in cells) + "</tr>"
+    yield "</table>"
+    for line in lost_time.describe(parts)[1:]:
+        yield f"<p>{_text(line.removeprefix('time: ').capitalize())}.</p>"
 
 
 def _training(run: Run, leads: list[Alert]) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """The few lines that end a run.
 
-They give the verdict, the incidents, what was checked, what could not be seen, and how the job and
-the monitor fared.
+They give the verdict, the incidents, what was checked, what could not be seen, how the job and the
+monitor fared, and where the time went.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from ..events.records import Event
 from ..store import problems
 from ..store.inspection import Inspection
 from ..store.run import Run
-from . import blind_spots, coverage, wording
+from . import blind_spots, coverage, lost_time, wording
 from .facts import Facts
 from .verdict import CHECKING_SECONDS, judge
 from .wording import count, number
@@ -36,7 +36,10 @@ def describe(run: Run, verbose: bool = False) -> list[str]:
         lines.append(f"{lead.severity} {lead.rule}{state}: {wording.verdict(lead)}")
     if len(verdict.incidents) > MOST_INCIDENTS:
         lines.append(f"and {count(len(verdict.incidents) - MOST_INCIDENTS, 'more incident')}")
-    return [*lines, *caveats, *checks(inspection, facts, verbose), f"stored in {run.location}"]
+    lines += [*caveats, *checks(inspection, facts, verbose)]
+    if not facts.damaged:
+        lines += lost_time.describe(lost_time.account(inspection, facts))
+    return [*lines, f"stored in {run.location}"]
 
 
 def checks(run: Inspection, facts: Facts, verbose: bool) -> list[str]:

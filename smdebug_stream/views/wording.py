@@ -21,6 +21,14 @@ def number(value: float, digits: int = 3) -> str:
     return np.format_float_positional(value, digits, fractional=False, trim="-")
 
 
+def duration(seconds: float) -> str:
+    """As in "4.2 s", "12.5 min" and "3.1 h"."""
+    for length, unit in (3600, "h"), (60, "min"):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{number(seconds, 2)} s"
+
+
 def message(alert: Alert) -> str:
     """A stored alert may have its tensor's name as it is, line breaks and all."""
     return with_names_on_one_line(alert.message, [alert.tensor or ""])

@@ -1,11 +1,13 @@
 """Real training loops, with a reported fault or a healthy habit that is like one."""
 
 import copy
+import time
 
 import pytest
 import torch
 from support import alarms
 from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 
 from smdebug_stream.pytorch import Hook
 from smdebug_stream.pytorch.probe import Probe
@@ -145,3 +147,102 @@ def test_a_copy_that_takes_over_counts_the_steps_at_once(trained, second_begins,
                     optimizer.step()
 
     assert [step.step for step in trained(loop).steps()] == list(range(steps))
+
+
+def epochs(habit):
+    model, data = nn.Linear(4, 4), torch.randn(80, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    samplers = {
+        "no set_epoch": DistributedSampler(data, 2, 0),
+        "not shuffled": DistributedSampler(data, 2, 0, shuffle=False),
+    }
+    loader = DataLoader(data, 8, sampler=samplers.get(habit, RandomSampler(data)))
+    held_out = DataLoader(data, 8, sampler=samplers["no set_epoch"])
+    for _ in range(3):
+        if habit in ("reseeded", "looks first"):
+            torch.manual_seed(0 if habit == "reseeded" else _)
+        if habit == "looks first":
+            next(iter(held_out))
+        for batch in loader:
+            optimizer.zero_grad()
+            (model(batch + torch.rand(4)) - batch).square().mean().backward()
+            optimizer.step()
+        with torch.no_grad():
+            for batch in held_out:
+                model(batch)
+
+
+@pytest.mark.parametrize(
+    ("habit", "repeats"),
+    [("no set_epoch", True), ("reseeded", True), ("not shuffled", False), ("looks first", False)],
+)
+def test_a_loader_that_repeats_its_order(trained, habit, repeats):
+    run = trained(epochs, habit)
+    assert [alert.rule for alert in alarms(run)] == ["repeated_data"] * repeats
+    left = [step.signals[0].batches_left for step in run.steps()]
+    assert habit == "looks first" or left == list(reversed(range(len(left) // 3))) * 3
+
+
+@pytest.mark.parametrize("on_host", [("cpu",), ()], ids=["kernel", "device path"])
+def test_counts_and_moments_are_stored(trained, monkeypatch, tmp_path, on_host):
+    monkeypatch.setattr(Probe, "on_host", on_host)
+    ratios = []
+
+    def loop():
+        model = nn.Linear(4, 4, bias=False)
+        optimizer = torch.optim.Adam(model.parameters())
+        batches = iter(DataLoader(torch.randn(64, 4), 8))
+        for step in range(4):
+            optimizer.zero_grad()
+            for batch in next(batches), next(batches):
+                model(batch).square().mean().backward()
+            if step:
+                moment = optimizer.state[model.weight]["exp_avg_sq"] / (1 - 0.999**step)
+                ratios.append(float(model.weight.grad.square().mean() / moment.mean()))
+            optimizer.step()
+            if step == 1:
+                torch.save(model.state_dict(), tmp_path / "a.pt")
+
+    signals = [step.signals[0] for step in trained(loop).steps()]
+    assert {(own.batches, own.forward_passes, own.backward_passes) for own in signals} == {
+        (2, 2, 2)
+    }
+    assert [own.optimizer_steps for own in signals] == [None, 1, 2, 3]
+    assert [own.optimizer_had_state for own in signals] == [False, True, True, True]
+    assert [own.gradient_over_moment for own in signals[1:]] == pytest.approx(ratios, rel=1e-4)
+    assert [own.save_seconds > 0 for own in signals] == [False, False, True, False]
+
+
+def test_the_wait_after_an_evaluation_is_the_next_steps_input(trained):
+    def loop():
+        model = net()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(3):
+            if step == 2:
+                with torch.no_grad():
+                    loss_of(model)
+                time.sleep(0.5)
+            loss_of(model).backward()
+            optimizer.step()
+
+    *_, evaluation, last = trained(loop).steps(mode=None)
+    assert evaluation.duration[0] < 0.5 <= last.phases["input"][0]
+
+
+def test_a_layer_that_was_given_nans_is_not_their_source(trained):
+    class Root(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.before, self.after = nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4))
+
+        def forward(self, x):
+            return self.after(self.before(x).sqrt())
+
+    def loop():
+        model = nn.Sequential(nn.Linear(4, 4), Root(), nn.Linear(4, 4))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        loss_of(model).backward()
+        optimizer.step()
+
+    [alert] = alarms(trained(loop))
+    assert alert.tensor == "outputs/1" and "before its layer 1.after.0" in alert.message
