@@ -26,6 +26,9 @@ LEAST_SHARE_OF_START = 0.02
 """A jump below this share of the starting value never counts."""
 GRADIENT_JUMP = 10
 """Times its median, for a spike in the gradient norm alone."""
+STILL_STEPS = 8
+"""An untrained model that changes after so long has been refreshed, and is no moving average."""
+EXCUSED_STEPS = 10
 TINY = 1e-300
 
 LOSSES = slice(None, -1)
@@ -39,7 +42,8 @@ class LossSpike(BuiltIn):
 
     One rank points to a batch, and all ranks to the optimizer. A noisy loss, as with small batches
     late in training, must jump by up to its starting value. A spike in the gradient norm alone is
-    `info`. A new optimizer or attempt starts a new baseline, unless it resumes a recent step.
+    `info`. A new optimizer or attempt starts a new baseline, unless it resumes a recent step. A jump
+    that comes as a target network is refreshed is expected.
 
     Example:
         >>> from smdebug_stream.testing import make_step, run_rules
@@ -68,6 +72,10 @@ class LossSpike(BuiltIn):
     """Spikes in a row."""
     first: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
     """Starting values."""
+    other_weights: int = field(default=0, init=False)
+    still_steps: int = field(default=0, init=False)
+    """For which they have been the same."""
+    excused_steps: int = field(default=0, init=False)
     lineage: Lineage = field(default_factory=Lineage, init=False)
 
     def __post_init__(self) -> None:
@@ -100,6 +108,7 @@ class LossSpike(BuiltIn):
             self._start_afresh(len(values))
         ready = (self.counts >= WARM_UP) & np.isfinite(values)
         medians, spiking = self._compare(values, ready)
+        spiking &= not self._has_a_new_target(step)
         self._learn(values, spiking)
         if not ready[LOSSES].any():
             has_loss = self.counts[LOSSES].any()
@@ -116,6 +125,18 @@ class LossSpike(BuiltIn):
                 key="gradient",
                 severity="info",
             )
+
+    def _has_a_new_target(self, step: Step) -> bool:
+        """As when a target network is refreshed. The loss then measures something else."""
+        self.excused_steps = max(self.excused_steps - 1, 0)
+        mark = step.signals[0].other_weights
+        if mark == self.other_weights:
+            self.still_steps += 1
+        elif mark is not None:
+            if self.still_steps >= STILL_STEPS:
+                self.excused_steps = EXCUSED_STEPS
+            self.other_weights, self.still_steps = mark, 0
+        return self.excused_steps > 0
 
     def _goes_on(self, seam: Seam, step: Step) -> bool:
         """An older checkpoint rightly has a higher loss than the baseline."""

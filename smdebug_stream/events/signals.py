@@ -38,6 +38,8 @@ class Signals(Struct, frozen=True, kw_only=True, omit_defaults=True):
     forward_passes: Count | None = None
     """Calls of the first model with gradients on. Under DDP, only those through the wrapper."""
     backward_passes: Count | None = None
+    other_weights: Count | None = None
+    """A mark of two weights of models that ran and aren't trained, such as a target network."""
     in_train_mode: _Names = ()
     """The models with dropout or batch norm that were in training mode at some backward pass."""
     in_eval_mode: _Names = ()

@@ -123,7 +123,9 @@ class ForwardPass:
         if models.stale and next(module.parameters(), None) is not None:
             self._steps.search(module)
         layer = models.layer(module)
-        if layer and self._take_thread():
+        if layer is None:
+            self._signals.other_weights.on_call(module)
+        elif self._take_thread():
             self._enter_model(module, layer, args)
 
     def _take_thread(self) -> bool:

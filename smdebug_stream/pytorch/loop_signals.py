@@ -22,6 +22,7 @@ from . import streams, wrappers
 from .layers import Layer
 from .loaders import Loaders
 from .models import Models
+from .other_weights import OtherWeights
 from .probe import Probe, local
 from .unused import UnusedParameters
 
@@ -40,6 +41,7 @@ class LoopSignals:
         self, models: Models, probe: Probe, loaders: Loaders, unused: UnusedParameters
     ) -> None:
         self.unused = unused
+        self.other_weights = OtherWeights(probe)
         self._loaders = loaders
         self._in_16_bits: tuple[Any, bool | None] = None, None
         """When and of which optimizer it was last asked, and the answer."""
@@ -89,6 +91,7 @@ class LoopSignals:
         block.signals["updates_in_16_bits"] = self._in_16_bits[1]
         block.signals.setdefault("backward_passes", 0)
         self._read_device_memory(block)
+        self.other_weights.read(block)
         self._rates = {}
         self._had_gradients = False
 

@@ -27,7 +27,7 @@ import equinox as eqx, jax, optax
 from smdebug_stream.jax import watch
 
 model = eqx.nn.MLP(3, 1, 4, 1, key=jax.random.key(0))
-optimizer = watch(optax.sgd(0.1))
+optimizer = watch(optax.inject_hyperparams(optax.sgd)(0.25))
 state = optimizer.init(eqx.filter(model, eqx.is_array))
 
 def step(model, state):
@@ -88,6 +88,8 @@ def test_equinox_with_and_without_jit_is_told_to_pass_its_loss(tmp_path):
     steps = list(ss.open_run(tmp_path / "run").steps())
     assert [step["gradients/layers.1.weight"].count.tolist() for step in steps] == [[4]] * 3
     assert "value=loss" in result.stderr
+    signals = [(step.signals[0].learning_rates, step.signals[0].optimizer_steps) for step in steps]
+    assert signals == [((0.25,), count) for count in range(3)]
 
 
 @pytest.mark.slow

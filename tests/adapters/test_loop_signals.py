@@ -246,3 +246,21 @@ def test_a_layer_that_was_given_nans_is_not_their_source(trained):
 
     [alert] = alarms(trained(loop))
     assert alert.tensor == "outputs/1" and "before its layer 1.after.0" in alert.message
+
+
+@pytest.mark.parametrize("habit", ["refreshed", "bad batch"])
+def test_a_jump_as_a_target_network_is_refreshed_is_no_spike(trained, habit):
+    def loop():
+        model, target = nn.Linear(4, 4), nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for step in range(60):
+            if step == 50 and habit == "refreshed":
+                target.weight.data.mul_(20)
+            x = torch.randn(64, 4) * (20 if step == 50 and habit == "bad batch" else 1)
+            optimizer.zero_grad()
+            (model(x) - target(x).detach()).square().mean().backward()
+            optimizer.step()
+
+    assert [alert.rule for alert in alarms(trained(loop))] == ["loss_spike"] * (
+        habit == "bad batch"
+    )

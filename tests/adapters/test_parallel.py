@@ -79,6 +79,8 @@ def test_deepspeed(tmp_path, stage):
     else:
         assert set(found) == {"straggler", "non_finite"}
     assert "gradient_noise" in run.table("metrics")["name"].to_pylist()
+    [signals, _] = next(run.steps(steps=2)).signals
+    assert (signals.learning_rates, signals.optimizer_steps) == ((1e-3,), 2)
 
 
 @pytest.mark.slow

@@ -153,6 +153,8 @@ def test_a_loop_of_ones_own(watched, K, decorate):
     steps = list(watched.run.steps())
     assert len(steps) == 3
     assert_step(steps[0], by_hand(first, X, Y))
+    assert [step.signals[0].optimizer_steps for step in steps] == [0, 1, 2]
+    assert steps[0].signals[0].learning_rates == pytest.approx([0.05])
 
 
 def test_wrap_tape_returns_its_tape_and_leaves_others_alone(watched):
@@ -213,6 +215,16 @@ def test_mirrored_replicas_merge_into_one_step(watched, K):
 
 
 @both
+def test_a_schedules_rate_is_that_of_the_step_itself(watched, K):
+    schedule = K.optimizers.schedules.ExponentialDecay(0.08, 1, 0.5)
+    model = make(K, optimizer=K.optimizers.SGD(schedule))
+    with watched() as hook:
+        model.fit(X, Y, 16, verbose=0, callbacks=[hook])
+    rates = [step.signals[0].learning_rates[0] for step in watched.run.steps()]
+    assert rates == pytest.approx([0.08, 0.04, 0.02, 0.01])
+
+
+@both
 def test_a_loss_scale_is_taken_out_and_a_skipped_step_is_quiet(watched, K):
     scaling = K.mixed_precision.LossScaleOptimizer(K.optimizers.SGD(0.05), initial_scale=1024.0)
     model = make(K, optimizer=scaling)
@@ -224,6 +236,7 @@ def test_a_loss_scale_is_taken_out_and_a_skipped_step_is_quiet(watched, K):
     steps = list(watched.run.steps())
     assert_step(steps[0], by_hand(first, X[:16], Y[:16]))
     assert [step.skipped for step in steps] == [False, True, False, False]
+    assert [step.signals[0].loss_scale for step in steps] == [1024, 1024, 512, 512]
     assert alarms(watched.run) == []
 
 

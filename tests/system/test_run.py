@@ -104,7 +104,10 @@ def test_a_healthy_job_on_one_rank_is_told_only_of_what_it_could_change(tmp_path
     job = torchrun("ddp.py", "--steps", 60, world=1)
     printed = run_job(tmp_path / "run", job, "--verbose").stderr
     assert "no fault found in 60 steps on 1 rank" in printed
-    lacked_material = "dead_relu (no ReLU layers seen), memory_growth (too few steps)"
+    lacked_material = (
+        "dead_relu (no ReLU layers seen), instability (no logits or Adam seen), "
+        "memory_growth (too few steps), repeated_data (no shuffled loader seen)"
+    )
     assert summary_line(printed, "nothing to check") == lacked_material
     for rule in ("batch_size", "load_balancing", "straggler", "replica_divergence"):
         assert rule in summary_line(printed, "does not apply")
