@@ -13,8 +13,9 @@ from .._wording import in_ms
 
 PHASES = ("input", "forward", "backward", "sync", "optimizer")
 SYNC = PHASES.index("sync")
-TIME, INPUTS, PASSES, TRAINED = range(len(PHASES), len(PHASES) + 4)
-"""A row has each phase's seconds, then their sum without the scheduler's delays, then the load."""
+TIME, OWN_TIME, INPUTS, PASSES, TRAINED = range(len(PHASES), len(PHASES) + 5)
+"""A row has each phase's seconds, the step's, and then its load. OWN_TIME is what remains if the
+scheduler is blamed for all that it could have caused. That is too little to be the usual time."""
 WARM_UP_STEPS = 5
 STRETCH_STEPS = 15
 USUAL_STRETCHES = 3
@@ -112,9 +113,9 @@ class Slowdown(BuiltIn):
         if self.usual:
             larger = max(latest[INPUTS] / max(self.usual[INPUTS], 1), 1)
             expected = self.usual[TIME] * larger**2  # as attention's cost grows with length
-            is_material = latest[TIME] - expected >= self.min_seconds
-            is_slow = is_material and latest[TIME] >= self.factor * expected
-            is_slower = is_material and latest[TIME] >= REMARK_FACTOR * expected
+            is_material = latest[OWN_TIME] - expected >= self.min_seconds
+            is_slow = is_material and latest[OWN_TIME] >= self.factor * expected
+            is_slower = is_material and latest[OWN_TIME] >= REMARK_FACTOR * expected
             self.slow = self.slow + 1 if is_slow else 0
             self.slower = self.slower + 1 if is_slower else 0
 
@@ -139,11 +140,12 @@ def _row_of(step: Step) -> list[float]:
     seconds = np.array([step.phases[phase] for phase in PHASES])
     delays = np.nan_to_num(step.descheduled)
     work = seconds.sum(axis=0) - seconds[SYNC]
-    time = max((work - delays).min(), 0) + max(seconds[SYNC].min() - delays.max(), 0)
+    time = work.min() + seconds[SYNC].min()
+    own_time = max((work - delays).min(), 0) + max(seconds[SYNC].min() - delays.max(), 0)
     inputs = step.select("inputs/*").count.sum()
     passes = max(signals.backward_passes or 0 for signals in step.signals)
     trained = step.select("gradients/*").count.sum()
-    return [*seconds.min(axis=1).tolist(), float(time), float(inputs), passes, float(trained)]
+    return list(map(float, [*seconds.min(axis=1), time, own_time, inputs, passes, trained]))
 
 
 def _has_like_load(one: np.ndarray, other: np.ndarray) -> bool:

@@ -216,8 +216,11 @@ def test_gradients_far_above_their_moment(surging, steps):
         (lambda i: {"backward": [0.3 * (i > 100)] * 2, "size": 8 + 24 * (i > 100)}, None),
         (lambda i: {"backward": [0.1 * (1 + i / 50) ** 2 - 0.1] * 2, "size": 50 + i}, None),
         (lambda i: {"backward": [0.3 * (i > 100)] * 2, "descheduled": [0.3 * (i > 100)] * 2}, None),
+        (lambda i: {"descheduled": [0.09 * (i < 100)] * 2}, None),
     ],
-    ids="creeps|network|straggler|checkpoints|a while|larger batch|curriculum|busy host".split("|"),
+    ids="creeps|network|straggler|checkpoints|a while|larger batch|curriculum|busy|was busy".split(
+        "|"
+    ),
 )
 def test_slowdown(change_at, phase):
     def step(i):
