@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .events.stats import Stats
     from .events.step import Step
     from .events.tensors import Need
+    from .follow.diff import diff
     from .follow.inbox import Gap
     from .follow.subscription import subscribe
     from .rules.operator import Operator, Scope
@@ -33,12 +34,14 @@ __all__ = [
     "Stats",
     "Step",
     "TrainingStopped",
+    "diff",
     "modes",
     "open_run",
     "subscribe",
 ]
 
 _MODULES = {
+    "follow.diff": ("diff",),
     "follow.inbox": ("Gap",),
     "follow.subscription": ("subscribe",),
     "compat.exported": ("ReductionConfig", "SaveConfig", "SaveConfigMode", "modes"),

@@ -3,14 +3,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from smdebug_stream import Alert, Scope, Stats, Step
+from smdebug_stream import Alert, Event, Scope, Stats, Step
 
 from .._built_in import BuiltIn
 from .._reach import unheld_weights
+from . import _origin
 from ._makers import enclosing_maker
 
 PHASE = {
@@ -42,6 +43,7 @@ BEFORE_A_LAYER = (
 NO_OUTPUTS = "No layer's output was read then. Check that batch, the forward pass and the loss."
 NEAR_OVERFLOW = 1e4
 """An infinity beside finite values this large is no mask, though it may once have been masked."""
+MOST_ORIGINS = 64
 MANY_SKIPS = 22
 FAR = 2**16
 """After so many skips, a scale that is at 1, or this far below one that worked, is no cause."""
@@ -93,6 +95,7 @@ class NonFinite(BuiltIn):
         "no_signal",
         "duplicate_data",
         "instability",
+        "skip_limit",
         "step_mismatch",
         "rank_lost",
         "hang",
@@ -111,12 +114,20 @@ class NonFinite(BuiltIn):
     harmless_inf: list[str] = field(default_factory=list, init=False)
     """Tensors that have held such values on steps that came out finite."""
 
+    origins: list[dict[str, Any]] = field(default_factory=list, init=False)
+    """What ranks' replays have found, each with its `rank` and `step`."""
+
     def __post_init__(self) -> None:
         self.require(max_skips=(1, inf))
 
+    def on_event(self, event: Event) -> None:
+        if event.kind == "origin" and len(self.origins) < MOST_ORIGINS:
+            self.origins.append({**event.data, "rank": event.rank, "step": event.step or 0})
+
     def on_step(self, step: Step) -> Iterator[Alert]:
         if step.mode == "train":
-            self.skips = self.skips + 1 if step.skipped else 0
+            self.origins = [each for each in self.origins if each["step"] >= step.step]
+            self.skips = self.skips + 1 if step.skipped and not _was_withheld(step) else 0
             self.broken = False
             if not step.skipped:
                 self.good_scale = _loss_scale(step) or 0.0
@@ -127,7 +138,12 @@ class NonFinite(BuiltIn):
                 self._excuse(step.select("weights/*", "inputs/*", "outputs/*"))
             return
         source = self._source(step)
-        if step.skipped and source.may_be_overflow and self._scale_may_be_the_cause(step):
+        if (
+            self.skips
+            and source.may_be_overflow
+            and step.skipped
+            and self._scale_may_be_the_cause(step)
+        ):
             return
         self.broken = step.mode == "train"
         yield self._report(step, source)
@@ -172,6 +188,15 @@ class NonFinite(BuiltIn):
         stats = step.select("outputs/*", "weights/*")
         return _earliest(step, "outputs", stats, stats.non_finite)
 
+    def _origin_of(self, step: Step, source: Source, phase: str) -> dict[str, Any] | None:
+        found = [
+            origin
+            for origin in self.origins
+            if (origin["step"], origin["phase"], step.mode) == (step.step, phase, "train")
+            and origin["rank"] in source.ranks
+        ]
+        return min(found, key=lambda each: ("operator" not in each, each["rank"]), default=None)
+
     def _report(self, step: Step, source: Source) -> Alert:
         blamed = source.ranks.tolist() if _rank_can_be_told(step, source) else []
         clean = np.setdiff1d(step.ranks, source.ranks)
@@ -179,7 +204,7 @@ class NonFinite(BuiltIn):
         if source.collection == "gradients" and f"local_{source.tensor}" not in step:
             phase = "backward"
         update_was_skipped = self.skips > 0 and self._scale_may_be_the_cause(step)
-        spoils_weights = step.mode == "train" and not update_was_skipped
+        spoils_weights = step.mode == "train" and not (update_was_skipped or _was_withheld(step))
 
         where = self.name_ranks(blamed) if blamed else "a rank that can't be told"
         when = f"step {step.step}"
@@ -192,11 +217,20 @@ class NonFinite(BuiltIn):
             numbers += f"; the loss scaler has skipped {self.skips} steps in a row"
             if scale := _loss_scale(step):
                 numbers += f", and its scale is down to {scale:.3g}"
+        if _was_withheld(step):
+            numbers += "; no rank's weights were updated"
         place, advice = _place_and_advice(step, source)
         tensor = source.tensor
         if maker := enclosing_maker(step, source.tensor, source.ranks[0]):
             tensor, place = maker, f"in {maker}, before its layer {source.tensor.partition('/')[2]}"
             advice = BEFORE_A_LAYER
+        evidence: dict[str, Any] = {}
+        if origin := self._origin_of(step, source, phase):
+            found = _origin.in_words(origin, origin["rank"])
+            if "operator" in origin:
+                advice, evidence["origin"] = found, origin
+            else:
+                advice, evidence["replay"] = f"{advice} {found}", origin
         return self.alert(
             step,
             f"non-finite values began on {where}, {when}, {place} ({phase})\n{numbers}\n{advice}",
@@ -210,8 +244,9 @@ class NonFinite(BuiltIn):
                 "inf_count": source.infs,
                 "clean_ranks": clean,
                 "skipped": step.skipped,
+                **evidence,
             },
-            save_batch_of=blamed,
+            save_batch_of=blamed or ([origin["rank"]] if origin else []),
             scope=_scope(step),
         )
 
@@ -231,6 +266,10 @@ def _place_and_advice(step: Step, source: Source) -> tuple[str, str]:
         last_clean = outputs.names[np.where(is_earlier, order, -1).argmax()]
         since = f", and the last that showed no fault was {last_clean}"
     return f"in or before {source.tensor}", f"Outputs are read in rotation{since}. {READ_ALL}"
+
+
+def _was_withheld(step: Step) -> bool:
+    return any(signals.update_withheld for signals in step.signals)
 
 
 def _loss_scale(step: Step) -> float | None:

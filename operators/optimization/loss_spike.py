@@ -42,8 +42,8 @@ class LossSpike(BuiltIn):
 
     One rank points to a batch, and all ranks to the optimizer. A noisy loss, as with small batches
     late in training, must jump by up to its starting value. A spike in the gradient norm alone is
-    `info`. A new optimizer or attempt starts a new baseline, unless it resumes a recent step. A jump
-    that comes as a target network is refreshed is expected.
+    `info`. A new optimizer or attempt starts a new baseline, unless it resumes a recent step. A
+    jump that comes as a target network is refreshed is expected.
 
     Example:
         >>> from smdebug_stream.testing import make_step, run_rules

@@ -24,6 +24,8 @@ COMMANDS = {
     "serve": "serve",
     "watch": "watch",
     "alerts": "alerts",
+    "explain": "explain",
+    "diff": "diff",
     "report": "report",
     "trace": "trace",
     "profile": "profile",

@@ -72,6 +72,9 @@ def add_hosting(parser: argparse.ArgumentParser) -> None:
         " may be repeated",
     )
     parser.add_argument(
+        "--reference", metavar="RUN", help="raise an alert where the job parts from this run"
+    )
+    parser.add_argument(
         "--resume", action="store_true", help="continue the run in --out, as its next attempt"
     )
     parser.add_argument(

@@ -17,11 +17,17 @@ import shutil
 from ..errors import Error
 from . import options as shared
 
-FLAGS_OF_THE_BUS = ("out", "config", "rule", "stop_on", "resume", "ray_address", "verbose")
+FLAGS_OF_THE_BUS = """out config rule stop_on reference skip_non_finite resume ray_address
+verbose""".split()
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_hosting(parser)
+    parser.add_argument(
+        "--skip-non-finite",
+        action="store_true",
+        help="keep a step with non-finite gradients from the weights, and go on training",
+    )
     parser.add_argument(
         "--bus",
         metavar="ADDRESS",
@@ -52,7 +58,13 @@ def main(options: argparse.Namespace) -> int:
 
     from ..rules import config
 
-    settings = config.load(options.config, options.rule, options.stop_on)
+    settings = config.load(
+        options.config,
+        options.rule,
+        options.stop_on,
+        reference=options.reference,
+        skip_non_finite=options.skip_non_finite,
+    )
     return task.run(
         command,
         options.out,

@@ -36,6 +36,12 @@ class Capture:
     """Tensors to save in full."""
     keep_batches: bool = True
     """Keep the last input batches in memory, so that an alert can save the one that it blames."""
+    trace_origin: bool | UnsetType = UNSET
+    """Replay a step to find the operator that made a NaN. Unset, it is on where it adds no wait."""
+    skip_non_finite: bool | UnsetType = UNSET
+    """A step whose gradients are not finite changes nothing."""
+    max_skips: int | UnsetType = UNSET
+    """The job stops after so many of those in a row. Unset, it is 10."""
     data_parallel: bool = False
     """Declares that all ranks train replicas of one model on different data."""
     profile: Profiling = field(default_factory=Profiling)
@@ -46,6 +52,8 @@ class Capture:
             raise ValueError(
                 f"budget must be above 0 and at most 1, such as 0.02 for 2%, not {self.budget:g}"
             )
+        if self.max_skips is not UNSET and self.max_skips < 1:
+            raise ValueError(f"max_skips must be 1 or more, not {self.max_skips}")
         for collection, steps in self.every.items():
             if steps < 0:
                 raise ValueError(f"every.{collection} must be 0 or more, not {steps}")

@@ -297,7 +297,8 @@ class ChunkHead(Message, frozen=True, kw_only=True):
 
 
 RANK_EVENTS = frozenset(
-    "exit note fault dropped spans system profile saved new_optimizer loader unused".split()
+    """exit note fault dropped spans system profile saved new_optimizer loader unused origin
+    skip_limit""".split()
 )
 """The kinds of event that a rank sends. The bus skips any other, and says so once."""
 

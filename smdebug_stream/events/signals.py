@@ -55,6 +55,8 @@ class Signals(Struct, frozen=True, kw_only=True, omit_defaults=True):
     save_seconds: Finite = 0.0
     """Spent in saving checkpoints, since the last step."""
     load_seconds: Finite = 0.0
+    update_withheld: bool = False
+    """`--skip-non-finite` kept this step from the weights."""
     unfinished: bool = False
     """The rank raised an exception in this step, which is there as far as it came."""
 

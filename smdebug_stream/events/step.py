@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from functools import cached_property
 
 import numpy as np
@@ -122,6 +123,11 @@ class Step:
             if not patterns or matches(name, patterns):
                 found.setdefault(name, {})[rank] = value
         return found
+
+    def renumbered(self, step: int) -> Step:
+        """The same step under another number."""
+        record = dataclasses.replace(self._record, key=self._record.key._replace(step=step))
+        return Step(record, self._catalog, self._tensors, self._only)
 
     def _per_rank(self, field: str, dtype: type) -> Array:
         return np.array([getattr(report, field) for report in self._record.reports], dtype=dtype)

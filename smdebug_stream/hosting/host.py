@@ -262,7 +262,9 @@ class Host:
         request = StopJob(reason=reason, grace=stop.grace, force=alert.rule == "hang")
         self.client.tell(request)
         # The bus's own "stop" event follows, unless the bus never answers.
-        self._on_stop(Event(kind="stop", time=time.time(), data=wire.untyped(request)))
+        self._on_stop(
+            Event(kind="stop", time=time.time(), data=wire.untyped(request) | {"rule": alert.rule})
+        )
 
     def _ray_failed(self, problem: str) -> None:
         self.client.report("fault", where="starting the bus", error=problem)

@@ -20,12 +20,16 @@ CANT_START_STATUS = 126
 """As a shell has it, and likewise 128 + N for death by signal N."""
 SIGNAL_STATUS = 128
 
+COUNT_AFTER_THE_END = ("reference", "skip_limit")
+"""A stop for one of these rules sets the exit status, even if the job has ended by then."""
+
 
 class Launched:
     def __init__(self) -> None:
         self._job = Job()
         self._status = CANT_START_STATUS
         self._was_signalled = False
+        self._has_failed_its_test = False
 
     @property
     def succeeded(self) -> bool:
@@ -54,6 +58,7 @@ class Launched:
     def stop(self, event: Event) -> None:
         """Carry out the bus's "stop" event."""
         job = self._job
+        self._has_failed_its_test |= event.data.get("rule") in COUNT_AFTER_THE_END
         if job.running and not job.stopped:
             console.say(f"stopping the job for {event.data['reason']}")
         no_step_was_agreed = "step" in event.data and event.data["step"] is None
@@ -77,7 +82,7 @@ class Launched:
     def leave(self) -> int:
         """The exit status of `run`."""
         status = self._status
-        if self._job.stopped:
+        if self._job.stopped or self._has_failed_its_test:
             return STOPPED_STATUS
         if status == -signal.SIGINT:  # a shell leaves its loop only if its child *dies* of Ctrl-C
             lossy_stderr.flush()

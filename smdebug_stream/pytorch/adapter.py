@@ -28,10 +28,12 @@ from .loaders import Loaders
 from .loop import Loop
 from .loop_signals import LoopSignals
 from .models import Models
+from .origin.tracer import Tracer
 from .parallel import RESOLVERS
 from .parameters import Parameters
 from .probe import Probe
 from .rotation import Rotation
+from .skipping import Skipping
 from .steps import Steps
 from .unused import UnusedParameters
 from .update import Update
@@ -54,8 +56,12 @@ class TorchAdapter:
         self.probe = probe = Probe(recorder)
         self._parameters = parameters = Parameters(recorder, models, probe)
         loop = Loop()
+        self._tracer = tracer = Tracer(recorder, models, probe)
         gradients = Gradients(recorder, parameters, probe)
-        self._steps = steps = Steps(self, recorder, loop, models, parameters, gradients)
+        skipping = Skipping(recorder, models)
+        self._steps = steps = Steps(
+            self, recorder, loop, models, parameters, gradients, tracer, skipping
+        )
 
         loaders = Loaders(recorder)
         signals = LoopSignals(models, probe, loaders, UnusedParameters(recorder, models))
@@ -125,6 +131,9 @@ class TorchAdapter:
 
     def flush(self) -> None:
         self._steps.end_if_updated_unseen()
+        if block := self._recorder.train:
+            with self._recorder.shield("tracing non-finite values"):
+                self._tracer.step_is_abandoned(block)
 
     def close(self) -> None:
         self._parameters.unhook_all()

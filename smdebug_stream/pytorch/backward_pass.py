@@ -86,6 +86,7 @@ class BackwardPass:
         self._record_loss(block, tensors)
         self._loss_is_scaled = False
         self._signals.backward_begins(block, self._recorder.counter.optimizer)
+        self._steps.tracer.backward_begins(block, tensors)
 
     def _exchange_leaves_gradients_alone(self) -> bool:
         ddps = [ddp for known in self._models.ddps if (ddp := known()) is not None]
@@ -135,7 +136,9 @@ class BackwardPass:
         """One pass's gradient of a sharded parameter, before its library has seen it."""
         block = self._recorder.train
         if block is not None and gradient is not None:
+            slot = len(block.entries)
             self._gradients.read_arriving(block, parameter, gradient)
+            self._steps.tracer.on_sharded_gradient(block, parameter, slot)
 
     def on_output_gradient(
         self, block: Block, name: str, entry: int, gradient: torch.Tensor
@@ -164,6 +167,7 @@ class BackwardPass:
         self._last_gradient = None
         recorder.enter("optimizer")
         recorder.pulse.phase = "input"
+        self._steps.tracer.backward_ends(recorder.train)
         if self._has_exchanged(ddps):
             self._gradients.read_final()
         self._steps.end_if_postponed()

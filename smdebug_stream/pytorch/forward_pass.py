@@ -50,8 +50,11 @@ class ForwardPass:
         self._activations = activations
         self._rotation = rotation
         self._signals = signals
+        self._tracer = steps.tracer
         self._tap = tap
         self._pulse = recorder.pulse
+        self._output_slots = range(0)
+        """Of the last layer in `calls` to return. A wrapper passes that output on."""
         self._has_batch_size = False
         """Whether the running model's positional arguments have told it."""
 
@@ -78,7 +81,7 @@ class ForwardPass:
         if layer := loop.unlisted.get(id(module)):
             is_seen = output is not _RAISED and calls[-1].kind != "opaque"
             if block and is_seen and layer.module() is module:
-                self._activations.record_outputs(block, layer, output, args or keywords)
+                self._record_outputs(block, layer, args, keywords, output)
             return
         is_first_run = output is not _RAISED and not loop.backward_depth
         if self._tap.open and is_first_run:
@@ -88,6 +91,7 @@ class ForwardPass:
         layer = calls[-1] if is_innermost else self._models.layer(module)
         if layer is None or not (is_innermost or layer in calls):
             if is_first_run and not calls and isinstance(module, _Loss):
+                self._tracer.on_loss_module(module, args)
                 self._on_loss_module(args, output)
             return
         if block is None:
@@ -98,11 +102,23 @@ class ForwardPass:
             if keywords and not calls:
                 self._record_keywords(block, layer, keywords)
             if layer.kind in ("layer", "opaque"):
-                self._activations.record_outputs(block, layer, output, args or keywords)
+                first_slot = len(block.entries)
+                self._record_outputs(block, layer, args, keywords, output)
+                self._output_slots = range(first_slot, len(block.entries))
+            if not calls:
+                self._tracer.on_return(block, keywords, self._output_slots)
             if block.mode != "train":
                 self._look_for_loss(block, module, output)
         if not calls:
             self._leave_model(block)
+
+    def _record_outputs(
+        self, block: Block, layer: Layer, args: Any, keywords: Any, output: Any
+    ) -> None:
+        first_slot = len(block.entries)
+        self._activations.record_outputs(block, layer, output, args or keywords)
+        if self._models.sharded:
+            self._tracer.on_layer(block, layer, args, keywords, first_slot)
 
     def on_stage(self, stage: Any, /, *_: Any, **__: Any) -> None:
         """A stage of a pipeline is about to run."""
@@ -141,6 +157,7 @@ class ForwardPass:
         block = self._training_block() if mode == "train" else self._side_block(mode, layer)
         self._loop.block = block
         self._signals.forward_begins(block, layer)
+        self._tracer.on_call(block, layer, args)
         self._loop.called.add(layer)
         self._loop.calls.append(layer)
         samples = self._activations.record_inputs(block, layer.path, dict(enumerate(args)))

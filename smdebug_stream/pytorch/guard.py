@@ -7,7 +7,7 @@ traces, or once the recording is over, and it lets no error of ours out.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from time import perf_counter
 from typing import Any
 
@@ -37,6 +37,17 @@ def connect(recorder: Recorder, handlers: Mapping[str, Handler]) -> None:
     _recorder, _handlers = recorder, handlers
     pass_over()
     offer_gradients_to(None)
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """No event is raised inside this."""
+    global _recorder
+    recorder, _recorder = _recorder, None
+    try:
+        yield
+    finally:
+        _recorder = recorder
 
 
 def pass_over(calls: Container[int] = (), returns: Container[int] = ()) -> None:

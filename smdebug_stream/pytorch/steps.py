@@ -19,7 +19,9 @@ from .cuda_clock import CudaClock
 from .gradients import Gradients
 from .loop import Loop
 from .models import Models
+from .origin.tracer import Tracer
 from .parameters import Parameters
+from .skipping import Skipping
 
 FIRST_STEPS = 3
 """If one of these has no forward pass that we see, the summary says so."""
@@ -34,7 +36,11 @@ class Steps:
         models: Models,
         parameters: Parameters,
         gradients: Gradients,
+        tracer: Tracer,
+        skipping: Skipping,
     ) -> None:
+        self.tracer = tracer
+        self.skipping = skipping
         self._adapter = adapter
         self._recorder = recorder
         self._loop = loop
@@ -86,6 +92,7 @@ class Steps:
         self._loop.called.clear()
         self._gradients.step_begins()
         self._parameters.step_begins(block)
+        self.skipping.step_begins()
 
     # Ending
 
@@ -96,6 +103,9 @@ class Steps:
         if not self._loop.called and self._recorder.step < FIRST_STEPS:
             lacking = "inputs" if self._loop.has_taps else "inputs and layer outputs"
             self._recorder.note(f"No call of the model was seen, so {lacking} are not recorded.")
+        if block := self._recorder.train:
+            self.skipping.step_ends(block, scaler_has_skipped=skipped)
+            skipped |= block.signals.get("update_withheld", False)
         self.forget_step()
         self._recorder.end_step(skipped)
 
@@ -103,6 +113,7 @@ class Steps:
         self._postponed_skip = None
         self._versions = None
         self._gradients.unread = False
+        self.tracer.forget()
         self._loop.step_ended()
 
     def end_if_postponed(self) -> None:
@@ -128,6 +139,7 @@ class Steps:
         self._versions = None
         if before is not None and before != self._parameters.versions():
             self._gradients.read_final()
+            self.skipping.cannot("is compiled")
             self.end()
 
 

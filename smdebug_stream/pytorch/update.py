@@ -56,7 +56,7 @@ class Update:
         self._models.meet_optimizer(optimizer)
         self._models.stale = True
 
-    def on_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
+    def on_optimizer(self, optimizer: Optimizer, args: Any, keywords: Any) -> None:
         if _is_a_librarys_step():
             return
         recorder = self._recorder
@@ -68,6 +68,8 @@ class Update:
         self._have_stepped[id(optimizer)] = optimizer
         if recorder.train is None and recorder.counter.may_count(optimizer):
             self._steps.begin()
+        if self._loop.backward_depth:
+            self._steps.skipping.cannot("steps during the backward pass")
         if recorder.train is None or self._loop.backward_depth:
             return
         self._signals.unused.check()
@@ -77,6 +79,7 @@ class Update:
             self._gradients.read_final()
         only_waits = any(resolver.exchanges_updates(optimizer) for resolver in RESOLVERS)
         recorder.enter("sync" if only_waits else "optimizer")
+        self._steps.skipping.optimizer_begins(recorder.train, optimizer, args, keywords)
 
     def _is_a_successor(self, optimizer: Optimizer) -> bool:
         """As after a resume in this process: it is new, and holds a copy of the counting one's."""
@@ -90,6 +93,7 @@ class Update:
             return
         recorder = self._recorder
         self._steps.update_is_seen()
+        self._steps.skipping.optimizer_ends(optimizer)
         block = recorder.train
         if block is not None:
             self._gradients.read_final()  # a closure may have run in the meantime
@@ -124,6 +128,7 @@ class Update:
 
     def on_engine_step(self, engine: Any, /, *_: Any, **__: Any) -> None:
         self._steps.update_is_seen()
+        self._steps.skipping.cannot("DeepSpeed steps")
         self._signals.engine_begins(self._steps.begin(), engine)
         self._gradients.read_final()
         self._recorder.enter("optimizer")

@@ -200,13 +200,20 @@ class Block:
         return slots
 
     def has_non_finite_since(self, first: int) -> bool:
-        """Among the slots from `first` on. Those that a device is to fill have none yet."""
+        return self.has_non_finite(range(first, len(self.entries)))
+
+    def has_non_finite(self, slots: Iterable[int]) -> bool:
+        """Those that a device is to fill have none yet."""
         item = self.rows.item
-        for slot in range(first, len(self.entries)):
+        for slot in slots:
             source = self._copies.get(slot, slot)
             if item(source, R.NANS) or item(source, R.INFS):
                 return True
         return False
+
+    def entries_with_nans(self) -> list[int]:
+        slots = np.flatnonzero(self.rows[: len(self.entries), R.NANS])
+        return [self.entries[slot] for slot in slots if self.entries[slot] != DISCARD]
 
     def count(self, signal: str) -> None:
         self.signals[signal] = self.signals.get(signal, 0) + 1

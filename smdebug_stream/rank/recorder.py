@@ -131,6 +131,8 @@ class Recorder(Recording):
         self._publish(block, timeline)
         if block.step == PATTERNS_CHECKED_AT:
             self._report_unmatched()
+        if self.capture.skip_non_finite is True and self.framework not in ("torch", ""):
+            self.note("--skip-non-finite does nothing outside PyTorch.")
         self.stop_due |= self.gate.must_stop(block.step)
 
     def stop_if_due(self) -> None:

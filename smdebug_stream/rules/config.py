@@ -36,6 +36,8 @@ def load(
     rules: Sequence[str] = (),
     stop_on: Sequence[str] = (),
     defaults: bool = True,
+    reference: str | None = None,
+    skip_non_finite: bool = False,
 ) -> Config:
     """`rules` are names or files to add. Without `defaults`, only the rules that are named run."""
     path = path or os.environ.get(CONFIG)
@@ -45,11 +47,17 @@ def load(
         files = binding.convert(top.get("rule_files", []), list[str], "rule_files")
         profile = binding.bind(Profiling, top.get("profile", {}), "profile")
         capture = _capture(top.get("capture", {}), profile)
+    if skip_non_finite or capture.skip_non_finite is True:
+        capture = replace(capture, skip_non_finite=True)
+        rules, stop_on = [*rules, "skip_limit"], [*stop_on, "skip_limit"]
+    if reference is not None:
+        rules = [*rules, "reference"]
     with _errors_in(None):
         known, chosen = _choose_rules([*(str(folder / file) for file in files), *rules], defaults)
     with _errors_in(path):
         forced = {_name(rule, known) for rule in rules}
-        specs = _configure(known, chosen, top.get("rules", {}), forced)
+        flagged = {} if reference is None else {"reference": {"run": _in_full(reference)}}
+        specs = _configure(known, chosen, top.get("rules", {}), forced, flagged)
         listed = binding.convert(top.get("actions", []), list[dict[str, Any]], "actions")
         actions = [_action(table, f"actions[{i}]", specs, folder) for i, table in enumerate(listed)]
         needs = [need for spec in specs for need in _needs(spec)]
@@ -124,16 +132,28 @@ def _choose_rules(asked: Sequence[str], defaults: bool) -> tuple[dict[str, RuleS
     return known, chosen | {_name(rule, known) for rule in asked if not _is_file(rule)}
 
 
+def _in_full(location: str) -> str:
+    """The rules run in another process, with another working folder."""
+    return location if "://" in location else os.path.abspath(os.path.expanduser(location))
+
+
 def _configure(
-    known: dict[str, RuleSpec], chosen: set[str], tables: Any, forced: set[str]
+    known: dict[str, RuleSpec],
+    chosen: set[str],
+    tables: Any,
+    forced: set[str],
+    flagged: dict[str, dict[str, Any]],
 ) -> list[RuleSpec]:
-    """Apply the `[rules]` table. It can't turn off a rule that a flag has `forced` on."""
+    """Apply the `[rules]` table. It can't undo what flags have `forced` on, or have `flagged`."""
     running = set(chosen)
-    for name, given in binding.table(tables, known, "rules", "rule").items():
+    listed: dict[str, Any] = {name: {} for name in flagged}
+    listed |= binding.table(tables, known, "rules", "rule")
+    for name, given in listed.items():
         where = f"rules.{name}"
         table = {"enabled": given} if isinstance(given, bool) else given
         fields = binding.table(table, ["enabled", *_keys(known[name].rule_class)], where)
         enabled = binding.convert(fields.pop("enabled", True), bool, f"{where}.enabled")
+        fields |= flagged.get(name, {})
         known[name] = replace(known[name], parameters=fields)
         if fields:
             known[name].make()  # a mistake is refused even in a rule that is off

@@ -18,7 +18,7 @@ from ..events.records import Alert, Event, Metric, StepKey, StepRecord, TensorCh
 from ..events.rows import Array
 from ..events.step import Step, is_unfinished, join_parts
 from ..events.wire import Kind
-from . import filters, layout, rebuild, tables
+from . import attempts, filters, layout, rebuild, tables
 from .filters import Filter
 from .schemas import SCHEMAS
 from .snapshot import Snapshot
@@ -112,6 +112,12 @@ class Run:
         """
         found = self._steps(mode, steps, attempt)
         return (step for step in found if unfinished or not is_unfinished(step))
+
+    def history(self) -> Iterator[Step]:
+        """The training steps that led to the last weights, numbered as if nothing had restarted."""
+        for stretch in attempts.line_up(self.table):
+            for step in self.steps(steps=stretch.steps, attempt=stretch.attempt):
+                yield step.renumbered(step.step + stretch.shift) if stretch.shift else step
 
     def _steps(self, mode: str | None, steps: Steps, attempt: int | None) -> Iterator[Step]:
         snapshot = self._snapshot()

@@ -59,7 +59,7 @@ _COLUMNS = {
         **dict.fromkeys(("device_memory", "device_memory_left", "optimizer_steps"), _INT),
         **dict.fromkeys(("batches", "batches_left", "forward_passes", "backward_passes"), _INT),
         "other_weights": _INT,
-        **dict.fromkeys(("optimizer_had_state", "unfinished"), _FLAG),
+        **dict.fromkeys(("optimizer_had_state", "update_withheld", "unfinished"), _FLAG),
         **dict.fromkeys(("gradient_over_moment", "loss_scale"), _FLOAT),
         **dict.fromkeys(("save_seconds", "load_seconds"), _FLOAT),
     },

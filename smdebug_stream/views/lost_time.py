@@ -13,7 +13,6 @@ that hung is the hang's. The time between two launches of `run` is not the job's
 
 from __future__ import annotations
 
-import glob
 from collections import Counter
 
 import numpy as np
@@ -22,6 +21,7 @@ import pyarrow.compute as pc
 
 from ..events.records import PHASES, Event
 from ..events.rows import Array
+from ..store.attempts import line_up
 from ..store.inspection import Inspection
 from . import wording
 from .facts import Facts, without_unfinished
@@ -51,6 +51,7 @@ def account(run: Inspection, facts: Facts) -> Parts:
     events = run.events("join", "exit", "end")
     attempts = sorted({*steps["attempt"].tolist(), *facts.attempts})
     trained = [attempt for attempt in attempts if attempt in steps["attempt"]]
+    kept_steps = {stretch.attempt: stretch.steps for stretch in line_up(run.table)}
     total: Counter[str] = Counter()
     previous_end = None
     for attempt in attempts:
@@ -62,10 +63,7 @@ def account(run: Inspection, facts: Facts) -> Parts:
         if attempt not in trained:
             total.update({START_UP: ended - began})
             continue
-        later = [each for each in trained if each > attempt]
-        kept = (
-            _steps_kept(run, own["step"], attempt, later[0], steps) if later else len(own["step"])
-        )
+        kept = int(np.isin(own["step"], kept_steps.get(attempt, ())).sum())
         hung, hangs_at_the_end = _hangs(facts, attempt)
         total.update(_within_steps(own, kept, hung))
         total.update({START_UP: max(own["start"][0] - began, 0)})
@@ -170,22 +168,3 @@ def _evaluation_after(side: pa.Table, attempt: int, last_step: int) -> float:
     is_after = pc.and_(pc.equal(side["attempt"], attempt), pc.greater(side["step"], last_step))
     by_rank = side.filter(is_after).group_by("rank").aggregate([("duration", "sum")])
     return float(pc.max(by_rank["duration_sum"]).as_py() or 0)
-
-
-def _steps_kept(
-    run: Inspection, own: Array, attempt: int, successor: int, steps: dict[str, Array]
-) -> int:
-    """How many of an attempt's steps lead up to the weights that the next one began with."""
-    first = int(steps["step"][steps["attempt"] == successor][0])
-    weights = [entry for entry in run.catalog if entry.name.startswith("weights/")]
-    trained = [entry.name for entry in weights if entry.requires_grad and entry.optimized]
-    if not trained:
-        return len(own)
-    columns = [*_KEY, "mode", "rank", "fingerprint"]
-    rows = run.table("stats", columns, tensors=glob.escape(trained[-1]))
-    rows = rows.filter(pc.and_(pc.equal(rows["rank"], 0), pc.equal(rows["mode"], "train")))
-    attempts, numbers = (rows[key].to_numpy() for key in _KEY)
-    marks = rows["fingerprint"].fill_null(0).to_numpy()
-    resumed = marks[(attempts == successor) & (numbers == first) & (marks != 0)]
-    alike = numbers[(attempts == attempt) & np.isin(marks, resumed)]
-    return int(np.searchsorted(own, alike.max())) if len(alike) else len(own)

@@ -38,6 +38,9 @@ class FullyShard(Resolver):
         wrap = around(before="wait", always="wait_end", after="gradients_changed")
         patching.apply("torch.fsdp_reduce", wrap)
 
+    def gathers_weights(self, module: Module) -> bool:
+        return _is_sharded(module)
+
     def class_name(self, module: Module) -> str:
         return type(module).__name__.removeprefix("FSDP") if _is_sharded(module) else ""
 

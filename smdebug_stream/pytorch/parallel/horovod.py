@@ -27,6 +27,9 @@ class Horovod(Resolver):
     def exchanges_in_step(self, optimizer: Optimizer) -> bool:
         return _is_horovods(optimizer) and hasattr(optimizer, "_handles")
 
+    def is_still_exchanging(self, optimizer: Optimizer) -> bool:
+        return self.exchanges_in_step(optimizer) and bool(vars(optimizer)["_handles"])
+
     def exchanges_updates(self, optimizer: Optimizer) -> bool:
         return _is_horovods(optimizer) and hasattr(optimizer, "_starting_models")
 

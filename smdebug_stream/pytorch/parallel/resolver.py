@@ -82,6 +82,10 @@ class Resolver:
     def shards(self, module: Module) -> ShardsByPlace:
         return {}
 
+    def gathers_weights(self, module: Module) -> bool:
+        """Whether the weights inside it are whole only while it runs, forward or backward."""
+        return False
+
     def class_name(self, module: Module) -> str:
         """The name that the module's class had, if the library has changed it."""
         return ""
@@ -90,6 +94,10 @@ class Resolver:
 
     def exchanges_in_step(self, optimizer: Optimizer) -> bool:
         """Whether the gradients may still be in the exchange as this optimizer's step begins."""
+        return False
+
+    def is_still_exchanging(self, optimizer: Optimizer) -> bool:
+        """Whether they are just now. It then calls the step of the optimizer that it wraps."""
         return False
 
     def exchanges_updates(self, optimizer: Optimizer) -> bool:

@@ -1,0 +1,44 @@
+"""Tell one incident's whole story, and save what reproduces it.
+
+examples:
+  smdebug-stream explain runs/a                       # its worst incident
+  smdebug-stream explain runs/a 2 --save repro/       # the second in its summary
+  smdebug-stream explain runs/a 3f9c01ab22de          # by its id, or the start of it
+"""
+
+from __future__ import annotations
+
+import argparse
+
+from . import options as shared
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_run(parser)
+    parser.add_argument("incident", nargs="?", default="", metavar="INCIDENT", help="number or id")
+    parser.add_argument(
+        "--save", metavar="DIR", help="write its tensors as safetensors, with a script to load them"
+    )
+
+
+def main(options: argparse.Namespace) -> int:
+    from ..store.inspection import Inspection
+    from ..views import console, reproducer, story
+    from ..views.facts import Facts
+    from ..views.verdict import CHECKING_SECONDS, judge
+
+    run = Inspection(options.run)
+    verdict = judge(Facts.of(run, CHECKING_SECONDS))
+    if not verdict.incidents and not (options.incident or options.save):
+        print(console.printable("\n".join(["there is no incident to explain", *verdict.lines])))
+        return 0
+    incident = story.choose(verdict.incidents, options.incident)
+    for title, lines in story.tell(run, incident, verdict.incidents):
+        indented = [line.replace("\n", "\n  ") for line in lines]
+        print(console.printable("\n  ".join([title, *indented])), end="\n\n")
+    if verdict.caveats:
+        console.show(verdict.caveats)
+    if options.save:
+        files = reproducer.save(run, incident, options.save)
+        print(console.printable(f"Saved {', '.join(files)} in {options.save}"))
+    return 0

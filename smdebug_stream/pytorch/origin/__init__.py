@@ -1,0 +1,9 @@
+"""Finds the operator, the line and the samples in which a NaN or an infinity was born.
+
+| File | Its job |
+|---|---|
+| `tracer.py` | Keeps a step's calls, and decides when one is replayed |
+| `replay.py` | Runs one call again, forward or backward too |
+| `stand_in.py` | The copy of the model that it runs on |
+| `watching.py` | Follows non-finite values through the operators, and keeps the replay harmless |
+"""

@@ -1,0 +1,78 @@
+"""Lines up a run's attempts as one training.
+
+A later attempt takes up an earlier one where that had the weights that it begins with. If none
+had, it goes by its own numbers, or follows on if those begin again at 0.
+"""
+
+from __future__ import annotations
+
+import glob
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+ReadTable = Callable[..., pa.Table]
+"""`Run.table`."""
+
+
+class Stretch(NamedTuple):
+    """The steps of one attempt that no later attempt did again."""
+
+    attempt: int
+    steps: range
+    """By the attempt's own numbers."""
+    shift: int
+    """What makes those the training's numbers."""
+
+
+def line_up(table: ReadTable) -> list[Stretch]:
+    rows = table("steps", ["attempt", "mode", "step"])
+    trained = rows.filter(pc.equal(rows["mode"], "train"))
+    spans = trained.group_by("attempt").aggregate([("step", "min"), ("step", "max")])
+    marks = _marks(table) if len(spans) > 1 else {}
+    line: list[Stretch] = []
+    for span in spans.sort_by("attempt").to_pylist():
+        attempt, first = span["attempt"], span["step_min"]
+        begins = _place_of(marks.get(attempt, {}).get(first), line, marks)
+        if begins is None:
+            begins = first if first or not line else line[-1].steps.stop + line[-1].shift
+        line = [
+            each._replace(steps=range(each.steps.start, min(each.steps.stop, begins - each.shift)))
+            for each in line
+            if each.steps.start + each.shift < begins
+        ]
+        line.append(Stretch(attempt, range(first, span["step_max"] + 1), begins - first))
+    return line
+
+
+def _place_of(
+    mark: int | None, line: list[Stretch], marks: dict[int, dict[int, int]]
+) -> int | None:
+    """The last step of the line that began with these weights."""
+    for stretch in reversed(line):
+        own = marks.get(stretch.attempt, {})
+        alike = [step for step, each in own.items() if each == mark and step in stretch.steps]
+        if alike:
+            return max(alike) + stretch.shift
+    return None
+
+
+def _marks(table: ReadTable) -> dict[int, dict[int, int]]:
+    """By attempt and step, the fingerprint of the last weight that is trained, on rank 0."""
+    entries = table("catalog", ["name", "requires_grad", "optimized"]).to_pylist()
+    names = [each["name"] for each in entries if each["requires_grad"] and each["optimized"]]
+    weights = [name for name in names if name.startswith("weights/")]
+    if not weights:
+        return {}
+    columns = ["attempt", "step", "fingerprint"]
+    rows = table("stats", [*columns, "mode", "rank"], tensors=glob.escape(weights[-1]))
+    rows = rows.filter(pc.and_(pc.equal(rows["rank"], 0), pc.equal(rows["mode"], "train")))
+    attempts, steps, marks = (rows.drop_null()[column].to_numpy() for column in columns)
+    by_attempt = {int(attempt): attempts == attempt for attempt in np.unique(attempts)}
+    return {
+        attempt: dict(zip(steps[own].tolist(), marks[own].tolist(), strict=True))
+        for attempt, own in by_attempt.items()
+    }
