@@ -12,13 +12,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := pytest --numprocesses 2 --dist worksteal
+DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 OUTER_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo check test test-all lint lowest bench soak gpu-check python-packages test-packages
 
 demo: .venv/.demo
-	smdebug-stream run -- torchrun --master-addr 127.0.0.1 --nproc-per-node 2 examples/digits.py
+	smdebug-stream run --out $(DEMO) -- torchrun --master-addr 127.0.0.1 --nproc-per-node 2 examples/digits.py
+	smdebug-stream alerts $(DEMO)
 
 check: lint
 	$(PYTEST) --quiet --durations=5 tests/unit tests/rules $(ARGS)

@@ -55,6 +55,8 @@ class Identity(Struct, frozen=True, kw_only=True):
     host: Name = ""
     pid: Count = 0
     started: Finite = 0.0
+    age: Finite = 0.0
+    """Seconds for which the process had run by then."""
     role: Literal["rank", "side"] = "rank"
     """A side is a second stream of a rank or of its host. It takes no part in closing steps."""
 

@@ -99,6 +99,8 @@ class Merge:
             self._ranks.append({})
         self._admit(Member(who, self.attempt))
         data = {"world": who.world, "host": who.host, "pid": who.pid}
+        if who.age:
+            data["age"] = who.age
         joined = Event(
             kind="join", time=who.started, attempt=self.attempt, rank=who.rank, data=data
         )

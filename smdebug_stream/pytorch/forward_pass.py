@@ -90,9 +90,10 @@ class ForwardPass:
         is_innermost = calls and calls[-1].module() is module
         layer = calls[-1] if is_innermost else self._models.layer(module)
         if layer is None or not (is_innermost or layer in calls):
-            if is_first_run and not calls and isinstance(module, _Loss):
-                self._tracer.on_loss_module(module, args)
-                self._on_loss_module(args, output)
+            if is_first_run and not calls:
+                self._tracer.on_stranger(module, args, keywords)
+                if isinstance(module, _Loss):
+                    self._on_loss_module(args, output)
             return
         if block is None:
             return

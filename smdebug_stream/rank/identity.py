@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import json
+import contextlib
 import os
 import socket
 import sys
 import time
+
+import psutil
 
 from ..events.messages import Identity
 from ..transport import sagemaker
@@ -103,4 +106,11 @@ def who_am_i() -> Identity:
         host=socket.gethostname(),
         pid=os.getpid(),
         started=_IMPORTED,
+        age=_age(),
     )
+
+
+def _age() -> float:
+    with contextlib.suppress(psutil.Error, OSError):
+        return round(max(_IMPORTED - psutil.Process().create_time(), 0.0), 2)
+    return 0.0

@@ -102,7 +102,7 @@ class Session:
     ) -> Identity:
         who = who_am_i()
         if self._has_left:
-            who = replace(who, started=time.time())  # after the last attempt's ranks have ended
+            who = replace(who, started=time.time(), age=0)  # after the last attempt's end
         self.close_at_exit()
         if self._claims.take_rank(who.rank):
             self._move("took the rank")

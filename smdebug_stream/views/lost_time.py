@@ -36,6 +36,8 @@ START_UP = "start-up"
 REPEATED = "steps repeated after a restart"
 SHUT_DOWN = "shutting down"
 LEAST_SHARE_LISTED = 0.005
+LONGEST_START = 1800
+"""Seconds. A process that was older when it began to train, as a notebook, had other work."""
 _KEY = ["attempt", "step"]
 
 Parts = dict[str, float]
@@ -57,8 +59,9 @@ def account(run: Inspection, facts: Facts) -> Parts:
     for attempt in attempts:
         own = {name: column[steps["attempt"] == attempt] for name, column in steps.items()}
         began, ended = _extent([each for each in events if each.attempt == attempt], own)
-        if previous_end and not any(_is_end_between(each, previous_end, began) for each in events):
-            began = min(began, previous_end)
+        joined = min((each.time for each in events if each.attempt == attempt), default=began)
+        if previous_end and not any(_is_end_between(each, previous_end, joined) for each in events):
+            began = previous_end
         previous_end = ended
         if attempt not in trained:
             total.update({START_UP: ended - began})
@@ -144,7 +147,12 @@ def _within_steps(steps: dict[str, Array], kept: int, hung: list[int]) -> dict[s
 
 
 def _extent(events: list[Event], steps: dict[str, Array]) -> tuple[float, float]:
-    times = [event.time for event in events if event.kind != "end" and event.time]
+    ages = [event.data.get("age", 0) for event in events]
+    times = [
+        event.time - (age if age < LONGEST_START else 0)
+        for event, age in zip(events, ages, strict=True)
+        if event.kind != "end" and event.time
+    ]
     times += [*steps["start"][:1], *steps["end"][-1:]]
     return min(times, default=0.0), max(times, default=0.0)
 

@@ -34,6 +34,8 @@ def describe(run: Run, verbose: bool = False) -> list[str]:
         lead = incident.lead
         state = " (resolved)" if incident.resolved else ""
         lines.append(f"{lead.severity} {lead.rule}{state}: {wording.verdict(lead)}")
+        if "origin" in lead.evidence and lead.rule == "non_finite":
+            lines.append(f"  {wording.message(lead).splitlines()[-1]}")
     if len(verdict.incidents) > MOST_INCIDENTS:
         lines.append(f"and {count(len(verdict.incidents) - MOST_INCIDENTS, 'more incident')}")
     lines += [*caveats, *checks(inspection, facts, verbose)]

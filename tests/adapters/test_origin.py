@@ -225,3 +225,15 @@ class TestSkipping:
         found = alarms(running.finish())
         assert [alert.rule for alert in found] == ["non_finite", "skip_limit"]
         assert found[0].incident == found[1].incident
+
+
+def test_a_loss_module_of_the_scripts_own_is_replayed_too(bus):
+    running = bus()
+    with running.as_rank(), Hook():
+        model = nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        x = torch.randn(8, 4)
+        Guilty()(model(x).exp() * (torch.arange(8) != BAD_ROW)[:, None]).sum().backward()
+        optimizer.step()
+    origin = alarms(running.finish())[0].evidence["origin"]
+    assert (origin["operator"], origin["samples"]) == ("log", [BAD_ROW])

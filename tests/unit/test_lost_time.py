@@ -18,8 +18,8 @@ class Job:
 
     def start(self, seconds):
         self.attempt += 1
-        self.tell("join", world=2, host="here")
         self.now += seconds
+        self.tell("join", world=2, host="here", age=seconds)
 
     def tell(self, kind, **data):
         place = {"time": self.now, "attempt": self.attempt}

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import linecache
 import weakref
+from collections import deque
 from typing import Any
 
 import torch
@@ -36,6 +37,7 @@ from .watching import Birth, LayerCall, scripts_line
 QUIET_STEPS = 20
 MOST_CALLS = 8
 """That are kept for one backward pass."""
+MOST_STRANGERS = 3
 MOST_TRIALS = 16
 """Replays of a sharded model's layers that no harm has followed. Each layer gets one."""
 SAVED_BYTES = 64 << 20
@@ -49,6 +51,7 @@ class Tracer:
         self._models = models
         self._probe = probe
         self._calls: list[Call] = []
+        self._strangers: deque[Call] = deque(maxlen=MOST_STRANGERS)
         self._running: Call | None = None
         self._units: dict[str, Call] = {}
         """Of a sharded model, by path."""
@@ -91,11 +94,11 @@ class Tracer:
                 call.came_out_finite = not block.has_non_finite(slots)
             self._calls.append(call)
 
-    def on_loss_module(self, module: Module, args: tuple[Any, ...]) -> None:
-        if 0 < len(self._calls) < MOST_CALLS:
-            self._calls.append(
-                self._within(self._calls[-1], module, type(module).__name__, args, {})
-            )
+    def on_stranger(self, module: Module, args: Any, keywords: Any) -> None:
+        """A module that is in no model has returned. After a model, it may be the loss."""
+        if self._calls and torch.is_grad_enabled():
+            name = type(module).__name__
+            self._strangers.append(self._within(self._calls[-1], module, name, args, keywords))
 
     def on_layer(
         self, block: Block, layer: Layer, args: Any, keywords: Any, first_slot: int
@@ -133,6 +136,7 @@ class Tracer:
 
     def forget(self) -> None:
         self._calls, self._units, self._trial, self._running = [], {}, None, None
+        self._strangers.clear()
 
     # Seeing harm
 
@@ -165,7 +169,7 @@ class Tracer:
             else:
                 is_harmed = self._has_bad_local_gradient(block)
             if is_harmed:
-                self._trace(block, self._calls[::-1], backward=True)
+                self._trace(block, [*self._calls, *self._strangers][::-1], backward=True)
         self.forget()
 
     def _has_bad_local_gradient(self, block: Block) -> bool:
@@ -178,7 +182,8 @@ class Tracer:
     def _trace_forward(self, block: Block) -> None:
         if self._trial and self._is_on(block):
             self._tell(block, *self._trial, backward=False)
-        self._trace(block, [call for call in self._calls if not call.came_out_finite], False)
+        suspects = [call for call in self._calls if not call.came_out_finite]
+        self._trace(block, [*suspects, *self._strangers], backward=False)
 
     def _trace(self, block: Block, calls: list[Call], backward: bool) -> None:
         if calls and self._is_on(block) and not self._came_with_them(block):

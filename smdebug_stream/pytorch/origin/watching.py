@@ -18,6 +18,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.function import BackwardCFunction
 from torch.nn import Module
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -142,10 +143,10 @@ class Watching(TorchDispatchMode):
         if node is None or torch.is_grad_enabled():  # the second: a checkpoint's second run
             operands = _operands(func, args, is_bad)
             return Birth(self.operators, self._place(func), False, samples, operands)
-        unknown = Place(node.name(), *self._caller, None)
-        return Birth(
-            self.operators, self._places.get(node._sequence_nr(), unknown), True, samples, []
-        )
+        place = self._places.get(node._sequence_nr(), Place(node.name(), *self._caller, None))
+        if isinstance(node, BackwardCFunction):  # the script's own autograd function
+            place = place._replace(operator=node.name().removesuffix("Backward"))
+        return Birth(self.operators, place, True, samples, [])
 
     def _note_place(self, func: Any) -> None:
         """Autograd has just made this operator's node, if it gets one."""
