@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import contextlib
 import os
 import socket
 import sys
