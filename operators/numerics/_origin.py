@@ -35,4 +35,6 @@ def _why_unknown(origin: Mapping[str, Any]) -> str:
         )
     if origin.get("random"):
         return "A replay was clean, but the model draws random numbers, which may have differed."
-    return "A replay with the same inputs and weights was clean, which points to the hardware."
+    if origin.get("altered"):
+        return "A plain replay was clean: look at hooks, the compiler or the hardware."
+    return "A replay was clean. If the model is deterministic, that points to the hardware."

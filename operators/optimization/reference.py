@@ -20,7 +20,7 @@ class Reference(BuiltIn):
     Only the first difference is reported, since all later ones follow from it.
     """
 
-    run: str
+    run: str = ""
     """The earlier run's folder or s3:// prefix."""
     tolerance: float | None = None
     """The share of a tensor's size by which it may differ. By default no bit may."""
@@ -36,7 +36,8 @@ class Reference(BuiltIn):
     def __post_init__(self) -> None:
         if self.tolerance is not None and not self.tolerance >= 0:
             raise ValueError(f"tolerance must be 0 or more, not {self.tolerance}")
-        if "train" not in open_run(self.run).table("steps", ["mode"])["mode"].unique().to_pylist():
+        modes = open_run(self.run).table("steps", ["mode"])["mode"] if self.run else None
+        if modes is not None and "train" not in modes.unique().to_pylist():
             raise ValueError(f"{self.run} has no training step to compare with")
         self._ahead: Step | None = None
 
@@ -49,8 +50,8 @@ class Reference(BuiltIn):
         self.shift = None
 
     def on_step(self, step: Step) -> Iterator[Alert]:
-        if step.mode != "train":
-            self.abstain("")
+        if step.mode != "train" or not self.run:
+            self.abstain("" if self.run else "no run is given")
             return
         if not self.has_parted:
             self._compare(step)

@@ -22,6 +22,7 @@ class Collectives:
     def __init__(self) -> None:
         self._statuses: list[Any] = []
         self._found: Collective | None = None
+        self._has_looked = False
 
     def pending(self) -> Collective | None:
         """The oldest that has not ended."""
@@ -33,8 +34,10 @@ class Collectives:
             dumps.append(patching.function("torch.nccl_flight_recorder"))
         with streams.beside_all_captures():
             statuses = [json.loads(dump(False, False)).get("pg_status") for dump in dumps if dump]
-            if statuses != self._statuses:
-                self._statuses = statuses
+            if statuses != self._statuses:  # collectives are moving, or have only just stopped
+                self._statuses, self._found, self._has_looked = statuses, None, False
+            elif not self._has_looked:
+                self._has_looked = True
                 traces = [json.loads(dump(True, True)) for dump in dumps if dump]
                 entries = [entry for trace in traces for entry in trace.get("entries", ())]
                 self._found = _oldest_under_way(entries)

@@ -24,11 +24,11 @@ Sample = tuple[int, int, float]
 
 
 def read(optimizer: Optimizer, block: Block, probe: Probe) -> None:
-    state = next(filter(None, optimizer.state.values()), None)
+    state = next((own for own in optimizer.state.values() if isinstance(own, dict) and own), None)
     block.signals["optimizer_had_state"] = state is not None
     if state is None:
         return
-    count = state.get("step") if isinstance(state, dict) else None
+    count = state.get("step")
     if isinstance(count, torch.Tensor) and count.numel() == 1 and not count.is_cpu:
         slots = probe.measure_all(block, [(DISCARD, count)], hashed=False)
         block.derived += [functools.partial(_count_in, slot) for slot in slots]
@@ -48,10 +48,11 @@ def _sample(
     betas = group.get("betas")
     if not isinstance(betas, tuple | list) or len(betas) != 2 or not isinstance(betas[1], float):
         return None
-    usable = [each for each in tensors if local(each).numel() >= FEWEST_VALUES]
+    usable = [each for each in tensors if each.grad is not None]
+    usable = [each for each in usable if local(each).numel() >= FEWEST_VALUES]
     for tensor in sorted(usable, key=torch.Tensor.numel):
         gradient, moment = tensor.grad, optimizer.state.get(tensor, {}).get("exp_avg_sq")
-        if gradient is not None and isinstance(moment, torch.Tensor) and not gradient.is_sparse:
+        if isinstance(moment, torch.Tensor) and not gradient.is_sparse:
             slots = probe.measure(block, DISCARD, gradient), probe.measure(block, DISCARD, moment)
             return None if slots[0] is None or slots[1] is None else (slots[0], slots[1], betas[1])
     return None

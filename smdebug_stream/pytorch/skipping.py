@@ -51,6 +51,7 @@ class Skipping:
     def step_begins(self) -> None:
         if not self.is_on:
             return
+        self._hiding_from, self._hidden = None, []  # in case an optimizer has raised
         if self._layers is not self._models.layers:
             self._layers = self._models.layers
             layers = self._layers.values()

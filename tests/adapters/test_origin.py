@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import random
 import runpy
 
@@ -139,12 +140,15 @@ def test_a_later_micro_batch_under_a_checkpoint(bus):
     assert (origin["operator"], origin["samples"]) == ("sqrt", [8 + BAD_ROW])
 
 
-def test_a_fault_that_does_not_come_again_points_to_the_hardware(bus):
-    model = made(torch.tanh)
+@pytest.mark.parametrize(("has_hook", "said"), [(False, "points to the hardware"), (True, "hooks")])
+def test_a_fault_that_does_not_come_again(bus, has_hook, said):
+    calls = itertools.count()
+    model = made(lambda x: x * (torch.nan if next(calls) == BAD_STEP else 1))
     model.rest[0].p = 0
-    model.guilty.register_forward_hook(lambda _, args, out: out.where(args[0] > 0, torch.nan))
+    if has_hook:
+        model.guilty.register_forward_hook(lambda *_: None)
     [alert] = alarms(watched(bus, model)[0])
-    assert "points to the hardware" in alert.message and "origin" not in alert.evidence
+    assert said in alert.message and "origin" not in alert.evidence
 
 
 def test_a_replay_has_a_time_limit(bus, monkeypatch):

@@ -61,6 +61,7 @@ class Outcome(NamedTuple):
     is_clean: bool = False
     """Whether it ran to its end, and all came out finite."""
     has_drawn: bool = False
+    is_altered: bool = False
     problem: str = ""
     """It completes "the replay …"."""
 
@@ -73,7 +74,8 @@ def replay(call: Call, backward: bool, deadline: float) -> Outcome:
     watching.outermost = sys._getframe()
     try:
         with _unnoticed(call.conditions), torch.set_grad_enabled(backward):
-            results = _run(StandIn(module, call.path), call, watching, backward)
+            stand_in = StandIn(module, call.path)
+            results = _run(stand_in, call, watching, backward)
             birth = watching.birth_in(results)
             is_clean = all(state_of(each) == FINITE for each in results)
     except GivenUp as reason:
@@ -84,7 +86,7 @@ def replay(call: Call, backward: bool, deadline: float) -> Outcome:
         watching.outermost = None
     if not watching.operators:
         return Outcome(problem="could not watch the operators")
-    return Outcome(birth, is_clean, watching.has_drawn)
+    return Outcome(birth, is_clean, watching.has_drawn, stand_in.is_altered)
 
 
 def deadline_from_now() -> float:

@@ -42,6 +42,8 @@ class StandIn:
         layers = list(_layers(module, path, set()))
         self._copies = {id(layer): object.__new__(type(layer)) for _, layer in layers}
         self._tensors: dict[int, torch.Tensor] = {}
+        self.is_altered = any(map(_has_additions, module.modules()))
+        """Whether the model runs code that the copy doesn't."""
         for _, layer in layers:
             self._fill(self._copies[id(layer)], layer)
         self.model = self._copies[id(wrappers.core(module))]
@@ -51,7 +53,7 @@ class StandIn:
     def _fill(self, own: Module, layer: Module) -> None:
         state = vars(own)
         for name, value in vars(layer).items():
-            if name.startswith(("_forward_", "_backward_")) and "hooks" in name:
+            if _holds_hooks(name):
                 state[name] = OrderedDict()
             elif name == "_parameters":
                 state[name] = {
@@ -85,6 +87,16 @@ def _layers(module: Module, path: str, seen: set[int]) -> Iterator[tuple[str, Mo
         yield path, core
         for name, child in wrappers.children(core):
             yield from _layers(child, f"{path}.{name}".strip("."), seen)
+
+
+def _has_additions(layer: Module) -> bool:
+    own = vars(layer)
+    is_patched = any(own.get(name) for name in _BOUND_TO_THE_MODEL)
+    return is_patched or any(own[name] for name in own if _holds_hooks(name))
+
+
+def _holds_hooks(name: str) -> bool:
+    return name.startswith(("_forward_", "_backward_")) and "hooks" in name
 
 
 def _own_parameters(layer: Module) -> dict[str, Any]:

@@ -215,7 +215,7 @@ class Tracer:
         elif outcome.problem:
             data["problem"] = outcome.problem
         elif outcome.is_clean and (backward or call.came_out_finite is False):
-            data |= {"clean": True, "random": outcome.has_drawn}
+            data |= {"clean": True, "random": outcome.has_drawn, "altered": outcome.is_altered}
         else:
             return
         self._recorder.emit("origin", data)
