@@ -1,6 +1,6 @@
 """Counts what the monitor would ask of a GPU in one step of Llama 1.1B, at 8 × 2,048 in bf16.
 
-    python -m benchmarks.launches [STEPS]      # needs Triton, and prints one JSON object
+    python -m benchmarks.launches [counts]     # needs Triton, and prints one JSON object
 
 The tensors are fake: they have their true shapes, and addresses at which nothing is ever read or
 written. The adapter runs as it does on a GPU, with every default collection, up to the call that
@@ -10,7 +10,7 @@ The host's time is taken twice: with every output at every step, and under a bud
 GPU whose step takes 250 ms. Faking runs much Python between two hooks, which leaves the processor's
 caches cold. So both are also taken on real tensors, with the same layers made narrow. There, the
 quickest whole step is timed with the monitor and without, which takes in torch's calling of the
-hooks.
+hooks. With `counts`, all of that is left out.
 """
 
 from __future__ import annotations
@@ -50,6 +50,7 @@ from .language_models import LLAMA_1B, LanguageModel
 VARIABLES = {SWITCH: "triton", "TRITON_INTERPRET": "1"}
 BATCH = 8
 WARM_UP_STEPS = 2
+TIMED_STEPS = 32
 GPU_STEP_SECONDS = 0.25
 SPACE_BYTES = 3 << 30
 """Room for the largest result, the logits in float32."""
@@ -237,7 +238,8 @@ def medians(job: Job, tally: Tally, wanted: int) -> dict[str, float]:
 def main() -> None:
     if not VARIABLES.items() <= os.environ.items():  # torch has loaded Triton already
         os.execve(sys.executable, sys.orig_argv, os.environ | VARIABLES)
-    wanted = int(sys.argv[1]) if len(sys.argv) > 1 else 32
+    only_counts = sys.argv[1:] == ["counts"]
+    wanted = 1 if only_counts else TIMED_STEPS
     torch.set_num_threads(1)
     plain_steps = itertools.islice(timed_steps(narrow_job()), WARM_UP_STEPS, WARM_UP_STEPS + wanted)
     plain_ms = min(plain_steps)
@@ -248,15 +250,21 @@ def main() -> None:
         figures = {"bytes_measured": distinct_bytes(job.model, job.tokens)}
     figures |= medians(job, tally, wanted)
     del job, figures["step_ms"]
+    if not only_counts:
+        figures |= further_times(tally, plain_ms)
+    print(json.dumps(figures))
+
+
+def further_times(tally: Tally, plain_ms: float) -> dict[str, float]:
     budget = Capture(budget=GPU_BUDGET)
-    budgeted = medians(fake_job()._replace(capture=budget), tally, wanted)
-    figures |= {f"budgeted_{name}": budgeted[name] for name in ("host_ms", "outputs_every")}
+    budgeted = medians(fake_job()._replace(capture=budget), tally, TIMED_STEPS)
+    figures = {f"budgeted_{name}": budgeted[name] for name in ("host_ms", "outputs_every")}
     for label, capture in ("narrow", Capture()), ("narrow_budgeted", budget):
-        narrow = medians(narrow_job()._replace(capture=capture), tally, wanted)
+        narrow = medians(narrow_job()._replace(capture=capture), tally, TIMED_STEPS)
         narrow["added_ms"] = narrow["step_ms"] - plain_ms
         wanted_figures = "host_ms", "outputs_every", "added_ms"
         figures |= {f"{label}_{name}": narrow[name] for name in wanted_figures}
-    print(json.dumps(figures))
+    return figures
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from .events.stats import Stats
     from .events.step import Step
     from .events.tensors import Need
-    from .follow.diff import diff
+    from .follow.comparing import Difference
+    from .follow.diff import Comparison, diff
     from .follow.inbox import Gap
     from .follow.subscription import subscribe
     from .rules.operator import Operator, Scope
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Alert",
+    "Comparison",
+    "Difference",
     "Error",
     "Event",
     "Gap",
@@ -41,7 +44,8 @@ __all__ = [
 ]
 
 _MODULES = {
-    "follow.diff": ("diff",),
+    "follow.diff": ("Comparison", "diff"),
+    "follow.comparing": ("Difference",),
     "follow.inbox": ("Gap",),
     "follow.subscription": ("subscribe",),
     "compat.exported": ("ReductionConfig", "SaveConfig", "SaveConfigMode", "modes"),

@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,17 +12,8 @@ from smdebug_stream import Alert, Event, Scope, Stats, Step
 from .._built_in import BuiltIn
 from .._reach import unheld_weights
 from . import _origin
-from ._makers import enclosing_maker
+from ._source import PHASE, Source, enclosing_maker, find_source, rank_can_be_told
 
-PHASE = {
-    "weights": "optimizer",
-    "inputs": "input",
-    "outputs": "forward",
-    "losses": "forward",
-    "local_gradients": "backward",
-    "gradients": "sync",
-}
-"""The phase that writes each collection, in the order in which a step computes them."""
 ADVICE = {
     "weights": "The last update or the loaded checkpoint wrote them. "
     "Check the learning rate and the optimizer's eps.",
@@ -47,25 +38,6 @@ MOST_ORIGINS = 64
 MANY_SKIPS = 22
 FAR = 2**16
 """After so many skips, a scale that is at 1, or this far below one that worked, is no cause."""
-NEVER = np.iinfo(np.int64).max
-
-
-class Source(NamedTuple):
-    """The first tensor of a step that is not finite."""
-
-    collection: str
-    tensor: str
-    ranks: np.ndarray
-    """Those on which it began. The counts are of the first."""
-    nans: int
-    infs: int
-    size: int
-
-    @property
-    def may_be_overflow(self) -> bool:
-        if self.collection in ("outputs", "losses"):
-            return self.infs > 0
-        return self.collection in ("local_gradients", "gradients")
 
 
 @dataclass(kw_only=True)
@@ -137,7 +109,7 @@ class NonFinite(BuiltIn):
             if not step.skipped:
                 self._excuse(step.select("weights/*", "inputs/*", "outputs/*"))
             return
-        source = self._source(step)
+        source = find_source(step, self._unexcused)
         if (
             self.skips
             and source.may_be_overflow
@@ -173,21 +145,6 @@ class NonFinite(BuiltIn):
         self.harmless_nan = sorted({*self.harmless_nan, *stats.names[stats.nan_count.any(axis=0)]})
         self.harmless_inf = sorted({*self.harmless_inf, *stats.names[stats.inf_count.any(axis=0)]})
 
-    def _source(self, step: Step) -> Source:
-        downstream = np.zeros(len(step.ranks), bool)
-        for collection in PHASE:
-            stats = step.select(f"{collection}/*")
-            bad = self._unexcused(stats)
-            if collection == "inputs" and (not step.data_groups or len(step.data_groups) > 1):
-                downstream = _later_pipeline_stages(step, stats, bad)
-            bad &= ~downstream[:, None]
-            if collection == "local_gradients" and bad.any():
-                bad &= ~_earlier_pipeline_stages(step, stats, bad)[:, None]
-            if bad.any():
-                return _earliest(step, collection, stats, bad)
-        stats = step.select("outputs/*", "weights/*")
-        return _earliest(step, "outputs", stats, stats.non_finite)
-
     def _origin_of(self, step: Step, source: Source, phase: str) -> dict[str, Any] | None:
         found = [
             origin
@@ -198,7 +155,7 @@ class NonFinite(BuiltIn):
         return min(found, key=lambda each: ("operator" not in each, each["rank"]), default=None)
 
     def _report(self, step: Step, source: Source) -> Alert:
-        blamed = source.ranks.tolist() if _rank_can_be_told(step, source) else []
+        blamed = source.ranks.tolist() if rank_can_be_told(step, source) else []
         clean = np.setdiff1d(step.ranks, source.ranks)
         phase = PHASE[source.collection]
         if source.collection == "gradients" and f"local_{source.tensor}" not in step:
@@ -286,64 +243,6 @@ def _does_harm(step: Step) -> bool:
         return False
     last = outputs.order.argmax(axis=1)
     return bool(np.take_along_axis(outputs.nan_count, last[:, None], axis=1).any())
-
-
-def _later_pipeline_stages(step: Step, inputs: Stats, bad: np.ndarray) -> np.ndarray:
-    """The ranks that got their bad input from another, as one that carries a gradient shows."""
-    received = (bad & inputs.has("requires_grad", True)).any(axis=1)
-    has_sender = (step.select("outputs/*").non_finite.any(axis=1) & ~received).any()
-    return np.asarray(received & has_sender)
-
-
-def _earlier_pipeline_stages(step: Step, gradients: Stats, bad: np.ndarray) -> np.ndarray:
-    """The ranks that have no loss, and whose very first gradient was bad, as if it were sent so."""
-    has_loss = step.select("losses/*").present.any(axis=1)
-    first = np.where(gradients.present, gradients.order, NEVER).argmin(axis=1)
-    received = ~has_loss & bad[np.arange(len(first)), first]
-    has_sender = (bad.any(axis=1) & ~received).any()
-    return np.asarray(received & has_sender & has_loss.any())
-
-
-def _run_the_same_layers(step: Step) -> bool:
-    weights = step.select("weights/*")
-    return bool(step.data_groups) or not weights.has("shards", "")[weights.present].all()
-
-
-def _earliest(step: Step, collection: str, stats: Stats, bad: np.ndarray) -> Source:
-    order = np.where(bad, stats.order, NEVER)
-    rows = np.flatnonzero(bad.any(axis=1))
-    is_read_alike = collection != "outputs" or len(set(step.outputs_every[rows])) == 1
-    if (
-        collection in ("outputs", "local_gradients")
-        and is_read_alike
-        and _run_the_same_layers(step)
-    ):
-        # Layers such as SyncBatchNorm pass it on, so ranks that have it later are victims.
-        rows = rows[order[rows].min(axis=1) == order.min()]
-    cell = rows[0], order[rows[0]].argmin()
-    return Source(
-        collection=collection,
-        tensor=stats.names[cell[1]],
-        ranks=step.ranks[rows],
-        nans=int(stats.nan_count[cell]),
-        infs=int(stats.inf_count[cell]),
-        size=int(stats.count[cell]),
-    )
-
-
-def _rank_can_be_told(step: Step, source: Source) -> bool:
-    """Not if the values may have come from another rank before we could see them."""
-    everyone = step.world_size > 1 and len(source.ranks) == step.world_size
-    if source.collection == "inputs":
-        return True
-    if source.collection == "gradients":
-        return step.world_size == 1
-    if source.collection == "weights":
-        return not everyone and not step.stats.info(source.tensor).shards
-    has_unread_layers = step.outputs_every.max() > 1 or not step.select("outputs/*").names.size
-    if source.collection in ("outputs", "losses") and has_unread_layers:
-        return not everyone
-    return not everyone or bool(step.data_groups)
 
 
 def _scope(step: Step) -> Scope:

@@ -18,6 +18,8 @@ CHUNK_BYTES = 4 << 20
 _SCATTER = 7919
 """A prime. It keeps a sample's places from all falling in one column."""
 SAMPLES = "samples/"
+OF_AN_ORIGIN = "origin/"
+"""Begins the names of the guilty module's inputs and weights, among an alert's evidence."""
 OFFERED = "offered"
 """In place of an alert's id: the bus keeps this chunk in memory until an alert asks for it."""
 

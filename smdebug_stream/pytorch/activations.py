@@ -79,6 +79,8 @@ class Activations:
 
     def _record_if_non_finite(self, block: Block, layer: Layer, arguments: Any) -> None:
         """Its first input, which then clears it. A later one may be a mask that is full of -inf."""
+        if block.began_with_nans(self._recorder.names.catalog):
+            return
         floats = (tensor for _, tensor in leaves(arguments) if tensor.is_floating_point())
         tensor = next(floats, None)
         slot = None if tensor is None else self._probe.measure(block, DISCARD, tensor)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ..events import rows as R
+from ..events.catalog import TensorInfo
 from ..events.rows import Array
 from ..events.signals import Signals
 from ..kernels import best_reducer, reducer
@@ -211,9 +212,11 @@ class Block:
                 return True
         return False
 
-    def entries_with_nans(self) -> list[int]:
+    def began_with_nans(self, catalog: Sequence[TensorInfo]) -> bool:
+        """Whether a weight or an input had any. No code of this step is to blame then."""
         slots = np.flatnonzero(self.rows[: len(self.entries), R.NANS])
-        return [self.entries[slot] for slot in slots if self.entries[slot] != DISCARD]
+        entries = (self.entries[slot] for slot in slots if self.entries[slot] != DISCARD)
+        return any(catalog[entry].name.startswith(("weights/", "inputs/")) for entry in entries)
 
     def count(self, signal: str) -> None:
         self.signals[signal] = self.signals.get(signal, 0) + 1

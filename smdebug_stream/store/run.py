@@ -189,10 +189,11 @@ class Run:
             raise KeyError(f"{name} was not saved in full at {mode} step {step} on rank {rank}")
         return value
 
-    def evidence(self, alert: Alert | str) -> dict[int, dict[str, Array]]:
+    def evidence(self, alert: Alert | str, *, origin: bool = False) -> dict[int, dict[str, Array]]:
         """The tensors that were saved for an alert, by rank and name.
 
-        In place of the alert, it takes its id, or that of a whole incident.
+        In place of the alert, it takes its id, or that of a whole incident. `origin` adds the
+        inputs and weights of the module in which a NaN was born.
         """
         if isinstance(alert, Alert):
             ids = [alert.id]
@@ -202,7 +203,7 @@ class Run:
         saved: dict[int, dict[str, Array]] = {}
         for (name, rank, _), chunks in _chunks(table).items():
             value = tensors.join(chunks)
-            if value is not None:
+            if value is not None and (origin or not name.startswith(tensors.OF_AN_ORIGIN)):
                 saved.setdefault(rank, {}).setdefault(name, value)
         return saved
 

@@ -56,7 +56,7 @@ print({name: value.shape for name, value in tensors.items()})
 def save(run: Run, incident: Incident, folder: str) -> list[str]:
     """Returns the files' names. It overwrites none."""
     lead = incident.lead
-    saved = run.evidence(lead.incident)
+    saved = run.evidence(lead.incident, origin=True)
     if not saved:
         raise Error(NOTHING_SAVED)
     origin = lead.evidence.get("origin", {})

@@ -133,7 +133,7 @@ def _numbers(lead: Alert) -> Iterator[str]:
 
 
 def _saved(run: Run, lead: Alert) -> Iterator[str]:
-    for rank, tensors in run.evidence(lead.incident).items() if lead.saves else ():
+    for rank, tensors in run.evidence(lead.incident, origin=True).items() if lead.saves else ():
         for name, value in list(tensors.items())[:MOST_ITEMS]:
             yield f"saved on rank {rank}: {name}, {value.dtype} {list(np.shape(value))}"
 

@@ -32,7 +32,7 @@ state = optimizer.init(eqx.filter(model, eqx.is_array))
 
 def step(model, state):
     gradients = eqx.filter_grad(lambda model: model(jax.numpy.ones(3))[0] ** 2)(model)
-    updates, state = optimizer.update(gradients, state, model)
+    updates, state = optimizer.update(gradients, state, eqx.filter(model, eqx.is_array))
     return eqx.apply_updates(model, updates), state
 
 for run in step, eqx.filter_jit(step), eqx.filter_jit(step):

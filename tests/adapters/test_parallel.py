@@ -101,9 +101,8 @@ def test_deepspeed_with_accumulation_narrow_floats_and_offloading(tmp_path):
             assert own.l2[-1] == pytest.approx(average.norm().item(), rel=0.1), (step, name)
 
 
-@pytest.mark.parametrize(
-    "stage", [[], pytest.param([2], marks=pytest.mark.slow)], ids=["DDP", "ZeRO"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [[], [2]], ids=["DDP", "ZeRO"])
 def test_trl_with_lora(tmp_path, stage):
     world = 1 if stage else 2  # Accelerate can't give DeepSpeed several ranks on CPUs
     job = torchrun("lora.py", tmp_path / "out", *stage, world=world)

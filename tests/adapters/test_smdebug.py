@@ -282,6 +282,7 @@ assert peak - before < 1.5 * large.nbytes, peak - before
 """
 
 
+@pytest.mark.slow
 def test_500_megabytes_stream_in_bounded_memory_beside_the_statistics(tmp_path):
     run_job(tmp_path / "run", [sys.executable, "-c", LARGE])
     run = ss.open_run(tmp_path / "run")

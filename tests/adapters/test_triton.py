@@ -46,7 +46,7 @@ def test_it_builds_for_three_generations_of_gpu():
 
 
 def test_a_step_of_llama_takes_few_launches_and_reads_each_byte_once():
-    counts = json.loads(output_of("benchmarks.launches", "1", **INTERPRETED))
+    counts = json.loads(output_of("benchmarks.launches", "counts", **INTERPRETED))
     assert counts["tensors"] > 850 and counts["bytes_measured"] > 25e9
     assert counts["launches"] <= 500
     assert counts["bytes_moved"] <= 1.1 * counts["bytes_measured"]

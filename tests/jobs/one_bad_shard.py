@@ -12,6 +12,7 @@ dist.init_process_group("gloo")
 torch.manual_seed(0)
 model = fully_shard(nn.Linear(4, 4), mesh=dist.init_device_mesh("cpu", (2,)))
 optimizer = torch.optim.AdamW(model.parameters())
+torch.manual_seed(dist.get_rank())
 try:
     for step in range(40):
         optimizer.zero_grad()

@@ -38,7 +38,7 @@ def train():
             optimizer.step()
 
 
-dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=12))
+dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=10))
 torch.manual_seed(dist.get_rank())
 model = nn.parallel.DistributedDataParallel(Net())
 optimizer = torch.optim.SGD(model.parameters(), 0.01)

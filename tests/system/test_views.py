@@ -76,7 +76,7 @@ def test_the_report_opens_offline_with_no_error_and_names_stay_text(stored, tmp_
         assert page.locator(".chart .plot-container").count() == 3
         labels = " ".join(page.locator(".chart text").all_text_contents())
         assert labels.count("<script>window.broken=1</script><b>[red]") == 2
-        assert "does not apply: batch_size" in page.inner_text("main")
+        assert "does not apply: bad_resume (no resume), batch_size" in page.inner_text("main")
     assert problems == []
     assert [url for url in requests if not url.startswith(("file:", "data:", "blob:"))] == []
 

@@ -24,6 +24,7 @@ from torch.utils._pytree import tree_leaves
 
 from ...events import rows as R
 from ...events.records import plain
+from ...events.tensors import OF_AN_ORIGIN
 from ...rank.block import Block
 from ...rank.recorder import Recorder
 from .. import wrappers
@@ -42,7 +43,6 @@ MOST_TRIALS = 16
 """Replays of a sharded model's layers that no harm has followed. Each layer gets one."""
 SAVED_BYTES = 64 << 20
 LONGEST_LINE = 160
-SOURCES = ("weights/", "inputs/")
 
 
 class Tracer:
@@ -98,7 +98,9 @@ class Tracer:
         """A module that is in no model has returned. After a model, it may be the loss."""
         if self._calls and torch.is_grad_enabled():
             name = type(module).__name__
-            self._strangers.append(self._within(self._calls[-1], module, name, args, keywords))
+            call = self._within(self._calls[-1], module, name, args, keywords)
+            call.module = lambda: module  # the script may have made it for this one call
+            self._strangers.append(call)
 
     def on_layer(
         self, block: Block, layer: Layer, args: Any, keywords: Any, first_slot: int
@@ -200,9 +202,7 @@ class Tracer:
         self.forget()
 
     def _came_with_them(self, block: Block) -> bool:
-        """Whether a weight or an input had NaNs. No operator of this step is to blame then."""
-        catalog = self._recorder.names.catalog
-        return any(catalog[entry].name.startswith(SOURCES) for entry in block.entries_with_nans())
+        return block.began_with_nans(self._recorder.names.catalog)
 
     def _tell(self, block: Block, call: Call, outcome: Outcome, backward: bool) -> None:
         self._armed_from = block.step + QUIET_STEPS
@@ -230,7 +230,9 @@ class Tracer:
         state = (*layer.named_parameters(), *layer.named_buffers())
         tensors |= {f"weights/{name}": each for name, each in state}
         if sum(each.nbytes for each in tensors.values()) <= SAVED_BYTES:
-            block.batch_copy |= {f"origin/{name}": hold(each) for name, each in tensors.items()}
+            block.batch_copy |= {
+                f"{OF_AN_ORIGIN}{name}": hold(each) for name, each in tensors.items()
+            }
 
 
 def _describe(birth: Birth, call: Call) -> dict[str, Any]:
