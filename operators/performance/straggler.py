@@ -24,6 +24,8 @@ ADVICE = {
 }
 CHANGING_SHARE = 0.75
 """The last rank keeps changing if none is late for this share of `persistence`."""
+SECONDS_FOR_A_NEW_BYTE = 3e-9
+"""What the first touch of memory may take on a virtual machine: 3 ms a megabyte."""
 FUNCTION_SHARE = 0.3
 """One function is named if it accounts for more than this share of the gap."""
 
@@ -64,6 +66,8 @@ class Straggler(BuiltIn):
     """[step, rank, column of `_lateness`]"""
     first_work: list[np.ndarray] = field(default_factory=list, init=False)
     """Of the first steps, if some ranks have no replica: see `_stages`."""
+    most_memory: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
+    """Bytes, by rank."""
     seen: int = field(default=0, init=False)
     quiet: int = field(default=0, init=False)
     """Steps since a rank was last slow."""
@@ -123,10 +127,20 @@ class Straggler(BuiltIn):
             else:
                 at_first = np.median(self.first_work, axis=0)
                 now[step.ranks[stages]] = _stages.measure(step, stages, at_first, *limits)
+        self._excuse_new_memory(step, now)
         if not self.history.size:
             self.history = np.zeros((self.window, *now.shape))
         self.history[self.seen % self.window] = now
         self.seen += 1
+
+    def _excuse_new_memory(self, step: Step, now: np.ndarray) -> None:
+        """A cache that fills slows its rank only for a while, and a leak has a rule of its own."""
+        if len(self.most_memory) != step.world_size:
+            self.most_memory = np.full(step.world_size, np.nan)
+        held = np.array([signals.memory for signals in step.signals], float)
+        new = np.fmax(held - self.most_memory[step.ranks], 0)
+        self.most_memory[step.ranks] = np.fmax(held, self.most_memory[step.ranks])
+        now[step.ranks, LIMIT] += (new - new.min()) * SECONDS_FOR_A_NEW_BYTE
 
     def _late_steps(self, rank: int) -> np.ndarray:
         own = self.history[:, rank]

@@ -159,7 +159,13 @@ def test_every_listed_collection_takes_a_cadence():
 
 
 def test_every_listed_flag_parses():
-    needed = {"serve": [], "run": [], "rules": [], "import": ["spools", "--out", "run"]}
+    needed = {
+        "diff": ["a", "b"],
+        "serve": [],
+        "run": [],
+        "rules": [],
+        "import": ["spools", "--out", "run"],
+    }
     samples = {("trace", "--steps"): "1:2", ("profile", "--kind"): "python"}
     flags = [line.split()[1:] for line in LISTED if re.match(r"command \w+ --", line)]
     assert len(flags) > 40

@@ -266,3 +266,13 @@ def test_gpu_memory_that_grows():
         operators.MemoryGrowth(), [make_step(i, signals=signals(i)) for i in range(200)]
     )
     assert alert.message.startswith("the GPU memory of rank 0 grows by 10 MB a step")
+
+
+@pytest.mark.parametrize(
+    ("gap", "growth", "is_slow"), [(0.015, 4, False), (0.015, 0, True), (0.05, 4, True)]
+)
+def test_a_rank_is_not_slow_for_the_memory_that_it_takes_on(gap, growth, is_slow):
+    phases = {"input": [0.01, 0.01 + gap], "sync": [0.001 + gap, 0.001]}
+    memory = [[Signals(memory=0), Signals(memory=i * growth * 10**6)] for i in range(30)]
+    stream = [make_step(i, phases=phases, signals=own) for i, own in enumerate(memory)]
+    assert [ranks for _, ranks, _ in fired(operators.Straggler(), stream)] == [(1,)] * is_slow
