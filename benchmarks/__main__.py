@@ -7,9 +7,10 @@ import os
 import platform
 import tempfile
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 
-from . import kernel, latency, long_run, scale, step_time
+from . import kernel, latency, long_run, scale, shards, step_time
 
 FIGURES = {
     "one-rank": step_time.one_rank,
@@ -21,7 +22,8 @@ FIGURES = {
     "kernel": kernel.measure,
     "tiny": step_time.tiny_tensors,
     "latency": latency.measure,
-    "scale": scale.measure,
+    "scale": lambda folder: chain(scale.measure(folder), shards.measure(folder)),
+    "shards": shards.measure,
     "long-run": long_run.measure,
 }
 
@@ -44,7 +46,7 @@ def main() -> None:
     parser.add_argument(
         "figures", nargs="*", metavar="FIGURE", help=f"default: all of {', '.join(FIGURES)}"
     )
-    chosen = parser.parse_args().figures or list(FIGURES)
+    chosen = parser.parse_args().figures or [name for name in FIGURES if name != "shards"]
     if unknown := sorted(set(chosen) - set(FIGURES)):
         parser.error(f"no figure is called {unknown[0]!r}; choose from {', '.join(FIGURES)}")
     os.environ.update(

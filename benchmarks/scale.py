@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import resource
 import signal
 import sys
 import threading
@@ -49,7 +48,6 @@ class Load(NamedTuple):
 
 
 def measure(folder: Path) -> Iterator[Row]:
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     for world, rate in ((256, 5), (1024, 1)):
         many = load(folder / str(world), world, rate)
         yield Row(
@@ -81,7 +79,7 @@ def load(out: Path, world: int, rate: int) -> Load:
         wait_for_bus(out)
         link, members, steps = live_link(out), family(bus), SECONDS * rate
         assert link
-        ranks, judged = Ranks(link, world), dict[int, float]()
+        ranks, judged = Ranks(link, world).join(), dict[int, float]()
         metrics = Subscription(link, [Kind.METRIC], (), None, 60, position=0)
         listener = threading.Thread(
             target=lambda: judged.update((item.step, time.monotonic()) for item in metrics)

@@ -1,8 +1,11 @@
-"""A healthy data-parallel job's ranks, simulated in one process, each with its own connection."""
+"""A data-parallel job's ranks, simulated in one process, each with its own connection."""
 
 from __future__ import annotations
 
+import resource
 import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,6 +20,7 @@ from smdebug_stream.events.messages import (
     StepHead,
 )
 from smdebug_stream.events.records import PHASES
+from smdebug_stream.events.signals import Signals
 from smdebug_stream.events.wire import Kind
 from smdebug_stream.transport.channel import Channel
 from smdebug_stream.transport.link import Link
@@ -31,73 +35,120 @@ COLLECTIONS = {
     "gradients": 70,
 }
 TENSORS, CELLS = sum(COLLECTIONS.values()), 65_536
+RANKS_AT_ONCE = 256
+SIZES = np.array([-4, 4, 0.5, 1, 0.8 * CELLS, CELLS**0.5])
+"""Of the cells from `min` to `l2`."""
+INPUT, SYNC = PHASES.index("input"), PHASES.index("sync")
+PATIENCE = 240
+
+
+@dataclass(frozen=True)
+class Faults:
+    """The rank that has each at a step."""
+
+    slow: int | None = None
+    flipped: int | None = None
+    """A bit of the second weight."""
+    nan: int | None = None
+    """From the second output on. It reaches everyone's gradients."""
+
+
+HEALTHY = Faults()
 
 
 class Ranks:
-    def __init__(self, link: Link, world: int) -> None:
+    def __init__(self, link: Link, world: int, collections: Mapping[str, int] = COLLECTIONS):
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         self.stored: dict[int, float] = {}
         """When the bus said that each step was on disk."""
-        self._group, self._random, self._steps = f"0-{world - 1}", np.random.default_rng(0), 0
+        self._link = link
+        self._world = world
+        self._group = f"0-{world - 1}"
+        self._random = np.random.default_rng(0)
+        self._steps = 0
+        self._kinds = np.repeat(list(collections), list(collections.values()))
         catalog = [
             self._describe(name, index)
-            for name, count in COLLECTIONS.items()
+            for name, count in collections.items()
             for index in range(count)
         ]
-        self._kinds = np.repeat(list(COLLECTIONS), list(COLLECTIONS.values()))
-        names = CatalogPage(start=0, entries=catalog).encode()
-        self._channels = []
-        for rank in range(world):
+        self._names = CatalogPage(start=0, entries=catalog).encode()
+        self._channels: dict[int, Channel] = {}
+
+    def join(self, every: int = 1) -> Ranks:
+        for rank in sorted(set(range(0, self._world, every)) - self._channels.keys()):
             who = Identity(
-                incarnation=f"r{rank}",
+                incarnation=f"{rank:016x}",
                 rank=rank,
-                world=world,
+                world=self._world,
                 host=f"h{rank // 8}",
                 started=time.time(),
             )
-            self._channels.append(Channel(link, PublisherHello(identity=who), 30))
-            self._channels[-1].send(names)
+            self._channels[rank] = Channel(self._link, PublisherHello(identity=who), PATIENCE)
+            self._channels[rank].send(self._names)
+        return self
 
-    def step(self, step: int, seconds: float) -> None:
+    def step(self, step: int, seconds: float, faults: Faults = HEALTHY) -> None:
         start = time.time() - seconds
-        phases = self._random.uniform(0.19, 0.2, (len(self._channels), len(PHASES))) * seconds
+        phases = self._random.uniform(0.19, 0.2, (self._world, len(PHASES))) * seconds
+        if faults.slow is not None:
+            phases[:, SYNC] += seconds / 2
+            phases[faults.slow, [INPUT, SYNC]] += seconds / 2, -seconds / 2
         heartbeat_is_due = step % round(1 / seconds) == 0
         heartbeat = Heartbeat(idle=0.0, step=step).encode() if heartbeat_is_due else b""
-        for channel, rows, own in zip(self._channels, self._rows(), phases.tolist(), strict=True):
-            begins = np.cumsum([0, *own]).tolist()
+        begins = (np.cumsum(phases, axis=1) - phases).tolist()
+        for rank, (rows, own) in enumerate(zip(self._rows(faults), phases.tolist(), strict=True)):
             head = StepHead(
                 mode="train",
                 step=step,
                 start=start,
                 duration=seconds,
                 phases=own,
-                marks=phase_marks.pack(zip(PHASES, begins, own, strict=False)),
+                marks=phase_marks.pack(zip(PHASES, begins[rank], own, strict=True)),
                 data_group=self._group,
                 samples=8,
+                descheduled=0.0,
+                signals=_signals(step, rank),
             )
-            channel.send(head.encode(wire.pack_rows(rows), step + 1) + heartbeat)
+            self._channels[rank].send(head.encode(wire.pack_rows(rows), step + 1) + heartbeat)
         self._steps = step + 1
+
+    def hang(self, stuck: int, seconds: float) -> None:
+        """All say that they have been idle for so long, and all but one that they wait for it."""
+        for rank, channel in self._channels.items():
+            phase = "input" if rank == stuck else "sync"
+            stack = [f"train.py:12 in {phase}"]
+            channel.send(
+                Heartbeat(idle=seconds, step=self._steps, phase=phase, stack=stack).encode()
+            )
 
     def wait_until(self, moment: float) -> None:
         while message := self._channels[0].receive(moment - time.monotonic()):
             if message.kind == Kind.ACK:
                 self.stored |= dict.fromkeys(range(len(self.stored), message.seq), time.monotonic())
 
+    def wait_until_stored(self, steps: int) -> None:
+        deadline = time.monotonic() + PATIENCE
+        while len(self.stored) < steps:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"only {len(self.stored)} of {steps} steps were stored")
+            self.wait_until(time.monotonic() + 0.02)
+
     def close(self) -> None:
-        for channel in self._channels:
+        for channel in self._channels.values():
             channel.send(event("exit", {"how": "finished"}).head.encode(seq=self._steps + 1))
-        deadline = time.monotonic() + 240
-        while len(self.stored) <= self._steps and time.monotonic() < deadline:
-            self.wait_until(time.monotonic() + 0.2)
+        self.wait_until_stored(self._steps + 1)
         self.stored.pop(self._steps)
-        time.sleep(2)
-        for channel in self._channels:
+        for rank, channel in self._channels.items():
+            while rank and (message := channel.receive(PATIENCE)) and message.seq <= self._steps:
+                pass
             channel.close()
 
     def _describe(self, collection: str, index: int) -> TensorInfo:
+        layer = f"{collection}/encoder.layers.{index}.linear"
         return TensorInfo(
-            name="losses/loss"
-            if collection == "losses"
-            else f"{collection}/encoder.layers.{index}.linear",
+            name="losses/loss" if collection == "losses" else layer,
             shape=(256, 256),
             dtype="float32",
             module_type="ReLU" if collection == "outputs" and index % 8 == 0 else "Linear",
@@ -105,21 +156,54 @@ class Ranks:
             requires_grad=collection == "weights",
         )
 
-    def _rows(self) -> R.Array:
+    def _rows(self, faults: Faults) -> Iterator[R.Array]:
         """Every statistic is new at every step. Replicated tensors are the same on all ranks."""
-        rows = np.zeros((len(self._channels), TENSORS, R.WIDTH))
-        rows[..., R.ENTRY], rows[..., R.COUNT] = (
-            np.arange(TENSORS),
-            np.where(self._kinds == "losses", 1, CELLS),
-        )
-        noise = 1 + self._random.random((*rows.shape[:2], 6)) / 20
-        rows[..., R.MIN : R.L2 + 1] = noise * [-4, 4, 0.5, 1, 0.8 * CELLS, CELLS**0.5]
+        is_replica = np.isin(self._kinds, ["weights", "gradients"])
+        is_local = self._kinds == "local_gradients"
+        means = self._random.uniform(0.5, 0.525, (self._world, is_local.sum()))
+        shared = self._fresh_rows(1)[0]
+        shared[self._kinds == "gradients", R.MEAN] = means.mean(axis=0)  # or it's no average
+        if faults.nan is not None:
+            shared[self._kinds == "gradients", R.NANS] = 1
+        for first in range(0, self._world, RANKS_AT_ONCE):
+            rows = self._fresh_rows(min(RANKS_AT_ONCE, self._world - first))
+            rows[:, is_local, R.MIN : R.L2 + 1] *= 2
+            rows[:, is_local, R.MEAN] = means[first : first + len(rows)]
+            rows[:, is_replica] = shared[is_replica]
+            for rank, own in enumerate(rows, first):
+                if rank == faults.flipped:
+                    R.fingerprints(own)[1] ^= np.uint64(1)
+                if rank == faults.nan:
+                    own[np.argmax(self._kinds == "outputs") + 1 :, R.NANS] = 1
+                yield own
+
+    def _fresh_rows(self, ranks: int) -> R.Array:
+        rows = np.zeros((ranks, len(self._kinds), R.WIDTH))
+        rows[..., R.ENTRY] = np.arange(len(self._kinds))
+        rows[..., R.COUNT] = np.where(self._kinds == "losses", 1, CELLS)
+        noise = 1 + self._random.random((*rows.shape[:2], len(SIZES))) / 20
+        rows[..., R.MIN : R.L2 + 1] = noise * SIZES
         rows[..., R.MIN : R.MAX + 1] = rows[..., R.MIN : R.MAX + 1].astype(np.float32)
-        rows[:, self._kinds == "local_gradients", R.MIN : R.L2 + 1] *= 2
-        local_means = rows[:, self._kinds == "local_gradients", R.MEAN]
-        rows[:, self._kinds == "gradients", R.MEAN] = local_means.mean(axis=0)  # or it's no average
         hashed = np.isin(self._kinds, ["weights", "inputs"])
-        R.fingerprints(rows)[:, hashed] = self._random.integers(1, 2**63, (len(rows), hashed.sum()))
-        replicated = np.isin(self._kinds, ["weights", "gradients"])
-        rows[:, replicated] = rows[0, replicated]
+        R.fingerprints(rows)[:, hashed] = self._random.integers(1, 2**63, (ranks, hashed.sum()))
         return rows
+
+
+def _signals(step: int, rank: int) -> Signals:
+    """As a PyTorch rank gives them."""
+    return Signals(
+        learning_rates=(1e-3, 1e-3),
+        kept_gradients=False,
+        optimizer_had_gradients=True,
+        updates_in_16_bits=False,
+        optimizer_had_state=step > 0,
+        optimizer_steps=step,
+        gradient_over_moment=1.0,
+        batches=1,
+        batches_left=10**6 - step,
+        forward_passes=1,
+        backward_passes=1,
+        in_train_mode=("Encoder",),
+        memory=4 * 10**9 + 4096 * rank,
+        memory_left=10**11,
+    )

@@ -17,6 +17,7 @@ import numpy as np
 from smdebug_stream import Event, Stats, Step
 
 from ._across_ranks import mean_loss
+from ._digests import by_tensor
 
 IN_A_ROW = 3
 """Steps that are kept from the start, and from each checkpoint."""
@@ -110,12 +111,12 @@ class Lineage:
 
     def follow(self, step: Step) -> Seam | None:
         """Take a training step. At a seam within one model's training, it says what it finds."""
-        weights = step.select("weights/*")
+        weights = by_tensor(step).select("weights/*")
         seam = None
         if self.is_at_a_seam(step):
             if self.latest and (self.model, self.trained) == _model_of(weights):
                 seam = self._seam(step, weights)
-            if seam is None or not seam.is_a_resume(point_of(step, weights)):
+            if seam is None or not seam.is_a_resume(point_of(step)):
                 self.first, self.latest, self.checkpoints = [], [], []
             self.new_optimizers = [first for first in self.new_optimizers if first > step.step]
             self.is_restarted, self.endings = False, []
@@ -132,7 +133,7 @@ class Lineage:
             self.sizes, self.marks = [sizes] * 3, [marks] * 2
         self.sizes = [self.sizes[0], self.sizes[2], sizes]
         self.marks = [self.marks[0], marks]
-        point = point_of(step, weights)
+        point = point_of(step)
         if len(self.first) < IN_A_ROW:
             self.first.append(point)
         self.latest = [*self.latest[1 - LATEST :], point]
@@ -152,7 +153,7 @@ class Lineage:
             has_saved=bool(self.checkpoints),
             first=[Point(*each) for each in self.first],
             last=Point(*self.latest[-1]),
-            source=self._points_from(point_of(step, weights).weights),
+            source=self._points_from(point_of(step).weights),
             follows_last=_distance(sizes, last) <= NEAR * _distance(last, before_last),
             is_nearer_the_start=_distance(sizes, first) < _distance(sizes, last),
             back_at_start=weights.names[had_moved & (marks == self.marks[0])].tolist(),
@@ -168,7 +169,8 @@ class Lineage:
         return []
 
 
-def point_of(step: Step, weights: Stats) -> Point:
+def point_of(step: Step) -> Point:
+    weights = by_tensor(step).select("weights/*")
     signals = step.signals[0]
     return Point(
         step=step.step,

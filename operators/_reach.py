@@ -9,13 +9,15 @@ import numpy as np
 
 from smdebug_stream import Step
 
+from ._digests import by_tensor
+
 LAST_PART = re.compile(r"[./_][^./_]*$")
 """What a weight's name adds to its layer's: `.weight`, `/kernel` or `_bias`."""
 
 
 def unheld_weights(step: Step) -> list[str]:
     """No optimizer holds these, so they would stand still whatever else went wrong."""
-    weights = step.select("weights/*")
+    weights = by_tensor(step).select("weights/*")
     return list(weights.names[weights.has("optimized", False).any(axis=0)])
 
 

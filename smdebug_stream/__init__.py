@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from .events.records import Alert, Event, Metric
     from .events.signals import Signals
     from .events.stats import Stats
-    from .events.step import Step
+    from .events.step import Digest, Step
     from .events.tensors import Need
     from .follow.comparing import Difference
     from .follow.diff import Comparison, diff
@@ -22,6 +22,7 @@ __all__ = [
     "Alert",
     "Comparison",
     "Difference",
+    "Digest",
     "Error",
     "Event",
     "Gap",
@@ -53,7 +54,7 @@ _MODULES = {
     "events.records": ("Alert", "Event", "Metric"),
     "events.signals": ("Signals",),
     "events.stats": ("Stats",),
-    "events.step": ("Step",),
+    "events.step": ("Digest", "Step"),
     "events.tensors": ("Need",),
     "rules.operator": ("Operator", "Scope"),
     "store.run": ("Run", "open_run"),

@@ -181,13 +181,15 @@ def assert_statistics(got, values, label="", rel=1e-5):
 
 
 class Bus:
-    def __init__(self, out, config=None, rules=(), stop_on=(), threads=True, **options):
+    def __init__(
+        self, out, config=None, rules=(), stop_on=(), threads=True, shards=None, **options
+    ):
         if isinstance(config, str):
             path = Path(tempfile.mkdtemp(dir=os.environ["SMDEBUG_STREAM_HOME"]), "config.toml")
             path.write_text(config)
             config = str(path)
         self.out, self.said = str(out), []
-        settings = configuration.load(config, list(map(str, rules)), stop_on)
+        settings = configuration.load(config, list(map(str, rules)), stop_on, shards=shards)
         self.host = Host(self.out, settings, threads=threads, say=self.said.append, **options)
         assert self.host.wait_until_ready(90)
         # A process's own locks never block it, so its ranks can't share a folder with the agent.

@@ -47,7 +47,8 @@ class SeenBatches:
             self.second_hand = np.zeros(world, int)
         known = np.isin(self.marks, marks[marks != 0])
         earlier = list(zip(self.marks[known].tolist(), np.nonzero(known)[1].tolist(), strict=True))
-        rank_of = dict(zip(marks.tolist(), ranks.tolist(), strict=True))
+        is_needed = bool(earlier or self.repeats)
+        rank_of = dict(zip(marks.tolist(), ranks.tolist(), strict=True)) if is_needed else {}
         pairs = [(rank_of[mark], holder) for mark, holder in earlier]
         if any(rank == holder for rank, holder in pairs):  # a new pass, or a pool
             self.second_hand[:] = self.repeats = self.fresh = 0

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,10 +9,11 @@ import numpy as np
 from smdebug_stream import Alert, Event, Step
 
 from .._built_in import BuiltIn
+from .._digests import by_tensor
 from . import _passes
 from ._overlap import SeenBatches, unlike_setting
 
-NO_BATCH = ""
+NO_BATCH = 0
 MOST_GROUPS_LISTED = 20
 
 
@@ -34,11 +34,12 @@ class DuplicateData(BuiltIn):
     """
 
     on_by_default = True
+    takes_digests = True
     explains = ("repeated_data",)
     fire_after: int = 5
     clear_after: int = 20
 
-    previous: list[str] = field(default_factory=list, init=False)
+    last_batches: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64), init=False)
     """The fingerprints of the last step's batches."""
     seen: SeenBatches = field(default_factory=SeenBatches, init=False)
     waiting: _passes.Waiting = field(default_factory=dict, init=False)
@@ -71,26 +72,23 @@ class DuplicateData(BuiltIn):
         # Where an input has no fingerprint, the bits of its norm stand in.
         norms = np.where(inputs.count > 0, inputs.l2, 0).view(np.uint64)
         marks = np.where(inputs.fingerprint != 0, inputs.fingerprint, norms)
-        batches = [own.tobytes().hex() if own.any() else NO_BATCH for own in marks]
-        stale = {NO_BATCH, *self.previous}
-        self.previous = sorted(set(batches))
-        sharing = defaultdict(list)
-        for number, group in enumerate(step.data_groups):
-            for row in group:
-                if batches[row] not in stale:
-                    sharing[number, batches[row]].append(int(step.ranks[row]))
-        if twins := [ranks for ranks in sharing.values() if len(ranks) > 1]:
-            yield self._report(step, twins, inputs.names[0])
+        batches = (marks * np.arange(1, 2 * marks.shape[1], 2, dtype=np.uint64)).sum(axis=1)
+        is_new = (batches != NO_BATCH) & ~np.isin(batches, self.last_batches)
+        self.last_batches = batches
+        tensor = by_tensor(step).select("inputs/*").names[0]
+        groups = (group[is_new[group]] for group in step.data_groups)
+        if twins := [own for rows in groups for own in _twins(step.ranks[rows], batches[rows])]:
+            yield self._report(step, twins, tensor)
         elif self.unlike:
             yield self._report_samplers(step)
         elif ranks := self._overlapping(step, marks.sum(axis=1, dtype=np.uint64)):
-            yield self._report_overlap(step, ranks, inputs.names[0])
+            yield self._report_overlap(step, ranks, tensor)
 
     def _compare_samplers(self, step: Step) -> None:
         begun = _passes.take(self.waiting, step)
         if begun:
             self.seen = SeenBatches()
-        for group in step.data_groups:
+        for group in step.data_groups if begun else ():
             passes = {rank: begun[rank][-1] for rank in step.ranks[group].tolist() if rank in begun}
             if len(passes) < 2:
                 continue
@@ -153,3 +151,12 @@ class DuplicateData(BuiltIn):
             phase="input",
             evidence={"sharing": twins[:MOST_GROUPS_LISTED]},
         )
+
+
+def _twins(ranks: np.ndarray, batches: np.ndarray) -> list[list[int]]:
+    """Each set of two or more ranks that have the same batch."""
+    _, batch_of, holders = np.unique(batches, return_inverse=True, return_counts=True)
+    sharing: dict[int, list[int]] = {}
+    for row in np.flatnonzero(holders[batch_of] > 1):
+        sharing.setdefault(batch_of[row], []).append(int(ranks[row]))
+    return list(sharing.values())

@@ -27,6 +27,7 @@ class NoSignal(BuiltIn):
     """
 
     on_by_default = True
+    takes_digests = True
 
     fire_after: int = 25
     clear_after: int = 20

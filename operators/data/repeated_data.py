@@ -35,6 +35,7 @@ class RepeatedData(BuiltIn):
     """
 
     on_by_default = True
+    takes_digests = True
 
     waiting: _passes.Waiting = field(default_factory=dict, init=False)
     latest: dict[str, dict[str, _passes.Pass]] = field(default_factory=dict, init=False)

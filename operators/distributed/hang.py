@@ -120,6 +120,7 @@ class Hang(BuiltIn):
     """
 
     on_by_default = True
+    takes_digests = True
     explains = ("rank_lost",)
 
     min_seconds: float = 30.0

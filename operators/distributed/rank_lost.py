@@ -52,6 +52,7 @@ class RankLost(BuiltIn):
     """
 
     on_by_default = True
+    takes_digests = True
     explains = ("hang",)
 
     exits: list[Exit] = field(default_factory=list, init=False)

@@ -2,12 +2,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from smdebug_stream import Alert, Stats, Step
 
 from .._built_in import BuiltIn
+from .._digests import in_full
 
 ADVICE = {
     "start": "They differed from the start. Broadcast the weights after making or loading them.",
@@ -20,6 +22,22 @@ ADVICE = {
 }
 PHASE = {"start": None, "frozen": None, "exchange": "sync", "update": "optimizer"}
 MOST_TENSORS_LISTED = 20
+
+
+class _Split(NamedTuple):
+    """Of ranks that hold several versions of what should be one."""
+
+    blamed: list[int]
+    who: str
+    counts: np.ndarray
+
+    @classmethod
+    def of(cls, ranks: np.ndarray, marks: np.ndarray, has_all_ranks: bool = True) -> _Split:
+        versions, counts = np.unique(marks, return_counts=True)
+        if has_all_ranks and 2 * counts.max() > len(ranks):
+            blamed = ranks[marks != versions[counts.argmax()]].tolist()
+            return cls(blamed, f"{BuiltIn.name_ranks(blamed)} left the other replicas", counts)
+        return cls([], f"{BuiltIn.name_ranks(ranks)} differ", counts)
 
 
 @dataclass(kw_only=True)
@@ -38,6 +56,7 @@ class ReplicaDivergence(BuiltIn):
     """
 
     on_by_default = True
+    takes_digests = True
     clear_after: int = 10
 
     agreed: bool = field(default=False, init=False)
@@ -51,16 +70,25 @@ class ReplicaDivergence(BuiltIn):
         if step.mode != "train":
             self.abstain("")
             return
-        weights = step.select("weights/*")
+        seen = in_full(step)
+        weights = seen.select("weights/*")
         groups = [self._comparable(weights, copies) for _, copies in weights.replica_groups()]
         groups = [copies for copies in groups if (copies.sum(axis=0) > 1).any()]
+        of_all = step.digest.replicas if step.digest else []
+        at_odds = next((each for each in of_all if (each[1] != each[1][0]).any()), None)
         for copies in groups:
             columns = np.flatnonzero(_differ(weights.fingerprint, copies))
             if len(columns):
-                yield self._report(step, weights, copies, columns)
+                rows = np.flatnonzero(copies[:, columns[0]])
+                ranks, marks = at_odds or (seen.ranks[rows], weights.fingerprint[rows, columns[0]])
+                split = _Split.of(ranks, marks, has_all_ranks=bool(at_odds) or not step.digest)
+                yield self._report(seen, weights, copies, columns, split)
                 return
-        self.gradients_differed = _norms_differ(step.select("gradients/*"))
-        if groups:
+        if at_odds:
+            yield self._report_without_tensor(step, _Split.of(*at_odds))
+            return
+        self.gradients_differed = _norms_differ(seen.select("gradients/*"))
+        if groups or of_all:
             self.agreed = True
         else:
             self.abstain("no known replicas")
@@ -82,22 +110,28 @@ class ReplicaDivergence(BuiltIn):
             return "exchange"
         return "update" if self.agreed else "start"
 
-    def _report(self, step: Step, weights: Stats, copies: np.ndarray, columns: np.ndarray) -> Alert:
+    def _report_without_tensor(self, step: Step, split: _Split) -> Alert:
+        """A digest may have all rows of too few of the replicas."""
+        cause = self._cause(is_frozen=False)
+        return self.alert(
+            step,
+            f"{split.who} at step {step.step}\n"
+            f"the fingerprints in the run's stats table tell in which weights\n{ADVICE[cause]}",
+            key="weights",
+            severity="critical",
+            ranks=split.blamed,
+            phase=PHASE[cause],
+            evidence={"cause": cause, "ranks_alike": split.counts},
+        )
+
+    def _report(
+        self, step: Step, weights: Stats, copies: np.ndarray, columns: np.ndarray, split: _Split
+    ) -> Alert:
         column = columns[0]
         tensor = weights.names[column]
         rows = np.flatnonzero(copies[:, column])
-        ranks = step.ranks[rows]
         fingerprints = weights.fingerprint[rows, column]
-        versions, first_holder, counts = np.unique(
-            fingerprints, return_index=True, return_counts=True
-        )
-        has_majority = 2 * counts.max() > len(ranks)
-        if has_majority:
-            blamed = ranks[fingerprints != versions[counts.argmax()]].tolist()
-            who = f"{self.name_ranks(blamed)} left the other replicas"
-        else:
-            blamed = []
-            who = f"{self.name_ranks(ranks)} differ"
+        _, first_holder, counts = np.unique(fingerprints, return_index=True, return_counts=True)
 
         # One rank stands for each of the two commonest versions.
         commonest = np.argsort(-counts, kind="stable")[:2]
@@ -107,19 +141,19 @@ class ReplicaDivergence(BuiltIn):
         cause = self._cause(is_frozen=not weights.info(tensor).requires_grad)
         return self.alert(
             step,
-            f"{who} at step {step.step}, in {tensor}\n"
+            f"{split.who} at step {step.step}, in {tensor}\n"
             f"{len(columns)} of {copies.any(axis=0).sum()} weights differ; "
             f"this one's norm is {both}\n{ADVICE[cause]}",
             key="weights",
             severity="critical",
-            ranks=blamed,
+            ranks=split.blamed,
             tensor=tensor,
             phase=PHASE[cause],
             evidence={
                 "cause": cause,
                 "tensors": weights.names[columns[:MOST_TENSORS_LISTED]],
                 "l2": norms,
-                "ranks_alike": counts,
+                "ranks_alike": split.counts,
             },
             save_tensor_of=list(norms),
         )

@@ -42,6 +42,7 @@ class StepMismatch(BuiltIn):
     """
 
     on_by_default = True
+    takes_digests = True
     explains = ("hang", "rank_lost", "replica_divergence", "straggler")
 
     regular_steps: int = field(default=0, init=False)

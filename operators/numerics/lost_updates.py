@@ -9,6 +9,7 @@ import numpy as np
 from smdebug_stream import Alert, Scope, Step
 
 from .._built_in import MOST_LISTED
+from .._digests import by_tensor
 from .._reach import unheld_weights
 from .._signals import NOT_SHOWN, shows_its_loop
 from .._stillness import CountsStillness
@@ -38,6 +39,7 @@ class LostUpdates(CountsStillness):
     """
 
     on_by_default = True
+    takes_digests = True
     explains = ("unchanged_tensor",)
 
     num_steps: int = 80
@@ -60,6 +62,7 @@ class LostUpdates(CountsStillness):
         if not rates or not all(rates):
             self.abstain(NOT_SHOWN)
             return
+        step = by_tensor(step)
         weights = step.select("weights/*")
         self.count_still(step, weights)
         is_held = ~weights.has("optimized", False).any(axis=0)

@@ -10,6 +10,7 @@ import numpy as np
 from smdebug_stream import Alert, Event, Scope, Stats, Step
 
 from .._built_in import BuiltIn
+from .._digests import in_full, with_their_like
 from .._reach import unheld_weights
 from . import _origin
 from ._source import PHASE, Source, enclosing_maker, find_source, rank_can_be_told
@@ -58,6 +59,7 @@ class NonFinite(BuiltIn):
     """
 
     on_by_default = True
+    takes_digests = True
     explains = (
         "replica_divergence",
         "loss_spike",
@@ -97,6 +99,7 @@ class NonFinite(BuiltIn):
             self.origins.append({**event.data, "rank": event.rank, "step": event.step or 0})
 
     def on_step(self, step: Step) -> Iterator[Alert]:
+        of_all, step = step, in_full(step)
         if step.mode == "train":
             self.origins = [each for each in self.origins if each["step"] >= step.step]
             self.skips = self.skips + 1 if step.skipped and not _was_withheld(step) else 0
@@ -118,7 +121,8 @@ class NonFinite(BuiltIn):
         ):
             return
         self.broken = step.mode == "train"
-        yield self._report(step, source)
+        source = source._replace(ranks=with_their_like(of_all, source.ranks))
+        yield self._report(step, source, of_all)
 
     def on_unfinished_step(self, step: Step) -> Iterator[Alert]:
         if not self.broken:
@@ -154,9 +158,9 @@ class NonFinite(BuiltIn):
         ]
         return min(found, key=lambda each: ("operator" not in each, each["rank"]), default=None)
 
-    def _report(self, step: Step, source: Source) -> Alert:
+    def _report(self, step: Step, source: Source, of_all: Step) -> Alert:
         blamed = source.ranks.tolist() if rank_can_be_told(step, source) else []
-        clean = np.setdiff1d(step.ranks, source.ranks)
+        clean = np.setdiff1d(of_all.ranks, source.ranks)
         phase = PHASE[source.collection]
         if source.collection == "gradients" and f"local_{source.tensor}" not in step:
             phase = "backward"
@@ -204,7 +208,7 @@ class NonFinite(BuiltIn):
                 **evidence,
             },
             save_batch_of=blamed or ([origin["rank"]] if origin else []),
-            scope=_scope(step),
+            scope=_scope(of_all),
         )
 
 
@@ -247,9 +251,10 @@ def _does_harm(step: Step) -> bool:
 
 def _scope(step: Step) -> Scope:
     """Such values spread to all that is computed from them, but not to the data."""
-    inputs = step.select("inputs/*")
+    seen = in_full(step)
+    inputs = seen.select("inputs/*")
     clean_inputs = inputs.names[~inputs.non_finite.any(axis=0)]
     return Scope(
-        spared_ranks=step.ranks[~step.stats.non_finite.any(axis=1)].tolist(),
+        spared_ranks=with_their_like(step, seen.ranks[~seen.stats.non_finite.any(axis=1)]).tolist(),
         spared_tensors=[*clean_inputs, *unheld_weights(step)],
     )

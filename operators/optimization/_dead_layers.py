@@ -10,6 +10,7 @@ import numpy as np
 from smdebug_stream import Alert, Scope, Step
 
 from .._built_in import MOST_LISTED, BuiltIn
+from .._digests import by_tensor
 from .._reach import beyond_dead_layers, unheld_weights
 from .._wording import and_more
 
@@ -31,7 +32,7 @@ class DeadLayers(BuiltIn):
         if step.mode != "train":
             self.abstain("no ReLU layers seen")
             return
-        read = self._zero_shares(step)
+        read = self._zero_shares(by_tensor(step))
         rotates = bool((step.outputs_every > 1).any())
         self.has_relus = bool(read) or (rotates and self.has_relus)
         if not self.has_relus:
@@ -46,7 +47,7 @@ class DeadLayers(BuiltIn):
         }
         needed = READINGS_IN_ROTATION if rotates else 1
         if names := [name for name, count in self.dead_readings.items() if count >= needed]:
-            yield self._report(step, names, [self.last_share[name] for name in names])
+            yield self._report(by_tensor(step), names, [self.last_share[name] for name in names])
 
     def _zero_shares(self, step: Step) -> dict[str, float]:
         outputs = step.select("outputs/*")

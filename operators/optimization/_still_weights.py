@@ -10,6 +10,7 @@ import numpy as np
 from smdebug_stream import Alert, Scope, Step
 
 from .._built_in import MOST_LISTED
+from .._digests import by_tensor
 from .._stillness import CountsStillness
 from .._wording import and_more
 
@@ -35,11 +36,11 @@ class StillWeights(CountsStillness):
     num_steps: int
 
     def on_step(self, step: Step) -> Iterator[Alert]:
-        weights = step.select(*self.tensors)
+        weights = by_tensor(step).select(*self.tensors)
         if step.mode != "train" or step.skipped or step.missing or not weights.fingerprint.any():
             self.abstain("no weights seen")
             return
-        all_are_still = self.count_still(step, weights)
+        all_are_still = self.count_still(by_tensor(step), weights)
         if all(signals.optimizer_had_gradients is False for signals in step.signals):
             unreached = self.still >= min(self.num_steps, STEPS_IF_IDLE)
             if all_are_still and unreached.any():

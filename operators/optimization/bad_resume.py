@@ -51,6 +51,7 @@ class BadResume(BuiltIn):
     """
 
     on_by_default = True
+    takes_digests = True
     explains = ("loss_spike",)
 
     lineage: Lineage = field(default_factory=Lineage, init=False)
@@ -83,7 +84,7 @@ class BadResume(BuiltIn):
             self.abstain("no resume")
             return
         if len(self.since) < IN_A_ROW:
-            self.since.append(point_of(step, step.select("weights/*")))
+            self.since.append(point_of(step))
             since = [Point(*each) for each in self.since]
             self.lost = list(_losses(_restored(self.seam), since))
         if self.lost:

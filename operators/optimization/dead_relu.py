@@ -25,6 +25,7 @@ class DeadRelu(SharedName):
     """
 
     on_by_default = True
+    takes_digests = True
     explains = ("vanishing_gradient", "unchanged_tensor", "no_signal")
 
     zero_share: float = 0.999

@@ -32,6 +32,7 @@ class GradientNoise(BuiltIn):
     """
 
     on_by_default = True
+    takes_digests = True
 
     smoothing: float = 0.95
     """The weight of the past in the moving averages."""

@@ -11,6 +11,7 @@ from smdebug_stream import Alert, Event, Step
 
 from .._across_ranks import mean_loss
 from .._built_in import BuiltIn
+from .._digests import in_full
 from ._logits import Gauge, find_gauges, read
 
 SMOOTHING = 0.25
@@ -42,6 +43,7 @@ class Instability(BuiltIn):
     """
 
     on_by_default = True
+    takes_digests = True
     explains = ("loss_spike",)
 
     logit_limit: float = 1000.0
@@ -73,7 +75,7 @@ class Instability(BuiltIn):
             self.abstain("")
             return
         if not self.has_looked:
-            self.gauges = list(find_gauges(step))
+            self.gauges = list(find_gauges(in_full(step)))
             self.levels, self.lowest = np.full((2, len(self.gauges)), np.nan)
             self.has_looked = True
         ratios = [each.gradient_over_moment for each in step.signals if each.gradient_over_moment]
@@ -86,7 +88,7 @@ class Instability(BuiltIn):
     def _watch_logits(self, step: Step) -> Iterator[Alert]:
         gauges = [Gauge(*each) for each in self.gauges]
         with np.errstate(all="ignore"):
-            readings = np.log(read(step, gauges))
+            readings = np.log(read(in_full(step), gauges))
         known = np.where(np.isnan(self.levels), readings, self.levels)
         is_read = np.isfinite(readings)
         self.levels[is_read] = known[is_read] + SMOOTHING * (readings[is_read] - known[is_read])

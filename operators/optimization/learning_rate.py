@@ -31,6 +31,7 @@ class LearningRate(BuiltIn):
     """
 
     on_by_default = True
+    takes_digests = True
     explains = ("unchanged_tensor",)
 
     num_steps: int = 20

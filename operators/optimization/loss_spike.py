@@ -10,6 +10,7 @@ import numpy as np
 from smdebug_stream import Alert, Event, Step
 
 from .._built_in import BuiltIn
+from .._digests import by_tensor
 from .._lineage import Lineage, Seam, point_of
 
 WARM_UP = 32
@@ -55,6 +56,7 @@ class LossSpike(BuiltIn):
     """
 
     on_by_default = True
+    takes_digests = True
 
     window: int = 128
     """Steps in the baseline. Spikes and NaNs are kept out of it."""
@@ -144,7 +146,7 @@ class LossSpike(BuiltIn):
             is_recent = 0 <= seam.last.step - seam.source[0].step < min(self.window, WARM_UP)
         else:
             is_recent = seam.follows_last
-        return is_recent and seam.is_a_resume(point_of(step, step.select("weights/*")))
+        return is_recent and seam.is_a_resume(point_of(step))
 
     def _start_afresh(self, series: int) -> None:
         self.history = np.full((series, self.window), np.nan)
@@ -157,7 +159,10 @@ class LossSpike(BuiltIn):
         medians = np.full(len(values), np.nan)
         spiking = np.zeros(len(values), bool)
         highest = np.fmax.reduce(self.history, axis=1)
-        for series in np.flatnonzero(ready & (values > highest)):
+        # A jump is a share of the median at least, and the median is no less than the lowest.
+        lowest = np.fmin.reduce(self.history, axis=1)
+        may_jump = (lowest < 0) | (values > lowest * (1 + self.min_jump))
+        for series in np.flatnonzero(ready & (values > highest) & may_jump):
             past = self.history[series][~np.isnan(self.history[series])]
             medians[series] = np.median(past)
             jump = values[series] - medians[series]
@@ -224,7 +229,7 @@ def _series(step: Step) -> np.ndarray:
     """NaN where the step has no such value."""
     values = np.full(step.world_size + 1, np.nan)
     values[step.ranks] = step.loss
-    gradients = step.select("gradients/*")
+    gradients = by_tensor(step).select("gradients/*")
     if gradients.names.size and not step.missing and not gradients.non_finite.any():
         values[GRADIENT_NORM] = np.linalg.norm(gradients.across_ranks().l2)
     return values

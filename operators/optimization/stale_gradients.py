@@ -29,6 +29,7 @@ class StaleGradients(BuiltIn):
     """
 
     on_by_default = True
+    takes_digests = True
     explains = ("loss_spike",)
 
     fire_after: int = 15

@@ -36,6 +36,7 @@ class UnchangedTensor(SharedName, Selecting):
     """
 
     on_by_default = True
+    takes_digests = True
 
     tensors: tuple[str, ...] = ALL_WEIGHTS
     """Patterns of the weights to check."""

@@ -9,6 +9,7 @@ import numpy as np
 from smdebug_stream import Alert, Scope, Stats, Step
 
 from .._built_in import MOST_LISTED, BuiltIn
+from .._digests import by_tensor
 from .._reach import unheld_weights
 from .._wording import and_more
 
@@ -38,6 +39,7 @@ class VanishingGradient(BuiltIn):
     """
 
     on_by_default = True
+    takes_digests = True
     explains = ("unchanged_tensor",)
 
     threshold: float = 1e-7
@@ -54,6 +56,7 @@ class VanishingGradient(BuiltIn):
         self.require(threshold=(0, inf), ratio=(0, 1))
 
     def on_step(self, step: Step) -> Iterator[Alert]:
+        step = by_tensor(step)
         stats = step.select("gradients/*")
         if step.mode != "train" or step.skipped or not stats.names.size or stats.non_finite.any():
             self.abstain("no gradients seen")

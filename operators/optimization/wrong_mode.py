@@ -28,6 +28,7 @@ class WrongMode(BuiltIn):
     """
 
     on_by_default = True
+    takes_digests = True
 
     fire_after: int = 20
     clear_after: int = 20

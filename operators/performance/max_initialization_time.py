@@ -26,6 +26,7 @@ class MaxInitializationTime(BuiltIn):
     """
 
     on_by_default = True
+    takes_digests = True
 
     threshold: float = 20
     """Minutes."""

@@ -42,6 +42,7 @@ class MemoryGrowth(BuiltIn):
     """
 
     on_by_default = True
+    takes_digests = True
 
     min_megabytes: float = 256.0
     """The least growth over the ten stretches."""

@@ -53,6 +53,7 @@ class Slowdown(BuiltIn):
     """
 
     on_by_default = True
+    takes_digests = True
 
     factor: float = 2.0
     """Times the usual step, for 45 steps."""

@@ -51,6 +51,7 @@ class Straggler(BuiltIn):
     """
 
     on_by_default = True
+    takes_digests = True
 
     min_share: float = 0.1
     """The gap between waits, as a share of the step, from which a rank counts as late."""

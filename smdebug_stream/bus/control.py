@@ -27,11 +27,12 @@ async def serve_host(hub: Hub, connection: Connection, request: HostRequest) -> 
         case TellRanks():
             for rank in hub.merge.ranks() if request.ranks is None else request.ranks:
                 hub.peers.tell(rank, request.command)
+    members = {} if isinstance(request, Attend) else hub.merge.ranks()  # guests may be thousands
     status = hub.welcome(
-        ready=hub.lanes.all_started,
+        ready=hub.lanes.all_started and hub.fleet.all_started,
         finished=hub.run.finished,
         progress=hub.progress_counts(),
-        ranks=[rank for rank, member in hub.merge.ranks().items() if member.ended is None],
+        ranks=[rank for rank, member in members.items() if member.ended is None],
         awaited_guests=hub.guests.present(),
     )
     connection.send(status.encode())

@@ -7,19 +7,21 @@ and then falls out of what is in memory, skips ahead and is told so. Alerts are 
 from __future__ import annotations
 
 import asyncio
+from typing import Any
 
 from ..events import codec, wire
 from ..events.messages import Delivered, FeedNotice, SubscriberHello
 from ..events.records import CatalogRecord, Report
 from ..events.wire import Kind
-from ..store.snapshot import Snapshot
-from ..store.storage import storage_at
+from .actors import Ticket
 from .connection import Connection
 from .hub import Hub
-from .stream import PAGE_RECORDS
+from .stream import PAGE_RECORDS, Page
 
 PILE_BYTES = 1 << 20
 """One that waits only for alerts is still moved past this much, or a page, while in memory."""
+NOTICE_SECONDS = 5.0
+"""A job may have thousands of hosts. Each hears this often that there is nothing for it."""
 PAUSE_SECONDS = 0.002
 """Between pages, so that records that come together are sent together."""
 
@@ -29,9 +31,9 @@ async def serve_subscriber(hub: Hub, connection: Connection, hello: SubscriberHe
     connection.send(hub.welcome(position=position, committed=hub.stream.committed).encode())
     kinds = set(hello.kinds)
     if Kind.STEP in kinds:
-        kinds.add(Kind.CATALOG)
+        kinds |= {Kind.CATALOG, Kind.DIGEST}
         connection.send(codec.encode(CatalogRecord(hub.sequencer.catalog.entries)))
-    await _Feed(hub, connection, kinds, position, hello.report_fields).run()
+    await _Feed(hub, connection, kinds, position, hello).run()
 
 
 async def _where_to_begin(hub: Hub, hello: SubscriberHello) -> int:
@@ -41,23 +43,32 @@ async def _where_to_begin(hub: Hub, hello: SubscriberHello) -> int:
     if hello.from_origin:
         position = max(position, hub.run.origin)
     if hello.first_step and position < stream.first:
-        first_file = await asyncio.to_thread(_position_of, hub.settings.out, hello.first_step)
+        first_file = await _from_the_archive(
+            hub.crew.archive().submit("position_of", hello.first_step)
+        )
         position = max(position, first_file)
     return position
 
 
-def _position_of(out: str, step: int) -> int:
-    """Where the first stored file that reaches this step begins."""
-    snapshot = Snapshot(storage_at(out))
-    starts = (part.first for part in snapshot.parts("steps") if part.max_step >= step)
-    return next(starts, snapshot.sealed)
+async def _from_the_archive(ticket: Ticket) -> Any:
+    try:
+        return await asyncio.wrap_future(ticket.future())
+    except Exception as error:  # the subscriber will connect again
+        raise ConnectionError from error
 
 
 class _Feed:
     def __init__(
-        self, hub: Hub, connection: Connection, kinds: set[int], position: int, report_fields: int
+        self,
+        hub: Hub,
+        connection: Connection,
+        kinds: set[int],
+        position: int,
+        hello: SubscriberHello,
     ) -> None:
-        self._report_fields = report_fields
+        self._report_fields = hello.report_fields
+        self._takes_digests = hello.digests or Kind.STEP not in kinds
+        self._notices_only = hello.notices_only
         self._hub = hub
         self._stream = hub.stream
         self._connection = connection
@@ -70,6 +81,9 @@ class _Feed:
     async def run(self) -> None:
         may_skip = False
         while not (self._hub.run.finished and self._position >= self._stream.end):
+            if self._notices_only and self._position >= self._hub.sequencer.notices_from:
+                await self._send_notices()
+                continue
             await self._stream.wait(self._has_news, 1.0)
             if may_skip and not self._is_in_memory():
                 self._skip_ahead()
@@ -97,20 +111,39 @@ class _Feed:
     def _skip_ahead(self) -> None:
         first = self._stream.first
         self._connection.send(FeedNotice(missed=first - self._position).encode())
-        if Kind.ALERT in self._kinds:
-            for position, alert in self._hub.sequencer.recent_alerts:
-                if self._position <= position < first:
-                    self._connection.send(alert)
+        self._connection.send(b"".join(self._notices_before(first)))
         self._position = first
 
+    def _notices_before(self, end: int) -> list[bytes]:
+        notices = self._hub.sequencer.notices
+        unsent = (message for position, message in notices if self._position <= position < end)
+        return [message for message in unsent if wire.kind_of(message) in self._kinds]
+
+    async def _send_notices(self) -> None:
+        sequencer = self._hub.sequencer
+
+        def has_news() -> bool:
+            is_unsent = bool(sequencer.notices) and sequencer.notices[-1][0] >= self._position
+            return is_unsent or self._hub.run.finished
+
+        await sequencer.noticed.wait(has_news, NOTICE_SECONDS)
+        if self._position >= sequencer.notices_from:
+            notices = self._notices_before(self._stream.end)
+            self._position = self._stream.end
+            await self._send(notices)
+
     async def _send_page(self) -> None:
-        page = await self._stream.page(self._position)
+        given = await self._hub.pages.starting_at(self._position, self._takes_digests)
+        page = given if isinstance(given, Page) else await _from_the_archive(given)
         self._position = page.after
         if self._position >= self._stream.end:
             self._bytes_when_level = self._stream.total_bytes
-        wanted = [each for each in page.messages if wire.read_header(each).kind in self._kinds]
+        wanted = [each for each in page.messages if wire.kind_of(each) in self._kinds]
         if self._report_fields < len(Report._fields):
             wanted = [codec.with_shorter_reports(each, self._report_fields) for each in wanted]
+        await self._send(wanted)
+
+    async def _send(self, messages: list[bytes]) -> None:
         receipt = Delivered(committed=self._stream.committed).encode(seq=self._position)
-        self._connection.send(b"".join([*wanted, receipt]))
+        self._connection.send(b"".join([*messages, receipt]))
         await self._connection.flush()

@@ -1,196 +1,206 @@
-"""Takes publishers' messages: a rank's own, or those that its host reads from its spool."""
+"""Takes publishers' messages: a rank's own, or those that its host reads from its spool.
+
+It runs in the merge actor or, in a job with shards, in each of those.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable
+from typing import Any, Protocol
 
 import msgspec
 import numpy as np
 
-from ..events.catalog import MAX_TENSORS, matches
+from ..events import wire
+from ..events.capture import Capture
+from ..events.catalog import MAX_TENSORS, TensorInfo, matches
 from ..events.frames import (
     LEFT_OUT,
+    Frame,
     StepFrame,
     TensorFrame,
     UnknownFrame,
     check_label,
     parse_frame,
 )
-from ..events.messages import CatalogPage, ClockOffset, Heartbeat, Identity, PublisherHello, Reply
-from ..events.records import TensorChunk
-from ..events.tensors import OFFERED, SAMPLES
+from ..events.messages import (
+    CatalogPage,
+    ClockOffset,
+    Heartbeat,
+    Identity,
+    PublisherHello,
+    Reply,
+    Welcome,
+)
+from ..events.records import Event
+from ..events.rows import Array
+from ..events.tensors import SAMPLES
 from ..events.wire import Kind, Packet, WireError
 from .connection import Connection
-from .hub import Hub
-from .peers import Peer
+from .peers import Connected, Peer
 
-IDLE_TICKS = 120
-"""A publisher that says nothing for this many seconds is disconnected. It may connect again."""
 CLOCK_SECONDS = 30.0
 HANDOVER_SECONDS = 5.0
-MOST_ENTRIES = 2_000_000
-MOST_PROCESSES = 1_000_000
-MOST_UNKNOWN_KINDS = 20
-SIDE_BYTES = 32 << 20
-"""Large tensors wait while this much is not yet stored, so that they never hold up statistics."""
+REMEMBERED_PAGES = 64
+_OUT_OF_ORDER = f"a rank's catalog must come in order, and have at most {MAX_TENSORS} tensors"
+
+
+class Intake(Protocol):
+    """Where it all goes. Those that raise `ValueError` refuse the publisher."""
+
+    connected: Connected
+
+    def welcome(self) -> Welcome: ...
+
+    async def join(self, who: Identity, connection: Connection) -> Peer: ...
+
+    def leave(self, peer: Peer) -> None: ...
+
+    async def intern(self, entries: list[TensorInfo]) -> list[int]:
+        """Their indices in the run's catalog."""
+
+    def room_for(self, peer: Peer, frame: Frame) -> Awaitable[None] | None:
+        """What to wait for first, if anything."""
+
+    def offer(self, incarnation: str, frame: Frame, from_spool: bool) -> None: ...
+
+    def vanish(self, incarnation: str, time: float) -> None: ...
+
+    def promise(self, rank: int, step: int) -> None: ...
+
+    def publish(self, event: Event) -> None: ...
+
+    def skip(self, description: str) -> None:
+        """Something from a newer version."""
+
+    def fault(self, where: str, error: str) -> None: ...
 
 
 class Ingest:
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
-        self._unknown_kinds: set[str] = set()
+    def __init__(self, intake: Intake, capture: Capture) -> None:
+        self._intake = intake
+        self._catalogs = _Catalogs(intake, capture)
 
     async def serve(self, connection: Connection, hello: PublisherHello) -> None:
-        hub, who = self._hub, hello.identity
-        self._check_may_join(who)
+        intake, who = self._intake, hello.identity
         if hello.from_spool:
             await self._wait_for_own_connection_to_end(who)
-        connection.send(hub.welcome().encode())
-        clock = await asyncio.wait_for(connection.receive(), CLOCK_SECONDS)
-        offset: float = clock.read(ClockOffset).offset
+        connection.send(intake.welcome().encode())
+        offset: float = (await connection.receive_within(CLOCK_SECONDS)).read(ClockOffset).offset
 
-        peer = Peer(connection.send_unless_stalled)
-        watchdog = asyncio.create_task(_close_when_idle(peer, connection))
+        peer = None
         try:
             on_our_clock = msgspec.structs.replace(who, started=who.started + offset)
-            hub.sequencer.publish(*hub.merge.join(on_our_clock, hub.peers.connected))
-            hub.peers.connected[who.incarnation] = peer
-            publisher = _Publisher(hub, who, peer, offset, self._report_unknown)
-            while True:
-                packet = await connection.receive()
-                await self._wait_for_room(who, peer, packet)
-                publisher.take(packet)
-                hub.progress.frames_from_spools += hello.from_spool
+            peer = await intake.join(on_our_clock, connection)
+            await _Publisher(intake, self._catalogs, hello, peer, offset).read(connection)
         except ValueError as error:
-            hub.sequencer.fault(f"reading from rank {who.rank}", str(error)[:500])
+            intake.fault(f"reading from rank {who.rank}", str(error)[:500])
             raise
         finally:
-            watchdog.cancel()
-            if hub.peers.connected.get(who.incarnation) is peer:
-                del hub.peers.connected[who.incarnation]
-
-    def _check_may_join(self, who: Identity) -> None:
-        members = self._hub.merge.members
-        if who.rank >= who.world:
-            raise WireError(f"the rank must be below the world size, {who.world}, not {who.rank}")
-        if not self._hub.run.open and who.incarnation not in members:
-            raise WireError("the run has finished")
-        if len(members) >= MOST_PROCESSES:
-            raise WireError(f"a run may have at most {MOST_PROCESSES} processes")
+            if peer:
+                intake.leave(peer)
 
     async def _wait_for_own_connection_to_end(self, who: Identity) -> None:
         """What the process itself sent last may not have been read yet."""
         deadline = time.monotonic() + HANDOVER_SECONDS
-        while who.incarnation in self._hub.peers.connected and time.monotonic() < deadline:
+        while who.incarnation in self._intake.connected and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
 
-    async def _wait_for_room(self, who: Identity, peer: Peer, packet: Packet) -> None:
-        stream = self._hub.stream
-        while stream.congested:
-            await stream.wait(lambda: not stream.congested, 5)
-        if who.role == "side" and packet.kind == Kind.TENSOR:
-            while stream.uncommitted_bytes > SIDE_BYTES:
-                peer.ticks_unheard = 0
-                await stream.wait(lambda: stream.uncommitted_bytes <= SIDE_BYTES, 5)
 
-    def _report_unknown(self, description: str) -> None:
-        if description in self._unknown_kinds or len(self._unknown_kinds) >= MOST_UNKNOWN_KINDS:
-            return
-        self._unknown_kinds.add(description)
-        text = f"{description} are skipped: upgrade smdebug_stream where the bus runs."
-        self._hub.sequencer.event("note", {"text": text, "about": "unseen"})
+class _Catalogs:
+    """Most ranks send the same pages, byte for byte, so each is read once."""
 
+    def __init__(self, intake: Intake, capture: Capture) -> None:
+        self._intake = intake
+        self._exclude = capture.exclude
+        self._pages: dict[bytes, asyncio.Task[tuple[int, Array]]] = {}
 
-async def _close_when_idle(peer: Peer, connection: Connection) -> None:
-    while peer.ticks_unheard < IDLE_TICKS:
-        await asyncio.sleep(IDLE_TICKS / 12)
-    connection.close()
+    async def read(self, message: bytes) -> tuple[int, Array]:
+        """Where the page starts, and each entry's index in the run's catalog."""
+        page = self._pages.get(message)
+        if page is None:
+            page = self._pages[message] = asyncio.create_task(self._read_anew(message))
+            if len(self._pages) > REMEMBERED_PAGES:
+                del self._pages[next(iter(self._pages))]
+        return page.result() if page.done() else await asyncio.shield(page)
+
+    def is_excluded(self, name: str) -> bool:
+        """A rank that began before it had heard from the bus sends what the run must not hold."""
+        return matches(name.removeprefix(SAMPLES), self._exclude)
+
+    async def _read_anew(self, message: bytes) -> tuple[int, Array]:
+        page: CatalogPage = wire.decode(message).read(CatalogPage)
+        if page.start + len(page.entries) > MAX_TENSORS:
+            raise WireError(_OUT_OF_ORDER)
+        for entry in page.entries:
+            check_label(entry.replicas)
+            check_label(entry.shards)
+        is_kept = np.array([not self.is_excluded(entry.name) for entry in page.entries], bool)
+        indices = np.full(len(is_kept), LEFT_OUT)
+        kept = list(itertools.compress(page.entries, is_kept))
+        indices[is_kept] = await self._intake.intern(kept)
+        return page.start, indices
 
 
 class _Publisher:
     """One connection's messages, after its handshake."""
 
     def __init__(
-        self,
-        hub: Hub,
-        who: Identity,
-        peer: Peer,
-        clock_offset: float,
-        on_unknown: Callable[[str], None],
+        self, intake: Intake, catalogs: _Catalogs, hello: PublisherHello, peer: Peer, offset: float
     ) -> None:
-        self._hub = hub
-        self._who = who
+        self._intake = intake
+        self._catalogs = catalogs
+        self._who = hello.identity
+        self._from_spool = hello.from_spool
         self._peer = peer
-        self._clock_offset = clock_offset
-        self._on_unknown = on_unknown
-        self._entries = np.empty(0)
+        self._clock_offset = offset
+        self._entries: Any = np.empty(0)
         """For each entry of the publisher's catalog, its index in the run's."""
 
-    def take(self, packet: Packet) -> None:
-        self._peer.ticks_unheard = 0
-        if not self._hub.run.open:
-            return
-        if packet.kind == Kind.CATALOG:
-            self._catalog(packet.read(CatalogPage))
-        elif packet.kind == Kind.HEARTBEAT:
-            self._heartbeat(packet.read(Heartbeat))
-        elif packet.kind == Kind.COMMAND:
-            self._reply(packet.read(Reply))
-        else:
-            self._frame(packet)
+    async def read(self, connection: Connection) -> None:
+        while True:
+            message = await connection.receive_bytes()
+            self._peer.ticks_unheard = 0
+            if wire.kind_of(message) == Kind.CATALOG:
+                self._extend_catalog(*await self._catalogs.read(message))
+                continue
+            packet = wire.decode(message)
+            if packet.kind == Kind.HEARTBEAT:
+                if event := self._peer.hear(packet.read(Heartbeat), time.time()):
+                    self._intake.publish(event)
+            elif packet.kind == Kind.COMMAND:
+                self._reply(packet.read(Reply))
+            else:
+                frame = self._frame(packet)
+                if waiting := self._intake.room_for(self._peer, frame):
+                    await waiting
+                self._intake.offer(self._who.incarnation, frame, self._from_spool)
 
-    def _catalog(self, page: CatalogPage) -> None:
-        sequencer = self._hub.sequencer
+    def _extend_catalog(self, start: int, indices: Array) -> None:
         known = len(self._entries)
-        if page.start > known or page.start + len(page.entries) > MAX_TENSORS:
-            raise WireError(
-                f"a rank's catalog must come in order, and have at most {MAX_TENSORS} tensors"
-            )
-        if len(sequencer.catalog) + len(page.entries) > MOST_ENTRIES:
-            raise WireError(f"a run's catalog may have at most {MOST_ENTRIES} entries")
-        new = page.entries[known - page.start :]
-        for entry in new:
-            check_label(entry.replicas)
-            check_label(entry.shards)
-        is_kept = np.array([not self._is_excluded(entry.name) for entry in new], bool)
-        indices = np.full(len(new), LEFT_OUT)
-        indices[is_kept] = sequencer.intern(list(itertools.compress(new, is_kept)))
-        self._entries = np.append(self._entries, indices)
-
-    def _is_excluded(self, name: str) -> bool:
-        """A rank that began before it had heard from the bus sends what the run must not hold."""
-        return matches(name.removeprefix(SAMPLES), self._hub.settings.capture.exclude)
-
-    def _heartbeat(self, beat: Heartbeat) -> None:
-        member = self._hub.merge.members[self._who.incarnation]
-        if event := self._peer.hear(member, beat, time.time()):
-            self._hub.sequencer.publish(event)
+        if start > known:
+            raise WireError(_OUT_OF_ORDER)
+        self._entries = np.append(self._entries, indices[known - start :])
 
     def _reply(self, reply: Reply) -> None:
-        hub, incarnation = self._hub, self._who.incarnation
         if reply.promise is not None:
-            hub.stop_round.promise(self._who.rank, reply.promise)
+            self._intake.promise(self._who.rank, reply.promise)
         elif reply.ended is not None:
-            ended = reply.ended + self._clock_offset
-            hub.sequencer.publish(*hub.merge.vanish(incarnation, ended, {"how": "vanished"}))
-            hub.peers.drained.add(incarnation)
+            self._intake.vanish(self._who.incarnation, reply.ended + self._clock_offset)
         else:
-            self._on_unknown("Replies of an unknown kind")
+            self._intake.skip("Replies of an unknown kind")
 
-    def _frame(self, packet: Packet) -> None:
+    def _frame(self, packet: Packet) -> Frame:
         frame = parse_frame(packet, self._who.rank, self._entries, self._clock_offset)
         if isinstance(frame, StepFrame):
+            if self._who.role != "rank":
+                raise WireError("only a rank may send steps")
             self._peer.idle = 0.0
         elif isinstance(frame, UnknownFrame):
-            self._on_unknown(frame.description)
-        elif isinstance(frame, TensorFrame) and self._is_excluded(frame.chunk.tensor):
-            self._hub.merge.members[self._who.incarnation].take(frame.seq)
-            return
-        for record in self._hub.merge.offer(self._who.incarnation, frame):
-            if isinstance(record, TensorChunk) and record.alert == OFFERED:
-                self._hub.evidence.hold(record)
-            else:
-                self._hub.sequencer.publish(record)
+            self._intake.skip(frame.description)
+        elif isinstance(frame, TensorFrame) and self._catalogs.is_excluded(frame.chunk.tensor):
+            return UnknownFrame(seq=frame.seq, description="")  # only its number is taken
+        return frame

@@ -27,13 +27,15 @@ from ..events.wire import Kind
 from ..rules.findings import Finding
 from ..rules.stage import IncidentStage, StageState
 from ..store.writer import Recovered
+from .actors import Ticket
 from .lifecycle import Lifecycle
+from .pages import Pages
 from .sequencer import Sequencer
 from .settings import BusSettings
 from .stream import Page, Stream
 
 BUILT_IN = "built-in"
-FOR_RULES = (Kind.CATALOG, Kind.STEP, Kind.EVENT, Kind.TENSOR)
+FOR_RULES = (Kind.CATALOG, Kind.STEP, Kind.DIGEST, Kind.EVENT, Kind.TENSOR)
 MOST_CRASHES = 5
 STUCK_TICKS = 30
 BUSY_TICKS = 10
@@ -91,6 +93,10 @@ class Lane:
         return self.ticks_away < BUSY_TICKS and ticks_since_end < STUCK_TICKS
 
 
+def for_rules(page: Page) -> Page:
+    return Page([each for each in page.messages if wire.kind_of(each) in FOR_RULES], page.after)
+
+
 class Lanes:
     def __init__(
         self,
@@ -98,11 +104,14 @@ class Lanes:
         recovered: Recovered,
         run: Lifecycle,
         stream: Stream,
+        pages: Pages,
         sequencer: Sequencer,
         on_alert: Callable[[Alert], None],
     ) -> None:
         self._run = run
         self._stream = stream
+        self._pages = pages
+        self._digest_lanes = settings.digest_lanes
         self._sequencer = sequencer
         self._on_alert = on_alert
         saved = wire.typed(recovered.ledger.incidents or {}, StageState)
@@ -161,8 +170,8 @@ class Lanes:
             )
             self._sequencer.keep(lane.checkpoint)
 
-    async def next_page(self, position: int) -> Page:
-        """The records that rules see, from `position` on. It waits up to a second for some."""
+    async def next_page(self, lane: str, position: int) -> Page | Ticket:
+        """It waits up to a second for records that rules see."""
 
         def has_work() -> bool:
             if self._sequencer.urgent_for_rules > position:
@@ -170,9 +179,8 @@ class Lanes:
             return self._stream.end > position + ROUTINE_BACKLOG
 
         await self._stream.wait(has_work, 1.0)
-        page = await self._stream.page(position)
-        wanted = [each for each in page.messages if wire.read_header(each).kind in FOR_RULES]
-        return Page(wanted, page.after)
+        page = await self._pages.starting_at(position, lane in self._digest_lanes)
+        return for_rules(page) if isinstance(page, Page) else page
 
     def tick(self) -> None:
         for lane in self._lanes.values():

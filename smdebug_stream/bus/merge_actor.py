@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections.abc import Callable
 from typing import Any
 
+from ..store.pieces import Share
 from ..store.writer import Recovered
+from .actors import Crew, LocalCrew, Ticket
+from .fleet import ShardLost
 from .hub import Commit, Hub
 from .lanes import Assignment, Results
 from .server import Server
 from .settings import BusSettings
 from .stream import Page
 
+log = logging.getLogger("smdebug_stream")
+
 START_SECONDS = 2.0
 """How long one call waits for the writer to start the hub."""
 
 
 class MergeActor:
-    """It is empty until the writer hands it what the store holds, and again after a crash."""
+    """It is empty until the writer hands it what the store holds, and again after a crash,
+    its own or a shard's."""
 
-    def __init__(self, settings: BusSettings) -> None:
+    def __init__(self, settings: BusSettings, crew: Crew | None = None) -> None:
         self._settings = settings
+        self._crew = crew or LocalCrew(settings)
         self._hub: Hub | None = None
         self._server: Server | None = None
 
@@ -33,29 +41,48 @@ class MergeActor:
 
     async def start(self, recovered: Recovered) -> str:
         if self._hub is None:
-            hub = Hub(self._settings, recovered)
+            hub = Hub(self._settings, recovered, self._crew, self._end_the_epoch)
+            if recovered.position > hub.run.origin:
+                hub.sequencer.event("recovered", {})
             self._server = await Server(hub).start()
             self._hub = hub
+            if hub.run.open:
+                hub.fleet.start_those_asked_for()
         return self._hub.epoch
 
     async def in_epoch(self, epoch: str, method: str, *arguments: Any) -> tuple[bool, Any]:
         """Whether that is still the epoch and, if so, what one of the methods below returns."""
         if self._hub is None or self._hub.epoch != epoch:
             return False, None
-        return True, await getattr(self, f"_{method}")(self._hub, *arguments)
+        try:
+            return True, await getattr(self, f"_{method}")(self._hub, *arguments)
+        except ShardLost:
+            return False, None
 
     async def close(self) -> None:
-        if self._server:
+        self._end_the_epoch()
+
+    def _end_the_epoch(self, why: str = "") -> None:
+        if why:
+            log.warning("smdebug_stream: %s", why)
+        if self._hub and self._server:
             self._server.close()
+            self._hub.fleet.dismiss()
+        self._hub = self._server = None
 
     async def _attach(self, hub: Hub, lane: str) -> Assignment | None:
         return hub.lanes.attach(lane)
 
-    async def _exchange(self, hub: Hub, results: Results) -> Page:
+    async def _exchange(self, hub: Hub, results: Results) -> Page | Ticket:
         return await hub.exchange(results)
 
-    async def _next_commit(self, hub: Hub, stored: int, linger: float) -> Commit:
-        return await hub.next_commit(stored, linger)
+    async def _next_commit(
+        self, hub: Hub, stored: int, members: int, linger: float
+    ) -> Commit | str:
+        return await hub.next_commit(stored, members, linger)
+
+    async def _seal(self, hub: Hub, shares: list[Share]) -> dict[str, str] | str | None:
+        return await hub.fleet.seal(shares)
 
     async def _report_writing(self, hub: Hub, problem: str | None) -> None:
         hub.progress.writing_fails = problem is not None
@@ -101,11 +128,14 @@ class MergeHandle:
     def attach(self, lane: str) -> Assignment | None:
         return self._in_epoch("attach", lane)
 
-    def exchange(self, results: Results) -> Page:
+    def exchange(self, results: Results) -> Page | Ticket:
         return self._in_epoch("exchange", results)
 
-    def next_commit(self, stored: int, linger: float) -> Commit:
-        return self._in_epoch("next_commit", stored, linger)
+    def next_commit(self, stored: int, members: int, linger: float) -> Commit:
+        return _unless_a_problem(self._in_epoch("next_commit", stored, members, linger))
+
+    def seal(self, shares: list[Share]) -> dict[str, str] | None:
+        return _unless_a_problem(self._in_epoch("seal", shares))
 
     def report_writing(self, problem: str | None) -> None:
         """None says that the store works again."""
@@ -122,3 +152,10 @@ class MergeHandle:
         if not current:
             raise MergeAway
         return result
+
+
+def _unless_a_problem(result: Any) -> Any:
+    """A shard's trouble with the store comes as a text, since Ray would wrap an exception."""
+    if isinstance(result, str):
+        raise OSError(result)
+    return result

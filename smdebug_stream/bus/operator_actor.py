@@ -15,7 +15,7 @@ from ..events.step import Step
 from ..rules.findings import Finding
 from ..rules.registry import make_all
 from ..rules.runner import Runner
-from .lanes import Assignment, Results
+from .lanes import Assignment, Results, for_rules
 from .merge_actor import CallMerge, MergeAway, MergeHandle
 from .settings import BusSettings
 from .stream import Page
@@ -23,6 +23,9 @@ from .stream import Page
 log = logging.getLogger("smdebug_stream")
 
 CHECKPOINT_SECONDS = 20.0
+RANKS_OF_A_SMALL_STATE = 512
+"""Rules' state grows with the ranks, so beyond these it is saved that much less often."""
+ARCHIVE_SECONDS = 300.0
 SHORTEST_ROUND = 0.01
 """A quick job's steps are fetched in batches, since a call between actors costs a millisecond."""
 LONGEST_ROUND = 1.0
@@ -57,11 +60,14 @@ class _LaneRun:
         elif self._start.earlier:
             self._runner.inherit(self._start.earlier)
         self._saved_at = time.monotonic()
+        self._world = 0
 
     def follow(self, merge: MergeHandle, stop: threading.Event) -> None:
         results = Results(self._start.lane, self._start.position, [], [])
         while not stop.is_set():
             page = merge.exchange(results)
+            if not isinstance(page, Page):
+                page = for_rules(page.future().result(ARCHIVE_SECONDS))
             began = time.monotonic()
             results = self._judge(page, deadline=began + LONGEST_ROUND)
             if not results.findings and not results.records:
@@ -73,6 +79,8 @@ class _LaneRun:
         position = page.after
         for packet in map(wire.decode, page.messages):
             item = self._assembler.feed(codec.decode(packet))
+            if isinstance(item, Step):
+                self._world = item.world_size
             if isinstance(item, Step | Event):
                 given = self._runner.feed(item, packet.seq)
                 if isinstance(item, Event) and item.kind == "end":  # the run may be resumed
@@ -87,7 +95,8 @@ class _LaneRun:
 
     def _state_if_due(self) -> str | None:
         """Full tensors that wait for their step are in no checkpoint, so one waits for them."""
-        if time.monotonic() - self._saved_at < CHECKPOINT_SECONDS or self._assembler.holds_tensors:
+        interval = CHECKPOINT_SECONDS * max(self._world / RANKS_OF_A_SMALL_STATE, 1)
+        if time.monotonic() - self._saved_at < interval or self._assembler.holds_tensors:
             return None
         self._saved_at = time.monotonic()
         return self._runner.save()

@@ -10,22 +10,28 @@ from typing import Any
 from ..events import codec
 from ..events.catalog import Catalog, TensorInfo
 from ..events.ledger import Checkpoint, LedgerNote
-from ..events.records import Alert, CatalogRecord, Event, Record, StepRecord
-from ..merge.machine import Merge
+from ..events.records import Alert, CatalogRecord, DigestRecord, Event, StepRecord
+from ..merge.machine import Gathered, Merge, Merged
 from .lifecycle import Lifecycle
+from .sharding.placements import Placements
 from .stream import Stream
+from .waiters import Waiters
 
 ROUTINE_EVENTS = ("tick", "spans", "system")
 """These wake nobody. They go with the next record that does, or within a second."""
-RECENT_ALERTS = 1000
+MOST_NOTICES = 1000
 
 
 class Sequencer:
     def __init__(self, stream: Stream, merge: Merge, catalog: Catalog, run: Lifecycle) -> None:
         self.catalog = catalog
         self.latest_step = 0
-        self.recent_alerts: deque[tuple[int, bytes]] = deque(maxlen=RECENT_ALERTS)
-        """With their positions. A subscriber that skips ahead still gets these."""
+        self.placements = Placements()
+        self.notices: deque[tuple[int, bytes]] = deque()
+        """The latest alerts and "stop" events, with their positions. Hosts wait only for these,
+        and a subscriber that skips ahead still gets them."""
+        self.notices_from = stream.end
+        self.noticed = Waiters()
 
         # Each is the position after the last record that some reader should get at once.
         self.urgent_for_rules = stream.end
@@ -36,22 +42,28 @@ class Sequencer:
         self._merge = merge
         self._run = run
 
-    def publish(self, *records: Record) -> None:
+    def publish(self, *records: Merged) -> None:
         for record in records:
             position = self._stream.end
+            if isinstance(record, Gathered):
+                record = self.placements.place(record, position, self.catalog)
             message = codec.encode(record, position)
             self._stream.append(message)
             after = position + 1
-            if isinstance(record, StepRecord) and record.part == "main":
+            if isinstance(record, DigestRecord) or (
+                isinstance(record, StepRecord) and record.part == "main"
+            ):
                 self.latest_step = record.key.step
                 self.urgent_for_rules = after
             elif isinstance(record, Event) and record.kind not in ROUTINE_EVENTS:
                 self.urgent_for_rules = self.urgent_for_hosts = after
                 if record.kind == "exit":  # its process waits until it is stored
                     self.urgent_for_writer = after
+                elif record.kind == "stop":
+                    self._give_notice(position, message)
             elif isinstance(record, Alert):
                 self.urgent_for_hosts = after
-                self.recent_alerts.append((position, message))
+                self._give_notice(position, message)
 
     def event(self, kind: str, data: Mapping[str, Any], at: float | None = None) -> None:
         """Publish an event of the bus's or a host's own, unless the run has ended."""
@@ -76,3 +88,9 @@ class Sequencer:
     def keep(self, state: Checkpoint | LedgerNote) -> None:
         """Have the writer store some state. It takes a position, but no reader sees it."""
         self._stream.append(state.encode(seq=self._stream.end))
+
+    def _give_notice(self, position: int, message: bytes) -> None:
+        self.notices.append((position, message))
+        if len(self.notices) > MOST_NOTICES:
+            self.notices_from = self.notices.popleft()[0] + 1
+        self.noticed.notify()

@@ -18,6 +18,8 @@ class BusSettings:
     """The rules of each operator actor."""
     explains: dict[str, dict[str, list[str]]]
     """For each lane, its rules' `explains`. The merge actor never runs a user's file."""
+    digest_lanes: list[str]
+    """Those whose rules all take digests."""
     capture: Capture
     owner: int
     """The pid of the process that hosts the bus, on the merge actor's machine."""
@@ -27,3 +29,5 @@ class BusSettings:
     """The id that the job's tasks share, if they have one."""
     tls_cert: str = ""
     tls_key: str = ""
+    shards: int | None = None
+    """None is one for each 1,024 ranks."""

@@ -3,21 +3,19 @@
     0 ········· first ───────── committed ───────── end
       only on disk    in both         only in memory
 
-A reader that asks for a position before `first` is served from the store.
+A reader that asks for a position before `first` is served by the archive.
 """
 
 from __future__ import annotations
 
-import asyncio
 import itertools
-import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from ..events import codec
-from ..store.snapshot import Snapshot
-from ..store.storage import storage_at
+from ..events import wire
+from ..events.wire import Kind
+from .waiters import Waiters
 
 KEPT_RECORDS, KEPT_BYTES = 4096, 32 << 20
 """Of what is on disk already."""
@@ -26,12 +24,6 @@ KEPT_FOR_RULES = 8
 MOST_UNCOMMITTED = 256 << 20
 """While more than this waits for the store, the bus stops reading, and the ranks spool."""
 PAGE_RECORDS, PAGE_BYTES = 256, 16 << 20
-MOST_READERS, READER_SECONDS = 8, 30.0
-"""How many places in the store are held for readers, and how long. Each holds a file's records."""
-_TIMER_SLACK = 1e-3
-
-_Placed = Iterator[tuple[int, bytes]]
-"""Messages with their positions."""
 
 
 class Page(NamedTuple):
@@ -40,23 +32,15 @@ class Page(NamedTuple):
     """The position from which to ask for the next page."""
 
 
-class _Reader(NamedTuple):
-    last_used: float
-    rest: _Placed
-
-
 class Stream:
-    def __init__(self, position: int, out: str) -> None:
+    def __init__(self, position: int) -> None:
         self.first = self.committed = self.end = position
         self.uncommitted_bytes = 0
         self.total_bytes = 0
         """Of all that was appended in this epoch."""
-        self._out = out
         self._messages: deque[bytes] = deque()
         self._kept_bytes = 0
-        self._waiters: list[asyncio.Future[None]] = []
-        self._readers: dict[int, _Reader] = {}
-        """By the position that each has come to."""
+        self._waiters = Waiters()
 
     @property
     def congested(self) -> bool:
@@ -67,18 +51,11 @@ class Stream:
         self.uncommitted_bytes += len(message)
         self.total_bytes += len(message)
         self.end += 1
-        self._notify()
+        self._waiters.notify()
 
     async def wait(self, condition: Callable[[], object], timeout: float) -> None:
         """Until `condition()` holds or the time is up. It is tested when the stream changes."""
-        loop = asyncio.get_running_loop()
-        timer = loop.call_later(timeout, self._notify)
-        deadline = loop.time() + timeout - _TIMER_SLACK
-        while not condition() and loop.time() < deadline:
-            waiter = loop.create_future()
-            self._waiters.append(waiter)
-            await waiter
-        timer.cancel()
+        await self._waiters.wait(condition, timeout)
 
     def commit(self, position: int, rules_at: int) -> None:
         """All before `position` is on disk, and the slowest rules have come to `rules_at`."""
@@ -90,48 +67,28 @@ class Stream:
         while self.first < self.committed and self._keeps_too_much(rules_at):
             self._kept_bytes -= len(self._messages.popleft())
             self.first += 1
-        oldest = time.monotonic() - READER_SECONDS
-        self._readers = {at: held for at, held in self._readers.items() if held.last_used > oldest}
-        self._notify()
+        self._waiters.notify()
 
     def since(self, position: int) -> list[bytes]:
         """What is in memory from `position` on."""
         newest_first = itertools.islice(reversed(self._messages), max(self.end - position, 0))
         return list(newest_first)[::-1]
 
-    async def page(self, position: int) -> Page:
-        """Some messages from `position` on."""
-        if position >= self.first:
-            return _page(enumerate(self.since(position), position), max(self.end, position))
-        reader = self._readers.pop(position, None)
-        source = reader.rest if reader else self._stored(position, self.first)
-        page = await asyncio.to_thread(_page, source, position)
-        if page.messages and page.after < self.first:
-            self._readers[page.after] = _Reader(time.monotonic(), source)
-            if len(self._readers) > MOST_READERS:
-                del self._readers[next(iter(self._readers))]
-        return page
+    def page(self, position: int, takes_digests: bool) -> Page:
+        """Some of the messages in memory. It may end before a digest, and so be empty."""
+        messages: Iterable[bytes] = self.since(position)
+        if not takes_digests:
+            messages = itertools.takewhile(lambda each: wire.kind_of(each) != Kind.DIGEST, messages)
+        return page_of(enumerate(messages, position), position)
 
     def _keeps_too_much(self, rules_at: int) -> bool:
         times = KEPT_FOR_RULES if self.first >= rules_at else 1
         too_many = self.committed - self.first > times * KEPT_RECORDS
         return too_many or self._kept_bytes > times * KEPT_BYTES
 
-    def _notify(self) -> None:
-        waiters, self._waiters = self._waiters, []
-        for waiter in waiters:
-            if not waiter.done():
-                waiter.set_result(None)
 
-    def _stored(self, start: int, held_from: int) -> _Placed:
-        snapshot = Snapshot(storage_at(self._out))
-        for position, record in snapshot.records(start):
-            yield position, codec.encode(record, position)
-        # The store's last positions may hold nothing public. An empty message moves past them.
-        yield max(snapshot.end, held_from) - 1, b""
-
-
-def _page(source: _Placed, after_if_empty: int) -> Page:
+def page_of(source: Iterable[tuple[int, bytes]], after_if_empty: int) -> Page:
+    """From messages with their positions."""
     messages = []
     size = 0
     after = after_if_empty

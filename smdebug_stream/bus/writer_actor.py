@@ -39,6 +39,8 @@ class WriterLoop:
             try:
                 self._write_to_the_end()
             except MergeAway:
+                if self._writer and self._writer.is_sealing:
+                    self._discard_the_writer()
                 self._stop.wait(0.1)
             except Exception as error:
                 self._fail(error)
@@ -48,11 +50,15 @@ class WriterLoop:
         storage = storage_at(self._out)
         writer = self._writer = self._writer or Writer(storage, self._holder)
         merge = self._merge = MergeHandle.starting(self._call, writer.recovered)
+        writer.delegate = merge.seal
         while not writer.ledger.closed:
-            commit = merge.next_commit(writer.position, storage.commit_seconds)
+            members = len((writer.ledger.merge or {}).get("members", ()))
+            commit = merge.next_commit(writer.position, members, storage.commit_seconds)
             if commit.last > writer.position:
                 seal = commit.ledger.closed
-                writer.commit(commit.messages, commit.last, commit.ledger, seal=seal)
+                writer.commit(
+                    commit.messages, commit.last, commit.ledger, seal, commit.news, commit.pieces
+                )
                 self._recover(merge)
             if writer.undeleted and not self._told_of_undeleted:
                 merge.report_fault("deleting", writer.undeleted)
@@ -73,10 +79,13 @@ class WriterLoop:
         self._failed_at = time.monotonic()
         if is_news:
             log.warning("smdebug_stream: can't write to %s: %s", self._out, error)
-        if self._writer:
-            self._writer.discard()
-            self._writer = None
+        self._discard_the_writer()
         if self._merge and is_news:
             problem = f"{error}; it is tried again, and nothing is lost meanwhile"
             with contextlib.suppress(MergeAway):
                 self._merge.report_writing(problem)
+
+    def _discard_the_writer(self) -> None:
+        if self._writer:
+            self._writer.discard()
+            self._writer = None

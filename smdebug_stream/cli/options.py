@@ -10,6 +10,8 @@ from typing import TextIO
 
 from ..errors import Error
 
+MOST_SHARDS = 256
+
 
 def add_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="the run's folder or s3:// prefix")
@@ -83,7 +85,19 @@ def add_hosting(parser: argparse.ArgumentParser) -> None:
         metavar="ADDRESS",
         help="use this Ray cluster, of which this host is a node",
     )
+    parser.add_argument(
+        "--shards",
+        type=_shard_count,
+        metavar="N",
+        help="how many actors read the ranks (default: one for each 1,024)",
+    )
     add_verbose(parser)
+
+
+def _shard_count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and 1 <= int(text) <= MOST_SHARDS):
+        raise argparse.ArgumentTypeError(f"give a number from 1 to {MOST_SHARDS}, not {text!r:.40}")
+    return int(text)
 
 
 def _ray_address(text: str) -> str:

@@ -9,7 +9,6 @@ examples:
 from __future__ import annotations
 
 import argparse
-import itertools
 import math
 from collections.abc import Iterator
 
@@ -24,10 +23,11 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    from ..events.records import Alert, CatalogRecord, Event
+    from ..events.records import Alert, CatalogRecord, Event, Record
     from ..rules import config
     from ..rules.replay import replay, stored_specs
     from ..store.inspection import Inspection
+    from ..store.snapshot import Form
     from ..views.console import say
     from ..views.facts import Facts
     from ..views.progress import track
@@ -43,10 +43,13 @@ def main(options: argparse.Namespace) -> int:
     facts = Facts.of(run, seconds=math.inf)
     facts.forget_the_rules()
 
+    def read(form: Form) -> Iterator[Record]:
+        yield CatalogRecord(run.catalog)  # it is mended, if damaged
+        for _, record in track(run.snapshot.records(form=form), "replaying", run.snapshot.end):
+            yield record
+
     def alerts() -> Iterator[Alert]:
-        catalog = CatalogRecord(run.catalog)  # it is mended, if damaged
-        placed = track(run.snapshot.records(), "replaying", run.snapshot.end)
-        for output in replay(itertools.chain([catalog], (record for _, record in placed)), specs):
+        for output in replay(read, specs):
             if isinstance(output, Alert | Event):
                 facts.take(output)
             if isinstance(output, Alert):

@@ -18,7 +18,7 @@ from ..errors import Error
 from . import options as shared
 
 FLAGS_OF_THE_BUS = """out config rule stop_on reference skip_non_finite resume ray_address
-verbose""".split()
+shards verbose""".split()
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,6 +64,7 @@ def main(options: argparse.Namespace) -> int:
         options.stop_on,
         reference=options.reference,
         skip_non_finite=options.skip_non_finite,
+        shards=options.shards,
     )
     return task.run(
         command,

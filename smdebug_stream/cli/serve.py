@@ -56,7 +56,13 @@ def main(options: argparse.Namespace) -> int:
         signal.signal(number, lambda *_: told_to_end.set())
     host = Host(
         options.out or default_out(),
-        config.load(options.config, options.rule, options.stop_on, reference=options.reference),
+        config.load(
+            options.config,
+            options.rule,
+            options.stop_on,
+            reference=options.reference,
+            shards=options.shards,
+        ),
         resume=options.resume,
         listen=listen,
         ray_address=options.ray_address,

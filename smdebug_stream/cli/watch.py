@@ -26,7 +26,7 @@ def main(options: argparse.Namespace) -> int:
     from ..views import watch
     from ..views.live import TENSORS, LiveState
 
-    items = recent(options.run, TENSORS, options.timeout)
+    items = recent(options.run, TENSORS, options.timeout, digests=True)
     state = LiveState(options.run)
     if options.json:
         watch.as_json(items, state.verdict)

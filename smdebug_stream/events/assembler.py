@@ -8,7 +8,18 @@ import numpy as np
 
 from . import rows as R
 from .catalog import Catalog, TensorInfo
-from .records import Alert, CatalogRecord, Event, Metric, Record, StepKey, StepRecord, TensorChunk
+from .digest import Digested
+from .records import (
+    Alert,
+    CatalogRecord,
+    DigestRecord,
+    Event,
+    Metric,
+    Record,
+    StepKey,
+    StepRecord,
+    TensorChunk,
+)
 from .step import Step
 from .tensors import join
 
@@ -22,6 +33,8 @@ class Assembler:
         self._only = only
         self._held: dict[StepKey, dict[tuple[str, int], list[TensorChunk]]] = {}
         self._held_bytes = 0
+        self._released: tuple[StepKey | None, dict[tuple[str, int], R.Array]] = None, {}
+        """Those of the last digest. In a replay, its whole step may follow."""
 
     @property
     def holds_tensors(self) -> bool:
@@ -33,10 +46,15 @@ class Assembler:
                 self.catalog.intern(entry)
         elif isinstance(record, TensorChunk):
             self._hold(record)
+        elif isinstance(record, DigestRecord):
+            self._released = record.key, self._release(record.key)
+            return Digested(record, self.catalog, self._released[1])
         elif not isinstance(record, StepRecord):
             return record
         elif record.part == "main":
-            return Step(record, self.catalog, self._release(record.key), self._only)
+            key, released = self._released
+            tensors = released if key == record.key else self._release(record.key)
+            return Step(record, self.catalog, tensors, self._only)
         elif record.part == "follow":
             return self._scalars(record)
         return None

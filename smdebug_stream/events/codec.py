@@ -5,13 +5,16 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Literal
 
+import msgspec
 import numpy as np
 from msgspec import Struct
 
 from . import wire
+from .bundles import rows_in
 from .records import (
     Alert,
     CatalogRecord,
+    DigestRecord,
     Event,
     Metric,
     Record,
@@ -42,6 +45,21 @@ class _MergedHead(Struct):
     counts: list[int]
 
 
+class _DigestHead(Struct):
+    key: StepKey
+    time: float
+    world: int
+
+
+def digest_body(record: DigestRecord) -> bytes:
+    return msgspec.msgpack.encode((record.merged.tobytes(), record.excerpts))
+
+
+def digest_from(key: StepKey, time: float, world: int, body: bytes) -> DigestRecord:
+    merged, excerpts = msgspec.msgpack.decode(body, type=tuple[bytes, list[bytes]])
+    return DigestRecord(key=key, time=time, world=world, merged=rows_in(merged), excerpts=excerpts)
+
+
 def encode(record: Record, position: int = 0) -> bytes:
     if isinstance(record, StepRecord):
         counts = record.counts.tolist()
@@ -49,6 +67,9 @@ def encode(record: Record, position: int = 0) -> bytes:
             record.key, record.time, record.world, record.part, record.reports, counts
         )
         return wire.encode(Kind.STEP, head, wire.pack_rows(record.rows), position)
+    if isinstance(record, DigestRecord):
+        place = _DigestHead(record.key, record.time, record.world)
+        return wire.encode(Kind.DIGEST, place, digest_body(record), position)
     if isinstance(record, TensorChunk):
         fields = {name: value for name, value in vars(record).items() if name != "data"}
         return wire.encode(Kind.TENSOR, fields, record.data, position)
@@ -67,6 +88,9 @@ def decode(packet: wire.Packet) -> Record:
             counts=np.array(head.counts, dtype=np.int64),
             rows=wire.unpack_rows(packet.body),
         )
+    if packet.kind == Kind.DIGEST:
+        place: _DigestHead = packet.read(_DigestHead)
+        return digest_from(place.key, place.time, place.world, packet.body)
     if packet.kind == Kind.TENSOR:
         return replace(packet.read(TensorChunk), data=packet.body)
     if packet.kind not in _TYPE_OF:

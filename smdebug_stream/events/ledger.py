@@ -27,10 +27,57 @@ class Ledger(Struct, frozen=True, kw_only=True):
     """No record will follow."""
 
 
-class LedgerNote(Message, frozen=True, kw_only=True):
+class MergeNews(Struct, frozen=True, kw_only=True):
+    """What has changed in the merge's state. With many ranks, all of it would be megabytes.
+
+    That state's `members` are lists of an identity and an attempt, and then the last four below.
+    """
+
+    attempts: list[Any]
+    known: int
+    """How many members there were."""
+    joined: list[list[Any]]
+    """The identity and the attempt of each since."""
+    through: list[int]
+    beyond: dict[int, list[int]]
+    ended: dict[int, float]
+    offered: list[int]
+
+    def applied_to(self, state: dict[str, Any] | None) -> dict[str, Any]:
+        members = (state or {}).get("members", [])
+        if len(members) < self.known:  # the news of the rest was in a file that is lost
+            return {"members": members, "attempts": self.attempts}
+        everyone = zip(
+            [*members[: self.known], *self.joined], self.through, self.offered, strict=True
+        )
+        beyond, ended = self.beyond.get, self.ended.get
+        members = [
+            (member[0], member[1], through, beyond(place, ()), ended(place), offered)
+            for place, (member, through, offered) in enumerate(everyone)
+        ]
+        return {"members": members, "attempts": self.attempts}
+
+
+class Piece(Struct, frozen=True):
+    """A file of the log that a shard wrote, with its ranks' part of some steps."""
+
+    name: str
+    shard: int
+    size: int
+    min_step: int
+    max_step: int
+    least_world: int
+
+
+class LedgerNote(Message, frozen=True, kw_only=True, omit_defaults=True):
+    """If the ledger has no `merge`, that is the last one's, with the `news`."""
+
     wire_kind = Kind.STATE
 
     ledger: Ledger
+    news: MergeNews | None = None
+    pieces: list[Piece] = []
+    """They count with this commit."""
 
 
 class Checkpoint(Message, frozen=True, kw_only=True):

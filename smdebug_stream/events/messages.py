@@ -79,6 +79,8 @@ class PublisherHello(Hello, frozen=True, kw_only=True):
     identity: Identity
     from_spool: bool = False
     """The process has ended, and its host is sending what it left behind."""
+    can_move: bool = False
+    """It will connect to the shard that the welcome names. For any other, the bus relays."""
 
 
 class SubscriberHello(Hello, frozen=True, kw_only=True):
@@ -96,6 +98,10 @@ class SubscriberHello(Hello, frozen=True, kw_only=True):
     """Leave out what came before the run was last resumed."""
     report_fields: int = 10
     """How many of `Report`'s fields it knows. Release 0.1.0 can't skip the others."""
+    digests: bool = False
+    """Where a step has a digest, that will do."""
+    notices_only: bool = False
+    """Of the events, it wants only "stop"."""
 
 
 class Welcome(Message, frozen=True, kw_only=True):
@@ -106,6 +112,10 @@ class Welcome(Message, frozen=True, kw_only=True):
     """New each time the merge actor starts."""
     capture: Capture
     out: str
+
+    # For a publisher
+    shard: tuple[str, int] | None = None
+    """The host and port to say hello to instead. An empty host is the one that was dialled."""
 
     # For a subscriber
     position: int = 0

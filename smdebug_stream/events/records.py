@@ -67,6 +67,21 @@ class StepRecord:
     counts: Array
     """How many of `rows` belong to each report."""
     rows: Array
+    missing: str | None = None
+    """In a shard's piece, which has only its own ranks: those that the whole step lacks."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class DigestRecord:
+    """Stands for the main part of a step that is too large for the stream. Shards store that."""
+
+    key: StepKey
+    time: float
+    world: int
+    merged: Array
+    """A row for each tensor."""
+    excerpts: list[bytes]
+    """Each is a packed `bundles.Excerpt`."""
 
 
 @dataclass(frozen=True)
@@ -158,7 +173,7 @@ class Alert:
         return cls(**{**fields, "ranks": tuple(fields["ranks"])})
 
 
-Record = StepRecord | CatalogRecord | TensorChunk | Event | Metric | Alert
+Record = StepRecord | DigestRecord | CatalogRecord | TensorChunk | Event | Metric | Alert
 
 
 def plain(value: Any) -> Any:

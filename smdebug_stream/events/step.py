@@ -2,18 +2,43 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import functools
+from collections.abc import Iterable
 from functools import cached_property
+from itertools import chain
+from operator import attrgetter
+from typing import Protocol
 
 import numpy as np
 
 from . import rows as R
 from .catalog import Catalog, TensorInfo, matches
-from .ranks import from_label
+from .ranks import from_label, to_label
 from .records import PHASES, StepRecord
 from .rows import Array
 from .signals import Signals
 from .stats import Stats, spread_out
+
+
+class Digest(Protocol):
+    """What a step has of single tensors, where its `stats` has only whole collections."""
+
+    @property
+    def merged(self) -> Step:
+        """As if the first rank had each whole tensor, with the sum of the ranks' fingerprints."""
+
+    @property
+    def specimens(self) -> Step:
+        """All rows of a few ranks: those that stand out, and some that don't."""
+
+    @property
+    def replicas(self) -> list[tuple[Array, Array]]:
+        """Each set of ranks that should hold the same weights, and a mark of what each holds."""
+
+    def ranks_like(self, specimens: Array) -> Array:
+        """These ranks, and all whose non-finite values are in the same tensors as theirs."""
 
 
 class Step:
@@ -21,6 +46,10 @@ class Step:
 
     Every per-rank array is in the order of `ranks`, which lacks the ranks in `missing`.
     """
+
+    digest: Digest | None = None
+    """Only for those who take digests, in a job of over 1,024 ranks. `stats` then has the loss,
+    and `inputs/all`, `weights/all`, `local_gradients/all` and `gradients/all`."""
 
     def __init__(
         self,
@@ -41,6 +70,8 @@ class Step:
 
     @cached_property
     def missing(self) -> tuple[int, ...]:
+        if len(self.ranks) == self.world_size:
+            return ()
         return tuple(np.setdiff1d(np.arange(self.world_size), self.ranks).tolist())
 
     @cached_property
@@ -79,15 +110,14 @@ class Step:
     @cached_property
     def phases(self) -> dict[str, Array]:
         """Seconds in `input`, `forward`, `backward`, `sync` and `optimizer`."""
-        return dict(
-            zip(PHASES, self._per_rank("phases", float).reshape(-1, len(PHASES)).T, strict=True)
-        )
+        in_a_row = chain.from_iterable(report.phases for report in self._record.reports)
+        by_phase = np.fromiter(in_a_row, float).reshape(-1, len(PHASES)).T
+        return dict(zip(PHASES, by_phase, strict=True))
 
     @cached_property
     def data_groups(self) -> list[Array]:
         """For each known data-parallel group of two or more ranks, their indices in `ranks`."""
-        labels = sorted({report.data_group for report in self._record.reports} - {""})
-        groups = [np.flatnonzero(np.isin(self.ranks, from_label(label))) for label in labels]
+        groups = groups_among(self.ranks, group_labels_of(self) - {""})
         return [group for group in groups if len(group) > 1]
 
     @cached_property
@@ -126,16 +156,32 @@ class Step:
 
     def renumbered(self, step: int) -> Step:
         """The same step under another number."""
-        record = dataclasses.replace(self._record, key=self._record.key._replace(step=step))
-        return Step(record, self._catalog, self._tensors, self._only)
+        other = copy.copy(self)
+        other.step = step
+        other._record = dataclasses.replace(self._record, key=self._record.key._replace(step=step))
+        return other
 
     def _per_rank(self, field: str, dtype: type) -> Array:
-        return np.array([getattr(report, field) for report in self._record.reports], dtype=dtype)
+        return np.array(list(map(attrgetter(field), self._record.reports)), dtype=dtype)
 
     def __repr__(self) -> str:
         batch = "" if self.mode == "train" else f" batch {self.batch}"
         where = f"{self.mode} {self.step}{batch} of attempt {self.attempt}"
         return f"<Step {where}, {len(self.ranks)} ranks>"
+
+
+def groups_among(ranks: Array, labels: Iterable[str]) -> list[Array]:
+    """For each label in order, the indices of its ranks in `ranks`."""
+    index_of = np.full(ranks.max(initial=0) + 1, -1)
+    index_of[ranks] = np.arange(len(ranks))
+    members = (_ranks_in(label) for label in sorted(labels))
+    indices = (index_of[own[own < len(index_of)]] for own in members)
+    return [np.sort(own[own >= 0]) for own in indices]
+
+
+@functools.lru_cache(maxsize=4096)
+def _ranks_in(label: str) -> Array:
+    return np.unique(np.array(from_label(label), np.int64))
 
 
 def is_unfinished(step: Step) -> bool:
@@ -151,6 +197,39 @@ def catalog_of(step: Step) -> list[TensorInfo]:
 def group_labels_of(step: Step) -> set[str]:
     """Of the ranks' data-parallel groups, also those of one rank. Unknown ones are empty."""
     return {report.data_group for report in step._record.reports}
+
+
+def missing_label(record: StepRecord) -> str:
+    if record.missing is not None:
+        return record.missing
+    if record.part != "main" or len(record.reports) == record.world:
+        return ""
+    return to_label(set(range(record.world)) - {report.rank for report in record.reports})
+
+
+def of_ranks(record: StepRecord, places: Array) -> StepRecord:
+    """With only the reports at these places, in this order, and their rows."""
+    blocks = np.split(record.rows, np.cumsum(record.counts)[:-1])
+    return dataclasses.replace(
+        record,
+        reports=[record.reports[place] for place in places],
+        counts=record.counts[places],
+        rows=np.concatenate([blocks[place] for place in places]),
+        missing=missing_label(record),
+    )
+
+
+def join_ranks(records: list[StepRecord]) -> StepRecord:
+    """One record from several that each have some of its ranks."""
+    records = sorted(records, key=lambda record: record.reports[0].rank)
+    joined = dataclasses.replace(
+        records[0],
+        reports=[report for record in records for report in record.reports],
+        counts=np.concatenate([record.counts for record in records]),
+        rows=np.concatenate([record.rows for record in records]),
+    )
+    order = np.argsort([report.rank for report in joined.reports])
+    return of_ranks(joined, order) if (np.diff(order) < 0).any() else joined
 
 
 def join_parts(parts: list[StepRecord]) -> StepRecord:

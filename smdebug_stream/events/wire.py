@@ -48,6 +48,7 @@ class Kind(IntEnum):
     ALERT = 20
     METRIC = 21
     STATE = 22
+    DIGEST = 23
 
 
 class WireError(ValueError):
@@ -115,6 +116,11 @@ def read_header(data: bytes | bytearray, limit: int = MAX_RECORD_BYTES) -> Heade
     return Header(kind, seq, json_length, HEADER.size + size)
 
 
+def kind_of(message: bytes) -> int:
+    """Of one whose header has been checked."""
+    return message[len(MAGIC) + 1]
+
+
 def decode(data: bytes) -> Packet:
     header = read_header(data)
     body_start = HEADER.size + header.json_length
@@ -137,16 +143,27 @@ class Splitter:
         self.limit = limit
         self._buffer = bytearray()
 
-    def feed(self, data: bytes) -> Iterator[bytes]:
+    def __len__(self) -> int:
+        return len(self._buffer)
+
+    def add(self, data: bytes | memoryview) -> None:
         self._buffer += data
-        while len(self._buffer) >= HEADER.size:
-            length = read_header(self._buffer, self.limit).length
-            if len(self._buffer) < length:
-                break
-            with memoryview(self._buffer) as view:
-                message = bytes(view[:length])
-            del self._buffer[:length]
-            yield message
+
+    def take(self) -> bytes | None:
+        """The next message, if it is whole."""
+        if len(self._buffer) < HEADER.size:
+            return None
+        length = read_header(self._buffer, self.limit).length
+        if len(self._buffer) < length:
+            return None
+        with memoryview(self._buffer) as view:
+            message = bytes(view[:length])
+        del self._buffer[:length]
+        return message
+
+    def feed(self, data: bytes | memoryview) -> Iterator[bytes]:
+        self.add(data)
+        return iter(self.take, None)
 
 
 def pack_rows(rows: Array) -> bytes:

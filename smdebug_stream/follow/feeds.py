@@ -15,18 +15,26 @@ from ..store.storage import storage_at
 from .inbox import Item
 from .subscription import subscribe
 
-RECENT_STEPS = 400
+RECENT_STEPS, RECENT_DIGESTS = 400, 40
 POLL_SECONDS = 0.25
 REREAD_SECONDS = 1.0
 
 
-def recent(run: str, tensors: tuple[str, ...], timeout: float) -> Iterator[Item | None]:
+def recent(
+    run: str, tensors: tuple[str, ...], timeout: float, digests: bool = False
+) -> Iterator[Item | None]:
     """All of a run's alerts, and its steps from a little before now."""
     start, earlier = _recent_start(run)
     yield from earlier
     given = {alert.id for alert in earlier}
     with subscribe(
-        run, tensors=tensors, start=start, metrics=True, events=True, timeout=timeout
+        run,
+        tensors=tensors,
+        start=start,
+        metrics=True,
+        events=True,
+        timeout=timeout,
+        digests=digests,
     ) as subscription:
         while not subscription.done:
             item = subscription.poll(POLL_SECONDS)
@@ -38,8 +46,9 @@ def _recent_start(run: str) -> tuple[int, list[Alert]]:
     """The first of the recent steps, and the alerts before it."""
     try:
         stored = Run(run)
-        parts = Snapshot(storage_at(run)).parts("steps")
-        start = max((part.max_step for part in parts), default=0) - RECENT_STEPS
+        snapshot = Snapshot(storage_at(run))
+        reach = RECENT_DIGESTS if snapshot.parts("digests") else RECENT_STEPS
+        start = max((part.max_step for part in snapshot.parts("steps")), default=0) - reach
         if start > 0:
             return start, [alert for alert in stored.alerts() if alert.step < start]
     except Error:  # an address, or a run that has not begun

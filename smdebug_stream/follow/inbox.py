@@ -28,7 +28,7 @@ class Gap:
 
 Item = Step | Alert | Metric | Event | Gap
 
-_KIND_OF = {Step: Kind.STEP, Alert: Kind.ALERT, Metric: Kind.METRIC, Event: Kind.EVENT}
+_KIND_OF = {Alert: Kind.ALERT, Metric: Kind.METRIC, Event: Kind.EVENT}
 
 
 class Inbox:
@@ -62,7 +62,7 @@ class Inbox:
         if isinstance(item, Alert) and not self._note_alert(item):
             return
         in_range = item.step is None or item.step >= self._first_step
-        if in_range and _KIND_OF[type(item)] in self._kinds:
+        if in_range and _KIND_OF.get(type(item), Kind.STEP) in self._kinds:
             self.ready.append(item)
 
     def _note_step(self, step: Step) -> bool:

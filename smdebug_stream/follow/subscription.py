@@ -10,17 +10,17 @@ from collections.abc import Iterator, Sequence
 from ..errors import Error
 from ..events import codec
 from ..events.messages import Delivered, FeedNotice, SubscriberHello
-from ..events.records import Record, Report
+from ..events.records import DigestRecord, Record, Report, StepRecord
 from ..events.wire import Kind, Packet
 from ..store import layout
-from ..store.snapshot import Snapshot
+from ..store.snapshot import Form, Snapshot
 from ..store.storage import Storage, storage_at
 from ..transport.channel import Channel
 from ..transport.link import Link, live_link
 from .inbox import Inbox, Item
 
 SILENCE_SECONDS = 30.0
-"""The bus speaks every second. After this long without a word, the connection is made anew."""
+"""The bus speaks every few seconds. After this long without a word, it is dialled anew."""
 AWAIT_RUN_SECONDS, REREAD_SECONDS = 0.1, 0.5
 """Between looks for a run that has not begun, and between readings of a growing run's files."""
 READ_AHEAD = 256
@@ -32,6 +32,10 @@ _ADDRESS = re.compile(r"(tcp|tls)://.*|[^/]+:\d+")
 
 def _is_address(run: object) -> bool:
     return isinstance(run, str) and bool(_ADDRESS.fullmatch(run)) and not os.path.exists(run)
+
+
+def _is_large(record: Record) -> bool:
+    return isinstance(record, DigestRecord | StepRecord) and record.world > READ_AHEAD
 
 
 def link_to(run: str) -> Link | None:
@@ -47,6 +51,7 @@ def subscribe(
     events: bool = False,
     token: str | None = None,
     timeout: float = 60.0,
+    digests: bool = False,
 ) -> Subscription:
     """Iterate over a run's steps and alerts as they happen, until it ends.
 
@@ -57,6 +62,7 @@ def subscribe(
         live yet or any more.
     metrics, events: also give the rules' `Metric`s, and `Event`s.
     timeout: how long to wait for the run to begin, or for a lost bus to come back.
+    digests: above 1,024 ranks, give steps with a `digest`, which come far sooner.
     """
     kinds = [Kind.STEP, Kind.ALERT]
     if metrics:
@@ -65,7 +71,7 @@ def subscribe(
         kinds.append(Kind.EVENT)
     only = (tensors,) if isinstance(tensors, str) else tuple(tensors)
     source = Link.to(str(run), token) if _is_address(run) else os.fspath(run)
-    subscription = Subscription(source, kinds, only, start, timeout)
+    subscription = Subscription(source, kinds, only, start, timeout, digests=digests)
     subscription.connect_if_up()
     return subscription
 
@@ -81,10 +87,15 @@ class Subscription:
         start: int | None,
         timeout: float,
         position: int | None = None,
+        *,
+        digests: bool = False,
+        notices_only: bool = False,
     ) -> None:
         """`source` is a bus, or a run's location. Without `start` or `position`, it begins now."""
         self._source = source
         self._kinds = kinds
+        self._digests = digests
+        self._notices_only = notices_only
         self._start = start
         self._timeout = timeout
         self._inbox = Inbox(kinds, only, start or 0)
@@ -166,6 +177,8 @@ class Subscription:
             first_step=self._start,
             report_fields=len(Report._fields),
             from_origin=self._start is None,
+            digests=self._digests,
+            notices_only=self._notices_only,
         )
         try:
             return Channel(link, hello)
@@ -214,7 +227,7 @@ class Subscription:
             self._position = self._durable = position + 1
             self._heard = time.monotonic()
             self._inbox.put(record)
-            if len(self._inbox.ready) >= READ_AHEAD:
+            if len(self._inbox.ready) >= READ_AHEAD or _is_large(record):
                 return
         self._from_files = None
         if self._ended or self._inbox.ready:
@@ -243,6 +256,7 @@ class Subscription:
     def _read_files(self, storage: Storage, finished: bool) -> Iterator[tuple[int, Record]]:
         snapshot = Snapshot(storage)
         self._inbox.restart(snapshot.catalog.entries)
-        yield from snapshot.records(self._durable, range(self._start or 0, _LAST_STEP))
+        form: Form = "digest" if self._digests or Kind.STEP not in self._kinds else "whole"
+        yield from snapshot.records(self._durable, range(self._start or 0, _LAST_STEP), form=form)
         self._position = self._durable = max(self._durable, snapshot.end)
         self._ended = finished

@@ -98,7 +98,8 @@ class Client:
 
     def _listen_to_the_end(self) -> None:
         kinds = [Kind.ALERT, Kind.EVENT]
-        with Subscription(self.link, kinds, (), None, math.inf, position=0) as subscription:
+        notices = Subscription(self.link, kinds, (), None, math.inf, position=0, notices_only=True)
+        with notices as subscription:
             while not self._closed and not subscription.done:
                 try:
                     item = subscription.poll(POLL_SECONDS)

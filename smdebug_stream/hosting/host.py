@@ -167,13 +167,16 @@ class Host:
     def _settings(self, config: Config) -> BusSettings:
         listen = self._listen
         lanes = registry.lanes(config.rules)
+        made = {lane: registry.make_all(specs) for lane, specs in lanes.items()}
         return BusSettings(
             out=self.out,
             host=listen.host,
             port=self._port.number,
             token=listen.token or secrets.token_urlsafe(24),
             lanes=lanes,
-            explains={lane: registry.effects_of(registry.make_all(lanes[lane])) for lane in lanes},
+            explains={lane: registry.effects_of(rules) for lane, rules in made.items()},
+            digest_lanes=[lane for lane, rules in made.items() if registry.take_digests(rules)],
+            shards=config.shards,
             capture=config.capture,
             owner=os.getpid(),
             holder=self._lease.holder,

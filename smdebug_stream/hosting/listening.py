@@ -7,7 +7,7 @@ import os
 import socket
 from dataclasses import dataclass, replace
 
-from ..bus.server import tls_context
+from ..bus.door import tls_context
 from ..errors import Error
 from ..transport import sagemaker
 from ..transport.link import DEFAULT_PORT, TOKEN, shared_token

@@ -1,4 +1,4 @@
-"""The process that puts the bus's actors on Ray. It is the only importer of Ray.
+"""The process that puts the bus's actors on Ray. Only it and they import Ray.
 
 It reads its order from standard input, and ends when that closes or when its own Ray dies.
 """
@@ -23,6 +23,7 @@ from ..bus.operator_actor import run_lane
 from ..bus.settings import BusSettings
 from ..bus.writer_actor import WriterLoop
 from .driver_engine import DriverOrder, take_over
+from .ray_crew import RayCrew
 
 OBJECT_STORE_BYTES = 1 << 30
 WATCH_SECONDS = 0.5
@@ -41,7 +42,7 @@ def _caller(merge: Any) -> CallMerge:
 class MergeActor(merge_actor.MergeActor):
     def __init__(self, settings: BusSettings, environment: dict[str, str]) -> None:
         take_over(environment)
-        super().__init__(settings)
+        super().__init__(settings, RayCrew(settings, environment))
 
 
 class WriterActor:
@@ -110,7 +111,7 @@ def _start_actors(order: DriverOrder) -> list[Any]:
     # The port, the folder and the secrets are this host's. A rule that needs none may run anywhere.
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     settings = order.settings
-    # The merge actor reads the run too, for those who follow it and have fallen behind.
+    # The merge actor hands these on, to the shards and the archive.
     for_the_store = order.environment_for(needs_aws=settings.out.startswith("s3://"))
     merge = start(MergeActor, "merge", here, settings, for_the_store)
     actors = [merge, start(WriterActor, "writer", here, settings, for_the_store, merge)]

@@ -9,6 +9,9 @@ What becomes of a frame:
     values that follow that step   they are held, and are a "follow" record after the main one
     either, once it has closed     a "late" or a "follow" record, at once
 
+Where ranks send to shards, their steps come as bundles, of which the shards have dropped the
+repeats. They are treated alike, and come out `Gathered`.
+
 `watermark` decides when a step closes.
 
 Invariants:
@@ -16,13 +19,13 @@ Invariants:
 - `state()` describes the records returned so far and nothing else. A machine restored from it,
   and offered again every frame past `Member.through`, carries on with no loss and no repeat.
 - A frame for a closed step never reopens it.
-- Open steps hold at most `byte_cap` bytes, give or take a frame.
+- Open steps hold at most `byte_cap` bytes, unless a mode's last two alone are larger.
 - Deadlines run on a clock that stands still while the machine itself is not being run.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Container, Iterable
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
@@ -30,15 +33,30 @@ import numpy as np
 from msgspec import Struct
 
 from ..events import wire
+from ..events.bundles import Bundle
 from ..events.frames import EventFrame, Frame, StepFrame, TensorFrame
+from ..events.ledger import MergeNews
 from ..events.messages import Identity
 from ..events.records import Event, Record, StepKey, StepRecord
-from .members import Member, fits
+from .members import Member, Roll
 from .watermark import Attempt, Mark
 
 LONGEST_TICK = 2.0
 """A longer pause between two calls of `advance` counts as this long."""
 BYTE_CAP = 256 << 20
+SPARED_STEPS = 2
+"""Ranks in step with one another have this many open, so closing those would call them late."""
+
+
+class Gathered(NamedTuple):
+    """A step's part whose rows are in the shards."""
+
+    world: int
+    part: Literal["main", "late"]
+    bundles: list[Bundle]
+
+
+Merged = Record | Gathered
 
 
 class _SavedAttempt(NamedTuple):
@@ -58,8 +76,10 @@ class Merge:
         self.members: dict[str, Member] = {}
         """By incarnation."""
         self._attempts = [Attempt(each.world, each.closed) for each in saved.attempts]
-        self._ranks: list[dict[int, Member]] = [{} for _ in self._attempts]
-        """For each attempt, its members by rank."""
+        self._rolls = [Roll(each.world) for each in self._attempts]
+        self.changes = 0
+        """It rises whenever `state()` may have changed."""
+        self.comings_and_goings = 0
         self._held: set[tuple[int, int, int]] = set()
         """The attempt, rank and number of each frame that waits in an open step."""
         self._held_bytes = 0
@@ -75,7 +95,7 @@ class Merge:
 
     def ranks(self) -> dict[int, Member]:
         """The members of the latest attempt."""
-        return self._ranks[-1] if self._ranks else {}
+        return self._rolls[-1].members if self._rolls else {}
 
     def ranks_not_ended(self) -> set[int]:
         """Of the latest attempt. Those that have not joined yet are among them."""
@@ -84,19 +104,32 @@ class Merge:
         return set(range(world)) - ended
 
     def state(self) -> dict[str, Any]:
-        attempts = [_SavedAttempt(each.world, each.closed()) for each in self._attempts]
-        return wire.untyped(_State(list(self.members.values()), attempts))
+        return self.news(known=0).applied_to(None)
 
-    def join(self, who: Identity, connected: Collection[str] = ()) -> list[Record]:
+    def news(self, known: int) -> MergeNews:
+        """For someone who has the state from when there were so many members."""
+        members = list(self.members.values())
+        attempts = [_SavedAttempt(each.world, each.closed()) for each in self._attempts]
+        return MergeNews(
+            attempts=wire.untyped(attempts),
+            known=known,
+            joined=wire.untyped([[each.identity, each.attempt] for each in members[known:]]),
+            through=[each.through for each in members],
+            beyond={at: sorted(each.beyond) for at, each in enumerate(members) if each.beyond},
+            ended={at: each.ended for at, each in enumerate(members) if each.ended is not None},
+            offered=[each.offered for each in members],
+        )
+
+    def join(self, who: Identity, connected: Container[str] = ()) -> list[Merged]:
         """Give a process its attempt. Raises `RankConflict` if a live process has its rank."""
         if who.incarnation in self.members:
             return []
         if who.role != "rank":
             self._admit(Member(who, self.attempt))
             return []
-        if not self._ranks or not fits(who, self._ranks[-1], connected):
+        if not self._rolls or not self._rolls[-1].has_room_for(who, connected):
             self._attempts.append(Attempt(who.world))
-            self._ranks.append({})
+            self._rolls.append(Roll(who.world))
         self._admit(Member(who, self.attempt))
         data = {"world": who.world, "host": who.host, "pid": who.pid}
         if who.age:
@@ -106,9 +139,10 @@ class Merge:
         )
         return [joined]
 
-    def offer(self, incarnation: str, frame: Frame) -> list[Record]:
+    def offer(self, incarnation: str, frame: Frame) -> list[Merged]:
         member = self.members[incarnation]
         member.offered = max(member.offered, frame.seq)
+        self.changes += 1
         if isinstance(frame, StepFrame):
             return self._step(member, frame)
         is_repeat = member.has(frame.seq)
@@ -123,44 +157,68 @@ class Merge:
             return [replace(frame.chunk, attempt=member.attempt, rank=member.identity.rank)]
         return []
 
-    def vanish(self, incarnation: str, time: float, data: dict[str, Any]) -> list[Record]:
+    def offer_bundles(self, bundles: Iterable[Bundle]) -> list[Merged]:
+        """They must have all of each rank's steps up to its last among them, in order."""
+        records: list[Merged] = []
+        attempts = set()
+        for bundle in bundles:
+            number, mode, *mark = bundle.key
+            members = self._rolls[number].members
+            for rank, seq in zip(bundle.ranks, bundle.seqs, strict=True):
+                member = members[rank]
+                if seq > member.offered:
+                    member.offered = seq
+            attempts.add(number)
+            attempt = self._attempts[number]
+            if step := attempt.deliver(bundle.ranks, mode, (mark[0], mark[1]), self._clock):
+                step.bundles.append(bundle)
+            else:
+                records.append(self._gathered([bundle], "late"))
+        for number in sorted(attempts):
+            records += self._close(number)
+        return records
+
+    def vanish(self, incarnation: str, time: float, data: dict[str, Any]) -> list[Merged]:
         """A process has ended, and all its frames were offered. It may have said goodbye."""
         goodbye = EventFrame(seq=0, kind="exit", time=time, data=data)
         return self._exit(self.members[incarnation], goodbye)
 
-    def advance(self, now: float) -> list[Record]:
+    def advance(self, now: float, is_short_of_room: bool = False) -> list[Merged]:
+        """While a shard is short of room, a rank that lags is waited for no longer than a mute."""
         if self._last_tick is not None:
             self._clock += min(max(now - self._last_tick, 0.0), LONGEST_TICK)
         self._last_tick = now
-        records: list[Record] = []
+        records: list[Merged] = []
         for number, attempt in enumerate(self._attempts):
-            attempt.expire(self._clock)
+            attempt.expire(self._clock, also_the_slow=is_short_of_room)
             records += self._close(number)
         return records
 
-    def finish(self) -> list[Record]:
+    def finish(self) -> list[Merged]:
         """Close every step with the frames that it has."""
-        records: list[Record] = []
+        records: list[Merged] = []
         for number in range(len(self._attempts)):
             records += self._close(number, force=True)
         return records
 
     def _admit(self, member: Member) -> None:
         self.members[member.identity.incarnation] = member
+        self.changes += 1
+        self.comings_and_goings += 1
         if not member.is_rank:
             return
-        self._ranks[member.attempt][member.identity.rank] = member
+        self._rolls[member.attempt].add(member)
         # One that has ended with frames still held is waited for, until it has sent them again.
         if member.ended is not None and member.through >= member.offered:
             self._attempts[member.attempt].end(member.identity.rank)
 
-    def _step(self, member: Member, frame: StepFrame) -> list[Record]:
+    def _step(self, member: Member, frame: StepFrame) -> list[Merged]:
         if not member.is_rank:
             raise ValueError("only a rank may send steps")
         key = member.attempt, member.identity.rank, frame.seq
         if member.has(frame.seq) or key in self._held:
             return []
-        records: list[Record] = []
+        records: list[Merged] = []
         if self._attempts[member.attempt].offer(member.identity.rank, frame, self._clock):
             self._held.add(key)
             self._held_bytes += frame.rows.nbytes
@@ -172,13 +230,16 @@ class Merge:
             records += self._shed()
         return records
 
-    def _exit(self, member: Member, frame: EventFrame) -> list[Record]:
+    def _exit(self, member: Member, frame: EventFrame) -> list[Merged]:
         if not member.is_rank:
             return []
         self._attempts[member.attempt].end(member.identity.rank)
         records = self._close(member.attempt)
         if member.ended is None:
             member.ended = frame.time
+            self._rolls[member.attempt].note_end(frame.time)
+            self.changes += 1
+            self.comings_and_goings += 1
             records.append(self._event(member, frame))
         return records
 
@@ -193,32 +254,44 @@ class Merge:
             data=frame.data,
         )
 
-    def _close(self, attempt: int, force: bool = False) -> list[Record]:
-        records: list[Record] = []
+    def _close(self, attempt: int, force: bool = False) -> list[Merged]:
+        records: list[Merged] = []
         for step in self._attempts[attempt].close(force):
             for frame in (*step.frames.values(), *step.follows):
                 self._held.discard((attempt, frame.report.rank, frame.seq))
                 self._held_bytes -= frame.rows.nbytes
             by_rank = [step.frames[rank] for rank in sorted(step.frames)]
-            records.append(self._record(attempt, by_rank, "main"))
+            if step.bundles:
+                records.append(self._gathered(step.bundles, "main"))
+            else:
+                records.append(self._record(attempt, by_rank, "main"))
             records += [self._record(attempt, [frame], "follow") for frame in step.follows]
         return records
 
-    def _shed(self) -> list[Record]:
+    def _shed(self) -> list[Merged]:
         """Close the oldest steps, without the ranks that they wait for, until the rest fits."""
-        records: list[Record] = []
+        records: list[Merged] = []
         for number, attempt in enumerate(self._attempts):
             for watermark in attempt.modes.values():
-                while self._held_bytes > self._byte_cap and watermark.oldest() is not None:
+                while self._held_bytes > self._byte_cap and len(watermark.open) > SPARED_STEPS:
                     watermark.waiting_for().clear()
                     records += self._close(number)
         return records
+
+    def _gathered(self, bundles: list[Bundle], part: Literal["main", "late"]) -> Gathered:
+        roll = self._rolls[bundles[0].key.attempt]
+        for bundle in bundles:
+            for rank, seq in zip(bundle.ranks, bundle.seqs, strict=True):
+                roll.members[rank].take(seq)
+        self.changes += 1
+        return Gathered(roll.world, part, sorted(bundles, key=lambda bundle: bundle.ranks[0]))
 
     def _record(
         self, attempt: int, frames: list[StepFrame], part: Literal["main", "late", "follow"]
     ) -> StepRecord:
         for frame in frames:
-            self._ranks[attempt][frame.report.rank].take(frame.seq)
+            self._rolls[attempt].members[frame.report.rank].take(frame.seq)
+        self.changes += 1
         return StepRecord(
             key=StepKey(attempt, frames[0].mode, frames[0].step, frames[0].batch),
             time=max(frame.report.start + frame.report.duration for frame in frames),

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import math
+from collections.abc import Container
 
 from msgspec import Struct
 
@@ -38,31 +39,44 @@ class Member(Struct, array_like=True):
         return seq <= self.through or seq in self.beyond
 
     def take(self, seq: int) -> None:
-        if seq > self.through:
+        if seq == self.through + 1:
+            self.through = seq
+        elif seq > self.through:
             self.beyond.add(seq)
-        while self.through + 1 in self.beyond:
+        while self.beyond and self.through + 1 in self.beyond:
             self.through += 1
             self.beyond.remove(self.through)
 
 
-def fits(who: Identity, attempt: dict[int, Member], connected: Collection[str]) -> bool:
-    """Whether a new process belongs to the latest attempt, whose members are given by rank."""
-    if holder := attempt.get(who.rank):
-        _check_for_conflict(who, holder, connected)
-        return False
-    world = next(iter(attempt.values())).identity.world
-    return world == who.world and not any(_came_before(each, who) for each in attempt.values())
+class Roll:
+    """The ranks of one attempt."""
+
+    def __init__(self, world: int) -> None:
+        self.world = world
+        self.members: dict[int, Member] = {}
+        self._generations: dict[str, str] = {}
+        """By host. Hosts count their launcher's restarts separately."""
+        self._first_end = math.inf
+
+    def add(self, member: Member) -> None:
+        self.members[member.identity.rank] = member
+        self._generations[member.identity.host] = member.identity.generation
+        if member.ended is not None:
+            self.note_end(member.ended)
+
+    def note_end(self, time: float) -> None:
+        self._first_end = min(self._first_end, time)
+
+    def has_room_for(self, who: Identity, connected: Container[str]) -> bool:
+        """Whether a new process belongs to this attempt, and not to a later one."""
+        if holder := self.members.get(who.rank):
+            _check_for_conflict(who, holder, connected)
+            return False
+        is_same_launch = self._generations.get(who.host, who.generation) == who.generation
+        return self.world == who.world and is_same_launch and who.started <= self._first_end
 
 
-def _came_before(member: Member, who: Identity) -> bool:
-    """Hosts count their launcher's restarts separately, so generations compare within a host."""
-    other = member.identity
-    if other.host == who.host and other.generation != who.generation:
-        return True
-    return member.ended is not None and member.ended < who.started
-
-
-def _check_for_conflict(who: Identity, holder: Member, connected: Collection[str]) -> None:
+def _check_for_conflict(who: Identity, holder: Member, connected: Container[str]) -> None:
     other = holder.identity
     same_launch = other.generation == who.generation and other.world == who.world
     is_live = holder.ended is None and other.incarnation in connected

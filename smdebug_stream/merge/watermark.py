@@ -16,9 +16,10 @@ Invariants:
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from ..events.bundles import Bundle
 from ..events.frames import StepFrame
 from ..events.records import MODES
 
@@ -35,6 +36,8 @@ DEADLINES = {"train": 30.0, "eval": 10.0, "predict": 10.0}
 class OpenStep:
     opened: float
     frames: dict[int, StepFrame] = field(default_factory=dict)
+    bundles: list[Bundle] = field(default_factory=list)
+    """In place of frames, if the attempt's ranks send to shards."""
     follows: list[StepFrame] = field(default_factory=list)
     waiting_for: set[int] | None = None
     """Worked out when the step becomes its mode's oldest, so that a frame costs O(1)."""
@@ -49,22 +52,25 @@ class Watermark:
         self.open: dict[Mark, OpenStep] = {}
         self._oldest: list[Mark] = []
         """The keys of `open`, as a heap."""
-        self._finished: dict[int, Mark] = {}
+        self._finished = [NOTHING] * world
 
-    def add(self, rank: int, frame: StepFrame, now: float) -> None:
-        mark = frame.step, frame.batch
+    def deliver(self, ranks: Sequence[int], mark: Mark, now: float) -> OpenStep:
         if mark not in self.open:
             self.open[mark] = OpenStep(now)
             heapq.heappush(self._oldest, mark)
-        self.open[mark].frames[rank] = frame
-        self.given_up.discard(rank)
+        if self.given_up:
+            self.given_up.difference_update(ranks)
+        return self.open[mark]
 
-    def finish(self, rank: int, mark: Mark) -> None:
-        """The rank will send nothing more up to and including `mark`."""
-        self._finished[rank] = max(mark, self._finished.get(rank, NOTHING))
+    def finish(self, ranks: Sequence[int], mark: Mark) -> None:
+        """The ranks will send nothing more up to and including `mark`."""
+        finished = self._finished
+        for rank in ranks:
+            if finished[rank] < mark:
+                finished[rank] = mark
         oldest = self.oldest()
         if oldest is not None and mark >= oldest and (waiting := self.open[oldest].waiting_for):
-            waiting.discard(rank)
+            waiting.difference_update(ranks)
 
     def oldest(self) -> Mark | None:
         return self._oldest[0] if self._oldest else None
@@ -74,9 +80,7 @@ class Watermark:
         mark = self._oldest[0]
         step = self.open[mark]
         if step.waiting_for is None:
-            behind = {
-                rank for rank in range(self.world) if self._finished.get(rank, NOTHING) < mark
-            }
+            behind = {rank for rank, finished in enumerate(self._finished) if finished < mark}
             step.waiting_for = behind - self.given_up
         return step.waiting_for
 
@@ -104,30 +108,33 @@ class Attempt:
         """By mode, the last step that has closed."""
         return {mode: watermark.closed for mode, watermark in self.modes.items()}
 
+    def deliver(self, ranks: Sequence[int], mode: str, mark: Mark, now: float) -> OpenStep | None:
+        """These ranks have sent a step. Returns the place for it, or None if it has closed."""
+        self._heard.update(dict.fromkeys(ranks, now))
+        watermark = self.modes[mode]
+        step = watermark.deliver(ranks, mark, now) if mark > watermark.closed else None
+        # Evaluation comes before the training step whose number it has.
+        others_through = mark[0] if mode == "train" else mark[0] - 1
+        for other in self.modes.values():
+            other.finish(ranks, mark if other is watermark else (others_through, LAST_BATCH))
+        return step
+
     def offer(self, rank: int, frame: StepFrame, now: float) -> bool:
         """Take a frame, or return False if its step has closed."""
-        self._heard[rank] = now
-        watermark = self.modes[frame.mode]
         if frame.follows:
-            step = watermark.open.get((frame.step, 0))
+            self._heard[rank] = now
+            step = self.modes[frame.mode].open.get((frame.step, 0))
             if step is not None:
                 step.follows.append(frame)
-            return step is not None
-        mark = frame.step, frame.batch
-        in_time = mark > watermark.closed
-        if in_time:
-            watermark.add(rank, frame, now)
-        # Evaluation comes before the training step whose number it has.
-        others_through = frame.step if frame.mode == "train" else frame.step - 1
-        for other in self.modes.values():
-            other.finish(rank, mark if other is watermark else (others_through, LAST_BATCH))
-        return in_time
+        elif step := self.deliver((rank,), frame.mode, (frame.step, frame.batch), now):
+            step.frames[rank] = frame
+        return step is not None
 
     def end(self, rank: int) -> None:
         for watermark in self.modes.values():
-            watermark.finish(rank, (LAST_BATCH, LAST_BATCH))
+            watermark.finish((rank,), (LAST_BATCH, LAST_BATCH))
 
-    def expire(self, now: float) -> None:
+    def expire(self, now: float, also_the_slow: bool = False) -> None:
         """Give up on the ranks that have been silent for too long."""
         for watermark in self.modes.values():
             oldest = watermark.oldest()
@@ -137,7 +144,7 @@ class Attempt:
             if watermark.open[oldest].opened <= cutoff:
                 awaited = watermark.waiting_for()
                 silent = {rank for rank in awaited if self._heard.get(rank, cutoff) <= cutoff}
-                watermark.give_up(silent)
+                watermark.give_up(set(awaited) if also_the_slow else silent)
 
     def close(self, force: bool = False) -> Iterator[OpenStep]:
         """The steps that can close, oldest first. With `force`, all of them."""

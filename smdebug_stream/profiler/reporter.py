@@ -24,6 +24,8 @@ from .windows import Opened
 
 EVENTS_A_SECOND = 100
 """Of spans, from a whole job: the more ranks, the more rarely each sends."""
+RANKS_FOR_A_SECOND = 1024
+"""With more, hosts are sampled that much less often than once a second."""
 SPANS_AN_EVENT = 1000
 MOST_IN_A_WINDOW = 200_000
 STEPS_REMEMBERED = 4096
@@ -136,7 +138,8 @@ class Reporter:
     def _sample_if_due(self, sampler: HostSampler, who: Identity, is_last: bool) -> None:
         now = time.monotonic()
         if now >= self._next_sample or is_last:
-            self._next_sample = now + self.settings.system_seconds
+            least = who.world / RANKS_FOR_A_SECOND if who.world > RANKS_FOR_A_SECOND else 0
+            self._next_sample = now + max(self.settings.system_seconds, least)
             if samples := sampler.sample():
                 self._outlet.emit("system", {"host": who.host, "samples": samples})
 

@@ -29,6 +29,7 @@ class Config:
     capture: Capture = field(default_factory=Capture)
     """With what the rules need."""
     actions: list[Action] = field(default_factory=list)
+    shards: int | None = None
 
 
 def load(
@@ -38,6 +39,7 @@ def load(
     defaults: bool = True,
     reference: str | None = None,
     skip_non_finite: bool = False,
+    shards: int | None = None,
 ) -> Config:
     """`rules` are names or files to add. Without `defaults`, only the rules that are named run."""
     path = path or os.environ.get(CONFIG)
@@ -63,7 +65,7 @@ def load(
         needs = [need for spec in specs for need in _needs(spec)]
     tensors = tuple(dict.fromkeys([*capture.tensors, *needs]))
     actions += _stop_by_flags(stop_on, specs, actions)
-    return Config(specs, replace(capture, tensors=tensors), actions)
+    return Config(specs, replace(capture, tensors=tensors), actions, shards)
 
 
 @contextlib.contextmanager

@@ -75,6 +75,8 @@ class Operator:
     """Rules whose findings are effects, and not further alerts, while this one is firing."""
     on_by_default: ClassVar[bool] = False
     """For rules that a package installs."""
+    takes_digests: ClassVar[bool] = False
+    """Whether, above 1,024 ranks, a step with a `digest` will do. It comes far sooner."""
 
     fire_after: int = 1
     """Steps in a row on which a condition must hold before it is reported."""
@@ -85,6 +87,8 @@ class Operator:
         super().__init_subclass__(**options)
         if "name" not in vars(cls):
             cls.name = _WORD_BOUNDARY.sub("_", cls.__name__).lower()
+        if "on_step" in vars(cls) and "takes_digests" not in vars(cls):  # it can't be inherited
+            cls.takes_digests = False
 
     def on_step(self, step: Step) -> Iterable[Alert | Metric] | None:
         """Called once for each closed step of every mode."""

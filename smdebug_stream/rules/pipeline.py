@@ -17,6 +17,8 @@ class Pipeline:
     def __init__(self, lanes: Mapping[str, MakeRules], strict: bool = False) -> None:
         self._runners = {lane: Runner(make_rules, strict) for lane, make_rules in lanes.items()}
         explains = {lane: registry.effects_of(make_rules()) for lane, make_rules in lanes.items()}
+        self.digest_lanes = {lane for lane in lanes if registry.take_digests(lanes[lane]())}
+        self.needs_whole_steps = len(self.digest_lanes) < len(lanes)
         self._stage = IncidentStage(explains)
         self._position = 0
 
@@ -26,12 +28,14 @@ class Pipeline:
         lanes = registry.lanes(specs)
         return cls({lane: functools.partial(registry.make_all, lanes[lane]) for lane in lanes})
 
-    def feed(self, item: Step | Event) -> list[Alert | Metric | Event]:
+    def feed(self, item: Step | Event, digest: Step | None = None) -> list[Alert | Metric | Event]:
         """All that the item gives: alerts, metrics, and for an `end` the coverage."""
         alerts: list[Alert] = []
         records: list[Metric | Event] = []
         for lane, runner in self._runners.items():
-            results = runner.feed(item, self._position)
+            results = runner.feed(
+                digest if digest and lane in self.digest_lanes else item, self._position
+            )
             alerts += self._stage.offer(lane, results.findings, through=self._position + 1)
             records += results.records
         self._position += 1

@@ -79,6 +79,16 @@ def make_all(specs: Iterable[RuleSpec]) -> list[Operator]:
     return [spec.make() for spec in specs]
 
 
+def take_digests(rules: Iterable[Operator]) -> bool:
+    """A rule that looks at no step loses nothing by it."""
+    steps_seen = ("on_step", "on_unfinished_step")
+    return all(
+        rule.takes_digests
+        or all(getattr(type(rule), name) is getattr(Operator, name) for name in steps_seen)
+        for rule in rules
+    )
+
+
 def effects_of(rules: Iterable[Operator]) -> dict[str, list[str]]:
     """Each rule's name, with the names in its `explains`."""
     effects = {}

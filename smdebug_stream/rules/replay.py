@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal
 
 from ..errors import Error
 from ..events.assembler import Assembler
@@ -15,12 +15,18 @@ from .registry import RuleSpec
 
 
 def replay(
-    records: Iterable[Record], specs: Sequence[RuleSpec]
+    read: Callable[[Literal["digest", "both"]], Iterable[Record]], specs: Sequence[RuleSpec]
 ) -> Iterator[Alert | Metric | Event]:
-    """The events are those that tell the rules' coverage."""
+    """`read` gives the records in that form. The events are those that tell the rules' coverage."""
     pipeline = Pipeline.of(specs)
-    for item in _for_rules(records):
-        yield from pipeline.feed(item)
+    digest = None
+    for item in _for_rules(read("both" if pipeline.needs_whole_steps else "digest")):
+        if isinstance(item, Step) and item.digest and pipeline.needs_whole_steps:
+            digest = item  # its whole step comes next
+            continue
+        is_its_step = digest and isinstance(item, Step) and item.step == digest.step
+        yield from pipeline.feed(item, digest if is_its_step else None)
+        digest = None
 
 
 def _for_rules(records: Iterable[Record]) -> Iterator[Step | Event]:

@@ -279,7 +279,8 @@ def _overrides(rule: Operator, method: str) -> bool:
 
 
 def _matches_any(pattern: str, step: Step) -> bool:
-    return any(matches(name, [pattern]) for name in step.names)
+    shown = step.digest.merged if step.digest else step
+    return any(matches(name, [pattern]) for name in shown.names)
 
 
 def _checked(given: Any) -> list[Alert | Metric]:

@@ -6,10 +6,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..events.catalog import matches
+from ..events.catalog import Catalog, matches
 
 Test = Callable[[Any], Any]
 """From an Arrow column to a mask of its rows."""
@@ -47,3 +48,16 @@ def within(steps: range) -> Test:
         return pc.is_in(column, pa.array(wanted, pa.int64()))
 
     return test
+
+
+def entries(catalog: Catalog, of_names: Test) -> Test:
+    """For the column `entry`, in place of a test of `tensor`."""
+    codes, names = catalog.codes("name")
+    passes = of_names(pa.array(names, pa.string())).to_numpy(zero_copy_only=False)
+    by_entry = np.append(passes, False)[codes]  # the last is for any that the catalog lacks
+    return lambda column: pa.array(by_entry.take(column.to_numpy(), mode="clip"))
+
+
+def among(numbers: Sequence[int]) -> Test:
+    wanted = pa.array(numbers, pa.int64())
+    return lambda column: pc.is_in(column, wanted)

@@ -12,7 +12,7 @@ from .damage import Damage
 from .run import Run
 from .snapshot import Snapshot
 
-_BULK = ("stats", "spans", "tensors")
+_BULK = ("stats", "spans", "tensors", "digests")
 """The large tables, which are checked last."""
 
 

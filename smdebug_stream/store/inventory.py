@@ -1,6 +1,6 @@
 """The list of a run's public files, and their checksums.
 
-Each seal adds one list, so the cost of a seal does not grow with the run:
+Each share of a seal adds one list, so the cost of a seal does not grow with the run:
 
     checksums/<first>-<last>.s<min>-<max>.<table>+<table>....json
 
@@ -30,7 +30,7 @@ DIGITS = 8
 CHECKED_AT_ONCE_BYTES = 1 << 20
 """A file up to this size is read whole."""
 SWEEP_BYTES = 256 * BLOCK_BYTES
-_NAME = re.compile(r"(\d{12})-(\d{12})\.s(\d+)-(\d+)\.([a-z_+]*)\.json")
+_NAME = re.compile(rf"{layout.PART}\.([a-z_+]*)\.json")
 
 
 class Sums(NamedTuple):
@@ -72,7 +72,7 @@ def file_lists(storage: Storage) -> list[FileList]:
     found = []
     for match in filter(None, map(_NAME.fullmatch, storage.names(layout.CHECKSUMS))):
         *numbers, tables = match.groups()
-        found.append(FileList.of(Part(*map(int, numbers)), filter(None, tables.split("+"))))
+        found.append(FileList.of(Part.from_name(numbers), filter(None, tables.split("+"))))
     return found
 
 

@@ -5,11 +5,16 @@
                                 a public file, or part, and the lowest and highest step in it
     log/<first>-<last>.log      a segment: messages as on the wire, the ledger, and a checksum
     log/<first>-<last>.seal     the same, and the last segment of one set of public files
+    log/<epoch>-<shard>-<number>.piece
+                                a shard's part of some steps. It counts once a segment names it
     state.json                  how far the public files reach, and the ledger at that point
+    checkpoints/<checksum>.json a rule's state that is too large for state.json, which names it
     checksums/                  the list of public files, and their checksums: see inventory.py
     claims/<number>.json        who writes or wrote the run, and its sign of life: see claim.py
 
 `first` and `last` are positions in the run's stream. `last` is one past the file's last record.
+Where shards wrote files too, each of one seal has `.<share>of<shares>` before its ending, and the
+writer's own are share 0. Such a run has format 2, and any other format 1.
 Each JSON file opens with a checksum of the rest of its bytes. One that has none is taken on trust.
 """
 
@@ -25,18 +30,20 @@ from ..errors import Error
 from .damage import MISSING, WRONG_CHECKSUM, Damage
 from .storage import Storage
 
-FORMAT = 1
+FORMAT, FORMAT_WITH_SHARDS = 1, 2
 MANIFEST = "run.json"
 STATE = "state.json"
 LOG = "log"
 CHECKSUMS = "checksums"
 CLAIMS = "claims"
+CHECKPOINTS = "checkpoints"
+PIECE = ".piece"
 CHECKSUM_BYTES = 4
 _JSON_HEAD = b'{"checksum": "crc32:%08x",'
 _JSON_HEAD_BYTES = len(_JSON_HEAD % 0)
-_FLIPPED_FORMAT = re.compile(rb'"format": [359],')
-"""What one wrong bit can make of format 1."""
-_PUBLIC = re.compile(r"(\d{12})-(\d{12})\.s(\d+)-(\d+)\.arrow")
+_FORMAT_FIELD = re.compile(rb'"format": \d,')
+PART = r"(\d{12})-(\d{12})\.s(\d+)-(\d+)(?:\.(\d+)of(\d+))?"
+_PUBLIC = re.compile(rf"{PART}\.arrow")
 _SEGMENT = re.compile(r"(\d{12})-(\d{12})\.(log|seal)")
 
 
@@ -47,10 +54,18 @@ class Part(NamedTuple):
     last: int
     min_step: int = 0
     max_step: int = 0
+    share: int = 0
+    shares: int = 0
+    """How many the shards have in its seal. They are numbered from 1."""
+
+    @classmethod
+    def from_name(cls, numbers: Iterable[str | None]) -> Part:
+        return cls(*(int(number or 0) for number in numbers))
 
     @property
     def stem(self) -> str:
-        return f"{self.first:012}-{self.last:012}.s{self.min_step}-{self.max_step}"
+        share = f".{self.share}of{self.shares}" if self.shares else ""
+        return f"{self.first:012}-{self.last:012}.s{self.min_step}-{self.max_step}{share}"
 
     def name(self, table: str) -> str:
         return f"{table}/{self.stem}.arrow"
@@ -78,7 +93,7 @@ class Segment(NamedTuple):
 
 def parts(storage: Storage, table: str) -> list[Part]:
     matches = map(_PUBLIC.fullmatch, storage.names(table))
-    return [Part(*map(int, match.groups())) for match in matches if match]
+    return [Part.from_name(match.groups()) for match in matches if match]
 
 
 def segments(storage: Storage) -> list[Segment]:
@@ -103,16 +118,19 @@ def gaps(files: Iterable[Part | Segment], start: int, end: int) -> Iterator[tupl
         yield start, end
 
 
-def _checksum(data: bytes) -> bytes:
-    return zlib.crc32(data).to_bytes(CHECKSUM_BYTES, "little")
+def _checksum(*parts: bytes | memoryview) -> bytes:
+    checksum = 0
+    for part in parts:
+        checksum = zlib.crc32(part, checksum)
+    return checksum.to_bytes(CHECKSUM_BYTES, "little")
 
 
-def with_checksum(data: bytes) -> bytes:
-    return data + _checksum(data)
+def with_checksum(*parts: bytes | memoryview) -> bytes:
+    return b"".join([*parts, _checksum(*parts)])
 
 
-def without_checksum(data: bytes) -> bytes:
-    body = data[:-CHECKSUM_BYTES]
+def without_checksum(data: bytes) -> memoryview:
+    body = memoryview(data)[:-CHECKSUM_BYTES]
     if _checksum(body) != data[-CHECKSUM_BYTES:]:
         raise ValueError(WRONG_CHECKSUM)
     return body
@@ -198,14 +216,17 @@ def _refuse_a_newer_format(where: str, data: bytes) -> None:
     """This comes before the checksum, which a newer format may work out in another way."""
     content = json.loads(data)
     version = content.get("format") if isinstance(content, dict) else None
-    if type(version) is not int or version <= FORMAT:
+    if type(version) is not int or version <= FORMAT_WITH_SHARDS:
         return
-    repaired = _FLIPPED_FORMAT.sub(b'"format": 1,', data, count=1)
-    is_damage = repaired != data and _has_right_checksum(repaired)
+    one_bit_off = [
+        each for each in (FORMAT, FORMAT_WITH_SHARDS) if (each ^ version).bit_count() == 1
+    ]
+    repaired = [_FORMAT_FIELD.sub(b'"format": %d,' % each, data, count=1) for each in one_bit_off]
+    is_damage = any(map(_has_right_checksum, repaired))
     if not is_damage:
         raise Error(
-            f"{where} has format {version}, and this version reads up to format {FORMAT};"
-            " upgrade smdebug_stream"
+            f"{where} has format {version}, and this version reads up to format"
+            f" {FORMAT_WITH_SHARDS}; upgrade smdebug_stream"
         )
 
 

@@ -131,7 +131,18 @@ class PublicFiles:
                 unlisted = [part for part in sorted(present) if first < part.last <= last]
                 for part in unlisted or [Part(first, last)]:
                     self._report_lost_list(part)
+        shares = {(part.first, part.last, part.share) for part in lists}
+        for first, last, count in {(part.first, part.last, part.shares) for part in lists}:
+            for share in range(count + 1):
+                if (first, last, share) not in shares:
+                    self._report_lost_list(self._share(first, last, share, count))
         return lists
+
+    def _share(self, first: int, last: int, share: int, shares: int) -> Part:
+        """With its steps, if one of its files is left."""
+        present = (part for table in SCHEMAS for part in self._in_folder(table))
+        own = (part for part in present if (part.first, part.share) == (first, share))
+        return next(own, Part(first, last, share=share, shares=shares))
 
     def _report_lost_list(self, part: Part) -> None:
         tables = [table for table in SCHEMAS if part in self._in_folder(table)]

@@ -11,13 +11,14 @@ from operator import itemgetter
 import numpy as np
 import pyarrow as pa
 
+from ..events import codec, wire
 from ..events import rows as R
-from ..events import wire
 from ..events.catalog import TensorInfo
 from ..events.records import (
     PHASES,
     Alert,
     CatalogRecord,
+    DigestRecord,
     Event,
     Metric,
     Report,
@@ -57,9 +58,15 @@ def to_records(tables: Mapping[str, pa.Table]) -> Iterator[Placed]:
         _events(rows("events"), stats, spans, samples),
         ((position, Alert.from_dict(row)) for position, row in rows("alerts")),
         ((position, Metric(**row)) for position, row in rows("metrics")),
+        ((position, _digest(row)) for position, row in rows("digests")),
         ((position, to_chunk(row)) for position, row in rows("tensors")),
     ]
     return heapq.merge(*sources, key=_position)
+
+
+def _digest(row: Row) -> DigestRecord:
+    key = StepKey(*(row[name] for name in StepKey._fields))
+    return codec.digest_from(key, row["time"], row["world"], row["data"])
 
 
 def _grouped(rows: Iterable[tuple[int, Row]]) -> dict[int, list[Row]]:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import glob
+import itertools
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -18,7 +19,7 @@ from ..events.records import Alert, Event, Metric, StepKey, StepRecord, TensorCh
 from ..events.rows import Array
 from ..events.step import Step, is_unfinished, join_parts
 from ..events.wire import Kind
-from . import attempts, filters, layout, rebuild, tables
+from . import attempts, filters, layout, rebuild, shared_seals, tables
 from .filters import Filter
 from .schemas import SCHEMAS
 from .snapshot import Snapshot
@@ -26,6 +27,8 @@ from .storage import storage_at
 
 _KINDS = {
     "stats": [Kind.STEP],
+    "merged": [Kind.DIGEST],
+    "digests": [Kind.DIGEST],
     "steps": [Kind.STEP],
     "scheduling": [Kind.STEP],
     "budget": [Kind.STEP],
@@ -96,7 +99,10 @@ class Run:
                 raise ValueError(
                     f"the table {name} has no column {column!r}; it has {', '.join(known)}"
                 )
-        return _scan(self._snapshot(), name, columns, where, wanted)
+        snapshot = self._snapshot()
+        if tensors is not None and "entry" in known:  # numbers are far quicker to read than names
+            where["entry"] = filters.entries(snapshot.catalog, where.pop("tensor"))
+        return _scan(snapshot, name, columns, where, wanted)
 
     def steps(
         self,
@@ -237,13 +243,17 @@ def _scan(
     """A table's public files that may hold some of `steps`, and then its rows in the log."""
     parts = [part for part in snapshot.parts(name) if part.may_hold(steps)]
     pieces = [snapshot.read(name, part, columns, where) for part in parts]
-    tail = SCHEMAS[name].empty_table()
-    if snapshot.log:
-        logged = tables.to_tables(snapshot.tail(_KINDS[name]), snapshot.catalog, only=name)
-        tail = logged.get(name, tail)
-    if where:
-        tail = tail.filter(filters.mask(where, tail))
-    return pa.concat_tables([*pieces, tail.select(list(columns or tail.column_names))])
+    pieces.append(SCHEMAS[name].empty_table().select(list(columns or SCHEMAS[name].names)))
+    logged: Iterable[Iterable[tables.Placed]] = (
+        [snapshot.tail(_KINDS[name])] if snapshot.log else []
+    )
+    if name in shared_seals.TABLES:
+        logged = itertools.chain(logged, snapshot.tail_of_shards(steps))
+    for records in logged:
+        if (tail := tables.to_tables(records, snapshot.catalog, only=name).get(name)) is not None:
+            tail = tail.filter(filters.mask(where, tail)) if where else tail
+            pieces.append(tail.select(list(columns or tail.column_names)))
+    return pa.concat_tables(pieces)
 
 
 def _has_later_parts(snapshot: Snapshot, steps: range | None) -> bool:

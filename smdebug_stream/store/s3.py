@@ -59,7 +59,7 @@ class S3Storage:
         except _NotImplemented:  # such a store can't keep two hosts apart, and still holds a run
             self.put(name, data)
 
-    def scratch(self) -> Path:
+    def scratch(self, share: int) -> Path:
         return Path(tempfile.mkdtemp(prefix="smdebug-stream-sealing-"))
 
     def move_in(self, path: Path, name: str) -> None:

@@ -31,6 +31,15 @@ _COLUMNS = {
         "order": _SMALL,
         "entry": _SMALL,
     },
+    "merged": {
+        **_KEY,
+        "tensor": _TEXT,
+        **dict.fromkeys(R.COUNTS, _INT),
+        **dict.fromkeys(R.MEASURES, _FLOAT),
+        "order": _SMALL,
+        "entry": _SMALL,
+    },
+    "digests": {**_KEY, "time": _FLOAT, "world": _SMALL, "data": pa.large_binary()},
     "steps": {
         **_KEY,
         "rank": _SMALL,

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..events import codec, wire
 from ..events.catalog import Catalog
+from ..events.records import CatalogRecord, Record
 from . import inventory, tables
 from .inventory import Sums
 from .layout import Part
@@ -45,33 +45,37 @@ class _Draft(NamedTuple):
 class Sealer:
     """`add` records, and then `publish` or `discard` it, once. After an error, discard it."""
 
-    def __init__(self, storage: Storage, catalog: Catalog) -> None:
+    def __init__(self, storage: Storage, catalog: Catalog, share: int = 0) -> None:
+        self._share = share
         self._storage = storage
         self._catalog = catalog
         self.bytes = 0
         """Of all that was added."""
-        self._slice: list[bytes] = []
+        self._slice: list[tables.Placed] = []
         self._slice_bytes = 0
         self._folder: Path | None = None
         self._drafts: dict[str, _Draft] = {}
         self._extreme_steps: set[int] = set()
         """The lowest and highest of each table in each slice."""
 
-    def add(self, message: bytes) -> None:
-        self._slice.append(message)
-        self._slice_bytes += len(message)
-        self.bytes += len(message)
+    def add(self, position: int, record: Record, size: int) -> None:
+        if isinstance(record, CatalogRecord):  # at once: the shards' shares may be sealed first
+            for entry in record.entries:
+                self._catalog.intern(entry)
+        self._slice.append((position, record))
+        self._slice_bytes += size
+        self.bytes += size
         if self._slice_bytes >= SLICE_BYTES:
             self._write_slice()
 
-    def publish(self, first: int, last: int) -> None:
+    def publish(self, first: int, last: int, shares: int = 0) -> None:
         """The catalog goes first, so that no reader meets a row whose entry it can't find.
 
         The list of the files goes last.
         """
         self._write_slice()
         steps = self._extreme_steps or {0}
-        part = Part(first, last, min(steps), max(steps))
+        part = Part(first, last, min(steps), max(steps), self._share, shares)
         sums = {}
         for table in sorted(self._drafts, key=lambda name: name != "catalog"):
             draft = self._drafts[table]
@@ -89,11 +93,9 @@ class Sealer:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def _write_slice(self) -> None:
-        packets = map(wire.decode, self._slice)
-        records = ((packet.seq, codec.decode(packet)) for packet in packets)
-        for name, table in tables.to_tables(records, self._catalog).items():
+        for name, table in tables.to_tables(self._slice, self._catalog).items():
             batch_rows = BATCH_ROWS
-            if name == "tensors":
+            if name in ("tensors", "digests"):
                 batch_rows = max(len(table) * TENSOR_BATCH_BYTES // table.nbytes, 1)
             self._draft(name).writer.write_table(table, batch_rows)
             if "step" in table.column_names:
@@ -105,7 +107,7 @@ class Sealer:
     def _draft(self, table: str) -> _Draft:
         if table not in self._drafts:
             if self._folder is None:
-                self._folder = self._storage.scratch()
+                self._folder = self._storage.scratch(self._share)
             path = self._folder / table
             file = pa.OSFile(str(path), "wb")
             writer = pa.ipc.new_file(file, SCHEMAS[table], options=_OPTIONS)

@@ -2,30 +2,39 @@
 
 The records before the position `sealed` are read from the public files, and the rest from the log.
 The log is read at once, since the writer deletes it as it seals. Public files never change, so they
-are read when they are wanted, and any that reach past `sealed` are passed over.
+are read when they are wanted, and any that reach past `sealed` are passed over. So are the shards'
+pieces of the log, which are large. If those have been sealed meanwhile, the new files serve.
 """
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Any
+from itertools import chain, groupby
+from operator import itemgetter
+from typing import Any, Literal
 
 from ..errors import Error
 from ..events import codec, wire
 from ..events import rows as R
+from ..events.bundles import WHOLE_RANKS
 from ..events.catalog import Catalog, TensorInfo
-from ..events.records import CatalogRecord, StepRecord
+from ..events.ledger import Piece
+from ..events.ranks import MAX_RANKS
+from ..events.records import CatalogRecord, DigestRecord, StepRecord
 from ..events.wire import Kind
-from . import inventory, layout, rebuild, tables
+from . import inventory, layout, pieces, rebuild, shared_seals, tables
 from .damage import MISSING, Damage
-from .layout import EMPTY, Segment
+from .layout import EMPTY, Part, Segment
 from .public_files import PublicFiles
 from .schemas import SCHEMAS
 from .storage import Storage
 
 TRIES = 20
 """To read the log between two of the writer's seals."""
+Form = Literal["whole", "digest", "both"]
+"""Of a step that has a digest. With both, they have one position, and the digest comes first."""
 
 
 class Snapshot:
@@ -87,35 +96,96 @@ class Snapshot:
         return Catalog(entries)
 
     def tail(self, kinds: Iterable[Kind] = tuple(Kind)) -> Iterator[tables.Placed]:
-        """The records of these kinds that are in the log."""
-        wanted = set(kinds) - {Kind.STATE}
+        """The records of these kinds that are in the log, but for those in the shards' pieces."""
         for _, messages in self.log:
-            for message in messages:
-                if wire.read_header(message).kind in wanted:
-                    packet = wire.decode(message)
-                    yield packet.seq, codec.decode(packet)
+            yield from _decoded(messages, kinds)
+
+    def tail_of_shards(self, steps: range | None = None) -> Iterator[list[tables.Placed]]:
+        """The rest, a few at a time. Each has only some of its step's ranks."""
+        for segment, _ in self.log:
+            yield from self._in_pieces(segment, steps)
 
     def records(
-        self, start: int = 0, steps: range | None = None, names: Iterable[str] = SCHEMAS
+        self,
+        start: int = 0,
+        steps: range | None = None,
+        names: Iterable[str] = SCHEMAS,
+        form: Form = "whole",
     ) -> Iterator[tables.Placed]:
         """From position `start` on.
 
         Only the files of the tables in `names` that hold something of `steps` are opened. Other
         records may come too.
         """
-        for position, record in self._all_records(start, steps, list(names)):
-            if position >= start:
+        names = [name for name in names if name != "merged"]  # the digests have its rows
+        for position, record in self._all_records(start, steps, names, form):
+            if position >= start and not (form == "whole" and isinstance(record, DigestRecord)):
                 yield position, record
 
     def _all_records(
-        self, start: int, steps: range | None, names: list[str]
+        self, start: int, steps: range | None, names: list[str], form: Form
     ) -> Iterator[tables.Placed]:
-        # The files of one seal have the same `Part` in every table.
-        for part in sorted({part for name in names for part in self.parts(name)}):
-            if part.last > start and part.may_hold(steps):
+        # The files of one share of a seal have the same `Part` in every table.
+        parts = sorted({part for name in names for part in self.parts(name) if part.last > start})
+        for _, of_one_seal in groupby(parts, key=lambda part: part.first):
+            wanted = [part for part in of_one_seal if part.may_hold(steps)]
+            own: Iterator[tables.Placed] = iter(())
+            for part in (part for part in wanted if not part.share):
                 found = {name: self.read(name, part) for name in names if part in self.parts(name)}
-                yield from rebuild.to_records(found)
-        yield from self.tail()
+                own = rebuild.to_records(found)
+            shares = [part for part in wanted if part.share]
+            skipped = self._digested(wanted[0].first) if shares and form == "digest" else set()
+            shared = shared_seals.records(self.files, shares, start, steps, skipped)
+            yield from heapq.merge(own, shared, key=itemgetter(0))
+        for segment, messages in self.log:
+            if segment.last > start:
+                yield from self._of_segment(segment, messages, steps, form)
+
+    def _digested(self, first: int) -> set[int]:
+        """The positions of the digests in the seal that begins there."""
+        parts = [part for part in self.parts("digests") if part.first == first]
+        found = (self.read("digests", part, ["position"])["position"] for part in parts)
+        return {position for column in found for position in column.to_pylist()}
+
+    def _of_segment(
+        self, segment: Segment, messages: list[bytes], steps: range | None, form: Form
+    ) -> Iterator[tables.Placed]:
+        own = list(_decoded(messages, Kind))
+        skipped = {
+            at for at, record in own if form == "digest" and isinstance(record, DigestRecord)
+        }
+        found = self._in_pieces(segment, steps, WHOLE_RANKS if form == "digest" else MAX_RANKS)
+        shared = [placed for some in found for placed in some if placed[0] not in skipped]
+        return heapq.merge(own, pieces.joined(shared), key=itemgetter(0))
+
+    def _in_pieces(
+        self, segment: Segment, steps: range | None, most_ranks: int = MAX_RANKS
+    ) -> Iterator[list[tables.Placed]]:
+        given: set[tuple[int, int]] = set()
+        for piece in self._pieces.get(segment, ()):
+            holds_steps = Part(0, 0, piece.min_step, piece.max_step).may_hold(steps)
+            if not holds_steps or piece.least_world > most_ranks:
+                continue
+            try:
+                found = pieces.read(self.storage, piece)
+            except ValueError as error:
+                self.damage.add(piece.name, error)
+                continue
+            except FileNotFoundError:
+                later = Snapshot(self.storage, self.damage)
+                if later.sealed < segment.last:
+                    self.damage.add(piece.name, MISSING)
+                    continue
+                yield from shared_seals.in_place_of(later.files, segment, steps, given)
+                return
+            given.update((at, report.rank) for at, record in found for report in record.reports)
+            yield list(found)
+
+    @cached_property
+    def _pieces(self) -> dict[Segment, list[Piece]]:
+        """A segment's last message is its ledger's note."""
+        notes = {segment: wire.decode(own[-1]).meta for segment, own in self.log if own}
+        return {at: wire.typed(note.get("pieces", []), list[Piece]) for at, note in notes.items()}
 
     def _read_state(self) -> dict[str, Any]:
         """Without a state, the names of the public files tell how far they reach."""
@@ -159,7 +229,8 @@ class Snapshot:
             return
         known = len(self.sealed_entries)
         needed = 0
-        for _, record in self.tail([Kind.CATALOG, Kind.STEP]):
+        of_shards = (placed for some in self.tail_of_shards() for placed in some)
+        for _, record in chain(self.tail([Kind.CATALOG, Kind.STEP]), of_shards):
             if isinstance(record, CatalogRecord):
                 known += len(record.entries)
             elif isinstance(record, StepRecord) and len(record.rows):
@@ -184,3 +255,11 @@ class Snapshot:
                 known.setdefault(pair["entry"], made_up)
         count = max(max(known, default=-1) + 1, self.state.get("entries", 0))
         return [known.get(entry, {"name": f"unknown/{entry}"}) for entry in range(count)]
+
+
+def _decoded(messages: list[bytes], kinds: Iterable[Kind]) -> Iterator[tables.Placed]:
+    wanted = set(kinds) - {Kind.STATE}
+    for message in messages:
+        if wire.read_header(message).kind in wanted:
+            packet = wire.decode(message)
+            yield packet.seq, codec.decode(packet)

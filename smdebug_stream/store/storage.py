@@ -29,8 +29,8 @@ class Storage(Protocol):
     def create(self, name: str, data: bytes) -> None:
         """Raises `FileExistsError` for all writers but one. Readers may find it not yet whole."""
 
-    def scratch(self) -> Path:
-        """A new local folder for files that `move_in` will take."""
+    def scratch(self, share: int) -> Path:
+        """A new local folder for one share's files, which `move_in` will take."""
 
     def move_in(self, path: Path, name: str) -> None: ...
 
@@ -82,13 +82,14 @@ class LocalStorage:
         with target.open("xb") as file:
             file.write(data)
 
-    def scratch(self) -> Path:
-        """Inside the run, so that a move from it is a rename. A run has one writer at a time."""
+    def scratch(self, share: int) -> Path:
+        """Inside the run, so that a move from it is a rename. A share has one writer at a time."""
+        prefix = f"{SCRATCH_PREFIX}{share}-"
         parent = self._root / "log"
         parent.mkdir(parents=True, exist_ok=True)
-        for stale in parent.glob(f"{SCRATCH_PREFIX}*"):
+        for stale in parent.glob(f"{prefix}*"):
             shutil.rmtree(stale, ignore_errors=True)
-        return Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=parent))
+        return Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
 
     def move_in(self, path: Path, name: str) -> None:
         target = self._root / name

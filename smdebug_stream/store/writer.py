@@ -3,7 +3,8 @@
 To **commit** is to put one segment in the log. That one write makes its records count, in all
 tables at once. To **seal** is to turn the log so far into public files, in three moves:
 
-1. Publish the files, and their list. A `Snapshot` passes over them until the next move.
+1. Publish the files, and their list. Each shard does so with its own pieces. A `Snapshot` passes
+   over them until the next move.
 2. Write the state, which says how far the public files reach.
 3. Delete the segments.
 
@@ -16,23 +17,29 @@ from __future__ import annotations
 import io
 import os
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from ..errors import Error
-from ..events import wire
+from ..events import codec, wire
 from ..events.catalog import Catalog, TensorInfo
-from ..events.ledger import Checkpoint, Ledger, LedgerNote
+from ..events.ledger import Checkpoint, Ledger, LedgerNote, MergeNews, Piece
 from ..events.wire import Kind
-from . import inventory, layout, problems
+from . import inventory, layout, pieces, problems
+from .checkpoints import Shelf
 from .inventory import Sums
 from .layout import EMPTY, Segment
+from .pieces import Share
 from .schemas import SCHEMAS
 from .sealer import Sealer, empty_file
 from .snapshot import Snapshot
 from .storage import Storage
 
 SEAL_BYTES = 256 << 20
+SHARD_SEAL_BYTES = 128 << 20
 SEAL_SHARE_OF_AGE = 0.25
 """A young run's files appear soon, and a long run doesn't make too many."""
 SHORTEST_SEAL = 5.0
@@ -66,9 +73,13 @@ class Writer:
         """The end of what is committed."""
         state = snapshot.state
         self.ledger: Ledger = wire.typed(state.get("ledger", {}), Ledger)
-        self._checkpoints: dict[str, Checkpoint] = wire.typed(
-            state.get("checkpoints", {}), dict[str, Checkpoint]
-        )
+        self._shelf = Shelf(storage)
+        self._checkpoints = self._shelf.take(state.get("checkpoints", {}))
+        self.delegate: Callable[[list[Share]], dict[str, str] | None] = lambda shares: None
+        """Has the shards do as `pieces.seal` does. It returns None if they are not running."""
+        self._pieces: list[Piece] = []
+        self._has_shards = False
+        self.is_sealing = False
         listed_from = state.get("listed_from")
         self._listed_from = self._sealed if listed_from is None else listed_from
         self._lost = {
@@ -91,19 +102,33 @@ class Writer:
         catalog = Snapshot(self._storage).catalog
         return Recovered(self.position, self.ledger, self._checkpoints, catalog.entries)
 
-    def commit(self, messages: list[bytes], last: int, ledger: Ledger, seal: bool = False) -> None:
+    def commit(
+        self,
+        messages: list[bytes],
+        last: int,
+        ledger: Ledger,
+        seal: bool = False,
+        news: MergeNews | None = None,
+        written: Sequence[Piece] = (),
+    ) -> None:
         """`last` is the position after these messages. With `seal`, it seals even if not due."""
         self._check_holder()
-        segment = Segment(self.position, last, seals=seal or self._seal_is_due())
-        messages = [*messages, LedgerNote(ledger=ledger).encode(seq=last)]
-        self._storage.put(segment.name, layout.with_checksum(b"".join(messages)))
+        if written and not self._has_shards:
+            manifest = layout.read_manifest(self._storage) | {"format": layout.FORMAT_WITH_SHARDS}
+            layout.write_json(self._storage, layout.MANIFEST, manifest)
+            self._has_shards = True
+        segment = Segment(self.position, last, seals=seal or self._seal_is_due(written))
+        note = LedgerNote(ledger=ledger, news=news, pieces=list(written))
+        self._storage.put(segment.name, layout.with_checksum(*messages, note.encode(seq=last)))
+        self._take_note(note)
         self._take(segment, messages)
 
     def finish(self) -> None:
         self._check_holder()
         if self.position > self._sealed:
             # An empty segment takes up a position, so that its name is its own.
-            self.commit([], self.position + 1, self.ledger, seal=True)
+            ledger = msgspec.structs.replace(self.ledger, merge=None)
+            self.commit([], self.position + 1, ledger, seal=True)
         self._sealer.discard()
         try:
             self._storage.delete_folder(layout.LOG)
@@ -129,7 +154,9 @@ class Writer:
         if self._holder and layout.is_taken_over(self._storage, self._holder):
             raise Error(f"another host has continued the run in {self._storage.location}")
 
-    def _seal_is_due(self) -> bool:
+    def _seal_is_due(self, written: Sequence[Piece]) -> bool:
+        if pieces.largest_share([*self._pieces, *written]) >= SHARD_SEAL_BYTES:
+            return True
         now = time.time()
         interval = (now - self._started) * SEAL_SHARE_OF_AGE
         interval = min(max(interval, SHORTEST_SEAL), LONGEST_SEAL)
@@ -138,25 +165,37 @@ class Writer:
     def _take(self, segment: Segment, messages: list[bytes]) -> None:
         """Follow up on a segment that is in the log, whether it is new or being recovered."""
         for message in messages:
-            if wire.read_header(message).kind == Kind.STATE:
-                self._take_state(message)
+            packet = wire.decode(message)
+            if packet.kind != Kind.STATE:
+                self._sealer.add(packet.seq, codec.decode(packet), len(message))
+            elif "ledger" in packet.meta:
+                self._take_note(packet.read(LedgerNote))
             else:
-                self._sealer.add(message)
+                checkpoint: Checkpoint = packet.read(Checkpoint)
+                self._checkpoints[checkpoint.lane] = checkpoint
         self.position = segment.last
         self._segments.append(segment.name)
         if segment.seals:
+            self.is_sealing = True
             self._seal()
+            self.is_sealing = False
 
-    def _take_state(self, message: bytes) -> None:
-        packet = wire.decode(message)
-        if "ledger" in packet.meta:
-            self.ledger = packet.read(LedgerNote).ledger
-        else:
-            checkpoint: Checkpoint = packet.read(Checkpoint)
-            self._checkpoints[checkpoint.lane] = checkpoint
+    def _take_note(self, note: LedgerNote) -> None:
+        merge = note.ledger.merge or self.ledger.merge
+        if note.news:
+            merge = note.news.applied_to(merge)
+        self.ledger = msgspec.structs.replace(note.ledger, merge=merge)
+        self._pieces += note.pieces
 
     def _seal(self) -> None:
-        self._sealer.publish(self._sealed, self.position)
+        shares = pieces.shares(self._pieces, self._sealed, self.position)
+        lost = self.delegate(shares) if shares else {}
+        self._lost |= lost or {}
+        for share in shares if lost is None else ():
+            self._lost |= pieces.seal(self._storage, share, self._catalog)
+        self._sealer.publish(self._sealed, self.position, len(shares))
+        self._segments += [piece.name for piece in self._pieces]
+        self._pieces = []
         self._sealer = Sealer(self._storage, self._catalog)
         self._sealed = self.position
         self._sealed_at = time.time()
@@ -174,9 +213,10 @@ class Writer:
             "listed_from": self._listed_from,
             "lost": self._lost,
             "ledger": self.ledger,
-            "checkpoints": self._checkpoints,
+            "checkpoints": self._shelf.put(self._checkpoints),
         }
         layout.write_json(self._storage, layout.STATE, wire.untyped(state))
+        self._shelf.tidy()
 
 
 def prepare(storage: Storage, rules: list[dict[str, Any]], resume: bool, holder: str = "") -> bool:

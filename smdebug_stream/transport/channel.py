@@ -9,6 +9,8 @@ import ssl
 import time
 from collections import deque
 
+import msgspec
+
 from ..errors import Error
 from ..events import wire
 from ..events.messages import (
@@ -26,6 +28,7 @@ from .link import Link, split_address
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _BYTES_A_CALL = 256 << 10
 _REQUEST_SECONDS = 3.0
+_SHARD_SECONDS = 4.0
 
 
 class Refused(Error):
@@ -57,44 +60,71 @@ class Channel:
 
     def __init__(self, link: Link, hello: Hello, timeout: float = 5.0) -> None:
         link = link.latest()
-        host, port, tls = split_address(link.address)
+        host, port, _ = split_address(link.address)
+        self._link = link
+        self._timeout = timeout
+        self.heard = time.monotonic()
+        """When the bus last sent anything."""
+        self._connect(host, port, timeout)
+        try:
+            if isinstance(hello, PublisherHello):
+                self._join(hello, host, port)
+            else:
+                self.welcome = self._shake_hands(hello)
+        except BaseException:
+            self.close()
+            raise
+
+    def _connect(self, host: str, port: int, timeout: float) -> None:
+        """A shard shows the bus's certificate, so that is checked against the bus's name."""
+        name, _, tls = split_address(self._link.address)
         self._socket = socket.create_connection((host, port), timeout)
         self._send_flags = 0 if tls else getattr(socket, "MSG_NOSIGNAL", 0)  # TLS takes no flags
         self._splitter = wire.Splitter()
         self._inbox: deque[bytes] = deque()
-        self.heard = time.monotonic()
-        """When the bus last sent anything."""
         try:
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if tls:
-                self._socket = _tls_context(link).wrap_socket(self._socket, server_hostname=host)
+                context = _tls_context(self._link)
+                self._socket = context.wrap_socket(self._socket, server_hostname=name)
             self._socket.setblocking(False)
-            self.welcome = self._shake_hands(hello, link.token, timeout)
         except ssl.SSLCertVerificationError as error:
             self.close()
-            problem = f"the certificate of {link.address} is not trusted: {error.verify_message}"
+            address = self._link.address
+            problem = f"the certificate of {address} is not trusted: {error.verify_message}"
             raise Refused(problem) from None
         except BaseException:
             self.close()
             raise
 
-    def _shake_hands(self, hello: Hello, token: str, timeout: float) -> Welcome:
-        fields = wire.untyped(hello) | wire.untyped(Credentials(token=token, role=hello.role))
+    def _join(self, hello: PublisherHello, host: str, port: int) -> None:
+        """Times go by the clock at the bus's address, whichever shard gets them."""
         sent = time.time()
-        self.send(wire.encode(Kind.HELLO, fields), timeout)
-        answer = self.receive(timeout)
+        self.welcome = self._shake_hands(msgspec.structs.replace(hello, can_move=True))
         received = time.time()
+        clocks_agree = sent <= self.welcome.time <= received
+        offset = 0.0 if clocks_agree else self.welcome.time - (sent + received) / 2
+        if self.welcome.shard:
+            shard_host, shard_port = self.welcome.shard
+            self.close()
+            try:
+                self._connect(shard_host or host, shard_port, _SHARD_SECONDS)
+            except OSError:
+                self._connect(host, port, self._timeout)  # the bus will relay
+            self._shake_hands(hello)
+        self.send(ClockOffset(offset=offset).encode(), self._timeout)
+
+    def _shake_hands(self, hello: Hello) -> Welcome:
+        credentials = Credentials(token=self._link.token, role=hello.role)
+        fields = wire.untyped(hello) | wire.untyped(credentials)
+        self.send(wire.encode(Kind.HELLO, fields), self._timeout)
+        answer = self.receive(self._timeout)
         if answer is None or answer.kind != Kind.WELCOME:
             raise TimeoutError("the bus did not answer")
         try:
-            welcome: Welcome = answer.read(Welcome)
+            return answer.read(Welcome)
         except wire.WireError as error:
             raise Refused(f"upgrade smdebug_stream to the bus's version: {error}") from None
-        if isinstance(hello, PublisherHello):
-            clocks_agree = sent <= welcome.time <= received
-            offset = 0.0 if clocks_agree else welcome.time - (sent + received) / 2
-            self.send(ClockOffset(offset=offset).encode(), timeout)
-        return welcome
 
     def fileno(self) -> int:
         return self._socket.fileno()

@@ -26,7 +26,7 @@ from .outbox import Outbox
 HEARTBEAT_SECONDS = 1.0
 RETRY_SECONDS = 0.25
 SILENCE_SECONDS = 15.0
-"""The bus speaks every second. After this long without a word, the connection is made anew."""
+"""The bus speaks every few seconds. After this long without a word, it is dialled anew."""
 
 OnCommand = Callable[[RankCommand], Reply | None]
 

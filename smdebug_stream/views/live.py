@@ -27,7 +27,7 @@ def has_gradients(step: Step) -> bool:
 
 def gradient_norm(step: Step) -> float:
     """Of the whole model. NaN if there are no gradients, or if one is not finite."""
-    gradients = step.select("gradients/*").across_ranks()
+    gradients = (step.digest.merged if step.digest else step).select("gradients/*").across_ranks()
     if not gradients.l2.size or gradients.non_finite.any():
         return math.nan
     return float(np.hypot.reduce(np.nan_to_num(gradients.l2)))

@@ -14,7 +14,7 @@ import pytest
 from support import alarms, assert_stored_once, cli, close_all, wait_until
 
 import smdebug_stream as ss
-from smdebug_stream.bus import stream
+from smdebug_stream.bus import archive, stream
 from smdebug_stream.events.messages import Outgoing, StepHead
 from smdebug_stream.merge import watermark
 from smdebug_stream.store import writer
@@ -109,7 +109,7 @@ def test_a_slow_subscriber_holds_nobody_up_and_is_told_what_it_missed(bus, monke
 
 def test_a_quick_job_is_not_read_back_from_the_store_for_the_hosts_listener(bus, monkeypatch):
     monkeypatch.setattr(stream, "KEPT_RECORDS", 1024)
-    monkeypatch.setattr(stream, "Snapshot", spy := mock.Mock(wraps=stream.Snapshot))
+    monkeypatch.setattr(archive, "Snapshot", spy := mock.Mock(wraps=archive.Snapshot))
     running = bus()
     rank = running.rank(0, 1)
     for step in range(4000):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from support import FakeRank, alarms, assert_stored_once, close_all, started, torchrun, wait_until
 
 import smdebug_stream as ss
-from smdebug_stream.bus import server
+from smdebug_stream.bus import door
 from smdebug_stream.events import frames, wire
 from smdebug_stream.events import rows as R
 from smdebug_stream.events.messages import ChunkHead, Identity, Outgoing, PublisherHello
@@ -176,7 +176,7 @@ def test_limits(bus, message, identity, complaint):
 
 
 def test_idle_strangers_are_closed(bus, monkeypatch):
-    monkeypatch.setattr(server, "HELLO_SECONDS", 1.0)
+    monkeypatch.setattr(door, "HELLO_SECONDS", 1.0)
     assert answer_to(bus().link, b"") == ""
 
 

@@ -148,8 +148,8 @@ def test_every_table_has_the_same_rows_in_the_log_as_in_its_files(tmp_path):
 
 def test_a_newer_format_is_refused(tmp_path):
     new_run(tmp_path)
-    (tmp_path / "run.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(ss.Error, match="has format 2.*upgrade"):
+    (tmp_path / "run.json").write_text(json.dumps({"format": 3}))
+    with pytest.raises(ss.Error, match="has format 3.*upgrade"):
         ss.open_run(tmp_path)
 
 

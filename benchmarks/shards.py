@@ -1,0 +1,207 @@
+"""16,384 simulated ranks through the shards: what each role costs, and whether faults are named.
+
+Two cores can't carry that in real time. So each step is sent once the last is stored, and the
+figures are processor time, idling between the steps included.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import pyarrow.compute as pc
+
+import smdebug_stream as ss
+from smdebug_stream.transport.link import live_link
+
+from .common import Row, family, started, wait_for_bus
+from .simulation import TENSORS, Faults, Ranks
+
+WORLDS = 4096, 16_384
+WARM_UP, MEASURED = 2, 20
+"""Steps. The first ends the joining."""
+FLIPPED_AT, NAN_AT, STEPS = 22, 23, 24
+HANG_SECONDS = 3
+ROLES = {
+    "ray::ShardActor": "shards",
+    "ray::MergeActor": "sequencer",
+    "ray::OperatorActor": "rules",
+    "ray::WriterActor": "commit",
+}
+UNSHARDED = "sequencer", "rules", "commit"
+QUIET_CORES = 0.25
+COMMAND = [sys.executable, "-m", "smdebug_stream"]
+
+
+class Costs(NamedTuple):
+    world: int
+    shards: int
+    joining: Counter[str]
+    a_step: dict[str, float]
+    """Processor seconds, by role."""
+    step_seconds: float
+    megabytes: Counter[str]
+    """The sum of its processes' peaks."""
+
+    @property
+    def records_a_second(self) -> float:
+        return self.world * TENSORS / self.a_step["shards"]
+
+
+def planted(world: int) -> dict[str, int]:
+    """By the rule that should name it, the rank that has each fault."""
+    rules = "straggler", "replica_divergence", "non_finite", "hang"
+    return {rule: world * place // 5 + 3 for place, rule in enumerate(rules, 1)}
+
+
+def measure(folder: Path) -> Iterator[Row]:
+    few = run(folder / "few", WORLDS[0])
+    shutil.rmtree(folder / "few")
+    many = run(folder / "many", WORLDS[1])
+    yield from _what_was_seen(folder / "many", many.world)
+
+    seconds = sum(many.a_step[role] for role in UNSHARDED)
+    megabytes = sum(many.megabytes[role] for role in UNSHARDED)
+    parts = [
+        f"{role} {many.a_step[role]:.2f} s, {many.megabytes[role]:.0f} MB" for role in UNSHARDED
+    ]
+    beside = f"{'; '.join(parts)}; Ray itself {many.a_step['other']:.2f} s"
+    yield Row(
+        f"The part that isn't sharded, with a step every {many.step_seconds:.1f} s",
+        f"{seconds:.2f} CPU s a step, {megabytes:.0f} MB",
+        beside,
+        "0.5 s, 2 GB",
+        seconds <= 0.5 and megabytes <= 2000,
+    )
+    rates = many.records_a_second, few.records_a_second
+    each = many.megabytes["shards"] / many.shards
+    yield Row(
+        f"One of {many.shards} shards",
+        f"{rates[0] / 1e6:.2f} million records a CPU s, {each:.0f} MB",
+        f"at {few.world:,} ranks {rates[1] / 1e6:.2f} million",
+        "1 million; within 20%",
+        rates[0] >= 1e6 and abs(rates[0] / rates[1] - 1) <= 0.2,
+    )
+    joining = many.joining.total(), few.joining.total()
+    parts = [f"{role} {seconds:.1f} s" for role, seconds in many.joining.most_common()]
+    yield Row(
+        "All ranks joining",
+        f"{joining[0]:.1f} CPU s ({', '.join(parts)})",
+        f"{few.world:,} ranks {joining[1]:.1f} s",
+        "5 s, linear",
+        joining[0] <= 5 and joining[0] <= 1.25 * joining[1] * many.world / few.world,
+    )
+    for view in (["alerts"], ["report", "--out", folder / "many.html"], ["watch"]):
+        yield _view(folder / "many", *view)
+
+
+def run(out: Path, world: int, steps: int = STEPS) -> Costs:
+    serve = [*COMMAND, "serve", "--out", out, "--listen", "127.0.0.1:0"]
+    with started(serve, out.with_suffix(".log"), SMDEBUG_STREAM_TOKEN="benchmark") as bus:
+        wait_for_bus(out)
+        link = live_link(out)
+        assert link
+        ranks = Ranks(link, world).join(every=1024)  # so that the shards' start is not counted
+        before = _once_quiet(bus)
+        ranks.join()
+        joining = _once_quiet(bus) - before
+
+        at = planted(world)
+        marks = []
+        for step in range(steps):
+            if step in (WARM_UP, min(WARM_UP + MEASURED, steps - 1)):
+                marks.append((step, time.monotonic(), _cpu(bus)))
+            if step == FLIPPED_AT:
+                ranks.hang(at["hang"], seconds=31)
+                _once_quiet(bus)
+                time.sleep(HANG_SECONDS)
+            flipped = at["replica_divergence"] if step >= FLIPPED_AT else None
+            nan = at["non_finite"] if step >= NAN_AT else None
+            ranks.step(step, 1.0, Faults(at["straggler"], flipped, nan))
+            ranks.wait_until_stored(step + 1)
+        peaks = _peaks(bus)
+        shards = sum(_role(member) == "shards" for member in family(bus))
+        ranks.close()
+        bus.send_signal(signal.SIGTERM)
+        bus.wait(240)
+    (first, began, used), (last, ended, total) = marks
+    a_step = {role: seconds / (last - first) for role, seconds in (total - used).items()}
+    return Costs(world, shards, joining, a_step, (ended - began) / (last - first), peaks)
+
+
+def _what_was_seen(out: Path, world: int) -> Iterator[Row]:
+    run = ss.open_run(out)
+    seen = {
+        len(item.ranks) for item in ss.subscribe(out, digests=True) if isinstance(item, ss.Step)
+    }
+    late = pc.sum(run.table("steps", ["late"])["late"]).as_py()
+    rows = sum(len(run.table("stats", ["late"], steps=step)) for step in range(STEPS))
+    yield Row(
+        "Ranks in each step that rules see",
+        ", ".join(f"{count:,}" for count in seen),
+        f"{rows:,} rows stored, {late} reports late",
+        "all",
+        seen == {world} and rows == world * TENSORS * STEPS,
+    )
+    fired = [each for each in run.alerts() if each.severity != "info" and each.state == "firing"]
+    named = {alert.rule: alert.ranks for alert in fired}
+    yield Row(
+        "A straggler, a flipped bit, a NaN and a hung rank",
+        "; ".join(f"{rule} {list(ranks[:3])}" for rule, ranks in named.items()),
+        "",
+        "that rank named",
+        named == {rule: (rank,) for rule, rank in planted(world).items()},
+    )
+
+
+def _view(out: Path, name: str, *flags: object) -> Row:
+    began = time.monotonic()
+    process = subprocess.Popen([*COMMAND, name, out, *map(str, flags)], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    seconds, megabytes = time.monotonic() - began, usage.ru_maxrss / 1000
+    result = f"{seconds:.1f} s, {megabytes:.0f} MB"
+    is_met = not status and seconds <= 30 and megabytes <= 2000
+    return Row(f"`{name}` on that run", result, "", "30 s, 2 GB", is_met)
+
+
+def _role(member: psutil.Process) -> str:
+    with contextlib.suppress(psutil.Error, IndexError):
+        return ROLES.get(member.cmdline()[0].partition(".")[0].strip(), "other")
+    return "other"
+
+
+def _cpu(bus: subprocess.Popen[bytes]) -> Counter[str]:
+    used: Counter[str] = Counter()
+    for member in family(bus):
+        with contextlib.suppress(psutil.Error):
+            used[_role(member)] += sum(member.cpu_times()[:2])
+    return used
+
+
+def _once_quiet(bus: subprocess.Popen[bytes]) -> Counter[str]:
+    earlier = _cpu(bus)
+    while True:
+        time.sleep(1)
+        now = _cpu(bus)
+        if (now - earlier).total() < QUIET_CORES:
+            return now
+        earlier = now
+
+
+def _peaks(bus: subprocess.Popen[bytes]) -> Counter[str]:
+    peaks: Counter[str] = Counter()
+    for member in family(bus):
+        with contextlib.suppress(OSError, IndexError):
+            status = Path(f"/proc/{member.pid}/status").read_text()
+            peaks[_role(member)] += int(status.split("VmHWM:")[1].split()[0]) // 1000
+    return peaks

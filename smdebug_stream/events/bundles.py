@@ -1,0 +1,79 @@
+"""What a shard tells the sequencer of one step of its ranks, whose rows it keeps and stores."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from . import rows as R
+from .records import Report, StepKey
+from .rows import Array
+
+WHOLE_RANKS = 1024
+"""In a larger job that has shards, a step goes into the stream as a digest."""
+SUMMED_UP = ("losses/loss", "inputs", "weights", "local_gradients", "gradients")
+"""What a digest has of every rank: the loss, and each of these collections as one tensor."""
+_SIZE_BYTES = 8
+_ZSTD = pa.Codec("zstd")
+
+
+class Whole(NamedTuple):
+    """All that some ranks sent, in the order of their numbers."""
+
+    reports: list[Report]
+    counts: Array
+    rows: Array
+
+
+class Excerpt(msgspec.Struct, frozen=True, kw_only=True):
+    """Some ranks' part of a digest. Each array has an item for each report. Runs store this."""
+
+    reports: list[Report]
+    sums: bytes
+    """A row for each of `SUMMED_UP`."""
+    kin: bytes
+    """64 bits that are the same for ranks that should hold the same replicas. 0 for none."""
+    replicas: bytes
+    """The sum of those replicas' fingerprints."""
+    like: bytes
+    """As 32 bits, the specimen that stands for the rank, or -1. A specimen stands for itself."""
+    specimen_counts: list[int]
+    specimen_rows: bytes
+
+    def pack(self) -> bytes:
+        data = msgspec.msgpack.encode(self)
+        return len(data).to_bytes(_SIZE_BYTES, "little") + _ZSTD.compress(data, asbytes=True)
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> Excerpt:
+        size = int.from_bytes(packed[:_SIZE_BYTES], "little")
+        data = _ZSTD.decompress(memoryview(packed)[_SIZE_BYTES:], size)
+        return msgspec.msgpack.decode(memoryview(data), type=cls)
+
+
+class Abridged(NamedTuple):
+    excerpt: bytes
+    """Packed. The sequencer passes it on as it is."""
+    totals: Array
+    """Of each tensor over these ranks, in the order of execution."""
+    holders: Array
+    """How many of the ranks have each."""
+
+
+class Bundle(NamedTuple):
+    shard: int
+    number: int
+    """The shard holds the rows under this number, until it is told their position."""
+    key: StepKey
+    ranks: list[int]
+    seqs: list[int]
+    """Each rank's number for its frame."""
+    time: float
+    content: Whole | Abridged
+
+
+def rows_in(data: bytes) -> Array:
+    return np.frombuffer(data).reshape(-1, R.WIDTH)

@@ -1,0 +1,132 @@
+"""A step of a job of many ranks, in a size that one process can keep up with."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from . import rows as R
+from .bundles import SUMMED_UP, Excerpt, rows_in
+from .catalog import Catalog, Columns, TensorInfo
+from .ranks import from_label
+from .records import DigestRecord, Report, StepRecord
+from .rows import Array
+from .stats import Stats
+from .step import Step, groups_among
+
+
+class _Digest:
+    def __init__(self, record: DigestRecord, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._merged = record.merged
+        self._excerpts = [Excerpt.unpack(each) for each in record.excerpts]
+        reports = [report for excerpt in self._excerpts for report in excerpt.reports]
+        ranks = np.array([report.rank for report in reports])
+        self._by_rank = np.argsort(ranks)
+        self._ranks = ranks[self._by_rank]
+        self.without_rows = StepRecord(
+            key=record.key,
+            time=record.time,
+            world=record.world,
+            reports=[reports[place] for place in self._by_rank.tolist()],
+            counts=np.zeros(len(reports), np.int64),
+            rows=R.no_rows(),
+        )
+
+    @cached_property
+    def merged(self) -> Step:
+        return self._of_some(self.without_rows.reports[:1], [self._merged])
+
+    @cached_property
+    def specimens(self) -> Step:
+        found: list[tuple[Report, Array]] = []
+        for excerpt in self._excerpts:
+            like = np.frombuffer(excerpt.like, np.int32).tolist()
+            reports = [own for own, at in zip(excerpt.reports, like, strict=True) if own.rank == at]
+            ends = np.cumsum(excerpt.specimen_counts)[:-1]
+            found += zip(reports, np.split(rows_in(excerpt.specimen_rows), ends), strict=True)
+        found.sort(key=lambda specimen: specimen[0].rank)
+        return self._of_some([report for report, _ in found], [rows for _, rows in found])
+
+    def ranks_like(self, specimens: Array) -> Array:
+        return np.asarray(self._ranks[np.isin(self._column("like", np.int32), specimens)])
+
+    @cached_property
+    def replicas(self) -> list[tuple[Array, Array]]:
+        kin, marks = self._column("kin", np.uint64), self._column("replicas", np.uint64)
+        by_kin = np.argsort(kin, kind="stable")
+        sets = np.split(by_kin, np.flatnonzero(np.diff(kin[by_kin])) + 1)
+        sets = [own for own in sets if len(own) > 1 and kin[own[0]]]
+        return [(self._ranks[own], marks[own]) for own in sets]
+
+    def _column(self, field: str, dtype: type) -> Array:
+        data = b"".join(getattr(excerpt, field) for excerpt in self._excerpts)
+        return np.asarray(np.frombuffer(data, dtype)[self._by_rank])
+
+    def _of_some(self, reports: list[Report], blocks: list[Array]) -> Step:
+        counts = np.array([len(block) for block in blocks])
+        rows = np.concatenate(blocks)
+        record = replace(self.without_rows, reports=reports, counts=counts, rows=rows)
+        return _OfSomeRanks(record, self._catalog, Step(self.without_rows, self._catalog))
+
+    def collections(self) -> Stats:
+        """Each collection as one tensor, with a catalog of its own."""
+        sums = np.concatenate([rows_in(excerpt.sums) for excerpt in self._excerpts])
+        values = sums.reshape(-1, len(SUMMED_UP), R.WIDTH)
+        if (np.diff(self._by_rank) < 0).any():
+            values = values[self._by_rank]
+        latest = values[..., R.ENTRY].max(axis=0).astype(np.int64)
+        held = np.flatnonzero(latest >= 0)
+        if len(held) < len(SUMMED_UP):
+            values = values[:, held]
+        entries = [self._describe(SUMMED_UP[column], latest[column]) for column in held]
+        values[..., R.ENTRY] = np.where(values[..., R.ENTRY] >= 0, np.arange(len(held)), -1)
+        order = np.broadcast_to(np.arange(len(held)), values.shape[:2])
+        columns = Columns(entry.name for entry in entries)
+        return Stats(values, order, self._ranks, columns, Catalog(entries))
+
+    def _describe(self, collection: str, one_entry: int) -> TensorInfo:
+        one = self._catalog.entries[one_entry]
+        if one.name == collection:
+            return one
+        is_on_all = len(from_label(one.replicas)) == self.without_rows.world
+        replicas = one.replicas if is_on_all else ""
+        return TensorInfo(name=f"{collection}/all", replicas=replicas, shards=one.shards)
+
+
+class Digested(Step):
+    def __init__(
+        self,
+        record: DigestRecord,
+        catalog: Catalog,
+        tensors: dict[tuple[str, int], Array] | None = None,
+    ) -> None:
+        self.digest: _Digest = _Digest(record, catalog)
+        super().__init__(self.digest.without_rows, catalog, tensors)
+
+    @cached_property
+    def stats(self) -> Stats:
+        return self.digest.collections()
+
+
+class _OfSomeRanks(Step):
+    """The ranks that it leaves out are not missing, and are still in their groups."""
+
+    def __init__(self, record: StepRecord, catalog: Catalog, of_all: Step) -> None:
+        super().__init__(record, catalog)
+        self._of_all = of_all
+
+    @cached_property
+    def missing(self) -> tuple[int, ...]:
+        return self._of_all.missing
+
+    @cached_property
+    def skipped(self) -> bool:
+        return self._of_all.skipped
+
+    @cached_property
+    def data_groups(self) -> list[Array]:
+        labels = {report.data_group for report in self._record.reports}
+        return groups_among(self.ranks, [each for each in labels if len(from_label(each)) > 1])

@@ -1,0 +1,59 @@
+"""Keeps large checkpoints of rules out of `state.json`, which every seal writes and every reader
+parses. With thousands of ranks they are tens of megabytes."""
+
+from __future__ import annotations
+
+import contextlib
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+from ..events import wire
+from ..events.ledger import Checkpoint
+from . import layout
+from .storage import Storage
+
+LARGEST_IN_STATE = 1 << 20
+
+
+class Shelf:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._files: dict[Checkpoint, str] = {}
+        self._unused: list[str] = []
+
+    def take(self, listed: Mapping[str, Any]) -> dict[str, Checkpoint]:
+        """A lane whose file is lost has none, and so is fed the run again."""
+        found = {}
+        for lane, entry in listed.items():
+            if "file" not in entry:
+                found[lane] = wire.typed(entry, Checkpoint)
+                continue
+            with contextlib.suppress(ValueError):
+                found[lane] = wire.typed(layout.read_json(self._storage, entry["file"]), Checkpoint)
+                self._files[found[lane]] = entry["file"]
+        return found
+
+    def put(self, checkpoints: Mapping[str, Checkpoint]) -> dict[str, Any]:
+        """Returns what the state is to hold."""
+        listed: dict[str, Any] = {}
+        for lane, checkpoint in checkpoints.items():
+            if len(checkpoint.state or checkpoint.earlier or "") <= LARGEST_IN_STATE:
+                listed[lane] = checkpoint
+                continue
+            if checkpoint not in self._files:
+                data = layout.encode_json(wire.untyped(checkpoint))
+                name = f"{layout.CHECKPOINTS}/{zlib.crc32(data):08x}.json"
+                self._storage.put(name, data)
+                self._files[checkpoint] = name
+            listed[lane] = {"file": self._files[checkpoint]}
+        for old in self._files.keys() - set(checkpoints.values()):
+            self._unused.append(self._files.pop(old))
+        return listed
+
+    def tidy(self) -> None:
+        """Once the state no longer names the old files."""
+        if self._unused:
+            with contextlib.suppress(OSError):
+                self._storage.delete(self._unused)
+            self._unused = []
