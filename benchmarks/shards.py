@@ -28,8 +28,8 @@ from .common import Row, family, started, wait_for_bus
 from .simulation import TENSORS, Faults, Ranks
 
 WORLDS = 4096, 16_384
-WARM_UP, MEASURED = 2, 20
-"""Steps. The first ends the joining."""
+WARM_UP, MEASURED = 6, 15
+"""Steps. Until a shard has sealed once, it is still importing modules."""
 FLIPPED_AT, NAN_AT, STEPS = 22, 23, 24
 HANG_SECONDS = 3
 ROLES = {

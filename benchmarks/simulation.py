@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import resource
+import select
+import socket
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,16 +17,17 @@ from smdebug_stream.events import rows as R
 from smdebug_stream.events.catalog import TensorInfo
 from smdebug_stream.events.messages import (
     CatalogPage,
+    ClockOffset,
     Heartbeat,
     Identity,
     PublisherHello,
     StepHead,
+    Welcome,
 )
 from smdebug_stream.events.records import PHASES
 from smdebug_stream.events.signals import Signals
 from smdebug_stream.events.wire import Kind
-from smdebug_stream.transport.channel import Channel
-from smdebug_stream.transport.link import Link
+from smdebug_stream.transport.link import Link, split_address
 from smdebug_stream.transport.sender import event
 
 COLLECTIONS = {
@@ -35,7 +39,7 @@ COLLECTIONS = {
     "gradients": 70,
 }
 TENSORS, CELLS = sum(COLLECTIONS.values()), 65_536
-RANKS_AT_ONCE = 256
+RANKS_AT_ONCE, JOINING_AT_ONCE = 256, 1024
 SIZES = np.array([-4, 4, 0.5, 1, 0.8 * CELLS, CELLS**0.5])
 """Of the cells from `min` to `l2`."""
 INPUT, SYNC = PHASES.index("input"), PHASES.index("sync")
@@ -56,6 +60,34 @@ class Faults:
 HEALTHY = Faults()
 
 
+class _Line:
+    """Unlike a `Channel`, it doesn't wait for its welcome."""
+
+    def __init__(self, host: str, port: int, hello: bytes) -> None:
+        self._socket = socket.create_connection((host, port), PATIENCE)
+        self._splitter = wire.Splitter()
+        self.send(hello)
+
+    def send(self, data: bytes) -> None:
+        self._socket.sendall(data)
+
+    def receive(self, timeout: float) -> Any:
+        """A packet, or None if none comes in time."""
+        while (message := self._splitter.take()) is None:
+            poller = select.poll()
+            poller.register(self._socket, select.POLLIN)
+            if not poller.poll(max(timeout, 0) * 1000):
+                return None
+            data = self._socket.recv(1 << 16)
+            if not data:
+                raise ConnectionResetError("the bus closed the connection")
+            self._splitter.add(data)
+        return wire.decode(message)
+
+    def close(self) -> None:
+        self._socket.close()
+
+
 class Ranks:
     def __init__(self, link: Link, world: int, collections: Mapping[str, int] = COLLECTIONS):
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -74,20 +106,34 @@ class Ranks:
             for index in range(count)
         ]
         self._names = CatalogPage(start=0, entries=catalog).encode()
-        self._channels: dict[int, Channel] = {}
+        self._channels: dict[int, _Line] = {}
 
     def join(self, every: int = 1) -> Ranks:
-        for rank in sorted(set(range(0, self._world, every)) - self._channels.keys()):
-            who = Identity(
-                incarnation=f"{rank:016x}",
-                rank=rank,
-                world=self._world,
-                host=f"h{rank // 8}",
-                started=time.time(),
-            )
-            self._channels[rank] = Channel(self._link, PublisherHello(identity=who), PATIENCE)
-            self._channels[rank].send(self._names)
+        """Many at once, as a job's ranks do: all say hello before the first is answered."""
+        host, port, _ = split_address(self._link.address)
+        waiting = sorted(set(range(0, self._world, every)) - self._channels.keys())
+        for start in range(0, len(waiting), JOINING_AT_ONCE):
+            ranks = waiting[start : start + JOINING_AT_ONCE]
+            lines = {rank: _Line(host, port, self._hello(rank, can_move=True)) for rank in ranks}
+            welcomes = {rank: line.receive(PATIENCE).read(Welcome) for rank, line in lines.items()}
+            for rank, welcome in welcomes.items():
+                if welcome.shard:
+                    lines[rank].close()
+                    lines[rank] = _Line(host, welcome.shard[1], self._hello(rank, can_move=False))
+            for rank, line in lines.items():
+                if welcomes[rank].shard:
+                    line.receive(PATIENCE)
+                line.send(ClockOffset(offset=0.0).encode() + self._names)
+            self._channels |= lines
         return self
+
+    def _hello(self, rank: int, can_move: bool) -> bytes:
+        host = f"h{rank // 8}"
+        who = Identity(
+            incarnation=f"{rank:016x}", rank=rank, world=self._world, host=host, started=time.time()
+        )
+        fields = wire.untyped(PublisherHello(identity=who, can_move=can_move))
+        return wire.encode(Kind.HELLO, fields | {"role": "publisher", "token": self._link.token})
 
     def step(self, step: int, seconds: float, faults: Faults = HEALTHY) -> None:
         start = time.time() - seconds

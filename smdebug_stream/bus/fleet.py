@@ -21,7 +21,7 @@ from .settings import BusSettings
 from .sharding.deliveries import Call, Delivery
 
 RANKS_A_HOST = 8
-LATE_TICKS = 5
+LATE_TICKS = 6
 """While a shard has not answered for this long, ranks' deadlines stand still."""
 LOST_TICKS = 30
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -114,14 +115,23 @@ def _rows_in_the_runs_catalog(body: bytes, entries: R.Array) -> R.Array:
     rows = wire.unpack_rows(body).copy()
     if not len(rows):
         return rows
-    whole_numbers = rows[:, : R.ZEROS + 1]
-    if not (whole_numbers.min() >= 0 and whole_numbers.max() < MAX_COUNT):  # NaN fails both
+    if np.count_nonzero(rows.view(np.uint64) > _highest_bits(len(rows))):
         raise WireError("a step has an impossible count")
-    if rows[:, R.ENTRY].max() >= len(entries):
-        raise WireError("a step names a tensor that is not in the rank's catalog")
-    rows[:, R.ENTRY] = entries[rows[:, R.ENTRY].astype(np.int64)]
-    is_kept = rows[:, R.ENTRY] != LEFT_OUT
-    return rows if is_kept.all() else rows[is_kept]
+    try:
+        indices = entries.take(rows[:, R.ENTRY].astype(np.int64))
+    except IndexError:
+        raise WireError("a step names a tensor that is not in the rank's catalog") from None
+    rows[:, R.ENTRY] = indices
+    is_left_out = indices == LEFT_OUT
+    return rows[~is_left_out] if np.count_nonzero(is_left_out) else rows
+
+
+@functools.lru_cache(maxsize=16)
+def _highest_bits(rows: int) -> R.Array:
+    """For each cell. A float that is negative or NaN has higher bits than any count."""
+    highest = np.full((rows, R.WIDTH), np.iinfo(np.uint64).max, np.uint64)
+    highest[:, : R.ZEROS + 1] = np.float64(MAX_COUNT).view(np.uint64) - np.uint64(1)
+    return highest
 
 
 def _event(packet: Packet, clock_offset: float) -> EventFrame | UnknownFrame:

@@ -178,6 +178,8 @@ Record = StepRecord | DigestRecord | CatalogRecord | TensorChunk | Event | Metri
 
 def plain(value: Any) -> Any:
     """A value as strict JSON holds it: NumPy's types become Python's, and NaN becomes text."""
+    if type(value) is int or (type(value) is str and value.isascii()):  # most are
+        return value
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):

@@ -7,6 +7,7 @@ the types in `messages`, and checks it on the way.
 
 from __future__ import annotations
 
+import functools
 import json
 import struct
 from collections.abc import Iterator
@@ -30,6 +31,7 @@ MAX_RECORD_BYTES = 1 << 31
 
 _CELL = pa.binary(8 * WIDTH)
 _SCHEMA = pa.schema([pa.field("row", _CELL, nullable=False)])
+_SMALL_BATCH = 1 << 20
 _JSON = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
@@ -173,8 +175,24 @@ def pack_rows(rows: Array) -> bytes:
     return pa.RecordBatch.from_arrays([column], schema=_SCHEMA).serialize().to_pybytes()
 
 
+@functools.lru_cache(maxsize=256)
+def _usual_batch(size: int) -> tuple[int, bytes]:
+    """The rows of a batch of this size from `pack_rows`, and what precedes them, if it is small.
+
+    Comparing those bytes takes a twentieth of the time that Arrow needs to read them.
+    """
+    head_size = len(pack_rows(np.zeros((1, WIDTH)))) - _CELL.byte_width
+    count, rest = divmod(size - head_size, _CELL.byte_width)
+    if rest or not 0 < size - head_size < _SMALL_BATCH:
+        return 0, b""
+    return count, pack_rows(np.zeros((count, WIDTH)))[:head_size]
+
+
 def unpack_rows(body: bytes) -> Array:
     """A read-only view of the rows."""
+    count, head = _usual_batch(len(body))
+    if head and body.startswith(head):
+        return np.frombuffer(body, np.float64, count * WIDTH, len(head)).reshape(-1, WIDTH)
     try:
         batch = pa.ipc.read_record_batch(pa.py_buffer(body), _SCHEMA)
         batch.validate()

@@ -7,8 +7,11 @@ starts can be found and ended. Nothing that a user's rule does there can reach `
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import gc
 import json
 import os
+import platform
 import secrets
 import shutil
 import site
@@ -30,6 +33,10 @@ NICENESS, LOWEST_PRIORITY = 5, 19
 LEAVING_SECONDS = 2.0
 KILL_ROUNDS = 5
 """Ray may start a process while the others are being killed."""
+
+OBJECTS_BETWEEN_COLLECTIONS = 200_000
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
+MALLOC_OPTIONS = {M_TRIM_THRESHOLD: 256 << 20, M_TOP_PAD: 64 << 20, M_MMAP_THRESHOLD: 32 << 20}
 
 _MAIN = """
 import sys
@@ -70,6 +77,18 @@ def take_over(environment: dict[str, str]) -> None:
     os.environ.update(environment)
     with contextlib.suppress(OSError):  # another node may lack the folder
         os.chdir(environment["PWD"])
+
+
+def tune_for_throughput() -> None:
+    """In a process of the bus's own. A step of many ranks is many objects and large buffers.
+
+    By default Python would keep looking for circles among the first, and glibc would give each of
+    the second back to the system, and pay for its pages again.
+    """
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 class DriverEngine:

@@ -22,7 +22,7 @@ from ..bus.merge_actor import CallMerge, MergeAway
 from ..bus.operator_actor import run_lane
 from ..bus.settings import BusSettings
 from ..bus.writer_actor import WriterLoop
-from .driver_engine import DriverOrder, take_over
+from .driver_engine import DriverOrder, take_over, tune_for_throughput
 from .ray_crew import RayCrew
 
 OBJECT_STORE_BYTES = 1 << 30
@@ -42,12 +42,14 @@ def _caller(merge: Any) -> CallMerge:
 class MergeActor(merge_actor.MergeActor):
     def __init__(self, settings: BusSettings, environment: dict[str, str]) -> None:
         take_over(environment)
+        tune_for_throughput()
         super().__init__(settings, RayCrew(settings, environment))
 
 
 class WriterActor:
     def __init__(self, settings: BusSettings, environment: dict[str, str], merge: Any) -> None:
         take_over(environment)
+        tune_for_throughput()
         loop = WriterLoop(settings, _caller(merge), threading.Event())
         threading.Thread(target=loop.run, daemon=True).start()
 
@@ -60,6 +62,7 @@ class OperatorActor:
         self, settings: BusSettings, environment: dict[str, str], merge: Any, lane: str
     ) -> None:
         take_over(environment)
+        tune_for_throughput()
         arguments = settings, lane, _caller(merge), threading.Event()
         threading.Thread(target=run_lane, args=arguments, daemon=True).start()
 

@@ -30,6 +30,8 @@ PATTERN_STEPS = 20
 LIVE_ATTEMPTS = 2
 """The exits of one attempt may arrive after the next has begun."""
 
+_YIELDS = (Alert, Metric)
+
 MakeRules = Callable[[], Sequence[Operator]]
 """Gives new instances at each call."""
 
@@ -75,6 +77,12 @@ class Attempt:
     number: int
     rules: Sequence[Operator]
     progress: Progress
+    _by_method: dict[str, list[Operator]] = field(default_factory=dict)
+
+    def with_method(self, method: str) -> list[Operator]:
+        if method not in self._by_method:
+            self._by_method[method] = [rule for rule in self.rules if _overrides(rule, method)]
+        return self._by_method[method]
 
     def patience(self, rule: str) -> Patience:
         return self.progress.patience.setdefault(rule, Patience())
@@ -220,11 +228,21 @@ class Runner:
         return [rule for rule in attempt.rules if not self._coverage[rule.name].failed]
 
     def _run_all(self, attempt: Attempt, method: str, item: Step | Event, results: Results) -> None:
-        for rule in self._working(attempt):
-            if _overrides(rule, method):
-                with self._contained(attempt, rule, item, results):
-                    yielded = _checked(getattr(rule, method)(item))
+        for rule in attempt.with_method(method):
+            if self._coverage[rule.name].failed:
+                continue
+            try:  # as `_contained` does, which would cost more than most rules do with an event
+                yielded = _checked(getattr(rule, method)(item))
+                if yielded or isinstance(item, Step) or self._has_news_of(rule):
                     self._take(attempt, rule, item, yielded, results)
+            except (Exception, SystemExit) as error:
+                self._contain(attempt, rule, item, error, results)
+
+    def _has_news_of(self, rule: Operator) -> bool:
+        """Whether an event for which it yielded nothing changes its coverage."""
+        if "_abstained" in vars(rule):
+            return True
+        return not self._coverage[rule.name].checked and not _overrides(rule, "on_step")
 
     @contextlib.contextmanager
     def _contained(
@@ -233,10 +251,20 @@ class Runner:
         try:
             yield
         except (Exception, SystemExit) as error:
-            if self._strict:
-                raise
-            self._set_aside(rule, results)
-            _remark(attempt, _failure(rule, item, error), results)
+            self._contain(attempt, rule, item, error, results)
+
+    def _contain(
+        self,
+        attempt: Attempt,
+        rule: Operator,
+        item: Step | Event,
+        error: BaseException,
+        results: Results,
+    ) -> None:
+        if self._strict:
+            raise error
+        self._set_aside(rule, results)
+        _remark(attempt, _failure(rule, item, error), results)
 
     def _take(
         self,
@@ -285,7 +313,9 @@ def _matches_any(pattern: str, step: Step) -> bool:
 
 def _checked(given: Any) -> list[Alert | Metric]:
     """All that a rule returned or yielded."""
-    yielded = [given] if isinstance(given, Alert | Metric) else list(given or ())
+    if given is None:
+        return []
+    yielded = [given] if isinstance(given, _YIELDS) else list(given or ())
     for each in yielded:
         if not isinstance(each, Alert | Metric):
             raise TypeError(
@@ -310,7 +340,9 @@ def _report_unmatched(attempt: Attempt, at: Step | Event, results: Results) -> N
 
 
 def _failure(rule: Operator, at: Step | Event, error: BaseException) -> Alert:
-    frames = traceback.extract_tb(error.__traceback__)[2:]
+    frames = [
+        each for each in traceback.extract_tb(error.__traceback__) if each.filename != __file__
+    ]
     own = [frame for frame in frames if frame.name.startswith("on_")]
     place = f" at {own[0].filename}:{own[0].lineno}" if own else ""
     return Monitor().alert(

@@ -22,9 +22,10 @@ from .deliveries import Delivery, Placement
 from .holding import Holding
 from .shard_intake import ShardIntake
 
-QUIET_SECONDS = 2.0
+QUIET_SECONDS = 3.0
 """With nothing to deliver, it still answers this often, to show that it is alive."""
-SHORTEST_ROUND = 0.02
+SHORTEST_ROUND, ROUND_OF_MANY, MANY = 0.02, 0.25, 64
+"""A call between actors costs a millisecond, and a job of many ranks has many shards."""
 ABANDONED_TICKS = 10
 """With no call for this long it falls silent, so that its ranks turn to the bus's address again."""
 
@@ -62,7 +63,8 @@ class Shard:
         self._ticks_uncalled = 0
         self._is_reading = is_reading
         self._intake.hear(answers)
-        await asyncio.sleep(SHORTEST_ROUND if take else 1)
+        has_many = len(self._intake.connected) + len(answers) >= MANY
+        await asyncio.sleep(ROUND_OF_MANY if has_many or not take else SHORTEST_ROUND)
         delivery = await self._intake.delivery(QUIET_SECONDS) if take else Delivery()
         delivery.surveys = self._intake.connected.surveys()
         delivery.is_short_of_room = self._holding.is_full
