@@ -1,10 +1,14 @@
 """Kills each actor and Ray's head at random moments of a real job, and checks that nothing shows.
 
 python tests/chaos.py 0 30      # seeds 0 to 29; the test suite runs one
+python tests/chaos.py 0 100 2   # each kills a shard and two of the others, and so is quicker
+
+Every fourth seed runs without shards.
 """
 
 import contextlib
 import random
+import shutil
 import sys
 import tempfile
 import time
@@ -77,15 +81,20 @@ def find(process, title):
     return None
 
 
-def trial(seed, folder, expected):
+def trial(seed, folder, expected, others=None):
     rng, out, go = random.Random(seed), folder / "run", folder / "go"
-    line = job(folder / "job", "--pause", 0.06, "--wait", STEPS - 5, go)
-    with started(["smdebug-stream", "run", "--out", out, "--", *line]) as process:
+    line = job(folder / "job", "--pause", 0.015 * (others or len(TARGETS)), "--wait", STEPS - 5, go)
+    shards = 1 if seed % 4 == 3 else 2
+    targets = [*rng.sample(TARGETS, others or len(TARGETS)), *["ray::ShardActor"] * (shards > 1)]
+    with started(
+        ["smdebug-stream", "run", "--out", out, "--shards", shards, "--", *line]
+    ) as process:
         next(ss.subscribe(out, timeout=200))
-        for title in rng.sample(TARGETS, len(TARGETS)):
+        for title in rng.sample(targets, len(targets)):
             wait_until(lambda title=title: find(process, title), 200)
             time.sleep(rng.uniform(0, 3))
-            wait_until(lambda title=title: find(process, title), 200).kill()
+            with contextlib.suppress(psutil.NoSuchProcess):  # a shard goes with the merge actor
+                wait_until(lambda title=title: find(process, title), 200).kill()
         time.sleep(1)
         wait_until(lambda: (status := ask(live_link(out), AskStatus())) and status.ready, 200)
         go.touch()  # only now, or the run would be finished without Ray
@@ -106,5 +115,6 @@ if __name__ == "__main__":
         expected = undisturbed(Path(scratch))
         for seed in range(int(sys.argv[1]), int(sys.argv[2])):
             (folder := Path(scratch, str(seed))).mkdir()
-            trial(seed, folder, expected)
+            trial(seed, folder, expected, *map(int, sys.argv[3:]))
+            shutil.rmtree(folder)
             print(f"seed {seed} holds", flush=True)

@@ -45,7 +45,9 @@ class SeenBatches:
             length = int(np.clip(MOST_BATCHES // world, FEWEST_STEPS, MOST_STEPS))
             self.marks = np.zeros((length, world), np.uint64)
             self.second_hand = np.zeros(world, int)
-        known = np.isin(self.marks, marks[marks != 0])
+        ordered = np.sort(marks)
+        nearest = ordered.take(np.searchsorted(ordered, self.marks), mode="clip")
+        known = (nearest == self.marks) & (self.marks != 0)
         earlier = list(zip(self.marks[known].tolist(), np.nonzero(known)[1].tolist(), strict=True))
         is_needed = bool(earlier or self.repeats)
         rank_of = dict(zip(marks.tolist(), ranks.tolist(), strict=True)) if is_needed else {}

@@ -73,11 +73,10 @@ class DuplicateData(BuiltIn):
         norms = np.where(inputs.count > 0, inputs.l2, 0).view(np.uint64)
         marks = np.where(inputs.fingerprint != 0, inputs.fingerprint, norms)
         batches = (marks * np.arange(1, 2 * marks.shape[1], 2, dtype=np.uint64)).sum(axis=1)
-        is_new = (batches != NO_BATCH) & ~np.isin(batches, self.last_batches)
-        self.last_batches = batches
+        before, self.last_batches = self.last_batches, batches
         tensor = by_tensor(step).select("inputs/*").names[0]
-        groups = (group[is_new[group]] for group in step.data_groups)
-        if twins := [own for rows in groups for own in _twins(step.ranks[rows], batches[rows])]:
+        groups = ((step.ranks[rows], batches[rows]) for rows in step.data_groups)
+        if twins := [own for group in groups for own in _twins(*group, before)]:
             yield self._report(step, twins, tensor)
         elif self.unlike:
             yield self._report_samplers(step)
@@ -153,10 +152,11 @@ class DuplicateData(BuiltIn):
         )
 
 
-def _twins(ranks: np.ndarray, batches: np.ndarray) -> list[list[int]]:
-    """Each set of two or more ranks that have the same batch."""
+def _twins(ranks: np.ndarray, batches: np.ndarray, before: np.ndarray) -> list[list[int]]:
+    """Each set of two or more ranks that have the same batch, unless it was there `before`."""
     _, batch_of, holders = np.unique(batches, return_inverse=True, return_counts=True)
     sharing: dict[int, list[int]] = {}
-    for row in np.flatnonzero(holders[batch_of] > 1):
+    shared = np.flatnonzero((holders[batch_of] > 1) & (batches != NO_BATCH))
+    for row in shared[~np.isin(batches[shared], before)]:
         sharing.setdefault(batch_of[row], []).append(int(ranks[row]))
     return list(sharing.values())

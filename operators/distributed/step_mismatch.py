@@ -93,11 +93,11 @@ class StepMismatch(BuiltIn):
     # A backward pass that is left out
 
     def _count_skips(self, step: Step) -> None:
-        counts = np.array(
-            [(own.forward_passes, own.backward_passes, own.batches) for own in step.signals], float
-        )
+        passes = [(own.forward_passes, own.backward_passes, own.batches) for own in step.signals]
+        all_alike = len(set(passes)) == 1
+        counts = np.array(() if all_alike else passes, float)
         is_regular = True
-        for group in step.data_groups:
+        for group in () if all_alike else step.data_groups:
             rows = group[counts[group, FORWARD] > 0]  # under `join`, a rank may only shadow
             unanswered = counts[rows, FORWARD] - counts[rows, BACKWARD]
             if len(rows) > 1 and np.ptp(unanswered) > 0:

@@ -52,12 +52,13 @@ class LearningRate(BuiltIn):
         if not any(rates):
             self.abstain(NOT_SHOWN)
             return
-        broken = [not all(map(math.isfinite, own)) for own in rates]
-        if any(broken):
-            yield self._report_broken(step, broken)
+        distinct = set(rates) - {()}
+        if not all(math.isfinite(rate) for own in distinct for rate in own):
+            yield self._report_broken(step, [not all(map(math.isfinite, own)) for own in rates])
             return
-        self.highest = max(self.highest, *(max(own) for own in rates if own))
-        at_zero = [bool(own) and not any(own) for own in rates]
+        self.highest = max(self.highest, *map(max, distinct))
+        zeros = {own for own in distinct if not any(own)}
+        at_zero = [own in zeros for own in rates] if zeros else []
         self.zero_steps = self.zero_steps + 1 if any(at_zero) else 0
         if self.zero_steps == 1:
             self.zero_since = step.step

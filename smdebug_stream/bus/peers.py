@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -26,7 +27,7 @@ BUSY_CORES = 0.3
 SILENT_TICKS = 10
 IDLE_TICKS = 120
 """A publisher that says nothing for this many seconds is disconnected. It may connect again."""
-REMINDER_TICKS = 4
+REMINDER_TICKS = 7
 """A receipt is sent again this often, which shows the publisher that the bus is alive."""
 STACK_LINES, STACK_LINE_LENGTH = 100, 500
 
@@ -48,7 +49,7 @@ class Peer:
     def acknowledge(self, receipt: Receipt) -> None:
         self.receipt, self.ticks_untold = receipt, 0
         through, ended = receipt
-        self.connection.send_unless_stalled(Stored(ended=ended).encode(seq=through))
+        self.connection.send_unless_stalled(_receipt_message(through, ended))
 
     def hear(self, beat: Heartbeat, now: float) -> Event | None:
         """Take a heartbeat. Returns its event, if it is one to store."""
@@ -73,6 +74,12 @@ class Peer:
             step=beat.step,
             data=_data_of(beat, last),
         )
+
+
+@functools.lru_cache(maxsize=256)
+def _receipt_message(through: int, ended: bool) -> bytes:
+    """Ranks that keep pace get the same."""
+    return Stored(ended=ended).encode(seq=through)
 
 
 def _is_due(beat: Heartbeat, last: Heartbeat, is_one_of_many: bool) -> bool:

@@ -13,7 +13,7 @@ MOST_LISTED = 256
 _Names = Annotated[tuple[Name, ...], Meta(max_length=MOST_LISTED)]
 
 
-class Signals(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Signals(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """Of one rank at one training step. What its framework doesn't show is None, or empty."""
 
     learning_rates: Annotated[tuple[float, ...], Meta(max_length=MOST_LISTED)] = ()

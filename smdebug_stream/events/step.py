@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from itertools import chain
 from operator import attrgetter
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from .signals import Signals
 from .stats import Stats, spread_out
 
 
+@runtime_checkable
 class Digest(Protocol):
     """What a step has of single tensors, where its `stats` has only whole collections."""
 

@@ -27,7 +27,7 @@ BATCH_ROWS = 8192
 TENSOR_BATCH_BYTES = 1 << 20
 _OPTIONS = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
 _QUICK_OPTIONS = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
-"""For a shard's `stats`: a quarter larger, in a third of the time."""
+"""A shard's `stats` come out a quarter larger, in a third of the time. Digests are packed."""
 
 
 def empty_file(table: str) -> bytes:
@@ -112,7 +112,8 @@ class Sealer:
                 self._folder = self._storage.scratch(self._share)
             path = self._folder / table
             file = pa.OSFile(str(path), "wb")
-            options = _QUICK_OPTIONS if self._share and table == "stats" else _OPTIONS
+            is_bulk = table == "digests" or (self._share and table == "stats")
+            options = _QUICK_OPTIONS if is_bulk else _OPTIONS
             writer = pa.ipc.new_file(file, SCHEMAS[table], options=options)
             self._drafts[table] = _Draft(path, file, writer)
         return self._drafts[table]

@@ -1,0 +1,155 @@
+"""The default rules find in a step's digest what they find in the whole step."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from smdebug_stream.operators import NonFinite
+from support import expected_statistics
+
+from smdebug_stream import Operator, Signals
+from smdebug_stream.events import abridging
+from smdebug_stream.events import rows as R
+from smdebug_stream.events.digest import Digested
+from smdebug_stream.events.records import DigestRecord
+from smdebug_stream.rules import config, registry
+from smdebug_stream.testing import make_step, run_rules
+
+WORLD = 40
+SHARDS = [range(20, 40, 2), range(20), range(21, 40, 2)]
+RELU = {"outputs/act": {"module_type": "ReLU"}}
+
+
+def digested(step):
+    record, catalog = step._record, step._catalog
+    abridger = abridging.Abridger()
+    abridger.learn(range(len(catalog)), catalog.entries)
+    blocks = np.split(record.rows, np.cumsum(record.counts)[:-1])
+    parts = [
+        abridger.abridge([record.reports[at] for at in own], [blocks[at] for at in own])
+        for own in SHARDS
+    ]
+    digest = DigestRecord(
+        key=record.key,
+        time=record.time,
+        world=record.world,
+        merged=abridging.merge(parts, catalog),
+        excerpts=[part.excerpt for part in parts],
+    )
+    return Digested(digest, catalog)
+
+
+def healthy(step):
+    rng = np.random.default_rng(step)
+    local = 1 + rng.normal(size=(2, WORLD, 2, 2))
+    return {
+        "weights/a": np.full((WORLD, 2, 2), 1.0 + step),
+        "weights/b": np.full((WORLD, 2, 2), 2.0 + step),
+        "inputs/0": rng.normal(size=(WORLD, 3)),
+        "outputs/act": rng.random((WORLD, 3)),
+        "outputs/head": rng.normal(size=(WORLD, 3)),
+        "losses/loss": 2 + rng.random(WORLD) / 10,
+        "local_gradients/b": local[1],
+        "local_gradients/a": local[0],
+        "gradients/a": np.tile(local[0].mean(axis=0), (WORLD, 1, 1)),
+        "gradients/b": np.tile(local[1].mean(axis=0), (WORLD, 1, 1)),
+    }
+
+
+def nan_on(ranks):
+    def plant(tensors):
+        for name in ("outputs/head", "losses/loss", "local_gradients/a", "local_gradients/b"):
+            tensors[name][ranks] = np.nan
+        tensors["gradients/a"][:] = np.nan
+
+    return plant
+
+
+def setting(name, ranks, value):
+    def plant(tensors):
+        for each in [each for each in tensors if each.startswith(name)]:
+            tensors[each][ranks] = value(tensors[each]) if callable(value) else value
+
+    return plant
+
+
+def vanishing(tensors):
+    tensors["gradients/a"] *= 1e-12
+    tensors["gradients/b"] *= 1e-11
+    tensors["gradients/bias"] = np.ones((WORLD, 2))
+
+
+EVERYONE = slice(None)
+FAULTS = {
+    "none": (lambda tensors: None, None),
+    "one NaN": (nan_on([27]), "non_finite"),
+    "many NaNs": (nan_on(slice(3, 35)), "non_finite"),
+    "all NaN": (nan_on(EVERYONE), "non_finite"),
+    "one flip": (setting("weights/b", 33, 0.25), "replica_divergence"),
+    "many flips": (
+        setting("weights/b", slice(11), lambda all: all[:11] + np.arange(1, 12)[:, None, None]),
+        "replica_divergence",
+    ),
+    "spike": (setting("losses/", 5, 50.0), "loss_spike"),
+    "twins": (setting("inputs/", 30, lambda all: all[2]), "duplicate_data"),
+    "blank": (setting("local_gradients/", 9, 0.0), "no_signal"),
+    "dead": (setting("outputs/act", EVERYONE, 0.0), "dead_relu"),
+    "still": (setting("weights/", EVERYONE, 1.0), "unchanged_tensor"),
+    "vanishing": (vanishing, "vanishing_gradient"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_digest_gives_the_alerts_of_the_whole_step(fault):
+    plant, rule = FAULTS[fault]
+    steps = []
+    signals = [Signals(optimizer_had_gradients=fault != "still")] * WORLD
+    for step in range(66):
+        tensors = healthy(step)
+        if step >= 35:
+            plant(tensors)
+        steps.append(make_step(step, tensors, info=RELU, signals=signals, samples=4))
+
+    def found(stream):
+        alerts = run_rules(registry.make_all(config.load().rules), stream)
+        return [(a.rule, a.step, a.ranks, a.tensor, a.message.splitlines()[0]) for a in alerts]
+
+    whole = found(steps)
+    assert [each[0] for each in whole][:1] == ([rule] if rule else [])
+    assert found(map(digested, steps)) == whole
+
+
+def test_a_digests_numbers_are_those_of_the_joined_tensors():
+    tensors = healthy(0)
+    tensors["outputs/head"][3, 1] = np.inf
+    tensors["outputs/act"][4] = np.nan
+    step = digested(make_step(0, tensors))
+    names = [*R.COUNTS, *R.MEASURES]
+
+    def check(stats, row, values):
+        want = expected_statistics(values)
+        got = [getattr(stats, name)[row] for name in names]
+        np.testing.assert_allclose(got, [want[name] for name in names], rtol=1e-6, atol=1e-6)
+
+    for name, values in tensors.items():
+        is_replica = name.startswith(("weights/", "gradients/"))
+        check(step.digest.merged[name], 0, values[0] if is_replica else values)
+    for rank in (0, 21, 38):
+        own = [tensors[f"local_gradients/{name}"][rank] for name in "ab"]
+        check(step["local_gradients/all"], rank, own)
+    assert step.ranks.tolist() == list(range(WORLD)) and not step.digest.specimens.missing
+    assert {3, 4, int(tensors["losses/loss"].argmax())} <= set(step.digest.specimens.ranks)
+
+
+def test_the_default_rules_take_digests_and_a_users_subclass_of_one_does_not():
+    @dataclasses.dataclass(kw_only=True)
+    class Stricter(NonFinite):
+        def on_step(self, step):
+            return super().on_step(step)
+
+    class OnlyEvents(Operator):
+        def on_event(self, event):
+            return None
+
+    assert registry.take_digests([*registry.make_all(config.load().rules), OnlyEvents()])
+    assert not registry.take_digests([Stricter()])
