@@ -58,9 +58,7 @@ def test_a_shard_and_then_its_node_are_lost_and_nothing_else_is(tmp_path):
         for name, address in NODES.items():
             role = as_head if name == "head" else ["--address", "10.78.0.2:6379"]
             nodes[name] = cluster.start(name, *ray, "--node-ip-address", address, *role)
-            until_it_says(nodes["head"], "Ray runtime started")
-        for node in nodes.values():
-            until_it_says(node, "Ray runtime started")
+            until_it_says(nodes[name], "Ray runtime started")  # they share a folder for sockets
         serve = ["serve", "--ray-address", "10.78.0.2:6379", "--listen", "10.78.0.2", "--shards", 2]
         bus = cluster.start("head", "smdebug-stream", *serve, "--out", out)
         script = [JOBS / "ddp.py", "--steps", STEPS, "--pause", 0.05, "--wait", STEPS - 5, go]
