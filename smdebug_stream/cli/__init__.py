@@ -22,6 +22,7 @@ INTERRUPTED_STATUS = 130
 COMMANDS = {
     "run": "run",
     "serve": "serve",
+    "ui": "ui",
     "watch": "watch",
     "alerts": "alerts",
     "explain": "explain",
@@ -36,6 +37,7 @@ COMMANDS = {
 }
 EXAMPLES = """examples:
   smdebug-stream run --out runs/a -- torchrun --nproc-per-node 2 train.py
+  smdebug-stream ui runs/a
   smdebug-stream watch runs/a
   smdebug-stream report runs/a --out a.html
   smdebug-stream replay runs/a --rule my_rule.py"""

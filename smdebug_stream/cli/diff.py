@@ -47,6 +47,5 @@ def main(options: argparse.Namespace) -> int:
     elif found.difference:
         print(console.printable(found.difference.message).replace("\n", "\n    "))
     else:
-        how = "the same" if options.tolerance is None else f"within {options.tolerance:g}"
-        print(f"the runs are {how} over the {wording.count(found.steps, 'step')} that both have")
+        print(wording.agreement(found.steps, options.tolerance))
     return 0 if found.same else DIFFERENT_STATUS

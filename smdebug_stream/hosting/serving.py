@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shlex
+
 from ..rules.config import Config
 from ..store.lease import Lease
 from ..store.run import Run
@@ -52,6 +54,7 @@ def run(
 
     try:
         console.say(f"watching; the run is stored in {host.out}")
+        console.say(f"to see it in a browser: smdebug-stream ui {shlex.quote(host.out)}")
         remote_address = others.expect(place)
         # Or a quick job would be far past its fault before any stop. And remote ranks have no
         # task to send their spools on.

@@ -39,6 +39,14 @@ class Inspection(Run):
         """Whether all of its public files have."""
         return not self.snapshot.sealed or self.snapshot.state.get("listed_from") == 0
 
+    def has_changed(self) -> bool:
+        """Whether more has been stored since."""
+        manifest = layout.read_manifest(self._storage, self.damage)
+        if manifest != self.manifest or self.finished:
+            return manifest != self.manifest
+        ends = [segment.last for segment in layout.segments(self._storage)]
+        return max(ends, default=-1) != self.snapshot.end
+
     def check(self, seconds: float = math.inf) -> int:
         """Look for each file, and then at its bytes. Returns how many there was no time for."""
         public = self.snapshot.files

@@ -5,7 +5,9 @@ Each cell keeps its extremes, so no spike is smoothed away.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +16,16 @@ import pyarrow.compute as pc
 from ..events.rows import Array
 from ..store.run import Run
 
-PIECE_ROWS = 4_000_000
+PIECE_ROWS = 2_000_000
+
+
+class Span(NamedTuple):
+    """Some training steps, `last` included."""
+
+    first: int
+    last: int
+    attempt: int | None = None
+    """None is all of them, on top of one another."""
 
 
 def divide_up(number: int, by: int) -> int:
@@ -33,9 +44,8 @@ class Bins:
         return len(self.starts)
 
     @property
-    def end(self) -> int:
-        """The first number past the last bin."""
-        return int(self.starts[-1]) + self.width
+    def middles(self) -> Array:
+        return np.asarray(self.starts + (self.width - 1) / 2)
 
     def of(self, values: Array) -> Array:
         """The bin of each value."""
@@ -45,17 +55,36 @@ class Bins:
 class Grid:
     """Each cell's `high` and `low` finite value, and whether it is `broken` by one that is not."""
 
-    def __init__(self, rows: int, columns: int) -> None:
-        self.high = np.full((rows, columns), np.nan)
-        self.low = np.full((rows, columns), np.nan)
-        self.broken = np.zeros((rows, columns), bool)
+    def __init__(self, rows: int, bins: Bins) -> None:
+        self.bins = bins
+        self.high = np.full((rows, len(bins)), np.nan)
+        self.low = np.full((rows, len(bins)), np.nan)
+        self.broken = np.zeros((rows, len(bins)), bool)
 
-    def add(self, rows: Array, columns: Array, values: Array) -> None:
-        finite = np.isfinite(values)
-        cells = rows[finite], columns[finite]
-        np.fmax.at(self.high, cells, values[finite])
-        np.fmin.at(self.low, cells, values[finite])
-        self.broken[rows[~finite], columns[~finite]] = True
+    @property
+    def is_empty(self) -> bool:
+        return not np.isfinite(self.high).any() and not self.broken.any()
+
+    def add(self, rows: Array | int, steps: Array, values: Array) -> None:
+        cells = rows * len(self.bins) + self.bins.of(steps)
+        is_broken = ~np.isfinite(values)
+        if is_broken.any():
+            self.broken.reshape(-1)[cells[is_broken]] = True
+            cells, values = cells[~is_broken], values[~is_broken]
+        np.fmax.at(self.high.reshape(-1), cells, values.astype(float, copy=False))
+        np.fmin.at(self.low.reshape(-1), cells, values.astype(float, copy=False))
+
+    def grouped(self, groups: Sequence[Sequence[int] | Array]) -> Grid:
+        """A row for each group of its rows."""
+        joined = Grid(len(groups), self.bins)
+        for row, own in enumerate(groups):
+            joined.high[row] = np.fmax.reduce(self.high[own], initial=np.nan)
+            joined.low[row] = np.fmin.reduce(self.low[own], initial=np.nan)
+            joined.broken[row] = self.broken[own].any(axis=0)
+        return joined
+
+    def furthest_from(self, centre: Array | float) -> Array:
+        return np.where(centre - self.low > self.high - centre, self.low, self.high)
 
 
 def column(table: pa.Table, name: str) -> Array:
@@ -69,17 +98,21 @@ def indices(table: pa.Table, name: str, known: Sequence[str]) -> Array:
 
 
 def in_pieces(
-    run: Run, steps: Bins, rows_a_step: int, columns: list[str], tensors: str | list[str]
+    run: Run,
+    table: str,
+    span: Span,
+    rows_a_step: int,
+    columns: Sequence[str],
+    tensors: str | Sequence[str] | None = None,
 ) -> Iterator[pa.Table]:
-    """The training rows of `stats`, a few million at a time."""
+    """A table's rows for the span, with `attempt` and `step`, a few million at a time."""
     steps_a_piece = max(PIECE_ROWS // max(rows_a_step, 1), 1)
-    for start in range(steps.first, steps.end, steps_a_piece):
-        piece = range(start, start + steps_a_piece)
-        table = run.table("stats", ["mode", *columns], tensors=tensors, steps=piece)
-        yield table.filter(pc.equal(table["mode"], "train"))
-
-
-def finite_or_nan(table: pa.Table, name: str) -> Array:
-    """A statistic, or NaN for a tensor that is not finite throughout."""
-    non_finite = column(table, "nan_count") + column(table, "inf_count")
-    return np.where(non_finite > 0, np.nan, column(table, name))
+    for start in range(span.first, span.last + 1, steps_a_piece):
+        piece = range(start, min(start + steps_a_piece, span.last + 1))
+        rows = run.table(table, ["attempt", "mode", "step", *columns], tensors=tensors, steps=piece)
+        tests = [pc.equal(rows["mode"], "train")]
+        if span.attempt is not None:
+            tests.append(pc.equal(rows["attempt"], span.attempt))
+        is_wanted = functools.reduce(pc.and_, tests)
+        if pc.any(is_wanted).as_py():
+            yield rows if pc.all(is_wanted).as_py() else rows.filter(is_wanted)

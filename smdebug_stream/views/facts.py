@@ -42,6 +42,7 @@ class Attempt:
 
     world: int = 0
     steps: int = 0
+    first: int = 0
     latest: int = -1
     joined: set[int] = field(default_factory=set)
     exited: set[int] = field(default_factory=set)
@@ -169,6 +170,7 @@ class Facts:
         if step.step <= attempt.latest:
             return
         attempt.world = step.world_size
+        attempt.first = attempt.first if attempt.steps else step.step
         attempt.latest = step.step
         attempt.steps += 1
         attempt.last_step.update(dict.fromkeys(step.ranks.tolist(), step.step))
@@ -193,10 +195,11 @@ class Facts:
         def grouped(table: pa.Table, keys: list[str], *sums: tuple[str, str]) -> list[Any]:
             return list(table.group_by(["attempt", *keys]).aggregate(list(sums)).to_pylist())
 
-        totals = ("step", "count_distinct"), ("step", "max"), ("world", "max")
+        totals = ("step", "count_distinct"), ("step", "min"), ("step", "max"), ("world", "max")
         for row in grouped(trained, [], *totals):
             attempt = self.attempts[row["attempt"]]
             attempt.steps = row["step_count_distinct"]
+            attempt.first = row["step_min"]
             attempt.latest = row["step_max"]
             attempt.world = row["world_max"]
         for row in grouped(trained, ["rank"], ("step", "max")):

@@ -1,305 +1,266 @@
-"""The report's charts, as Plotly figures. A chart with nothing to show is None.
+"""The charts of the report and of the live page, as Plotly's JSON. One with nothing in it is None.
 
-Plotly reads a few HTML tags in labels, so users' text is escaped.
+Plotly reads a few HTML tags in labels, so users' text is escaped. `charts.js` adds the theme.
 """
 
 from __future__ import annotations
 
-import glob
+import base64
 import html
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import plotly.graph_objects as go
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from ..events.records import PHASES, Alert
+from ..events.records import PHASES
 from ..events.rows import Array
-from ..store.run import Run
-from .binning import Bins, Grid, column, divide_up, finite_or_nan, in_pieces, indices
+from . import tracks
+from .binning import Bins, Grid, Span
+from .tracks import Rows
 
-RED = "#d1242f"
-GREY = "#8c959f"
-PHASE_COLOURS = ("#bf3989", "#0969da", "#54aeff", "#c8ced6", "#2da44e")
+Figure = dict[str, Any]
+Trace = dict[str, Any]
+
+RED = "#e5484d"
+GREY = "#8b949e"
+BAND = "rgba(139, 148, 158, 0.3)"
+PHASE_COLOURS = ("#d66aa8", "#3b82f6", "#7cb8fb", "#a3acb8", "#3fae68")
 LINE_COLOURS = (
-    *("#0969da", "#2da44e", "#8250df", "#bf8700"),
-    *("#1b7c83", "#bf3989", "#57606a", "#54aeff"),
+    *("#3b82f6", "#2fa35c", "#9a6cf0", "#d29922"),
+    *("#22a7b0", "#d66aa8", "#7d8590", "#7cb8fb"),
 )
-STEP_AXIS = {"title": "step", "tickformat": "d"}
+RUN_COLOURS = ("#3b82f6", "#f08c1a")
+SIZES = [[0, "#30306d"], [0.35, "#2f6f9f"], [0.7, "#4fbd8c"], [1, "#f4e96b"]]
+"""No red, which is for what is not finite."""
+DIFFERENCES = [[0, "#2f7df6"], [0.5, "rgba(139, 148, 158, 0.12)"], [1, "#f59e0b"]]
 
 MOST_LINES = len(LINE_COLOURS)
-MOST_POINTS = 1500
-MOST_MARKED_POINTS = 20
-MOST_INCIDENT_LINES = 10
-MOST_STEP_COLUMNS = 500
-MOST_RANK_ROWS = 1024
-MOST_LAYER_ROWS = 256
-MOST_LAYER_LABELS = 64
-LONGEST_LABEL = 60
-MOST_FEATURES = 20
-FEW_RANKS = 16
-"""Up to this many, each rank gets a label or a bar of its own."""
-SLOWEST_RANKS = 12
-SMALLEST_NORM = 1e-12
+MOST_POINTS = 800
+MOST_COLUMNS = 400
+MOST_MARKED_POINTS = 60
+MOST_MARKS = 10
+WIDE_RANGE = 100
+"""Positive values whose largest is this many times their smallest get a logarithmic scale."""
 
 
-def _text(name: Any) -> str:
+def text(name: Any) -> str:
     escaped = html.escape(str(name), quote=False)
     return escaped.replace("%{", "%\u200b{")  # or Plotly would fill it in as a template
 
 
-def _compact(values: Array) -> Array:
-    """Half the bytes in the page."""
+def numbers(values: Array, kind: str = "f4") -> dict[str, str]:
+    """As a typed array, which is small and can hold NaN."""
     with np.errstate(over="ignore"):
-        return values.astype(np.float32)
+        data = base64.b64encode(values.astype(f"<{kind}").tobytes()).decode()
+    return {"dtype": kind, "bdata": data, "shape": ",".join(map(str, values.shape))}
 
 
-def _line(bins: Bins, low: Array, high: Array, name: str, colour: str, **more: Any) -> Any:
-    """Where a point stands for several steps, the line goes through both of its extremes."""
-    shown = np.isfinite(high)
-    x = bins.starts[shown]
-    y = high[shown]
-    if bins.width > 1:
-        x = np.repeat(x, 2)
-        y = np.column_stack([low[shown], y]).ravel()
-    mode = "lines" if len(x) > MOST_MARKED_POINTS else "lines+markers"
-    style = {"color": colour, "width": 1.3}
-    return go.Scatter(x=x, y=_compact(y), name=_text(name), mode=mode, line=style, **more)
+def over_steps(traces: list[Trace], span: Span, **layout: Any) -> Figure:
+    axis: dict[str, Any] = {
+        "range": [span.first - 0.5, span.last + 0.5],
+        "tickformat": ",d",
+        "hoverformat": ",d",
+    }
+    if span.last - span.first < MOST_LINES:
+        axis["dtick"] = 1
+    return {"data": traces, "layout": {"xaxis": axis, **layout}}
 
 
-def _crosses(bins: Bins, grid: Grid) -> Any:
-    """Marks, along the top of a chart, the steps at which some value is not finite."""
-    x = bins.starts[grid.broken.any(axis=0)]
-    top = np.fmax.reduce(grid.high, None, initial=0)
-    y = _compact(np.full(len(x), top))
-    marker = {"symbol": "x", "color": RED}
-    return go.Scatter(x=x, y=y, mode="markers", name="not finite", marker=marker)
-
-
-class Figures:
-    def __init__(self, run: Run, trained: pa.Table, leads: list[Alert]) -> None:
-        """`trained` holds the training rows of `steps`, and `leads` one alert for each incident."""
-        self._run = run
-        self._trained = trained
-        self._leads = leads
-        self._step = column(trained, "step")
-        self._rank = column(trained, "rank")
-        self._first = int(self._step.min())
-        self._last = int(self._step.max())
-        self._world = int(self._rank.max()) + 1
-        blamed = (rank for alert in leads for rank in alert.ranks if rank < self._world)
-        self._blamed = list(dict.fromkeys(blamed))[:MOST_LINES]
-
-    def loss(self) -> Any:
-        """A line for each rank or, of many, for the blamed ones, with a band for the others."""
-        bins = Bins(self._first, self._last, MOST_POINTS)
-        with_a_line = list(range(self._world)) if self._world <= MOST_LINES else self._blamed
-        others_row = len(with_a_line)
-        row_of_rank = np.full(self._world, others_row)
-        row_of_rank[with_a_line] = range(others_row)
-        grid = Grid(others_row + 1, len(bins))
-        wanted = ["rank", "step", "mean", "nan_count", "inf_count"]
-        for table in in_pieces(self._run, bins, self._world, wanted, "losses/loss"):
-            rows = row_of_rank[column(table, "rank")]
-            grid.add(rows, bins.of(column(table, "step")), finite_or_nan(table, "mean"))
-        if not np.isfinite(grid.high).any() and not grid.broken.any():
-            return None
-
-        traces = []
-        if len(with_a_line) < self._world:
-            low = grid.low[others_row]
-            high = grid.high[others_row]
-            traces.append(_line(bins, low, low, "lowest", GREY, showlegend=False))
-            traces.append(_line(bins, high, high, "the other ranks", GREY, fill="tonexty"))
-        for rank in sorted(with_a_line, key=lambda rank: rank in self._blamed):  # those go on top
-            row = row_of_rank[rank]
-            colour = RED if rank in self._blamed else LINE_COLOURS[row]
-            traces.append(_line(bins, grid.low[row], grid.high[row], f"rank {rank}", colour))
-        if grid.broken.any():
-            traces.append(_crosses(bins, grid))
-        return self._with_incidents(go.Figure(traces, {"xaxis": STEP_AXIS, "showlegend": True}))
-
-    def waits(self) -> Any:
-        waited_ms = column(self._trained, "sync") * 1000
-        if not waited_ms.any():
-            return None
-        steps = Bins(self._first, self._last, MOST_STEP_COLUMNS)
-        ranks = Bins(0, self._world - 1, MOST_RANK_ROWS)
-        grid = Grid(len(ranks), len(steps))
-        grid.add(ranks.of(self._rank), steps.of(self._step), waited_ms)
-        heat = go.Heatmap(
-            z=_compact(grid.high),
-            x=steps.starts,
-            y=ranks.starts,
-            colorscale="Blues",
-            zmin=0,
-            zmax=np.percentile(waited_ms, 99),  # or one long wait would make the rest pale
-            colorbar={"title": "ms"},
-            hovertemplate="step %{x}, rank %{y}: %{z:,.3~r} ms<extra></extra>",
-        )
-        axis: dict[str, Any] = {"title": "rank", "autorange": "reversed"}
-        if self._world <= FEW_RANKS:
-            axis["dtick"] = 1
-        layout = {"xaxis": STEP_AXIS, "yaxis": axis, "height": min(150 + 30 * self._world, 520)}
-        return self._with_incidents(go.Figure(heat, layout))
-
-    def gradients(self) -> Any:
-        prefix, names = self._gradient_names()
-        if not names:
-            return None
-        steps = Bins(self._first, self._last, MOST_STEP_COLUMNS)
-        layers = Bins(0, len(names) - 1, MOST_LAYER_ROWS)
-        grid = Grid(len(layers), len(steps))
-        wanted = ["tensor", "step", "l2", "nan_count", "inf_count"]
-        for table in in_pieces(self._run, steps, self._world * len(names), wanted, f"{prefix}*"):
-            rows = layers.of(indices(table, "tensor", names))
-            grid.add(rows, steps.of(column(table, "step")), finite_or_nan(table, "l2"))
-
-        and_others = " …" if layers.width > 1 else ""
-        paths = [names[first].removeprefix(prefix) for first in layers.starts]
-        labels = [_text(path[-LONGEST_LABEL:]) + and_others for path in paths]
-        every = divide_up(len(labels), MOST_LAYER_LABELS)
-        axis = {
-            "tickvals": np.arange(len(labels))[::every],
-            "ticktext": labels[::every],
-            "autorange": "reversed",
-        }
-        height = 130 + 15 * max(len(labels) // every, 6)
-        layout = {"xaxis": STEP_AXIS, "yaxis": axis, "height": height}
-        return go.Figure(_norm_heat_maps(steps, grid), layout)
-
-    def _gradient_names(self) -> tuple[str, list[str]]:
-        """The collection to draw, and its tensors in the order of the model's weights."""
-        known = self._run.table("catalog", ["name"])["name"].to_pylist()
-        for prefix in ("gradients/", "local_gradients/"):
-            recorded = {name for name in known if name.startswith(prefix)}
-            if recorded:
-                break
-        else:
-            return "", []
-        weights = self._run.table("stats", ["tensor"], tensors="weights/*", steps=self._first)
-        paths = [name.removeprefix("weights/") for name in weights["tensor"].to_pylist()]
-        ordered = dict.fromkeys([*(prefix + path for path in paths), *known])
-        return prefix, [name for name in ordered if name in recorded]
-
-    def phase_means(self) -> Array:
-        """[rank, phase] in seconds. The first step, which warms up, is left out."""
-        steady = (self._step > self._first) | (self._first == self._last)
-        ranks = self._rank[steady]
-        sums = [
-            np.bincount(ranks, column(self._trained, phase)[steady], self._world)
-            for phase in PHASES
-        ]
-        steps_of_rank = np.bincount(ranks, minlength=self._world).clip(1)
-        return np.column_stack(sums) / steps_of_rank[:, None]
-
-    def phases(self) -> Any:
-        means_ms = self.phase_means() * 1000
-        if not means_ms.any():
-            return None
-        ranks = list(range(self._world))
-        if self._world > FEW_RANKS:
-            work = means_ms.sum(axis=1) - means_ms[:, PHASES.index("sync")]
-            slowest = np.argsort(-work)[:SLOWEST_RANKS]
-            usual = np.argsort(work)[self._world // 2]
-            ranks = list(dict.fromkeys([*self._blamed, *slowest, usual]))
-        labels = [f"rank {rank}" for rank in ranks]
-        bars = [
-            go.Bar(x=times, y=labels, name=phase, orientation="h", marker_color=colour)
-            for phase, times, colour in zip(PHASES, means_ms[ranks].T, PHASE_COLOURS, strict=True)
-        ]
-        layout = {
-            "barmode": "stack",
-            "xaxis": {"title": "ms a step"},
-            "yaxis": {"autorange": "reversed"},
-            "height": 130 + 26 * len(ranks),
-            "legend": {"traceorder": "normal"},
-        }
-        return go.Figure(bars, layout)
-
-    def scalars(self) -> Any:
-        names = self._run.tensor_names("scalars/*")[:MOST_LINES]
-        if not names:
-            return None
-        bins = Bins(self._first, self._last, MOST_POINTS)
-        grid = Grid(len(names), len(bins))
-        wanted = ["tensor", "step", "mean"]
-        patterns = [glob.escape(name) for name in names]
-        for table in in_pieces(self._run, bins, self._world * len(names), wanted, patterns):
-            rows = indices(table, "tensor", names)
-            grid.add(rows, bins.of(column(table, "step")), column(table, "mean"))
-        lines = [
-            _line(bins, low, high, name.removeprefix("scalars/"), colour)
-            for name, low, high, colour in zip(
-                names, grid.low, grid.high, LINE_COLOURS, strict=False
-            )
-        ]
-        return go.Figure(lines, {"xaxis": STEP_AXIS, "showlegend": True})
-
-    def importance(self) -> Any:
-        name = "feature_importance/gain"
-        if name not in self._run.tensor_names():
-            return None
-        saved = self._run.table("tensors", ["step"], tensors=name)
-        if not len(saved):
-            return None
-        shares = self._run.tensor(name, pc.max(saved["step"]).as_py())
-        top = np.argsort(-shares)[:MOST_FEATURES]
-        labels = [f"feature {index}" for index in top]
-        bar = go.Bar(x=shares[top], y=labels, orientation="h", marker_color=LINE_COLOURS[0])
-        return go.Figure(bar, {"yaxis": {"autorange": "reversed"}, "height": 130 + 22 * len(top)})
-
-    def _with_incidents(self, figure: Any) -> Any:
-        for alert in self._leads[:MOST_INCIDENT_LINES]:
-            figure.add_vline(
-                alert.step,
-                line={"color": RED, "width": 1, "dash": "dot"},
-                annotation_position="top",
-                annotation={"text": _text(alert.rule)},
-            )
-        return figure
-
-
-def _norm_heat_maps(steps: Bins, grid: Grid) -> list[Any]:
-    """The norms and, over them, red cells where one is not finite."""
-    place = {"x": steps.starts, "y": np.arange(len(grid.high))}
-    norms = go.Heatmap(
-        z=_compact(np.log10(grid.high.clip(SMALLEST_NORM))),
-        colorscale="Viridis",
-        colorbar={"title": "log₁₀"},
-        hovertemplate="step %{x}: 10^%{z:.2f}<extra></extra>",
-        **place,
-    )
-    if not grid.broken.any():
-        return [norms]
-    broken = go.Heatmap(
-        z=_compact(np.where(grid.broken, 1, np.nan)),
-        colorscale=[RED, RED],
-        showscale=False,
-        hoverongaps=False,
-        hovertemplate="step %{x}: not finite<extra></extra>",
-        **place,
-    )
-    return [norms, broken]
-
-
-def system(samples: pa.Table) -> Any:
-    """The busiest host or GPU at each moment."""
-    kinds = pc.replace_substring_regex(samples["name"], "/.*", "")  # gpu_percent/3 is a gpu_percent
-    names = [name for name in pc.unique(kinds).to_pylist() if name.endswith("_percent")]
-    names = names[:MOST_LINES]
-    if not names:
+def marked(figure: Figure | None, marks: Sequence[tuple[int, str]]) -> Figure | None:
+    """With a line and a label at each of these steps. Labels that would collide are left out."""
+    if figure is None:
         return None
-    samples = samples.append_column("kind", kinds).filter(pc.is_in(kinds, pa.array(names)))
-    times = column(samples, "time")
-    seconds = (times - times.min()).astype(np.int64)
-    bins = Bins(0, int(seconds.max()), MOST_POINTS)
-    grid = Grid(len(names), len(bins))
-    grid.add(indices(samples, "kind", names), bins.of(seconds), column(samples, "value"))
-    lines = [
-        _line(bins, high, high, name.removesuffix("_percent"), colour)
-        for name, high, colour in zip(names, grid.high, LINE_COLOURS, strict=False)
+    layout = figure["layout"]
+    first, last = layout["xaxis"]["range"]
+    inside = [(step, label) for step, label in marks if first <= step <= last][:MOST_MARKS]
+    style = {"color": RED, "width": 1, "dash": "dot"}
+    upright = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": style}
+    layout["shapes"] = [upright | {"x0": step, "x1": step} for step, _ in inside]
+    above = {"yref": "paper", "y": 1, "yanchor": "bottom", "showarrow": False}
+    layout["annotations"] = []
+    for step, label in inside:
+        if all(abs(step - each["x"]) > (last - first) / 4 for each in layout["annotations"]):
+            side = "right" if step > (first + last) / 2 else "left"
+            own = {"x": step, "xanchor": side, "text": text(label), "font": {"color": RED}}
+            layout["annotations"].append(above | own)
+    return figure
+
+
+def line(grid: Grid, row: int, name: str, colour: str, **more: Any) -> Trace:
+    """Where a point stands for several steps, the line goes through both of its extremes."""
+    shown = np.isfinite(grid.high[row]) | grid.broken[row]
+    x, y = grid.bins.middles[shown], grid.high[row, shown]
+    if grid.bins.width > 1:
+        x, y = np.repeat(x, 2), np.column_stack([grid.low[row, shown], y]).ravel()
+    return {
+        "x": numbers(x, "f8"),
+        "y": numbers(y),
+        "name": text(name),
+        "mode": "lines" if len(x) > MOST_MARKED_POINTS else "lines+markers",
+        "line": {"color": colour, "width": 1.4},
+        "marker": {"size": 4},
+        **more,
+    }
+
+
+def band(grid: Grid, row: int, name: str, fill: str = BAND) -> list[Trace]:
+    shown = np.isfinite(grid.high[row])
+    shared = {"x": numbers(grid.bins.middles[shown], "f8"), "mode": "lines", "name": text(name)}
+    shared["line"] = {"color": GREY, "width": 0.6}
+    lowest = shared | {"y": numbers(grid.low[row, shown]), "showlegend": False}
+    return [
+        lowest,
+        shared | {"y": numbers(grid.high[row, shown]), "fill": "tonexty", "fillcolor": fill},
     ]
-    layout = {"xaxis": {"title": "seconds"}, "yaxis": {"title": "%", "range": [0, 102]}}
-    return go.Figure(lines, layout)
+
+
+def crosses(grid: Grid) -> list[Trace]:
+    """Marks, along the top of a chart, the steps at which some value is not finite."""
+    x = grid.bins.middles[grid.broken.any(axis=0)]
+    top = np.nan_to_num(np.fmax.reduce(grid.high, None))
+    trace = {"x": numbers(x, "f8"), "y": numbers(np.full(len(x), top)), "mode": "markers"}
+    style = {
+        "marker": {"symbol": "x", "color": RED, "size": 6},
+        "hovertemplate": "not finite<extra></extra>",
+    }
+    return [trace | style | {"name": "not finite"}] if len(x) else []
+
+
+def grid_of(rows: Rows, span: Span, series: Sequence[Sequence[int]]) -> Grid:
+    """With a row for each group of a track's series."""
+    steps, values = tracks.within(rows, span)
+    grid = Grid(len(series), Bins(span.first, span.last, MOST_POINTS))
+    for row, group in enumerate(series if len(steps) else ()):
+        for own in values[:, group].T:
+            grid.add(row, steps[own != tracks.ABSENT], own[own != tracks.ABSENT])
+    return grid
+
+
+def lined_ranks(world: int, blamed: Sequence[int]) -> list[int]:
+    """Those that get a line of their own. The others share a band."""
+    if world <= MOST_LINES:
+        return list(range(world))
+    return [rank for rank in blamed if rank < world][:MOST_LINES]
+
+
+def by_rank(grid: Grid, span: Span, lined: Sequence[int], blamed: Sequence[int]) -> Figure | None:
+    """The grid has a row for each lined rank, and may have one more, for the others."""
+    if grid.is_empty:
+        return None
+    traces = []
+    if np.isfinite(grid.high[len(lined) :]).any():
+        traces += band(grid, len(lined), "the other ranks" if lined else "all ranks")
+    for row in sorted(range(len(lined)), key=lambda row: lined[row] in blamed):  # those go on top
+        colour = RED if lined[row] in blamed else LINE_COLOURS[row]
+        traces.append(line(grid, row, f"rank {lined[row]}", colour))
+    return over_steps(traces + crosses(grid), span, showlegend=True)
+
+
+def loss(rows: Rows, span: Span, lined: Sequence[int], blamed: Sequence[int]) -> Figure | None:
+    series = [*([row] for row in range(len(lined))), [-2, -1]]
+    return by_rank(grid_of(rows, span, series), span, lined, blamed)
+
+
+def curves(grid: Grid, span: Span, names: Sequence[str], may_be_log: bool = False) -> Figure | None:
+    if grid.is_empty:
+        return None
+    traces = [line(grid, row, name, LINE_COLOURS[row]) for row, name in enumerate(names)]
+    scale = {"type": "log"} if may_be_log and is_wide(grid.low, grid.high) else {}
+    return over_steps(traces + crosses(grid), span, showlegend=len(names) > 1, yaxis=scale)
+
+
+def overlay(grids: Sequence[Grid], span: Span, names: Sequence[str]) -> Figure | None:
+    """Of two runs. The second is dotted, so that the first shows where they are alike."""
+    if all(grid.is_empty for grid in grids):
+        return None
+    traces = []
+    for grid, name, colour, dash in zip(grids, names, RUN_COLOURS, ("solid", "dot"), strict=True):
+        drawn = line(grid, 0, name, colour)
+        if grid.bins.width == 1 and (grid.high > grid.low).any():
+            lowest, drawn = band(grid, 0, name, f"{colour}40")
+            traces.append(lowest | {"line": {"color": colour, "width": 1, "dash": dash}})
+        traces.append(drawn | {"line": {"color": colour, "width": 1.2, "dash": dash}})
+        traces += [each | {"name": f"not finite in {text(name)}"} for each in crosses(grid)]
+    return over_steps(traces, span, showlegend=True)
+
+
+def is_wide(low: Array, high: Array) -> bool:
+    least, most = np.fmin.reduce(low, None), np.fmax.reduce(high, None)
+    return bool(least > 0 and most > WIDE_RANGE * least)
+
+
+def throughput(pace: Rows) -> tuple[Rows, str]:
+    """A track, and its unit."""
+    steps, values = pace
+    if not len(steps):
+        return pace, ""
+    has_samples = values[:, tracks.SAMPLES].all()
+    seconds = values[:, tracks.DURATION]
+    rate = (values[:, tracks.SAMPLES] if has_samples else 1) / np.where(seconds > 0, seconds, 1)
+    unit = "samples a second" if has_samples else "steps a second"
+    return (steps[seconds > 0], rate[seconds > 0, None]), unit
+
+
+def phases_over_time(pace: Rows, span: Span) -> Figure | None:
+    """Of the steps that share a bar, the slowest."""
+    steps, values = tracks.within(pace, span)
+    if not len(steps) or not values[:, : len(PHASES)].any():
+        return None
+    bins = Bins(span.first, span.last, MOST_COLUMNS // 2)
+    slowest_first = np.argsort(-values[:, : len(PHASES)].sum(axis=1), kind="stable")
+    shown, firsts = np.unique(bins.of(steps[slowest_first]), return_index=True)
+    shared = {"type": "bar", "x": numbers(bins.middles[shown], "f8"), "width": bins.width}
+    traces = [
+        shared | {"y": numbers(own * 1000), "name": phase, "marker": {"color": colour}}
+        for phase, colour, own in zip(
+            PHASES, PHASE_COLOURS, values[slowest_first[firsts]].T, strict=False
+        )
+    ]
+    return over_steps(traces, span, barmode="stack", showlegend=True)
+
+
+def heat(grid: Grid, span: Span, values: Array, usual: Array | None, unit: str) -> Figure | None:
+    """A row for each of the grid's. With `usual`, colours show the difference from that."""
+    if grid.is_empty:
+        return None
+    place = {"type": "heatmap", "x0": grid.bins.middles[0], "dx": grid.bins.width, "y0": 0, "dy": 1}
+    place["hoverongaps"] = False
+    colours, scale = _differences(values - usual) if usual is not None else _sizes(values)
+    bar = {"orientation": "h", "thickness": 8, "len": 220, "lenmode": "pixels", "outlinewidth": 0}
+    bar |= {"x": 1, "xanchor": "right", "y": 0, "yanchor": "top", "ypad": 30, "xpad": 14}
+    traces = [
+        place
+        | scale
+        | {
+            "z": numbers(colours),
+            "customdata": numbers(values),
+            "colorbar": bar | scale.get("colorbar", {}),
+            "hovertemplate": f"step %{{x:,d}}: %{{customdata:,.4~g}} {unit}<extra></extra>",
+        }
+    ]
+    if grid.broken.any():
+        red = {"colorscale": [[0, RED], [1, RED]], "showscale": False}
+        hover = {"hovertemplate": "step %{x:,d}: not finite<extra></extra>"}
+        traces.append(place | red | hover | {"z": numbers(np.where(grid.broken, 1, np.nan))})
+    rows = {"range": [len(values) - 0.5, -0.5], "showgrid": False, "showticklabels": False}
+    return over_steps(traces, span, yaxis=rows, hovermode="closest")
+
+
+def _sizes(values: Array) -> tuple[Array, dict[str, Any]]:
+    if np.fmin.reduce(values, None) < 0:
+        return _differences(values)
+    positive = np.where(values > 0, values, np.nan)
+    if not is_wide(positive, positive):
+        return values, {"colorscale": SIZES}
+    powers = np.log10(np.maximum(values, np.nanmin(positive)))
+    lowest, highest = int(np.ceil(np.nanmin(powers))), int(np.nanmax(powers))
+    ticks = list(range(lowest, highest + 1, (highest - lowest) // 5 + 1))
+    labels = {"tickvals": ticks, "ticktext": [f"{10.0**tick:g}" for tick in ticks]}
+    return powers, {"colorscale": SIZES, "colorbar": labels}
+
+
+def _differences(values: Array) -> tuple[Array, dict[str, Any]]:
+    """One huge value would make the rest pale, so the scale ends at the oddest row's usual."""
+    sizes = np.nan_to_num(np.abs(values))
+    reach = float(np.percentile(sizes, 90, axis=1).max() or sizes.max() or 1)
+    return values, {"colorscale": DIFFERENCES, "zmin": -reach, "zmax": reach}

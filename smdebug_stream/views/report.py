@@ -17,33 +17,33 @@ import numpy as np
 import pyarrow.compute as pc
 from plotly.offline import get_plotlyjs
 
-from ..events.ranks import in_words
-from ..events.records import PHASES, Alert
+from ..events.records import PHASES, Alert, plain
 from ..store.inspection import Inspection
 from ..store.run import Run
-from . import figures, lost_time, progress, summary, wording
+from . import cards, lost_time, progress, report_figures, summary, wording
 from .console import printable
 from .facts import Facts
-from .verdict import Incident, Verdict, judge
+from .verdict import Incident, judge
 
 MOST_INCIDENTS = 30
 MOST_ALERTS = 10
 MOST_CHARACTERS = 6000
-MOST_MESSAGE_LINES = 200
 MOST_EVIDENCE_ROWS = 40
 MOST_SAVED_TENSORS = 10
 MOST_PROFILES = 10
 MOST_FUNCTIONS = 10
 MOST_SYSTEM_ROWS = 2000
 _PERCENTILES = {"min": 0, "median": 50, "p95": 95, "p99": 99, "max": 100}
-_LEVELS = {"damaged": "warning", "blind": "warning", "unfinished": "info", "no_fault": "fine"}
 _NO_NETWORK = (
     "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval';"
     " style-src 'unsafe-inline'; img-src data: blob:"
 )
 _CHARTS = {
     "loss": ("Loss by rank", ""),
-    "waits": ("Waiting in the gradient exchange", "A pale row is a rank that the others wait for."),
+    "waits": (
+        "Waiting in the gradient exchange",
+        "Against the median, in ms. Blue waits less: the others wait for it. Oddest ranks first.",
+    ),
     "gradients": ("Gradient norm by layer", "Red is not finite."),
     "phases": (
         "Where a step's time goes",
@@ -60,15 +60,15 @@ def page(stored: Run, name: str = "") -> str:
     facts = Facts.of(run, seconds=math.inf)
     verdict = judge(facts)
     leads = [incident.lead for incident in verdict.incidents]
-    title = wording.verdict(leads[0]) if leads else verdict.headline
+    heading = cards.heading(verdict)
     body = [
-        *_header(name or run.location, verdict, title),
+        *_header(name or run.location, heading),
         *_incidents(run, verdict.incidents),
         *_wall_time({} if facts.damaged else lost_time.account(run, facts)),
         *_training(run, leads),
         *_system(run),
         *_profiles(run),
-        *_remarks(run, leads),
+        *_remarks(run, verdict.incidents),
         "<h2>What was checked</h2><ul>",
         *(f"<li>{_text(line)}</li>" for line in summary.checks(run, facts, verbose=True)),
         "</ul>",
@@ -80,10 +80,18 @@ def page(stored: Run, name: str = "") -> str:
         '<meta name="viewport" content="width=device-width">'
         f'<meta http-equiv="Content-Security-Policy" content="{_NO_NETWORK}">'
         '<link rel="icon" href="data:,">'
-        f"<title>{_text(title)}</title><style>{style}</style>"
+        f"<title>{_text(heading.title)}</title><style>{style}</style>"
         f"<main>{''.join(body)}</main>"
-        f"<script>{get_plotlyjs()}</script><script>{script}</script></html>"
+        f"<script>{plotly_script()}</script><script>{chart_script()}{script}</script></html>"
     )
+
+
+def plotly_script() -> str:
+    return str(get_plotlyjs())
+
+
+def chart_script() -> str:
+    return files(__package__).joinpath("charts.js").read_text("utf-8")
 
 
 def _text(value: Any) -> str:
@@ -100,42 +108,25 @@ def _folded(title: str, content: str) -> str:
     return f"<details><summary>{_text(title)}</summary>{content}</details>"
 
 
-def _header(name: str, verdict: Verdict, title: str) -> Iterator[str]:
-    headline, *caveats = verdict.lines
-    level = _LEVELS.get(verdict.state) or verdict.incidents[0].lead.severity
-    if verdict.incidents:
-        name += f" · {headline}"
-    else:
-        title, _, advice = headline.partition(". ")
-        caveats = [advice, *caveats] if advice else caveats
-    yield f'<header class="{level}"><h1>{_text(title[:1].upper() + title[1:])}</h1>'
-    yield from (f'<p class="caveat">{_text(line)}</p>' for line in caveats)
-    yield f"<p>{_text(name)}</p></header>"
+def _header(name: str, heading: cards.Heading) -> Iterator[str]:
+    yield f'<header class="{heading.level}"><h1>{_text(heading.title)}</h1>'
+    yield from (f'<p class="caveat">{_text(line)}</p>' for line in heading.caveats)
+    yield f"<p>{_text(' · '.join(filter(None, [name, heading.aside])))}</p></header>"
 
 
 def _alert(alert: Alert) -> str:
-    level = wording.level(alert)
-    verdict, *rest = map(_text, wording.message(alert).split("\n")[:MOST_MESSAGE_LINES])
-    label = f'<span class="tag {level}">{_text(level)} {_text(alert.rule)}</span>'
-    details = "<pre>" + "\n".join(rest) + "</pre>" if rest else ""
-    return f"<p>{label} <b>{verdict}</b></p>{details}"
+    level, rule, title, rest = cards.message(alert)
+    label = f'<span class="tag {level}">{_text(level)} {_text(rule)}</span>'
+    details = "<pre>" + "\n".join(map(_text, rest)) + "</pre>" if rest else ""
+    return f"<p>{label} <b>{_text(title)}</b></p>{details}"
 
 
 def _incidents(run: Run, incidents: list[Incident]) -> Iterator[str]:
     for incident in incidents[:MOST_INCIDENTS]:
         lead = incident.lead
-        facts = {
-            "who": in_words(lead.ranks) if lead.ranks else "can't be told",
-            "step": f"{lead.step:,}",
-            "where": lead.tensor,
-            "phase": lead.phase,
-            "attempt": lead.attempt,
-            "state": "resolved" if incident.resolved else None,
-        }
         yield f'<section class="incident {lead.severity}"><dl>'
-        for label, value in facts.items():
-            if value:
-                yield f"<div><dt>{label}</dt><dd>{_text(value)}</dd></div>"
+        for label, value in cards.particulars(incident).items():
+            yield f"<div><dt>{label}</dt><dd>{_text(value)}</dd></div>"
         yield "</dl>"
         yield from map(_alert, incident.alerts[:MOST_ALERTS])
         evidence = list(_evidence(run, lead))
@@ -161,14 +152,7 @@ def _evidence(run: Run, lead: Alert) -> Iterator[tuple[str, str]]:
 def _chart(title: str, hint: str, figure: Any) -> str:
     if figure is None:
         return ""
-    figure.update_layout(
-        template="none",
-        margin={"t": 22, "b": 44, "l": 56, "r": 16},
-        font={"size": 12},
-        height=figure.layout.height or 300,
-        yaxis={"automargin": True, "zeroline": False},
-    )
-    data = figure.to_json().replace("<", "\\u003c")  # so that no name can end the script element
+    data = json.dumps(plain(figure)).replace("<", "\\u003c")  # no name can end the script element
     chart = f'<div class="chart"><script type="application/json">{data}</script></div>'
     return f"<h2>{title} <small>{hint}</small></h2>{chart}"
 
@@ -179,15 +163,14 @@ def _wall_time(parts: lost_time.Parts) -> Iterator[str]:
         return
     yield f"<h2>Where the job's time went <small>{wording.duration(whole)} in all.</small></h2>"
     yield '<table class="shares">'
-    for part, seconds in parts.items():
-        if seconds >= lost_time.LEAST_SHARE_LISTED * whole:
-            level = "fine" if part == lost_time.TRAINING else "warning"
-            bar = f'<div class="bar {level}" style="width: {seconds / whole:.1%}"></div>'
-            cells = part, wording.duration(seconds), f"{seconds / whole:.0%}", bar
-            yield "<tr>" + "".join(f"<td>{cell}</td>" for cell in cells) + "</tr>"
+    shares, advice = cards.wall_time(parts)
+    for part, time, share, is_training in shares:
+        level = "fine" if is_training else "warning"
+        bar = f'<div class="bar {level}" style="width: {share:.1%}"></div>'
+        cells = part, time, f"{share:.0%}", bar
+        yield "<tr>" + "".join(f"<td>{cell}</td>" for cell in cells) + "</tr>"
     yield "</table>"
-    for line in lost_time.describe(parts)[1:]:
-        yield f"<p>{_text(line.removeprefix('time: ').capitalize())}.</p>"
+    yield from (f"<p>{_text(line)}</p>" for line in advice)
 
 
 def _training(run: Run, leads: list[Alert]) -> Iterator[str]:
@@ -195,7 +178,7 @@ def _training(run: Run, leads: list[Alert]) -> Iterator[str]:
     trained = steps.filter(pc.equal(steps["mode"], "train"))
     if not len(trained):
         return
-    drawn = figures.Figures(run, trained, leads)
+    drawn = report_figures.Figures(run, trained, leads)
     for name, (title, hint) in progress.track(list(_CHARTS.items()), "drawing"):
         yield _chart(title, hint, getattr(drawn, name)())
         if name == "phases":
@@ -217,7 +200,7 @@ def _system(run: Run) -> Iterator[str]:
     hint = "The busiest host."
     if not any(name.startswith("gpu") for name in pc.unique(samples["name"]).to_pylist()):
         hint += " No GPU seen."
-    yield _chart("System use", hint, figures.system(samples))
+    yield _chart("System use", hint, report_figures.system(samples))
 
     groups = samples.group_by(["host", "name"], use_threads=False).aggregate([("value", "list")])
     shown = groups.slice(0, MOST_SYSTEM_ROWS)
@@ -242,12 +225,8 @@ def _profiles(run: Run) -> Iterator[str]:
         yield _folded(title, _table(["ms a step", "function", "place", "inside"], rows))
 
 
-def _remarks(run: Run, leads: list[Alert]) -> Iterator[str]:
-    """The alerts that are in no incident above: those at `info`, and the monitor's own."""
-    shown = {lead.incident for lead in leads}
-    remarks = [
-        alert for alert in run.alerts() if alert.state == "firing" and alert.incident not in shown
-    ]
+def _remarks(run: Run, incidents: list[Incident]) -> Iterator[str]:
+    remarks = cards.remarks(run.alerts(), incidents)
     if remarks:
         yield "<h2>Remarks</h2>"
         yield from map(_alert, remarks[:MOST_INCIDENTS])

@@ -29,6 +29,11 @@ def duration(seconds: float) -> str:
     return f"{number(seconds, 2)} s"
 
 
+def agreement(steps: int, tolerance: float | None) -> str:
+    how = "the same" if tolerance is None else f"within {tolerance:g}"
+    return f"the runs are {how} over the {count(steps, 'step')} that both have"
+
+
 def message(alert: Alert) -> str:
     """A stored alert may have its tensor's name as it is, line breaks and all."""
     return with_names_on_one_line(alert.message, [alert.tensor or ""])

@@ -84,8 +84,8 @@ def test_the_report_opens_offline_with_no_error_and_names_stay_text(stored, tmp_
 def test_a_spike_survives_binning():
     steps = np.arange(100_000)
     bins = binning.Bins(0, 99_999, 500)
-    grid = binning.Grid(1, len(bins))
-    grid.add(np.zeros_like(steps), bins.of(steps), np.where(steps == 54_321, 9.0, 1.0))
+    grid = binning.Grid(1, bins)
+    grid.add(0, steps, np.where(steps == 54_321, 9.0, 1.0))
     assert len(bins) == 500
     assert np.flatnonzero(grid.high[0] == 9).tolist() == [54_321 // 200]
     assert (grid.low == 1).all()

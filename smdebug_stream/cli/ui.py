@@ -1,0 +1,78 @@
+"""Serve a page that shows runs, live or stored: every rank, layer and step.
+
+examples:
+  smdebug-stream ui runs/a
+  smdebug-stream ui runs/ s3://bucket/runs --listen 127.0.0.1:8000
+  ssh -L 7462:127.0.0.1:7462 node0 smdebug-stream ui runs/      # from another machine
+
+Its first line of output is the page's address, which holds the token.
+"""
+
+from __future__ import annotations
+
+import argparse
+import secrets
+import socket
+
+from ..errors import Error
+
+DEFAULT_PORT = 7462
+_REACHED_AT = {"::": "::1", "0.0.0.0": "127.0.0.1"}
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "places", nargs="+", metavar="RUN", help="a run or a folder of runs, on disk or in S3"
+    )
+    parser.add_argument(
+        "--listen", metavar="HOST:PORT", help=f"default: 127.0.0.1:{DEFAULT_PORT}, or a free port"
+    )
+    parser.add_argument(
+        "--allow-host",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a further name under which the page is reached, such as a proxy's; may be repeated",
+    )
+
+
+def main(options: argparse.Namespace) -> int:
+    import uvicorn
+
+    from ..ui.app import make_app
+
+    token = secrets.token_urlsafe(24)
+    host, listener = _listen(options.listen)
+    names = [host, socket.gethostname(), *options.allow_host]
+    app = make_app(options.places, token, names)
+    shown = _REACHED_AT.get(host, host)
+    shown = f"[{shown}]" if ":" in shown else shown
+    print(f"http://{shown}:{listener.getsockname()[1]}/?token={token}", flush=True)
+    settings = uvicorn.Config(
+        app,
+        log_level="warning",
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        proxy_headers=False,
+        timeout_graceful_shutdown=1,
+    )
+    uvicorn.Server(settings).run([listener])
+    return 0
+
+
+def _listen(address: str | None) -> tuple[str, socket.socket]:
+    from urllib.parse import urlsplit
+
+    try:
+        parts = urlsplit(f"//{address or '127.0.0.1'}")
+        host, port = parts.hostname or "127.0.0.1", parts.port
+    except ValueError:
+        raise Error(f"{address!r} is not an address; write HOST:PORT") from None
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    for number in (DEFAULT_PORT, 0) if port is None else (port,):
+        try:
+            return host, socket.create_server((host, number), family=family)
+        except OSError as error:
+            problem = f"can't listen on {host}:{number}: {error.strerror or error}"
+    raise Error(problem)

@@ -1,0 +1,1 @@
+"""The live page: a read-only web server, and the page that it serves from `page/`."""

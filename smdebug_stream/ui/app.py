@@ -1,0 +1,137 @@
+"""The server's routes. They go by a path's last part alone, so any prefix of a proxy's works."""
+
+from __future__ import annotations
+
+import functools
+import json
+import threading
+from collections.abc import Callable, Collection, Sequence
+from importlib.resources import files
+from urllib.parse import quote
+
+import msgspec
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from ..errors import Error
+from ..events.records import plain
+from ..views import cards, report
+from ..views.console import printable
+from . import map_views, run_views
+from .comparison import Comparisons
+from .finding import Finder, ending_of
+from .guard import Guard
+from .questions import Question, Unanswerable
+from .run_views import Answer
+from .watched import Watched
+
+MOST_WATCHED = 8
+SCRIPTS = ("elements", "address", "panels", "run_views", "map_views", "list_views", "main")
+OF_ONE_RUN: dict[str, Callable[[Watched, Question], Answer]] = {
+    "status": run_views.status,
+    "chart": run_views.chart,
+    "account": run_views.account,
+    "incident": run_views.incident,
+    "layers": map_views.layers,
+    "tensor": map_views.tensor,
+    "ranks": map_views.ranks,
+}
+
+
+def make_app(places: Sequence[str], token: str, hosts: Collection[str] = ()) -> Starlette:
+    site = _Site(Finder(places), token)
+    layers = [
+        Middleware(Guard, token=token, hosts=hosts),
+        Middleware(GZipMiddleware, compresslevel=1),
+    ]
+    return Starlette(routes=[Route("/{path:path}", site.respond)], middleware=layers)
+
+
+class _Site:
+    def __init__(self, finder: Finder, token: str) -> None:
+        self._finder = finder
+        self._token = token
+        self._comparisons = Comparisons()
+        self._watched: dict[str, Watched] = {}
+        self._opening: dict[str, threading.Lock] = {}
+        self._lock = threading.Lock()
+        self._summaries: dict[str, tuple[object, Answer]] = {}
+        """Of finished runs, each with when it finished."""
+
+    def respond(self, request: Request) -> Response:
+        name = request.url.path.rpartition("/")[2]
+        if name == "":
+            page = _own_file("index.html").replace("TOKEN", quote(self._token, safe=""))
+            return Response(page, media_type="text/html", headers={"cache-control": "no-store"})
+        if name in _ASSETS:
+            read, kind = _ASSETS[name]
+            return Response(
+                read(), media_type=kind, headers={"cache-control": "private, max-age=86400"}
+            )
+        try:
+            asked = msgspec.convert(dict(request.query_params), Question, strict=False)
+            answer = self._answer(name, asked)
+        except (Unanswerable, Error, OSError, msgspec.ValidationError) as error:
+            answer = {"problem": cards.sentence(printable(str(error)))}
+        if answer is None:
+            return PlainTextResponse("There is no such page.", 404)
+        headers = {"cache-control": "no-store"}
+        return Response(json.dumps(plain(answer)), media_type="application/json", headers=headers)
+
+    def _answer(self, name: str, asked: Question) -> Answer | None:
+        if name == "runs":
+            return {"runs": list(self._finder.runs())}
+        if name == "summary":
+            return self._summary(asked.run)
+        if name in OF_ONE_RUN:
+            return OF_ONE_RUN[name](self._watch(asked.run), asked)
+        of_two = {"difference": self._comparisons.difference, "overlay": self._comparisons.chart}
+        if name in of_two:
+            return of_two[name](self._watch(asked.run), self._watch(asked.other), asked)
+        return None
+
+    def _location_of(self, name: str) -> str:
+        location = self._finder.location_of(name)
+        if location is None:
+            raise Unanswerable(f"There is no run called {name!r:.200} here.")
+        return location
+
+    def _watch(self, name: str) -> Watched:
+        location = self._location_of(name)
+        with self._opening.setdefault(location, threading.Lock()):
+            watched = self._watched.get(location) or Watched(location)
+            with self._lock:
+                self._watched.pop(location, None)
+                self._watched[location] = watched
+                if len(self._watched) > MOST_WATCHED:
+                    del self._watched[next(iter(self._watched))]
+        return watched
+
+    def _summary(self, name: str) -> Answer:
+        """For the list, which must not hold every run in memory, or subscribe to each."""
+        location = self._location_of(name)
+        ending = ending_of(location)
+        if not ending or self._summaries.get(location, (None,))[0] != ending:
+            watched = self._watched.get(location) or Watched(location, keeps_up=False)
+            self._summaries[location] = ending, run_views.status(watched, Question())
+        return self._summaries[location][1]
+
+
+def _own_file(name: str) -> str:
+    return files(__package__).joinpath("page").joinpath(name).read_text("utf-8")
+
+
+@functools.cache
+def _script() -> str:
+    return "\n".join([report.chart_script(), *(_own_file(f"{name}.js") for name in SCRIPTS)])
+
+
+_ASSETS: dict[str, tuple[Callable[[], str], str]] = {
+    "plotly.js": (functools.cache(report.plotly_script), "text/javascript"),
+    "page.js": (_script, "text/javascript"),
+    "page.css": (lambda: _own_file("page.css"), "text/css"),
+}

@@ -1,0 +1,48 @@
+// The address holds the view: its part after # has all that is needed to show the same again.
+
+const token = new URLSearchParams(location.search).get("token");
+const KEPT_ACROSS_VIEWS = ["run", "attempt", "from", "to"];
+const REQUEST_MS = 120_000;
+
+let place = readPlace();
+
+function readPlace() {
+  return Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+}
+
+function asQuery(fields) {
+  const given = Object.entries(fields).filter(([, value]) => (value ?? "") !== "");
+  return new URLSearchParams(given).toString();
+}
+
+/** The address of another view of the same steps. */
+function linkTo(view, fields = {}) {
+  const kept = Object.fromEntries(KEPT_ACROSS_VIEWS.map((key) => [key, place[key]]));
+  return `#${asQuery({ view, ...kept, ...fields })}`;
+}
+
+/** Changes some of the address. A field that is null is taken out. */
+function go(changes, { replace = false } = {}) {
+  const hash = `#${asQuery({ ...place, ...changes })}`;
+  if (replace) location.replace(hash);
+  else location.hash = hash;
+}
+
+class Offline extends Error {}
+
+/** The server's answer. It has a `problem` if there is nothing to show. */
+async function ask(what, fields = {}) {
+  const address = `${what}?${asQuery({ ...place, ...fields, token })}`;
+  let response;
+  try {
+    response = await fetch(address, { signal: AbortSignal.timeout(REQUEST_MS) });
+    if (response.ok) return await response.json();
+  } catch {
+    throw new Offline("The server can't be reached, so this may be out of date. Trying again…");
+  }
+  if (response.status === 403) {
+    throw new Offline("The server has another token now. Open the address that it printed.");
+  }
+  if (response.status > 500) throw new Offline("The proxy can't reach the server. Trying again…");
+  return { problem: "The server had an error. Its terminal shows more." };
+}

@@ -1,0 +1,236 @@
+"""One run as the server knows it. All open pages share this, and so one subscription to its bus.
+
+What is stored is read now and then, as one `Moment`. Steps and alerts that have come from the bus
+since then are kept beside it, until the store has them too.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ..errors import Error
+from ..events.records import Alert
+from ..events.step import Step
+from ..follow.subscription import link_to, subscribe
+from ..store.inspection import Inspection
+from ..views import figures, tracks
+from ..views.binning import Span
+from ..views.facts import Facts
+from ..views.grids import Readings
+from ..views.live import TENSORS
+from ..views.tracks import Rows, Track
+from ..views.verdict import Verdict, judge
+
+T = TypeVar("T")
+
+REREAD_SECONDS = 2.0
+REREAD_FINISHED_SECONDS = 5.0
+"""A finished run is only looked at, to see whether it has been resumed."""
+IDLE_FACTOR = 10
+"""A run that is slow to read is read that many times less often than it takes."""
+FIRST_CHECK_SECONDS, FULL_CHECK_SECONDS = 0.1, 60.0
+"""For the checksums of its files. The verdict comes first, and is amended if they fail."""
+UNWATCHED_SECONDS = 30.0
+MOST_ANSWERS = 16
+MOST_LIVE_STEPS = 50_000
+
+
+class Moment:
+    """A run as it was stored at one time, and the answers that have been worked out from that."""
+
+    def __init__(self, location: str) -> None:
+        self.run = Inspection(location)
+        self.facts = Facts.of(self.run, FIRST_CHECK_SECONDS)
+        self.stored = {at: each.latest for at, each in self.facts.attempts.items() if each.steps}
+        """Each attempt's last step."""
+        world = max((each.world for each in self.facts.attempts.values()), default=1)
+        self.readings = Readings(self.run, world)
+        self.last_heard = self.run.manifest.get("started", 0.0)
+        if not self.facts.finished:
+            times = self.run.table("events", ["time"])["time"].to_numpy()
+            self.last_heard = times.max(initial=self.last_heard)
+        self._answers: dict[Hashable, tuple[threading.Lock, list[Any]]] = {}
+        self._lock = threading.Lock()
+
+    def once(self, key: Hashable, work: Callable[[], T]) -> T:
+        with self._lock:
+            lock, answer = self._answers.pop(key, (threading.Lock(), []))
+            self._answers[key] = lock, answer
+            if len(self._answers) > MOST_ANSWERS:
+                del self._answers[next(iter(self._answers))]
+        with lock:
+            if not answer:
+                answer.append(work())
+        return answer[0]
+
+
+class _Kept:
+    """One track of one attempt, as far as it has been read from the store."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.rows = tracks.joined([])
+        self.through = -1
+
+
+class Watched:
+    def __init__(self, location: str, keeps_up: bool = True) -> None:
+        self.location = location
+        self.version = 0
+        """It rises whenever there is more to show."""
+        self.moments = 0
+        self._moment = Moment(location)
+        self._lock = threading.RLock()
+        self._asked_at = time.monotonic()
+        self._is_tended = not keeps_up
+        self.has_bus = False
+        self._kept: dict[Hashable, _Kept] = defaultdict(_Kept)
+        self._live: dict[tuple[int, int], dict[Hashable, Any]] = {}
+        """By attempt and step, each track's values."""
+        self._live_alerts: list[Alert] = []
+
+    def now(self) -> Moment:
+        """Asking keeps it up to date for a while."""
+        with self._lock:
+            self._asked_at = time.monotonic()
+            if not self._is_tended:
+                self._is_tended = True
+                threading.Thread(target=self._tend, daemon=True).start()
+            return self._moment
+
+    def verdict(self) -> Verdict:
+        with self._lock:
+            return judge(self._moment.facts)
+
+    def alerts(self) -> list[Alert]:
+        with self._lock:
+            return list(self._moment.facts.alerts.values())
+
+    def last_steps(self) -> dict[int, int]:
+        """By attempt."""
+        with self._lock:
+            attempts = self._moment.facts.attempts
+            return {number: each.latest for number, each in sorted(attempts.items()) if each.steps}
+
+    def blamed(self, attempt: int) -> list[int]:
+        leads = [each.lead for each in self.verdict().incidents if each.lead.attempt == attempt]
+        return list(dict.fromkeys(rank for lead in leads for rank in lead.ranks))
+
+    def lined(self, attempt: int) -> list[int]:
+        return figures.lined_ranks(self._moment.facts.attempts[attempt].world, self.blamed(attempt))
+
+    def track(self, name: str, attempt: int, lined: list[int]) -> Rows:
+        key, track = _tracks(lined)[name]
+        moment = self.now()
+        with self._lock:
+            kept = self._kept[key, attempt]
+        with kept.lock:
+            last = moment.stored.get(attempt, -1)
+            if last > kept.through:
+                first = max(kept.through + 1, moment.facts.attempts[attempt].first)
+                more = track.read(moment.readings, Span(first, last, attempt))
+                kept.rows, kept.through = tracks.joined([kept.rows, *more]), last
+            stored, through = kept.rows, kept.through
+        with self._lock:
+            live = {
+                step: values[key]
+                for (own, step), values in self._live.items()
+                if own == attempt and step > through and values.get(key) is not None
+            }
+        return tracks.joined([stored, (np.array(list(live)), np.array(list(live.values())))])
+
+    def _tend(self) -> None:
+        try:
+            self._check_the_rest()
+            while time.monotonic() - self._asked_at < UNWATCHED_SECONDS:
+                if not self.has_bus and not self._moment.facts.finished and link_to(self.location):
+                    self.has_bus = True
+                    threading.Thread(target=self._follow, daemon=True).start()
+                began = time.monotonic()
+                self._reread()
+                least = REREAD_FINISHED_SECONDS if self._moment.facts.finished else REREAD_SECONDS
+                time.sleep(max(least, IDLE_FACTOR * (time.monotonic() - began)))
+        finally:
+            self._is_tended = False
+
+    def _check_the_rest(self) -> None:
+        def check(moment: Moment) -> None:
+            time.sleep(REREAD_FINISHED_SECONDS)
+            moment.facts.unchecked_files = moment.run.check(FULL_CHECK_SECONDS)
+            self.version += 1
+
+        if self._moment.facts.finished and self._moment.facts.unchecked_files:
+            threading.Thread(target=check, args=(self._moment,), daemon=True).start()
+
+    def _reread(self) -> None:
+        try:
+            if not self._moment.run.has_changed():
+                return
+            moment = Moment(self.location)
+        except (Error, OSError) as error:
+            self._moment.facts.damaged["run.json"] = f"it can no longer be read: {error}"
+            self.version += 1
+            return
+        with self._lock:
+            earlier = self._moment
+            if moment.run.manifest.get("id") != earlier.run.manifest.get("id"):  # another run
+                self._kept.clear()
+                self._live, self._live_alerts = {}, []
+            for number, own in earlier.facts.attempts.items() if self._live else ():
+                if own.latest > moment.facts.attempts[number].latest and not moment.facts.finished:
+                    moment.facts.attempts[number] = own
+            self._live_alerts = [
+                each for each in self._live_alerts if each.id not in moment.facts.alerts
+            ]
+            for alert in self._live_alerts:
+                moment.facts.take(alert)
+            self._live = {
+                at: own for at, own in self._live.items() if at[1] > earlier.stored.get(at[0], -1)
+            }
+            self._moment = moment
+            self.moments += 1
+            self.version += 1
+        self._check_the_rest()
+
+    def _follow(self) -> None:
+        try:
+            with subscribe(self.location, tensors=TENSORS, digests=True) as feed:
+                while self._is_tended and not feed.done:
+                    self._take(feed.poll(1.0))
+        except (Error, OSError):
+            pass  # the store is still read
+        finally:
+            self.has_bus = False
+
+    def _take(self, item: object) -> None:
+        if isinstance(item, Alert):
+            with self._lock:
+                self._live_alerts.append(item)
+                self._moment.facts.take(item)
+        elif isinstance(item, Step) and item.mode == "train":
+            is_few = item.world_size <= figures.MOST_LINES
+            lined = list(range(item.world_size)) if is_few else self.lined(item.attempt)
+            values = {key: track.of_step(item) for key, track in _tracks(lined).values()}
+            with self._lock:
+                self._moment.facts.take(item)
+                if len(self._live) < MOST_LIVE_STEPS:
+                    self._live[item.attempt, item.step] = values
+        else:
+            return
+        self.version += 1
+
+
+def _tracks(lined: list[int]) -> dict[str, tuple[Hashable, Track]]:
+    """By name, each with the key under which it is kept."""
+    return {
+        "loss": (("loss", *lined), tracks.loss(lined)),
+        "norm": ("norm", tracks.NORM),
+        "rate": ("rate", tracks.RATE),
+        "pace": ("pace", tracks.PACE),
+    }
