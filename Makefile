@@ -6,7 +6,7 @@
 #   make test-all   the same, with the tests that are marked slow
 #   make lowest   the demo and its views, on the lowest versions that pyproject.toml allows
 #   make bench    the benchmarks; ARGS names some
-#   make soak     an hour of healthy jobs on real data, which must raise no alarm; ARGS names some
+#   make soak     twenty minutes of healthy jobs on real data, which must raise no alarm; ARGS names some
 #   make gpu-check  the checks and timings that need a GPU. It sets nothing up: see docs/gpu.md
 
 PYTHON ?= python3

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
 
-from . import kernel, latency, long_run, scale, shards, step_time
+from . import kernel, latency, long_run, page, scale, shards, step_time
 
 FIGURES = {
     "one-rank": step_time.one_rank,
@@ -25,6 +25,7 @@ FIGURES = {
     "scale": lambda folder: chain(scale.measure(folder), shards.measure(folder)),
     "shards": shards.measure,
     "long-run": long_run.measure,
+    "page": page.measure,
 }
 
 

@@ -90,6 +90,11 @@ def memory(members: list[psutil.Process]) -> float:
     return total
 
 
+def peak_megabytes(pid: int) -> int:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.split("VmHWM:")[1].split()[0]) // 1000
+
+
 def report_row(out: Path, what: str) -> Row:
     began, file = time.monotonic(), out.with_suffix(".html")
     subprocess.run(

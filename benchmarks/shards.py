@@ -24,7 +24,7 @@ import pyarrow.compute as pc
 import smdebug_stream as ss
 from smdebug_stream.transport.link import live_link
 
-from .common import Row, family, started, wait_for_bus
+from .common import Row, family, peak_megabytes, started, wait_for_bus
 from .simulation import TENSORS, Faults, Ranks
 
 WORLDS = 4096, 16_384
@@ -202,6 +202,5 @@ def _peaks(bus: subprocess.Popen[bytes]) -> Counter[str]:
     peaks: Counter[str] = Counter()
     for member in family(bus):
         with contextlib.suppress(OSError, IndexError):
-            status = Path(f"/proc/{member.pid}/status").read_text()
-            peaks[_role(member)] += int(status.split("VmHWM:")[1].split()[0]) // 1000
+            peaks[_role(member)] += peak_megabytes(member.pid)
     return peaks

@@ -16,7 +16,7 @@ from .run_views import Answer, marks_of, span_of
 from .watched import Moment, Watched
 
 MOST_LAYER_ROWS = 300
-RANKS_A_PAGE = 48
+RANKS_A_PAGE = 24
 FIRST_CHOICES = ("gradients", "local_gradients", "weights", "outputs")
 
 

@@ -6,7 +6,6 @@ import time
 from typing import Any
 
 from ..errors import Error
-from ..events.records import Alert
 from ..views import cards, figures, lost_time, story, summary, wording
 from ..views.binning import Span
 from ..views.console import printable
@@ -18,6 +17,8 @@ from .watched import Watched
 
 Answer = dict[str, Any]
 MOST_LISTED = 30
+FEW_STEPS = 10
+"""Among more, the first step is left out of the phases. Its start-up would dwarf the rest."""
 SILENT_SECONDS = 90.0
 """A bus stores a tick every second, so one that has stored none for this long is gone."""
 TRACK_OF = {"loss": "loss", "norm": "norm", "rate": "rate", "throughput": "pace", "phases": "pace"}
@@ -89,7 +90,10 @@ def chart(watched: Watched, asked: Question) -> Answer:
     if asked.chart == "loss":
         figure = figures.loss(rows, span, lined, watched.blamed(span.attempt))
     elif asked.chart == "phases":
-        figure, unit = figures.phases_over_time(rows, span), "ms, mean of the ranks"
+        unit = "ms, mean of the ranks"
+        if span.last - span.first >= FEW_STEPS and len(rows[0]) and rows[0][0] >= span.first:
+            rows, unit = (rows[0][1:], rows[1][1:]), f"{unit}, after the first step"
+        figure = figures.phases_over_time(rows, span)
     else:
         if asked.chart == "throughput":
             rows, unit = figures.throughput(rows)
@@ -131,7 +135,8 @@ def incident(watched: Watched, asked: Question) -> Answer:
 
 
 def _incident(incident: Incident) -> Answer:
-    lead: Alert = incident.lead
+    lead = incident.lead
+    message = cards.message(lead)
     return {
         "id": lead.incident,
         "step": lead.step,
@@ -139,7 +144,7 @@ def _incident(incident: Incident) -> Answer:
         "tensor": lead.tensor,
         "phase": lead.phase,
         "particulars": cards.particulars(incident),
-        **cards.message(lead)._asdict(),
+        **message._replace(title=cards.sentence(message.title))._asdict(),
     }
 
 

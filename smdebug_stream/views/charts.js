@@ -17,7 +17,7 @@ function drawChart(element, figure) {
     hovermode: "x unified",
     height: 240,
     ...given.layout,
-    margin: { t: 22, r: 12, b: given.layout.showlegend ? 52 : 28, l: 52, ...given.layout.margin },
+    margin: { t: 22, r: 12, b: given.layout.showlegend ? 52 : 28, l: 44, ...given.layout.margin },
     legend: {
       orientation: "h",
       traceorder: "normal",
@@ -25,7 +25,7 @@ function drawChart(element, figure) {
       ...given.layout.legend,
     },
     xaxis: { ...axis, showgrid: false, ticks: "outside", tickcolor: colour("--line"), ...given.layout.xaxis },
-    yaxis: { ...axis, fixedrange: true, exponentformat: "e", hoverformat: ",.4~g", ...given.layout.yaxis },
+    yaxis: { ...axis, fixedrange: true, exponentformat: "e", hoverformat: ",.4~g", ticklabelstandoff: 4, ...given.layout.yaxis },
   };
   const options = { responsive: true, displayModeBar: false, doubleClick: false, showTips: false };
   return Plotly.react(element, given.data, layout, options);

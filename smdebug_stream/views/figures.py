@@ -165,21 +165,27 @@ def curves(grid: Grid, span: Span, names: Sequence[str], may_be_log: bool = Fals
     if grid.is_empty:
         return None
     traces = [line(grid, row, name, LINE_COLOURS[row]) for row, name in enumerate(names)]
-    scale = {"type": "log"} if may_be_log and is_wide(grid.low, grid.high) else {}
+    scale: dict[str, Any] = {}
+    least, most = np.fmin.reduce(grid.low, None), np.fmax.reduce(grid.high, None)
+    if may_be_log and is_wide(grid.low, grid.high):
+        scale = {"type": "log", "dtick": int(np.log10(most / least) // 6) + 1}
+    elif least == most > 0:  # Plotly would make room of 1 on each side
+        scale = {"range": [0, 2 * most]}
     return over_steps(traces + crosses(grid), span, showlegend=len(names) > 1, yaxis=scale)
 
 
 def overlay(grids: Sequence[Grid], span: Span, names: Sequence[str]) -> Figure | None:
-    """Of two runs. The second is dotted, so that the first shows where they are alike."""
+    """Of two runs. The first is wider, so that it shows where they are alike."""
     if all(grid.is_empty for grid in grids):
         return None
     traces = []
-    for grid, name, colour, dash in zip(grids, names, RUN_COLOURS, ("solid", "dot"), strict=True):
+    for grid, name, colour, width in zip(grids, names, RUN_COLOURS, (2.6, 1.2), strict=True):
+        style = {"line": {"color": colour, "width": width}, "opacity": 0.8}
         drawn = line(grid, 0, name, colour)
         if grid.bins.width == 1 and (grid.high > grid.low).any():
             lowest, drawn = band(grid, 0, name, f"{colour}40")
-            traces.append(lowest | {"line": {"color": colour, "width": 1, "dash": dash}})
-        traces.append(drawn | {"line": {"color": colour, "width": 1.2, "dash": dash}})
+            traces.append(lowest | style)
+        traces.append(drawn | style)
         traces += [each | {"name": f"not finite in {text(name)}"} for each in crosses(grid)]
     return over_steps(traces, span, showlegend=True)
 

@@ -81,7 +81,7 @@ def _beside_its_peers(run: Run, lead: Alert) -> list[str]:
     cells = [["rank", "NaN", "infinite", *_COLUMNS[2:]]]
     for row in rows[:MOST_RANKS]:
         cells.append([str(row["rank"]), *(f"{row[name]:,.5g}" for name in _COLUMNS)])
-    lines = ["".join(f"{cell:>12}" for cell in row) for row in cells]
+    lines = ["".join(f"{cell:>13}" for cell in row) for row in cells]
     return lines if rows else []
 
 

@@ -7,6 +7,7 @@ import subprocess
 import time
 from pathlib import Path
 
+import boto3
 import numpy as np
 import pyarrow.dataset
 import pytest
@@ -147,6 +148,18 @@ def test_a_shards_full_disk_is_told_and_makes_no_rank_late(bus, monkeypatch):
     run = running.finish()
     assert_stored_once(run, 4, 3)
     assert not any(run.table("steps")["late"].to_pylist())
+
+
+def test_shards_write_to_s3(bus, moto, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", moto)
+    boto3.client("s3").create_bucket(Bucket="shards")
+    running = bus("s3://shards/run", shards=2)
+    ranks = [running.rank(rank, 2) for rank in range(2)]
+    train(ranks, range(5))
+    close_all(ranks)
+    assert_stored_once(ss.open_run(running.out), 2, 5)
+    assert_stored_once(running.finish(), 2, 5)
+    assert not boto3.client("s3").list_objects_v2(Bucket="shards", Prefix="run/log")["KeyCount"]
 
 
 def test_a_late_rank_is_stored_by_its_shard(bus, monkeypatch):

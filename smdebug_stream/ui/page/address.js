@@ -4,10 +4,12 @@ const token = new URLSearchParams(location.search).get("token");
 const KEPT_ACROSS_VIEWS = ["run", "attempt", "from", "to"];
 const REQUEST_MS = 120_000;
 
-let place = readPlace();
+let place, placeHash;
+readPlace();
 
 function readPlace() {
-  return Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+  placeHash = location.hash;
+  place = Object.fromEntries(new URLSearchParams(placeHash.slice(1)));
 }
 
 function asQuery(fields) {

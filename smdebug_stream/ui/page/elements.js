@@ -55,3 +55,9 @@ function searchField(label, placeholder) {
   };
   return h("label.control", h("span", label), input);
 }
+
+/** A line of an alert's message, with what it has in backticks as code. */
+function messageLine(text) {
+  const parts = text.split(/`([^`]+)`/);
+  return h("p.lines", parts.map((part, index) => (index % 2 ? h("code", part) : part)));
+}

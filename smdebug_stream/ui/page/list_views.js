@@ -65,7 +65,7 @@ function compareView() {
   const charts = ["loss", "norm", "rate", "throughput"].map((chart) =>
     chartPanel(CHARTS[chart][0], "overlay", { chart }, CHARTS[chart][1], { follows: "stored" }),
   );
-  const grid = h("div.grid", { hidden: true }, charts.map((panel) => panel.element));
+  const grid = h("div.grid.pairs", { hidden: true }, charts.map((panel) => panel.element));
   const controls = h("div.toolbar", choice, h("label.control", h("span", "Tolerance"), tolerance));
   const view = { element: h("div.stack", controls, verdict, zoom, grid) };
   zoom.hidden = true;
@@ -83,7 +83,7 @@ function compareView() {
 
   const difference = new Panel("difference", {}, (answer) => {
     const isPending = answer.level === "pending";
-    const card = () => h(`section.verdict.${isPending ? "info" : answer.level}`, h("h1", answer.title), answer.details.map((line) => h("p.lines", line)));
+    const card = () => h(`section.verdict.${isPending ? "info" : answer.level}`, h("h1", answer.title), answer.details.map(messageLine));
     fill(verdict, answer.problem ? h("section.card", note(answer.problem)) : card());
     zoom.update(answer.span);
     grid.hidden = !answer.span;

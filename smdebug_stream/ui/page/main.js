@@ -58,10 +58,10 @@ function showStatus(status) {
 
 async function poll() {
   clearTimeout(timer);
-  const hash = location.hash;
+  const askedFor = place;
   try {
     const status = await (shown.view.status?.() ?? ask("status"));
-    if (hash === location.hash) showStatus(status);
+    if (askedFor === place) showStatus(status);
     byId("offline").hidden = true;
   } catch (error) {
     if (!(error instanceof Offline)) throw error;
@@ -102,7 +102,7 @@ async function start() {
   };
   addEventListener("keydown", onKey);
   addEventListener("hashchange", () => {
-    place = readPlace();
+    readPlace();
     openView();
     poll();
   });

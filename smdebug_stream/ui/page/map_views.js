@@ -41,7 +41,7 @@ function layerLabel(row) {
     `li.${row.tensor && row.tensor === place.tensor ? "chosen" : ""}`,
     isBranch ? h("button.fold", { ...fold, onclick: () => toggleBranch(row.path) }) : h("span.fold"),
     h("button.name", { type: "button", title: row.path, onclick: () => openRow(row) }, row.label),
-    row.is_open === false && h("small", row.members),
+    row.is_open === false && h("small", counted(row.members, "tensor")),
   );
   item.style.paddingLeft = `${12 * row.depth}px`;
   return item;

@@ -18,8 +18,8 @@ class Panel {
     const wanted = JSON.stringify([place, status?.[this.follows], this.fields]);
     if (this.isBusy || wanted === this.shownFor) return;
     this.isBusy = true;
-    const isNewPlace = this.shownPlace !== location.hash;
-    this.shownPlace = location.hash;
+    const isNewPlace = this.shownPlace !== placeHash;
+    this.shownPlace = placeHash;
     this.element.ariaBusy = String(isNewPlace);
     try {
       const answer = await ask(this.what, this.fields);

@@ -18,7 +18,7 @@ function verdictCard({ heading, incidents }) {
   return h(
     `section.verdict.${heading.level}`,
     h("h1", heading.title),
-    worst && [particulars(worst), worst.details.map((line) => h("p.lines", line))],
+    worst && [particulars(worst), worst.details.map(messageLine)],
     heading.caveats.map((line) => h("p.caveat", line)),
     worst && h("p.aside", h("a", { href: incidentLink(worst) }, "See the whole story"), ` · ${heading.aside}`),
   );
@@ -86,11 +86,12 @@ function overview() {
 
 function incidentView() {
   const [head, sections, others] = [h("div", note("Loading…")), h("div.stack"), h("div")];
+  const details = h("div.stack");
   const zoom = zoomBar();
   const tensor = chartPanel("", "tensor", {}, "Nothing is stored of it in these steps.", { follows: "stored" });
   const charts = ["loss", "phases"].map((chart) => chartPanel(CHARTS[chart][0], "chart", { chart }, CHARTS[chart][1]));
   const grid = h("div.grid", tensor.element, charts.map((panel) => panel.element));
-  const view = { element: h("div.stack", head, sections, zoom, grid, others) };
+  const view = { element: h("div.stack", head, sections, zoom, grid, details, others) };
   tensor.element.hidden = true;
 
   function show(story) {
@@ -100,10 +101,12 @@ function incidentView() {
       story.tensor && h("a", { href: linkTo("layers", across) }, "See it among the layers"),
       h("a", { href: linkTo("ranks", { quantity: story.tensor ? "loss" : story.phase }) }, "See all ranks"),
     ];
-    const lines = story.details.map((line) => h("p.lines", line));
+    const lines = story.details.map(messageLine);
     const body = [particulars(story), lines, h("p.aside.links", links)];
     fill(head, h(`section.verdict.${story.level}`, tag(story.level, story.rule), h("h1", story.title), body));
-    fill(sections, story.sections.map(({ title, text }) => h("section.card", h("h2", title), h("pre", { tabIndex: 0 }, text))));
+    const told = story.sections.map(({ title, text }) => h("section.card", h("h2", title), h("pre", { tabIndex: 0 }, text)));
+    fill(sections, told.slice(0, 1));
+    fill(details, told.slice(1));
     const hasTensor = Boolean(story.tensor) && story.tensor !== "losses/loss";
     tensor.element.hidden = !hasTensor;
     charts[1].element.hidden = hasTensor;
