@@ -10,7 +10,7 @@ from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
 
-from . import kernel, latency, long_run, page, scale, shards, step_time
+from . import kernel, latency, long_run, page, scale, shards, signals, step_time
 
 FIGURES = {
     "one-rank": step_time.one_rank,
@@ -20,6 +20,7 @@ FIGURES = {
     "two-ranks": step_time.two_ranks,
     "keras": step_time.keras,
     "kernel": kernel.measure,
+    "signals": signals.measure,
     "tiny": step_time.tiny_tensors,
     "latency": latency.measure,
     "scale": lambda folder: chain(scale.measure(folder), shards.measure(folder)),

@@ -38,6 +38,7 @@ OF_ONE_RUN: dict[str, Callable[[Watched, Question], Answer]] = {
     "incident": run_views.incident,
     "layers": map_views.layers,
     "tensor": map_views.tensor,
+    "quantity": map_views.quantity,
     "ranks": map_views.ranks,
 }
 

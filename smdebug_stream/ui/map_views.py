@@ -7,8 +7,8 @@ import warnings
 import numpy as np
 
 from ..events.rows import Array
-from ..views import figures, model_tree, rank_order
-from ..views.binning import Grid
+from ..views import cards, figures, model_tree, rank_order
+from ..views.binning import Grid, Span
 from ..views.console import printable
 from ..views.grids import QUANTITIES, STATISTICS, UNITS
 from .questions import Question, Unanswerable
@@ -77,16 +77,29 @@ def tensor(watched: Watched, asked: Question) -> Answer:
     }
 
 
+def quantity(watched: Watched, asked: Question) -> Answer:
+    """Such as a phase's time: the blamed ranks' beside the others'."""
+    moment, span = watched.now(), span_of(watched, asked)
+    assert span.attempt is not None
+    whole, lined = _by_rank(moment, span, asked.quantity), watched.lined(span.attempt)
+    others = np.setdiff1d(np.arange(len(whole.high)), lined)
+    grid = whole.grouped([*([rank] for rank in lined), others])
+    figure = figures.by_rank(grid, span, lined, watched.blamed(span.attempt))
+    return {
+        "title": cards.sentence(QUANTITIES[asked.quantity]),
+        "aside": UNITS.get(asked.quantity, ""),
+        "figure": figures.marked(figure, marks_of(watched, span)),
+    }
+
+
 def ranks(watched: Watched, asked: Question) -> Answer:
     moment, span = watched.now(), span_of(watched, asked)
     assert span.attempt is not None
-    if asked.quantity not in QUANTITIES:
-        raise Unanswerable(f"Choose one of {', '.join(QUANTITIES)}.")
     blamed = watched.blamed(span.attempt)
     hosts = moment.once(("hosts", span.attempt), lambda: _hosts(moment, span.attempt))
 
     def read() -> tuple[Grid, Array, list[int]]:
-        grid = moment.readings.by_rank(span, asked.quantity, figures.MOST_COLUMNS)
+        grid = _by_rank(moment, span, asked.quantity)
         return grid, rank_order.usual(grid), rank_order.outliers_first(grid, hosts, blamed)
 
     whole, usual, order = moment.once(("ranks", span, asked.quantity, *blamed), read)
@@ -116,6 +129,13 @@ def ranks(watched: Watched, asked: Question) -> Answer:
         "pages": pages,
         "figure": figures.marked(figure, marks_of(watched, span)),
     }
+
+
+def _by_rank(moment: Moment, span: Span, quantity: str) -> Grid:
+    if quantity not in QUANTITIES:
+        raise Unanswerable(f"Choose one of {', '.join(QUANTITIES)}.")
+    read = moment.readings.by_rank
+    return moment.once((quantity, span), lambda: read(span, quantity, figures.MOST_COLUMNS))
 
 
 def _hosts(moment: Moment, attempt: int | None) -> dict[int, str]:

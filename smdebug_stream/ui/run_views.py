@@ -90,7 +90,7 @@ def chart(watched: Watched, asked: Question) -> Answer:
     if asked.chart == "loss":
         figure = figures.loss(rows, span, lined, watched.blamed(span.attempt))
     elif asked.chart == "phases":
-        unit = "ms, mean of the ranks"
+        unit = "mean ms"
         if span.last - span.first >= FEW_STEPS and len(rows[0]) and rows[0][0] >= span.first:
             rows, unit = (rows[0][1:], rows[1][1:]), f"{unit}, after the first step"
         figure = figures.phases_over_time(rows, span)

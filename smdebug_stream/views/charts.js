@@ -24,8 +24,21 @@ function drawChart(element, figure) {
       ...{ x: 0, y: 0, yref: "container", yanchor: "bottom" },
       ...given.layout.legend,
     },
-    xaxis: { ...axis, showgrid: false, ticks: "outside", tickcolor: colour("--line"), ...given.layout.xaxis },
-    yaxis: { ...axis, fixedrange: true, exponentformat: "e", hoverformat: ",.4~g", ticklabelstandoff: 4, ...given.layout.yaxis },
+    xaxis: {
+      ...axis,
+      showgrid: false,
+      ticks: "outside",
+      tickcolor: colour("--line"),
+      ...given.layout.xaxis,
+    },
+    yaxis: {
+      ...axis,
+      fixedrange: true,
+      exponentformat: "e",
+      hoverformat: ",.4~g",
+      ticklabelstandoff: 4,
+      ...given.layout.yaxis,
+    },
   };
   const options = { responsive: true, displayModeBar: false, doubleClick: false, showTips: false };
   return Plotly.react(element, given.data, layout, options);

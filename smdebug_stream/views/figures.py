@@ -29,7 +29,7 @@ LINE_COLOURS = (
     *("#3b82f6", "#2fa35c", "#9a6cf0", "#d29922"),
     *("#22a7b0", "#d66aa8", "#7d8590", "#7cb8fb"),
 )
-RUN_COLOURS = ("#3b82f6", "#f08c1a")
+RUN_STYLES = ("#3b82f6", 4, 0.5), ("#e8710a", 1.4, 1)
 SIZES = [[0, "#30306d"], [0.35, "#2f6f9f"], [0.7, "#4fbd8c"], [1, "#f4e96b"]]
 """No red, which is for what is not finite."""
 DIFFERENCES = [[0, "#2f7df6"], [0.5, "rgba(139, 148, 158, 0.12)"], [1, "#f59e0b"]]
@@ -165,12 +165,10 @@ def curves(grid: Grid, span: Span, names: Sequence[str], may_be_log: bool = Fals
     if grid.is_empty:
         return None
     traces = [line(grid, row, name, LINE_COLOURS[row]) for row, name in enumerate(names)]
-    scale: dict[str, Any] = {}
-    least, most = np.fmin.reduce(grid.low, None), np.fmax.reduce(grid.high, None)
+    scale = _room_for([grid])
     if may_be_log and is_wide(grid.low, grid.high):
-        scale = {"type": "log", "dtick": int(np.log10(most / least) // 6) + 1}
-    elif least == most > 0:  # Plotly would make room of 1 on each side
-        scale = {"range": [0, 2 * most]}
+        decades = np.log10(np.nanmax(grid.high) / np.nanmin(grid.low))
+        scale = {"type": "log", "dtick": int(decades // 6) + 1}
     return over_steps(traces + crosses(grid), span, showlegend=len(names) > 1, yaxis=scale)
 
 
@@ -179,15 +177,22 @@ def overlay(grids: Sequence[Grid], span: Span, names: Sequence[str]) -> Figure |
     if all(grid.is_empty for grid in grids):
         return None
     traces = []
-    for grid, name, colour, width in zip(grids, names, RUN_COLOURS, (2.6, 1.2), strict=True):
-        style = {"line": {"color": colour, "width": width}, "opacity": 0.8}
+    for grid, name, (colour, width, opacity) in zip(grids, names, RUN_STYLES, strict=True):
+        style = {"line": {"color": colour, "width": width}, "opacity": opacity}
         drawn = line(grid, 0, name, colour)
         if grid.bins.width == 1 and (grid.high > grid.low).any():
-            lowest, drawn = band(grid, 0, name, f"{colour}40")
+            lowest, drawn = band(grid, 0, name, f"{colour}22")
             traces.append(lowest | style)
         traces.append(drawn | style)
         traces += [each | {"name": f"not finite in {text(name)}"} for each in crosses(grid)]
-    return over_steps(traces, span, showlegend=True)
+    return over_steps(traces, span, showlegend=True, yaxis=_room_for(grids))
+
+
+def _room_for(grids: Sequence[Grid]) -> dict[str, Any]:
+    """Around a constant, Plotly would leave 1 on each side."""
+    least = np.fmin.reduce([np.fmin.reduce(grid.low, None) for grid in grids])
+    most = np.fmax.reduce([np.fmax.reduce(grid.high, None) for grid in grids])
+    return {"range": [0, 2 * most]} if least == most > 0 else {}
 
 
 def is_wide(low: Array, high: Array) -> bool:
@@ -232,7 +237,7 @@ def heat(grid: Grid, span: Span, values: Array, usual: Array | None, unit: str) 
     place = {"type": "heatmap", "x0": grid.bins.middles[0], "dx": grid.bins.width, "y0": 0, "dy": 1}
     place["hoverongaps"] = False
     colours, scale = _differences(values - usual) if usual is not None else _sizes(values)
-    bar = {"orientation": "h", "thickness": 8, "len": 220, "lenmode": "pixels", "outlinewidth": 0}
+    bar = {"orientation": "h", "thickness": 8, "len": 180, "lenmode": "pixels", "outlinewidth": 0}
     bar |= {"x": 1, "xanchor": "right", "y": 0, "yanchor": "top", "ypad": 30, "xpad": 14}
     traces = [
         place

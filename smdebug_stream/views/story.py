@@ -129,7 +129,12 @@ def _stacks(incident: Incident) -> Iterator[str]:
 def _numbers(lead: Alert) -> Iterator[str]:
     for key, value in list(lead.evidence.items())[:MOST_ITEMS]:
         if key not in _TOLD_APART:
-            yield f"{key}: {json.dumps(value, ensure_ascii=False):.{LONGEST_VALUE}}"
+            text = (
+                f"{value:.6g}"
+                if isinstance(value, float)
+                else json.dumps(value, ensure_ascii=False)
+            )
+            yield f"{key}: {text:.{LONGEST_VALUE}}"
 
 
 def _saved(run: Run, lead: Alert) -> Iterator[str]:

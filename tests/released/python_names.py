@@ -20,7 +20,7 @@ import smdebug_stream as ss
 PACKAGE = "smdebug_stream"
 MODULES = "exceptions testing trials rules rules.rule rules.rule_invoker pytorch tensorflow xgboost"
 PROTOCOLS = ("__iter__", "__next__", "__getitem__", "__contains__", "__enter__", "__exit__")
-NOT_CONSTRUCTED = ("Step", "Stats", "Trial", "Tensor")
+NOT_CONSTRUCTED = ("Digest", "Step", "Stats", "Trial", "Tensor")
 """Users are given these. How the package makes them is private."""
 PRIVATE_MEMBERS = (
     "Collection.modules",
@@ -112,7 +112,7 @@ def _instance(cls, samples):
             return sample
     if issubclass(cls, enum.Enum) or not inspect.isfunction(cls.__init__):
         return None
-    if dataclasses.is_dataclass(cls):
+    if dataclasses.is_dataclass(cls) or cls is ss.Digest:
         return None
     parameters = inspect.signature(cls).parameters.values()
     required = [each.name for each in parameters if each.default is each.empty]

@@ -59,5 +59,8 @@ function searchField(label, placeholder) {
 /** A line of an alert's message, with what it has in backticks as code. */
 function messageLine(text) {
   const parts = text.split(/`([^`]+)`/);
-  return h("p.lines", parts.map((part, index) => (index % 2 ? h("code", part) : part)));
+  return h(
+    "p.lines",
+    parts.map((part, index) => (index % 2 ? h("code", part) : part)),
+  );
 }

@@ -23,14 +23,24 @@ function showFrame(status) {
   const name = viewName();
   const tabs = Object.entries(VIEWS).map(([view, [words]], index) => {
     const count = view === "incident" && status?.incidents?.length;
-    const href = view === "incident" && count ? incidentLink(status.incidents[0]) : linkTo(view);
+    // An incident zooms in by itself, which must not keep the overview from following the run.
+    const fields =
+      name === "incident" && view === "run" ? { attempt: null, from: null, to: null } : {};
+    const href = count ? incidentLink(status.incidents[0]) : linkTo(view, fields);
     const current = { href, title: `Key ${index + 1}`, ariaCurrent: view === name ? "page" : null };
     return h("a", current, words, count > 0 && tag(status.heading.level, count));
   });
   byId("tabs").hidden = name === "runs";
   fill(byId("tabs"), tabs);
-  const progress = status?.state && `${counted(status.steps, "step")}, ${counted(status.ranks, "rank")}`;
-  fill(byId("where"), place.run && [h("b", place.run), progress && [stateTag(status.state), h("span.hint", progress)]]);
+  const progress =
+    status?.state && `${counted(status.steps, "step")}, ${counted(status.ranks, "rank")}`;
+  fill(
+    byId("where"),
+    place.run && [
+      h("b", place.run),
+      progress && [stateTag(status.state), h("span.hint", progress)],
+    ],
+  );
   const alarm = status?.incidents?.length ? "● " : "";
   document.title = `${alarm}${place.run ?? "Runs"} · smdebug_stream`;
 }
@@ -68,14 +78,16 @@ async function poll() {
     Object.assign(byId("offline"), { hidden: false, textContent: error.message });
   } finally {
     const isLoading = shown.view.panels?.some((panel) => panel.isBusy || !panel.shownFor);
-    const isLively = !document.hidden && byId("offline").hidden && (lastStatus?.state === "running" || isLoading);
+    const isLively =
+      !document.hidden && byId("offline").hidden && (lastStatus?.state === "running" || isLoading);
     clearTimeout(timer);
     timer = setTimeout(poll, isLively ? LIVE_MS : QUIET_MS);
   }
 }
 
 function onKey(event) {
-  if (event.ctrlKey || event.metaKey || event.altKey || event.target.matches("input, select")) return;
+  if (event.ctrlKey || event.metaKey || event.altKey || event.target.matches("input, select"))
+    return;
   const key = event.key === "=" ? "+" : event.key;
   const search = document.querySelector("input[type=search]");
   if (key in ZOOM_KEYS && wholeSpan) ZOOM_KEYS[key][2]();
@@ -93,11 +105,15 @@ function setTheme(theme) {
 
 async function start() {
   const system = matchMedia("(prefers-color-scheme: dark)");
-  const follow = () => setTheme(localStorage.getItem("theme") ?? (system.matches ? "dark" : "light"));
+  const follow = () =>
+    setTheme(localStorage.getItem("theme") ?? (system.matches ? "dark" : "light"));
   system.onchange = follow;
   follow();
   byId("theme").onclick = () => {
-    localStorage.setItem("theme", document.documentElement.dataset.theme === "dark" ? "light" : "dark");
+    localStorage.setItem(
+      "theme",
+      document.documentElement.dataset.theme === "dark" ? "light" : "dark",
+    );
     follow();
   };
   addEventListener("keydown", onKey);

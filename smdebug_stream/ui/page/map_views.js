@@ -36,10 +36,16 @@ function openRow(row) {
 
 function layerLabel(row) {
   const isBranch = row.is_open !== null;
-  const fold = { type: "button", ariaExpanded: String(row.is_open), ariaLabel: `Fold or unfold ${row.label}` };
+  const fold = {
+    type: "button",
+    ariaExpanded: String(row.is_open),
+    ariaLabel: `Fold or unfold ${row.label}`,
+  };
   const item = h(
     `li.${row.tensor && row.tensor === place.tensor ? "chosen" : ""}`,
-    isBranch ? h("button.fold", { ...fold, onclick: () => toggleBranch(row.path) }) : h("span.fold"),
+    isBranch
+      ? h("button.fold", { ...fold, onclick: () => toggleBranch(row.path) })
+      : h("span.fold"),
     h("button.name", { type: "button", title: row.path, onclick: () => openRow(row) }, row.label),
     row.is_open === false && h("small", counted(row.members, "tensor")),
   );
@@ -52,9 +58,20 @@ function layersView() {
   const zoom = zoomBar();
   const [menus, more, lines] = [h("span.toolbar"), h("div"), h("div.toolbar.corner")];
   const map = heatMap((point) => openRow(rows[point.y]));
-  const legend = note("A cell has the largest size among its steps, ranks and layers. Red is not finite.");
-  const card = h("section.card", h("div.toolbar", menus, searchField("Search", "layer name")), map.element, legend, more);
-  const detail = chartPanel("", "tensor", {}, "Nothing is stored of it in these steps.", { follows: "stored", controls: lines });
+  const legend = note(
+    "A cell has the largest size among its steps, ranks and layers. Red is not finite.",
+  );
+  const card = h(
+    "section.card",
+    h("div.toolbar", menus, searchField("Search", "layer name")),
+    map.element,
+    legend,
+    more,
+  );
+  const detail = chartPanel("", "tensor", {}, NOTHING_STORED, {
+    follows: "stored",
+    controls: lines,
+  });
   detail.element.classList.add("pinned");
 
   function show(answer) {
@@ -64,14 +81,23 @@ function layersView() {
       const colours = { "": "size", change: "% from the row's median" };
       fill(
         menus,
-        menu("Collection", collections, answer.collection, (collection) => go({ collection, toggled: null })),
-        menu("Statistic", answer.statistics, place.statistic ?? "l2", (statistic) => go({ statistic })),
+        menu("Collection", collections, answer.collection, (collection) =>
+          go({ collection, toggled: null }),
+        ),
+        menu("Statistic", answer.statistics, place.statistic ?? "l2", (statistic) =>
+          go({ statistic }),
+        ),
         menu("Colour", colours, place.colours ?? "", (colours) => go({ colours })),
       );
     }
-    fill(more, answer.more > 0 && note(`${counted(answer.more, "more row")}: fold some, or search.`));
+    fill(
+      more,
+      answer.more > 0 && note(`${counted(answer.more, "more row")}: fold some, or search.`),
+    );
     legend.hidden = !answer.figure;
-    const nothing = place.search ? "No layer has that in its name." : "Nothing is stored of these steps.";
+    const nothing = place.search
+      ? "No layer has that in its name."
+      : "Nothing is stored of these steps.";
     return map.show(rows.map(layerLabel), answer.figure, answer.problem ?? nothing);
   }
 
@@ -95,9 +121,17 @@ function rankLabels(answer) {
   const labels = answer.rows.map((row, index) => {
     const beginsAHost = answer.rows[index - 1]?.host !== row.host;
     const rank = h(`span.rank.${row.is_blamed ? "blamed" : ""}`, `rank ${row.rank}`);
-    return h(`li.${beginsAHost ? "host" : ""}`, h("span.name", { title: row.host }, beginsAHost && row.host), rank);
+    return h(
+      `li.${beginsAHost ? "host" : ""}`,
+      h("span.name", { title: row.host }, beginsAHost && row.host),
+      rank,
+    );
   });
-  const rest = h("li.host", h("span.name"), h("span.rank", `${answer.more.toLocaleString("en")} more`));
+  const rest = h(
+    "li.host",
+    h("span.name"),
+    h("span.rank", `${answer.more.toLocaleString("en")} more`),
+  );
   return answer.more ? [...labels, rest] : labels;
 }
 
@@ -105,18 +139,30 @@ function ranksView() {
   const zoom = zoomBar();
   const [menus, pager, legend] = [h("span.toolbar"), h("div.toolbar"), note("")];
   const map = heatMap();
-  const card = h("section.card", h("div.toolbar", menus, searchField("Search", "host or rank")), map.element, legend, pager);
+  const card = h(
+    "section.card",
+    h("div.toolbar", menus, searchField("Search", "host or rank")),
+    map.element,
+    legend,
+    pager,
+  );
 
   function show(answer) {
     if (answer.problem) return map.show([], null, answer.problem);
     const colours = { "": "against the median rank", size: "size" };
     fill(
       menus,
-      menu("Show", answer.quantities, place.quantity ?? "work", (quantity) => go({ quantity, page: null })),
+      menu("Show", answer.quantities, place.quantity ?? "work", (quantity) =>
+        go({ quantity, page: null }),
+      ),
       menu("Colour", colours, place.colours ?? "", (colours) => go({ colours })),
     );
     const turn = (words, by, disabled) =>
-      h("button", { type: "button", disabled, onclick: () => go({ page: answer.page + by }) }, words);
+      h(
+        "button",
+        { type: "button", disabled, onclick: () => go({ page: answer.page + by }) },
+        words,
+      );
     fill(
       pager,
       answer.pages > 1 && [
@@ -128,7 +174,9 @@ function ranksView() {
     const unit = answer.unit && ` In ${answer.unit}.`;
     legend.textContent = `Blamed and odd ranks come first, with their hosts. A cell has its oddest step.${unit}`;
     legend.hidden = !answer.figure;
-    const nothing = answer.rows.length ? "That was not recorded in these steps." : "No host or rank is called that.";
+    const nothing = answer.rows.length
+      ? "That was not recorded in these steps."
+      : "No host or rank is called that.";
     return map.show(rankLabels(answer), answer.figure, nothing);
   }
 

@@ -52,7 +52,8 @@ class Plot {
   async show(figure, otherwise) {
     if (figure) await plotlyLoaded;
     if (this.isDragged) {
-      if (isPointerDown) await new Promise((done) => addEventListener("pointerup", done, { once: true }));
+      if (isPointerDown)
+        await new Promise((done) => addEventListener("pointerup", done, { once: true }));
       this.isDragged = false;
     }
     this.figure = figure;
@@ -139,7 +140,13 @@ function zoomBar() {
   const attempts = h("span");
   const steps = h("span.control", h("span", "Steps"), from, h("span", "to"), to);
   const hint = h("span.hint", "Drag across a chart to zoom.");
-  const element = h("div.toolbar", attempts, steps, h("span.buttons", buttons.slice(1), buttons[0]), hint);
+  const element = h(
+    "div.toolbar",
+    attempts,
+    steps,
+    h("span.buttons", buttons.slice(1), buttons[0]),
+    hint,
+  );
   element.update = (span, numbers = []) => {
     wholeSpan = span;
     element.hidden = !span;

@@ -1,10 +1,14 @@
 // A run's first view, and an incident's. A view has an `element`, `panels`, and may `update`.
 
 const STEPS_AROUND_AN_INCIDENT = 40;
+const NOTHING_STORED = "Nothing is stored of it in these steps.";
 
 function particulars(incident) {
   const facts = Object.entries(incident.particulars);
-  return h("dl", facts.map(([label, value]) => h("div", h("dt", label), h("dd", value))));
+  return h(
+    "dl",
+    facts.map(([label, value]) => h("div", h("dt", label), h("dd", value))),
+  );
 }
 
 function incidentLink(incident) {
@@ -20,7 +24,12 @@ function verdictCard({ heading, incidents }) {
     h("h1", heading.title),
     worst && [particulars(worst), worst.details.map(messageLine)],
     heading.caveats.map((line) => h("p.caveat", line)),
-    worst && h("p.aside", h("a", { href: incidentLink(worst) }, "See the whole story"), ` · ${heading.aside}`),
+    worst &&
+      h(
+        "p.aside",
+        h("a", { href: incidentLink(worst) }, "See the whole story"),
+        ` · ${heading.aside}`,
+      ),
   );
 }
 
@@ -44,12 +53,21 @@ function accountPanel() {
     const rows = (answer.shares ?? []).map(({ part, time, share, is_training }) => {
       const bar = h(`div.share.${is_training ? "fine" : "lost"}`);
       bar.style.width = `${100 * share}%`;
-      return h("tr", h("td", part), h("td.number", time), h("td.number", `${Math.round(100 * share)}%`), h("td", bar));
+      return h(
+        "tr",
+        h("td", part),
+        h("td.number", time),
+        h("td.number", `${Math.round(100 * share)}%`),
+        h("td", bar),
+      );
     });
     whole.textContent = rows.length ? `${answer.whole} in all` : "";
     const nothing = note(answer.problem ?? "No time has been accounted for.");
     fill(time, rows.length ? [h("table.shares", rows), answer.advice.map(note)] : nothing);
-    fill(checks, (answer.checks ?? []).map((line) => h("li", line)));
+    fill(
+      checks,
+      (answer.checks ?? []).map((line) => h("li", line)),
+    );
   }
   return panel;
 }
@@ -70,7 +88,10 @@ function overview() {
   );
   const account = accountPanel();
   const panels = [...charts, account];
-  const grid = h("div.grid", panels.map((panel) => panel.element));
+  const grid = h(
+    "div.grid",
+    panels.map((panel) => panel.element),
+  );
   return {
     element: h("div.stack", verdict, others, zoom, grid, remarks, account.checks),
     panels,
@@ -84,42 +105,56 @@ function overview() {
   };
 }
 
-function incidentView() {
-  const [head, sections, others] = [h("div", note("Loading…")), h("div.stack"), h("div")];
-  const details = h("div.stack");
-  const zoom = zoomBar();
-  const tensor = chartPanel("", "tensor", {}, "Nothing is stored of it in these steps.", { follows: "stored" });
-  const charts = ["loss", "phases"].map((chart) => chartPanel(CHARTS[chart][0], "chart", { chart }, CHARTS[chart][1]));
-  const grid = h("div.grid", tensor.element, charts.map((panel) => panel.element));
-  const view = { element: h("div.stack", head, sections, zoom, grid, details, others) };
-  tensor.element.hidden = true;
+/** What shows the culprit beside its peers: its tensor, or else its memory or its time. */
+function culpritsChart({ tensor, rule, phase }) {
+  if (tensor && tensor !== "losses/loss") return ["tensor", { tensor }];
+  if (rule === "memory_growth") return ["quantity", { quantity: "memory" }];
+  return ["quantity", { quantity: tensor ? "work" : (phase ?? "work") }];
+}
 
-  function show(story) {
-    if (story.problem) return fill(head, h("section.card", note(story.problem)));
-    const across = { tensor: story.tensor, search: null };
-    const links = [
-      story.tensor && h("a", { href: linkTo("layers", across) }, "See it among the layers"),
-      h("a", { href: linkTo("ranks", { quantity: story.tensor ? "loss" : story.phase }) }, "See all ranks"),
-    ];
-    const lines = story.details.map(messageLine);
-    const body = [particulars(story), lines, h("p.aside.links", links)];
-    fill(head, h(`section.verdict.${story.level}`, tag(story.level, story.rule), h("h1", story.title), body));
-    const told = story.sections.map(({ title, text }) => h("section.card", h("h2", title), h("pre", { tabIndex: 0 }, text)));
-    fill(sections, told.slice(0, 1));
-    fill(details, told.slice(1));
-    const hasTensor = Boolean(story.tensor) && story.tensor !== "losses/loss";
-    tensor.element.hidden = !hasTensor;
-    charts[1].element.hidden = hasTensor;
-    tensor.fields = { tensor: story.tensor };
-    view.panels = [panel, ...charts, ...(hasTensor ? [tensor] : [])];
+function incidentView() {
+  const head = h("div", note("Loading…"));
+  const [source, details, others] = [h("div"), h("div.stack"), h("div")];
+  const zoom = zoomBar();
+  const culprit = chartPanel("", "", {}, NOTHING_STORED, { follows: "stored" });
+  const loss = chartPanel(CHARTS.loss[0], "chart", { chart: "loss" }, CHARTS.loss[1]);
+  const grid = h("div.grid", { hidden: true }, culprit.element, loss.element);
+  const story = new Panel("incident", {}, show, { element: head });
+  const element = h("div.stack", head, source, zoom, grid, details, others);
+  const view = { element, panels: [story] };
+
+  function show(told) {
+    grid.hidden = Boolean(told.problem);
+    if (told.problem) return fill(head, h("section.card", note(told.problem)));
+    [culprit.what, culprit.fields] = culpritsChart(told);
+    view.panels = [story, culprit, loss];
+
+    const amongLayers = linkTo("layers", { tensor: told.tensor });
+    const amongRanks = linkTo("ranks", {
+      quantity: told.tensor ? "loss" : culprit.fields.quantity,
+    });
+    const links = h(
+      "p.aside.links",
+      told.tensor && h("a", { href: amongLayers }, "See it among the layers"),
+      h("a", { href: amongRanks }, "See all ranks"),
+    );
+    const title = [tag(told.level, told.rule), h("h1", told.title)];
+    const body = [particulars(told), told.details.map(messageLine), links];
+    fill(head, h(`section.verdict.${told.level}`, title, body));
+
+    const sections = told.sections.map(({ title, text }) =>
+      h("section.card", h("h2", title), h("pre", { tabIndex: 0 }, text)),
+    );
+    const beforeCharts = sections.length > 1 ? 1 : 0;
+    fill(source, sections.slice(0, beforeCharts));
+    fill(details, sections.slice(beforeCharts));
   }
 
-  const panel = new Panel("incident", {}, show, { element: head });
-  view.panels = [panel, ...charts];
   view.update = (status) => {
-    zoom.update(status.span, status.attempts);
-    const shown = place.incident ?? status.incidents[0]?.id;
-    fill(others, messageList("Other incidents", status.incidents.filter((each) => each.id !== shown)));
+    zoom.update(status.incidents.length ? status.span : null, status.attempts);
+    const shownId = place.incident ?? status.incidents[0]?.id;
+    const rest = status.incidents.filter((each) => each.id !== shownId);
+    fill(others, messageList("Other incidents", rest));
   };
   return view;
 }
