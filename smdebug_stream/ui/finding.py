@@ -23,6 +23,7 @@ class Finder:
         for given, place in zip(places, self._places, strict=True):
             if not place.startswith("s3://") and not os.path.isdir(place):
                 raise Error(f"{given} is not a folder")
+            storage_at(place).names()  # a wrong bucket or key is told at once
         self._lock = threading.Lock()
         self._found: dict[str, str] = {}
         self._stale_at = 0.0

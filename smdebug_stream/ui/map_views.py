@@ -11,9 +11,10 @@ from ..views import cards, figures, model_tree, rank_order
 from ..views.binning import Grid, Span
 from ..views.console import printable
 from ..views.grids import QUANTITIES, STATISTICS, UNITS
+from .moment import Moment
 from .questions import Question, Unanswerable
 from .run_views import Answer, marks_of, span_of
-from .watched import Moment, Watched
+from .watched import Watched
 
 MOST_LAYER_ROWS = 300
 RANKS_A_PAGE = 24

@@ -107,9 +107,10 @@ def account(watched: Watched, asked: Question) -> Answer:
     moment = watched.now()
 
     def work() -> Answer:
-        parts = {} if moment.facts.damaged else lost_time.account(moment.run, moment.facts)
+        facts = moment.stored_facts
+        parts = {} if facts.damaged else lost_time.account(moment.run, facts)
         shares, advice = cards.wall_time(parts)
-        checks = summary.checks(moment.run, moment.facts, verbose=False)
+        checks = summary.checks(moment.run, facts, verbose=False)
         return {
             "whole": wording.duration(sum(parts.values())),
             "shares": [share._asdict() for share in shares],

@@ -9,8 +9,8 @@ from __future__ import annotations
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 
@@ -18,16 +18,12 @@ from ..errors import Error
 from ..events.records import Alert
 from ..events.step import Step
 from ..follow.subscription import link_to, subscribe
-from ..store.inspection import Inspection
 from ..views import figures, tracks
 from ..views.binning import Span
-from ..views.facts import Facts
-from ..views.grids import Readings
 from ..views.live import TENSORS
 from ..views.tracks import Rows, Track
-from ..views.verdict import Verdict, judge
-
-T = TypeVar("T")
+from ..views.verdict import CHECKING_SECONDS, Verdict, judge
+from .moment import Moment
 
 REREAD_SECONDS = 2.0
 REREAD_FINISHED_SECONDS = 5.0
@@ -37,37 +33,7 @@ IDLE_FACTOR = 10
 FIRST_CHECK_SECONDS, FULL_CHECK_SECONDS = 0.1, 60.0
 """For the checksums of its files. The verdict comes first, and is amended if they fail."""
 UNWATCHED_SECONDS = 30.0
-MOST_ANSWERS = 16
 MOST_LIVE_STEPS = 50_000
-
-
-class Moment:
-    """A run as it was stored at one time, and the answers that have been worked out from that."""
-
-    def __init__(self, location: str) -> None:
-        self.run = Inspection(location)
-        self.facts = Facts.of(self.run, FIRST_CHECK_SECONDS)
-        self.stored = {at: each.latest for at, each in self.facts.attempts.items() if each.steps}
-        """Each attempt's last step."""
-        world = max((each.world for each in self.facts.attempts.values()), default=1)
-        self.readings = Readings(self.run, world)
-        self.last_heard = self.run.manifest.get("started", 0.0)
-        if not self.facts.finished:
-            times = self.run.table("events", ["time"])["time"].to_numpy()
-            self.last_heard = times.max(initial=self.last_heard)
-        self._answers: dict[Hashable, tuple[threading.Lock, list[Any]]] = {}
-        self._lock = threading.Lock()
-
-    def once(self, key: Hashable, work: Callable[[], T]) -> T:
-        with self._lock:
-            lock, answer = self._answers.pop(key, (threading.Lock(), []))
-            self._answers[key] = lock, answer
-            if len(self._answers) > MOST_ANSWERS:
-                del self._answers[next(iter(self._answers))]
-        with lock:
-            if not answer:
-                answer.append(work())
-        return answer[0]
 
 
 class _Kept:
@@ -85,7 +51,7 @@ class Watched:
         self.version = 0
         """It rises whenever there is more to show."""
         self.moments = 0
-        self._moment = Moment(location)
+        self._moment = Moment(location, FIRST_CHECK_SECONDS if keeps_up else CHECKING_SECONDS)
         self._lock = threading.RLock()
         self._asked_at = time.monotonic()
         self._is_tended = not keeps_up
@@ -157,12 +123,14 @@ class Watched:
                 least = REREAD_FINISHED_SECONDS if self._moment.facts.finished else REREAD_SECONDS
                 time.sleep(max(least, IDLE_FACTOR * (time.monotonic() - began)))
         finally:
+            self._moment.forget()
             self._is_tended = False
 
     def _check_the_rest(self) -> None:
         def check(moment: Moment) -> None:
             time.sleep(REREAD_FINISHED_SECONDS)
-            moment.facts.unchecked_files = moment.run.check(FULL_CHECK_SECONDS)
+            moment.check(FULL_CHECK_SECONDS)
+            self.moments += 1
             self.version += 1
 
         if self._moment.facts.finished and self._moment.facts.unchecked_files:
@@ -172,31 +140,35 @@ class Watched:
         try:
             if not self._moment.run.has_changed():
                 return
-            moment = Moment(self.location)
+            moment = Moment(self.location, FIRST_CHECK_SECONDS)
         except (Error, OSError) as error:
             self._moment.facts.damaged["run.json"] = f"it can no longer be read: {error}"
             self.version += 1
             return
         with self._lock:
-            earlier = self._moment
-            if moment.run.manifest.get("id") != earlier.run.manifest.get("id"):  # another run
-                self._kept.clear()
-                self._live, self._live_alerts = {}, []
-            for number, own in earlier.facts.attempts.items() if self._live else ():
-                if own.latest > moment.facts.attempts[number].latest and not moment.facts.finished:
-                    moment.facts.attempts[number] = own
-            self._live_alerts = [
-                each for each in self._live_alerts if each.id not in moment.facts.alerts
-            ]
-            for alert in self._live_alerts:
-                moment.facts.take(alert)
-            self._live = {
-                at: own for at, own in self._live.items() if at[1] > earlier.stored.get(at[0], -1)
-            }
+            self._carry_over(self._moment, moment)
             self._moment = moment
             self.moments += 1
             self.version += 1
         self._check_the_rest()
+
+    def _carry_over(self, earlier: Moment, later: Moment) -> None:
+        """What has come from the bus, and is not stored yet."""
+        if later.run.manifest.get("id") != earlier.run.manifest.get("id"):  # another run
+            self._kept.clear()
+            self._live, self._live_alerts = {}, []
+        self._live_alerts = [
+            each for each in self._live_alerts if each.id not in later.facts.alerts
+        ]
+        for alert in self._live_alerts:
+            later.facts.take(alert)
+        for number, step in self._live:
+            attempt = later.facts.attempts.get(number)
+            if attempt and attempt.steps and step > attempt.latest:
+                attempt.latest, attempt.steps = step, attempt.steps + 1
+        # A request that is still using the earlier moment needs those after that one's.
+        live = self._live.items()
+        self._live = {at: own for at, own in live if at[1] > earlier.stored.get(at[0], -1)}
 
     def _follow(self) -> None:
         try:

@@ -4,6 +4,9 @@ const plotlyLoaded = new Promise((resolve) => {
   document.head.append(h("script", { src: `plotly.js?${asQuery({ token })}`, onload: resolve }));
 });
 
+// A live run's server shares a host with the job, so a slow answer is asked for that much less.
+const REST_FACTOR = 5;
+
 class Panel {
   /** `follows` names the field of a run's status whose change makes the answer stale. */
   constructor(what, fields, show, { follows = "stored", element = h("div") } = {}) {
@@ -17,12 +20,16 @@ class Panel {
     this.status = status;
     const wanted = JSON.stringify([place, status?.[this.follows], this.fields]);
     if (this.isBusy || wanted === this.shownFor) return;
-    this.isBusy = true;
     const isNewPlace = this.shownPlace !== placeHash;
+    const began = performance.now();
+    if (!isNewPlace && began < this.restsUntil) return;
+    this.isBusy = true;
     this.shownPlace = placeHash;
     this.element.ariaBusy = String(isNewPlace);
     try {
       const answer = await ask(this.what, this.fields);
+      const isCostly = this.follows === "stored" && status?.state === "running";
+      this.restsUntil = isCostly ? began + REST_FACTOR * (performance.now() - began) : 0;
       if (!this.element.isConnected) return;
       await this.show(answer);
       this.shownFor = wanted;
