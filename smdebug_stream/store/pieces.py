@@ -7,7 +7,7 @@ nothing but the pieces, so the writer can do it for a shard that is gone.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -55,8 +55,8 @@ class Share(NamedTuple):
 
 def write(
     storage: Storage, stem: str, shard: int, heads: list[Head], blocks: Iterable[Array]
-) -> Piece:
-    """`blocks` are the rows of all the heads' reports, in order."""
+) -> tuple[Piece, bytes]:
+    """`blocks` are the rows of all the heads' reports, in order. Returns the file's bytes too."""
     packed = msgspec.msgpack.encode(heads)
     padding = bytes(-len(packed) % _LENGTH_BYTES)  # so that the rows are aligned
     length = len(packed).to_bytes(_LENGTH_BYTES, "little")
@@ -64,12 +64,17 @@ def write(
     name = f"{layout.LOG}/{stem}{layout.PIECE}"
     storage.put(name, data)
     steps = [head.key.step for head in heads]
-    return Piece(name, shard, len(data), min(steps), max(steps), min(head.world for head in heads))
+    return Piece(
+        name, shard, len(data), min(steps), max(steps), min(head.world for head in heads)
+    ), data
 
 
 def read(storage: Storage, piece: Piece) -> list[PlacedStep]:
     """Raises `ValueError` if it is damaged."""
-    data = layout.without_checksum(storage.get(piece.name))
+    return _records_in(layout.without_checksum(storage.get(piece.name)))
+
+
+def _records_in(data: memoryview) -> list[PlacedStep]:
     length = int.from_bytes(data[:_LENGTH_BYTES], "little")
     heads = msgspec.msgpack.decode(data[_LENGTH_BYTES:][:length], type=list[Head])
     rows_begin = _LENGTH_BYTES + length + -length % _LENGTH_BYTES
@@ -119,14 +124,22 @@ def shares(pieces: Sequence[Piece], first: int, last: int) -> list[Share]:
     ]
 
 
-def seal(storage: Storage, share: Share, catalog: Catalog) -> dict[str, str]:
-    """Publish a share's files. Returns what is wrong with each piece that had to be left out."""
+def seal(
+    storage: Storage, share: Share, catalog: Catalog, at_hand: Mapping[str, bytes]
+) -> dict[str, str]:
+    """Publish a share's files. Returns what is wrong with each piece that had to be left out.
+
+    Pieces that are `at_hand`, by name, are not read back.
+    """
     lost = {}
     sealer = Sealer(storage, catalog, share.number)
     try:
         for piece in share.pieces:
             try:
-                records = read(storage, piece)
+                if piece.name in at_hand:
+                    records = _records_in(memoryview(at_hand[piece.name])[: -layout.CHECKSUM_BYTES])
+                else:
+                    records = read(storage, piece)
             except FileNotFoundError:
                 lost[piece.name] = MISSING
             except ValueError as error:

@@ -18,6 +18,8 @@ from .schemas import SCHEMAS
 
 Steps = Sequence[tuple[int, StepRecord]]
 """With their positions."""
+_TENSORS_AT_ONCE = 8
+"""Their rows are turned into columns within the processor's cache."""
 _OF_REPORTS = ("steps", "scheduling", "budget", "signals")
 
 
@@ -60,29 +62,44 @@ def stats(steps: Steps, catalog: Catalog) -> pa.Table:
     records = [record for _, record in steps]
     rows = np.concatenate([each.rows for each in records]) if len(records) > 1 else records[0].rows
 
-    # For each row as it came: its report, and its place among that report's rows.
-    rows_of_report = np.concatenate([record.counts for record in records]).astype(np.int64)
-    start_of_report = np.cumsum(rows_of_report) - rows_of_report
-    rank_of_report = [report.rank for record in records for report in record.reports]
-    step_of_report = np.repeat(np.arange(len(records)), [len(each.reports) for each in records])
-
+    counts = np.concatenate([record.counts for record in records]).astype(np.int64)
     name_of_entry, names = catalog.codes("name")
     narrowest = np.uint16 if len(names) < 2**16 else np.int64  # NumPy sorts 16 bits by radix
     name = name_of_entry.astype(narrowest)[rows[:, R.ENTRY].astype(np.intp)]
-    by_name = np.argsort(name, kind="stable")
-    report = np.repeat(np.arange(len(rows_of_report)), rows_of_report)[by_name]
+    cells, report, order = _by_name(rows, name, counts)
+
+    rank_of_report = [each.rank for record in records for each in record.reports]
+    step_of_report = np.repeat(np.arange(len(records)), [len(each.reports) for each in records])
     owner = step_of_report[report]
-    rows = rows.take(by_name, axis=0)
-    fingerprints = R.fingerprints(rows).copy()
+    fingerprints = cells[R.FINGERPRINT].view(np.uint64)
     columns = {
         **_keys(steps, owner),
-        **_numbers(rows, catalog),
-        "late": np.array([record.part == "late" for record in records])[owner],
+        **_numbers(cells, catalog),
+        "late": _spread([record.part == "late" for record in records], owner, bool),
         "rank": np.array(rank_of_report, np.int32)[report],
         "fingerprint": pa.array(fingerprints, mask=fingerprints == 0),
-        "order": (by_name - start_of_report[report]).astype(np.int32),
+        "order": order.astype(np.int32),
     }
     return _table("stats", columns)
+
+
+def _by_name(rows: R.Array, name: R.Array, counts: R.Array) -> tuple[R.Array, R.Array, R.Array]:
+    """The rows as `[cell, row]`, each one's report, and its place among that report's rows."""
+    reports, width = len(counts), int(counts[0])
+    if (counts == width).all() and (name.reshape(reports, width) == name[:width]).all():
+        # All have the same tensors in the same order, so only one report's need be sorted.
+        places = np.argsort(name[:width], kind="stable")
+        by_tensor = rows.reshape(reports, width, R.WIDTH)
+        cells = np.empty((R.WIDTH, width, reports))
+        for start in range(0, width, _TENSORS_AT_ONCE):
+            some = slice(start, start + _TENSORS_AT_ONCE)
+            cells[:, some] = by_tensor.take(places[some], axis=1).T
+        report = np.tile(np.arange(reports), width)
+        return cells.reshape(R.WIDTH, -1), report, np.repeat(places, reports)
+    by_name = np.argsort(name, kind="stable")
+    report = np.repeat(np.arange(reports), counts)[by_name]
+    first_of_report = np.cumsum(counts) - counts
+    return rows.take(by_name, axis=0).T.copy(), report, by_name - first_of_report[report]
 
 
 def merged(digests: Sequence[tuple[int, DigestRecord]], catalog: Catalog) -> pa.Table:
@@ -90,30 +107,38 @@ def merged(digests: Sequence[tuple[int, DigestRecord]], catalog: Catalog) -> pa.
     rows = np.concatenate([record.merged for _, record in digests])
     order = np.concatenate([np.arange(count) for count in counts])
     owner = np.repeat(np.arange(len(digests)), counts)
-    return _table("merged", {**_keys(digests, owner), **_numbers(rows, catalog), "order": order})
+    return _table(
+        "merged", {**_keys(digests, owner), **_numbers(rows.T.copy(), catalog), "order": order}
+    )
 
 
 def _keys(placed: Sequence[tuple[int, Any]], owner: R.Array) -> dict[str, Any]:
     """`owner` says which record each row is of."""
     keys = [record.key for _, record in placed]
-    modes = np.array([MODES.index(key.mode) for key in keys], np.int32)
+    modes = _spread([MODES.index(key.mode) for key in keys], owner, np.int32)
     return {
-        "position": np.array([position for position, _ in placed])[owner],
-        "attempt": np.array([key.attempt for key in keys], np.int32)[owner],
-        "mode": pa.array(MODES).take(modes[owner]),
-        "step": np.array([key.step for key in keys])[owner],
-        "batch": np.array([key.batch for key in keys])[owner],
+        "position": _spread([position for position, _ in placed], owner, np.int64),
+        "attempt": _spread([key.attempt for key in keys], owner, np.int32),
+        "mode": pa.array(MODES).take(modes),
+        "step": _spread([key.step for key in keys], owner, np.int64),
+        "batch": _spread([key.batch for key in keys], owner, np.int64),
     }
 
 
-def _numbers(rows: R.Array, catalog: Catalog) -> dict[str, Any]:
-    entry = rows[:, R.ENTRY].astype(np.int32)
+def _spread(values: Sequence[int], owner: R.Array, dtype: type) -> R.Array:
+    if len(set(values)) == 1:
+        return np.full(len(owner), values[0], dtype)
+    return np.array(values, dtype)[owner]
+
+
+def _numbers(cells: R.Array, catalog: Catalog) -> dict[str, Any]:
+    entry = cells[R.ENTRY].astype(np.int32)
     name_of_entry, names = catalog.codes("name")
     return {
         "entry": entry,
-        "tensor": pa.array(names, pa.string()).take(name_of_entry[entry]),
-        **{name: rows[:, cell].astype(np.int64) for name, cell in R.COUNTS.items()},
-        **{name: rows[:, cell].copy() for name, cell in R.MEASURES.items()},
+        "tensor": pa.array(names, pa.string()).take(name_of_entry.take(entry)),
+        **{name: cells[cell].astype(np.int64) for name, cell in R.COUNTS.items()},
+        **{name: cells[cell] for name, cell in R.MEASURES.items()},
     }
 
 

@@ -192,7 +192,7 @@ class Writer:
         lost = self.delegate(shares) if shares else {}
         self._lost |= lost or {}
         for share in shares if lost is None else ():
-            self._lost |= pieces.seal(self._storage, share, self._catalog)
+            self._lost |= pieces.seal(self._storage, share, self._catalog, at_hand={})
         self._sealer.publish(self._sealed, self.position, len(shares))
         self._segments += [piece.name for piece in self._pieces]
         self._pieces = []

@@ -43,6 +43,7 @@ class Shard:
         self._intake = ShardIntake(settings, self._holding, epoch)
         self._ingest = Ingest(self._intake, settings.capture)
         self._door = Door(settings, self._serve, self._tick)
+        self._unsealed: dict[str, bytes] = {}
         self._ticks_uncalled = 0
         self._is_reading = True
 
@@ -86,9 +87,10 @@ class Shard:
         heads, blocks = self._holding.contents(placements)
         arguments = self._storage, next(self._stems), self._number, heads, blocks
         try:
-            piece = await asyncio.to_thread(pieces.write, *arguments)
+            piece, data = await asyncio.to_thread(pieces.write, *arguments)
         except OSError as error:
             return str(error)
+        self._unsealed[piece.name] = data
         self._holding.release(placements)
         self._intake.room.notify()
         return piece
@@ -96,8 +98,12 @@ class Shard:
     async def seal(self, share: Share, new_entries: list[TensorInfo]) -> dict[str, str] | str:
         for entry in new_entries:
             self._catalog.intern(entry)
+        names = {piece.name for piece in share.pieces} & self._unsealed.keys()
+        at_hand = {name: self._unsealed.pop(name) for name in names}
         try:
-            return await asyncio.to_thread(pieces.seal, self._storage, share, self._catalog)
+            return await asyncio.to_thread(
+                pieces.seal, self._storage, share, self._catalog, at_hand
+            )
         except OSError as error:
             return str(error)
 
