@@ -49,7 +49,10 @@ class Agent:
         threading.Thread(target=self._look, name="agent", daemon=True).start()
 
     def spools(self) -> list[Path]:
-        return sorted(self._folder.glob(f"*{spool.SUFFIX}"))
+        try:
+            return sorted(self._folder.glob(f"*{spool.SUFFIX}"))
+        except FileNotFoundError:  # the folder was removed just now, as the run ended
+            return []
 
     def unsent(self, with_running: bool) -> list[str]:
         """The incarnations whose frames the bus has not yet all put on disk."""
