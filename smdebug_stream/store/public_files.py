@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from . import filters, inventory, layout
+from . import inventory, layout
+from .batches import Contents, read_batches
 from .damage import MISSING, Damage
 from .filters import Filter
 from .inventory import FileList, Sums
@@ -35,6 +37,8 @@ class PublicFiles:
         self._present: dict[str, set[Part]] = {}
         self._sums: dict[Part, dict[str, Sums]] = {}
         self._parts: dict[str, list[Part]] = {}
+        self._contents: dict[str, Contents] = defaultdict(dict)
+        """By the file's name."""
 
     def parts(self, table: str) -> list[Part]:
         """A table's files that are there, but for the empty one that it starts with."""
@@ -60,7 +64,9 @@ class PublicFiles:
 
         def rows(stored: Any) -> pa.Table:
             file = inventory.checked(stored, sums) if sums else stored
-            return pa.Table.from_batches(list(_batches(file, schema, wanted, where)), wanted)
+            contents = self._contents[part.name(table)]
+            batches = read_batches(file, schema, wanted, where or {}, contents)
+            return pa.Table.from_batches(list(batches), wanted)
 
         found = self._use(part.name(table), rows)
         return wanted.empty_table() if found is None else found
@@ -147,43 +153,3 @@ class PublicFiles:
     def _report_lost_list(self, part: Part) -> None:
         tables = [table for table in SCHEMAS if part in self._in_folder(table)]
         self._damage.add(FileList.of(part, tables).name, MISSING)
-
-
-def _batches(
-    file: Any, schema: pa.Schema, wanted: pa.Schema, where: Filter | None
-) -> Iterator[pa.RecordBatch]:
-    """Of a batch in which no row passes `where`, only the columns of the filter are read."""
-    stored = pa.ipc.open_file(file).schema.names
-    # An older file lacks columns, and a newer one has more. One that does both is neither.
-    if not (set(stored) <= set(schema.names) or set(stored) >= set(schema.names)):
-        raise KeyError(f"its columns are {', '.join(stored)}")
-
-    def reader(names: Iterable[str]) -> Any:
-        indices = [index for index, name in enumerate(stored) if name in names]
-        options = pa.ipc.IpcReadOptions(included_fields=indices, use_threads=False)
-        return pa.ipc.open_file(file, options=options)
-
-    whole = reader(wanted.names)
-    keys = reader(where) if where else whole
-    for index in range(whole.num_record_batches):
-        if not where:
-            yield _with_columns(_valid(whole.get_batch(index)), wanted)
-            continue
-        passing = filters.mask(where, _valid(keys.get_batch(index)))
-        if passing.true_count:
-            yield _with_columns(_valid(whole.get_batch(index)).filter(passing), wanted)
-
-
-def _with_columns(batch: pa.RecordBatch, wanted: pa.Schema) -> pa.RecordBatch:
-    """In the order wanted. A column that was added after the file was written is null."""
-    present = batch.schema.names
-    columns = [
-        batch[field.name] if field.name in present else pa.nulls(len(batch), field.type)
-        for field in wanted
-    ]
-    return pa.RecordBatch.from_arrays(columns, names=wanted.names)
-
-
-def _valid(batch: pa.RecordBatch) -> pa.RecordBatch:
-    batch.validate(full=True)
-    return batch

@@ -15,7 +15,8 @@ from smdebug_stream.events import codec
 from smdebug_stream.events import rows as R
 from smdebug_stream.events.ledger import Ledger
 from smdebug_stream.events.records import CatalogRecord
-from smdebug_stream.store import inventory, public_files, snapshot, writer
+from smdebug_stream.store import batches, inventory, snapshot, writer
+from smdebug_stream.store.inspection import Inspection
 from smdebug_stream.store.storage import LocalStorage
 from smdebug_stream.testing import make_step
 
@@ -168,13 +169,13 @@ def test_one_tensor_or_some_steps_are_read_without_the_rest(tmp_path, monkeypatc
     write(new_run(tmp_path), messages_of(600, tensors=200), per_segment=200, seal_every=1)
     run = ss.open_run(tmp_path)
     cells = []
-    validated = public_files._valid
+    validated = batches._valid
 
     def counted(batch):
         cells.append(len(batch) * batch.num_columns)
         return validated(batch)
 
-    monkeypatch.setattr(public_files, "_valid", counted)
+    monkeypatch.setattr(batches, "_valid", counted)
 
     def cost(rows, **options):
         cells.clear()
@@ -184,6 +185,10 @@ def test_one_tensor_or_some_steps_are_read_without_the_rest(tmp_path, monkeypatc
     whole = cost(240_000)
     assert cost(1200, tensors="outputs/77") < whole / 5
     assert cost(4000, steps=range(300, 310)) < whole / 2
+
+    run = Inspection(tmp_path)  # which keeps one snapshot, and so learns what each batch holds
+    first = cost(1200, tensors="outputs/77")
+    assert cost(1200, tensors="outputs/3") < first - 200_000
 
 
 def test_of_a_large_file_only_the_blocks_that_are_read_are_checked(tmp_path, monkeypatch):
