@@ -37,6 +37,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
+    import pyarrow
     import uvicorn
 
     from ..ui.app import make_app
@@ -45,6 +46,7 @@ def main(options: argparse.Namespace) -> int:
     host, listener = _listen(options.listen)
     names = [host, socket.gethostname(), *options.allow_host]
     app = make_app(options.places, token, names)
+    pyarrow.array([0])  # its first use imports pandas, which the first page should not wait for
     shown = _REACHED_AT.get(host, host)
     shown = f"[{shown}]" if ":" in shown else shown
     print(f"http://{shown}:{listener.getsockname()[1]}/?token={token}", flush=True)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import threading
 from collections.abc import Callable, Collection, Sequence
-from importlib.resources import files
 from urllib.parse import quote
 
 import msgspec
@@ -19,9 +17,9 @@ from starlette.routing import Route
 
 from ..errors import Error
 from ..events.records import plain
-from ..views import cards, report
+from ..views import cards
 from ..views.console import printable
-from . import map_views, run_views
+from . import assets, map_views, run_views
 from .comparison import Comparisons
 from .finding import Finder, ending_of
 from .guard import Guard
@@ -30,7 +28,6 @@ from .run_views import Answer
 from .watched import Watched
 
 MOST_WATCHED = 8
-SCRIPTS = ("elements", "address", "panels", "run_views", "map_views", "list_views", "main")
 OF_ONE_RUN: dict[str, Callable[[Watched, Question], Answer]] = {
     "status": run_views.status,
     "chart": run_views.chart,
@@ -56,6 +53,7 @@ class _Site:
     def __init__(self, finder: Finder, token: str) -> None:
         self._finder = finder
         self._token = token
+        self._assets = assets.load()
         self._comparisons = Comparisons()
         self._watched: dict[str, Watched] = {}
         self._opening: dict[str, threading.Lock] = {}
@@ -66,13 +64,10 @@ class _Site:
     def respond(self, request: Request) -> Response:
         name = request.url.path.rpartition("/")[2]
         if name == "":
-            page = _own_file("index.html").replace("TOKEN", quote(self._token, safe=""))
+            page = assets.own_file("index.html").replace("TOKEN", quote(self._token, safe=""))
             return Response(page, media_type="text/html", headers={"cache-control": "no-store"})
-        if name in _ASSETS:
-            read, kind = _ASSETS[name]
-            return Response(
-                read(), media_type=kind, headers={"cache-control": "private, max-age=86400"}
-            )
+        if name in self._assets:
+            return self._assets[name].response_to(request)
         try:
             asked = msgspec.convert(dict(request.query_params), Question, strict=False)
             answer = self._answer(name, asked)
@@ -120,19 +115,3 @@ class _Site:
             watched = self._watched.get(location) or Watched(location, keeps_up=False)
             self._summaries[location] = ending, run_views.status(watched, Question())
         return self._summaries[location][1]
-
-
-def _own_file(name: str) -> str:
-    return files(__package__).joinpath("page").joinpath(name).read_text("utf-8")
-
-
-@functools.cache
-def _script() -> str:
-    return "\n".join([report.chart_script(), *(_own_file(f"{name}.js") for name in SCRIPTS)])
-
-
-_ASSETS: dict[str, tuple[Callable[[], str], str]] = {
-    "plotly.js": (functools.cache(report.plotly_script), "text/javascript"),
-    "page.js": (_script, "text/javascript"),
-    "page.css": (lambda: _own_file("page.css"), "text/css"),
-}

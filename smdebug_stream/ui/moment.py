@@ -35,6 +35,10 @@ class Moment:
         self._answers: dict[Hashable, tuple[threading.Lock, list[Any]]] = {}
         self._lock = threading.Lock()
 
+    def is_of_same_run(self, other: Moment) -> bool:
+        """A new run may have been put in the old one's place."""
+        return bool(self.run.manifest.get("id") == other.run.manifest.get("id"))
+
     def once(self, key: Hashable, work: Callable[[], T]) -> T:
         """Pages that ask the same thing wait for one answer."""
         with self._lock:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
@@ -39,10 +38,23 @@ MOST_LIVE_STEPS = 50_000
 class _Kept:
     """One track of one attempt, as far as it has been read from the store."""
 
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.rows = tracks.joined([])
-        self.through = -1
+    def __init__(self, track: Track, attempt: int) -> None:
+        self._track = track
+        self._attempt = attempt
+        self._lock = threading.Lock()
+        self._read = tracks.joined([]), -1
+
+    def up_to(self, moment: Moment) -> tuple[Rows, int]:
+        """Its rows, and the step that they reach. That may be a later moment's."""
+        last = moment.stored.get(self._attempt, -1)
+        if last > self._read[1]:
+            with self._lock:
+                rows, through = self._read
+                if last > through:
+                    first = max(through + 1, moment.facts.attempts[self._attempt].first)
+                    more = self._track.read(moment.readings, Span(first, last, self._attempt))
+                    self._read = tracks.joined([rows, *more]), last
+        return self._read
 
 
 class Watched:
@@ -56,7 +68,7 @@ class Watched:
         self._asked_at = time.monotonic()
         self._is_tended = not keeps_up
         self.has_bus = False
-        self._kept: dict[Hashable, _Kept] = defaultdict(_Kept)
+        self._kept: dict[Hashable, _Kept] = {}
         self._live: dict[tuple[int, int], dict[Hashable, Any]] = {}
         """By attempt and step, each track's values."""
         self._live_alerts: list[Alert] = []
@@ -95,14 +107,8 @@ class Watched:
         key, track = _tracks(lined)[name]
         moment = self.now()
         with self._lock:
-            kept = self._kept[key, attempt]
-        with kept.lock:
-            last = moment.stored.get(attempt, -1)
-            if last > kept.through:
-                first = max(kept.through + 1, moment.facts.attempts[attempt].first)
-                more = track.read(moment.readings, Span(first, last, attempt))
-                kept.rows, kept.through = tracks.joined([kept.rows, *more]), last
-            stored, through = kept.rows, kept.through
+            kept = self._kept.setdefault((key, attempt), _Kept(track, attempt))
+        stored, through = kept.up_to(moment)
         with self._lock:
             live = {
                 step: values[key]
@@ -141,6 +147,9 @@ class Watched:
             if not self._moment.run.has_changed():
                 return
             moment = Moment(self.location, FIRST_CHECK_SECONDS)
+            if moment.is_of_same_run(self._moment):
+                for kept in list(self._kept.values()):  # here, so that no page waits for it
+                    kept.up_to(moment)
         except (Error, OSError) as error:
             self._moment.facts.damaged["run.json"] = f"it can no longer be read: {error}"
             self.version += 1
@@ -154,7 +163,7 @@ class Watched:
 
     def _carry_over(self, earlier: Moment, later: Moment) -> None:
         """What has come from the bus, and is not stored yet."""
-        if later.run.manifest.get("id") != earlier.run.manifest.get("id"):  # another run
+        if not later.is_of_same_run(earlier):
             self._kept.clear()
             self._live, self._live_alerts = {}, []
         self._live_alerts = [

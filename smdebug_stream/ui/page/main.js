@@ -64,6 +64,7 @@ function showStatus(status) {
   if (!view.element.isConnected) byId("view").replaceChildren(view.element);
   view.update?.(status);
   view.panels.forEach((panel) => panel.refresh(status));
+  requestAnimationFrame(() => setTimeout(plotlyLoaded));
 }
 
 async function poll() {

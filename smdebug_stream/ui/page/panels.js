@@ -1,8 +1,11 @@
 // The parts that views are made of. A *panel* asks the server one thing, and shows the answer.
 
-const plotlyLoaded = new Promise((resolve) => {
-  document.head.append(h("script", { src: `plotly.js?${asQuery({ token })}`, onload: resolve }));
-});
+// Plotly holds up the page for a while as it starts, so the verdict and the questions go first.
+let plotly = null;
+function plotlyLoaded() {
+  const src = `plotly.js?${asQuery({ token })}`;
+  return (plotly ??= new Promise((onload) => document.head.append(h("script", { src, onload }))));
+}
 
 // A live run's server shares a host with the job, so a slow answer is asked for that much less.
 const REST_FACTOR = 5;
@@ -57,7 +60,7 @@ class Plot {
   }
 
   async show(figure, otherwise) {
-    if (figure) await plotlyLoaded;
+    if (figure) await plotlyLoaded();
     if (this.isDragged) {
       if (isPointerDown)
         await new Promise((done) => addEventListener("pointerup", done, { once: true }));
