@@ -154,10 +154,16 @@ def _trained_by(optimizer: Optimizer) -> Iterator[torch.Tensor]:
 
 
 def _has_gradients(optimizer: Optimizer) -> bool:
-    return any(tensor.grad is not None for tensor in _trained_by(optimizer))
+    for group in reversed(optimizer.param_groups):
+        for tensor in reversed(group["params"]):
+            if tensor.grad is not None:
+                return True
+    return False
 
 
 def _number(rate: Any) -> float | None:
+    if type(rate) is float:  # the usual case, which the checks below take far longer to tell
+        return rate
     if isinstance(rate, torch.Tensor):
         return float(rate.detach()) if rate.is_cpu and rate.numel() == 1 else None
     return float(rate) if isinstance(rate, Real) else None

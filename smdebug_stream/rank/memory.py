@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import mmap
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -24,18 +26,25 @@ class Memory:
     def read(self) -> dict[str, int | None]:
         """Its fields of `Signals`."""
         held = None
-        with contextlib.suppress(OSError, ValueError):  # as in a sandbox with no /proc
+        try:
             held = _held()
             if self._readings % STEPS_BETWEEN_LOOKS == 0:
                 self._left = max(min([psutil.virtual_memory().available, *_left_in_groups()]), 0)
+        except (OSError, ValueError):
+            pass  # as in a sandbox with no /proc
         self._readings += 1
         return {"memory": held, "memory_left": self._left}
 
 
 def _held() -> int:
-    with open(STATM, "rb", buffering=0) as file:
-        _, resident, of_files, *_ = file.read(128).split()
+    _, resident, of_files, *_ = os.pread(_statm_of(os.getpid()), 128, 0).split()
     return max(int(resident) - int(of_files), 0) * mmap.PAGESIZE
+
+
+@functools.cache
+def _statm_of(pid: int) -> int:
+    """A descriptor, since opening costs more than reading. A forked child needs its own."""
+    return os.open(STATM, os.O_RDONLY)
 
 
 def _left_in_groups() -> Iterator[int]:

@@ -1,3 +1,5 @@
+import os
+
 import psutil
 import pytest
 
@@ -10,6 +12,14 @@ def test_it_sees_what_the_process_takes():
     before = memory.Memory().read()["memory"]
     taken = b"x" * (100 * MB)
     assert memory.Memory().read()["memory"] - before == pytest.approx(len(taken), rel=0.1)
+
+
+def test_a_forked_child_reads_its_own():
+    before = memory.Memory().read()["memory"]
+    if (child := os.fork()) == 0:
+        taken = b"x" * (100 * MB)
+        os._exit(memory.Memory().read()["memory"] - before < 0.9 * len(taken))
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_the_tightest_control_group_above_the_process_sets_what_is_left(tmp_path, monkeypatch):
@@ -31,4 +41,5 @@ def test_the_tightest_control_group_above_the_process_sets_what_is_left(tmp_path
 
 def test_without_proc_nothing_is_known(monkeypatch):
     monkeypatch.setattr(memory, "STATM", "/nonexistent")
+    memory._statm_of.cache_clear()
     assert memory.Memory().read() == {"memory": None, "memory_left": None}
