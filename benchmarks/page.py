@@ -30,6 +30,7 @@ RUNS = {
 }
 ALL_DRAWN = """(hash) => location.hash === hash && shown?.view.panels.every(
     (panel) => panel.shownFor && !panel.isBusy && panel.shownPlace === hash)"""
+VERDICT_SHOWN = "document.querySelector('section.verdict') !== null"
 CHARTS = "loss", "norm", "rate", "throughput", "phases"
 LIVE_RANKS, LIVE_RATE, LIVE_SECONDS, PAGES = 64, 5, 15, 10
 
@@ -55,6 +56,9 @@ def browse(out: Path, name: str, steps: int) -> Row:
             for hash in (whole, f"{whole}&from={steps // 4}&to={steps // 2}"):
                 began = time.monotonic()
                 page.goto(address + hash)
+                if not seconds:
+                    page.wait_for_function(VERDICT_SHOWN, polling=20)
+                    verdict = time.monotonic() - began
                 page.wait_for_function(ALL_DRAWN, arg=hash, polling=20)
                 seconds[view, hash != whole] = time.monotonic() - began
         megabytes = peak_megabytes(server.pid)
@@ -62,7 +66,7 @@ def browse(out: Path, name: str, steps: int) -> Row:
     first = seconds["run", False]
     return Row(
         f"The page of {name}",
-        f"first view {first:.1f} s, slowest zoom {zoom:.1f} s, {megabytes} MB",
+        f"verdict {verdict:.1f} s, all charts {first:.1f} s; zoom {zoom:.1f} s; {megabytes} MB",
         f"opening layers {seconds['layers', False]:.1f} s, ranks {seconds['ranks', False]:.1f} s",
         "2 s, 1 s, 1 GB",
         first <= 2 and zoom <= 1 and megabytes <= 1000,

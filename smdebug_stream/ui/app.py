@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import threading
 from collections.abc import Callable, Collection, Sequence
@@ -42,6 +43,7 @@ OF_ONE_RUN: dict[str, Callable[[Watched, Question], Answer]] = {
 
 def make_app(places: Sequence[str], token: str, hosts: Collection[str] = ()) -> Starlette:
     site = _Site(Finder(places), token)
+    threading.Thread(target=site.read_ahead, daemon=True).start()
     layers = [
         Middleware(Guard, token=token, hosts=hosts),
         Middleware(GZipMiddleware, compresslevel=1),
@@ -60,6 +62,13 @@ class _Site:
         self._lock = threading.Lock()
         self._summaries: dict[str, tuple[object, Answer]] = {}
         """Of finished runs, each with when it finished."""
+
+    def read_ahead(self) -> None:
+        """If there is one run, its charts are read while the browser is still being opened."""
+        with contextlib.suppress(Unanswerable, Error, OSError):  # a page that asks is told
+            names = list(self._finder.runs())
+            for chart in run_views.TRACK_OF if len(names) == 1 else ():
+                run_views.chart(self._watch(names[0]), Question(chart=chart))
 
     def respond(self, request: Request) -> Response:
         name = request.url.path.rpartition("/")[2]

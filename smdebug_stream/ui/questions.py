@@ -10,13 +10,15 @@ from ..events.field_types import Count, Name
 
 _Text = Annotated[str, Meta(max_length=20_000)]
 
+Chart = Literal["loss", "norm", "rate", "throughput", "phases"]
+
 
 class Question(Struct, frozen=True, kw_only=True, rename={"first": "from", "last": "to"}):
     run: _Text = ""
     attempt: Count | None = None
     first: Count | None = None
     last: Count | None = None
-    chart: Literal["loss", "norm", "rate", "throughput", "phases"] = "loss"
+    chart: Chart = "loss"
     incident: Name = ""
 
     collection: Name = ""

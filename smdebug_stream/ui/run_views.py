@@ -12,7 +12,7 @@ from ..views.console import printable
 from ..views.figures import Figure
 from ..views.tracks import Rows
 from ..views.verdict import Incident
-from .questions import Question, Unanswerable
+from .questions import Chart, Question, Unanswerable
 from .watched import Watched
 
 Answer = dict[str, Any]
@@ -21,7 +21,13 @@ FEW_STEPS = 10
 """Among more, the first step is left out of the phases. Its start-up would dwarf the rest."""
 SILENT_SECONDS = 90.0
 """A bus stores a tick every second, so one that has stored none for this long is gone."""
-TRACK_OF = {"loss": "loss", "norm": "norm", "rate": "rate", "throughput": "pace", "phases": "pace"}
+TRACK_OF: dict[Chart, str] = {
+    "loss": "loss",
+    "norm": "norm",
+    "rate": "rate",
+    "throughput": "pace",
+    "phases": "pace",
+}
 
 
 def state_of(watched: Watched) -> str:

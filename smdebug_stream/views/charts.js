@@ -35,6 +35,7 @@ function drawChart(element, figure) {
       ...axis,
       fixedrange: true,
       exponentformat: "e",
+      minexponent: 4,
       hoverformat: ",.4~g",
       ticklabelstandoff: 4,
       ...given.layout.yaxis,
