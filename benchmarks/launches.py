@@ -52,6 +52,9 @@ BATCH = 8
 WARM_UP_STEPS = 2
 TIMED_STEPS = 32
 GPU_STEP_SECONDS = 0.25
+EVERY_OUTPUT = Capture(trace_origin=False)
+"""Tracing is off on a GPU. It would take these tensors for a CPU's, and read them."""
+BUDGETED = Capture(trace_origin=False, budget=GPU_BUDGET)
 SPACE_BYTES = 3 << 30
 """Room for the largest result, the logits in float32."""
 ROW_BYTES = 8 * R.WIDTH
@@ -174,7 +177,7 @@ class Job(NamedTuple):
     model: LanguageModel
     tokens: torch.Tensor
     mode: contextlib.AbstractContextManager[Any]
-    capture: Capture = Capture()
+    capture: Capture = EVERY_OUTPUT
 
 
 def fake_job() -> Job:
@@ -256,10 +259,9 @@ def main() -> None:
 
 
 def further_times(tally: Tally, plain_ms: float) -> dict[str, float]:
-    budget = Capture(budget=GPU_BUDGET)
-    budgeted = medians(fake_job()._replace(capture=budget), tally, TIMED_STEPS)
+    budgeted = medians(fake_job()._replace(capture=BUDGETED), tally, TIMED_STEPS)
     figures = {f"budgeted_{name}": budgeted[name] for name in ("host_ms", "outputs_every")}
-    for label, capture in ("narrow", Capture()), ("narrow_budgeted", budget):
+    for label, capture in ("narrow", EVERY_OUTPUT), ("narrow_budgeted", BUDGETED):
         narrow = medians(narrow_job()._replace(capture=capture), tally, TIMED_STEPS)
         narrow["added_ms"] = narrow["step_ms"] - plain_ms
         wanted_figures = "host_ms", "outputs_every", "added_ms"
