@@ -166,12 +166,27 @@ def test_layers_fold_search_and_open_and_names_stay_text(browser, address):
         expect(names).to_have_text([f"body.{HOSTILE}"])
         drawn(page, "")
         box = page.locator(".map .nsewdrag").bounding_box()
-        page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2, delay=50)
+        page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
         expect(page.locator(".pinned h2")).to_contain_text(f"outputs/body.{HOSTILE}")
         assert [set(trace["y"]) for trace in drawn(page, "outputs/")] == [{1}, {2}]
         page.click("#tabs >> text=Ranks")
         expect(page.locator(".labels li")).to_have_text([f"{HOSTILE}1rank 1", f"{HOSTILE}0rank 0"])
         assert page.evaluate("window.broken") is None
+
+
+def test_a_click_on_the_map_opens_its_row_and_a_drag_only_zooms(browser, address):
+    with tab(browser, f"{address}#run=long&view=layers&collection=outputs") as page:
+        drawn(page, "")
+        box = page.locator(".map .nsewdrag").bounding_box()
+        middle, last_row = box["x"] + box["width"] / 2, box["y"] + box["height"] * 7 / 8
+        page.mouse.move(middle, last_row)
+        page.mouse.down()
+        page.mouse.move(middle + 100, last_row, steps=5)
+        page.mouse.up()
+        page.wait_for_url(lambda url: "from=" in url)
+        assert "tensor=" not in page.url
+        page.mouse.click(middle, last_row)
+        expect(page.locator(".pinned h2")).to_contain_text("outputs/head")
 
 
 def test_two_runs_are_overlaid_with_their_first_difference_marked(browser, address):

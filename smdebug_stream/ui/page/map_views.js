@@ -57,7 +57,7 @@ function layersView() {
   let rows = [];
   const zoom = zoomBar();
   const [menus, more, lines] = [h("span.toolbar"), h("div"), h("div.toolbar.corner")];
-  const map = heatMap((point) => openRow(rows[point.y]));
+  const map = heatMap((depth) => openRow(rows[Math.floor(depth * rows.length)]));
   const legend = note(
     "A cell has the largest size among its steps, ranks and layers. Red is not finite.",
   );

@@ -47,14 +47,21 @@ class Panel {
   }
 }
 
-/** Where a figure is drawn. Dragging across it zooms all charts. */
+const CLICK_PIXELS = 4;
+
+/**
+ * Where a figure is drawn. Dragging across it zooms all charts.
+ * `onClick` is told how far down a click was, from 0 to 1.
+ */
 class Plot {
   constructor(onClick) {
     this.canvas = h("div.plot");
     this.message = h("p.note.waiting", "Loading…");
     this.element = h("div.holder", this.canvas, this.message);
-    this.onClick = onClick;
-    this.canvas.onpointerdown = () => (this.isDragged = true);
+    this.canvas.onpointerdown = (down) => {
+      this.isDragged = true;
+      if (onClick && down.button === 0 && down.target.matches(".nsewdrag")) ifClick(down, onClick);
+    };
     this.canvas.ondblclick = () => go({ from: null, to: null });
     this.canvas.redraw = () => this.figure && drawChart(this.canvas, this.figure);
   }
@@ -78,8 +85,18 @@ class Plot {
     this.canvas.on("plotly_relayout", (change) => {
       if ("xaxis.range[0]" in change) zoomTo(change["xaxis.range[0]"], change["xaxis.range[1]"]);
     });
-    if (this.onClick) this.canvas.on("plotly_click", (event) => this.onClick(event.points[0]));
   }
+}
+
+/** Plotly's own click is lost if it comes before the hover label, or just after a redraw. */
+function ifClick(down, onClick) {
+  const area = down.target.getBoundingClientRect();
+  const onUp = (up) => {
+    const moved = Math.hypot(up.clientX - down.clientX, up.clientY - down.clientY);
+    if (moved <= CLICK_PIXELS) onClick((down.clientY - area.top) / area.height);
+  };
+  addEventListener("pointerup", onUp, { once: true });
+  addEventListener("pointercancel", () => removeEventListener("pointerup", onUp), { once: true });
 }
 
 let isPointerDown = false;
