@@ -14,6 +14,7 @@ takes the log again, makes the same files under the same names, and no reader se
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 import time
@@ -200,11 +201,19 @@ class Writer:
         self._sealed = self.position
         self._sealed_at = time.time()
         self._write_state()
+        self._delete_segments()
+        self._segments = []
+
+    def _delete_segments(self) -> None:
+        """An outage raises, like any failed write. Only a store that takes writes is refusing."""
+        with contextlib.suppress(OSError):
+            self._storage.delete(self._segments)
+            return
+        self._write_state()
         try:
             self._storage.delete(self._segments)
         except OSError as error:  # `finish` tries again
             self.undeleted = _UNDELETED.format(error)
-        self._segments = []
 
     def _write_state(self) -> None:
         state = {

@@ -15,7 +15,7 @@ from smdebug_stream.events import codec
 from smdebug_stream.events import rows as R
 from smdebug_stream.events.ledger import Ledger
 from smdebug_stream.events.records import CatalogRecord
-from smdebug_stream.store import batches, inventory, snapshot, writer
+from smdebug_stream.store import batches, inventory, layout, snapshot, writer
 from smdebug_stream.store.inspection import Inspection
 from smdebug_stream.store.storage import LocalStorage
 from smdebug_stream.testing import make_step
@@ -89,6 +89,45 @@ def test_a_crash_at_any_file_operation_loses_and_repeats_nothing(tmp_path):
         assert count_rows_from_outside(path) == 22 * 6
         assert published <= set(path.glob("stats/*"))
     assert files > 15
+
+
+class GoesDownAtADelete(LocalStorage):
+    """It then fails so many calls, deletes and writes alike."""
+
+    def __init__(self, path, calls):
+        super().__init__(str(path))
+        self._calls_left = calls
+        self._is_down = False
+
+    def delete(self, names):
+        self._is_down = self._is_down or bool(names)
+        self._fail_if_down()
+        super().delete(names)
+
+    def put(self, name, data):
+        self._fail_if_down()
+        super().put(name, data)
+
+    def _fail_if_down(self):
+        if self._is_down and self._calls_left:
+            self._calls_left -= 1
+            raise OSError("no answer")
+
+
+def test_a_delete_that_fails_once_is_no_refusal(tmp_path):
+    storage = new_run(tmp_path)
+    out = writer.Writer(GoesDownAtADelete(tmp_path, calls=1))
+    out.commit(messages_of(4), 5, Ledger(), seal=True)
+    assert not out.undeleted and not layout.segments(storage)
+
+
+def test_an_outage_that_begins_at_a_delete_is_a_failed_write_and_leaves_nothing_behind(tmp_path):
+    storage = new_run(tmp_path)
+    messages = messages_of(9)
+    with pytest.raises(OSError, match="no answer"):
+        write(GoesDownAtADelete(tmp_path, calls=100), messages, seal_every=1)
+    write(storage, messages, seal_every=1, finish=False)
+    assert not layout.segments(storage) and count_rows_from_outside(tmp_path) == 9 * 6
 
 
 def test_a_write_that_lands_after_its_retry_is_ignored(tmp_path):
