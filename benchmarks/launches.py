@@ -42,6 +42,7 @@ from smdebug_stream.pytorch import streams, triton_reader
 from smdebug_stream.pytorch.adapter import TorchAdapter
 from smdebug_stream.rank.block import Block
 from smdebug_stream.rank.budget import FIRST_ROUND, GPU_BUDGET
+from smdebug_stream.rank.identity import who_am_i
 from smdebug_stream.rank.recorder import Recorder
 from smdebug_stream.transport.link import Link
 
@@ -221,7 +222,7 @@ def steps(job: Job, tally: Tally, folder: str) -> Iterator[dict[str, float]]:
         ended.append((block, cost))
 
     recorder.publisher.publish = publish
-    recorder.start = lambda has_trained=False: None  # there is no bus to join
+    recorder.session.who = who_am_i()  # as if it had joined: there is no bus
     for step_ms in timed_steps(job):
         block, cost = ended.pop()
         counts = {"tensors": len(block.entries), "outputs_every": block.account.outputs_every}

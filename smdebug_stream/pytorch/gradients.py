@@ -9,6 +9,7 @@ known to change them before the backward pass ends, they *wait*, and one launch 
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from ..rank.block import DISCARD, Block
 from ..rank.recorder import Recorder
 from . import guard
 from .layers import Parameter
-from .parameters import Parameters
+from .parameters import Pairs, Parameters
 from .probe import Probe
 
 
@@ -31,8 +32,9 @@ class Gradients:
         """Whether they have changed since they were last read as final."""
         self._scale_slot: int | None = None
         self.may_wait = False
-        self._waiting: list[tuple[Parameter, torch.Tensor, int]] = []
-        """Each with its tensor, and the version that its gradient had."""
+        self._waiting = Pairs([], [])
+        self._versions: list[int] = []
+        """Those that the waiting parameters' gradients had."""
         self._have_changed_waiting = False
         self._at_end_of_pass = guard.hook("pass_end")
 
@@ -41,7 +43,7 @@ class Gradients:
 
     def pass_begins(self, leaves_them_alone: bool) -> None:
         """`leaves_them_alone` says that the exchange writes to no gradient until the pass ends."""
-        self._waiting = []
+        self._waiting, self._versions = Pairs([], []), []
         is_safe = leaves_them_alone and not self._have_changed_waiting
         self.may_wait = is_safe and self._probe.uses_a_device()
 
@@ -57,8 +59,8 @@ class Gradients:
     def read_local(self, block: Block, parameter: Parameter, tensor: torch.Tensor) -> None:
         self.unread = True
         if self.may_wait:
-            is_first = not self._waiting
-            if self._wait(parameter, tensor):
+            is_first = not self._versions
+            if self.join_waiting(parameter, tensor, may_be_first=True):
                 if is_first:  # it comes before DDP's, which writes the averages
                     Variable._execution_engine.queue_callback(self._at_end_of_pass)
                 return
@@ -67,29 +69,32 @@ class Gradients:
         if self._scale_slot is not None and slot is not None:
             self.unscale(block, [slot])
 
-    def join_waiting(self, parameter: Parameter, tensor: torch.Tensor) -> bool:
-        """Whether it has, which it can only if others wait already."""
-        return bool(self._waiting) and self._wait(parameter, tensor)
-
-    def _wait(self, parameter: Parameter, tensor: torch.Tensor) -> bool:
+    def join_waiting(
+        self, parameter: Parameter, tensor: torch.Tensor, may_be_first: bool = False
+    ) -> bool:
+        """Whether it has. Whoever brings the first must see to it that they are read."""
+        if not (self._versions or may_be_first):
+            return False
         gradient = tensor.grad
         has_other_hooks = len(tensor._post_accumulate_grad_hooks or ()) > 1
         if gradient is None or has_other_hooks or gradient.is_sparse:
             return False
-        self._waiting.append((parameter, tensor, gradient._version))
+        self._versions.append(gradient._version)
+        self._waiting.parameters.append(parameter)
+        self._waiting.tensors.append(tensor)
         return True
 
     def read_waiting(self) -> None:
-        waiting, self._waiting = self._waiting, []
+        (parameters, tensors), versions = self._waiting, self._versions
+        self._waiting, self._versions = Pairs([], []), []
         block = self._recorder.train
-        if block is None or not waiting:
+        if block is None or not parameters:
             return
-        pairs = [
-            (parameter, gradient)
-            for parameter, tensor, version in waiting
-            if (gradient := tensor.grad) is not None and gradient._version == version
-        ]
-        self._have_changed_waiting |= len(pairs) < len(waiting)
+        pairs = Pairs(parameters, [tensor.grad for tensor in tensors])
+        present = [None if gradient is None else gradient._version for gradient in pairs.tensors]
+        if present != versions:
+            self._have_changed_waiting = True
+            pairs = pairs.where(list(map(operator.eq, present, versions)))
         self.unscale(block, self._parameters.record_local_gradients(block, pairs))
 
     def read_arriving(self, block: Block, parameter: Parameter, gradient: torch.Tensor) -> None:

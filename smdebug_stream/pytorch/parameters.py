@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from itertools import compress, islice
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -20,9 +19,24 @@ from .parallel import RESOLVERS
 from .probe import Probe, dtype_name, local
 
 VERSIONS_WATCHED = 4
-Pairs = list[tuple[Parameter, torch.Tensor]]
 _requires_grad = attrgetter("requires_grad")
 _local_slot = attrgetter("local_slot")
+_ORDINARY = frozenset({torch.nn.Parameter})
+
+
+class Pairs(NamedTuple):
+    """Parameters, and a tensor for each.
+
+    They are two lists, since hundreds of tuples a step would set off the garbage collector.
+    """
+
+    parameters: list[Parameter]
+    tensors: list[Any]
+
+    def where(self, is_kept: list[bool]) -> Pairs:
+        return Pairs(
+            list(compress(self.parameters, is_kept)), list(compress(self.tensors, is_kept))
+        )
 
 
 class Parameters:
@@ -49,7 +63,7 @@ class Parameters:
         hooked = 0
         for parameter in self._models.parameters:
             parameter.local_slot = None
-        for parameter, tensor in self._tensors() if pairs is None else pairs:
+        for parameter, tensor in zip(*(pairs or self._tensors()), strict=True):
             if parameter.shard or parameter.sharded_over:
                 continue
             if not (tensor.requires_grad and tensor.is_leaf):
@@ -92,8 +106,8 @@ class Parameters:
         if "local_gradients" not in block.collections:
             return []
         slots = self._record(block, "local_gradients", pairs)
-        if len(slots) == len(pairs):
-            for (parameter, _), slot in zip(pairs, slots, strict=True):
+        if len(slots) == len(pairs.parameters):
+            for parameter, slot in zip(pairs.parameters, slots, strict=True):
                 parameter.local_slot = slot
         block.superseding += slots
         return slots
@@ -121,13 +135,14 @@ class Parameters:
             read = [each for each in parameters if each.local_slot is not None]
             parameters = [each for each in parameters if each.local_slot is None]
             slots += self._record_again(block, read)
-        unread: Pairs = []
-        for parameter, tensor in _with_tensors(parameters):
+        unread = Pairs([], [])
+        for parameter, tensor in zip(*_with_tensors(parameters), strict=True):
             if tensor.requires_grad and tensor.is_leaf:
                 shard = parameter.shard
                 gradient = shard.gradient() if shard and shard.gradient else tensor.grad
                 if gradient is not None:
-                    unread.append((parameter, gradient))
+                    unread.parameters.append(parameter)
+                    unread.tensors.append(gradient)
         slots += self._record(block, "gradients", unread)
         block.superseding += slots
         return slots
@@ -137,7 +152,7 @@ class Parameters:
         sources: list[int] = list(map(_local_slot, parameters))
         local_entries = list(map(block.entries.__getitem__, sources))
         if local_entries != self._last_copies[0]:
-            found = dict(_with_tensors(parameters))
+            found = dict(zip(*_with_tensors(parameters), strict=True))
             entries = [
                 self._entry("gradients", each, found[each]) if each in found else DISCARD
                 for each in parameters
@@ -148,7 +163,7 @@ class Parameters:
     def record_optimizer(self, block: Block, optimizer: torch.optim.Optimizer) -> None:
         if "optimizer" not in block.collections:
             return
-        for parameter, tensor in self._tensors():
+        for parameter, tensor in zip(*self._tensors(), strict=True):
             for key, value in optimizer.state.get(tensor, {}).items():
                 if isinstance(value, torch.Tensor):
                     name = f"optimizer/{parameter.path}:{key}"
@@ -157,8 +172,8 @@ class Parameters:
                     self._probe.keep(block, name, entry, value)
 
     def all_finite(self) -> bool:
-        pairs = _with_own_values(self._tensors())
-        floats = [tensor for _, tensor in pairs if tensor.is_floating_point()]
+        tensors = _with_own_values(self._tensors()).tensors
+        floats = [tensor for tensor in tensors if tensor.is_floating_point()]
         return all(bool(local(tensor).detach().isfinite().all()) for tensor in floats)
 
     def versions(self) -> int:
@@ -182,20 +197,20 @@ class Parameters:
     def _record(
         self, block: Block, collection: str, pairs: Pairs, hashed: bool = False
     ) -> list[int]:
-        if not pairs:
+        parameters, tensors = pairs
+        if not parameters:
             return []
-        parameters, tensors = zip(*pairs, strict=True)
         entries = self._entries(collection, parameters, tensors)
         if block.wanted:
-            for entry, (parameter, tensor) in zip(entries, pairs, strict=True):
+            for entry, parameter, tensor in zip(entries, parameters, tensors, strict=True):
                 self._probe.keep(block, f"{collection}/{parameter.path}", entry, tensor)
         if DISCARD in entries:
             is_kept = [entry != DISCARD for entry in entries]
-            entries, tensors = list(compress(entries, is_kept)), tuple(compress(tensors, is_kept))
+            entries, tensors = list(compress(entries, is_kept)), list(compress(tensors, is_kept))
         return self._probe.measure_many(block, entries, tensors, hashed)
 
     def _entries(
-        self, collection: str, parameters: Sequence[Parameter], tensors: Sequence[torch.Tensor]
+        self, collection: str, parameters: list[Parameter], tensors: list[torch.Tensor]
     ) -> list[int]:
         trainable = list(map(_requires_grad, tensors)) if collection == "weights" else None
         given = parameters, list(map(dtype_of, tensors)), trainable
@@ -229,22 +244,20 @@ class Parameters:
 
 
 def _with_tensors(parameters: list[Parameter]) -> Pairs:
-    return [
-        (parameter, tensor)
-        for parameter in parameters
-        if (tensor := parameter.get()) is not None
-        and (type(tensor) is torch.nn.Parameter or not is_lazy(tensor))
-    ]
+    pairs = Pairs(parameters, [parameter.get() for parameter in parameters])
+    if _ORDINARY.issuperset(map(type, pairs.tensors)):
+        return pairs
+    return pairs.where([tensor is not None and not is_lazy(tensor) for tensor in pairs.tensors])
 
 
 def _with_own_values(pairs: Pairs) -> Pairs:
     """Each parameter with the tensor that holds this rank's values of it."""
-    found: Pairs = []
-    for pair in pairs:
-        shard = pair[0].shard
+    found = []
+    for parameter, tensor in zip(*pairs, strict=True):
+        shard = parameter.shard
         values = shard.values() if shard and shard.values else None
-        found.append(pair if values is None else (pair[0], values))
-    return found
+        found.append(tensor if values is None else values)
+    return Pairs(pairs.parameters, found)
 
 
 def _groups(collection: str, parameter: Parameter, tensor: torch.Tensor) -> tuple[str, str]:

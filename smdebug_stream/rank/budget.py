@@ -22,6 +22,8 @@ from ..events.capture import OUTPUT_PERIODS, Capture
 from .phases import Clock, HostClock
 
 GPU_BUDGET = 0.02
+PLANNED_SHARE = 0.9
+"""Of the budget. An output costs the host more when fewer are read, since its caches go cold."""
 FIRST_ROUND, ROUND = 12, 250
 WARM_UP_STEPS = 2
 """Of a round. In the first, kernels are being built."""
@@ -136,7 +138,7 @@ class Budget:
 
     def _begin_round(self, share: float | None) -> None:
         if share:
-            seconds = share * median(self._durations.copy())
+            seconds = PLANNED_SHARE * share * median(self._durations.copy())
             self._period = max(each.period_within(seconds) for each in (self._host, self._device))
         self._round_length = ROUND
         self._steps_begun = 0

@@ -66,8 +66,9 @@ class Job:
     ("host", "device", "period"),
     [
         ((0.005, 0.01), (0.005, 0.01), 1),  # each is held to the budget by itself
-        ((0.005, 0.001), (0.01, 0.07), 8),
-        ((0.015, 0.018), (0.001, 0.03), 4),
+        ((0.005, 0.001), (0.01, 0.06), 8),
+        ((0.013, 0.018), (0.001, 0.03), 4),
+        ((0.01, 0.0095), (0.001, 0.001), 2),  # 1 would just fit, with nothing to spare
         ((0.03, 0.01), (0.001, 0.001), 64),
         ((0.03, 0.0), (0.03, 0.0), 1),  # no output takes turns, so none is said to
     ],
@@ -79,10 +80,10 @@ def test_it_settles_on_the_shortest_period_that_fits(host, device, period):
 
 
 def test_the_devices_time_stays_within_the_budget_and_is_reported():
-    job = Job(device=(0.01, 0.07))
+    job = Job(device=(0.01, 0.06))
     job.train(FIRST_ROUND)
     reported = [head["device_cost"] for head in job.heads if head["device_cost"] is not None]
-    assert reported == pytest.approx([0.08] * 4)
+    assert reported == pytest.approx([0.07] * 4)
     began, marks = job.device.now, job.device.marks
     job.train(8 * ROUND)
     assert 0.015 < (job.device.now - began) / (8 * ROUND) <= 0.02
@@ -90,11 +91,11 @@ def test_the_devices_time_stays_within_the_budget_and_is_reported():
 
 
 def test_it_follows_a_change_in_cost_both_ways():
-    job = Job(host=(0.01, 0.3))
+    job = Job(host=(0.01, 0.24))
     assert job.train(FIRST_ROUND + ROUND) == 32
     job.host = 0.01, 0.015
     assert job.train(2 * ROUND) == 2
-    job.host = 0.01, 0.15
+    job.host = 0.01, 0.12
     assert job.train(2 * ROUND) == 16
 
 
@@ -111,11 +112,11 @@ def test_it_follows_a_change_in_cost_both_ways():
     ],
 )
 def test_the_settings(settings, period):
-    assert Job(host=(0.01, 0.07), **settings).train(FIRST_ROUND + 1) == period
+    assert Job(host=(0.01, 0.06), **settings).train(FIRST_ROUND + 1) == period
 
 
 def test_an_evaluation_takes_the_period_and_has_no_say_in_it():
-    job = Job(host=(0.01, 0.07))
+    job = Job(host=(0.01, 0.06))
     job.train(FIRST_ROUND + 1)
     for _ in range(2 * ROUND):
         account = job.budget.open_account(False, job.capture, job.clock)

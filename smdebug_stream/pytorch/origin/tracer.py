@@ -164,9 +164,10 @@ class Tracer:
         self._trace(block, calls, backward=True)
 
     def backward_ends(self, block: Block) -> None:
-        if not block.scaled:  # under a loss scaler, gradients overflow as a matter of course
+        may_overflow = bool(block.scaled)  # under a loss scaler, they do as a matter of course
+        if self._calls and not may_overflow:
             if block.awaited:
-                tensors = (each.get() for each in self._models.parameters if self._calls)
+                tensors = (each.get() for each in self._models.parameters)
                 is_harmed = not _is_finite([each.grad for each in tensors if each is not None])
             else:
                 is_harmed = self._has_bad_local_gradient(block)
