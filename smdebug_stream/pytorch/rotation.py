@@ -15,6 +15,8 @@ class Rotation:
         """The table that `_order` belongs to."""
         self._order: list[int] = []
         """The ids of the modules that have had a turn, in the order of their first calls."""
+        self._resting: dict[tuple[int, int], set[int]] = {}
+        """By period and turn, for the present order."""
 
     def has_turn(self, block: Block, layer: Layer) -> bool:
         """A layer's first call is always read."""
@@ -22,6 +24,7 @@ class Rotation:
             order = self._current_order()
             layer.turn = len(order)
             order.append(id(layer.module()))
+            self._resting.clear()
             return True
         every = block.account.outputs_every
         return every == 1 or layer.turn % every == _due(block)
@@ -35,15 +38,17 @@ class Rotation:
         every = block.account.outputs_every
         if every == 1:
             return set()
-        order = self._current_order()
-        resting = self._models.inner.keys() & order
-        resting.difference_update(order[_due(block) :: every])
-        return resting
+        order, due = self._current_order(), _due(block)
+        if (every, due) not in self._resting:
+            resting = self._resting[every, due] = self._models.inner.keys() & order
+            resting.difference_update(order[due::every])
+        return self._resting[every, due]
 
     def _current_order(self) -> list[int]:
         if self._inner is not self._models.inner:
             self._inner = self._models.inner
             self._order = []
+            self._resting.clear()
         return self._order
 
 
