@@ -39,7 +39,7 @@ ROLES = {
     "ray::WriterActor": "commit",
 }
 UNSHARDED = "sequencer", "rules", "commit"
-QUIET_CORES = 0.25
+QUIET_CORES = 0.6
 COMMAND = [sys.executable, "-m", "smdebug_stream"]
 
 

@@ -3,6 +3,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import inf
+from operator import attrgetter
 
 import numpy as np
 
@@ -135,5 +136,9 @@ class MemoryGrowth(BuiltIn):
 
 def _readings(step: Step, suffix: str) -> np.ndarray:
     """By place and rank. NaN where there is none."""
-    fields = [name + suffix for name in PLACES.values()]
-    return np.array([[getattr(own, name) for own in step.signals] for name in fields], float)
+    readings = np.full((len(PLACES), len(step.ranks)), np.nan)
+    for row, name in zip(readings, PLACES.values(), strict=True):
+        values = list(map(attrgetter(name + suffix), step.signals))
+        if values.count(None) < len(values):  # NumPy is slow to turn None into NaN
+            row[:] = values
+    return readings

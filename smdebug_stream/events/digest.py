@@ -69,7 +69,11 @@ class _Digest:
         counts = np.array([len(block) for block in blocks])
         rows = np.concatenate(blocks)
         record = replace(self.without_rows, reports=reports, counts=counts, rows=rows)
-        return _OfSomeRanks(record, self._catalog, Step(self.without_rows, self._catalog))
+        return _OfSomeRanks(record, self._catalog, self._of_all)
+
+    @cached_property
+    def _of_all(self) -> Step:
+        return Step(self.without_rows, self._catalog)
 
     def collections(self) -> Stats:
         """Each collection as one tensor, with a catalog of its own."""

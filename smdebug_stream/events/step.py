@@ -78,7 +78,7 @@ class Step:
     @cached_property
     def skipped(self) -> bool:
         """Whether a loss scaler skipped the update."""
-        return any(report.skipped for report in self._record.reports)
+        return any(map(attrgetter("skipped"), self._record.reports))
 
     @cached_property
     def start(self) -> Array:
@@ -163,7 +163,7 @@ class Step:
         return other
 
     def _per_rank(self, field: str, dtype: type) -> Array:
-        return np.array(list(map(attrgetter(field), self._record.reports)), dtype=dtype)
+        return np.fromiter(map(attrgetter(field), self._record.reports), dtype)
 
     def __repr__(self) -> str:
         batch = "" if self.mode == "train" else f" batch {self.batch}"

@@ -71,12 +71,33 @@ class Packet(NamedTuple):
 
     kind: int
     seq: int
-    meta: dict[str, Any]
+    text: bytes
+    """Its JSON."""
     body: bytes
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        """Its fields as they came. Raises `WireError` if they are no JSON object."""
+        try:
+            meta = json.loads(self.text)
+        except (ValueError, RecursionError) as error:
+            raise WireError(f"a message's JSON is malformed: {error}") from None
+        if not isinstance(meta, dict):
+            raise WireError("a message's JSON must be an object")
+        return meta
 
     def read(self, expected: Any) -> Any:
         """Its fields as the expected type. Raises `WireError` if they don't fit."""
-        return typed(self.meta, expected)
+        try:
+            return _decoder_of(expected).decode(self.text)
+        except (ValueError, RecursionError):  # it may be in the standard library's dialect
+            return typed(self.meta, expected)
+
+
+@functools.cache
+def _decoder_of(expected: Any) -> msgspec.json.Decoder[Any]:
+    """It takes only strict JSON, in a third of the time."""
+    return msgspec.json.Decoder(expected, strict=False)
 
 
 def typed(value: Any, expected: Any) -> Any:
@@ -126,13 +147,7 @@ def kind_of(message: bytes) -> int:
 def decode(data: bytes) -> Packet:
     header = read_header(data)
     body_start = HEADER.size + header.json_length
-    try:
-        meta = json.loads(data[HEADER.size : body_start])
-    except (ValueError, RecursionError) as error:
-        raise WireError(f"a message's JSON is malformed: {error}") from None
-    if not isinstance(meta, dict):
-        raise WireError("a message's JSON must be an object")
-    return Packet(header.kind, header.seq, meta, data[body_start:])
+    return Packet(header.kind, header.seq, data[HEADER.size : body_start], data[body_start:])
 
 
 class Splitter:

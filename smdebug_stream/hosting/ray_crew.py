@@ -93,7 +93,9 @@ class _OnRay:
         self._handle = handle
 
     def submit(self, method: str, *arguments: Any) -> Ticket:
-        return getattr(self._handle, method).remote(*arguments)
+        """Ray pickles a tuple whole. It would go through a list, and wrap each item by itself."""
+        whole = (tuple(each) if type(each) is list else each for each in arguments)
+        return getattr(self._handle, method).remote(*whole)
 
     def end(self) -> None:
         ray.kill(self._handle)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -59,7 +60,7 @@ class Holding:
         self.largest_group = 0
         return [self._bundle(key, groups[key]) for key in sorted(groups, key=lambda key: key.order)]
 
-    def contents(self, placements: list[Placement]) -> tuple[list[Head], list[Array]]:
+    def contents(self, placements: Sequence[Placement]) -> tuple[list[Head], list[Array]]:
         """Of a piece."""
         heads, blocks = [], []
         for placement in placements:
@@ -80,7 +81,7 @@ class Holding:
             blocks += [frame.rows for frame in frames]
         return heads, blocks
 
-    def release(self, placements: list[Placement]) -> None:
+    def release(self, placements: Sequence[Placement]) -> None:
         for number in (number for placement in placements for number in placement.bundles):
             key, frames = self._bundled.pop(number)
             self._bytes -= sum(frame.rows.nbytes for frame in frames)

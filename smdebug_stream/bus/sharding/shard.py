@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 from ...events.catalog import Catalog, TensorInfo
@@ -59,7 +60,7 @@ class Shard:
     def close(self) -> None:
         self._door.close()
 
-    async def collect(self, answers: list[Any], take: bool, is_reading: bool) -> Delivery:
+    async def collect(self, answers: Sequence[Any], take: bool, is_reading: bool) -> Delivery:
         """Unless the merge actor can `take` more, it gets only the state of things."""
         self._ticks_uncalled = 0
         self._is_reading = is_reading
@@ -72,7 +73,7 @@ class Shard:
         return delivery
 
     async def tell(
-        self, commands: list[tuple[str, bytes]], receipts: list[tuple[str, Receipt]]
+        self, commands: Sequence[tuple[str, bytes]], receipts: Sequence[tuple[str, Receipt]]
     ) -> None:
         connected = self._intake.connected
         for incarnation, message in commands:
@@ -83,7 +84,7 @@ class Shard:
             if peer := connected.get(incarnation):
                 peer.acknowledge(receipt)
 
-    async def store(self, placements: list[Placement]) -> Piece | str:
+    async def store(self, placements: Sequence[Placement]) -> Piece | str:
         heads, blocks = self._holding.contents(placements)
         arguments = self._storage, next(self._stems), self._number, heads, blocks
         try:
@@ -95,7 +96,7 @@ class Shard:
         self._intake.room.notify()
         return piece
 
-    async def seal(self, share: Share, new_entries: list[TensorInfo]) -> dict[str, str] | str:
+    async def seal(self, share: Share, new_entries: Sequence[TensorInfo]) -> dict[str, str] | str:
         for entry in new_entries:
             self._catalog.intern(entry)
         names = {piece.name for piece in share.pieces} & self._unsealed.keys()

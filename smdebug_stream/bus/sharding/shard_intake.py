@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import copy
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from ...events.catalog import TensorInfo
@@ -60,7 +60,7 @@ class ShardIntake:
         self.room.notify()
         return delivery
 
-    def hear(self, answers: list[Any]) -> None:
+    def hear(self, answers: Sequence[Any]) -> None:
         asked, self._asked = self._asked, []
         for question, answer in zip(asked, answers, strict=True):
             if not question.done():
