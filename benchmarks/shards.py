@@ -1,7 +1,8 @@
 """16,384 simulated ranks through the shards: what each role costs, and whether faults are named.
 
 Two cores can't carry that in real time. So each step is sent once the last is stored, and the
-figures are processor time, idling between the steps included.
+figures are processor time, idling between the steps included. What they would be at a step a
+second, with less idling, is derived from a measured pause.
 """
 
 from __future__ import annotations
@@ -40,6 +41,8 @@ ROLES = {
 }
 UNSHARDED = "sequencer", "rules", "commit"
 QUIET_CORES = 0.6
+"""Twenty idle actors can take a third of a core."""
+IDLE_SECONDS = 4
 COMMAND = [sys.executable, "-m", "smdebug_stream"]
 
 
@@ -50,12 +53,19 @@ class Costs(NamedTuple):
     a_step: dict[str, float]
     """Processor seconds, by role."""
     step_seconds: float
+    idle: dict[str, float]
+    """Cores, by role, while nothing is sent."""
     megabytes: Counter[str]
     """The sum of its processes' peaks."""
 
     @property
     def records_a_second(self) -> float:
         return self.world * TENSORS / self.a_step["shards"]
+
+    def at_full_pace(self, *roles: str) -> float:
+        """Processor seconds a step, less the idling beyond one second."""
+        pause = max(self.step_seconds - 1, 0)
+        return sum(self.a_step[role] - pause * self.idle.get(role, 0) for role in roles)
 
 
 def planted(world: int) -> dict[str, int]:
@@ -76,6 +86,7 @@ def measure(folder: Path) -> Iterator[Row]:
         f"{role} {many.a_step[role]:.2f} s, {many.megabytes[role]:.0f} MB" for role in UNSHARDED
     ]
     beside = f"{'; '.join(parts)}; Ray itself {many.a_step['other']:.2f} s"
+    beside += f"; derived for a step a second: {many.at_full_pace(*UNSHARDED):.2f} s"
     yield Row(
         f"The part that isn't sharded, with a step every {many.step_seconds:.1f} s",
         f"{seconds:.2f} CPU s a step, {megabytes:.0f} MB",
@@ -84,11 +95,13 @@ def measure(folder: Path) -> Iterator[Row]:
         seconds <= 0.5 and megabytes <= 2000,
     )
     rates = many.records_a_second, few.records_a_second
+    derived = [one.world * TENSORS / one.at_full_pace("shards") / 1e6 for one in (many, few)]
     each = many.megabytes["shards"] / many.shards
     yield Row(
         f"One of {many.shards} shards",
         f"{rates[0] / 1e6:.2f} million records a CPU s, {each:.0f} MB",
-        f"at {few.world:,} ranks {rates[1] / 1e6:.2f} million",
+        f"at {few.world:,} ranks {rates[1] / 1e6:.2f} million; "
+        f"derived for a step a second: {derived[0]:.2f} and {derived[1]:.2f} million",
         "1 million; within 20%",
         rates[0] >= 1e6 and abs(rates[0] / rates[1] - 1) <= 0.2,
     )
@@ -121,6 +134,8 @@ def run(out: Path, world: int, steps: int = STEPS) -> Costs:
         for step in range(steps):
             if step in (WARM_UP, min(WARM_UP + MEASURED, steps - 1)):
                 marks.append((step, time.monotonic(), _cpu(bus)))
+                if len(marks) == 2:
+                    idle = _idle_cores(bus)
             if step == FLIPPED_AT:
                 ranks.hang(at["hang"], seconds=31)
                 _once_quiet(bus)
@@ -136,7 +151,7 @@ def run(out: Path, world: int, steps: int = STEPS) -> Costs:
         bus.wait(240)
     (first, began, used), (last, ended, total) = marks
     a_step = {role: seconds / (last - first) for role, seconds in (total - used).items()}
-    return Costs(world, shards, joining, a_step, (ended - began) / (last - first), peaks)
+    return Costs(world, shards, joining, a_step, (ended - began) / (last - first), idle, peaks)
 
 
 def _what_was_seen(out: Path, world: int) -> Iterator[Row]:
@@ -196,6 +211,12 @@ def _once_quiet(bus: subprocess.Popen[bytes]) -> Counter[str]:
         if (now - earlier).total() < QUIET_CORES:
             return now
         earlier = now
+
+
+def _idle_cores(bus: subprocess.Popen[bytes]) -> dict[str, float]:
+    before = _once_quiet(bus)
+    time.sleep(IDLE_SECONDS)
+    return {role: seconds / IDLE_SECONDS for role, seconds in (_cpu(bus) - before).items()}
 
 
 def _peaks(bus: subprocess.Popen[bytes]) -> Counter[str]:

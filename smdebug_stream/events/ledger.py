@@ -64,6 +64,7 @@ class Piece(Struct, frozen=True):
     name: str
     shard: int
     size: int
+    """Before compression."""
     min_step: int
     max_step: int
     least_world: int

@@ -1,7 +1,8 @@
 """A shard's files of the log, and how they become its share of a seal.
 
-A piece is the length of its heads, the heads, all their rows, and a checksum. Sealing needs
-nothing but the pieces, so the writer can do it for a shard that is gone.
+A piece holds the length of its heads, the heads, and all their rows. Its file is one LZ4 frame of
+that, and a checksum: replicas' rows repeat, so it comes to about a third. Sealing needs nothing but
+the pieces, so the writer can do it for a shard that is gone.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 
 from ..events import rows as R
 from ..events.catalog import Catalog
@@ -25,6 +27,7 @@ from .sealer import Sealer
 from .storage import Storage
 
 _LENGTH_BYTES = 8
+_LZ4 = pa.Codec("lz4")
 RANKS_A_RECORD = 128
 """A sealer works on whole records, and is quickest while they fit the processor's cache."""
 
@@ -56,13 +59,13 @@ class Share(NamedTuple):
 def write(
     storage: Storage, stem: str, shard: int, heads: list[Head], blocks: Iterable[Array]
 ) -> tuple[Piece, bytes]:
-    """`blocks` are the rows of all the heads' reports, in order. Returns the file's bytes too."""
+    """`blocks` are the rows of all the heads' reports, in order. Returns what it holds too."""
     packed = msgspec.msgpack.encode(heads)
     padding = bytes(-len(packed) % _LENGTH_BYTES)  # so that the rows are aligned
     length = len(packed).to_bytes(_LENGTH_BYTES, "little")
-    data = layout.with_checksum(length, packed, padding, *(block.data for block in blocks))
+    data = b"".join([length, packed, padding, *(block.data for block in blocks)])
     name = f"{layout.LOG}/{stem}{layout.PIECE}"
-    storage.put(name, data)
+    storage.put(name, layout.with_checksum(memoryview(_LZ4.compress(data))))
     steps = [head.key.step for head in heads]
     return Piece(
         name, shard, len(data), min(steps), max(steps), min(head.world for head in heads)
@@ -71,7 +74,8 @@ def write(
 
 def read(storage: Storage, piece: Piece) -> list[PlacedStep]:
     """Raises `ValueError` if it is damaged."""
-    return _records_in(layout.without_checksum(storage.get(piece.name)))
+    compressed = layout.without_checksum(storage.get(piece.name))
+    return _records_in(memoryview(_LZ4.decompress(compressed, piece.size, asbytes=True)))
 
 
 def _records_in(data: memoryview) -> list[PlacedStep]:
@@ -137,7 +141,7 @@ def seal(
         for piece in share.pieces:
             try:
                 if piece.name in at_hand:
-                    records = _records_in(memoryview(at_hand[piece.name])[: -layout.CHECKSUM_BYTES])
+                    records = _records_in(memoryview(at_hand[piece.name]))
                 else:
                     records = read(storage, piece)
             except FileNotFoundError:
