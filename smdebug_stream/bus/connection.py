@@ -9,6 +9,7 @@ from typing import Any
 from ..events import wire
 
 READ_BYTES = 256 << 10
+LITTLE_BYTES = 512
 STALLED_BYTES = 1 << 20
 """A peer that has left this much unread gets no more receipts or commands."""
 
@@ -19,7 +20,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def __init__(self, limit: int, room: memoryview, on_open: Callable[[Connection], None]) -> None:
         """All connections of one loop may read into the same `room`."""
-        self._room = room
+        self._room = self._whole_room = room
         self._on_open = on_open
         self._splitter = wire.Splitter(limit)
         self._transport: Any = None
@@ -31,6 +32,13 @@ class Connection(asyncio.BufferedProtocol):
     def allow(self, limit: int) -> None:
         """Take messages of up to this many bytes from now on."""
         self._splitter.limit = limit
+
+    def read_little(self) -> None:
+        """Until `read_freely`, read hardly more than is asked for."""
+        self._room = self._whole_room[:LITTLE_BYTES]
+
+    def read_freely(self) -> None:
+        self._room = self._whole_room
 
     async def receive_bytes(self) -> bytes:
         """One message. Raises `EOFError` when the peer has closed."""
@@ -83,7 +91,8 @@ class Connection(asyncio.BufferedProtocol):
 
     def buffer_updated(self, nbytes: int) -> None:
         self._splitter.add(self._room[:nbytes])
-        if not _wake(self._more) and len(self._splitter) > READ_BYTES and not self._is_paused:
+        has_backlog = len(self._splitter) >= len(self._room)
+        if not _wake(self._more) and has_backlog and not self._is_paused:
             self._is_paused = True
             self._transport.pause_reading()
 

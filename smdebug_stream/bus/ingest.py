@@ -88,6 +88,7 @@ class Ingest:
         intake, who = self._intake, hello.identity
         if hello.from_spool:
             await self._wait_for_own_connection_to_end(who)
+        connection.read_little()  # or a thousand catalogs would wait here for their ranks to join
         connection.send(intake.welcome().encode())
         offset: float = (await connection.receive_within(CLOCK_SECONDS)).read(ClockOffset).offset
 
@@ -95,6 +96,7 @@ class Ingest:
         try:
             on_our_clock = msgspec.structs.replace(who, started=who.started + offset)
             peer = await intake.join(on_our_clock, connection)
+            connection.read_freely()
             await _Publisher(intake, self._catalogs, hello, peer, offset).read(connection)
         except ValueError as error:
             intake.fault(f"reading from rank {who.rank}", str(error)[:500])
