@@ -91,6 +91,18 @@ def tune_for_throughput() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
+class _NoPandas:
+    @staticmethod
+    def find_spec(name: str, *_: object, **__: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError("pandas is kept out of this actor", name=name)
+
+
+def do_without_pandas() -> None:
+    """In an actor that runs no user's code. Arrow imports it wherever it can, which takes 40 MB."""
+    sys.meta_path.insert(0, _NoPandas)
+
+
 class DriverEngine:
     def __init__(self, settings: BusSettings, ray_address: str | None, on_ray: bool) -> None:
         self._shared = on_ray and bool(ray_address)

@@ -13,7 +13,7 @@ from ..bus.actors import Actor, StartedShard, Ticket, call
 from ..bus.archive import Archive
 from ..bus.settings import BusSettings
 from ..bus.sharding.shard import Shard
-from .driver_engine import take_over, tune_for_throughput
+from .driver_engine import do_without_pandas, take_over, tune_for_throughput
 from .placement import is_loopback
 
 log = logging.getLogger("smdebug_stream")
@@ -27,6 +27,7 @@ class ShardActor(Shard):
     def __init__(self, environment: dict[str, str], *arguments: Any) -> None:
         take_over(environment)
         tune_for_throughput()
+        do_without_pandas()
         super().__init__(*arguments)
 
     async def open_on_this_node(self, home: str) -> tuple[str, int] | None:
@@ -41,6 +42,7 @@ class ArchiveActor(Archive):
     def __init__(self, environment: dict[str, str], out: str) -> None:
         take_over(environment)
         tune_for_throughput()
+        do_without_pandas()
         super().__init__(out)
 
 

@@ -22,7 +22,7 @@ from ..bus.merge_actor import CallMerge, MergeAway
 from ..bus.operator_actor import run_lane
 from ..bus.settings import BusSettings
 from ..bus.writer_actor import WriterLoop
-from .driver_engine import DriverOrder, take_over, tune_for_throughput
+from .driver_engine import DriverOrder, do_without_pandas, take_over, tune_for_throughput
 from .ray_crew import RayCrew
 
 OBJECT_STORE_BYTES = 1 << 30
@@ -50,6 +50,7 @@ class WriterActor:
     def __init__(self, settings: BusSettings, environment: dict[str, str], merge: Any) -> None:
         take_over(environment)
         tune_for_throughput()
+        do_without_pandas()
         loop = WriterLoop(settings, _caller(merge), threading.Event())
         threading.Thread(target=loop.run, daemon=True).start()
 
