@@ -135,14 +135,13 @@ def _pages(
             return json.load(answer)
 
     def keep_up() -> None:
-        shown = None
+        shown, first_new = None, len(sent)  # earlier steps were sent before this page was open
         while not closed.wait(0.3):
             last = ask("status")["span"]["last"]
             for chart in CHARTS if last != shown else ():
                 ask("chart", f"&chart={chart}")
-            delays.extend(
-                time.monotonic() - sent[step] for step in range(1 + (shown or last), last + 1)
-            )
+            arrived = range(max(1 + (shown or last), first_new), last + 1)
+            delays.extend(time.monotonic() - sent[step] for step in arrived)
             shown = last
 
     threads = [threading.Thread(target=keep_up) for _ in range(count)]

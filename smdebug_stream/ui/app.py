@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import threading
 from collections.abc import Callable, Collection, Sequence
@@ -29,9 +30,9 @@ from .run_views import Answer
 from .watched import Watched
 
 MOST_WATCHED = 8
+CHARTS_KEPT = 16
 OF_ONE_RUN: dict[str, Callable[[Watched, Question], Answer]] = {
     "status": run_views.status,
-    "chart": run_views.chart,
     "account": run_views.account,
     "incident": run_views.incident,
     "layers": map_views.layers,
@@ -62,6 +63,7 @@ class _Site:
         self._lock = threading.Lock()
         self._summaries: dict[str, tuple[object, Answer]] = {}
         """Of finished runs, each with when it finished."""
+        self._chart_at = functools.lru_cache(CHARTS_KEPT)(_chart_at)
 
     def read_ahead(self) -> None:
         """If there is one run, its charts are read while the browser is still being opened."""
@@ -79,13 +81,15 @@ class _Site:
             return self._assets[name].response_to(request)
         try:
             asked = msgspec.convert(dict(request.query_params), Question, strict=False)
+            if name == "chart":
+                watched = self._watch(asked.run)
+                return _as_json(self._chart_at(watched, watched.version, asked))
             answer = self._answer(name, asked)
         except (Unanswerable, Error, OSError, msgspec.ValidationError) as error:
             answer = {"problem": cards.sentence(printable(str(error)))}
         if answer is None:
             return PlainTextResponse("There is no such page.", 404)
-        headers = {"cache-control": "no-store"}
-        return Response(json.dumps(plain(answer)), media_type="application/json", headers=headers)
+        return _as_json(_encoded(answer))
 
     def _answer(self, name: str, asked: Question) -> Answer | None:
         if name == "runs":
@@ -124,3 +128,16 @@ class _Site:
             watched = self._watched.get(location) or Watched(location, keeps_up=False)
             self._summaries[location] = ending, run_views.status(watched, Question())
         return self._summaries[location][1]
+
+
+def _chart_at(watched: Watched, version: int, asked: Question) -> str:
+    """All pages that follow a run ask for the same charts at each version."""
+    return _encoded(run_views.chart(watched, asked))
+
+
+def _encoded(answer: Answer) -> str:
+    return json.dumps(plain(answer))
+
+
+def _as_json(text: str) -> Response:
+    return Response(text, media_type="application/json", headers={"cache-control": "no-store"})
