@@ -10,12 +10,15 @@ import socketserver
 import subprocess
 import sys
 import threading
+import urllib.parse
+import urllib.request
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import boto3
 import numpy as np
 import pytest
+from browser import serving
 from made_runs import job, store
 from support import (
     ROOT,
@@ -261,3 +264,21 @@ def test_a_wrong_bucket_or_credential_is_reported_before_the_job_starts(out, tmp
         assert result.returncode == 2 and complaint in result.stderr
         assert len(result.stderr.splitlines()) == 1
     assert not (tmp_path / "started").exists()
+
+
+def test_the_page_lists_and_draws_runs_under_a_prefix(out):
+    store(s3.S3Storage(out), job(world=2, nan_in="losses/loss"))
+    with serving(out.removesuffix("/a b")) as server:
+
+        def ask(what, **fields):
+            query = urllib.parse.urlencode(fields)
+            address = f"{server.address.replace('/?', f'/{what}?')}&{query}"
+            with urllib.request.urlopen(address, timeout=60) as answer:
+                return json.load(answer)
+
+        assert ask("runs") == {"runs": ["a b"]}
+        [incident] = ask("status", run="a b")["incidents"]
+        assert incident["step"] == 5
+        first, second, *_ = ask("chart", run="a b", chart="loss")["figure"]["data"]
+        assert (first["name"], second["name"], first["x"]["shape"]) == ("rank 0", "rank 1", "8")
+        assert ask("layers", run="a b")["figure"] and ask("ranks", run="a b")["figure"]
