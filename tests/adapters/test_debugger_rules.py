@@ -151,6 +151,7 @@ def test_create_xgboost_report_gives_the_report_its_importances(bus, tmp_path):
     assert "Feature importance" in report.page(run)
 
 
+@pytest.mark.slow
 def test_the_next_fold_of_a_cross_validation_is_no_spike(bus):
     started = bus()
     with started.as_rank(), Hook():

@@ -110,6 +110,7 @@ def test_a_new_elastic_worker_may_take_the_rank_of_a_host_that_is_lost_unnoticed
     assert [join.attempt for [join] in joins] == [0, 0, 1, 1]
 
 
+@pytest.mark.slow
 def test_each_gluon_trainer_has_its_own_replicas(tmp_path):
     [horovods_folder] = importlib.util.find_spec("horovod").submodule_search_locations
     script = [other_python("mxnet"), JOBS / "horovod_gluon.py", horovods_folder, tmp_path]

@@ -180,6 +180,7 @@ def test_a_failing_monitor_leaves_the_gradients_right(bus, monkeypatch):
     assert {alert.rule for alert in alarms(started.finish())} == {"monitor"}
 
 
+@pytest.mark.slow
 def test_variables_that_are_updated_by_hand_step_with_the_tape(tmp_path):
     script = """
 import sys, tensorflow as tf, smdebug_stream.tensorflow as smd

@@ -61,7 +61,7 @@ def assert_as_the_ranks_computed(run, folder):
     ("job", "way"),
     [
         ("exchanges.py", "horovod"),
-        ("exchanges.py", "adasum"),
+        pytest.param("exchanges.py", "adasum", marks=pytest.mark.slow),
         ("exchanges.py", "smddp_backend"),
         pytest.param("exchanges.py", "smddp_modules", marks=pytest.mark.slow),
         ("tf_workers.py", "horovod"),
@@ -81,9 +81,9 @@ def test_statistics_are_right_and_a_nan_is_blamed_on_its_worker(tmp_path, job, w
     assert step.stats.select("gradients/*").has("replicas", "0-1").all() == (way != "adasum")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("job", "way"),
-    [("exchanges.py", "horovod"), pytest.param("tf_workers.py", "horovod", marks=pytest.mark.slow)],
+    ("job", "way"), [("exchanges.py", "horovod"), ("tf_workers.py", "horovod")]
 )
 def test_the_model_is_the_same_without_the_monitor_and_the_timeline_lines_up(tmp_path, job, way):
     plain = launch(job, way, tmp_path / "plain", -1)
@@ -138,6 +138,7 @@ def test_each_launchers_variables_give_the_rank(monkeypatch, variables):
     assert (who_am_i().rank, who_am_i().world) == (2, 3)
 
 
+@pytest.mark.slow
 def test_open_mpi_gives_the_rank_and_no_distributed_library_is_imported(tmp_path):
     script = """
 import sys, torch

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 from support import alarms, cli, run_job, torchrun
 
 import smdebug_stream as ss
@@ -10,6 +11,7 @@ import smdebug_stream as ss
 SLEEPS_FROM = 30
 
 
+@pytest.mark.slow
 def test_a_descheduled_rank_is_blamed_only_once_it_is_also_slow(tmp_path):
     run_job(tmp_path, torchrun("busy_host.py"))
     run = ss.open_run(tmp_path)

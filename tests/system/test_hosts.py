@@ -40,6 +40,7 @@ def isolated(*command):
 
 
 @pytest.mark.timeout(700)
+@pytest.mark.slow
 def test_two_hosts_and_a_ray_cluster_of_two_nodes_survive_a_partition(tmp_path):
     command = isolated(sys.executable, Path(__file__).parents[1] / "two_hosts.py", tmp_path)
     variables = os.environ | {

@@ -197,6 +197,7 @@ def test_a_run_whose_host_was_killed_opens_and_can_be_resumed(tmp_path):
     assert ss.open_run(out).finished and not Path(out, "log").exists()
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_a_few_times_and_the_run_is_left_to_be_finished(tmp_path):
     (tmp_path / "run").mkdir()
     script = f"""
@@ -233,6 +234,7 @@ optimizer.step()
     assert_stored_once(run, 2, 1)
 
 
+@pytest.mark.slow
 def test_a_frozen_ray_is_done_without_at_the_end(bus):
     running = bus(threads=False)
     rank = FakeRank(dataclasses.replace(running.link, address=f"127.0.0.1:{free_port()}"), 0, 1)

@@ -280,6 +280,7 @@ class TestRules:
         job.send("USR1", "first")
         assert (job.status(), job.has("checkpoint"), alarms(tmp_path / "run")) == (99, True, [])
 
+    @pytest.mark.slow
     def test_a_suspension_that_leaves_ray_running(self, start, tmp_path):
         job = start("goes_on", env={})
         time.sleep(1)
