@@ -26,6 +26,7 @@ import smdebug_stream as ss
 from smdebug_stream.transport.link import live_link
 
 from .common import Row, family, peak_megabytes, started, wait_for_bus
+from .page import browse
 from .simulation import TENSORS, Faults, Ranks
 
 WORLDS = 4096, 16_384
@@ -116,6 +117,7 @@ def measure(folder: Path) -> Iterator[Row]:
     )
     for view in (["alerts"], ["report", "--out", folder / "many.html"], ["watch"]):
         yield _view(folder / "many", *view)
+    yield browse(folder / "many", f"{many.world:,} ranks", STEPS)
 
 
 def run(out: Path, world: int, steps: int = STEPS) -> Costs:
