@@ -38,16 +38,21 @@ def read_batches(
         """Rows are sorted by tensor, so most batches have none."""
         if index not in contents:
             contents[index] = pc.unique(read(index, "entry")["entry"])
-        return bool(where["entry"](contents[index]).true_count)
+        return _count(where["entry"](contents[index])) > 0
 
     for index in range(whole.num_record_batches):
         if "entry" in where and not has_a_wanted_entry(index):
             continue
         passing = filters.mask(where, read(index, *where)) if where else None
-        if passing is None or passing.true_count == len(passing):
+        if passing is None or _count(passing) == len(passing):
             yield _with_columns(read(index, *wanted.names), wanted)
-        elif passing.true_count:
+        elif _count(passing):
             yield _with_columns(read(index, *wanted.names).filter(passing), wanted)
+
+
+def _count(mask: Any) -> int:
+    """`true_count` can crash the process in the oldest pyarrow that we allow."""
+    return int(pc.sum(mask, min_count=0).as_py())
 
 
 def _with_columns(batch: pa.RecordBatch, wanted: pa.Schema) -> pa.RecordBatch:
