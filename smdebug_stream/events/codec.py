@@ -103,5 +103,6 @@ def with_shorter_reports(message: bytes, fields: int) -> bytes:
     if wire.read_header(message).kind != Kind.STEP:
         return message
     packet = wire.decode(message)
-    reports = [report[:fields] for report in packet.meta["reports"]]
-    return wire.encode(Kind.STEP, packet.meta | {"reports": reports}, packet.body, packet.seq)
+    head = packet.meta
+    reports = [report[:fields] for report in head["reports"]]
+    return wire.encode(Kind.STEP, head | {"reports": reports}, packet.body, packet.seq)

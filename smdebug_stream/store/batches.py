@@ -44,9 +44,9 @@ def read_batches(
         if "entry" in where and not has_a_wanted_entry(index):
             continue
         passing = filters.mask(where, read(index, *where)) if where else None
-        if passing is None or _count(passing) == len(passing):
+        if passing is None or (count := _count(passing)) == len(passing):
             yield _with_columns(read(index, *wanted.names), wanted)
-        elif _count(passing):
+        elif count:
             yield _with_columns(read(index, *wanted.names).filter(passing), wanted)
 
 
