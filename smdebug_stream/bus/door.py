@@ -14,7 +14,7 @@ from typing import Any
 from ..events import wire
 from ..events.messages import Credentials, Refusal
 from ..events.wire import Kind, Packet, WireError
-from .connection import READ_BYTES, Connection
+from .connection import Connection, Reading
 from .settings import BusSettings
 
 log = logging.getLogger("smdebug_stream")
@@ -47,9 +47,9 @@ class Door:
             _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         tls = tls_context(settings.tls_cert, settings.tls_key) if settings.tls_cert else None
-        room = memoryview(bytearray(READ_BYTES))
+        reading = Reading()
         self._listener = await asyncio.get_running_loop().create_server(
-            lambda: Connection(HELLO_BYTES, room, self._accept),
+            lambda: Connection(HELLO_BYTES, reading, self._accept),
             host,
             port,
             backlog=BACKLOG,

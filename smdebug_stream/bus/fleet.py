@@ -12,7 +12,7 @@ from typing import Any
 from ..events.bundles import WHOLE_RANKS
 from ..events.ledger import Piece
 from ..events.messages import Identity
-from ..store.pieces import Share
+from ..store.shares import Share
 from .actors import Crew, StartedShard, call
 from .intake import HubIntake
 from .peers import Outpost, Peers
@@ -117,7 +117,7 @@ class Fleet:
     async def write_pieces(self) -> str | None:
         """Of all that has been placed so far. Returns the problem, if the store has one."""
         orders = {shard: own[:] for shard, own in self._placements.unwritten.items()}
-        stores = (self._call(self._posts[shard], "store", own) for shard, own in orders.items())
+        stores = (self._write(self._posts[shard], "store", own) for shard, own in orders.items())
         problem = None
         for (shard, own), piece in zip(orders.items(), await asyncio.gather(*stores), strict=True):
             if isinstance(piece, Piece):
@@ -190,9 +190,13 @@ class Fleet:
         return task.result()
 
     async def _seal(self, post: _Post, shares: list[Share]) -> list[dict[str, str] | str]:
+        return [await self._write(post, "seal", share) for share in shares]
+
+    async def _write(self, post: _Post, method: str, order: Any) -> Any:
+        """The shard's tables need the names of the tensors."""
         entries = self._sequencer.catalog.entries[post.entries_sent :]
         post.entries_sent += len(entries)
-        return [await self._call(post, "seal", share, entries) for share in shares]
+        return await self._call(post, method, order, entries)
 
     async def _collect_from(self, post: _Post) -> None:
         shard = await self._crew.start_shard(post.number, self._epoch)

@@ -8,8 +8,9 @@ from __future__ import annotations
 import asyncio
 import itertools
 import time
+from collections import deque
 from collections.abc import Awaitable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 import numpy as np
@@ -39,7 +40,7 @@ from ..events.records import Event
 from ..events.rows import Array
 from ..events.tensors import SAMPLES
 from ..events.wire import Kind, Packet, WireError
-from .connection import Connection
+from .connection import Connection, Unfinished
 from .peers import Connected, Peer
 
 CLOCK_SECONDS = 30.0
@@ -97,7 +98,7 @@ class Ingest:
             on_our_clock = msgspec.structs.replace(who, started=who.started + offset)
             peer = await intake.join(on_our_clock, connection)
             connection.read_freely()
-            await _Publisher(intake, self._catalogs, hello, peer, offset).read(connection)
+            await connection.pass_to(_Publisher(intake, self._catalogs, hello, peer, offset).take)
         except ValueError as error:
             intake.fault(f"reading from rank {who.rank}", str(error)[:500])
             raise
@@ -112,28 +113,36 @@ class Ingest:
             await asyncio.sleep(0.01)
 
 
+class _Page(NamedTuple):
+    """Of a rank's catalog."""
+
+    start: int
+    indices: Array
+    """Of its entries, in the run's catalog."""
+
+
 class _Catalogs:
     """Most ranks send the same pages, byte for byte, so each is read once."""
 
     def __init__(self, intake: Intake, capture: Capture) -> None:
         self._intake = intake
         self._exclude = capture.exclude
-        self._pages: dict[bytes, asyncio.Task[tuple[int, Array]]] = {}
+        self._pages: deque[tuple[bytes, asyncio.Task[_Page]]] = deque(maxlen=REMEMBERED_PAGES)
+        """To compare a message with all of these is quicker than to hash it."""
 
-    async def read(self, message: bytes) -> tuple[int, Array]:
-        """Where the page starts, and each entry's index in the run's catalog."""
-        page = self._pages.get(message)
-        if page is None:
-            page = self._pages[message] = asyncio.create_task(self._read_anew(message))
-            if len(self._pages) > REMEMBERED_PAGES:
-                del self._pages[next(iter(self._pages))]
-        return page.result() if page.done() else await asyncio.shield(page)
+    def read(self, message: bytes) -> asyncio.Task[_Page]:
+        for known, page in self._pages:
+            if known == message:
+                return page
+        page = asyncio.create_task(self._read_anew(message))
+        self._pages.appendleft((message, page))
+        return page
 
     def is_excluded(self, name: str) -> bool:
         """A rank that began before it had heard from the bus sends what the run must not hold."""
         return matches(name.removeprefix(SAMPLES), self._exclude)
 
-    async def _read_anew(self, message: bytes) -> tuple[int, Array]:
+    async def _read_anew(self, message: bytes) -> _Page:
         page: CatalogPage = wire.decode(message).read(CatalogPage)
         if page.start + len(page.entries) > MAX_TENSORS:
             raise WireError(_OUT_OF_ORDER)
@@ -144,7 +153,7 @@ class _Catalogs:
         indices = np.full(len(is_kept), LEFT_OUT)
         kept = list(itertools.compress(page.entries, is_kept))
         indices[is_kept] = await self._intake.intern(kept)
-        return page.start, indices
+        return _Page(page.start, indices)
 
 
 class _Publisher:
@@ -162,30 +171,43 @@ class _Publisher:
         self._entries: Any = np.empty(0)
         """For each entry of the publisher's catalog, its index in the run's."""
 
-    async def read(self, connection: Connection) -> None:
-        while True:
-            message = await connection.receive_bytes()
-            self._peer.ticks_unheard = 0
-            if wire.kind_of(message) == Kind.CATALOG:
-                self._extend_catalog(*await self._catalogs.read(message))
-                continue
-            packet = wire.decode(message)
-            if packet.kind == Kind.HEARTBEAT:
-                if event := self._peer.hear(packet.read(Heartbeat), time.time()):
-                    self._intake.publish(event)
-            elif packet.kind == Kind.COMMAND:
-                self._reply(packet.read(Reply))
-            else:
-                frame = self._frame(packet)
-                if waiting := self._intake.room_for(self._peer, frame):
-                    await waiting
-                self._intake.offer(self._who.incarnation, frame, self._from_spool)
+    def take(self, message: bytes) -> Unfinished:
+        self._peer.ticks_unheard = 0
+        if wire.kind_of(message) == Kind.CATALOG:
+            page = self._catalogs.read(message)
+            if not page.done():
+                return self._extend_catalog_once_read(page)
+            self._extend_catalog(page.result())
+            return None
+        packet = wire.decode(message)
+        if packet.kind == Kind.HEARTBEAT:
+            if event := self._peer.hear(packet.read(Heartbeat), time.time()):
+                self._intake.publish(event)
+        elif packet.kind == Kind.COMMAND:
+            self._reply(packet.read(Reply))
+        else:
+            frame = self._frame(packet)
+            if room := self._intake.room_for(self._peer, frame):
+                return self._offer_after(room, frame)
+            self._offer(frame)
+        return None
 
-    def _extend_catalog(self, start: int, indices: Array) -> None:
+    def _offer(self, frame: Frame) -> None:
+        self._intake.offer(self._who.incarnation, frame, self._from_spool)
+
+    async def _offer_after(self, room: Awaitable[None], frame: Frame) -> None:
+        await room
+        self._offer(frame)
+
+    async def _extend_catalog_once_read(self, page: asyncio.Task[_Page]) -> None:
+        self._extend_catalog(await asyncio.shield(page))
+
+    def _extend_catalog(self, page: _Page) -> None:
         known = len(self._entries)
-        if start > known:
+        if page.start > known:
             raise WireError(_OUT_OF_ORDER)
-        self._entries = np.append(self._entries, indices[known - start :])
+        new = page.indices[known - page.start :]
+        self._entries = np.append(self._entries, new) if known else new
 
     def _reply(self, reply: Reply) -> None:
         if reply.promise is not None:

@@ -20,6 +20,7 @@ from .peers import Peer, Peers, Receipt
 from .progress import Progress
 from .receipts import Receipts
 from .sequencer import Sequencer
+from .sharding.deliveries import Admission
 from .stop_round import StopRound
 from .stream import Stream
 
@@ -70,13 +71,12 @@ class HubIntake:
         if len(members) >= MOST_PROCESSES:
             raise WireError(f"a run may have at most {MOST_PROCESSES} processes")
 
-    def admit(self, who: Identity) -> tuple[Member, Receipt]:
-        self.check_may_join(who)
-        self._sequencer.publish(*self._merge.join(who, self._peers))
-        return self._merge.members[who.incarnation], self._receipts.of(who.incarnation)
+    def admit_to_a_shard(self, who: Identity) -> Admission:
+        member, receipt = self._admit(who)
+        return member.attempt, member.through, set(member.beyond), member.ended, receipt
 
     async def join(self, who: Identity, connection: Connection) -> Peer:
-        return self.connected.add(Peer(connection, *self.admit(who)))
+        return self.connected.add(Peer(connection, *self._admit(who)))
 
     def leave(self, peer: Peer) -> None:
         self.connected.remove(peer)
@@ -131,6 +131,11 @@ class HubIntake:
 
     def fault(self, where: str, error: str) -> None:
         self._sequencer.fault(where, error)
+
+    def _admit(self, who: Identity) -> tuple[Member, Receipt]:
+        self.check_may_join(who)
+        self._sequencer.publish(*self._merge.join(who, self._peers))
+        return self._merge.members[who.incarnation], self._receipts.of(who.incarnation)
 
     async def _wait(self, peer: Peer, has_room: Callable[[], bool]) -> None:
         while not has_room():

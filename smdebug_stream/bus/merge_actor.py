@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from ..store.pieces import Share
+from ..store.shares import Share
 from ..store.writer import Recovered
 from .actors import Crew, LocalCrew, Ticket
 from .fleet import ShardLost

@@ -57,8 +57,8 @@ class Abridger:
         holders = np.zeros(len(self._codes), np.int64)
         in_order: dict[int, None] = {}
         for places, names in self._alike(blocks):
-            rows = np.concatenate([blocks[place] for place in places])
-            totals = T.of_rows(rows).reshape(R.WIDTH, len(places), len(names))
+            totals = T.of_blocks([blocks[place] for place in places])
+            totals = totals.reshape(R.WIDTH, len(places), len(names))
             entries = totals[R.ENTRY].astype(np.int64)
             ranks.take(places, totals, names, self._kind[entries[0]], self._is_replica[entries])
             T.add(by_name, names, T.along(totals, axis=1))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +17,7 @@ from .records import Report, TensorChunk, plain
 from .wire import Kind, Packet, WireError
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class StepFrame:
+class StepFrame(msgspec.Struct, frozen=True, kw_only=True, eq=False, gc=False):
     """Says that the rank has finished through this step of this mode, unless it `follows` one."""
 
     seq: int
@@ -59,6 +57,8 @@ Frame = StepFrame | EventFrame | TensorFrame | UnknownFrame
 LEFT_OUT = -1
 """In place of an index in the run's catalog: the tensor's rows are dropped."""
 _KNOWN_KINDS = frozenset(Kind)
+_BITS_OF_MAX_COUNT = np.float64(MAX_COUNT).view(np.uint64)
+"""A float that is negative or NaN has higher bits than any count."""
 
 
 def parse_frame(packet: Packet, rank: int, entries: R.Array, clock_offset: float) -> Frame:
@@ -112,26 +112,19 @@ def _step(packet: Packet, rank: int, entries: R.Array, clock_offset: float) -> S
 
 
 def _rows_in_the_runs_catalog(body: bytes, entries: R.Array) -> R.Array:
-    rows = wire.unpack_rows(body).copy()
-    if not len(rows):
-        return rows
-    if np.count_nonzero(rows.view(np.uint64) > _highest_bits(len(rows))):
+    """They lie in memory a cell at a time, which is how they are summed up and stored."""
+    cells = wire.unpack_rows(body).T.copy()
+    if not cells.size:
+        return cells.T
+    if np.maximum.reduce(cells[: R.ZEROS + 1].view(np.uint64), None) >= _BITS_OF_MAX_COUNT:
         raise WireError("a step has an impossible count")
     try:
-        indices = entries.take(rows[:, R.ENTRY].astype(np.int64))
+        indices = entries.take(cells[R.ENTRY].astype(np.int64))
     except IndexError:
         raise WireError("a step names a tensor that is not in the rank's catalog") from None
-    rows[:, R.ENTRY] = indices
+    cells[R.ENTRY] = indices
     is_left_out = indices == LEFT_OUT
-    return rows[~is_left_out] if np.count_nonzero(is_left_out) else rows
-
-
-@functools.lru_cache(maxsize=16)
-def _highest_bits(rows: int) -> R.Array:
-    """For each cell. A float that is negative or NaN has higher bits than any count."""
-    highest = np.full((rows, R.WIDTH), np.iinfo(np.uint64).max, np.uint64)
-    highest[:, : R.ZEROS + 1] = np.float64(MAX_COUNT).view(np.uint64) - np.uint64(1)
-    return highest
+    return cells.T[~is_left_out] if np.count_nonzero(is_left_out) else cells.T
 
 
 def _event(packet: Packet, clock_offset: float) -> EventFrame | UnknownFrame:

@@ -6,6 +6,7 @@ Every cell is a float64, except that the last holds the fingerprint's 64 bits (0
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,13 @@ ABSENT = np.array([-1, 0, 0, 0, 0, *[np.nan] * 6, 0.0])
 
 def no_rows() -> Array:
     return np.empty((0, WIDTH))
+
+
+def by_cell(blocks: Sequence[Array]) -> Array:
+    """The rows of all blocks as `[cell, row]`. The `.T` of that serves as rows."""
+    cells = np.empty((WIDTH, sum(map(len, blocks))))
+    np.concatenate(blocks, out=cells.T)
+    return cells
 
 
 def fingerprints(rows: Array) -> Array:

@@ -5,6 +5,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from . import rows as R
@@ -16,8 +18,9 @@ SUM = R.MEAN
 _ADDED = (R.COUNT, R.NANS, R.INFS, R.ZEROS, SUM, R.L1, R.L2)
 
 
-def of_rows(rows: Array) -> Array:
-    totals = np.array(rows.T, order="C")
+def of_blocks(blocks: Sequence[Array]) -> Array:
+    """Of each of their rows."""
+    totals = R.by_cell(blocks)
     finite = totals[R.COUNT] - totals[R.NANS] - totals[R.INFS]
     with np.errstate(all="ignore"):
         totals[SUM] *= finite

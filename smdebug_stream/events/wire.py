@@ -120,7 +120,11 @@ def _from_numpy(value: Any) -> Any:
 
 
 def encode(kind: int, fields: Any, body: bytes = b"", seq: int = 0) -> bytes:
-    text = _JSON.encode(untyped(fields)).encode()
+    return frame(kind, _JSON.encode(untyped(fields)).encode(), body, seq)
+
+
+def frame(kind: int, text: bytes, body: bytes = b"", seq: int = 0) -> bytes:
+    """`text` is the JSON."""
     return b"".join((HEADER.pack(MAGIC, VERSION, kind, len(text), len(body), seq), text, body))
 
 
@@ -185,22 +189,31 @@ class Splitter:
 
 def pack_rows(rows: Array) -> bytes:
     """A step's body: an Arrow IPC batch with one fixed-size cell for each row."""
-    cells = pa.py_buffer(np.ascontiguousarray(rows).reshape(-1))
-    column = pa.Array.from_buffers(_CELL, len(rows), [None, cells])
+    cells = np.ascontiguousarray(rows).reshape(-1)
+    if 0 < cells.nbytes < _SMALL_BATCH:
+        return b"".join((_head_of_batch(len(rows)), cells.data))
+    return _batch(cells)
+
+
+def _batch(cells: Array) -> bytes:
+    column = pa.Array.from_buffers(_CELL, len(cells) // WIDTH, [None, pa.py_buffer(cells)])
     return pa.RecordBatch.from_arrays([column], schema=_SCHEMA).serialize().to_pybytes()
 
 
 @functools.lru_cache(maxsize=256)
-def _usual_batch(size: int) -> tuple[int, bytes]:
-    """The rows of a batch of this size from `pack_rows`, and what precedes them, if it is small.
+def _head_of_batch(rows: int) -> bytes:
+    """What precedes so many rows. To copy or compare it takes a twentieth of Arrow's time."""
+    return _batch(np.zeros(rows * WIDTH))[: -rows * _CELL.byte_width]
 
-    Comparing those bytes takes a twentieth of the time that Arrow needs to read them.
-    """
-    head_size = len(pack_rows(np.zeros((1, WIDTH)))) - _CELL.byte_width
+
+@functools.lru_cache(maxsize=256)
+def _usual_batch(size: int) -> tuple[int, bytes]:
+    """The rows of a batch of this size from `pack_rows`, and what precedes them, if it is small."""
+    head_size = len(_head_of_batch(1))
     count, rest = divmod(size - head_size, _CELL.byte_width)
     if rest or not 0 < size - head_size < _SMALL_BATCH:
         return 0, b""
-    return count, pack_rows(np.zeros((count, WIDTH)))[:head_size]
+    return count, _head_of_batch(count)
 
 
 def unpack_rows(body: bytes) -> Array:

@@ -1,106 +1,92 @@
-"""A shard's files of the log, and how they become its share of a seal.
+"""A shard's files of the log.
 
-A piece holds the length of its heads, the heads, and all their rows. Its file is one LZ4 frame of
-that, and a checksum: replicas' rows repeat, so it comes to about a third. Sealing needs nothing but
-the pieces, so the writer can do it for a shard that is gone.
+A piece is a list of *portions* in MessagePack, and a checksum. A portion is some ranks' part of one
+record of the stream. Its rows are one LZ4 frame, a cell at a time: first all entries, then all
+counts, and so on. Most cells repeat from rank to rank, so they come to under a third.
 """
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Literal, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Literal
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
 from ..events import rows as R
-from ..events.catalog import Catalog
 from ..events.ledger import Piece
 from ..events.records import Report, StepKey, StepRecord
-from ..events.rows import Array
 from ..events.step import join_ranks
 from . import layout
-from .damage import MISSING
-from .sealer import Sealer
 from .storage import Storage
 
-_LENGTH_BYTES = 8
-_LZ4 = pa.Codec("lz4")
-RANKS_A_RECORD = 128
-"""A sealer works on whole records, and is quickest while they fit the processor's cache."""
+_LZ4 = pa.Codec("lz4", compression_level=-30)
+"""An eighth larger than at the default level, in half the time."""
 
 PlacedStep = tuple[int, StepRecord]
 
 
-class Head(msgspec.Struct, frozen=True, kw_only=True):
+class _Portion(msgspec.Struct, frozen=True, kw_only=True):
     position: int
     key: StepKey
     time: float
     world: int
-    part: Literal["main", "late"]
-    missing: str
+    part: Literal["main", "late", "follow"]
+    missing: str | None
     reports: list[Report]
     counts: list[int]
+    rows: memoryview
+
+    @classmethod
+    def of(cls, position: int, record: StepRecord) -> _Portion:
+        return cls(
+            position=position,
+            key=record.key,
+            time=record.time,
+            world=record.world,
+            part=record.part,
+            missing=record.missing,
+            reports=record.reports,
+            counts=record.counts.tolist(),
+            rows=memoryview(_LZ4.compress(record.rows.ravel(order="F"))),
+        )
+
+    @property
+    def size(self) -> int:
+        """Of its rows, before compression."""
+        return sum(self.counts) * R.ABSENT.nbytes
+
+    def record(self) -> StepRecord:
+        cells = _LZ4.decompress(self.rows, self.size, asbytes=True)
+        return StepRecord(
+            key=self.key,
+            time=self.time,
+            world=self.world,
+            part=self.part,
+            missing=self.missing,
+            reports=self.reports,
+            counts=np.array(self.counts, np.int64),
+            rows=np.frombuffer(cells).reshape(R.WIDTH, -1).T.copy(),
+        )
 
 
-class Share(NamedTuple):
-    """One shard's part of a seal."""
-
-    shard: int
-    pieces: list[Piece]
-    first: int
-    last: int
-    number: int
-    of: int
-
-
-def write(
-    storage: Storage, stem: str, shard: int, heads: list[Head], blocks: Iterable[Array]
-) -> tuple[Piece, bytes]:
-    """`blocks` are the rows of all the heads' reports, in order. Returns what it holds too."""
-    packed = msgspec.msgpack.encode(heads)
-    padding = bytes(-len(packed) % _LENGTH_BYTES)  # so that the rows are aligned
-    length = len(packed).to_bytes(_LENGTH_BYTES, "little")
-    data = b"".join([length, packed, padding, *(block.data for block in blocks)])
+def write(storage: Storage, stem: str, shard: int, records: Iterable[PlacedStep]) -> Piece:
+    portions = [_Portion.of(*each) for each in records]
+    data = msgspec.msgpack.encode(portions)
     name = f"{layout.LOG}/{stem}{layout.PIECE}"
-    storage.put(name, layout.with_checksum(memoryview(_LZ4.compress(data))))
-    steps = [head.key.step for head in heads]
-    return Piece(
-        name, shard, len(data), min(steps), max(steps), min(head.world for head in heads)
-    ), data
+    storage.put(name, layout.with_checksum(data))
+    size = len(data) + sum(each.size - len(each.rows) for each in portions)
+    steps = [each.key.step for each in portions]
+    return Piece(name, shard, size, min(steps), max(steps), min(each.world for each in portions))
 
 
 def read(storage: Storage, piece: Piece) -> list[PlacedStep]:
     """Raises `ValueError` if it is damaged."""
-    compressed = layout.without_checksum(storage.get(piece.name))
-    return _records_in(memoryview(_LZ4.decompress(compressed, piece.size, asbytes=True)))
-
-
-def _records_in(data: memoryview) -> list[PlacedStep]:
-    length = int.from_bytes(data[:_LENGTH_BYTES], "little")
-    heads = msgspec.msgpack.decode(data[_LENGTH_BYTES:][:length], type=list[Head])
-    rows_begin = _LENGTH_BYTES + length + -length % _LENGTH_BYTES
-    rows = np.frombuffer(data[rows_begin:]).reshape(-1, R.WIDTH)
-    records = []
-    for head in heads:
-        for start in range(0, len(head.reports), RANKS_A_RECORD):
-            some = slice(start, start + RANKS_A_RECORD)
-            counts = np.array(head.counts[some], np.int64)
-            own, rows = rows[: counts.sum()], rows[counts.sum() :]
-            record = StepRecord(
-                key=head.key,
-                time=head.time,
-                world=head.world,
-                part=head.part,
-                missing=head.missing,
-                reports=head.reports[some],
-                counts=counts,
-                rows=own,
-            )
-            records.append((head.position, record))
-    return records
+    data = layout.without_checksum(storage.get(piece.name))
+    portions = msgspec.msgpack.decode(data, type=list[_Portion])
+    return [(each.position, each.record()) for each in portions]
 
 
 def joined(records: Iterable[tuple[int, object]]) -> Iterator[PlacedStep]:
@@ -111,50 +97,3 @@ def joined(records: Iterable[tuple[int, object]]) -> Iterator[PlacedStep]:
         at[position].append(record)
     for position in sorted(at):
         yield position, join_ranks(at.pop(position))
-
-
-def largest_share(pieces: Iterable[Piece]) -> int:
-    sizes: Counter[int] = Counter()
-    for piece in pieces:
-        sizes[piece.shard] += piece.size
-    return max(sizes.values(), default=0)
-
-
-def shares(pieces: Sequence[Piece], first: int, last: int) -> list[Share]:
-    shards = sorted({piece.shard for piece in pieces})
-    return [
-        Share(shard, [each for each in pieces if each.shard == shard], first, last, at, len(shards))
-        for at, shard in enumerate(shards, 1)
-    ]
-
-
-def seal(
-    storage: Storage, share: Share, catalog: Catalog, at_hand: Mapping[str, bytes]
-) -> dict[str, str]:
-    """Publish a share's files. Returns what is wrong with each piece that had to be left out.
-
-    Pieces that are `at_hand`, by name, are not read back.
-    """
-    lost = {}
-    sealer = Sealer(storage, catalog, share.number)
-    try:
-        for piece in share.pieces:
-            try:
-                if piece.name in at_hand:
-                    records = _records_in(memoryview(at_hand[piece.name]))
-                else:
-                    records = read(storage, piece)
-            except FileNotFoundError:
-                lost[piece.name] = MISSING
-            except ValueError as error:
-                lost[piece.name] = str(error)
-            else:
-                for position, record in records:
-                    sealer.add(position, record, record.rows.nbytes)
-        state = layout.read_json(storage, layout.STATE) if lost else None
-        if state and state["sealed"] >= share.last:  # we were taken for dead, and it has been done
-            return {}
-        sealer.publish(share.first, share.last, share.of)
-    finally:
-        sealer.discard()
-    return lost

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import io
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +15,7 @@ import pyarrow as pa
 from botocore.exceptions import BotoCoreError, ClientError
 
 from .. import aws
+from .scratch import fresh_folder
 
 READ_WHOLE_BYTES = 8 << 20
 """Larger files are read by ranges."""
@@ -59,8 +62,10 @@ class S3Storage:
         except _NotImplemented:  # such a store can't keep two hosts apart, and still holds a run
             self.put(name, data)
 
-    def scratch(self, share: int) -> Path:
-        return Path(tempfile.mkdtemp(prefix="smdebug-stream-sealing-"))
+    def scratch(self, owner: str) -> Path:
+        endpoint = self._client.meta.endpoint_url
+        run = hashlib.sha256(os.fsencode(f"{endpoint} {self.location}")).hexdigest()[:16]
+        return fresh_folder(Path(tempfile.gettempdir()), f"smdebug-stream-sealing-{run}-{owner}-")
 
     def move_in(self, path: Path, name: str) -> None:
         with path.open("rb") as file:

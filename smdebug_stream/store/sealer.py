@@ -21,6 +21,7 @@ from .layout import Part
 from .schemas import SCHEMAS
 from .storage import Storage
 
+WRITER = "0"
 SLICE_BYTES = 8 << 20
 # A batch is the least that a reader can take from a file.
 BATCH_ROWS = 8192
@@ -47,8 +48,9 @@ class _Draft(NamedTuple):
 class Sealer:
     """`add` records, and then `publish` or `discard` it, once. After an error, discard it."""
 
-    def __init__(self, storage: Storage, catalog: Catalog, share: int = 0) -> None:
-        self._share = share
+    def __init__(self, storage: Storage, catalog: Catalog, owner: str = WRITER) -> None:
+        """A run has one sealer at a time for each `owner`. All but the writer's are for shares."""
+        self._owner = owner
         self._storage = storage
         self._catalog = catalog
         self.bytes = 0
@@ -70,14 +72,14 @@ class Sealer:
         if self._slice_bytes >= SLICE_BYTES:
             self._write_slice()
 
-    def publish(self, first: int, last: int, shares: int = 0) -> None:
+    def publish(self, first: int, last: int, share: int = 0, shares: int = 0) -> None:
         """The catalog goes first, so that no reader meets a row whose entry it can't find.
 
         The list of the files goes last.
         """
         self._write_slice()
         steps = self._extreme_steps or {0}
-        part = Part(first, last, min(steps), max(steps), self._share, shares)
+        part = Part(first, last, min(steps), max(steps), share, shares)
         sums = {}
         for table in sorted(self._drafts, key=lambda name: name != "catalog"):
             draft = self._drafts[table]
@@ -109,10 +111,10 @@ class Sealer:
     def _draft(self, table: str) -> _Draft:
         if table not in self._drafts:
             if self._folder is None:
-                self._folder = self._storage.scratch(self._share)
+                self._folder = self._storage.scratch(self._owner)
             path = self._folder / table
             file = pa.OSFile(str(path), "wb")
-            is_bulk = table == "digests" or (self._share and table == "stats")
+            is_bulk = table == "digests" or (self._owner != WRITER and table == "stats")
             options = _QUICK_OPTIONS if is_bulk else _OPTIONS
             writer = pa.ipc.new_file(file, SCHEMAS[table], options=options)
             self._drafts[table] = _Draft(path, file, writer)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from msgspec.structs import astuple
 
 from ..events import rows as R
@@ -18,8 +19,6 @@ from .schemas import SCHEMAS
 
 Steps = Sequence[tuple[int, StepRecord]]
 """With their positions."""
-_TENSORS_AT_ONCE = 8
-"""Their rows are turned into columns within the processor's cache."""
 _OF_REPORTS = ("steps", "scheduling", "budget", "signals")
 
 
@@ -60,46 +59,47 @@ def of_reports(steps: Steps, wanted: Callable[[str], bool]) -> dict[str, pa.Tabl
 def stats(steps: Steps, catalog: Catalog) -> pa.Table:
     """Sorted by tensor, which compresses well and lets a reader of one tensor skip most batches."""
     records = [record for _, record in steps]
-    rows = np.concatenate([each.rows for each in records]) if len(records) > 1 else records[0].rows
+    blocks = [record.rows for record in records]
+    is_by_cell = len(blocks) == 1 and blocks[0].T.flags.c_contiguous
+    cells = blocks[0].T if is_by_cell else R.by_cell(blocks)
 
     counts = np.concatenate([record.counts for record in records]).astype(np.int64)
     name_of_entry, names = catalog.codes("name")
     narrowest = np.uint16 if len(names) < 2**16 else np.int64  # NumPy sorts 16 bits by radix
-    name = name_of_entry.astype(narrowest)[rows[:, R.ENTRY].astype(np.intp)]
-    cells, report, order = _by_name(rows, name, counts)
+    name = name_of_entry.astype(narrowest).take(cells[R.ENTRY].astype(np.int32))
+    cells, report, order = _by_name(cells, name, counts)
 
     rank_of_report = [each.rank for record in records for each in record.reports]
     step_of_report = np.repeat(np.arange(len(records)), [len(each.reports) for each in records])
-    owner = step_of_report[report]
+    owner = step_of_report.take(report)
     fingerprints = cells[R.FINGERPRINT].view(np.uint64)
     columns = {
         **_keys(steps, owner),
         **_numbers(cells, catalog),
         "late": _spread([record.part == "late" for record in records], owner, bool),
-        "rank": np.array(rank_of_report, np.int32)[report],
+        "rank": np.array(rank_of_report, np.int32).take(report),
         "fingerprint": pa.array(fingerprints, mask=fingerprints == 0),
-        "order": order.astype(np.int32),
+        "order": order,
     }
     return _table("stats", columns)
 
 
-def _by_name(rows: R.Array, name: R.Array, counts: R.Array) -> tuple[R.Array, R.Array, R.Array]:
-    """The rows as `[cell, row]`, each one's report, and its place among that report's rows."""
+def _by_name(cells: R.Array, name: R.Array, counts: R.Array) -> tuple[R.Array, R.Array, R.Array]:
+    """The sorted `[cell, row]`, each row's report, and its place among that report's rows."""
     reports, width = len(counts), int(counts[0])
     if (counts == width).all() and (name.reshape(reports, width) == name[:width]).all():
         # All have the same tensors in the same order, so only one report's need be sorted.
-        places = np.argsort(name[:width], kind="stable")
-        by_tensor = rows.reshape(reports, width, R.WIDTH)
-        cells = np.empty((R.WIDTH, width, reports))
-        for start in range(0, width, _TENSORS_AT_ONCE):
-            some = slice(start, start + _TENSORS_AT_ONCE)
-            cells[:, some] = by_tensor.take(places[some], axis=1).T
+        places = np.argsort(name[:width], kind="stable").astype(np.int32)
+        sorted_places = places.argsort()
+        by_tensor = np.empty((R.WIDTH, width, reports))
+        for source, target in zip(cells, by_tensor, strict=True):
+            target[sorted_places] = source.reshape(reports, width).T
         report = np.tile(np.arange(reports), width)
-        return cells.reshape(R.WIDTH, -1), report, np.repeat(places, reports)
+        return by_tensor.reshape(R.WIDTH, -1), report, np.repeat(places, reports)
     by_name = np.argsort(name, kind="stable")
     report = np.repeat(np.arange(reports), counts)[by_name]
     first_of_report = np.cumsum(counts) - counts
-    return rows.take(by_name, axis=0).T.copy(), report, by_name - first_of_report[report]
+    return cells.take(by_name, axis=1), report, (by_name - first_of_report[report]).astype(np.int32)
 
 
 def merged(digests: Sequence[tuple[int, DigestRecord]], catalog: Catalog) -> pa.Table:
@@ -119,7 +119,7 @@ def _keys(placed: Sequence[tuple[int, Any]], owner: R.Array) -> dict[str, Any]:
     return {
         "position": _spread([position for position, _ in placed], owner, np.int64),
         "attempt": _spread([key.attempt for key in keys], owner, np.int32),
-        "mode": pa.array(MODES).take(modes),
+        "mode": _texts(MODES, modes),
         "step": _spread([key.step for key in keys], owner, np.int64),
         "batch": _spread([key.batch for key in keys], owner, np.int64),
     }
@@ -131,12 +131,19 @@ def _spread(values: Sequence[int], owner: R.Array, dtype: type) -> R.Array:
     return np.array(values, dtype)[owner]
 
 
+def _texts(texts: Sequence[str], codes: R.Array) -> pa.Array:
+    """Neighbours are mostly the same, and Arrow repeats a text faster than it takes one."""
+    ends = np.flatnonzero(np.append(codes[1:] != codes[:-1], True)[: len(codes)]) + 1
+    of_runs = pa.array(texts, pa.string()).take(codes[ends - 1])
+    return pc.run_end_decode(pa.RunEndEncodedArray.from_arrays(ends, of_runs))
+
+
 def _numbers(cells: R.Array, catalog: Catalog) -> dict[str, Any]:
     entry = cells[R.ENTRY].astype(np.int32)
     name_of_entry, names = catalog.codes("name")
     return {
         "entry": entry,
-        "tensor": pa.array(names, pa.string()).take(name_of_entry.take(entry)),
+        "tensor": _texts(names, name_of_entry.take(entry)),
         **{name: cells[cell].astype(np.int64) for name, cell in R.COUNTS.items()},
         **{name: cells[cell] for name, cell in R.MEASURES.items()},
     }

@@ -8,13 +8,13 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Any, Protocol
 
 import pyarrow as pa
 
 from ..transport.link import canonical
+from .scratch import fresh_folder
 
 SCRATCH_PREFIX = ".sealing-"
 
@@ -29,8 +29,8 @@ class Storage(Protocol):
     def create(self, name: str, data: bytes) -> None:
         """Raises `FileExistsError` for all writers but one. Readers may find it not yet whole."""
 
-    def scratch(self, share: int) -> Path:
-        """A new local folder for one share's files, which `move_in` will take."""
+    def scratch(self, owner: str) -> Path:
+        """A new local folder for files that `move_in` will take. The owner's last is removed."""
 
     def move_in(self, path: Path, name: str) -> None: ...
 
@@ -82,14 +82,11 @@ class LocalStorage:
         with target.open("xb") as file:
             file.write(data)
 
-    def scratch(self, share: int) -> Path:
-        """Inside the run, so that a move from it is a rename. A share has one writer at a time."""
-        prefix = f"{SCRATCH_PREFIX}{share}-"
+    def scratch(self, owner: str) -> Path:
+        """Inside the run, so that a move from it is a rename."""
         parent = self._root / "log"
         parent.mkdir(parents=True, exist_ok=True)
-        for stale in parent.glob(f"{prefix}*"):
-            shutil.rmtree(stale, ignore_errors=True)
-        return Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+        return fresh_folder(parent, f"{SCRATCH_PREFIX}{owner}-")
 
     def move_in(self, path: Path, name: str) -> None:
         target = self._root / name

@@ -29,13 +29,13 @@ from ..events import codec, wire
 from ..events.catalog import Catalog, TensorInfo
 from ..events.ledger import Checkpoint, Ledger, LedgerNote, MergeNews, Piece
 from ..events.wire import Kind
-from . import inventory, layout, pieces, problems
+from . import inventory, layout, problems, shares
 from .checkpoints import Shelf
 from .inventory import Sums
 from .layout import EMPTY, Segment
-from .pieces import Share
 from .schemas import SCHEMAS
 from .sealer import Sealer, empty_file
+from .shares import Share
 from .snapshot import Snapshot
 from .storage import Storage
 
@@ -76,8 +76,8 @@ class Writer:
         self.ledger: Ledger = wire.typed(state.get("ledger", {}), Ledger)
         self._shelf = Shelf(storage)
         self._checkpoints = self._shelf.take(state.get("checkpoints", {}))
-        self.delegate: Callable[[list[Share]], dict[str, str] | None] = lambda shares: None
-        """Has the shards do as `pieces.seal` does. It returns None if they are not running."""
+        self.delegate: Callable[[list[Share]], dict[str, str] | None] = lambda _: None
+        """Has the shards do as `seal_from_pieces` does. It returns None if they are not running."""
         self._pieces: list[Piece] = []
         self._has_shards = False
         self.is_sealing = False
@@ -156,7 +156,7 @@ class Writer:
             raise Error(f"another host has continued the run in {self._storage.location}")
 
     def _seal_is_due(self, written: Sequence[Piece]) -> bool:
-        if pieces.largest_share([*self._pieces, *written]) >= SHARD_SEAL_BYTES:
+        if shares.largest([*self._pieces, *written]) >= SHARD_SEAL_BYTES:
             return True
         now = time.time()
         interval = (now - self._started) * SEAL_SHARE_OF_AGE
@@ -189,12 +189,12 @@ class Writer:
         self._pieces += note.pieces
 
     def _seal(self) -> None:
-        shares = pieces.shares(self._pieces, self._sealed, self.position)
-        lost = self.delegate(shares) if shares else {}
+        divided = shares.divide(self._pieces, self._sealed, self.position)
+        lost = self.delegate(divided) if divided else {}
         self._lost |= lost or {}
-        for share in shares if lost is None else ():
-            self._lost |= pieces.seal(self._storage, share, self._catalog, at_hand={})
-        self._sealer.publish(self._sealed, self.position, len(shares))
+        for share in divided if lost is None else ():
+            self._lost |= shares.seal_from_pieces(self._storage, share, self._catalog)
+        self._sealer.publish(self._sealed, self.position, shares=len(divided))
         self._segments += [piece.name for piece in self._pieces]
         self._pieces = []
         self._sealer = Sealer(self._storage, self._catalog)

@@ -132,7 +132,7 @@ def test_pieces_outlive_their_bus_and_a_reader_outlives_the_pieces(bus):
 
 def test_a_shards_full_disk_is_told_and_makes_no_rank_late(bus, monkeypatch):
     monkeypatch.setattr(holding, "BYTE_CAP", 1)
-    monkeypatch.setitem(watermark.DEADLINES, "train", 1)
+    monkeypatch.setitem(watermark.DEADLINES, "train", 2)  # the next tick may be at once
     running, write = bus(shards=2), pieces.write
     ranks, feed = [running.rank(rank, 4) for rank in range(4)], ss.subscribe(running.out)
 
@@ -142,7 +142,7 @@ def test_a_shards_full_disk_is_told_and_makes_no_rank_late(bus, monkeypatch):
     monkeypatch.setattr(pieces, "write", full)
     train(ranks, range(3))
     assert "No space left" in next(item for item in feed if isinstance(item, ss.Alert)).message
-    time.sleep(2)
+    time.sleep(3)
     monkeypatch.setattr(pieces, "write", write)
     close_all(ranks)
     run = running.finish()

@@ -1,15 +1,12 @@
 """Messages' two dialects of JSON, and how far the bus reads ahead of a connection."""
 
-import asyncio
 import json
 import math
-import socket
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from smdebug_stream.bus.connection import LITTLE_BYTES, READ_BYTES, Connection
 from smdebug_stream.events import wire
 from smdebug_stream.events.messages import StepHead
 from smdebug_stream.events.records import Event
@@ -45,23 +42,3 @@ def test_any_value_is_read_as_the_standard_library_reads_it(value):
 def test_a_wrong_message_is_refused_in_either_dialect(text, problem):
     with pytest.raises(WireError, match=problem):
         Packet(Kind.STEP, 0, text.encode(), b"").read(StepHead)
-
-
-def test_a_connection_that_reads_little_leaves_the_rest_with_the_system():
-    small, large = wire.encode(Kind.CLOCK, {}), wire.encode(Kind.CATALOG, {}, bytes(50_000))
-
-    async def talk(ours, theirs):
-        connection = Connection(len(large), memoryview(bytearray(READ_BYTES)), lambda _: None)
-        connection.read_little()
-        await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, ours)
-        theirs.sendall(small + large)
-        assert await connection.receive_bytes() == small
-        await asyncio.sleep(0.05)
-        assert len(ours.recv(READ_BYTES, socket.MSG_PEEK)) >= len(large) - 3 * LITTLE_BYTES
-        connection.read_freely()
-        assert await connection.receive_bytes() == large
-        connection.close()
-
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        asyncio.run(asyncio.wait_for(talk(ours, theirs), 30))

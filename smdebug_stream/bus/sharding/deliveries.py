@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from ...events.bundles import Bundle
-from ..peers import Survey
+from ..peers import Receipt, Survey
 
 Call = tuple[str, tuple[Any, ...]]
 """The name of a method of the merge actor's intake, and its arguments."""
@@ -27,6 +27,11 @@ class Delivery:
     frames_from_spools: int = 0
     surveys: dict[int, Survey] = field(default_factory=dict)
     is_short_of_room: bool = False
+
+
+Admission = tuple[int, int, set[int], float | None, Receipt]
+"""A process's `attempt`, `through`, `beyond` and `ended`, and its receipt. The shard has the rest
+of its `Member`, which would take five times as long to send."""
 
 
 class Placement(NamedTuple):

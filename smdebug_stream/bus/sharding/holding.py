@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ...events import rows as R
 from ...events.abridging import Abridger
 from ...events.bundles import WHOLE_RANKS, Abridged, Bundle, Whole
 from ...events.frames import StepFrame
-from ...events.records import StepKey
-from ...events.rows import Array
+from ...events.records import StepKey, StepRecord
 from ...merge.members import Member
-from ...store.pieces import Head
+from ...store.pieces import PlacedStep
+from ...store.sealer import SLICE_BYTES
 from .deliveries import Placement
 
 BYTE_CAP = 256 << 20
@@ -60,26 +62,15 @@ class Holding:
         self.largest_group = 0
         return [self._bundle(key, groups[key]) for key in sorted(groups, key=lambda key: key.order)]
 
-    def contents(self, placements: Sequence[Placement]) -> tuple[list[Head], list[Array]]:
-        """Of a piece."""
-        heads, blocks = [], []
+    def records(self, placements: Sequence[Placement]) -> Iterator[PlacedStep]:
+        """For a piece. Each is made when it is asked for, which may be on another thread."""
+        steps = []
         for placement in placements:
             held = [self._bundled[number] for number in placement.bundles]
             key = held[0][0]
             frames = sorted((each for _, own in held for each in own), key=_rank_of)
-            head = Head(
-                position=placement.position,
-                key=key,
-                time=placement.time,
-                world=self._worlds[key.attempt],
-                part=placement.part,
-                missing=placement.missing,
-                reports=[frame.report for frame in frames],
-                counts=[len(frame.rows) for frame in frames],
-            )
-            heads.append(head)
-            blocks += [frame.rows for frame in frames]
-        return heads, blocks
+            steps.append(_records_of(frames, placement, key, self._worlds[key.attempt]))
+        return itertools.chain.from_iterable(steps)
 
     def release(self, placements: Sequence[Placement]) -> None:
         for number in (number for placement in placements for number in placement.bundles):
@@ -108,6 +99,27 @@ class Holding:
             time=max(report.start + report.duration for report in reports),
             content=content,
         )
+
+
+def _records_of(
+    frames: list[StepFrame], placement: Placement, key: StepKey, world: int
+) -> Iterator[PlacedStep]:
+    """As many as each fill a sealer's slice. So their rows are still in the processor's cache."""
+    slices = sum(frame.rows.nbytes for frame in frames) // SLICE_BYTES
+    ranks_each = math.ceil(len(frames) / max(slices, 1))
+    for start in range(0, len(frames), ranks_each):
+        some = frames[start : start + ranks_each]
+        record = StepRecord(
+            key=key,
+            time=placement.time,
+            world=world,
+            part=placement.part,
+            missing=placement.missing,
+            reports=[frame.report for frame in some],
+            counts=np.array([len(frame.rows) for frame in some]),
+            rows=R.by_cell([frame.rows for frame in some]).T,
+        )
+        yield placement.position, record
 
 
 def _rank_of(frame: StepFrame) -> int:

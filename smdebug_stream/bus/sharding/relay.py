@@ -10,7 +10,7 @@ import ssl
 
 from ...events import wire
 from ...events.wire import Kind, Packet
-from ..connection import Connection
+from ..connection import Connection, Reading
 from ..settings import BusSettings
 
 _ROOM_BYTES = 4096
@@ -23,9 +23,7 @@ async def relay(
     """The publisher has been welcomed, and passes over the shard's second welcome."""
     host, port = address
     _, shard = await asyncio.get_running_loop().create_connection(
-        lambda: Connection(
-            wire.MAX_FRAME_BYTES, memoryview(bytearray(_ROOM_BYTES)), lambda _: None
-        ),
+        lambda: Connection(wire.MAX_FRAME_BYTES, Reading(_ROOM_BYTES), lambda _: None),
         host or _REACHED_AT.get(settings.host, settings.host),
         port,
         ssl=_trusting(settings.tls_cert) if settings.tls_cert else None,

@@ -11,8 +11,8 @@ from ...events.catalog import Catalog, TensorInfo
 from ...events.ledger import Piece
 from ...events.messages import PublisherHello
 from ...events.wire import Packet, WireError
-from ...store import layout, pieces
-from ...store.pieces import Share
+from ...store import layout
+from ...store.shares import ShardWriter, Share
 from ...store.storage import storage_at
 from ..connection import Connection
 from ..door import Door
@@ -40,11 +40,11 @@ class Shard:
         self._stems = (f"{epoch}-{number}-{count}" for count in itertools.count())
         self._storage = storage_at(settings.out)
         self._catalog = Catalog()
+        self._writer = ShardWriter(self._storage, self._catalog, number)
         self._holding = Holding(number)
         self._intake = ShardIntake(settings, self._holding, epoch)
         self._ingest = Ingest(self._intake, settings.capture)
         self._door = Door(settings, self._serve, self._tick)
-        self._unsealed: dict[str, bytes] = {}
         self._ticks_uncalled = 0
         self._is_reading = True
 
@@ -84,29 +84,29 @@ class Shard:
             if peer := connected.get(incarnation):
                 peer.acknowledge(receipt)
 
-    async def store(self, placements: Sequence[Placement]) -> Piece | str:
-        heads, blocks = self._holding.contents(placements)
-        arguments = self._storage, next(self._stems), self._number, heads, blocks
+    async def store(
+        self, placements: Sequence[Placement], new_entries: Sequence[TensorInfo]
+    ) -> Piece | str:
+        self._learn(new_entries)
+        records = self._holding.records(placements)
         try:
-            piece, data = await asyncio.to_thread(pieces.write, *arguments)
+            piece = await asyncio.to_thread(self._writer.write, next(self._stems), records)
         except OSError as error:
             return str(error)
-        self._unsealed[piece.name] = data
         self._holding.release(placements)
         self._intake.room.notify()
         return piece
 
     async def seal(self, share: Share, new_entries: Sequence[TensorInfo]) -> dict[str, str] | str:
-        for entry in new_entries:
-            self._catalog.intern(entry)
-        names = {piece.name for piece in share.pieces} & self._unsealed.keys()
-        at_hand = {name: self._unsealed.pop(name) for name in names}
+        self._learn(new_entries)
         try:
-            return await asyncio.to_thread(
-                pieces.seal, self._storage, share, self._catalog, at_hand
-            )
+            return await asyncio.to_thread(self._writer.seal, share)
         except OSError as error:
             return str(error)
+
+    def _learn(self, new_entries: Sequence[TensorInfo]) -> None:
+        for entry in new_entries:
+            self._catalog.intern(entry)
 
     async def _serve(self, connection: Connection, role: str, hello: Packet) -> None:
         if role != "publisher":

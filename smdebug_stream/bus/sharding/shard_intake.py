@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import copy
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Any
 
 from ...events.catalog import TensorInfo
@@ -17,7 +16,7 @@ from ..connection import Connection
 from ..peers import Connected, Peer, Receipt
 from ..settings import BusSettings
 from ..waiters import Waiters
-from .deliveries import Delivery
+from .deliveries import Admission, Delivery
 from .holding import Holding
 
 GATHERING_SECONDS = 0.5
@@ -73,14 +72,14 @@ class ShardIntake:
         return Welcome(time=time.time(), epoch=self._epoch, capture=capture, out=out)
 
     async def join(self, who: Identity, connection: Connection) -> Peer:
-        member, receipt = await self._ask("admit", who)
-        if who.incarnation not in self._members:
-            own = self._members[who.incarnation] = copy.copy(member)
-            own.beyond = set(member.beyond)
+        admission: Admission = await self._ask("admit_to_a_shard", who)
+        attempt, through, beyond, ended, receipt = admission
+        member = Member(who, attempt, through, beyond, ended)
+        member = self._members.setdefault(who.incarnation, member)
         receipt = max(receipt, self.receipts.get(who.incarnation, receipt))
         self._live_ranks += member.is_rank and who.incarnation not in self.connected
         self._next.presence[who.incarnation] = True
-        return self.connected.add(Peer(connection, self._members[who.incarnation], receipt))
+        return self.connected.add(Peer(connection, member, receipt))
 
     def leave(self, peer: Peer) -> None:
         if self.connected.remove(peer):
@@ -96,13 +95,7 @@ class ShardIntake:
         return [self._indices[entry] for entry in entries]
 
     def room_for(self, peer: Peer, frame: Frame) -> Awaitable[None] | None:
-        def has_room() -> bool:
-            if isinstance(frame, StepFrame) and not frame.follows:
-                return self._holding.has_room_for(peer.member.attempt, frame.step)
-            calls = len(self._next.before) + len(self._next.after)
-            return calls < MOST_CALLS and self._next_bytes < MOST_BYTES
-
-        return None if has_room() else self._wait(peer, has_room)
+        return None if self._has_room(peer, frame) else self._wait_for_room(peer, frame)
 
     def offer(self, incarnation: str, frame: Frame, from_spool: bool) -> None:
         member = self._members[incarnation]
@@ -162,7 +155,13 @@ class ShardIntake:
             self._is_urgent |= is_urgent
             self._news.notify()
 
-    async def _wait(self, peer: Peer, has_room: Callable[[], bool]) -> None:
-        while not has_room():
+    def _has_room(self, peer: Peer, frame: Frame) -> bool:
+        if isinstance(frame, StepFrame) and not frame.follows:
+            return self._holding.has_room_for(peer.member.attempt, frame.step)
+        calls = len(self._next.before) + len(self._next.after)
+        return calls < MOST_CALLS and self._next_bytes < MOST_BYTES
+
+    async def _wait_for_room(self, peer: Peer, frame: Frame) -> None:
+        while not self._has_room(peer, frame):
             peer.ticks_unheard = 0
-            await self.room.wait(has_room, 5)
+            await self.room.wait(lambda: self._has_room(peer, frame), 5)
