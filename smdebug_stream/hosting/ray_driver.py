@@ -10,6 +10,7 @@ import dataclasses
 import select
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import psutil
@@ -46,29 +47,35 @@ class MergeActor(merge_actor.MergeActor):
         super().__init__(settings, RayCrew(settings, environment))
 
 
-class WriterActor:
-    def __init__(self, settings: BusSettings, environment: dict[str, str], merge: Any) -> None:
-        take_over(environment)
-        tune_for_throughput()
-        do_without_pandas()
-        loop = WriterLoop(settings, _caller(merge), threading.Event())
-        threading.Thread(target=loop.run, daemon=True).start()
+class _LoopingActor:
+    """It calls the merge actor from a thread of its own, and nobody needs to call it."""
+
+    def __init__(self, loop: Callable[..., None], *arguments: Any) -> None:
+        threading.Thread(target=loop, args=arguments, daemon=True).start()
 
     def ping(self) -> None:
         pass
 
+    def rest(self) -> None:
+        """It never returns. Between calls, Ray would wake the process a hundred times a second."""
+        threading.Event().wait()
 
-class OperatorActor:
+
+class WriterActor(_LoopingActor):
+    def __init__(self, settings: BusSettings, environment: dict[str, str], merge: Any) -> None:
+        take_over(environment)
+        tune_for_throughput()
+        do_without_pandas()
+        super().__init__(WriterLoop(settings, _caller(merge), threading.Event()).run)
+
+
+class OperatorActor(_LoopingActor):
     def __init__(
         self, settings: BusSettings, environment: dict[str, str], merge: Any, lane: str
     ) -> None:
         take_over(environment)
         tune_for_throughput()
-        arguments = settings, lane, _caller(merge), threading.Event()
-        threading.Thread(target=run_lane, args=arguments, daemon=True).start()
-
-    def ping(self) -> None:
-        pass
+        super().__init__(run_lane, settings, lane, _caller(merge), threading.Event())
 
 
 def main() -> None:
@@ -78,7 +85,10 @@ def main() -> None:
     else:
         _start_our_own_ray(order)
     actors = _start_actors(order)  # they live as long as these handles do
-    _watch([actor.ping.remote() for actor in actors[1:]])
+    pings = [actor.ping.remote() for actor in actors[1:]]
+    for actor in actors[1:]:
+        actor.rest.options(max_task_retries=-1).remote()
+    _watch(pings)
     ray.shutdown()
 
 
