@@ -228,21 +228,23 @@ class Runner:
         return [rule for rule in attempt.rules if not self._coverage[rule.name].failed]
 
     def _run_all(self, attempt: Attempt, method: str, item: Step | Event, results: Results) -> None:
+        is_step = isinstance(item, Step)
         for rule in attempt.with_method(method):
-            if self._coverage[rule.name].failed:
+            coverage = self._coverage[rule.name]
+            if coverage.failed:
                 continue
             try:  # as `_contained` does, which would cost more than most rules do with an event
-                yielded = _checked(getattr(rule, method)(item))
-                if yielded or isinstance(item, Step) or self._has_news_of(rule):
-                    self._take(attempt, rule, item, yielded, results)
+                given = getattr(rule, method)(item)
+                yielded = [] if given is None else _checked(given)
+                reason = vars(rule).pop("_abstained", None)
+                if reason is not None:
+                    coverage.reason = str(reason) or coverage.reason
+                elif not coverage.checked:
+                    coverage.checked = _counts_as_a_check(rule, item, yielded)
+                if yielded or is_step:
+                    _take(attempt, rule, item, yielded, reason is not None, results)
             except (Exception, SystemExit) as error:
                 self._contain(attempt, rule, item, error, results)
-
-    def _has_news_of(self, rule: Operator) -> bool:
-        """Whether an event for which it yielded nothing changes its coverage."""
-        if "_abstained" in vars(rule):
-            return True
-        return not self._coverage[rule.name].checked and not _overrides(rule, "on_step")
 
     @contextlib.contextmanager
     def _contained(
@@ -266,40 +268,41 @@ class Runner:
         self._set_aside(rule, results)
         _remark(attempt, _failure(rule, item, error), results)
 
-    def _take(
-        self,
-        attempt: Attempt,
-        rule: Operator,
-        item: Step | Event,
-        yielded: list[Alert | Metric],
-        results: Results,
-    ) -> None:
-        alerts = [each for each in yielded if isinstance(each, Alert)]
-        reason = vars(rule).pop("_abstained", None)
-        coverage = self._coverage[rule.name]
-        if reason is not None:
-            coverage.reason = str(reason) or coverage.reason
-        elif isinstance(item, Step) or alerts or not _overrides(rule, "on_step"):
-            coverage.checked = True
-
-        patience = attempt.patience(rule.name)
-        position = results.position
-        if isinstance(item, Step) and (reason is None or alerts):
-            firing = [alert for alert in alerts if alert.state == "firing"]
-            results.findings += patience.at_step(rule, item, firing, position)
-        for alert in alerts:
-            if alert.state == "resolved":
-                results.findings += patience.resolve(rule.name, attempt.number, alert, position)
-            elif isinstance(item, Event):
-                results.findings += patience.at_event(rule.name, attempt.number, alert, position)
-        results.records += [each for each in yielded if isinstance(each, Metric)]
-
     def _set_aside(self, rule: Operator, results: Results) -> None:
         """Its open alerts can never be resolved, so they must stop explaining other findings."""
         self._coverage[rule.name].failed = True
         for number in self._attempts:
             finished = Finished(position=results.position, rule=rule.name, attempt=number)
             results.findings.append(finished)
+
+
+def _take(
+    attempt: Attempt,
+    rule: Operator,
+    item: Step | Event,
+    yielded: list[Alert | Metric],
+    has_abstained: bool,
+    results: Results,
+) -> None:
+    alerts = [each for each in yielded if isinstance(each, Alert)]
+    patience = attempt.patience(rule.name)
+    position = results.position
+    if isinstance(item, Step) and (alerts or not has_abstained):
+        firing = [alert for alert in alerts if alert.state == "firing"]
+        results.findings += patience.at_step(rule, item, firing, position)
+    for alert in alerts:
+        if alert.state == "resolved":
+            results.findings += patience.resolve(rule.name, attempt.number, alert, position)
+        elif isinstance(item, Event):
+            results.findings += patience.at_event(rule.name, attempt.number, alert, position)
+    results.records += [each for each in yielded if isinstance(each, Metric)]
+
+
+def _counts_as_a_check(rule: Operator, item: Step | Event, yielded: list[Alert | Metric]) -> bool:
+    """A rule that judges steps has checked nothing by being silent at an event."""
+    if isinstance(item, Step) or type(rule).on_step is Operator.on_step:
+        return True
+    return bool(yielded) and any(isinstance(each, Alert) for each in yielded)
 
 
 def _overrides(rule: Operator, method: str) -> bool:
@@ -313,8 +316,6 @@ def _matches_any(pattern: str, step: Step) -> bool:
 
 def _checked(given: Any) -> list[Alert | Metric]:
     """All that a rule returned or yielded."""
-    if given is None:
-        return []
     yielded = [given] if isinstance(given, _YIELDS) else list(given or ())
     for each in yielded:
         if not isinstance(each, Alert | Metric):
