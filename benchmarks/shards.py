@@ -1,6 +1,6 @@
 """16,384 simulated ranks through the shards: what each role costs, and whether faults are named.
 
-Two cores can't carry that in real time. So each step is sent once the last is stored, and the
+Two cores can't carry that in real time. So a step is sent once the last but one is stored, and the
 figures are processor time, idling between the steps included. What they would be at a step a
 second, with less idling, is derived from a measured pause.
 """
@@ -135,17 +135,20 @@ def run(out: Path, world: int, steps: int = STEPS) -> Costs:
         marks = []
         for step in range(steps):
             if step in (WARM_UP, min(WARM_UP + MEASURED, steps - 1)):
+                ranks.wait_until_stored(step)
                 marks.append((step, time.monotonic(), _cpu(bus)))
                 if len(marks) == 2:
                     idle = _idle_cores(bus)
             if step == FLIPPED_AT:
+                ranks.wait_until_stored(step)
                 ranks.hang(at["hang"], seconds=31)
                 _once_quiet(bus)
                 time.sleep(HANG_SECONDS)
             flipped = at["replica_divergence"] if step >= FLIPPED_AT else None
             nan = at["non_finite"] if step >= NAN_AT else None
             ranks.step(step, 1.0, Faults(at["straggler"], flipped, nan))
-            ranks.wait_until_stored(step + 1)
+            ranks.wait_until_stored(step)
+        ranks.wait_until_stored(steps)
         peaks = _peaks(bus)
         shards = sum(_role(member) == "shards" for member in family(bus))
         ranks.close()

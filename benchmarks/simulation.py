@@ -5,11 +5,13 @@ from __future__ import annotations
 import resource
 import select
 import socket
+import struct
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from smdebug_stream.events import phase_marks, wire
@@ -20,7 +22,6 @@ from smdebug_stream.events.messages import (
     ClockOffset,
     Heartbeat,
     Identity,
-    PublisherHello,
     StepHead,
     Welcome,
 )
@@ -39,11 +40,13 @@ COLLECTIONS = {
     "gradients": 70,
 }
 TENSORS, CELLS = sum(COLLECTIONS.values()), 65_536
-RANKS_AT_ONCE, JOINING_AT_ONCE = 256, 1024
+RANKS_AT_ONCE, JOINING_AT_ONCE = 32, 1024
 SIZES = np.array([-4, 4, 0.5, 1, 0.8 * CELLS, CELLS**0.5])
 """Of the cells from `min` to `l2`."""
 INPUT, SYNC = PHASES.index("input"), PHASES.index("sync")
 PATIENCE = 240
+_PATIENCE_AS_TIMEVAL = struct.pack("ll", PATIENCE, 0)
+"""A timeout of Python's own would double the system calls."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,11 @@ class _Line:
     """Unlike a `Channel`, it doesn't wait for its welcome."""
 
     def __init__(self, host: str, port: int, hello: bytes) -> None:
-        self._socket = socket.create_connection((host, port), PATIENCE)
+        self._socket = socket.socket()
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _PATIENCE_AS_TIMEVAL)
+        self._socket.connect((host, port))
+        self._poller = select.poll()
+        self._poller.register(self._socket, select.POLLIN)
         self._splitter = wire.Splitter()
         self.send(hello)
 
@@ -74,9 +81,7 @@ class _Line:
     def receive(self, timeout: float) -> Any:
         """A packet, or None if none comes in time."""
         while (message := self._splitter.take()) is None:
-            poller = select.poll()
-            poller.register(self._socket, select.POLLIN)
-            if not poller.poll(max(timeout, 0) * 1000):
+            if not self._poller.poll(max(timeout, 0) * 1000):
                 return None
             data = self._socket.recv(1 << 16)
             if not data:
@@ -111,6 +116,7 @@ class Ranks:
     def join(self, every: int = 1) -> Ranks:
         """Many at once, as a job's ranks do: all say hello before the first is answered."""
         host, port, _ = split_address(self._link.address)
+        opening = ClockOffset(offset=0.0).encode() + self._names
         waiting = sorted(set(range(0, self._world, every)) - self._channels.keys())
         for start in range(0, len(waiting), JOINING_AT_ONCE):
             ranks = waiting[start : start + JOINING_AT_ONCE]
@@ -123,7 +129,7 @@ class Ranks:
             for rank, line in lines.items():
                 if welcomes[rank].shard:
                     line.receive(PATIENCE)
-                line.send(ClockOffset(offset=0.0).encode() + self._names)
+                line.send(opening)
             self._channels |= lines
         return self
 
@@ -132,8 +138,8 @@ class Ranks:
         who = Identity(
             incarnation=f"{rank:016x}", rank=rank, world=self._world, host=host, started=time.time()
         )
-        fields = wire.untyped(PublisherHello(identity=who, can_move=can_move))
-        return wire.encode(Kind.HELLO, fields | {"role": "publisher", "token": self._link.token})
+        fields = {"identity": who, "can_move": can_move, "role": "publisher"}
+        return wire.frame(Kind.HELLO, msgspec.json.encode(fields | {"token": self._link.token}))
 
     def step(self, step: int, seconds: float, faults: Faults = HEALTHY) -> None:
         start = time.time() - seconds
@@ -157,7 +163,9 @@ class Ranks:
                 descheduled=0.0,
                 signals=_signals(step, rank),
             )
-            self._channels[rank].send(head.encode(wire.pack_rows(rows), step + 1) + heartbeat)
+            text = msgspec.json.encode(head)
+            message = wire.frame(Kind.STEP, text, wire.pack_rows(rows), step + 1)
+            self._channels[rank].send(message + heartbeat)
         self._steps = step + 1
 
     def hang(self, stuck: int, seconds: float) -> None:
@@ -206,16 +214,18 @@ class Ranks:
         """Every statistic is new at every step. Replicated tensors are the same on all ranks."""
         is_replica = np.isin(self._kinds, ["weights", "gradients"])
         is_local = self._kinds == "local_gradients"
+        is_input = self._kinds == "inputs"
         means = self._random.uniform(0.5, 0.525, (self._world, is_local.sum()))
-        shared = self._fresh_rows(1)[0]
+        shared = self._fresh_rows()
         shared[self._kinds == "gradients", R.MEAN] = means.mean(axis=0)  # or it's no average
         if faults.nan is not None:
             shared[self._kinds == "gradients", R.NANS] = 1
+        is_own = ~is_replica
         for first in range(0, self._world, RANKS_AT_ONCE):
-            rows = self._fresh_rows(min(RANKS_AT_ONCE, self._world - first))
-            rows[:, is_local, R.MIN : R.L2 + 1] *= 2
+            rows = np.tile(shared, (min(RANKS_AT_ONCE, self._world - first), 1, 1))
+            rows[:, is_own, R.MIN : R.L2 + 1] = self._measures(len(rows), self._kinds[is_own])
             rows[:, is_local, R.MEAN] = means[first : first + len(rows)]
-            rows[:, is_replica] = shared[is_replica]
+            R.fingerprints(rows)[:, is_input] = self._prints(len(rows), is_input.sum())
             for rank, own in enumerate(rows, first):
                 if rank == faults.flipped:
                     R.fingerprints(own)[1] ^= np.uint64(1)
@@ -223,16 +233,24 @@ class Ranks:
                     own[np.argmax(self._kinds == "outputs") + 1 :, R.NANS] = 1
                 yield own
 
-    def _fresh_rows(self, ranks: int) -> R.Array:
-        rows = np.zeros((ranks, len(self._kinds), R.WIDTH))
-        rows[..., R.ENTRY] = np.arange(len(self._kinds))
-        rows[..., R.COUNT] = np.where(self._kinds == "losses", 1, CELLS)
-        noise = 1 + self._random.random((*rows.shape[:2], len(SIZES))) / 20
-        rows[..., R.MIN : R.L2 + 1] = noise * SIZES
-        rows[..., R.MIN : R.MAX + 1] = rows[..., R.MIN : R.MAX + 1].astype(np.float32)
-        hashed = np.isin(self._kinds, ["weights", "inputs"])
-        R.fingerprints(rows)[:, hashed] = self._random.integers(1, 2**63, (ranks, hashed.sum()))
+    def _fresh_rows(self) -> R.Array:
+        rows = np.zeros((len(self._kinds), R.WIDTH))
+        rows[:, R.ENTRY] = np.arange(len(self._kinds))
+        rows[:, R.COUNT] = np.where(self._kinds == "losses", 1, CELLS)
+        rows[:, R.MIN : R.L2 + 1] = self._measures(1, self._kinds)[0]
+        is_weight = self._kinds == "weights"
+        R.fingerprints(rows)[is_weight] = self._prints(is_weight.sum())
         return rows
+
+    def _measures(self, ranks: int, kinds: R.Array) -> R.Array:
+        """The cells from `min` to `l2`, by rank and tensor."""
+        sizes = np.where(kinds == "local_gradients", 2, 1)[:, None] * SIZES
+        measures = self._random.uniform(1, 1.05, (ranks, *sizes.shape)) * sizes
+        measures[..., :2] = measures[..., :2].astype(np.float32)
+        return measures
+
+    def _prints(self, *shape: int) -> R.Array:
+        return self._random.integers(1, 2**63, shape)
 
 
 def _signals(step: int, rank: int) -> Signals:
