@@ -19,10 +19,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import psutil
 import pyarrow.compute as pc
 
 import smdebug_stream as ss
+from smdebug_stream.events.messages import Identity
+from smdebug_stream.merge.machine import Merge
 from smdebug_stream.transport.link import live_link
 
 from .common import Row, family, peak_megabytes, started, wait_for_bus
@@ -58,6 +61,8 @@ class Costs(NamedTuple):
     """Cores, by role, while nothing is sent."""
     megabytes: Counter[str]
     """The sum of its processes' peaks."""
+    yardstick: list[float]
+    """Before each measured step. A shared machine's speed comes and goes."""
 
     @property
     def records_a_second(self) -> float:
@@ -102,16 +107,18 @@ def measure(folder: Path) -> Iterator[Row]:
         f"One of {many.shards} shards",
         f"{rates[0] / 1e6:.2f} million records a CPU s, {each:.0f} MB",
         f"at {few.world:,} ranks {rates[1] / 1e6:.2f} million; "
-        f"derived for a step a second: {derived[0]:.2f} and {derived[1]:.2f} million",
+        f"derived for a step a second: {derived[0]:.2f} and {derived[1]:.2f} million; "
+        f"yardstick {np.mean(many.yardstick):.0f} and {np.mean(few.yardstick):.0f} ns",
         "1 million; within 20%",
         rates[0] >= 1e6 and abs(rates[0] / rates[1] - 1) <= 0.2,
     )
     joining = many.joining.total(), few.joining.total()
     parts = [f"{role} {seconds:.1f} s" for role, seconds in many.joining.most_common()]
+    in_the_merge = _merges_part_of_joining(many.world)
     yield Row(
         "All ranks joining",
         f"{joining[0]:.1f} CPU s ({', '.join(parts)})",
-        f"{few.world:,} ranks {joining[1]:.1f} s",
+        f"{few.world:,} ranks {joining[1]:.1f} s; the merge alone {in_the_merge:.2f} s",
         "5 s, linear",
         joining[0] <= 5 and joining[0] <= 1.25 * joining[1] * many.world / few.world,
     )
@@ -132,13 +139,15 @@ def run(out: Path, world: int, steps: int = STEPS) -> Costs:
         joining = _once_quiet(bus) - before
 
         at = planted(world)
-        marks = []
+        marks, yardstick = [], []
         for step in range(steps):
             if step in (WARM_UP, min(WARM_UP + MEASURED, steps - 1)):
                 ranks.wait_until_stored(step)
                 marks.append((step, time.monotonic(), _cpu(bus)))
                 if len(marks) == 2:
                     idle = _idle_cores(bus)
+            if len(marks) == 1:
+                yardstick.append(_yardstick())
             if step == FLIPPED_AT:
                 ranks.wait_until_stored(step)
                 ranks.hang(at["hang"], seconds=31)
@@ -156,7 +165,23 @@ def run(out: Path, world: int, steps: int = STEPS) -> Costs:
         bus.wait(240)
     (first, began, used), (last, ended, total) = marks
     a_step = {role: seconds / (last - first) for role, seconds in (total - used).items()}
-    return Costs(world, shards, joining, a_step, (ended - began) / (last - first), idle, peaks)
+    step_seconds = (ended - began) / (last - first)
+    return Costs(world, shards, joining, a_step, step_seconds, idle, peaks, yardstick)
+
+
+def _yardstick() -> float:
+    """Nanoseconds for each term of a sum in Python."""
+    terms, began = 200_000, time.thread_time_ns()
+    sum(term * term for term in range(terms))
+    return (time.thread_time_ns() - began) / terms
+
+
+def _merges_part_of_joining(world: int) -> float:
+    """Processor seconds, with no sockets and no other actor."""
+    merge, began = Merge(), time.thread_time()
+    for rank in range(world):
+        merge.join(Identity(incarnation=str(rank), rank=rank, world=world, host=str(rank // 8)))
+    return time.thread_time() - began
 
 
 def _what_was_seen(out: Path, world: int) -> Iterator[Row]:

@@ -198,6 +198,7 @@ class DriverEngine:
             "RAY_task_events_report_interval_ms": "0",
             "RAY_worker_niceness": str(NICENESS),
             "RAY_enable_metrics_collection": "0",
+            "ARROW_DEFAULT_MEMORY_POOL": "system",  # so that `tune_for_throughput` covers it too
             "OMP_NUM_THREADS": "1",
             "OPENBLAS_NUM_THREADS": "1",
         }
