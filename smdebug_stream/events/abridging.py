@@ -9,12 +9,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 
 import numpy as np
 
 from . import rows as R
 from . import totals as T
-from .bundles import SUMMED_UP, Abridged, Excerpt
+from .bundles import REPORTED, SUMMED_UP, Abridged, Excerpt
 from .catalog import Catalog, TensorInfo
 from .ranks import from_label
 from .records import Report
@@ -27,6 +28,7 @@ RANKS_AT_ONCE = 64
 """Their rows stay in the processor's cache."""
 LOSS, INPUTS, WEIGHTS, LOCAL_GRADIENTS, _ = range(len(SUMMED_UP))
 _OTHER = len(SUMMED_UP)
+_reported = attrgetter(*REPORTED.names or ())
 
 
 class Abridger:
@@ -66,14 +68,20 @@ class Abridger:
             in_order.update(dict.fromkeys(names.tolist()))
 
         like = ranks.choose_specimens()
-        specimens = [blocks[place] for place in np.flatnonzero(like == np.arange(len(like)))]
-        numbers = np.array([*(report.rank for report in reports), -1], np.int32)
+        chosen = np.flatnonzero(like == np.arange(len(like)))
+        specimens = [blocks[place] for place in chosen]
+        reported = np.array(list(map(_reported, reports)), REPORTED)
+        numbers = np.append(reported["rank"], -1).astype(np.int32)
         excerpt = Excerpt(
-            reports=[report._replace(marks="") for report in reports],
+            reported=reported.tobytes(),
+            signals=[report.signals for report in reports],
+            data_groups=sorted({report.data_group for report in reports}),
+            first_report=reports[0],
             sums=ranks.sums().tobytes(),
             kin=ranks.kin.tobytes(),
             replicas=ranks.replicas.tobytes(),
             like=numbers[like].tobytes(),
+            specimen_reports=[reports[place] for place in chosen],
             specimen_counts=[len(block) for block in specimens],
             specimen_rows=np.concatenate(specimens).tobytes(),
         )

@@ -9,13 +9,23 @@ import numpy as np
 import pyarrow as pa
 
 from . import rows as R
-from .records import Report, StepKey
+from .records import PHASES, Report, StepKey
 from .rows import Array
+from .signals import Signals
 
 WHOLE_RANKS = 1024
 """In a larger job that has shards, a step goes into the stream as a digest."""
 SUMMED_UP = ("losses/loss", "inputs", "weights", "local_gradients", "gradients")
 """What a digest has of every rank: the loss, and each of these collections as one tensor."""
+REPORTED = np.dtype(
+    [
+        *((name, "<i8") for name in ("rank", "samples", "outputs_every")),
+        *((name, "<f8") for name in ("start", "duration", "descheduled")),
+        ("phases", "<f8", len(PHASES)),
+        ("skipped", "<i8"),
+    ]
+)
+"""The numbers of a `Report` that a `Step` shows."""
 _SIZE_BYTES = 8
 _ZSTD = pa.Codec("zstd")
 
@@ -29,9 +39,14 @@ class Whole(NamedTuple):
 
 
 class Excerpt(msgspec.Struct, frozen=True, kw_only=True):
-    """Some ranks' part of a digest. Each array has an item for each report. Runs store this."""
+    """Some ranks' part of a digest. Each array has an item for each rank. Runs store this."""
 
-    reports: list[Report]
+    reported: bytes
+    """Of the type `REPORTED`. As `Report`s they would take the rules a third of their time."""
+    signals: list[Signals]
+    data_groups: list[str]
+    """Each label once."""
+    first_report: Report
     sums: bytes
     """A row for each of `SUMMED_UP`."""
     kin: bytes
@@ -40,6 +55,7 @@ class Excerpt(msgspec.Struct, frozen=True, kw_only=True):
     """The sum of those replicas' fingerprints."""
     like: bytes
     """As 32 bits, the specimen that stands for the rank, or -1. A specimen stands for itself."""
+    specimen_reports: list[Report]
     specimen_counts: list[int]
     specimen_rows: bytes
 

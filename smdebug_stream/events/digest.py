@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
+from operator import attrgetter
 
 import numpy as np
 
 from . import rows as R
-from .bundles import SUMMED_UP, Excerpt, rows_in
+from .bundles import REPORTED, SUMMED_UP, Excerpt, rows_in
 from .catalog import Catalog, Columns, TensorInfo
 from .ranks import from_label
-from .records import DigestRecord, Report, StepRecord
+from .records import PHASES, DigestRecord, Report, StepRecord
 from .rows import Array
+from .signals import Signals
 from .stats import Stats
-from .step import Step, groups_among
+from .step import Step, groups_among, missing_among
 
 
 class _Digest:
@@ -22,31 +25,31 @@ class _Digest:
         self._catalog = catalog
         self._merged = record.merged
         self._excerpts = [Excerpt.unpack(each) for each in record.excerpts]
-        reports = [report for excerpt in self._excerpts for report in excerpt.reports]
-        ranks = np.array([report.rank for report in reports])
-        self._by_rank = np.argsort(ranks)
-        self._ranks = ranks[self._by_rank]
-        self.without_rows = StepRecord(
+        reported = np.frombuffer(b"".join(each.reported for each in self._excerpts), REPORTED)
+        self._by_rank = np.argsort(reported["rank"])
+        self.reported = reported.take(self._by_rank)
+        self._ranks = self.reported["rank"]
+        self.without_ranks = StepRecord(
             key=record.key,
             time=record.time,
             world=record.world,
-            reports=[reports[place] for place in self._by_rank.tolist()],
-            counts=np.zeros(len(reports), np.int64),
+            reports=[],
+            counts=np.zeros(0, np.int64),
             rows=R.no_rows(),
         )
 
     @cached_property
     def merged(self) -> Step:
-        return self._of_some(self.without_rows.reports[:1], [self._merged])
+        first = min((each.first_report for each in self._excerpts), key=attrgetter("rank"))
+        return self._of_some([first], [self._merged])
 
     @cached_property
     def specimens(self) -> Step:
         found: list[tuple[Report, Array]] = []
         for excerpt in self._excerpts:
-            like = np.frombuffer(excerpt.like, np.int32).tolist()
-            reports = [own for own, at in zip(excerpt.reports, like, strict=True) if own.rank == at]
             ends = np.cumsum(excerpt.specimen_counts)[:-1]
-            found += zip(reports, np.split(rows_in(excerpt.specimen_rows), ends), strict=True)
+            blocks = np.split(rows_in(excerpt.specimen_rows), ends)
+            found += zip(excerpt.specimen_reports, blocks, strict=True)
         found.sort(key=lambda specimen: specimen[0].rank)
         return self._of_some([report for report, _ in found], [rows for _, rows in found])
 
@@ -61,6 +64,13 @@ class _Digest:
         sets = [own for own in sets if len(own) > 1 and kin[own[0]]]
         return [(self._ranks[own], marks[own]) for own in sets]
 
+    def signals(self) -> list[Signals]:
+        signals = list(chain.from_iterable(excerpt.signals for excerpt in self._excerpts))
+        return [signals[place] for place in self._by_rank.tolist()]
+
+    def group_labels(self) -> set[str]:
+        return {label for excerpt in self._excerpts for label in excerpt.data_groups}
+
     def _column(self, field: str, dtype: type) -> Array:
         data = b"".join(getattr(excerpt, field) for excerpt in self._excerpts)
         return np.asarray(np.frombuffer(data, dtype)[self._by_rank])
@@ -68,12 +78,8 @@ class _Digest:
     def _of_some(self, reports: list[Report], blocks: list[Array]) -> Step:
         counts = np.array([len(block) for block in blocks])
         rows = np.concatenate(blocks)
-        record = replace(self.without_rows, reports=reports, counts=counts, rows=rows)
-        return _OfSomeRanks(record, self._catalog, self._of_all)
-
-    @cached_property
-    def _of_all(self) -> Step:
-        return Step(self.without_rows, self._catalog)
+        record = replace(self.without_ranks, reports=reports, counts=counts, rows=rows)
+        return _OfSomeRanks(record, self._catalog, self.reported)
 
     def collections(self) -> Stats:
         """Each collection as one tensor, with a catalog of its own."""
@@ -95,7 +101,7 @@ class _Digest:
         one = self._catalog.entries[one_entry]
         if one.name == collection:
             return one
-        is_on_all = len(from_label(one.replicas)) == self.without_rows.world
+        is_on_all = len(from_label(one.replicas)) == self.without_ranks.world
         replicas = one.replicas if is_on_all else ""
         return TensorInfo(name=f"{collection}/all", replicas=replicas, shards=one.shards)
 
@@ -108,29 +114,44 @@ class Digested(Step):
         tensors: dict[tuple[str, int], Array] | None = None,
     ) -> None:
         self.digest: _Digest = _Digest(record, catalog)
-        super().__init__(self.digest.without_rows, catalog, tensors)
+        super().__init__(self.digest.without_ranks, catalog, tensors)
 
     @cached_property
     def stats(self) -> Stats:
         return self.digest.collections()
 
+    @cached_property
+    def signals(self) -> list[Signals]:
+        return self.digest.signals()
+
+    @cached_property
+    def phases(self) -> dict[str, Array]:
+        return dict(zip(PHASES, self.digest.reported["phases"].T.copy(), strict=True))
+
+    def _per_rank(self, field: str, dtype: type) -> Array:
+        return np.array(self.digest.reported[field], dtype)
+
+    def _group_labels(self) -> set[str]:
+        return self.digest.group_labels()
+
 
 class _OfSomeRanks(Step):
     """The ranks that it leaves out are not missing, and are still in their groups."""
 
-    def __init__(self, record: StepRecord, catalog: Catalog, of_all: Step) -> None:
+    def __init__(self, record: StepRecord, catalog: Catalog, of_all: Array) -> None:
+        """`of_all` is what all ranks reported."""
         super().__init__(record, catalog)
         self._of_all = of_all
 
     @cached_property
     def missing(self) -> tuple[int, ...]:
-        return self._of_all.missing
+        return missing_among(self._of_all["rank"], self.world_size)
 
     @cached_property
     def skipped(self) -> bool:
-        return self._of_all.skipped
+        return bool(self._of_all["skipped"].any())
 
     @cached_property
     def data_groups(self) -> list[Array]:
-        labels = {report.data_group for report in self._record.reports}
+        labels = self._group_labels()
         return groups_among(self.ranks, [each for each in labels if len(from_label(each)) > 1])

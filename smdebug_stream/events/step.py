@@ -71,14 +71,12 @@ class Step:
 
     @cached_property
     def missing(self) -> tuple[int, ...]:
-        if len(self.ranks) == self.world_size:
-            return ()
-        return tuple(np.setdiff1d(np.arange(self.world_size), self.ranks).tolist())
+        return missing_among(self.ranks, self.world_size)
 
     @cached_property
     def skipped(self) -> bool:
         """Whether a loss scaler skipped the update."""
-        return any(map(attrgetter("skipped"), self._record.reports))
+        return bool(self._per_rank("skipped", bool).any())
 
     @cached_property
     def start(self) -> Array:
@@ -165,10 +163,17 @@ class Step:
     def _per_rank(self, field: str, dtype: type) -> Array:
         return np.fromiter(map(attrgetter(field), self._record.reports), dtype)
 
+    def _group_labels(self) -> set[str]:
+        return {report.data_group for report in self._record.reports}
+
     def __repr__(self) -> str:
         batch = "" if self.mode == "train" else f" batch {self.batch}"
         where = f"{self.mode} {self.step}{batch} of attempt {self.attempt}"
         return f"<Step {where}, {len(self.ranks)} ranks>"
+
+
+def missing_among(ranks: Array, world: int) -> tuple[int, ...]:
+    return () if len(ranks) == world else tuple(np.setdiff1d(np.arange(world), ranks).tolist())
 
 
 def groups_among(ranks: Array, labels: Iterable[str]) -> list[Array]:
@@ -197,7 +202,7 @@ def catalog_of(step: Step) -> list[TensorInfo]:
 
 def group_labels_of(step: Step) -> set[str]:
     """Of the ranks' data-parallel groups, also those of one rank. Unknown ones are empty."""
-    return {report.data_group for report in step._record.reports}
+    return step._group_labels()
 
 
 def missing_label(record: StepRecord) -> str:

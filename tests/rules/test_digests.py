@@ -7,7 +7,7 @@ import pytest
 from smdebug_stream.operators import NonFinite
 from support import expected_statistics
 
-from smdebug_stream import Operator, Signals
+from smdebug_stream import Operator, Signals, Step
 from smdebug_stream.events import abridging
 from smdebug_stream.events import rows as R
 from smdebug_stream.events.digest import Digested
@@ -139,6 +139,34 @@ def test_a_digests_numbers_are_those_of_the_joined_tensors():
         check(step["local_gradients/all"], rank, own)
     assert step.ranks.tolist() == list(range(WORLD)) and not step.digest.specimens.missing
     assert {3, 4, int(tensors["losses/loss"].argmax())} <= set(step.digest.specimens.ranks)
+
+
+def test_a_digest_has_what_each_rank_reported():
+    step = make_step(0, healthy(0))
+    reports = [
+        report._replace(
+            start=100.0 + rank,
+            duration=1 + rank / 100,
+            phases=tuple(rank + part / 10 for part in range(5)),
+            samples=rank,
+            skipped=rank == 21,
+            descheduled=rank / 1000 if rank % 2 else None,
+            outputs_every=1 + rank % 4,
+            data_group="0-9" if rank < 10 else "10-39",
+            signals=Signals(memory=rank),
+        )
+        for rank, report in enumerate(step._record.reports)
+    ]
+    whole = Step(dataclasses.replace(step._record, world=WORLD + 1, reports=reports), step._catalog)
+    digest = digested(whole)
+    shown = "ranks start duration phases samples descheduled outputs_every data_groups signals"
+    for name in shown.split():
+        np.testing.assert_equal(getattr(digest, name), getattr(whole, name), name)
+    for view in (digest, digest.digest.merged, digest.digest.specimens):
+        assert view.skipped is True and view.missing == (WORLD,)
+    assert digest.digest.merged.signals == [Signals(memory=0)]
+    specimens = digest.digest.specimens
+    assert specimens.samples.tolist() == specimens.ranks.tolist()
 
 
 def test_the_default_rules_take_digests_and_a_users_subclass_of_one_does_not():
