@@ -4,8 +4,8 @@ Run it with the Python of an environment that has that release and torch, as roo
 
     unshare --uts --net sh -c 'hostname host; ip link set lo up; python record.py NEW_FOLDER'
 
-The namespaces keep the machine's name out of the data. All that is under data/ was written by
-0.1.0, and stays as it is: a later release adds a folder of its own.
+The namespaces keep the machine's name out of the data. What 0.1.0 wrote there stays as it is:
+a later release adds a folder of its own.
 """
 
 import contextlib

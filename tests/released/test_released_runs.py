@@ -2,6 +2,7 @@
 
 data/finished has an evaluation, scalars, full tensors, smdebug's collections, a user's rule and a
 NaN. data/unfinished is the same job with its bus killed before step 9. record.py wrote both.
+data/shards is of format 2, and record_shards.py wrote it.
 """
 
 import json
@@ -114,3 +115,17 @@ def test_a_run_from_before_the_release_opens_whole(name, tmp_path):
     [alert] = run.alerts()
     assert (alert.rule, alert.step, alert.ranks) == ("non_finite", 5, (1,))
     assert run.evidence(alert)[1]["inputs/0"].shape == (32, 8)
+
+
+def test_a_run_that_shards_left_unfinished_opens_whole_and_is_sealed_whole(bus, tmp_path, capsys):
+    out, expected = shutil.copytree(DATA / "shards", tmp_path / "run"), account("shards")
+    assert list(out.glob("log/*.piece")) and list(out.glob("stats/*2of2*"))
+    assert_tables(ss.open_run(out), expected["tables"])
+    replayed = printed_alerts(capsys, "replay", out)
+    assert contents.verdicts(replayed) == contents.verdicts(expected["alerts"])
+    assert [(alert["rule"], alert["ranks"]) for alert in replayed] == [("non_finite", [600])]
+
+    run = bus(out, resume=True).finish()
+    of_steps = ("stats", "steps", "spans", "merged", "signals")
+    assert_tables(run, {name: expected["tables"][name] for name in of_steps})
+    assert contents.digest(contents.of_steps(run)) == expected["steps"]
