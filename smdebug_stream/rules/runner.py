@@ -300,7 +300,7 @@ def _take(
 
 def _counts_as_a_check(rule: Operator, item: Step | Event, yielded: list[Alert | Metric]) -> bool:
     """A rule that judges steps has checked nothing by being silent at an event."""
-    if isinstance(item, Step) or type(rule).on_step is Operator.on_step:
+    if isinstance(item, Step) or not _overrides(rule, "on_step"):
         return True
     return bool(yielded) and any(isinstance(each, Alert) for each in yielded)
 

@@ -98,7 +98,7 @@ def test_a_shard_that_fails_loses_and_repeats_nothing(bus, monkeypatch, method):
 
     async def fail_afterwards(self, *arguments):
         result = await work(self, *arguments)
-        if self._number == 1 and not failures:
+        if self._writer._shard == 1 and not failures:
             failures.append(method)
             raise RuntimeError
         return result

@@ -36,7 +36,6 @@ class Shard:
 
     def __init__(self, settings: BusSettings, number: int, epoch: str) -> None:
         self._settings = settings
-        self._number = number
         self._stems = (f"{epoch}-{number}-{count}" for count in itertools.count())
         self._storage = storage_at(settings.out)
         self._catalog = Catalog()
