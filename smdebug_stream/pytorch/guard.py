@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Container, Iterator, Mapping
-from time import perf_counter
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -95,12 +95,14 @@ def gradient_hook(parameter: Any) -> Callable[..., None]:
             return
         shortcut, recorder = _shortcut, _recorder
         if shortcut and recorder and _dynamos_callback() is None:
-            began = perf_counter()
+            is_timed = recorder.own_time.start()
             try:
                 is_taken = shortcut(parameter, tensor)
             except Exception:  # the event's handler meets it too, and reports it
                 is_taken = False
-            recorder.cost += perf_counter() - began
+            finally:
+                if is_timed:
+                    recorder.own_time.stop()
             if is_taken:
                 return
         raise_event(tensor)
@@ -167,7 +169,9 @@ def _handle(event: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) ->
     if recorder is None or not recorder.session.active or _get_tracing_state():
         return
     handler = _handlers[event]
-    began = recorder.event_began = perf_counter()
+    # Another thread's events hold up no step, unless autograd runs them.
+    is_in_step = get_ident() == recorder.pulse.thread or torch._C._current_graph_task_id() != -1
+    is_timed = is_in_step and recorder.own_time.start()
     try:
         if streams.HAS_CUDA and streams.is_capturing():
             recorder.note(streams.IN_A_GRAPH)
@@ -180,7 +184,9 @@ def _handle(event: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) ->
             handler(*arguments, **keywords)
     except Exception as error:
         recorder.fault(f"following PyTorch ({handler.__name__})", error)
-    recorder.cost += perf_counter() - began
+    finally:
+        if is_timed:
+            recorder.own_time.stop()
 
 
 _handle_uncompiled = torch.compiler.disable(_handle)
