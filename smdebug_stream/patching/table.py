@@ -77,6 +77,33 @@ PATCHES: dict[str, Patch] = {
         why="It gets the exception that nothing caught, at the time at which it ends the script.",
         lost="a rank that ends with an exception counts as finished",
     ),
+    "python.os_exit": Patch(
+        ("os:_exit",),
+        PUBLIC,
+        why="It ends the process and runs no exit handler.",
+        lost="a rank that leaves by os._exit counts as killed",
+    ),
+    "ray.task_start": Patch(
+        ("ray._private.worker:Worker.record_task_log_start",),
+        PRIVATE,
+        why="It is called as an actor's task begins.",
+        lost="a Ray actor that is killed in a task, before its next step, counts as finished",
+    ),
+    "ray.task_end": Patch(
+        ("ray._private.worker:Worker.record_task_log_end",),
+        PRIVATE,
+        why="It is called as an actor's task ends. Ray kills an actor that is no longer needed.",
+        lost="a Ray actor that is killed after its work counts as lost",
+    ),
+    "ray.task_error": Patch(
+        (
+            "ray.exceptions:RayTaskError.__init__",
+            "ray.train.v2._internal.exceptions:UserExceptionWithTraceback.__init__",
+        ),
+        PRIVATE,
+        why="It is called as Ray catches the exception of a task, or of a training function.",
+        lost="a Ray actor whose training raises an exception counts as finished",
+    ),
     # Checkpoints
     "checkpoint.save": Patch(
         (
@@ -216,13 +243,13 @@ PATCHES: dict[str, Patch] = {
         lost="a parameter that a rank leaves unused shows only as a hang",
     ),
     "torch.flight_recorder": Patch(
-        ("torch:_C._distributed_c10d._dump_fr_trace_json",),
+        ("torch:_C._distributed_c10d._dump_fr_trace",),
         PRIVATE,
         why="It is called during a long wait, and lists Gloo's collectives.",
         lost="the collectives that ranks wait in under Gloo are not compared",
     ),
     "torch.nccl_flight_recorder": Patch(
-        ("torch:_C._distributed_c10d._dump_nccl_trace_json",),
+        ("torch:_C._distributed_c10d._dump_nccl_trace",),
         PRIVATE,
         why="It is called during a long wait, and lists NCCL's collectives.",
         lost="the collectives that ranks wait in under NCCL are not compared",
