@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 import re
@@ -13,6 +14,7 @@ from typing import Any, ClassVar
 from .. import aws
 from ..errors import Error
 from ..events.records import SEVERITIES, Alert
+from ..masking import masked
 from . import registry, webhooks
 
 LONGEST_ERROR = 500
@@ -20,6 +22,8 @@ LONGEST_SUBJECT = 99
 LONGEST_SMS = 1500
 LONGEST_MESSAGE = 60_000
 """Characters. All three are within what SNS takes."""
+LONGEST_TIMEOUT = 86_400.0
+"""A socket takes no endless one."""
 _TOPIC_ARN = re.compile(r"arn:[^:]+:sns:(?P<region>[^:]+):[^:]+:[^:]+")
 
 
@@ -38,6 +42,7 @@ class Action:
     def __post_init__(self) -> None:
         if self.timeout <= 0 or self.retries < 0:
             raise ValueError("timeout must be above 0, and retries 0 or more")
+        object.__setattr__(self, "timeout", min(self.timeout, LONGEST_TIMEOUT))
 
     def wants(self, alert: Alert) -> bool:
         if alert.rule in self.on:
@@ -54,8 +59,13 @@ class Action:
     def run(self, alert: Alert, run: str) -> None:
         raise NotImplementedError
 
+    def parts(self, alert: Alert, run: str) -> list[Callable[[], None]]:
+        """Each is retried by itself, so that one's failure doesn't repeat another."""
+        return [functools.partial(self.run, alert, run)]
+
     def describe(self, error: BaseException) -> str:
-        return f"{type(error).__name__}: {error}"[:LONGEST_ERROR]
+        text: str = masked(f"{type(error).__name__}: {error}")
+        return text[:LONGEST_ERROR]
 
     def is_worth_retrying(self, error: BaseException) -> bool:
         return True
@@ -91,10 +101,15 @@ class Webhook(Action):
     """One of `webhooks.FORMATS`. By default the URL tells which."""
 
     def check(self, where: str) -> None:
+        if "://" in self.url_env:
+            raise Error(f"{where}.url_env takes a variable's name; give the address itself as url")
         if self.url_env and not os.environ.get(self.url_env):
             raise Error(f"{where}: the variable {self.url_env} is not set")
-        if not self._url.lower().startswith(("http://", "https://")):
-            raise Error(f"{where}: set url, or url_env, to an http:// or https:// address")
+        try:
+            webhooks.split_url(self._url)
+        except Error as error:
+            key = f"url_env: the address in {self.url_env}" if self.url_env else "url"
+            raise Error(f"{where}.{key} {error}") from None
         if self.format and self.format.lower() not in webhooks.FORMATS:
             known = ", ".join(webhooks.FORMATS)
             raise Error(f"{where}.format must be one of {known}, not {self.format!r}")
@@ -106,15 +121,15 @@ class Webhook(Action):
     def run(self, alert: Alert, run: str) -> None:
         text = f"{_headline(alert, run)}\n{alert.message}"
         details = {"run": run, "alert": alert.to_dict()}
-        format = self.format.lower() or webhooks.format_of(self._url)
-        webhooks.post(self._url, format, text, details, self.timeout)
+        webhooks.post(self._url, self.format.lower(), text, details, self.timeout)
 
     def describe(self, error: BaseException) -> str:
         """Some errors quote the URL, which is a secret."""
         return super().describe(error) if isinstance(error, OSError) else type(error).__name__
 
     def is_worth_retrying(self, error: BaseException) -> bool:
-        return not isinstance(error, webhooks.Redirected)
+        """urllib raises a bare `TimeoutError` only once the message has gone out."""
+        return not isinstance(error, webhooks.Redirected | TimeoutError)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,19 +201,32 @@ class Sns(Action):
             return self.topic
         return str(client.create_topic(Name=self.topic or "smdebug-stream")["TopicArn"])
 
-    def run(self, alert: Alert, run: str) -> None:
+    def parts(self, alert: Alert, run: str) -> list[Callable[[], None]]:
+        parts: list[Callable[[], None]] = []
+        if self.topic or self.email:
+            parts.append(functools.partial(self._publish, alert, run))
+        if self.phone:
+            parts.append(functools.partial(self._send_sms, alert))
+        return parts
+
+    def is_worth_retrying(self, error: BaseException) -> bool:
+        """After a read timeout, SNS may well have the message."""
+        from botocore.exceptions import ReadTimeoutError
+
+        return not isinstance(error, ReadTimeoutError)
+
+    def _publish(self, alert: Alert, run: str) -> None:
         client = self._client()
         headline = _headline(alert, run)
-        if self.topic or self.email:
-            subject = ascii(headline)[1:-1][:LONGEST_SUBJECT]  # escaped, without the quotes
-            client.publish(
-                TopicArn=self._topic(client),
-                Subject=subject,
-                Message=f"{headline}\n{alert.message}"[:LONGEST_MESSAGE],
-            )
-        if self.phone:
-            first_line = f"{alert.rule}: {alert.message}".splitlines()[0]
-            client.publish(PhoneNumber=self.phone, Message=first_line[:LONGEST_SMS])
+        client.publish(
+            TopicArn=self._topic(client),
+            Subject=ascii(headline)[1:-1][:LONGEST_SUBJECT],  # escaped, without the quotes
+            Message=f"{headline}\n{alert.message}"[:LONGEST_MESSAGE],
+        )
+
+    def _send_sms(self, alert: Alert) -> None:
+        first_line = f"{alert.rule}: {alert.message}".splitlines()[0]
+        self._client().publish(PhoneNumber=self.phone, Message=first_line[:LONGEST_SMS])
 
 
 @dataclass(frozen=True, kw_only=True)

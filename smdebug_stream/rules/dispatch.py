@@ -1,4 +1,8 @@
-"""Runs each action on a thread of its own, with timeouts and retries. Submitting never waits."""
+"""Runs each action on a thread of its own, with timeouts and retries. Submitting never waits.
+
+An action is tried again only after a try has ended in an error. One that is merely slow may yet do
+its work, so it is given the time of the remaining tries instead.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +17,8 @@ from .actions import Action
 FIRST_PAUSE = 0.5
 LONGEST_PAUSE = 30.0
 """Seconds between two tries. Each pause is twice the last."""
+STUCK_SECONDS = 300.0
+"""The next alert waits this long for a try that has timed out, and then goes ahead beside it."""
 
 
 class _Worker:
@@ -28,6 +34,7 @@ class _Worker:
         self.failure = ""
         """The first one, which alone is told."""
         self._latest_problem = ""
+        self._latest_try: threading.Thread | None = None
         self._failure_lock = threading.Lock()
         self._to_do = 0
         self._done = 0
@@ -78,9 +85,10 @@ class _Worker:
 
     def _work(self) -> None:
         while (alert := self.queue.get()) is not None:
-            self._try_repeatedly(alert)
-            if self._latest_problem:
-                self._fail(self._latest_problem)
+            for part in self._action.parts(alert, self._run):
+                self._try_repeatedly(part)
+                if self._latest_problem:
+                    self._fail(self._latest_problem)
             self._done += 1
 
     def _fail(self, problem: str) -> None:
@@ -90,34 +98,35 @@ class _Worker:
             self.failure = f"the {self._action.type} action failed: {problem}"
         self._on_failure(self.failure)
 
-    def _try_repeatedly(self, alert: Alert) -> None:
-        self._latest_problem, try_again = self._try(alert)
+    def _try_repeatedly(self, work: Callable[[], None]) -> None:
+        if self._latest_try:
+            self._latest_try.join(STUCK_SECONDS)
         pause = FIRST_PAUSE
-        for _ in range(self._action.retries):
-            if not try_again:
-                break
+        for tries_left in range(self._action.retries + 1, 0, -1):
+            self._latest_problem, try_again = self._try(work, tries_left * self._action.timeout)
+            if not try_again or tries_left == 1:
+                return
             time.sleep(pause)
             pause = min(2 * pause, LONGEST_PAUSE)
-            self._latest_problem, try_again = self._try(alert)
 
-    def _try(self, alert: Alert) -> tuple[str, bool]:
+    def _try(self, work: Callable[[], None], seconds: float) -> tuple[str, bool]:
         """What went wrong, or "", and whether to try again.
 
         A try that takes too long is left behind on its thread.
         """
-        outcome = f"no answer within {self._action.timeout:g} s", True
+        outcome = f"no answer within {seconds:g} s", False
 
         def run() -> None:
             nonlocal outcome
             try:
-                self._action.run(alert, self._run)
+                work()
                 outcome = "", False
             except BaseException as error:
                 outcome = self._action.describe(error), self._action.is_worth_retrying(error)
 
-        thread = threading.Thread(target=run, daemon=True)
-        thread.start()
-        thread.join(min(self._action.timeout, threading.TIMEOUT_MAX))
+        self._latest_try = threading.Thread(target=run, daemon=True)
+        self._latest_try.start()
+        self._latest_try.join(min(seconds, threading.TIMEOUT_MAX))
         return outcome
 
 

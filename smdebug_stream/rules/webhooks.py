@@ -6,16 +6,19 @@ nothing, and a message that is too long for the service is cut.
 
 from __future__ import annotations
 
+import base64
 import html
 import json
 import re
+import string
 import urllib.error
 import urllib.request
 from collections.abc import Callable
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, unquote_to_bytes, urlsplit, urlunsplit
 
 from .. import __version__
+from ..errors import Error
 
 FORMATS = ("slack", "discord", "teams")
 
@@ -25,6 +28,7 @@ TEAMS_BYTES = 28_000
 """Of the whole body."""
 LONGEST_ANSWER = 4096
 
+_HOST = re.compile(r"[\w.-]+(:\d*)?|\[[0-9A-Fa-f:.]+\](:\d*)?", re.ASCII)
 _DISCORD_PATH = re.compile(r"(/api(?:/v\d+)?/webhooks/\d+/[^/]+)(?:/slack)?/?")
 _CONNECTOR_PATH = re.compile(r"/webhook(?:b2)?/[^/]+/IncomingWebhook/.+")
 _WORKFLOW_PATH = re.compile(r".*/workflows/[^/]+/triggers/manual/paths/invoke/?")
@@ -52,6 +56,34 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
         return None
 
 
+def split_url(url: str) -> tuple[str, dict[str, str]]:
+    """The URL as it is sent, and the header for its `user:password@`, if it has that.
+
+    Raises `Error` for one that can't be sent. It never quotes the URL, which is a secret.
+    """
+    url = url.strip()
+    if not url.lower().startswith(("http://", "https://")):
+        raise Error("must be an http:// or https:// address")
+    if not url.isprintable():
+        raise Error("has a line break or an invisible character in it")
+    try:
+        parts = urlsplit(url)
+        login, _, host = parts.netloc.rpartition("@")
+        name, colon, port = host.partition(":")
+        host = name.encode("idna").decode() + colon + port
+        if parts.port == 0 or not _HOST.fullmatch(host):
+            raise ValueError
+    except ValueError:
+        hint = "in a password, write / as %2F, ? as %3F, # as %23, and [ ] as %5B %5D"
+        raise Error(f"has no valid host and port; {hint}") from None
+    path, query = (quote(each, safe=string.punctuation) for each in (parts.path, parts.query))
+    headers = {}
+    if login:
+        pair = unquote_to_bytes(login if ":" in login else f"{login}:")
+        headers["Authorization"] = f"Basic {base64.b64encode(pair).decode()}"
+    return urlunsplit((parts.scheme, host, path, query, "")), headers
+
+
 def format_of(url: str) -> str:
     """The path alone decides, so that a service is known behind a proxy too."""
     path = urlsplit(url).path
@@ -63,7 +95,12 @@ def format_of(url: str) -> str:
 
 
 def post(url: str, format: str, text: str, details: Body, timeout: float) -> None:
-    """`details` are fields for a program to read. Raises `OSError` unless it was delivered."""
+    """Raises `OSError` unless it was delivered.
+
+    `details` are fields for a program to read. With no `format`, the URL tells which.
+    """
+    url, login = split_url(url)
+    format = format or format_of(url)
     if format == "discord":
         url = _to_confirm(url)
         body = _fitted(_for_discord, text, _fits_discord)
@@ -74,15 +111,15 @@ def post(url: str, format: str, text: str, details: Body, timeout: float) -> Non
             body = whole if _fits_teams(whole) else body
     else:
         body = _fitted(_for_slack, text, _fits_slack) | details
-    with _send(url, body, timeout) as answer:
+    with _send(url, body, _HEADERS | login, timeout) as answer:
         said = answer.read(LONGEST_ANSWER) if format == "teams" else b""
     if failure := _CONNECTOR_FAILURE.search(said):
         raise OSError(failure[0].decode())
 
 
-def _send(url: str, body: Body, timeout: float) -> Any:
+def _send(url: str, body: Body, headers: dict[str, str], timeout: float) -> Any:
     """Returns the open answer."""
-    request = urllib.request.Request(url, json.dumps(body).encode(), _HEADERS)
+    request = urllib.request.Request(url, json.dumps(body).encode(), headers)
     try:
         return urllib.request.build_opener(_NoRedirects).open(request, timeout=timeout)
     except urllib.error.HTTPError as error:

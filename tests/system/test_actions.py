@@ -1,5 +1,6 @@
 """Actions against a real HTTP server, and against stand-ins for AWS."""
 
+import base64
 import http.server
 import json
 import threading
@@ -12,7 +13,7 @@ import pytest
 from support import alarms, wait_until
 
 from smdebug_stream import Alert, Error, open_run
-from smdebug_stream.rules import actions, dispatch
+from smdebug_stream.rules import actions, config, dispatch
 from smdebug_stream.store.storage import storage_at
 from smdebug_stream.views import summary
 
@@ -29,8 +30,10 @@ def server(monkeypatch):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            server.seen.append((self.headers, json.loads(body or "null")))
+            is_json = "json" in self.headers.get("Content-Type", "")
+            server.seen.append((self.headers, json.loads(body) if is_json else body))
             server.paths.append(self.path)
+            server.may_answer.wait()
             self.send_response(server.statuses.pop(0) if server.statuses else 200)
             self.send_header("Location", "/another-secret")
             self.end_headers()
@@ -46,10 +49,13 @@ def server(monkeypatch):
     server.paths = []
     server.statuses = []
     server.answer = b""
+    server.may_answer = threading.Event()
+    server.may_answer.set()
     server.root = f"http://127.0.0.1:{server.server_port}"
     server.url = f"{server.root}/secret-path"
     threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
     yield server
+    server.may_answer.set()
     server.shutdown()
 
 
@@ -193,9 +199,103 @@ def test_a_stuck_callable_times_out_without_holding_up_the_caller(tmp_path):
     assert time.monotonic() - began < 30
 
 
+def test_a_slow_callable_runs_once_for_each_alert_and_never_beside_itself(monkeypatch):
+    monkeypatch.setattr(dispatch, "FIRST_PAUSE", 0.01)
+    calls = []
+
+    def slow(alert):
+        calls.append(f"began {alert.id}")
+        time.sleep(0.5)
+        calls.append(f"ended {alert.id}")
+
+    monkeypatch.setattr(actions, "slow", slow, raising=False)
+    action = actions.Call(function=f"{actions.__name__}:slow", timeout=0.02)
+    act(action, alert("a"), alert("b", incident="b"))
+    wait_until(lambda: "ended b" in calls)
+    assert calls == ["began a", "ended a", "began b", "ended b"]
+
+
+def test_a_try_that_never_ends_does_not_keep_later_alerts_back_for_ever(monkeypatch):
+    monkeypatch.setattr(dispatch, "STUCK_SECONDS", 0.05)
+    calls, over = [], threading.Event()
+    monkeypatch.setattr(
+        actions, "stuck", lambda a: (calls.append(a.id), over.wait()), raising=False
+    )
+    action = actions.Call(function=f"{actions.__name__}:stuck", timeout=0.02)
+    assert len(act(action, alert("a"), alert("b", incident="b"))) == 1
+    wait_until(lambda: calls == ["a", "b"], 10)
+    over.set()
+
+
+@pytest.mark.parametrize("kind", ["webhook", "sns"])
+def test_a_message_that_a_slow_service_has_got_is_not_sent_again(server, monkeypatch, kind):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.root)
+    server.may_answer.clear()
+    keys = {"url": server.url} if kind == "webhook" else {"phone": "+15555550100"}
+    assert len(act(actions.ACTIONS[kind](timeout=0.3, **keys), alert())) == 1
+    assert wait_until(lambda: len(server.paths)) == 1
+
+
+def test_an_sms_that_fails_does_not_repeat_the_topics_message(monkeypatch):
+    monkeypatch.setattr(dispatch, "FIRST_PAUSE", 0.01)
+    sent = []
+
+    class Client:
+        def publish(self, **fields):
+            sent.append("sms" if "PhoneNumber" in fields else "topic")
+            if sent == ["topic", "sms"]:
+                raise OSError
+
+    monkeypatch.setattr(actions.aws, "client", lambda *_, **__: Client())
+    action = actions.Sns(topic="arn:aws:sns:eu-west-1:1:a", phone="+15555550100")
+    assert act(action, alert()) == [] and sent == ["topic", "sms", "sms"]
+
+
+@pytest.mark.parametrize(
+    ("url", "path", "login"),
+    [
+        ("http://me:p%40ss w:rd@HOST/a", "/a", "me:p@ss w:rd"),
+        ("http://me@example.com:pä@ss@HOST/a", "/a", "me@example.com:pä@ss"),
+        ("http://token@HOST", "/", "token:"),
+        (" HTTP://HOST/my hook?to=the team&b=%2F\n", "/my%20hook?to=the%20team&b=%2F", None),
+        ("http://HOST/größe@1?a=[1]#part", "/gr%C3%B6%C3%9Fe@1?a=[1]", None),
+    ],
+)
+def test_a_url_that_passes_the_check_is_posted_to(server, url, path, login):
+    action = actions.Webhook(url=url.replace("HOST", server.root[7:]), timeout=float("inf"))
+    action.check("actions[0]")
+    assert act(action, alert()) == [] and server.paths == [path]
+    expected = login and f"Basic {base64.b64encode(login.encode()).decode()}"
+    assert server.seen[0][0]["Authorization"] == expected
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'url = "http://me:hunter2/x@127.0.0.1/"',
+        'url = "http://me:hunter2@/a"',
+        'url = "http://me:hunter2@local host/a"',
+        'url = "http://me:hunter2@localhost..a/"',
+        'url = "http://me:hunter2@127.0.0.1:70000/"',
+        'url = "http://me:hunter2@127.0.0.1:0/"',
+        'url = "http://me:hunter2@[::1/"',
+        'url = "http://me:hunter2@127.0.0.1/a\\nb"',
+        'url = "htp://me:hunter2@127.0.0.1/"',
+        'url = ["http://me:hunter2@127.0.0.1/"]',
+        'url_env = "http://me:hunter2@127.0.0.1/"',
+    ],
+)
+def test_a_url_that_cannot_be_posted_to_is_refused_without_its_password(tmp_path, line):
+    (tmp_path / "a.toml").write_text(f'[[actions]]\ntype = "webhook"\n{line}\n')
+    with pytest.raises(Error, match=r"actions\[0\].*url") as refusal:
+        config.load(str(tmp_path / "a.toml"), defaults=False)
+    assert "hunter2" not in str(refusal.value)
+
+
 def test_a_failing_action_is_reported_as_the_monitors_trouble_without_its_url(server, bus):
     server.statuses = [404]
-    webhook = f"[[actions]]\ntype = 'webhook'\nurl = '{server.url}'\n"
+    url = server.url.replace("//", "//me:secret-word@")
+    webhook = f"[[actions]]\ntype = 'webhook'\nurl = '{url}'\n"
     running = bus(config=webhook + "retries = 0\non = 'non_finite'")
     rank = running.rank(0, 1)
     rank.step(0, {"losses/loss": np.nan})
@@ -205,9 +305,9 @@ def test_a_failing_action_is_reported_as_the_monitors_trouble_without_its_url(se
     assert monitor_lines(run)[0].startswith("monitor: 1 problem (see `alerts`)")
     found = alarms(run)
     assert [a.rule for a in found] == ["non_finite", "monitor"] and "404" in found[1].message
-    assert not [
-        path for path in Path(running.out).glob("*.json") if b"secret-path" in path.read_bytes()
-    ]
+    files = [path for path in Path(running.out).rglob("*") if path.is_file()]
+    assert not [path for path in files if b"secret-" in path.read_bytes()]
+    assert "secret-" not in found[1].message + str(running.said)
 
 
 def test_actions_that_fail_or_hang_after_the_runs_last_record_are_in_its_summary(bus, tmp_path):
