@@ -38,10 +38,14 @@ class Monitor(BuiltIn):
         if event.kind == "fault":
             yield self._fault(event)
         elif event.kind == "dropped":
+            why = data.get("why", "the bus was away and the spool was full")
+            frames = (
+                "a frame was" if data.get("frames") == 1 else f"{data.get('frames')} frames were"
+            )
             yield self.alert(
                 event,
-                f"{data.get('frames')} frames were dropped{_on_rank(event)}, "
-                "since the bus was away and the spool was full",
+                f"{frames} dropped{_on_rank(event)}, since {why}",
+                key=why,
                 evidence={"rank": event.rank, **data},
             )
         elif event.kind == "note" and data.get("about") == "pattern":

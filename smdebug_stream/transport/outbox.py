@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections import deque
 from typing import NamedTuple
 
+from ..events import wire
 from ..events.catalog import TensorInfo
 from ..events.messages import CatalogPage, Outgoing
 from .spool import Spool
@@ -66,7 +67,9 @@ class Outbox:
         return self._spool is None or self._spool_cursor in (self._spool.start, self._spool.size)
 
     def add(self, frame: Outgoing, now: float) -> None:
-        data = frame.head.encode(frame.body, self._last_seq + 1)  # if it raises, no number is used
+        """Raises, and uses no number, if the frame can't be encoded or is too large for the bus."""
+        data = frame.head.encode(frame.body, self._last_seq + 1)
+        wire.read_header(data, wire.MAX_FRAME_BYTES)
         self._last_seq += 1
         self._unsent.append(_Numbered(self._last_seq, now, data))
         self._bytes_in_memory += len(data)

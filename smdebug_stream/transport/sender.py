@@ -1,6 +1,7 @@
 """The thread that gets one process's frames to the bus. Whoever puts a frame never waits.
 
 Frames go from a queue into the `Outbox`, which numbers and keeps them, and out by the `Uplink`.
+A frame that doesn't get into the outbox is counted in a "dropped" event.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple
 from ..events.catalog import TensorInfo
 from ..events.messages import EventHead, Heartbeat, Identity, Outgoing
 from ..job_log import log
+from ..masking import masked
 from .channel import wait_for
 from .link import Link
 from .outbox import Outbox
@@ -27,6 +29,14 @@ MAX_QUEUED = 20_000
 _READY_POLL_SECONDS = 0.002
 """How often a job that waits for a device is asked whether it is ready."""
 _JOIN_MARGIN = 2.0
+_TELL_SECONDS = 10.0
+"""How often dropped frames are told while the outbox is full, in case the process is killed."""
+
+# Why frames were dropped
+_NO_ROOM = "the bus was away and the spool was full"
+_TOO_MANY = "they came faster than they could be sent"
+_FAILED = "they could not be encoded"
+_NOT_READY = "their values had not left the device when the process ended"
 
 
 def event(kind: str, data: dict[str, Any], step: int | None = None) -> Outgoing:
@@ -37,6 +47,8 @@ def event(kind: str, data: dict[str, Any], step: int | None = None) -> Outgoing:
 class _Job(NamedTuple):
     ready: Callable[[], bool] | None
     build: Callable[[], Iterable[Outgoing]]
+    frames: int = 1
+    """How many it counts as, if it is dropped before it is built."""
 
 
 class Sender:
@@ -57,8 +69,9 @@ class Sender:
         self._jobs: deque[_Job] = deque()
         self._close_by: float | None = None
         self._last_words: list[Outgoing] = []
-        self._dropped = 0
-        self._dropped_told = 0
+        self._dropped = dict.fromkeys((_NO_ROOM, _TOO_MANY, _FAILED, _NOT_READY), 0)
+        self._dropped_told = self._dropped.copy()
+        self._told_at = time.monotonic()
         self._has_failed = False
         self._wake_read, self._wake_write = os.pipe()
         os.set_blocking(self._wake_read, False)
@@ -67,17 +80,13 @@ class Sender:
         self._thread.start()
 
     def put(self, *frames: Outgoing) -> None:
-        self.put_later(lambda: frames)
+        self._queue(_Job(None, lambda: frames, len(frames)))
 
     def put_later(
         self, build: Callable[[], Iterable[Outgoing]], ready: Callable[[], bool] | None = None
     ) -> None:
         """Have the sender's thread call `build`, in its turn and once `ready()` is true."""
-        if len(self._jobs) >= MAX_QUEUED:
-            self._dropped += 1
-        elif self._close_by is None:
-            self._jobs.append(_Job(ready, build))
-            self._wake()
+        self._queue(_Job(ready, build))
 
     def close(self, *last_words: Outgoing, timeout: float = 5.0) -> None:
         """Hand what is left to this host's agent or, if there is none, wait a while for the bus."""
@@ -91,6 +100,13 @@ class Sender:
         """In a forked child: let go of the parent's descriptors."""
         self._close_by = 0.0
         self._release()
+
+    def _queue(self, job: _Job) -> None:
+        if len(self._jobs) >= MAX_QUEUED:
+            self._dropped[_TOO_MANY] += job.frames
+        elif self._close_by is None:
+            self._jobs.append(job)
+            self._wake()
 
     def _wake(self) -> None:
         with contextlib.suppress(OSError):
@@ -116,9 +132,13 @@ class Sender:
         close_by = self._close_by  # read once: the last words must not be passed over
         self._take_jobs(now)
         if close_by is not None and (not self._jobs or now > close_by):
+            while self._jobs:
+                self._dropped[_NOT_READY] += self._jobs.popleft().frames
             self._tell_dropped(now)
             while self._last_words:
-                self._outbox.add(self._last_words.pop(0), now)
+                self._add(self._last_words.pop(0), now)
+        if not self._outbox.full or now > self._told_at + _TELL_SECONDS:
+            self._tell_dropped(now)
 
         if self._uplink.state is State.DOWN and not self._waits_for_an_earlier_attempt():
             self._uplink.dial(now)
@@ -152,33 +172,44 @@ class Sender:
                 if job.ready and not job.ready():
                     self._jobs.appendleft(job)
                     return
-                if self._outbox.full:
-                    self._drop()
-                    continue
-                self._tell_dropped(now)
+                is_full = self._outbox.full  # asked once, so that no tensor is sent in part
                 for frame in job.build():
-                    self._outbox.add(frame, now)
+                    if is_full:
+                        self._drop_for_want_of_room()
+                    else:
+                        self._add(frame, now)
             except Exception as error:
+                self._dropped[_FAILED] += job.frames
                 self._report_failure(error)
 
-    def _drop(self) -> None:
-        if not self._dropped:
+    def _add(self, frame: Outgoing, now: float) -> None:
+        try:
+            self._outbox.add(frame, now)
+        except Exception as error:
+            self._dropped[_FAILED] += 1
+            self._report_failure(error)
+
+    def _drop_for_want_of_room(self) -> None:
+        if not self._dropped[_NO_ROOM]:
             log.warning(
                 "smdebug_stream: the bus is away and the spool is full, so frames are being dropped"
             )
-        self._dropped += 1
+        self._dropped[_NO_ROOM] += 1
 
     def _tell_dropped(self, now: float) -> None:
-        untold = self._dropped - self._dropped_told
-        if untold:
-            self._dropped_told += untold
-            self._outbox.add(event("dropped", {"frames": untold}), now)
+        if self._dropped == self._dropped_told:
+            return
+        self._told_at = now
+        for why, count in self._dropped.items():
+            if untold := count - self._dropped_told[why]:
+                self._dropped_told[why] = count
+                self._outbox.add(event("dropped", {"frames": untold, "why": why}), now)
 
     def _report_failure(self, error: Exception) -> None:
         if not self._has_failed:
             self._has_failed = True
             log.warning("smdebug_stream: an error while sending; training goes on", exc_info=error)
-            fault = event("fault", {"where": "sending", "error": repr(error)})
+            fault = event("fault", {"where": "sending", "error": masked(repr(error))})
             self._outbox.add(fault, time.monotonic())
 
     def _leave_the_rest(self) -> None:
