@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from smdebug_stream import __version__
 from smdebug_stream.events import phase_marks, wire
 from smdebug_stream.events import rows as R
 from smdebug_stream.events.catalog import TensorInfo
@@ -120,12 +121,12 @@ class Ranks:
         waiting = sorted(set(range(0, self._world, every)) - self._channels.keys())
         for start in range(0, len(waiting), JOINING_AT_ONCE):
             ranks = waiting[start : start + JOINING_AT_ONCE]
-            lines = {rank: _Line(host, port, self._hello(rank, can_move=True)) for rank in ranks}
+            lines = {rank: _Line(host, port, self._hello(rank)) for rank in ranks}
             welcomes = {rank: line.receive(PATIENCE).read(Welcome) for rank, line in lines.items()}
             for rank, welcome in welcomes.items():
                 if welcome.shard:
                     lines[rank].close()
-                    lines[rank] = _Line(host, welcome.shard[1], self._hello(rank, can_move=False))
+                    lines[rank] = _Line(host, welcome.shard[1], self._hello(rank))
             for rank, line in lines.items():
                 if welcomes[rank].shard:
                     line.receive(PATIENCE)
@@ -133,12 +134,12 @@ class Ranks:
             self._channels |= lines
         return self
 
-    def _hello(self, rank: int, can_move: bool) -> bytes:
+    def _hello(self, rank: int) -> bytes:
         host = f"h{rank // 8}"
         who = Identity(
             incarnation=f"{rank:016x}", rank=rank, world=self._world, host=host, started=time.time()
         )
-        fields = {"identity": who, "can_move": can_move, "role": "publisher"}
+        fields = {"identity": who, "role": "publisher", "release": __version__}
         return wire.frame(Kind.HELLO, msgspec.json.encode(fields | {"token": self._link.token}))
 
     def step(self, step: int, seconds: float, faults: Faults = HEALTHY) -> None:

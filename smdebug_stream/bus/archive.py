@@ -49,7 +49,9 @@ class Archive:
 
     def _read(self, start: int, until: int, form: Form) -> _Placed:
         snapshot = Snapshot(storage_at(self._out))
+        if snapshot.end < until:  # as when its disk is not mounted; no record may be passed over
+            raise OSError(f"the store at {self._out} lacks records that were written to it")
         for position, record in snapshot.records(start, form=form):
             yield position, codec.encode(record, position)
         # The store's last positions may hold nothing public. An empty message moves past them.
-        yield max(snapshot.end, until) - 1, b""
+        yield snapshot.end - 1, b""

@@ -6,6 +6,7 @@ import time
 
 from ..events.messages import Attend, FinishRun, HostRequest, ReportEvent, StopJob, TellRanks
 from ..events.records import plain
+from ..masking import masked
 from .connection import Connection
 from .hub import Hub
 
@@ -16,7 +17,9 @@ FINISH_WAIT_SECONDS = 0.3
 async def serve_host(hub: Hub, connection: Connection, request: HostRequest) -> None:
     match request:
         case ReportEvent():
-            hub.sequencer.event(request.kind, plain(request.data), time.time() - request.ago)
+            hub.sequencer.event(
+                request.kind, plain(masked(request.data)), time.time() - request.ago
+            )
         case StopJob():
             hub.stop_round.begin(request, hub.merge.ranks_not_ended())
         case FinishRun():

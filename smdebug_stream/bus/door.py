@@ -1,23 +1,22 @@
-"""A TCP server, the merge actor's or a shard's. It lets in only those who show the token."""
+"""A TCP server, the merge actor's or a shard's. It lets in only its own release, with the token."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import hmac
-import logging
 import resource
 import ssl
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
+from .. import __version__, network
 from ..events import wire
 from ..events.messages import Credentials, Refusal
 from ..events.wire import Kind, Packet, WireError
 from .connection import Connection, Reading
+from .error_log import ErrorLog, ReportFault, describe
 from .settings import BusSettings
-
-log = logging.getLogger("smdebug_stream")
 
 HELLO_BYTES = 16 << 10
 HELLO_SECONDS = 5.0
@@ -26,15 +25,24 @@ MOST_STRANGERS = 8192
 BACKLOG = 4096
 
 Serve = Callable[[Connection, str, Packet], Awaitable[None]]
-"""Gets a connection, its role and its hello. A `ValueError` is told to the peer."""
+"""Gets a connection, its role and its hello. A `WireError` refuses the peer."""
 
 
 class Door:
-    def __init__(self, settings: BusSettings, serve: Serve, tick: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        settings: BusSettings,
+        serve: Serve,
+        tick: Callable[[], None],
+        report_fault: ReportFault = lambda where, error: None,
+    ) -> None:
         """`tick` is called once a second while it is open."""
         self._settings = settings
         self._serve = serve
         self._tick = tick
+        self._report_fault = report_fault
+        self._errors = ErrorLog(report_fault)
+        self._releases_reported: set[str] = set()
         self._strangers: dict[Connection, None] = {}
         """A set that keeps its order."""
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -48,10 +56,12 @@ class Door:
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         tls = tls_context(settings.tls_cert, settings.tls_key) if settings.tls_cert else None
         reading = Reading()
+        where: dict[str, Any] = {"host": host, "port": port}
+        if host == network.ALL_INTERFACES:  # asyncio's own socket would refuse IPv4
+            where = {"sock": network.bind(host, port)}
         self._listener = await asyncio.get_running_loop().create_server(
             lambda: Connection(HELLO_BYTES, reading, self._accept),
-            host,
-            port,
+            **where,
             backlog=BACKLOG,
             ssl=tls,
             ssl_handshake_timeout=HELLO_SECONDS if tls else None,
@@ -76,8 +86,8 @@ class Door:
             await asyncio.sleep(1)
             try:
                 self._tick()
-            except Exception:
-                log.exception("smdebug_stream: an error in the bus's tick")
+            except Exception as error:
+                self._errors.add("keeping time", error)
 
     def _accept(self, connection: Connection) -> None:
         if self._listener and not self._listener.is_serving():
@@ -86,20 +96,37 @@ class Door:
             self._start(self._attend(connection)).add_done_callback(lambda _: connection.close())
 
     async def _attend(self, connection: Connection) -> None:
+        credentials = Credentials()
         try:
             hello = await self._hello(connection)
-            credentials: Credentials = hello.read(Credentials)
+            credentials = hello.read(Credentials)
             given = credentials.token.encode(errors="replace")
             if not hmac.compare_digest(given, self._settings.token.encode()):
                 raise WireError("the token is wrong")
+            if credentials.release != __version__:
+                self._refuse_other_release(connection, credentials, hello)
+                return
             connection.allow(wire.MAX_FRAME_BYTES)
             await self._serve(connection, credentials.role, hello)
         except (OSError, asyncio.TimeoutError, EOFError):
             pass
-        except ValueError as error:
+        except WireError as error:
             connection.send(Refusal(reason=str(error)).encode())
         except Exception as error:
-            connection.send(Refusal(reason=f"a message can't be used: {error!r:.200}").encode())
+            self._errors.add("serving a connection", error)
+            if credentials.role != "publisher":  # a publisher is only cut off, and comes back
+                connection.send(Refusal(reason=f"it had an error: {describe(error)}").encode())
+
+    def _refuse_other_release(
+        self, connection: Connection, who: Credentials, hello: Packet
+    ) -> None:
+        """The run is incomplete without a rank or a guest, but not without someone who watches."""
+        refusal = Refusal.for_releases(client=who.release, bus=__version__)
+        connection.send(refusal.encode())
+        is_of_the_job = who.role == "publisher" or hello.meta.get("do") == "attend"
+        if is_of_the_job and who.release not in self._releases_reported:
+            self._releases_reported.add(who.release)
+            self._report_fault("joining", f"part of the job is not watched: {refusal.reason}")
 
     async def _hello(self, connection: Connection) -> Packet:
         self._strangers[connection] = None

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..events import codec, wire
 from ..events.messages import Delivered, FeedNotice, SubscriberHello
-from ..events.records import CatalogRecord, Report
+from ..events.records import CatalogRecord
 from ..events.wire import Kind
 from .actors import Ticket
 from .connection import Connection
@@ -66,7 +66,6 @@ class _Feed:
         position: int,
         hello: SubscriberHello,
     ) -> None:
-        self._report_fields = hello.report_fields
         self._takes_digests = hello.digests or Kind.STEP not in kinds
         self._notices_only = hello.notices_only
         self._hub = hub
@@ -138,10 +137,7 @@ class _Feed:
         self._position = page.after
         if self._position >= self._stream.end:
             self._bytes_when_level = self._stream.total_bytes
-        wanted = [each for each in page.messages if wire.kind_of(each) in self._kinds]
-        if self._report_fields < len(Report._fields):
-            wanted = [codec.with_shorter_reports(each, self._report_fields) for each in wanted]
-        await self._send(wanted)
+        await self._send([each for each in page.messages if wire.kind_of(each) in self._kinds])
 
     async def _send(self, messages: list[bytes]) -> None:
         receipt = Delivered(committed=self._stream.committed).encode(seq=self._position)

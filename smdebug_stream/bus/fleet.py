@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
@@ -10,15 +11,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..events.bundles import WHOLE_RANKS
+from ..events.frames import in_place_of
 from ..events.ledger import Piece
 from ..events.messages import Identity
 from ..store.shares import Share
 from .actors import Crew, StartedShard, call
+from .error_log import ErrorLog, describe
 from .intake import HubIntake
 from .peers import Outpost, Peers
 from .sequencer import Sequencer
 from .settings import BusSettings
 from .sharding.deliveries import Call, Delivery
+
+log = logging.getLogger("smdebug_stream")
 
 RANKS_A_HOST = 8
 LATE_TICKS = 6
@@ -71,6 +76,7 @@ class Fleet:
         self._crew = crew
         self._epoch = epoch
         self._intake = intake
+        self._errors = ErrorLog(intake.fault)
         self._peers = peers
         self._sequencer = sequencer
         self._placements = sequencer.placements
@@ -168,16 +174,18 @@ class Fleet:
         def when_done(task: asyncio.Task[Any]) -> None:
             self._tasks.discard(task)
             if not task.cancelled() and (error := task.exception()):
-                self._lose(post, f"{error!r:.300}")
+                self._lose(post, describe(error), error)
 
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(when_done)
         return task
 
-    def _lose(self, post: _Post, why: str) -> None:
+    def _lose(self, post: _Post, why: str, error: BaseException | None = None) -> None:
         if not self._is_over:
-            self._on_lost(f"shard {post.number} was lost: {why}")
+            problem = f"shard {post.number} was lost: {why}"
+            log.warning("smdebug_stream: %s", problem, exc_info=error)
+            self._on_lost(problem)
 
     async def _call(self, post: _Post, method: str, *arguments: Any) -> Any:
         """For those who are not our own tasks, and so are not cancelled with them."""
@@ -219,21 +227,30 @@ class Fleet:
         post.ticks_unheard = 0
         post.is_short_of_room = delivery.is_short_of_room
         post.outpost.surveys = delivery.surveys
-        for method, arguments in delivery.before:
-            getattr(self._intake, method)(*arguments)
+        self._pass_on(delivery.before)
         self._intake.offer_bundles(delivery.bundles, delivery.frames_from_spools)
-        for method, arguments in delivery.after:
-            getattr(self._intake, method)(*arguments)
+        self._pass_on(delivery.after)
         for incarnation, is_connected in delivery.presence.items():
             self._peers.note(incarnation, post.outpost if is_connected else None)
         return [self._answer(post, question) for question in delivery.questions]
+
+    def _pass_on(self, calls: list[Call]) -> None:
+        """A frame that fails is dropped. In a new epoch it would only come and fail again."""
+        for method, arguments in calls:
+            try:
+                getattr(self._intake, method)(*arguments)
+            except Exception as error:
+                self._errors.add("reading from a shard", error)
+                if method == "offer":
+                    incarnation, frame, _ = arguments
+                    self._intake.offer(incarnation, in_place_of(frame.seq), False)
 
     def _answer(self, post: _Post, question: Call) -> Any:
         method, (subject,) = question
         try:
             answer = getattr(self._intake, method)(subject)
-        except ValueError as refusal:
-            return refusal
+        except Exception as error:  # the shard raises it, for that publisher alone
+            return error
         if isinstance(subject, Identity):  # at once, so that it misses no receipt
             self._peers.note(subject.incarnation, post.outpost)
         return answer

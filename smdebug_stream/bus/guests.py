@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..events.messages import Attend
+from ..events.wire import WireError
 
 ARRIVAL_TICKS = 3
 """A guest that is running finds a bus within this many seconds of its start."""
@@ -22,7 +23,7 @@ class Guests:
     def hear(self, request: Attend) -> None:
         """Two jobs may have one token, and by chance one port."""
         if request.launch and self._launch and request.launch != self._launch:
-            raise ValueError("it belongs to another job")
+            raise WireError("it belongs to another job")
         self._heard_at[request.guest] = self._ticks
         if request.leaves:
             self._left.add(request.guest)

@@ -1,6 +1,10 @@
 """Takes publishers' messages: a rank's own, or those that its host reads from its spool.
 
 It runs in the merge actor or, in a job with shards, in each of those.
+
+An error of ours closes the publisher's connection, so it comes back and sends all that is not yet
+stored. A frame that keeps failing, or that is malformed, is dropped and counted. A publisher is
+refused only if it breaks a limit, or can't be served at all.
 """
 
 from __future__ import annotations
@@ -8,7 +12,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Awaitable
 from typing import Any, NamedTuple, Protocol
 
@@ -20,11 +24,12 @@ from ..events.capture import Capture
 from ..events.catalog import MAX_TENSORS, TensorInfo, matches
 from ..events.frames import (
     LEFT_OUT,
+    ExcludedFrame,
     Frame,
     StepFrame,
     TensorFrame,
-    UnknownFrame,
     check_label,
+    in_place_of,
     parse_frame,
 )
 from ..events.messages import (
@@ -41,16 +46,19 @@ from ..events.rows import Array
 from ..events.tensors import SAMPLES
 from ..events.wire import Kind, Packet, WireError
 from .connection import Connection, Unfinished
+from .error_log import ErrorLog, describe
 from .peers import Connected, Peer
 
 CLOCK_SECONDS = 30.0
 HANDOVER_SECONDS = 5.0
 REMEMBERED_PAGES = 64
+FRAME_TRIES, CONNECTION_TRIES = 5, 40
+"""A publisher connects again about four times a second."""
 _OUT_OF_ORDER = f"a rank's catalog must come in order, and have at most {MAX_TENSORS} tensors"
 
 
 class Intake(Protocol):
-    """Where it all goes. Those that raise `ValueError` refuse the publisher."""
+    """Where it all goes. Those that raise `WireError` refuse the publisher."""
 
     connected: Connected
 
@@ -74,9 +82,6 @@ class Intake(Protocol):
 
     def publish(self, event: Event) -> None: ...
 
-    def skip(self, description: str) -> None:
-        """Something from a newer version."""
-
     def fault(self, where: str, error: str) -> None: ...
 
 
@@ -84,6 +89,7 @@ class Ingest:
     def __init__(self, intake: Intake, capture: Capture) -> None:
         self._intake = intake
         self._catalogs = _Catalogs(intake, capture)
+        self._failures = _Failures(intake)
 
     async def serve(self, connection: Connection, hello: PublisherHello) -> None:
         intake, who = self._intake, hello.identity
@@ -98,10 +104,16 @@ class Ingest:
             on_our_clock = msgspec.structs.replace(who, started=who.started + offset)
             peer = await intake.join(on_our_clock, connection)
             connection.read_freely()
-            await connection.pass_to(_Publisher(intake, self._catalogs, hello, peer, offset).take)
-        except ValueError as error:
+            publisher = _Publisher(intake, self._catalogs, self._failures, hello, peer, offset)
+            await connection.pass_to(publisher.take)
+        except (EOFError, _SendAgain):
+            pass
+        except WireError as error:
             intake.fault(f"reading from rank {who.rank}", str(error)[:500])
             raise
+        except Exception as error:
+            if not self._failures.may_connect_again(who, error):
+                raise WireError(f"it keeps having an error: {describe(error)}") from None
         finally:
             if peer:
                 intake.leave(peer)
@@ -111,6 +123,38 @@ class Ingest:
         deadline = time.monotonic() + HANDOVER_SECONDS
         while who.incarnation in self._intake.connected and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
+
+
+class _SendAgain(Exception):
+    """Ends a connection, so that its publisher sends a frame again."""
+
+
+class _Failures:
+    """Reports errors in serving publishers, and counts them across each one's connections."""
+
+    def __init__(self, intake: Intake) -> None:
+        self._errors = ErrorLog(intake.fault)
+        self._of_connections: Counter[str] = Counter()
+        self._of_frames: dict[str, tuple[int, int]] = {}
+        """By incarnation, the number of the frame that failed last, and how often it did."""
+
+    def report(self, who: Identity, error: Exception) -> None:
+        self._errors.add(f"reading from rank {who.rank}", error)
+
+    def may_connect_again(self, who: Identity, error: Exception) -> bool:
+        self.report(who, error)
+        self._of_connections[who.incarnation] += 1
+        return self._of_connections[who.incarnation] < CONNECTION_TRIES
+
+    def may_send_again(self, who: Identity, seq: int, error: Exception) -> bool:
+        """Once a frame has used up its tries, later ones get none, or the rank would lag."""
+        self.report(who, error)
+        if isinstance(error, WireError):
+            return False
+        last, tries = self._of_frames.get(who.incarnation, (seq, 0))
+        tries = tries + 1 if seq == last or tries >= FRAME_TRIES else 1
+        self._of_frames[who.incarnation] = seq, tries
+        return tries < FRAME_TRIES
 
 
 class _Page(NamedTuple):
@@ -132,7 +176,7 @@ class _Catalogs:
 
     def read(self, message: bytes) -> asyncio.Task[_Page]:
         for known, page in self._pages:
-            if known == message:
+            if known == message and not (page.done() and page.exception()):
                 return page
         page = asyncio.create_task(self._read_anew(message))
         self._pages.appendleft((message, page))
@@ -160,10 +204,17 @@ class _Publisher:
     """One connection's messages, after its handshake."""
 
     def __init__(
-        self, intake: Intake, catalogs: _Catalogs, hello: PublisherHello, peer: Peer, offset: float
+        self,
+        intake: Intake,
+        catalogs: _Catalogs,
+        failures: _Failures,
+        hello: PublisherHello,
+        peer: Peer,
+        offset: float,
     ) -> None:
         self._intake = intake
         self._catalogs = catalogs
+        self._failures = failures
         self._who = hello.identity
         self._from_spool = hello.from_spool
         self._peer = peer
@@ -181,23 +232,40 @@ class _Publisher:
             return None
         packet = wire.decode(message)
         if packet.kind == Kind.HEARTBEAT:
-            if event := self._peer.hear(packet.read(Heartbeat), time.time()):
-                self._intake.publish(event)
+            self._heartbeat(packet)
         elif packet.kind == Kind.COMMAND:
             self._reply(packet.read(Reply))
         else:
-            frame = self._frame(packet)
-            if room := self._intake.room_for(self._peer, frame):
-                return self._offer_after(room, frame)
-            self._offer(frame)
+            try:
+                frame = self._frame(packet)
+                if room := self._intake.room_for(self._peer, frame):
+                    return self._offer_after(room, frame)
+                self._offer(frame)
+            except Exception as error:
+                self._retry_or_drop(packet.seq, error)
         return None
+
+    def _heartbeat(self, packet: Packet) -> None:
+        try:
+            if event := self._peer.hear(packet.read(Heartbeat), time.time()):
+                self._intake.publish(event)
+        except Exception as error:  # another comes in a second
+            self._failures.report(self._who, error)
 
     def _offer(self, frame: Frame) -> None:
         self._intake.offer(self._who.incarnation, frame, self._from_spool)
 
     async def _offer_after(self, room: Awaitable[None], frame: Frame) -> None:
-        await room
-        self._offer(frame)
+        try:
+            await room
+            self._offer(frame)
+        except Exception as error:
+            self._retry_or_drop(frame.seq, error)
+
+    def _retry_or_drop(self, seq: int, error: Exception) -> None:
+        if self._failures.may_send_again(self._who, seq, error):
+            raise _SendAgain
+        self._offer(in_place_of(seq))
 
     async def _extend_catalog_once_read(self, page: asyncio.Task[_Page]) -> None:
         self._extend_catalog(await asyncio.shield(page))
@@ -214,8 +282,6 @@ class _Publisher:
             self._intake.promise(self._who.rank, reply.promise)
         elif reply.ended is not None:
             self._intake.vanish(self._who.incarnation, reply.ended + self._clock_offset)
-        else:
-            self._intake.skip("Replies of an unknown kind")
 
     def _frame(self, packet: Packet) -> Frame:
         frame = parse_frame(packet, self._who.rank, self._entries, self._clock_offset)
@@ -223,8 +289,6 @@ class _Publisher:
             if self._who.role != "rank":
                 raise WireError("only a rank may send steps")
             self._peer.idle = 0.0
-        elif isinstance(frame, UnknownFrame):
-            self._intake.skip(frame.description)
         elif isinstance(frame, TensorFrame) and self._catalogs.is_excluded(frame.chunk.tensor):
-            return UnknownFrame(seq=frame.seq, description="")  # only its number is taken
+            return ExcludedFrame(seq=frame.seq)
         return frame

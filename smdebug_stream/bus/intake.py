@@ -12,7 +12,7 @@ from ..events.records import Event, TensorChunk
 from ..events.tensors import OFFERED
 from ..events.wire import WireError
 from ..merge.machine import Merge
-from ..merge.members import Member
+from ..merge.members import Member, RankConflict
 from .connection import Connection
 from .evidence import Evidence
 from .lifecycle import Lifecycle
@@ -26,7 +26,6 @@ from .stream import Stream
 
 MOST_ENTRIES = 2_000_000
 MOST_PROCESSES = 1_000_000
-MOST_UNKNOWN_KINDS = 20
 SIDE_BYTES = 32 << 20
 """Large tensors wait while this much is not yet stored, so that they never hold up statistics."""
 
@@ -59,7 +58,6 @@ class HubIntake:
         self._stop_round = stop_round
         self._progress = progress
         self._welcome = welcome
-        self._unknown_kinds: set[str] = set()
 
     def welcome(self) -> Welcome:
         return self._welcome()
@@ -122,19 +120,15 @@ class HubIntake:
         if self._run.open:
             self._sequencer.publish(event)
 
-    def skip(self, description: str) -> None:
-        if description in self._unknown_kinds or len(self._unknown_kinds) >= MOST_UNKNOWN_KINDS:
-            return
-        self._unknown_kinds.add(description)
-        text = f"{description} are skipped: upgrade smdebug_stream where the bus runs."
-        self._sequencer.event("note", {"text": text, "about": "unseen"})
-
     def fault(self, where: str, error: str) -> None:
         self._sequencer.fault(where, error)
 
     def _admit(self, who: Identity) -> tuple[Member, Receipt]:
         self.check_may_join(who)
-        self._sequencer.publish(*self._merge.join(who, self._peers))
+        try:
+            self._sequencer.publish(*self._merge.join(who, self._peers))
+        except RankConflict as conflict:
+            raise WireError(str(conflict)) from None
         return self._merge.members[who.incarnation], self._receipts.of(who.incarnation)
 
     async def _wait(self, peer: Peer, has_room: Callable[[], bool]) -> None:

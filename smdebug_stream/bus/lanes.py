@@ -4,7 +4,9 @@ A *lane* is the rules of one operator actor: the built-in ones, or those of one 
 
     AWAITED   Its actor has not come yet in this epoch.
     RUNNING   Its actor fetches records and brings results.
-    RETIRED   Its actor keeps crashing. It gets nothing more, and nobody waits for it.
+    HELD_UP   Its actor lives, but can't get on, as when the store is away. It keeps trying, and
+              is RUNNING again when its cursor moves.
+    RETIRED   Its actor's process keeps dying. It gets nothing more, and nobody waits for it.
 
 A lane's results for each record go into the stream once. Its *cursor* says how far they have, and
 is committed with them. An actor that restarts goes back to its last checkpoint, and drops the
@@ -40,6 +42,9 @@ MOST_CRASHES = 5
 STUCK_TICKS = 30
 BUSY_TICKS = 10
 """At a run's end, a user's lane that has not come back for this long is taken to be stuck."""
+HELD_UP_TICKS = 8
+"""A run that has ended waits this long for a lane that is held up."""
+FEEDING = "feeding the rules"
 ROUTINE_BACKLOG = 64
 """A lane is woken for records that are not urgent once this many wait."""
 
@@ -47,6 +52,7 @@ ROUTINE_BACKLOG = 64
 class State(enum.Enum):
     AWAITED = enum.auto()
     RUNNING = enum.auto()
+    HELD_UP = enum.auto()
     RETIRED = enum.auto()
 
 
@@ -77,7 +83,7 @@ class Lane:
     checkpoint: Checkpoint
     state: State = State.AWAITED
     starts: int = 0
-    """Of its actor, since it last made progress."""
+    """Of its actor's process, since it last made progress."""
     ticks_away: int = 0
 
     @property
@@ -88,6 +94,8 @@ class Lane:
 
     def is_worth_waiting_for(self, ticks_since_end: int) -> bool:
         """The built-in rules may take as long as they make progress. A user's have a limit."""
+        if self.state is State.HELD_UP:
+            return ticks_since_end < HELD_UP_TICKS
         if self.name == BUILT_IN or self.state is State.AWAITED:
             return self.ticks_away < 2 * STUCK_TICKS
         return self.ticks_away < BUSY_TICKS and ticks_since_end < STUCK_TICKS
@@ -136,27 +144,43 @@ class Lanes:
     def slowest(self, default: int) -> int:
         return min((lane.cursor for lane in self._active()), default=default)
 
-    def attach(self, name: str) -> Assignment | None:
-        """An actor has started. None tells it that there is nothing for it to do."""
+    def attach(self, name: str, is_new: bool) -> Assignment | None:
+        """An actor begins, in a new process or its old one. None says that it has nothing to do."""
         lane = self._lanes[name]
         if lane.state is State.RETIRED:
             return None
-        lane.starts += 1
-        lane.ticks_away = 0
+        lane.starts += is_new
         if lane.starts > MOST_CRASHES:
             lane.state = State.RETIRED
             problem = "keep crashing their process and are set aside; the others go on"
             self._sequencer.fault("running rules", f"{lane.label} {problem}")
             self._announce(self._stage.retire(name))
             return None
-        lane.state = State.RUNNING
+        if lane.state is not State.HELD_UP:
+            lane.state = State.RUNNING
+            lane.ticks_away = 0
         if self._run.closed:
             return None
         return Assignment(lane.checkpoint, lane.cursor, self._sequencer.catalog.entries[:])
 
+    def hold_up(self, name: str, problem: str) -> bool:
+        """A lane can't get on, through no fault of its rules. Returns whether that is news."""
+        lane = self._lanes[name]
+        if lane.state is not State.RUNNING:
+            return False
+        lane.state = State.HELD_UP
+        outlook = f"it is tried again, and {lane.label} will catch up"
+        self._sequencer.fault(FEEDING, f"{problem}; {outlook}")
+        return True
+
     def take(self, results: Results) -> None:
         lane = self._lanes[results.lane]
-        lane.ticks_away = 0
+        if lane.state is State.HELD_UP and results.position > lane.cursor:
+            lane.state = State.RUNNING
+            if all(each.state is not State.HELD_UP for each in self._lanes.values()):
+                self._sequencer.event("fault", {"where": FEEDING, "over": True})
+        if lane.state is State.RUNNING:
+            lane.ticks_away = 0
         if self._run.closed:
             return
         self._announce(self._stage.offer(lane.name, results.findings, through=results.position))

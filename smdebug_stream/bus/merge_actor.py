@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import logging
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -16,8 +16,6 @@ from .lanes import Assignment, Results
 from .server import Server
 from .settings import BusSettings
 from .stream import Page
-
-log = logging.getLogger("smdebug_stream")
 
 START_SECONDS = 2.0
 """How long one call waits for the writer to start the hub."""
@@ -32,6 +30,8 @@ class MergeActor:
         self._crew = crew or LocalCrew(settings)
         self._hub: Hub | None = None
         self._server: Server | None = None
+        self._last_losses: deque[str] = deque(maxlen=2)
+        """Why the last epochs ended."""
 
     async def epoch(self, wait: float = 0.0) -> str | None:
         deadline = asyncio.get_running_loop().time() + wait
@@ -44,6 +44,8 @@ class MergeActor:
             hub = Hub(self._settings, recovered, self._crew, self._end_the_epoch)
             if recovered.position > hub.run.origin:
                 hub.sequencer.event("recovered", {})
+            if len(self._last_losses) == 2 and len(set(self._last_losses)) == 1:
+                hub.sequencer.fault("running a shard", f"again, {self._last_losses[0]}")
             self._server = await Server(hub).start()
             self._hub = hub
             if hub.run.open:
@@ -64,14 +66,17 @@ class MergeActor:
 
     def _end_the_epoch(self, why: str = "") -> None:
         if why:
-            log.warning("smdebug_stream: %s", why)
+            self._last_losses.append(why)
         if self._hub and self._server:
             self._server.close()
             self._hub.fleet.dismiss()
         self._hub = self._server = None
 
-    async def _attach(self, hub: Hub, lane: str) -> Assignment | None:
-        return hub.lanes.attach(lane)
+    async def _attach(self, hub: Hub, lane: str, is_new: bool) -> Assignment | None:
+        return hub.lanes.attach(lane, is_new)
+
+    async def _report_held_up(self, hub: Hub, lane: str, problem: str) -> bool:
+        return hub.lanes.hold_up(lane, problem)
 
     async def _exchange(self, hub: Hub, results: Results) -> Page | Ticket:
         return await hub.exchange(results)
@@ -125,8 +130,12 @@ class MergeHandle:
             raise MergeAway
         return cls(call, epoch)
 
-    def attach(self, lane: str) -> Assignment | None:
-        return self._in_epoch("attach", lane)
+    def attach(self, lane: str, is_new: bool) -> Assignment | None:
+        return self._in_epoch("attach", lane, is_new)
+
+    def report_held_up(self, lane: str, problem: str) -> bool:
+        """Whether that is news."""
+        return self._in_epoch("report_held_up", lane, problem)
 
     def exchange(self, results: Results) -> Page | Ticket:
         return self._in_epoch("exchange", results)

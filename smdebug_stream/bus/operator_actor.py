@@ -1,7 +1,8 @@
-"""An operator actor: runs one lane's rules over the stream, and starts over on any trouble."""
+"""An operator actor: runs one lane's rules over the stream, and keeps trying on any trouble."""
 
 from __future__ import annotations
 
+import concurrent.futures
 import functools
 import logging
 import math
@@ -15,6 +16,8 @@ from ..events.step import Step
 from ..rules.findings import Finding
 from ..rules.registry import make_all
 from ..rules.runner import Runner
+from .actors import Ticket
+from .error_log import describe
 from .lanes import Assignment, Results, for_rules
 from .merge_actor import CallMerge, MergeAway, MergeHandle
 from .settings import BusSettings
@@ -25,7 +28,9 @@ log = logging.getLogger("smdebug_stream")
 CHECKPOINT_SECONDS = 20.0
 RANKS_OF_A_SMALL_STATE = 512
 """Rules' state grows with the ranks, so beyond these it is saved that much less often."""
-ARCHIVE_SECONDS = 300.0
+ARCHIVE_SECONDS = 20.0
+"""A slower store is reported, before the rules that wait for it could be taken as stuck."""
+FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
 SHORTEST_ROUND = 0.01
 """A quick job's steps are fetched in batches, since a call between actors costs a millisecond."""
 LONGEST_ROUND = 1.0
@@ -33,18 +38,36 @@ LONGEST_ROUND = 1.0
 
 
 def run_lane(settings: BusSettings, lane: str, call: CallMerge, stop: threading.Event) -> None:
+    is_new = True
+    pause = FIRST_PAUSE
     while not stop.is_set():
         try:
             merge = MergeHandle.once_started(call)
-            assignment = merge.attach(lane)
+            assignment = merge.attach(lane, is_new)
+            is_new = False
             if assignment is None:
                 return
-            _LaneRun(settings, assignment).follow(merge, stop)
+            try:
+                _LaneRun(settings, assignment).follow(merge, stop)
+            except MergeAway:
+                raise
+            except Exception as error:  # no rule's, since the runner contains those
+                is_news = _report(merge, lane, error)
+                pause = FIRST_PAUSE if is_news else min(2 * pause, LONGEST_PAUSE)
+                stop.wait(pause)
         except MergeAway:
             stop.wait(0.1)
         except Exception:
             log.exception("smdebug_stream: an error in the actor of %s", lane)
-            stop.wait(0.5)
+            stop.wait(FIRST_PAUSE)
+
+
+def _report(merge: MergeHandle, lane: str, error: Exception) -> bool:
+    """Say that the lane is held up. Returns whether that is news."""
+    is_news = merge.report_held_up(lane, describe(error))
+    if is_news:
+        log.warning("smdebug_stream: the actor of %s is held up", lane, exc_info=error)
+    return is_news
 
 
 class _LaneRun:
@@ -67,11 +90,26 @@ class _LaneRun:
         while not stop.is_set():
             page = merge.exchange(results)
             if not isinstance(page, Page):
-                page = for_rules(page.future().result(ARCHIVE_SECONDS))
+                page = self._read_back(page, results.position, merge, stop)
             began = time.monotonic()
             results = self._judge(page, deadline=began + LONGEST_ROUND)
             if not results.findings and not results.records:
                 stop.wait(began + SHORTEST_ROUND - time.monotonic())
+
+    def _read_back(
+        self, ticket: Ticket, position: int, merge: MergeHandle, stop: threading.Event
+    ) -> Page:
+        """A page from the store. If that fails, an empty one, so that it is asked for again."""
+        future = ticket.future()
+        while not concurrent.futures.wait([future], ARCHIVE_SECONDS).done:
+            slow = TimeoutError(f"the store has not answered for {ARCHIVE_SECONDS:g} s")
+            _report(merge, self._start.lane, slow)
+        try:
+            return for_rules(future.result())
+        except Exception as error:
+            _report(merge, self._start.lane, error)
+            stop.wait(FIRST_PAUSE)
+            return Page([], position)
 
     def _judge(self, page: Page, deadline: float) -> Results:
         findings: list[Finding] = []

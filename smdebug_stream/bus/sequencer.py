@@ -11,6 +11,7 @@ from ..events import codec
 from ..events.catalog import Catalog, TensorInfo
 from ..events.ledger import Checkpoint, LedgerNote
 from ..events.records import Alert, CatalogRecord, DigestRecord, Event, StepRecord
+from ..masking import masked
 from ..merge.machine import Gathered, Merge, Merged
 from .lifecycle import Lifecycle
 from .sharding.placements import Placements
@@ -75,7 +76,7 @@ class Sequencer:
             )
 
     def fault(self, where: str, error: str) -> None:
-        self.event("fault", {"where": where, "error": error})
+        self.event("fault", {"where": where, "error": masked(error)})
 
     def intern(self, entries: list[TensorInfo]) -> list[int]:
         """Their indices in the run's catalog. Those that are new to it are published."""

@@ -73,6 +73,6 @@ class StopRound:
         self._state = State.DECIDED
         reason = plain(self._request.reason)
         for rank in self._ranks:
-            self._tell(rank, StopAt(step=step, reason=reason))
+            self._tell(rank, StopAt(step=step, reason=reason, grace=self._request.grace))
         data = {"reason": reason, "grace": self._request.grace, "force": self._request.force}
         self._publish_event("stop", data | {"step": step})

@@ -96,13 +96,3 @@ def decode(packet: wire.Packet) -> Record:
     if packet.kind not in _TYPE_OF:
         raise wire.WireError(f"a message of kind {packet.kind} is not a record")
     return packet.read(_TYPE_OF[packet.kind])
-
-
-def with_shorter_reports(message: bytes, fields: int) -> bytes:
-    """A record's message, for an older reader that knows only the first fields of `Report`."""
-    if wire.read_header(message).kind != Kind.STEP:
-        return message
-    packet = wire.decode(message)
-    head = packet.meta
-    reports = [report[:fields] for report in head["reports"]]
-    return wire.encode(Kind.STEP, head | {"reports": reports}, packet.body, packet.seq)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,18 +46,16 @@ class TensorFrame:
 
 
 @dataclass(frozen=True, kw_only=True)
-class UnknownFrame:
-    """One from a newer version. Its number counts as taken, so that its rank is not held up."""
+class ExcludedFrame:
+    """In place of a tensor that the run must not hold. Only its number is taken."""
 
     seq: int
-    description: str
 
 
-Frame = StepFrame | EventFrame | TensorFrame | UnknownFrame
+Frame = StepFrame | EventFrame | TensorFrame | ExcludedFrame
 
 LEFT_OUT = -1
 """In place of an index in the run's catalog: the tensor's rows are dropped."""
-_KNOWN_KINDS = frozenset(Kind)
 _BITS_OF_MAX_COUNT = np.float64(MAX_COUNT).view(np.uint64)
 """A float that is negative or NaN has higher bits than any count."""
 
@@ -69,9 +68,13 @@ def parse_frame(packet: Packet, rank: int, entries: R.Array, clock_offset: float
         return _event(packet, clock_offset)
     if packet.kind == Kind.TENSOR:
         return _tensor(packet)
-    if packet.kind in _KNOWN_KINDS:
-        raise WireError(f"a rank may not send {Kind(packet.kind).name}")
-    return UnknownFrame(seq=packet.seq, description=f"Messages of kind {packet.kind}")
+    raise WireError(f"a rank may not send a message of kind {packet.kind}")
+
+
+def in_place_of(seq: int) -> EventFrame:
+    """An event that counts a frame as dropped. It takes the frame's number, so the rank goes on."""
+    data = {"frames": 1, "why": "the bus could not use them"}
+    return EventFrame(seq=seq, kind="dropped", time=time.time(), data=data)
 
 
 def check_label(label: str) -> None:
@@ -127,10 +130,10 @@ def _rows_in_the_runs_catalog(body: bytes, entries: R.Array) -> R.Array:
     return cells.T[~is_left_out] if np.count_nonzero(is_left_out) else cells.T
 
 
-def _event(packet: Packet, clock_offset: float) -> EventFrame | UnknownFrame:
+def _event(packet: Packet, clock_offset: float) -> EventFrame:
     head: EventHead = packet.read(EventHead)
     if head.kind not in RANK_EVENTS:
-        return UnknownFrame(seq=packet.seq, description=f"Events of the kind {head.kind!r}")
+        raise WireError(f"a rank may not send an event of the kind {head.kind!r}")
     if head.kind == "spans":
         spans = wire.typed(head.data, SpansData).spans
         for span in spans:
@@ -141,8 +144,8 @@ def _event(packet: Packet, clock_offset: float) -> EventFrame | UnknownFrame:
         data = wire.untyped(wire.typed(head.data, SystemData))
     else:
         data = plain(head.data)
-    time = head.time + clock_offset
-    return EventFrame(seq=packet.seq, kind=head.kind, time=time, step=head.step, data=data)
+    when = head.time + clock_offset
+    return EventFrame(seq=packet.seq, kind=head.kind, time=when, step=head.step, data=data)
 
 
 def _tensor(packet: Packet) -> TensorFrame:

@@ -10,8 +10,8 @@ A client opens with a hello, and the bus answers with `Welcome` or `Refusal`. Th
 A *frame* is a `StepHead`, an `EventHead` or a `ChunkHead` with its body. A publisher numbers its
 frames, and keeps each until `Stored` covers its number.
 
-Released ranks and spools speak this too. So a field keeps its name and its meaning, and a new one
-needs a default. Unknown fields are ignored.
+Both ends of a connection are of one release. But spools of earlier releases hold frames and catalog
+pages too. So a field of those keeps its name and its meaning, and a new one needs a default.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta, Struct, field
 
+from .. import __version__
 from . import wire
 from .capture import Capture
 from .catalog import TensorInfo
@@ -61,7 +62,14 @@ class Identity(Struct, frozen=True, kw_only=True):
     """A side is a second stream of a rank or of its host. It takes no part in closing steps."""
 
 
-class Credentials(Struct, frozen=True, kw_only=True):
+class Release(Struct, frozen=True, kw_only=True):
+    """The release that sent a hello or a welcome. It is checked before the other fields."""
+
+    release: str = "0.1.0"
+    """The first release did not name itself."""
+
+
+class Credentials(Release, frozen=True, kw_only=True):
     """What every hello holds beside its own fields."""
 
     token: str = ""
@@ -79,8 +87,8 @@ class PublisherHello(Hello, frozen=True, kw_only=True):
     identity: Identity
     from_spool: bool = False
     """The process has ended, and its host is sending what it left behind."""
-    can_move: bool = False
-    """It will connect to the shard that the welcome names. For any other, the bus relays."""
+    can_move: bool = True
+    """False when it can't reach the shard that a welcome named, so that the bus must relay."""
 
 
 class SubscriberHello(Hello, frozen=True, kw_only=True):
@@ -96,8 +104,6 @@ class SubscriberHello(Hello, frozen=True, kw_only=True):
     first_step: int | None = None
     from_origin: bool = False
     """Leave out what came before the run was last resumed."""
-    report_fields: int = 10
-    """How many of `Report`'s fields it knows. Release 0.1.0 can't skip the others."""
     digests: bool = False
     """Where a step has a digest, that will do."""
     notices_only: bool = False
@@ -112,6 +118,7 @@ class Welcome(Message, frozen=True, kw_only=True):
     """New each time the merge actor starts."""
     capture: Capture
     out: str
+    release: str = __version__
 
     # For a publisher
     shard: tuple[str, int] | None = None
@@ -137,6 +144,16 @@ class Refusal(Message, frozen=True, kw_only=True):
     wire_kind = Kind.REFUSED
 
     reason: str
+    other_release: bool = False
+    """The client's only fault is that its release is not the bus's."""
+
+    @classmethod
+    def for_releases(cls, client: str, bus: str) -> Refusal:
+        reason = (
+            f"a process of release {client:.40} can't use a bus of release {bus:.40}."
+            " Install the same release of smdebug_stream everywhere"
+        )
+        return cls(reason=reason, other_release=True)
 
 
 class SpoolHeader(Message, frozen=True, kw_only=True):
@@ -175,6 +192,8 @@ class StopAt(_Command, frozen=True, kw_only=True, tag="stop"):
     step: int | None
     """None calls the stop off."""
     reason: str
+    grace: float = 60.0
+    """Seconds for the ranks to end by themselves."""
 
 
 class SendBatch(_Command, frozen=True, kw_only=True, tag="send_batch"):
@@ -233,6 +252,12 @@ class Collective(Struct, frozen=True, kw_only=True):
     kind: Name
     size: Count
     """How many values the rank has put in."""
+    line: Annotated[str, Meta(max_length=500)] = ""
+    """Where the script called it. Empty if a backward pass did."""
+    timeout: Finite = 0.0
+    """Its process group's, in seconds. 0 if that is not known."""
+    deadline: Finite = 0.0
+    """The heartbeat's `idle` at which it times out."""
 
 
 class Heartbeat(Message, frozen=True, kw_only=True, omit_defaults=True):
@@ -312,7 +337,7 @@ RANK_EVENTS = frozenset(
     """exit note fault dropped spans system profile saved new_optimizer loader unused origin
     skip_limit""".split()
 )
-"""The kinds of event that a rank sends. The bus skips any other, and says so once."""
+"""The kinds of event that a rank sends. The bus drops any other."""
 
 
 class EventHead(Message, frozen=True, kw_only=True):

@@ -59,7 +59,6 @@ class WireError(ValueError):
 
 class Header(NamedTuple):
     kind: int
-    """A `Kind`, unless a newer version wrote it."""
     seq: int
     json_length: int
     length: int
@@ -135,7 +134,7 @@ def read_header(data: bytes | bytearray, limit: int = MAX_RECORD_BYTES) -> Heade
     if version != VERSION:
         raise WireError(
             f"the peer speaks protocol version {version}, and this side speaks {VERSION};"
-            " upgrade smdebug_stream on the older side"
+            " install the same release of smdebug_stream on both"
         )
     size = json_length + body_length
     if size > limit:

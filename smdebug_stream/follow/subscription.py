@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from ..errors import Error
 from ..events import codec
 from ..events.messages import Delivered, FeedNotice, SubscriberHello
-from ..events.records import DigestRecord, Record, Report, StepRecord
+from ..events.records import DigestRecord, Record, StepRecord
 from ..events.wire import Kind, Packet
 from ..store import layout
 from ..store.snapshot import Form, Snapshot
@@ -175,7 +175,6 @@ class Subscription:
             epoch=self._epoch,
             durable=self._durable,
             first_step=self._start,
-            report_fields=len(Report._fields),
             from_origin=self._start is None,
             digests=self._digests,
             notices_only=self._notices_only,

@@ -4,7 +4,7 @@ What becomes of a frame:
 
     a repeat                       nothing
     a tensor or an event           a record, at once
-    an unknown kind                nothing, but its number counts as taken
+    an excluded tensor             nothing, but its number counts as taken
     a step that is still open      it is held, and is in the "main" record when the step closes
     values that follow that step   they are held, and are a "follow" record after the main one
     either, once it has closed     a "late" or a "follow" record, at once

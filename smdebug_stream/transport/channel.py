@@ -11,6 +11,7 @@ from collections import deque
 
 import msgspec
 
+from .. import __version__
 from ..errors import Error
 from ..events import wire
 from ..events.messages import (
@@ -20,6 +21,7 @@ from ..events.messages import (
     HostRequest,
     PublisherHello,
     Refusal,
+    Release,
     Welcome,
 )
 from ..events.wire import Kind
@@ -33,6 +35,10 @@ _SHARD_SECONDS = 4.0
 
 class Refused(Error):
     """The bus said no. Trying again won't help."""
+
+
+class OtherRelease(Refused):
+    """The bus is of another release than this process."""
 
 
 def wait_for(readable: list[int], writable: list[int], timeout: float) -> None:
@@ -100,7 +106,7 @@ class Channel:
     def _join(self, hello: PublisherHello, host: str, port: int) -> None:
         """Times go by the clock at the bus's address, whichever shard gets them."""
         sent = time.time()
-        self.welcome = self._shake_hands(msgspec.structs.replace(hello, can_move=True))
+        self.welcome = self._shake_hands(hello)
         received = time.time()
         clocks_agree = sent <= self.welcome.time <= received
         offset = 0.0 if clocks_agree else self.welcome.time - (sent + received) / 2
@@ -110,21 +116,21 @@ class Channel:
             try:
                 self._connect(shard_host or host, shard_port, _SHARD_SECONDS)
             except OSError:
-                self._connect(host, port, self._timeout)  # the bus will relay
+                self._connect(host, port, self._timeout)
+                hello = msgspec.structs.replace(hello, can_move=False)
             self._shake_hands(hello)
         self.send(ClockOffset(offset=offset).encode(), self._timeout)
 
     def _shake_hands(self, hello: Hello) -> Welcome:
-        credentials = Credentials(token=self._link.token, role=hello.role)
+        credentials = Credentials(token=self._link.token, role=hello.role, release=__version__)
         fields = wire.untyped(hello) | wire.untyped(credentials)
         self.send(wire.encode(Kind.HELLO, fields), self._timeout)
         answer = self.receive(self._timeout)
         if answer is None or answer.kind != Kind.WELCOME:
             raise TimeoutError("the bus did not answer")
-        try:
-            return answer.read(Welcome)
-        except wire.WireError as error:
-            raise Refused(f"upgrade smdebug_stream to the bus's version: {error}") from None
+        if (release := answer.read(Release).release) != __version__:
+            raise OtherRelease(Refusal.for_releases(client=__version__, bus=release).reason)
+        return answer.read(Welcome)
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -164,7 +170,10 @@ class Channel:
                 raise Refused(f"the other end is not a bus that we can talk to: {error}") from None
         packet = wire.decode(self._inbox.popleft())
         if packet.kind == Kind.REFUSED:
-            raise Refused(f"the bus refused: {packet.read(Refusal).reason}")
+            refusal: Refusal = packet.read(Refusal)
+            if refusal.other_release:
+                raise OtherRelease(refusal.reason)
+            raise Refused(f"the bus refused: {refusal.reason}")
         return packet
 
     def close(self) -> None:

@@ -17,7 +17,7 @@ from collections import deque
 from collections.abc import Callable
 
 from ..events.messages import Configure, Heartbeat, Identity, PublisherHello, RankCommand, Reply
-from ..events.wire import Kind, Packet, WireError
+from ..events.wire import Kind, Packet
 from ..job_log import log
 from .channel import Channel, Refused
 from .link import Link
@@ -62,7 +62,6 @@ class Uplink:
         self._replies: deque[Reply] = deque()
         self._next_dial = 0.0
         self._next_heartbeat = 0.0
-        self._told_of_unknown = False
         self._released = False
 
     def descriptors(self) -> tuple[list[int], list[int]]:
@@ -144,14 +143,7 @@ class Uplink:
             raise TimeoutError
 
     def _obey(self, packet: Packet) -> None:
-        try:
-            command = packet.read(RankCommand)
-        except WireError as error:
-            if not self._told_of_unknown:
-                self._told_of_unknown = True
-                log.warning("smdebug_stream: a command from a newer bus is skipped: %s", error)
-            return
-        if reply := self._on_command(command):
+        if reply := self._on_command(packet.read(RankCommand)):
             self._replies.append(reply)
 
     def _write(self, channel: Channel, now: float) -> None:

@@ -1,4 +1,4 @@
-"""Writes data/: what a release stores and sends, and its own account of each.
+"""Writes data/: what a release stores, and its own account of each.
 
 Run it with the Python of an environment that has that release and torch, as root:
 
@@ -13,15 +13,12 @@ import json
 import os
 import shutil
 import socket
-import socketserver
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
 import contents
-import frames
 
 import smdebug_stream as ss
 
@@ -137,50 +134,6 @@ def record_spools(data):
     save(data / "spools.json", contents.of_frames(ss.open_run("imported")))
 
 
-class Tap(socketserver.BaseRequestHandler):
-    """Stands between a rank and the bus, and keeps what each says."""
-
-    def handle(self):
-        said, heard = bytearray(), bytearray()
-        self.server.talks.append((said, heard))
-        with socket.create_connection(self.server.bus) as bus:
-            answers = threading.Thread(target=relay, args=(bus, self.request, heard))
-            answers.start()
-            relay(self.request, bus, said)
-            answers.join()
-
-
-def relay(source, target, kept):
-    with contextlib.suppress(OSError):
-        while piece := source.recv(1 << 16):
-            kept += piece
-            target.sendall(piece)
-    with contextlib.suppress(OSError):
-        target.shutdown(socket.SHUT_WR)
-
-
-def record_wire(data):
-    """Both directions of each connection of a job."""
-    hold(5, 9)
-    tap = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Tap)
-    with tap, serving("tapped") as (_, address):
-        tap.bus = tuple(address.split(":"))
-        tap.talks = []
-        threading.Thread(target=tap.serve_forever, daemon=True).start()
-        with job_sending_to(f"127.0.0.1:{tap.server_address[1]}"):
-            release(5, "tapped", IDLE_SECONDS)
-            release(9, "tapped", 1)
-        tap.shutdown()
-    (data / "wire").mkdir()
-    for said, heard in tap.talks:
-        Path("talk").write_bytes(said)
-        who = frames.read_file("talk")[0].meta["identity"]
-        name = f"{who['role']}-{who['rank']}"
-        (data / "wire" / f"{name}.said").write_bytes(said)
-        (data / "wire" / f"{name}.heard").write_bytes(heard)
-    save(data / "wire.json", contents.of_frames(ss.open_run("tapped")))
-
-
 def main():
     data = Path(sys.argv[1]).resolve()
     data.mkdir()
@@ -191,7 +144,7 @@ def main():
     os.environ["SMDEBUG_STREAM_HOME"] = str(SCRATCH / "home")
     os.environ["SMDEBUG_STREAM_TOKEN"] = TOKEN
     try:
-        for record in (record_finished, record_unfinished, record_spools, record_wire):
+        for record in (record_finished, record_unfinished, record_spools):
             record(data)
     finally:
         shutil.rmtree(SCRATCH)

@@ -11,11 +11,10 @@ import numpy as np
 import polars
 import pyarrow.dataset
 import pytest
-from support import alarms, assert_stored_once, cli, close_all, wait_until
+from support import alarms, cli, close_all, wait_until
 
 import smdebug_stream as ss
 from smdebug_stream.bus import archive, stream
-from smdebug_stream.events.messages import Outgoing, StepHead
 from smdebug_stream.merge import watermark
 from smdebug_stream.store import writer
 from smdebug_stream.store.schemas import SCHEMAS
@@ -277,29 +276,6 @@ def test_a_folder_with_a_run_is_refused_unless_it_is_resumed(bus, tmp_path):
         and "--resume" in result.stderr
         and not (tmp_path / "started").exists()
     )
-
-
-class Novel(StepHead, frozen=True, kw_only=True):
-    wire_kind = 99
-
-
-def test_frames_of_unknown_kinds_are_skipped_and_reported_once(bus):
-    running = bus()
-    ranks = [running.rank(rank, 2) for rank in range(2)]
-    novel = Outgoing(Novel(mode="train", step=0, start=0, duration=0, phases=()))
-    for step in range(3):
-        for rank in ranks:
-            rank.sender.put(event("weather", {"rain": True}), novel)
-            rank.step(step)
-    close_all(ranks)
-    run = running.finish()
-    assert_stored_once(run, 2, 3)
-    assert not list(Path(running.link.spool).iterdir())  # so every frame was acknowledged
-    assert [note.data["text"].partition(" are skipped")[0] for note in run.events("note")] == [
-        "Events of the kind 'weather'",
-        "Messages of kind 99",
-    ]
-    assert alarms(run) == []
 
 
 SLOW_CAUSE = """

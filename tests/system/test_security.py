@@ -160,19 +160,32 @@ def test_wrong_peers_are_refused_while_a_real_job_streams_on(tmp_path):
             {},
             "at most 200000 tensors",
         ),
-        (wire.encode(Kind.ALERT, {}, seq=1), {}, "may not send ALERT"),
-        (
-            wire.encode(Kind.TENSOR, CHUNK | {"stored_as": "O"}, seq=1),
-            {},
-            "must hold numbers or text",
-        ),
-        (wire.encode(*VALID[0], seq=1), {}, "not in the rank's catalog"),
     ],
-    ids=range(7),
+    ids=range(4),
 )
 def test_limits(bus, message, identity, complaint):
     with pytest.raises(Refused, match=complaint):
         publish(bus().link, message, **identity)
+
+
+def test_wrong_frames_are_dropped_and_counted(bus):
+    wrong = {
+        "a message of kind 20": (Kind.ALERT, {}),
+        "an event of the kind 'end'": (Kind.EVENT, {"kind": "end"}),
+        "must hold numbers or text": (Kind.TENSOR, CHUNK | {"stored_as": "O"}),
+        "not in the rank's catalog": VALID[0],
+    }
+    running = bus()
+    who = Identity(incarnation="a", rank=0, world=1, role="side")
+    with Channel(running.link, PublisherHello(identity=who), 30) as channel:
+        for seq, message in enumerate(wrong.values(), 1):
+            channel.send(wire.encode(*message, seq=seq))
+        wait_until(lambda: channel.receive(30).seq == len(wrong))
+    run = running.finish()
+    assert [event.data["frames"] for event in run.events("dropped")] == [1] * len(wrong)
+    for complaint, fault in zip(wrong, run.events("fault"), strict=True):
+        assert complaint in fault.data["error"]
+    assert len(run.table("tensors")) == len(run.table("steps")) == 0
 
 
 def test_idle_strangers_are_closed(bus, monkeypatch):

@@ -199,11 +199,11 @@ def test_under_tls_a_rank_that_cannot_reach_its_shard_is_relayed_and_obeys(
     wait_until(lambda: stored_steps(running.out) == 6)
     running.host.client.tell(StopJob(reason="a test", grace=1, force=True))
     wait_until(lambda: all(own[-1].__struct_config__.tag == "stop" for own in heard))
-    ranks[1].sender.put(event("weather", {}))
+    ranks[1].sender.put(event("note", {"text": "relayed"}))
     close_all(ranks)
     run = running.finish()
     assert_stored_once(run, 2, 3)
-    assert refused and "'weather'" in run.events("note")[0].data["text"]
+    assert refused and run.events("note")[0].data["text"] == "relayed"
 
 
 def test_a_shard_refuses_a_second_process_of_one_rank(bus, caplog):

@@ -22,7 +22,7 @@ class Delivery:
     presence: dict[str, bool] = field(default_factory=dict)
     """Whether each process that has come or gone is connected now."""
     questions: list[Call] = field(default_factory=list)
-    """Their answers come with the next request for a delivery. A `ValueError` is one too."""
+    """Their answers come with the next request for a delivery. An exception is one too."""
 
     frames_from_spools: int = 0
     surveys: dict[int, Survey] = field(default_factory=dict)

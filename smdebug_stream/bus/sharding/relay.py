@@ -1,6 +1,6 @@
 """Passes a publisher's messages to its shard and back, if it can't connect there by itself.
 
-That is a rank of release 0.1.0, or one behind a firewall or a tunnel.
+That is a rank behind a firewall or a tunnel.
 """
 
 from __future__ import annotations
@@ -8,23 +8,22 @@ from __future__ import annotations
 import asyncio
 import ssl
 
+from ... import network
 from ...events import wire
 from ...events.wire import Kind, Packet
 from ..connection import Connection, Reading
 from ..settings import BusSettings
 
 _ROOM_BYTES = 4096
-_REACHED_AT = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 async def relay(
     publisher: Connection, hello: Packet, address: tuple[str, int], settings: BusSettings
 ) -> None:
-    """The publisher has been welcomed, and passes over the shard's second welcome."""
     host, port = address
     _, shard = await asyncio.get_running_loop().create_connection(
         lambda: Connection(wire.MAX_FRAME_BYTES, Reading(_ROOM_BYTES), lambda _: None),
-        host or _REACHED_AT.get(settings.host, settings.host),
+        host or network.reached_at(settings.host),
         port,
         ssl=_trusting(settings.tls_cert) if settings.tls_cert else None,
     )

@@ -100,7 +100,6 @@ class ShardIntake:
     def offer(self, incarnation: str, frame: Frame, from_spool: bool) -> None:
         member = self._members[incarnation]
         is_repeat = member.has(frame.seq)
-        member.take(frame.seq)
         self._next.frames_from_spools += from_spool
         call = "offer", (incarnation, frame, False)
         if isinstance(frame, EventFrame) and frame.kind == "exit":  # a restored merge awaits it
@@ -115,6 +114,7 @@ class ShardIntake:
         else:
             self._next.before.append(call)
             self._next_bytes += len(frame.chunk.data) if isinstance(frame, TensorFrame) else 0
+        member.take(frame.seq)  # last, or after an error it would be taken for a repeat
         has_whole_step = self._holding.largest_group >= max(self._live_ranks, 1)
         self._note_news(is_urgent=has_whole_step or self._next_bytes >= MOST_BYTES)
 
@@ -130,9 +130,6 @@ class ShardIntake:
         if len(self._next.before) < 2 * MOST_CALLS:  # heartbeats wait for no room
             self._pass_on("publish", event)
 
-    def skip(self, description: str) -> None:
-        self._pass_on("skip", description)
-
     def fault(self, where: str, error: str) -> None:
         self._pass_on("fault", where, error)
 
@@ -145,7 +142,7 @@ class ShardIntake:
         self._asking.append(question := asyncio.get_running_loop().create_future())
         self._note_news(is_urgent=True)
         answer = await question
-        if isinstance(answer, ValueError):
+        if isinstance(answer, Exception):
             raise answer
         return answer
 
