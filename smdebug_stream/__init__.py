@@ -5,6 +5,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .compat.exported import ReductionConfig, SaveConfig, SaveConfigMode, modes
     from .errors import Error, TrainingStopped
+    from .events.changes import ChangeTracker
     from .events.records import Alert, Event, Metric
     from .events.signals import Signals
     from .events.stats import Stats
@@ -17,9 +18,10 @@ if TYPE_CHECKING:
     from .rules.operator import Operator, Scope
     from .store.run import Run, open_run
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Alert",
+    "ChangeTracker",
     "Comparison",
     "Difference",
     "Digest",
@@ -51,6 +53,7 @@ _MODULES = {
     "follow.subscription": ("subscribe",),
     "compat.exported": ("ReductionConfig", "SaveConfig", "SaveConfigMode", "modes"),
     "errors": ("Error", "TrainingStopped"),
+    "events.changes": ("ChangeTracker",),
     "events.records": ("Alert", "Event", "Metric"),
     "events.signals": ("Signals",),
     "events.stats": ("Stats",),

@@ -54,7 +54,7 @@ class Recipe(NamedTuple):
 
 @dataclass
 class Plan:
-    """A hook's choices. It is pickled with the hook, so its attributes keep their names."""
+    """A hook's choices of what to save. They are pickled with the hook."""
 
     dialect: Dialect
     save_config: SaveConfig
@@ -73,9 +73,6 @@ class Plan:
         self.collections = {name: Collection(name, patterns) for name, patterns in built_in.items()}
         self.included = list(self.dialect.always)
         """The names of the collections that are saved. A script may change this very list."""
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, included=list(state["included"]))  # release 0.1.0 had a dict
 
     @property
     def is_default(self) -> bool:

@@ -156,5 +156,5 @@ def test_the_public_names_are_all_offered(hooked):
     assert hooked.unoffered == []
 
 
-def test_a_pickled_hook_loads_and_leaves_training_alone_even_one_from_the_release(hooked):
-    assert hooked.copied_digest == hooked.released_digest == hooked.plain_digest
+def test_a_pickled_hook_loads_and_leaves_training_alone(hooked):
+    assert hooked.copied_digest == hooked.plain_digest

@@ -14,7 +14,6 @@ import os
 import pickle
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 
@@ -27,8 +26,6 @@ HOOKED_STEPS = 4
 SWEEP = [("first", 2), ("second", 3), ("second", 2)]
 """Each training's folder and steps. The last is as when a notebook's cell is run again."""
 MISSING_TARGET = "Missing.method"
-RELEASED_HOOKS = Path(__file__).parent.parent / "released" / "data" / "hooks"
-"""For each framework, a hook that version 0.1.0 made and pickled."""
 
 X = np.random.default_rng(0).normal(size=(32, 4)).astype("float32")
 Y = np.tanh(X[:, :2] * 3)
@@ -246,13 +243,9 @@ def hooked(framework, account):
 
     account["hooked_digest"] = digest_of(JOBS[framework](hook), close_halfway)
 
-    copies = {
-        "copied_digest": pickle.loads(pickle.dumps(hook)),
-        "released_digest": pickle.loads((RELEASED_HOOKS / f"{framework}.pickle").read_bytes()),
-    }
-    for key, copy in copies.items():
-        assert type(copy) is hook_class and "losses" in copy.get_collections()
-        account[key] = digest_of(JOBS[framework](copy))
+    copy = pickle.loads(pickle.dumps(hook))
+    assert type(copy) is hook_class and "losses" in copy.get_collections()
+    account["copied_digest"] = digest_of(JOBS[framework](copy))
 
     del os.environ["SMDEBUG_STREAM_LINK"]
     jobs = []  # their optimizers live on

@@ -20,7 +20,8 @@ def build_wheel(folder):
     leftovers = shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__")
     shutil.copytree(ROOT, folder, ignore=leftovers)
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", folder]
-    subprocess.run(build, check=True, capture_output=True)
+    built = subprocess.run(build, check=True, capture_output=True, text=True)
+    assert "Warning" not in built.stdout + built.stderr
     [wheel] = (folder / "dist").glob("*.whl")
     return wheel
 
@@ -39,7 +40,8 @@ def test_the_demo_from_a_wheel_installed_outside_the_checkout(tmp_path):
     wheel = build_wheel(tmp_path / "source")
     modules = {str(path.relative_to(ROOT)) for path in ROOT.glob("smdebug_stream/**/*.py")}
     rules = {f"smdebug_stream/{path.relative_to(ROOT)}" for path in ROOT.glob("operators/**/*.py")}
-    assert modules | rules <= set(zipfile.ZipFile(wheel).namelist())
+    page = {str(path.relative_to(ROOT)) for path in ROOT.glob("smdebug_stream/ui/page/*")}
+    assert modules | rules | page <= set(zipfile.ZipFile(wheel).namelist())
 
     programs = install(wheel, tmp_path / "environment")
     job = [programs / "python", "-m", "torch.distributed.run"]

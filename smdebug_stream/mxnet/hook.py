@@ -1,5 +1,0 @@
-"""Where the hooks that version 0.1.0 pickled look for their class."""
-
-from ..compat.mxnet import Hook
-
-__all__ = ["Hook"]
