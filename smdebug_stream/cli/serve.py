@@ -3,7 +3,7 @@
 examples:
   export SMDEBUG_STREAM_TOKEN=$(openssl rand -hex 16)     # the same on every host
   smdebug-stream serve --out s3://bucket/runs/a --listen 0.0.0.0:7461
-  smdebug-stream serve --out runs/a --listen node0:7461 --ray-address auto
+  smdebug-stream serve --out runs/a --listen '[::]:7461' --ray-address auto
   smdebug-stream serve --out runs/a --listen node0:7461 --tls-cert bus.pem --tls-key bus.key
 """
 
@@ -71,9 +71,12 @@ def main(options: argparse.Namespace) -> int:
     )
     try:
         while not host.wait_until_ready(POLL_SECONDS) and not told_to_end.is_set():
+            if host.supervisor.has_given_up:
+                break
+        else:
+            console.say(f"serving {host.link.address}; the run is stored in {host.out}")
+        while not host.supervisor.has_given_up and not told_to_end.wait(POLL_SECONDS):
             pass
-        console.say(f"serving {host.link.address}; the run is stored in {host.out}")
-        told_to_end.wait()
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C leaves at once
         if not host.finish():
             return 1

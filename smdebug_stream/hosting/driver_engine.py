@@ -13,20 +13,19 @@ import json
 import os
 import platform
 import secrets
-import shutil
 import site
 import subprocess
 import sys
-import tempfile
+import sysconfig
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
 from ..bus.settings import BusSettings
 from ..events import wire
 from ..transport import link
+from .driver_folder import DriverFolder
 
 NICENESS, LOWEST_PRIORITY = 5, 19
 """At Ray's own 15, a job that fills every core would starve the actors."""
@@ -37,6 +36,14 @@ KILL_ROUNDS = 5
 OBJECTS_BETWEEN_COLLECTIONS = 200_000
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
 MALLOC_OPTIONS = {M_TRIM_THRESHOLD: 256 << 20, M_TOP_PAD: 64 << 20, M_MMAP_THRESHOLD: 32 << 20}
+
+FOR_ANY_RAY = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Under `uv run`, Ray would upload its working folder, and start each worker through uv.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+FOR_THE_JOB_ALONE = (link.TOKEN, link.LINK, link.BUS, "RAY_NAMESPACE", "RAY_RUNTIME_ENV_HOOK")
+"""Even on the user's cluster, where the driver needs their other settings of Ray to connect."""
 
 _MAIN = """
 import sys
@@ -53,7 +60,7 @@ class DriverOrder:
     settings: BusSettings
     ray_address: str | None
     """None for a Ray of our own."""
-    scratch: str
+    ray_folder: str
     environment: dict[str, str]
     """The user's variables that the actors may need."""
 
@@ -104,11 +111,16 @@ def do_without_pandas() -> None:
 
 
 class DriverEngine:
-    def __init__(self, settings: BusSettings, ray_address: str | None, on_ray: bool) -> None:
+    def __init__(
+        self, settings: BusSettings, ray_address: str | None, on_ray: bool, folder: DriverFolder
+    ) -> None:
         self._shared = on_ray and bool(ray_address)
         main = _MAIN.format(module="ray_driver" if on_ray else "thread_engine")
-        self._scratch = Path(tempfile.mkdtemp(prefix="ss-ray-", dir="/tmp"))  # short, for sockets
-        self._log = self._scratch / "driver.log"
+        self._home = folder.path
+        self._log = folder.next_log()
+        # Actors import from the driver's working folder, on any node. On another node, anyone
+        # could make a folder with the name of our private one.
+        working_folder = sysconfig.get_path("stdlib") if self._shared else folder.path
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", main],
@@ -116,7 +128,8 @@ class DriverEngine:
                 stdout=log,
                 stderr=log,
                 env=self._environment(),
-                cwd=self._scratch,
+                cwd=working_folder,
+                pass_fds=[folder.lock],
                 start_new_session=True,
             )
         with contextlib.suppress(OSError):
@@ -126,7 +139,7 @@ class DriverEngine:
         order = DriverOrder(
             settings=settings,
             ray_address=ray_address,
-            scratch=str(self._scratch),
+            ray_folder=str(folder.for_ray),
             environment=_for_the_actors(),
         )
         assert self._process.stdin
@@ -146,11 +159,12 @@ class DriverEngine:
         return found
 
     def last_words(self) -> str:
-        raised_an_exception = self._process.returncode == 1
+        status = self._process.wait()
+        raised_an_exception = status == 1
         if raised_an_exception and self._log.exists():
             if lines := self._log.read_text(errors="replace").strip().splitlines():
                 return lines[-1][:300]
-        return "its process ended"
+        return f"ended by signal {-status}" if status < 0 else f"exit status {status}"
 
     def stop(self) -> None:
         assert self._process.stdin
@@ -164,7 +178,6 @@ class DriverEngine:
             if not found_any:
                 break
             time.sleep(0.05)
-        shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _kill_all(self) -> bool:
         found_any = False
@@ -177,20 +190,19 @@ class DriverEngine:
         return found_any
 
     def _environment(self) -> dict[str, str]:
-        ours = (link.TOKEN, link.LINK, link.BUS)
-        variables = {name: value for name, value in os.environ.items() if name not in ours}
+        variables = {k: v for k, v in os.environ.items() if k not in FOR_THE_JOB_ALONE}
         paths = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
         variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths))
         if not self._shared:
             variables = {k: v for k, v in variables.items() if not k.startswith("RAY_")}
             variables |= self._for_our_own_ray()
-        return variables | {"RAY_USAGE_STATS_ENABLED": "0"}
+        return variables | FOR_ANY_RAY
 
     def _for_our_own_ray(self) -> dict[str, str]:
         # Without this file in its home, Ray's head asks the clouds' metadata services where it is.
-        (self._scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
+        (self._home / "ray_bootstrap_config.yaml").write_text("{}\n")
         return {
-            "HOME": str(self._scratch),
+            "HOME": str(self._home),
             "PYTHONUSERBASE": site.getuserbase(),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds 127.0.0.1, on Linux too
             "RAY_AUTH_MODE": "token",

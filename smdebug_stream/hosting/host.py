@@ -8,8 +8,10 @@ import shutil
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
+from .. import network
 from ..bus.settings import BusSettings
 from ..errors import Error
 from ..events import wire
@@ -26,9 +28,10 @@ from ..store.storage import storage_at
 from ..store.writer import prepare
 from ..transport.channel import ask
 from ..transport.link import Link, link_path
+from ..transport.spool import REFUSED_SUFFIX
 from .bus_client import Client
 from .finishing import ANSWER_SECONDS, LINGER_SECONDS, SERVICE_PATIENCE, Stall
-from .listening import EVERYWHERE, LOOPBACK, Listen
+from .listening import LOOPBACK, Listen
 from .supervisor import Supervisor
 from .tensorboard_export import TensorBoardExport
 
@@ -107,7 +110,9 @@ class Host:
         self._job_succeeded = False
         others = [action for action in config.actions if not isinstance(action, Stop)]
         self._dispatcher = Dispatcher(others, self.out, self._action_failed)
-        self.supervisor = Supervisor(settings, self.link, ray_address, threads, self._ray_failed)
+        self.supervisor = Supervisor(
+            settings, self.link, ray_address, threads, self._ray_failed, say
+        )
         self.client = Client(self.link, self._act_on, on_stop)
         self._tensorboard = TensorBoardExport(self.link, self.out)
 
@@ -122,13 +127,13 @@ class Host:
             status = ask(self.link, AskStatus())
             if status and status.ready:
                 return True
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline or self.supervisor.has_given_up:
                 return False
             time.sleep(0.1)
 
     def listen_everywhere(self) -> None:
         """The actors start again, as after a crash."""
-        self.supervisor.listen_on(EVERYWHERE)
+        self.supervisor.listen_on(network.everywhere())
 
     def finish(
         self,
@@ -150,7 +155,8 @@ class Host:
                 self._tensorboard.finish()
             self._leave_the_spools(whole)
             if whole:
-                problems.add(self._storage, self._dispatcher.failures)
+                texts = [*self.supervisor.problems, *self._dispatcher.failures]
+                problems.add(self._storage, texts, self._lease.holder)
             return whole
         finally:
             self.abandon()
@@ -206,6 +212,8 @@ class Host:
             status = ask(self.link, request, ANSWER_SECONDS)
             if status and status.finished:
                 return True, patience
+            if self.supervisor.has_given_up:
+                break
             stall.note(status)
             waits_for_peers = isinstance(request, FinishRun) and request.wait_for_peers
             if waits_for_peers and status and (status.ranks or status.awaited_guests):
@@ -214,13 +222,16 @@ class Host:
             if not is_up and self.supervisor.on_ray and stall.seconds > patience / 2:
                 # Ray is frozen, or slower to start than the job was to end. Threads will do.
                 patience -= stall.seconds
-                self.supervisor.do_without_ray()
+                self.supervisor.finish_without_ray()
                 stall = Stall()
             time.sleep(0.05)
+        self.supervisor.stop(failed=True)
         try:
             manifest = layout.read_manifest(self._storage)
-            is_ours = manifest.get("holder") == self._lease.holder
-            return is_ours and bool(manifest.get("finished")), 0.0
+            if manifest.get("holder") != self._lease.holder:
+                return False, 0.0
+            problems.add(self._storage, self.supervisor.problems, self._lease.holder)
+            return bool(manifest.get("finished")), 0.0
         except (OSError, Error):
             return False, 0.0
 
@@ -248,6 +259,8 @@ class Host:
                 f"the command has ended, but left {in_words(running)} running, unwatched."
                 f" To add what is recorded meanwhile: {command}"
             )
+        elif any(Path(self.link.spool).glob(f"*{REFUSED_SUFFIX}")):
+            self._say(f"the bus refused some spools, which are kept. To add them: {command}")
         else:
             shutil.rmtree(self.link.spool, ignore_errors=True)
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import logging
 import select
 import sys
 import threading
@@ -26,6 +27,8 @@ from ..bus.writer_actor import WriterLoop
 from .driver_engine import DriverOrder, do_without_pandas, take_over, tune_for_throughput
 from .ray_crew import RayCrew
 
+log = logging.getLogger("smdebug_stream")
+
 OBJECT_STORE_BYTES = 1 << 30
 WATCH_SECONDS = 0.5
 
@@ -40,10 +43,16 @@ def _caller(merge: Any) -> CallMerge:
     return call
 
 
+def _set_up(actor: object, environment: dict[str, str]) -> None:
+    if ray.get_runtime_context().was_current_actor_reconstructed:
+        log.warning("smdebug_stream: %s died, and was restarted", type(actor).__name__)
+    take_over(environment)
+    tune_for_throughput()
+
+
 class MergeActor(merge_actor.MergeActor):
     def __init__(self, settings: BusSettings, environment: dict[str, str]) -> None:
-        take_over(environment)
-        tune_for_throughput()
+        _set_up(self, environment)
         super().__init__(settings, RayCrew(settings, environment))
 
 
@@ -63,8 +72,7 @@ class _LoopingActor:
 
 class WriterActor(_LoopingActor):
     def __init__(self, settings: BusSettings, environment: dict[str, str], merge: Any) -> None:
-        take_over(environment)
-        tune_for_throughput()
+        _set_up(self, environment)
         do_without_pandas()
         super().__init__(WriterLoop(settings, _caller(merge), threading.Event()).run)
 
@@ -73,8 +81,7 @@ class OperatorActor(_LoopingActor):
     def __init__(
         self, settings: BusSettings, environment: dict[str, str], merge: Any, lane: str
     ) -> None:
-        take_over(environment)
-        tune_for_throughput()
+        _set_up(self, environment)
         super().__init__(run_lane, settings, lane, _caller(merge), threading.Event())
 
 
@@ -99,9 +106,9 @@ def _start_our_own_ray(order: DriverOrder) -> None:
         num_gpus=0,
         include_dashboard=False,
         object_store_memory=OBJECT_STORE_BYTES,
-        _temp_dir=order.scratch,
+        _temp_dir=order.ray_folder,
         # /dev/shm is small in containers, and the job's data loaders need it.
-        _plasma_directory=order.scratch,
+        _plasma_directory=order.ray_folder,
         # A job that fills the host's memory is no reason to kill us.
         _system_config={"memory_monitor_refresh_ms": 0},
         log_to_driver=False,
