@@ -6,6 +6,8 @@ import contextlib
 import ipaddress
 import socket
 
+from .errors import Error
+
 LOOPBACK = "127.0.0.1"
 ALL_IPV4, ALL_INTERFACES = "0.0.0.0", "::"
 """A socket of ours on the second takes IPv4 as well as IPv6."""
@@ -45,3 +47,7 @@ def bind(host: str, port: int, kind: socket.SocketKind = socket.SOCK_STREAM) -> 
         bound.bind(address)
         on_error.pop_all()
     return bound
+
+
+def cant_listen(host: str, port: int, error: OSError) -> Error:
+    return Error(f"can't listen on {join(host, port)}: {error.strerror or error}")

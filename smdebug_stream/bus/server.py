@@ -17,7 +17,7 @@ class Server:
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
         self._ingest = Ingest(hub.intake, hub.settings.capture)
-        self._door = Door(hub.settings, self._serve, hub.tick)
+        self._door = Door(hub.settings, self._serve, hub.tick, hub.sequencer.fault)
 
     async def start(self) -> Server:
         await self._door.open(self._hub.settings.host, self._hub.settings.port)
@@ -50,5 +50,4 @@ class Server:
         elif hello.can_move:
             connection.send(hub.welcome(shard=shard).encode())
         else:
-            connection.send(hub.welcome().encode())
             await relay(connection, packet, shard, hub.settings)

@@ -14,10 +14,10 @@ import argparse
 import secrets
 import socket
 
+from .. import network
 from ..errors import Error
 
 DEFAULT_PORT = 7462
-_REACHED_AT = {"::": "::1", "0.0.0.0": "127.0.0.1"}
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,9 +47,8 @@ def main(options: argparse.Namespace) -> int:
     names = [host, socket.gethostname(), *options.allow_host]
     app = make_app(options.places, token, names)
     pyarrow.array([0])  # its first use imports pandas, which the first page should not wait for
-    shown = _REACHED_AT.get(host, host)
-    shown = f"[{shown}]" if ":" in shown else shown
-    print(f"http://{shown}:{listener.getsockname()[1]}/?token={token}", flush=True)
+    shown = network.join(network.reached_at(host), listener.getsockname()[1])
+    print(f"http://{shown}/?token={token}", flush=True)
     settings = uvicorn.Config(
         app,
         log_level="warning",
@@ -70,11 +69,12 @@ def _listen(address: str | None) -> tuple[str, socket.socket]:
         parts = urlsplit(f"//{address or '127.0.0.1'}")
         host, port = parts.hostname or "127.0.0.1", parts.port
     except ValueError:
-        raise Error(f"{address!r} is not an address; write HOST:PORT") from None
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        raise Error(f"{address!r} is not an address; write HOST:PORT, or [::1]:PORT") from None
     for number in (DEFAULT_PORT, 0) if port is None else (port,):
         try:
-            return host, socket.create_server((host, number), family=family)
+            listener = network.bind(host, number)
+            listener.listen()
+            return host, listener
         except OSError as error:
-            problem = f"can't listen on {host}:{number}: {error.strerror or error}"
-    raise Error(problem)
+            problem = network.cant_listen(host, number, error)
+    raise problem

@@ -17,7 +17,7 @@ from ..events.messages import AskStatus, HostRequest, ReportEvent
 from ..events.records import Alert, Event
 from ..events.wire import Kind
 from ..follow.subscription import Subscription
-from ..transport.channel import ask
+from ..transport.channel import Refused, ask
 from ..transport.link import Link
 from .finishing import ANSWER_SECONDS, LINGER_SECONDS, Stall
 from .spool_agent import Agent
@@ -63,7 +63,10 @@ class Client:
             if stall.seconds > patience or is_hopeless():
                 return
             time.sleep(POLL_SECONDS)
-            stall.note(ask(self.link, AskStatus(), ANSWER_SECONDS))
+            try:
+                stall.note(ask(self.link, AskStatus(), ANSWER_SECONDS))
+            except Refused:
+                return
 
     def close(self, wait: float = 0.0) -> None:
         """With `wait`, first give the last alerts that long to arrive."""
@@ -89,7 +92,7 @@ class Client:
 
     def _listen(self) -> None:
         self._listen_to_the_end()
-        while self.link.kept_in and not self._closed:  # a guest may outlast one bus
+        while self.link.file and not self._closed:  # a guest may outlast one bus
             time.sleep(NEXT_BUS_SECONDS)
             with contextlib.suppress(Error):
                 status = ask(self.link, AskStatus())

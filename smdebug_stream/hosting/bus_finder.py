@@ -13,13 +13,14 @@ import socket
 import threading
 from pathlib import Path
 
+from .. import network
 from ..errors import Error
 from ..events.messages import Attend
 from ..store import claim as claims
 from ..store.claim import Claim
 from ..store.storage import Storage
 from ..transport.channel import Refused, ask
-from ..transport.link import TOKEN, Link, live_link
+from ..transport.link import TOKEN, Link, live_link, split_address
 from . import token_file
 from .invitation import ASK_FOR_A_TOKEN
 from .placement import Placement
@@ -81,7 +82,7 @@ class BusFinder:
             self._link = dataclasses.replace(self._link, address=found.address, token=found.token)
             with contextlib.suppress(OSError):  # the task is ending, and has removed its folder
                 if not self._over.is_set():
-                    self._link.save(Path(self._link.kept_in))
+                    self._link.save(Path(self._link.file))
 
     def _read_the_claim(self) -> None:
         claim = claims.latest(self._storage)
@@ -100,8 +101,8 @@ class BusFinder:
 
         addresses = list(claim.addresses) if claim else []
         if placement.first_host and (claim is None or claim.launch.task == 0):
-            port = addresses[0].rpartition(":")[2] if addresses else placement.port
-            addresses.append(f"{placement.first_host}:{port}")
+            port = split_address(addresses[0])[1] if addresses else placement.port
+            addresses.append(network.join(placement.first_host, port))
         has_file = claim is not None and claim.has_token_file
         token = token_file.read(token_file.beside(out)) if has_file else os.environ.get(TOKEN)
         if token:

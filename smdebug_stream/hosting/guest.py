@@ -13,7 +13,7 @@ from ..events.messages import AskStatus
 from ..events.ranks import in_words
 from ..store.lease import Lease
 from ..transport import spool
-from ..transport.channel import ask
+from ..transport.channel import OtherRelease, ask
 from ..transport.link import NOWHERE, Link, private_folder
 from ..views import console
 from . import lossy_stderr
@@ -27,13 +27,19 @@ from .placement import Placement
 def of_the_bus_at(address: str, command: list[str]) -> int:
     lossy_stderr.install()
     link = Link.to(address)
-    answer = ask(link, AskStatus())  # a wrong token is refused here, before the job starts
-    if answer is None:
-        console.say(f"the bus at {address} does not answer yet; frames are spooled until it does")
+    try:
+        answer = ask(link, AskStatus())  # a wrong token is refused here, before the job starts
+        if answer is None:
+            console.say(
+                f"the bus at {address} does not answer yet; frames are spooled until it does"
+            )
+    except OtherRelease as error:
+        answer = None
+        console.say(f"the job goes on unwatched: {error}")
     link = _in_a_new_folder(link, answer.capture if answer else Capture())
     launched = Launched()
     client = Client(link, console.show_alert, launched.stop)
-    launched.run(command, client, Path(link.kept_in))
+    launched.run(command, client, Path(link.file))
     launched.wind_up(lambda: client.drain(JOB_PATIENCE), lambda: _tidy(client, "RUN"))
     return launched.leave()
 
@@ -55,7 +61,7 @@ def of_another_task(command: list[str], capture: Capture, lease: Lease, place: P
         if ranks and finder.trouble:
             console.say(f"steps of {in_words(ranks)} are missing from the bus: {finder.trouble}")
 
-    launched.run(command, client, Path(link.kept_in))
+    launched.run(command, client, Path(link.file))
     launched.wind_up(finish, lambda: _tidy(client, out))
     return launched.leave()
 
@@ -69,9 +75,9 @@ def _in_a_new_folder(link: Link, capture: Capture) -> Link:
         agent=True,
         capture=capture,
         owner=os.getpid(),
-        kept_in=str(folder / "link.json"),
+        file=str(folder / "link.json"),
     )
-    link.save(Path(link.kept_in))
+    link.save(Path(link.file))
     return link
 
 
@@ -83,7 +89,7 @@ def _spooled_ranks(link: Link) -> list[int]:
 def _tidy(client: Client, out: str) -> None:
     client.close()
     link = client.link
-    Path(link.kept_in).unlink()
+    Path(link.file).unlink()
     if spool.any_left_in(Path(link.spool)):
         command = f"smdebug-stream import {link.spool} --out {out}"
         console.say(f"the bus has not stored all frames. To add them: {command}")

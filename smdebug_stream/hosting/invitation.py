@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import ipaddress
 import os
 import socket
 from pathlib import Path
 
 import psutil
 
+from .. import network
 from ..store.lease import Lease
 from ..transport.link import TOKEN, Link, split_address
 from . import token_file
-from .placement import Placement, is_loopback
+from .placement import Placement
 
-MOST_ADDRESSES = 16
+MOST_ADDRESSES = 15
+"""Of IPv4, and as many of IPv6."""
 ASK_FOR_A_TOKEN = f"set {TOKEN} to the same secret on every host"
-_LINK_LOCAL = "169.254."
 
 
 class Invitation:
@@ -29,9 +32,9 @@ class Invitation:
         must_hand_it_over = placement.tasks > 1 and not self._token_was_given
         if placement.several_hosts and must_hand_it_over and path:
             self._token_file = path if token_file.write(path, link.token) else None
-        names = _own_names() if placement.several_hosts else ["127.0.0.1"]
+        names = _own_names() if placement.several_hosts else [network.LOOPBACK]
         lease.announce(
-            addresses=tuple(f"{name}:{self._port}" for name in names),
+            addresses=tuple(network.join(name, self._port) for name in names),
             has_token_file=self._token_file is not None,
         )
 
@@ -56,7 +59,7 @@ class Invitation:
         )
 
     def address_for_remote_ranks(self) -> str:
-        return f"{_own_name_towards(self._placement.other_host)}:{self._port}"
+        return network.join(_own_name_towards(self._placement.other_host), self._port)
 
     def withdraw(self) -> None:
         if self._token_file:
@@ -65,23 +68,19 @@ class Invitation:
 
 def _own_names() -> list[str]:
     """Which of them another host can use is not known here. It tries all."""
-    addresses = [
-        entry.address
-        for entries in psutil.net_if_addrs().values()
-        for entry in entries
-        if entry.family == socket.AF_INET
-    ]
-    usable = [each for each in addresses if not is_loopback(each)]
-    usable = [each for each in usable if not each.startswith(_LINK_LOCAL)]
-    return [socket.gethostname(), *usable][:MOST_ADDRESSES]
+    entries = [entry for each in psutil.net_if_addrs().values() for entry in each]
+    names = [socket.gethostname()]
+    for family in socket.AF_INET, socket.AF_INET6:
+        own = [ipaddress.ip_address(entry.address) for entry in entries if entry.family == family]
+        usable = [str(each) for each in own if not each.is_loopback and not each.is_link_local]
+        names += usable[:MOST_ADDRESSES]
+    return names
 
 
 def _own_name_towards(host: str) -> str:
-    if host:
-        try:
-            with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-                probe.connect((host, 1))  # chooses a route, and sends nothing
-                return str(probe.getsockname()[0])
-        except OSError:  # it may be an alias that only ssh knows
-            pass
+    for family in (socket.AF_INET, socket.AF_INET6) if host else ():
+        # The name may be of the other family, or an alias that only ssh knows.
+        with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((host, 1))  # chooses a route, and sends nothing
+            return str(probe.getsockname()[0])
     return socket.gethostname()

@@ -45,10 +45,17 @@ def of_horovodrun(words: list[str]) -> list[str]:
         return []
     for flag, value in _pairs(words):
         if flag in _HOROVODS_HOST_LISTS:
-            return [entry.partition(":")[0] for entry in value.split(",")]
+            return [host_and_number(entry)[0] for entry in value.split(",")]
         if flag in _HOROVODS_HOST_SOURCES:
             return [""]
     return []
+
+
+def host_and_number(text: str) -> tuple[str, str]:
+    """Splits `HOST[:NUMBER]` as launchers do: at the last colon that is not in brackets."""
+    has_number = ":" in text and not text.endswith("]")
+    host, _, number = text.rpartition(":") if has_number else (text, "", "")
+    return host.strip("[]"), number
 
 
 def _pairs(words: list[str]) -> Iterator[tuple[str, str]]:

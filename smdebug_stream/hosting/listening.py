@@ -7,30 +7,25 @@ import os
 import socket
 from dataclasses import dataclass, replace
 
+from .. import network
 from ..bus.door import tls_context
 from ..errors import Error
 from ..transport import sagemaker
 from ..transport.link import DEFAULT_PORT, TOKEN, shared_token
-from .placement import Placement, is_loopback
-
-EVERYWHERE = "0.0.0.0"
-_LOOPBACK_OF = {EVERYWHERE: "127.0.0.1", "::": "::1"}
+from .placement import Placement
 
 
 class ReservedPort:
     """Holds a port without listening, so that it stays ours while the merge actor restarts."""
 
     def __init__(self, host: str, number: int) -> None:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with contextlib.ExitStack() as sockets:
             # The merge actor binds the port a second time, and so could another `run`. UDP's port
             # of the same number can be had only once. Nothing is read from it.
             if number:
-                lock = sockets.enter_context(socket.socket(family, socket.SOCK_DGRAM))
-                lock.bind((_LOOPBACK_OF.get(host, host), number))
-            holder = sockets.enter_context(socket.socket(family))
-            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            holder.bind((host, number))
+                lock = network.bind(network.reached_at(host), number, socket.SOCK_DGRAM)
+                sockets.enter_context(lock)
+            holder = sockets.enter_context(network.bind(host, number))
             self.number: int = holder.getsockname()[1]
             self._sockets = sockets.pop_all()
 
@@ -40,7 +35,7 @@ class ReservedPort:
 
 @dataclass(frozen=True, kw_only=True)
 class Listen:
-    host: str = "127.0.0.1"
+    host: str = network.LOOPBACK
     port: int = 0
     """0 for any that is free."""
     or_any_port: bool = False
@@ -56,25 +51,22 @@ class Listen:
         if sagemaker.cluster() is None:
             return cls()
         token = shared_token("a SageMaker job of several hosts")
-        return cls(host="0.0.0.0", port=DEFAULT_PORT, token=token)
+        return cls(host=network.everywhere(), port=DEFAULT_PORT, token=token)
 
     @classmethod
     def for_a_placement(cls, place: Placement) -> Listen:
         if place.is_alone:
             return cls()
-        host = EVERYWHERE if place.several_hosts else "127.0.0.1"
+        host = network.everywhere() if place.several_hosts else network.LOOPBACK
         return cls(host=host, port=place.port, or_any_port=True, token=os.environ.get(TOKEN, ""))
 
     @property
     def loopback(self) -> bool:
-        return is_loopback(self.host)
+        return network.is_loopback(self.host)
 
     def address_from_here(self, port: int) -> str:
-        name = _LOOPBACK_OF.get(self.host, self.host)
-        if ":" in name:
-            name = f"[{name}]"
         scheme = "tls://" if self.tls_cert else ""
-        return f"{scheme}{name}:{port}"
+        return scheme + network.join(network.reached_at(self.host), port)
 
     def reserve(self) -> ReservedPort:
         """Raises `Error` for all that would keep the merge actor from listening."""
@@ -89,8 +81,7 @@ class Listen:
         except OSError as error:
             if self.or_any_port and self.port:
                 return replace(self, port=0).reserve()
-            problem = f"can't listen on {self.host}:{self.port}: {error.strerror or error}"
-            raise Error(problem) from None
+            raise network.cant_listen(self.host, self.port, error) from None
 
 
 LOOPBACK = Listen()

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from ..network import is_loopback
 from ..store.claim import Launch
 from ..transport import sagemaker
 from ..transport.link import DEFAULT_PORT
@@ -73,8 +74,8 @@ def find(command: list[str], variables: Variables) -> Placement:
     return dataclasses.replace(found, port=port)
 
 
-def is_loopback(host: str) -> bool:
-    return host.startswith("127.") or host in ("localhost", "::1")
+def _master_in(variables: Variables) -> str:
+    return variables.get("MASTER_ADDR", "").strip("[]")
 
 
 def _started_by_torchrun(variables: Variables) -> Placement | None:
@@ -99,7 +100,7 @@ def _started_by_mpirun(variables: Variables) -> Placement | None:
             launch=Launch(id=f"mpi {namespace or size}", task=rank),
             tasks=size,
             several_hosts=local_size < size,
-            first_host=variables.get("MASTER_ADDR", ""),
+            first_host=_master_in(variables),
             one_log=True,
         )
     return None
@@ -145,8 +146,8 @@ def _a_torchrun_node(words: list[str], variables: Variables) -> Placement | None
     if max(counts) == 1 or "standalone" in flags:
         return None
 
-    host, _, port = flags.get("rdzv_endpoint", "").partition(":")
-    host = host or flags.get("master_addr") or variables.get("MASTER_ADDR", "")
+    host, port = launcher_flags.host_and_number(flags.get("rdzv_endpoint", ""))
+    host = host or flags.get("master_addr", "").strip("[]") or _master_in(variables)
     port = port or flags.get("master_port", _TORCHRUNS_PORT)
     is_numbered = flags.get("rdzv_backend", "static") == "static"
     # Node 0 is often told "localhost", so the host's name can't be a part of the id.
@@ -163,7 +164,7 @@ def _a_tensorflow_worker(variables: Variables) -> Placement | None:
     try:
         config = json.loads(variables["TF_CONFIG"])
         tasks = [
-            ((kind, index), address.rpartition(":")[0])
+            ((kind, index), launcher_flags.host_and_number(address)[0])
             for kind in ("chief", "worker")
             for index, address in enumerate(config["cluster"].get(kind, ()))
         ]
@@ -189,7 +190,7 @@ def _told_its_rank(variables: Variables) -> Placement | None:
     task = _number(variables.get("RANK", variables.get("NODE_RANK")))
     if task is None or world == 1:
         return None
-    host = variables.get("MASTER_ADDR", "")
+    host = _master_in(variables)
     launch = Launch(id=f"ranks {world} {variables.get('MASTER_PORT', '')}".strip(), task=task)
     if "KUBERNETES_SERVICE_HOST" in variables:
         launch = _of_a_kubernetes_job(launch, host)
@@ -212,7 +213,7 @@ def _of_a_kubernetes_job(launch: Launch, first_host: str) -> Launch:
 def _alone(words: list[str], variables: Variables) -> Placement:
     here = socket.gethostname()
     for host in launcher_flags.of_horovodrun(words):
-        if host not in ("localhost", "127.0.0.1", here):
+        if host not in ("localhost", "127.0.0.1", "::1", here):
             return Placement(several_hosts=True, other_host=host)
     has_several_nodes = (_number(variables.get("SLURM_JOB_NUM_NODES")) or 1) > 1
     return Placement(several_hosts=has_several_nodes and "SLURM_STEP_NUM_TASKS" not in variables)

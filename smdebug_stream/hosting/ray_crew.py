@@ -13,8 +13,8 @@ from ..bus.actors import Actor, StartedShard, Ticket, call
 from ..bus.archive import Archive
 from ..bus.settings import BusSettings
 from ..bus.sharding.shard import Shard
+from ..network import is_loopback
 from .driver_engine import do_without_pandas, take_over, tune_for_throughput
-from .placement import is_loopback
 
 log = logging.getLogger("smdebug_stream")
 

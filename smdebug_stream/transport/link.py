@@ -6,9 +6,10 @@ import hashlib
 import json
 import os
 import stat
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from .. import network
 from ..errors import Error
 from ..events import wire
 from ..events.capture import Capture
@@ -64,7 +65,8 @@ def split_address(address: str) -> tuple[str, int, bool]:
             )
     except ValueError:
         pass
-    raise Error(f"{address!r} is not a bus address; write HOST:PORT, or tls://HOST:PORT")
+    forms = "HOST:PORT, tls://HOST:PORT, or for IPv6 [fd00::1]:7461"
+    raise Error(f"{address!r} is not a bus address; write {forms}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,20 +84,17 @@ class Link:
     """On the bus's own host, `tls_ca` is its certificate, which need not name loopback."""
     owner: int = 0
     """The pid of the process that wrote this link."""
-    kept_in: str = ""
-    """The file that has the latest address and token, for a bus that may move to another host."""
+    file: str = ""
+    """Where a guest keeps the latest address and token, since its bus may move to another host."""
 
     def latest(self) -> Link:
-        kept = Link.load(Path(self.kept_in)) if self.kept_in else None
-        return kept if kept and kept.owner == self.owner else self
+        return (self.file and Link.load(Path(self.file))) or self
 
     def save(self, path: Path) -> None:
         path.parent.mkdir(mode=0o700, exist_ok=True)
         draft = path.with_suffix(".draft")
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-            fields = wire.untyped(self)
-            del fields["kept_in"]  # a rank of release 0.1.0 refuses a field that it doesn't know
-            json.dump(fields, file)
+            json.dump(wire.untyped(self), file)
         draft.replace(path)
 
     @classmethod
@@ -118,7 +117,7 @@ class Link:
     def from_environment(cls) -> Link | None:
         """The link that `run` left for this process, if any."""
         if os.environ.get(LINK) and (link := cls.load(Path(os.environ[LINK]))):
-            return replace(link, kept_in=os.environ[LINK])
+            return link
         address = os.environ.get(BUS) or another_hosts_bus()
         return cls.to(address) if address else None
 
@@ -134,7 +133,9 @@ def shared_token(user: str) -> str:
 
 def another_hosts_bus() -> str | None:
     cluster = sagemaker.cluster()
-    return f"{cluster.first}:{DEFAULT_PORT}" if cluster and cluster.here != cluster.first else None
+    if cluster is None or cluster.here == cluster.first:
+        return None
+    return network.join(cluster.first, DEFAULT_PORT)
 
 
 def link_path(location: str | os.PathLike[str]) -> Path:

@@ -10,7 +10,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from ..errors import Error
+from .. import network
 from ..events.catalog import matches
 from ..events.records import PHASES
 from ..events.step import Step
@@ -50,7 +50,7 @@ class Exporter:
         try:
             server, _ = start_http_server(port, host, registry)
         except OSError as error:
-            raise Error(f"can't listen on {host}:{port}: {error.strerror}") from None
+            raise network.cant_listen(host, port, error) from None
         return int(server.server_port)
 
     def take(self, item: object) -> None:

@@ -161,3 +161,29 @@ def test_the_example_s_pods_all_give_one_command_and_the_token():
     assert [entry["name"] for entry in container["env"]] == ["SMDEBUG_STREAM_TOKEN"]
     place = find(shlex.join(container["args"]), **POD | {"PET_NNODES": 1 + worker["replicas"]})
     assert place.tasks == 4
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        find("torchrun --nnodes 2 --rdzv-endpoint [fd00::1]:29400 t.py"),
+        find("torchrun --nnodes 2 --rdzv-endpoint fd00::1:29400 t.py"),
+        find("torchrun --nnodes 2 --rdzv-endpoint [fd00::1] --master-port 29400 t.py"),
+        find("torchrun --nnodes 2 --master-addr fd00::1 --master-port 29400 t.py"),
+        find("torchrun --nnodes 2 --master-port 29400 t.py", MASTER_ADDR="[fd00::1]"),
+    ],
+)
+def test_torchruns_ipv6_endpoint_is_read_as_torchrun_reads_it(place):
+    assert place.first_host == "fd00::1"
+    assert place.launch == find("torchrun --nnodes 2 --rdzv-endpoint localhost:29400 t.py").launch
+
+
+@pytest.mark.parametrize(("host", "is_remote"), [("fd00::1", True), ("0:0::1", False)])
+def test_an_ipv6_host_is_known_in_variables_too(host, is_remote):
+    workers = {"worker": [f"[{host}]:1", f"[{host}]:2"]}
+    for place in (
+        find(TF_CONFIG=json.dumps({"cluster": workers, "task": {"type": "worker", "index": 1}})),
+        find(RANK=1, WORLD_SIZE=2, MASTER_ADDR=host),
+        find(RANK=1, WORLD_SIZE=2, MASTER_ADDR=f"[{host}]"),
+    ):
+        assert (place.first_host, place.several_hosts) == (host, is_remote)
