@@ -37,7 +37,7 @@ def print_alerts(alerts: Iterable[Alert], facts: Facts, as_json: bool) -> None:
         printed = True
     verdict = judge(facts)
     if not printed and not as_json:
-        print("nothing to list, but the run is damaged" if verdict.damaged else "no alerts")
+        print("no alerts" if verdict.finished and not verdict.damaged else verdict.no_incident)
         sys.stdout.flush()
     if verdict.caveats:
         console.show(verdict.caveats)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..events.ranks import in_words
 from . import coverage
-from .facts import Attempt, Facts
+from .facts import FEEDING_THE_RULES, Attempt, Facts
 
 SETTLING_STEPS = 3
 """A job that is still running may take this long to show its tensors and its groups."""
@@ -48,6 +48,7 @@ _LOSES_NOTHING = {
     "deleting": "*",
     "starting the bus": "*",
     "running an action": "*",
+    "running a shard": "*",
     "running rules": "* have not come back *",
 }
 """Errors after which all is still stored, by where they were and a pattern for their text."""
@@ -84,6 +85,11 @@ def find(facts: Facts) -> list[BlindSpot]:
     if is_settled:
         found += _idle_rules(facts)
     return found
+
+
+def has_lost_steps(facts: Facts) -> bool:
+    """Whether the rules went without some process, or some of its steps."""
+    return any(_unheard_ranks(facts)) or any(_lost_data(facts))
 
 
 def is_about_extras(note: str) -> bool:
@@ -129,13 +135,16 @@ def _missed_steps(attempt: Attempt) -> dict[int, int]:
 
 
 def _lost_data(facts: Facts) -> Iterator[BlindSpot]:
-    if facts.dropped_on:
+    if facts.dropped:
+        ranks = in_words({rank for rank, *_ in facts.dropped})
         yield BlindSpot(
-            f"Frames of {in_words(facts.dropped_on)} were dropped.",
-            "Keep the bus in reach, and leave room on the disk that holds the spools.",
+            f"Frames of {ranks} were dropped: {sum(facts.dropped.values()):,} in all.",
+            "`smdebug-stream alerts` says why.",
         )
     for where, error in facts.faults.items():
-        if where == "joining" and " claim rank " in error:
+        if where == FEEDING_THE_RULES:
+            yield BlindSpot("The rules are held up, and have not seen the latest steps.", error)
+        elif where == "joining" and (" claim rank " in error or " of release " in error):
             missing, _, advice = error.partition(". ")
             yield BlindSpot(f"{missing[0].upper()}{missing[1:]}.", f"{advice}.")
         elif not (where in _LOSES_NOTHING and fnmatchcase(error, _LOSES_NOTHING[where])):

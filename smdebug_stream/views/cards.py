@@ -7,11 +7,11 @@ from typing import NamedTuple
 from ..events.ranks import in_words
 from ..events.records import Alert
 from . import lost_time, wording
-from .console import printable
+from .console import printable, printable_line
 from .verdict import Incident, Verdict
 
 MOST_MESSAGE_LINES = 200
-_LEVELS = {"damaged": "warning", "blind": "warning", "unfinished": "info", "no_fault": "fine"}
+_LEVELS = {"damaged": "warning", "blind": "warning", "unfinished": "warning", "no_fault": "fine"}
 
 
 class Heading(NamedTuple):
@@ -42,9 +42,9 @@ def heading(verdict: Verdict, is_running: bool = False) -> Heading:
     if is_running:
         caveats = list(map(printable, verdict.gaps))
     if verdict.incidents:
-        lead = verdict.incidents[0].lead
-        title = printable(wording.verdict(lead))
-        return Heading(lead.severity, sentence(title), headline, caveats)
+        first = verdict.incidents[0]
+        level = "warning" if first.is_over else first.lead.severity
+        return Heading(level, sentence(printable(first.title)), headline, caveats)
     if is_running and not caveats:
         title = (
             f"no incident so far, in {verdict.extent}" if verdict.extent else "waiting for a step"
@@ -64,14 +64,18 @@ def particulars(incident: Incident) -> dict[str, str]:
         "where": lead.tensor,
         "phase": lead.phase,
         "attempt": lead.attempt,
-        "state": "resolved" if incident.resolved else None,
+        "state": incident.ending,
     }
-    return {label: printable(str(value)) for label, value in known.items() if value}
+    return {label: printable_line(str(value)) for label, value in known.items() if value}
 
 
 def message(alert: Alert) -> Message:
     title, *details = printable(wording.message(alert)).split("\n")[:MOST_MESSAGE_LINES]
     return Message(wording.level(alert), printable(alert.rule), title, details)
+
+
+def incident_message(incident: Incident) -> Message:
+    return message(incident.lead)._replace(title=sentence(printable(incident.title)))
 
 
 def remarks(alerts: list[Alert], incidents: list[Incident]) -> list[Alert]:

@@ -78,8 +78,8 @@ def _verdict(verdict: Verdict) -> Iterator[Text]:
     if verdict.state == "no_fault":
         yield Text(f"✓ {verdict.headline}", "bold green")
     elif verdict.incidents:
-        is_over = all(incident.resolved for incident in verdict.incidents)
-        ending = "; resolved, see `alerts`" if is_over else ""
+        is_over = all(incident.is_over for incident in verdict.incidents)
+        ending = "; over, see `alerts`" if is_over else ""
         yield Text(verdict.headline + ending, "bold")
     elif verdict.state == "unfinished" and verdict.extent:
         yield Text("no incident so far; the run is not finished", "cyan")

@@ -20,11 +20,13 @@ from ..events.step import Step, catalog_of, group_labels_of
 from ..store.inspection import Inspection
 from ..store.run import Run
 
+FEEDING_THE_RULES = "feeding the rules"
+"""An error there holds the rules up until it is over, and loses nothing."""
 _OF_A_BOOSTER = frozenset(("feature_importance", "trees"))
 _OF_A_CROSS_VALIDATION = frozenset(("losses", "scalars"))
 """It has no booster to look into. It has these, and a metric whose name begins as below."""
 _TRAINING_METRIC = "scalars/train-"
-_EVENTS = ("join", "exit", "note", "fault", "dropped", "coverage")
+_EVENTS = ("join", "exit", "note", "fault", "dropped", "coverage", "other_optimizers")
 _COLUMNS = ["attempt", "mode", "step", "rank", "world", "late", "missing", "clock", "data_group"]
 
 
@@ -77,13 +79,16 @@ class Facts:
         """That some of the job's tasks never reached the bus, and the likely cause."""
         self.faults: dict[str, str] = {}
         """The monitor's own errors, by what it was doing."""
-        self.dropped_on: set[int] = set()
+        self.dropped: dict[tuple[int, int, float, str], int] = {}
+        """How many frames were dropped, by rank, attempt, time and cause."""
         self.collections: set[str] = set()
         """Those with a tensor that is not empty."""
         self.has_shards = False
         self.has_groups = False
         self.has_no_peers = False
         """Whether all its ranks are known to work on the same data, as a pipeline's do."""
+        self.has_other_optimizers = False
+        """Whether some weights belong to another optimizer than the one that counts the steps."""
         self.why_unwatched = ""
         """What to do, from a process that may have trained unseen."""
         self.on_gpu = False
@@ -133,6 +138,7 @@ class Facts:
         self.coverage.clear()
         self.rules = []
         self.faults.pop("running rules", None)
+        self.faults.pop(FEEDING_THE_RULES, None)
 
     def take(self, item: Step | Alert | Event) -> None:
         if isinstance(item, Alert):
@@ -159,8 +165,13 @@ class Facts:
                 self.why_unwatched = str(data.get("text"))
             case Event(kind="fault") if not data.get("over"):
                 self.faults[str(data.get("where"))] = str(data.get("error"))
+            case Event(kind="fault") if data.get("where") == FEEDING_THE_RULES:
+                self.faults.pop(FEEDING_THE_RULES, None)
             case Event(kind="dropped"):
-                self.dropped_on.add(event.rank or 0)
+                key = event.rank or 0, event.attempt, event.time, str(data.get("why"))
+                self.dropped[key] = data.get("frames", 1)
+            case Event(kind="other_optimizers"):
+                self.has_other_optimizers = True
             case Event(kind="coverage"):
                 for rule, entry in data.items():
                     self.coverage[rule].setdefault(event.attempt, []).append(entry)

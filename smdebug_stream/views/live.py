@@ -49,7 +49,7 @@ class LiveState:
         self.losses: deque[float] = deque(maxlen=HISTORY_STEPS)
         self.norms: deque[float] = deque(maxlen=HISTORY_STEPS)
         self.open: dict[str, Alert] = {}
-        """The alerts that are not resolved, by id."""
+        """By id, the alerts that are neither resolved nor from before the job restarted."""
         self.fired: Counter[tuple[str, str]] = Counter()
         """How many alerts have fired, by rule and severity."""
         self.metrics: dict[tuple[str, int | None], float] = {}
@@ -98,6 +98,11 @@ class LiveState:
             self._step_times.clear()
             self.exits.clear()
             self.later_scalars.clear()
+        self.open = {
+            id: alert
+            for id, alert in self.open.items()
+            if alert.attempt >= step.attempt or alert.rule == "monitor"
+        }
         self.step = step
         self.idle = 0.0
         self.losses.append(mean_loss(step))

@@ -114,8 +114,8 @@ def _header(name: str, heading: cards.Heading) -> Iterator[str]:
     yield f"<p>{_text(' · '.join(filter(None, [name, heading.aside])))}</p></header>"
 
 
-def _alert(alert: Alert) -> str:
-    level, rule, title, rest = cards.message(alert)
+def _alert(message: cards.Message) -> str:
+    level, rule, title, rest = message
     label = f'<span class="tag {level}">{_text(level)} {_text(rule)}</span>'
     details = "<pre>" + "\n".join(map(_text, rest)) + "</pre>" if rest else ""
     return f"<p>{label} <b>{_text(title)}</b></p>{details}"
@@ -128,7 +128,9 @@ def _incidents(run: Run, incidents: list[Incident]) -> Iterator[str]:
         for label, value in cards.particulars(incident).items():
             yield f"<div><dt>{label}</dt><dd>{_text(value)}</dd></div>"
         yield "</dl>"
-        yield from map(_alert, incident.alerts[:MOST_ALERTS])
+        yield _alert(cards.incident_message(incident))
+        others = [alert for alert in incident.alerts if alert is not lead]
+        yield from (_alert(cards.message(alert)) for alert in others[:MOST_ALERTS])
         evidence = list(_evidence(run, lead))
         if evidence:
             yield _folded("Evidence", _table((), evidence))
@@ -229,4 +231,4 @@ def _remarks(run: Run, incidents: list[Incident]) -> Iterator[str]:
     remarks = cards.remarks(run.alerts(), incidents)
     if remarks:
         yield "<h2>Remarks</h2>"
-        yield from map(_alert, remarks[:MOST_INCIDENTS])
+        yield from (_alert(cards.message(alert)) for alert in remarks[:MOST_INCIDENTS])

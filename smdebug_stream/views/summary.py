@@ -32,8 +32,8 @@ def describe(run: Run, verbose: bool = False) -> list[str]:
     lines = [headline]
     for incident in verdict.incidents[:MOST_INCIDENTS]:
         lead = incident.lead
-        state = " (resolved)" if incident.resolved else ""
-        lines.append(f"{lead.severity} {lead.rule}{state}: {wording.verdict(lead)}")
+        state = f" ({incident.ending})" if incident.is_over else ""
+        lines.append(f"{lead.severity} {lead.rule}{state}: {incident.finding}")
         if "origin" in lead.evidence and lead.rule == "non_finite":
             lines.append(f"  {wording.message(lead).splitlines()[-1]}")
     if len(verdict.incidents) > MOST_INCIDENTS:
@@ -47,12 +47,15 @@ def describe(run: Run, verbose: bool = False) -> list[str]:
 def checks(run: Inspection, facts: Facts, verbose: bool) -> list[str]:
     """Lines on what was checked, the job's end, and the monitor's health.
 
-    No rule of a damaged run is called passed, since its alert may be among what was lost.
+    No rule of a damaged or unfinished run is called passed, since its alert may be lost, or still
+    to come.
     """
     steps = run.table("steps", _COLUMNS)
     trained = steps.filter(pc.equal(steps["mode"], "train"))
     events = run.events("note", "job", "stop")
-    lines = coverage.describe(facts, verbose) if facts.steps and not facts.damaged else []
+    lines = []
+    if facts.steps and facts.finished and not facts.damaged:
+        lines = coverage.describe(facts, verbose, blind_spots.has_lost_steps(facts))
     lines += [f"not kept: {text}" for text in facts.notes if blind_spots.is_about_extras(text)]
     lines += [f"job: {text}" for text in _ending(events)]
     listed = problems.listed_in(run.manifest)
@@ -106,10 +109,13 @@ def _count_of_problems(facts: Facts, listed: list[str]) -> str:
         if alert.rule == "monitor" and alert.state == "firing" and alert.severity != "info"
     ]
     only_listed = [text for text in listed if not any(text in message for message in alerted)]
-    in_alerts = len(alerted) + len(facts.damaged)
+    # The `monitor` rule may itself be off, or held up.
+    in_alerts = max(len(alerted), len(facts.faults) + bool(facts.dropped)) + len(facts.damaged)
     if in_alerts:
         return f"{count(in_alerts + len(only_listed), 'problem')} (see `alerts`)"
-    return count(len(only_listed), "problem") if only_listed else "no problems"
+    if only_listed:
+        return count(len(only_listed), "problem")
+    return "no problems" if facts.finished else "still running, or killed before the run's end"
 
 
 def _health(facts: Facts, trained: pa.Table, budget: pa.Table, listed: list[str]) -> str:

@@ -7,21 +7,23 @@ Its state is the first of these that holds:
     blind         something that the job has was not seen, or no training was
     unfinished    the run has not ended
     no_fault      none of the above. Only then does any view say "no fault found".
+
+An incident is over once its alerts are resolved, or the job has restarted and trained again.
 """
 
 from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ..errors import Error
 from ..events.records import SEVERITIES, Alert, Event, Metric
 from ..events.step import Step
 from ..store.inspection import Inspection
-from . import blind_spots
+from . import blind_spots, wording
 from .blind_spots import BlindSpot
 from .facts import Facts
 from .wording import count
@@ -38,30 +40,76 @@ _UNFINISHED = (
     "not finished: The job is still running, or its monitor was killed."
     " If it was, `smdebug-stream import` adds the ranks' spools and finishes the run."
 )
+_HANG_IN_THE_PAST = {
+    "the job hangs ": "the job hung ",
+    " is stuck in ": " was stuck in ",
+    " is alone in ": " was alone in ",
+    " waits for the others ": " waited for the others ",
+    " has left": " had left",
+    " has gone silent": " had gone silent",
+}
 
 
 @dataclass(frozen=True)
 class Incident:
     alerts: list[Alert]
     """Oldest first. At least one is above `info`."""
+    is_before_a_restart: bool = False
+    """Whether a later attempt has trained."""
 
     @property
     def lead(self) -> Alert:
-        """The alert that stands for it: its first above `info`."""
-        return next(alert for alert in self.alerts if alert.severity != "info")
+        """The alert that stands for it: its first above `info`.
+
+        If that one is resolved and its rule has a critical one open, it is the open one.
+        """
+        first = next(alert for alert in self.alerts if alert.severity != "info")
+        own = [alert for alert in self._open if alert.rule == first.rule]
+        return next((each for each in own if each is first or each.severity == "critical"), first)
 
     @property
     def resolved(self) -> bool:
         """Whether all its alerts above `info` have ended."""
+        return not self._open
+
+    @property
+    def is_over(self) -> bool:
+        return self.resolved or self.is_before_a_restart
+
+    @property
+    def ending(self) -> str:
+        """How it came to be over, if it is."""
+        return "resolved" if self.resolved else "before a restart" if self.is_over else ""
+
+    @property
+    def finding(self) -> str:
+        """The first line of its lead. A hang that is over is told in the past tense."""
+        line = wording.verdict(self.lead)
+        if self.is_over and self.lead.rule == "hang":
+            for present, past in _HANG_IN_THE_PAST.items():
+                line = line.replace(present, past, 1)
+        return line
+
+    @property
+    def title(self) -> str:
+        return f"{self.finding} ({self.ending})" if self.is_over else self.finding
+
+    @property
+    def message(self) -> str:
+        """The title, and then the lead's numbers and advice."""
+        return "\n".join([self.title, *wording.message(self.lead).split("\n")[1:]])
+
+    @cached_property
+    def _open(self) -> list[Alert]:
         grave = [alert for alert in self.alerts if alert.severity != "info"]
         ended = {alert.evidence.get("resolves") for alert in grave if alert.state == "resolved"}
-        return all(alert.id in ended for alert in grave if alert.state == "firing")
+        return [alert for alert in grave if alert.state == "firing" and alert.id not in ended]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
     incidents: list[Incident]
-    """The job's, above `info`, the worst first."""
+    """The job's, above `info`. Those that are not over come first, and then the worst."""
     damaged: dict[str, str]
     blind_spots: list[BlindSpot]
     finished: bool
@@ -111,6 +159,17 @@ class Verdict:
     def headline(self) -> str:
         return self.lines[0]
 
+    @property
+    def no_incident(self) -> str:
+        """What to say where an incident is asked for and there is none."""
+        if self.damaged:
+            return "no incident is known, but the run is damaged"
+        if not self.finished:
+            return "no incident is known, but the run is not finished"
+        if self.state == "blind":
+            return "no incident is known, but not everything was seen"
+        return "the run has no incident"
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "state": self.state,
@@ -145,7 +204,7 @@ def judge(facts: Facts) -> Verdict:
     # What a damaged run lacks may have been in the lost files, so the damage is all that is told.
     lost_a_record = any(name.startswith(_RECORDS_OF_THE_JOB) for name in facts.damaged)
     return Verdict(
-        incidents=_incidents(facts.alerts.values()),
+        incidents=_incidents(facts),
         damaged=dict(facts.damaged),
         blind_spots=[] if lost_a_record else blind_spots.find(facts),
         finished=facts.finished,
@@ -185,17 +244,22 @@ class LiveVerdict:
             return None
 
 
-def _incidents(alerts: Iterable[Alert]) -> list[Incident]:
+def _incidents(facts: Facts) -> list[Incident]:
     grouped = defaultdict(list)
-    for alert in alerts:
+    for alert in facts.alerts.values():
         if alert.rule != "monitor":
             grouped[alert.incident].append(alert)
+    latest = max((number for number, each in facts.attempts.items() if each.steps), default=0)
     incidents = [
-        Incident(group)
+        Incident(group, is_before_a_restart=group[0].attempt < latest)
         for group in grouped.values()
         if any(alert.severity != "info" for alert in group)
     ]
-    return sorted(incidents, key=lambda incident: -SEVERITIES.index(incident.lead.severity))
+    going_on = [each for each in incidents if not each.is_over]
+    over = [each for each in reversed(incidents) if each.is_over]  # the latest first
+    return sorted(
+        going_on + over, key=lambda each: (each.is_over, -SEVERITIES.index(each.lead.severity))
+    )
 
 
 def _extent(facts: Facts) -> str:
