@@ -265,7 +265,7 @@ class CollectingHook(HookSettings):
         saver = self._saver
         if not (saver and saver.recorder.active):
             return
-        with saver.recorder.shield(f"saving {name}"):
+        with saver.recorder.timed(f"saving {name}"):
             for collection in filter(None, collections):
                 self._plan.get(collection).add_tensor_name(name)
             saver.put(name, lambda: self._copy(value))

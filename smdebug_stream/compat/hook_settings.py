@@ -125,6 +125,7 @@ class HookSettings(BaseHook):
     def _export_tensorboard(self, directory: str | os.PathLike[str] | None) -> None:
         """By default into the run's own folder."""
         if self._recorder:
-            self._recorder.profiler.export_tensorboard(directory)
+            run = self._recorder.location  # not known under `run`, whose bus chooses the same
+            self._recorder.profiler.export_tensorboard(directory or (run and f"{run}/tensorboard"))
         usual = self.out_dir and os.path.join(self.out_dir, "tensorboard")
         self._plan.tensorboard_dir = os.fspath(directory) if directory else usual

@@ -145,7 +145,11 @@ class Index:
     def _add_header(self, header: Mapping[str, Any]) -> None:
         self.workers = header["workers"]
         for name, settings in header["collections"].items():
-            self.collections[name] = Collection.from_dict(settings)
+            latest = Collection.from_dict(settings)
+            known = self.collections.setdefault(name, latest)
+            latest.include(known.include_regex)  # a trial's reader may have added members
+            latest.tensor_names |= known.tensor_names
+            vars(known).update(vars(latest))
 
     def _add_part(self, part: Mapping[str, Any], rank: int, attempt: int) -> None:
         number = part["step"]

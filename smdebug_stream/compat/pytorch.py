@@ -16,6 +16,7 @@ from torch.nn.modules.loss import _Loss
 from torch.nn.parameter import is_lazy
 
 from ..pytorch.adapter import TorchAdapter
+from ..pytorch.dtypes import KNOWN
 from ..pytorch.probe import hold
 from ..rank.block import Block, Held
 from ..rank.recorder import Recorder
@@ -59,7 +60,7 @@ class Hook(CollectingHook):
             return
         if self._saver and self._saver.now.due:
             recorder = self._saver.recorder
-            with recorder.shield(f"saving {tensor_name}"):
+            with recorder.timed(f"saving {tensor_name}"):
                 _listener_of(recorder).offer_numbered(f"{tensor_name}_output", tensor_value)
 
     @staticmethod
@@ -167,7 +168,8 @@ class _Listener:
                     self._offer(name, parameter)
 
     def _offer(self, name: str, tensor: torch.Tensor) -> None:
-        self._saver.offer(name, functools.partial(hold, tensor))
+        if tensor.dtype in KNOWN:
+            self._saver.offer(name, functools.partial(hold, tensor))
 
 
 def _listener_of(recorder: Recorder) -> _Listener:

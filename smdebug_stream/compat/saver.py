@@ -86,7 +86,7 @@ class Saver:
         """Let trials see the last step now, if its block has ended."""
         recorder = self.recorder
         if recorder.active and recorder.train is None and recorder.side is None:
-            with recorder.shield(DOING):
+            with recorder.timed(DOING):
                 self._finish()
 
     def _flush_for_a_reader(self) -> None:

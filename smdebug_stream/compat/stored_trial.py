@@ -130,6 +130,8 @@ def create_trial(
             "profiler data is in open_run(path).table('spans') and table('system')"
         )
     given = os.fspath(path)
+    if not os.path.exists(given):
+        given = given.strip()
     name = name or os.path.basename(given.rstrip("/"))
     deadline = time.monotonic() + timeout
     storages = functools.cache(storage_at)
@@ -137,7 +139,7 @@ def create_trial(
     while True:
         location = progress.run_of(given)
         present = storages(location).names()
-        if layout.MANIFEST in present:
+        if layout.may_be_a_run(present):
             if trial is None or trial.path != location:
                 trial = StoredTrial(name, location, range_steps)
             trial.refresh_data()

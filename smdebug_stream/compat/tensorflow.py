@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -157,8 +159,11 @@ class _Listener:
     def __init__(self, saver: Saver, adapter: TensorFlowAdapter) -> None:
         self._saver = saver
         self._adapter = adapter
+        self._optimizer_names = Counter[str]()
+        """How often each has come in this step. Two optimizers of one class share some names."""
 
     def begin(self, block: Block) -> None:
+        self._optimizer_names.clear()
         if block.mode != "train":
             for origin, variable in self._adapter.trained_variables():
                 self.take(origin.role, origin, variable)
@@ -186,6 +191,9 @@ class _Listener:
         elif role != "loss" or self.wants(role, source):
             name = smdebug_name(source)
             if role == "optimizer":
+                earlier = self._optimizer_names[name]
+                self._optimizer_names[name] += 1
+                name = f"{name}_{earlier}" if earlier else name
                 self._saver.plan.get("optimizer_variables").add_tensor_name(name)
             self._saver.offer(name, copy)
 
@@ -214,15 +222,18 @@ _NAMES = {
 
 _OPTIMIZERS = {
     name.lower(): name
-    for name in "Adadelta Adafactor Adagrad Adam AdamW Adamax Ftrl Lamb Lion Nadam RMSprop".split()
+    for name in (
+        "Adadelta Adafactor Adagrad Adam AdamW Adamax Ftrl Lamb Lion Muon Nadam RMSprop SGD"
+    ).split()
 }
-"""Keras 3 names an optimizer in lower case. smdebug's names begin with its class."""
+"""Keras 3 names optimizers "adam", "adam_1" and so on. smdebug's names begin with the class."""
 
 
 def smdebug_name(origin: Origin) -> str:
     if origin.role == "optimizer":
         owner, slash, rest = origin.name.partition("/")
-        return f"{_OPTIMIZERS.get(owner, owner)}{slash}{rest}:0"
+        owner = _OPTIMIZERS.get(re.sub(r"_\d+$", "", owner).lower(), owner)
+        return f"{owner}{slash}{rest}:0"
     parts = origin.name.split("/")[-2:]
     name = _NAMES[origin.role].format(name=origin.name, short="/".join(parts))
     if origin.role == "weight" and origin.in_keras:

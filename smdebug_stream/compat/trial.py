@@ -121,12 +121,12 @@ class Trial:
         return [name for _, name in sorted(self._index.worker_names.items())]
 
     def collections(self) -> dict[str, Collection]:
-        return {name: self.collection(name) for name in self._index.collections}
+        return {name: self.collection(name) for name in list(self._index.collections)}
 
     def collection(self, coll_name: str) -> Collection:
-        """Its `tensor_names` are those that have been saved."""
+        """The collection of this name, made if need be. `tensor_names` are those saved so far."""
         self.maybe_refresh()
-        found = self._index.collections.get(coll_name, Collection(coll_name))
+        found = self._index.collections.setdefault(coll_name, Collection(coll_name))
         found.tensor_names |= {name for name in self._index.steps_of if name in found}
         return found
 

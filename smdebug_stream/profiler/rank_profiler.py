@@ -93,7 +93,10 @@ class Profiler:
         with self._outlet.shield("asking for TensorBoard's files"):
             draft = Path(self._link.spool, f"{os.getpid()}.draft")
             draft.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            draft.write_text(json.dumps(canonical(directory) if directory else ""))
+            folder = canonical(directory) if directory else ""
+            if folder.startswith("/"):  # the script may look for it before any step is stored
+                Path(folder).mkdir(parents=True, exist_ok=True)
+            draft.write_text(json.dumps(folder))
             draft.replace(draft.with_name(TENSORBOARD_REQUEST))
 
     # On the training thread

@@ -16,7 +16,6 @@ from __future__ import annotations
 
 import functools
 import threading
-import time
 from dataclasses import replace
 from typing import Any
 
@@ -53,7 +52,7 @@ class Forward:
             return
         if tf.executing_eagerly():
             current = self._shared.passes.current()
-            current.began = current.began or time.perf_counter()
+            current.began = current.began or self._shared.recorder.timeline.now()
         thread.items = input_items(_arguments(args, kwargs), self._shared.origin("input"))
 
     def on_return(self, layer: Any, args: tuple[Any, ...], output: Any) -> None:
@@ -94,12 +93,13 @@ class Forward:
         self, layer: Any, path: str, args: tuple[Any, ...], output: Any, is_model: bool
     ) -> list[Item]:
         shared = self._shared
-        origins = [shared.origin("layer_output", layer.name)]
+        is_layer = not (is_model and hasattr(layer, "layers"))  # a script may call a bare layer
+        origins = [shared.origin("layer_output", layer.name)] if is_layer else []
         if is_model:
             origins.append(shared.origin("prediction"))
         items = items_in(output, f"outputs/{path}", *origins, module_type=names.layer_type(layer))
         as_input = shared.origin("layer_input", layer.name)
-        if shared.tap.wants(as_input.role, as_input):
+        if is_layer and shared.tap.wants(as_input.role, as_input):
             items += items_in(args[:1], "", as_input)
         return items
 

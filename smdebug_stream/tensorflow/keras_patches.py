@@ -99,7 +99,8 @@ def _run_loop(
 def _pass_logs(
     end_of_epoch: bool, watcher: Watcher, call: Any, callbacks: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    watcher.safely(record_logs, watcher.shared, _second(args, kwargs, "logs"), end_of_epoch)
+    number = args[0] if args else kwargs.get("epoch" if end_of_epoch else "batch")
+    watcher.safely(record_logs, watcher.shared, number, _second(args, kwargs, "logs"), end_of_epoch)
     return call(callbacks, *args, **kwargs)
 
 

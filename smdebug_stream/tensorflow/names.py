@@ -21,6 +21,11 @@ def value_of(variable: Any) -> Any:
     return tf.convert_to_tensor(underlying(variable))
 
 
+def name_of(variable: Any) -> str:
+    """The name that Keras or TensorFlow gave it, which another variable may have too."""
+    return str(getattr(variable, "path", None) or underlying(variable).name.removesuffix(":0"))
+
+
 def is_trainable(source: Any) -> bool:
     return isinstance(underlying(source), tf.Variable) and bool(source.trainable)
 
@@ -38,7 +43,7 @@ class Variables:
         own = underlying(variable)
         path = self._paths.get(id(own), "")
         if self.by_path.get(path) is not own:
-            path = self._unused(getattr(variable, "path", None) or own.name.removesuffix(":0"))
+            path = self._unused(name_of(variable))
             self.by_path[path] = own
             self._paths[id(own)] = path
         return path

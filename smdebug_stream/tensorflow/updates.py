@@ -40,16 +40,19 @@ class Updates:
         inner = getattr(optimizer, "inner_optimizer", None)
         if inner is not None:
             self._inner.add(id(inner))
-            shared.replicas.learn_from(inner)
-        shared.replicas.learn_from(optimizer)
+        with shared.recorder.shield("finding the replicas"):
+            if inner is not None:
+                shared.replicas.learn_from(inner)
+            shared.replicas.learn_from(optimizer)
         if context.in_xla():
             self._xla.on_traced_update(variables)
             return False
         if not shared.can_see():
             return False
-        shared.passes.current().forget_forward()
-        if weights := shared.unsent_weights(variables):  # their tape was not followed
-            shared.emitter.emit(weights, shared.steps.begin, shared.steps.drop_repeated_weights)
+        with shared.recorder.shield("recording the weights"):
+            shared.passes.current().forget_forward()
+            if weights := shared.unsent_weights(variables):  # their tape was not followed
+                shared.emitter.emit(weights, shared.steps.begin, shared.steps.drop_repeated_weights)
         return True
 
     def on_reduced(self, pairs: Iterable[tuple[Any, Any]]) -> None:
@@ -71,14 +74,17 @@ class Updates:
         if not context.is_last_replica():
             return
         self.count += 1
-        if state := self._optimizer_state(optimizer):
-            shared.emitter.emit(state, shared.steps.training)
+        with shared.recorder.shield("reading the optimizer"):
+            if state := self._optimizer_state(optimizer):
+                shared.emitter.emit(state, shared.steps.training)
         identity = id(optimizer)  # a graph that held the optimizer itself would keep it alive
         may_skip = hasattr(optimizer, "inner_optimizer")
         # Reading a variable waits for its update, so the step ends only once these are written.
         written = [names.value_of(variable) for variable in variables[:1] + variables[-1:]]
         with tf.control_dependencies(written):
-            numbers = _numbers_of(optimizer)
+            numbers: dict[str, Any] = {}
+            with shared.recorder.shield("reading the optimizer"):
+                numbers = _numbers_of(optimizer)
 
             def end(values: list[Array]) -> None:
                 shared.steps.end(identity, may_skip, dict(zip(known, values, strict=True)))
@@ -97,7 +103,11 @@ class Updates:
             state = state()
         by_path = {shared.variables.path(variable): variable for variable in state}
         return [
-            Item(f"optimizer/{path}", names.value_of(variable), (shared.origin("optimizer", path),))
+            Item(
+                f"optimizer/{path}",
+                names.value_of(variable),
+                (shared.origin("optimizer", names.name_of(variable)),),
+            )
             for path, variable in by_path.items()
         ]
 

@@ -16,7 +16,6 @@ All but the first two are costly. They are computed at any round at which the li
 from __future__ import annotations
 
 import sys
-import time
 from typing import Any
 
 import xgboost
@@ -82,17 +81,14 @@ class XGBoostAdapter:
         recorder = self._recorder
         if not recorder.active:
             return
-        began = time.perf_counter()
-        with recorder.shield("following XGBoost"):
+        with recorder.timed("following XGBoost"):
             recorder.timeline.rename("optimizer")  # all the time since the last round went on this
             block = recorder.begin_train(self)
-            recorder.enter("")  # and the time that we take belongs to no phase
             if _is_first_round(log):
                 recorder.counter.start_over()
             tap = self.tap if extras else Tap()
             Round(recorder, block, tap).record(model, log, extras or Extras())
-        with recorder.shield("ending a round"):
-            recorder.cost += time.perf_counter() - began
+        with recorder.timed("ending a round"):
             recorder.end_step()
         recorder.stop_if_due()
 

@@ -190,6 +190,30 @@ def test_a_trial_has_all_that_its_own_process_has_saved(bus, monkeypatch):
         hook._recorder.sender.close(timeout=0)
 
 
+def test_a_trial_keeps_what_is_added_to_its_collections_and_ignores_spaces_around_its_path():
+    hook = smd.Hook("run", include_collections=["weights", "biases"], **EVERY_STEP)
+    training = Training(hook).run(1)
+    trial = create_trial(" run \n", timeout=5)
+    assert trial.name == "run"
+    trial.collection("new").include("bias")
+    trial.collection("weights").include("Loss")
+    hook.save_tensor("extra", np.ones(2), "weights")  # the hook describes its collections anew
+    training.run(1)
+    assert trial.tensor_names(collection="new") == ["Linear_bias"]
+    assert trial.tensor_names(collection="weights") == [
+        "Linear_weight",
+        "MSELoss_output_0",
+        "extra",
+    ]
+
+
+@pytest.mark.parametrize("given", [None, "elsewhere/board"])
+def test_tensorboards_folder_is_there_when_training_returns(given, monkeypatch):
+    monkeypatch.setattr("smdebug_stream.hosting.tensorboard_export.TensorBoardExport._run", id)
+    boost(boosting.Hook("run", export_tensorboard=True, tensorboard_dir=given), 2)
+    assert Path(given or "run/tensorboard").is_dir()
+
+
 # SageMaker
 
 

@@ -338,6 +338,25 @@ def test_a_collection_chooses_optimizer_variables_and_logs_keep_their_own_steps(
     assert trial.tensor("mae").steps() == [0, 3, 6, 7]  # the last is the epoch's
 
 
+@both
+def test_saved_tensors_have_smdebugs_names_for_a_second_optimizer_too(watched, K):
+    first = make(K, optimizer=K.optimizers.Adam())
+    with watched(save_config=smd.SaveConfig(save_interval=1), save_all=True) as hook:
+        first.fit(X, Y, batch_size=64, callbacks=[hook], verbose=0)
+        second = make(K, optimizer=K.optimizers.Adam())
+        second.fit(X, Y, batch_size=16, callbacks=[hook], verbose=0)
+    trial = smd.create_trial(watched.run.location)
+    of_first, of_second = (
+        trial.tensor_names(step=step, collection="optimizer_variables") for step in (0, 1)
+    )
+    assert of_first == of_second
+    assert sum(name.startswith("Adam/") and "kernel" in name for name in of_first) == 4
+    assert trial.tensor_names(collection="metrics") == ["batch", "mae"]
+    assert [trial.tensor("batch").value(step) for step in (1, 2, 3)] == [0, 1, 2]
+    layers = [f"{name}/{side}" for name in ("head", "hidden") for side in ("inputs", "outputs")]
+    assert trial.tensor_names(collection="layers") == layers
+
+
 def test_a_model_that_is_fitted_again_records_in_each_hooks_own_folder(tmp_path, monkeypatch):
     """Both hooks are made first, and the second gets a graph that was traced for the first."""
     monkeypatch.setenv("_SMDEBUG_STREAM_ENGINE", "threads")
