@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 import sys
 import threading
-import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,7 +17,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..events import rows as R
 from ..events.ranks import to_label
 from ..events.signals import MOST_LISTED
 from ..rank import arrays
@@ -103,10 +101,9 @@ class JaxAdapter:
     def take(self, update: Update, numbers: dict[str, Any], *values: Any) -> None:
         """`numbers` are from the optimizer's state, by field of `Signals`."""
         recorder = self._recorder
-        with self._lock, recorder.shield("following JAX"):
+        with self._lock, recorder.timed("following JAX"):
             if not recorder.active:
                 return
-            began = time.perf_counter()
             update.calls += 1
             block = recorder.begin_train(self)
             recorder.timeline.rename("forward")  # which stands for the whole of the computation
@@ -114,9 +111,8 @@ class JaxAdapter:
                 if update.calls == 1:
                     _add_signals(block, numbers, is_first_optimizer=not update.prefix)
                 for leaf, value in zip(update.leaves, values, strict=True):
-                    self._record(block, update, leaf, np.asarray(value))
+                    self._record(block, update, leaf, value)
             finally:
-                recorder.cost += time.perf_counter() - began
                 if update.calls == update.devices:
                     self._end(update)
 
@@ -126,7 +122,7 @@ class JaxAdapter:
         if self._recorder.counter.optimizer_stepped(id(update.optimizer), PATIENCE):
             self._recorder.end_step()
 
-    def _record(self, block: Block, update: Update, leaf: Leaf, value: R.Array) -> None:
+    def _record(self, block: Block, update: Update, leaf: Leaf, value: Any) -> None:
         collection, _, path = leaf.name.partition("/")
         name = f"{collection}/{update.prefix}{path}"
         shape = leaf.shape if update.is_reduced else value.shape
@@ -142,6 +138,7 @@ class JaxAdapter:
             slot = block.slot(entry)
             device_rows.fill(block.rows[slot], value, math.prod(shape))
         else:
+            value = np.asarray(value)
             slot = block.add_array(entry, value, hashed=collection == "weights")
             arrays.keep(self._recorder, block, name, value)
         row = block.rows[slot].tobytes()

@@ -14,35 +14,43 @@ from ..events import rows as R
 SWITCH = "_SMDEBUG_STREAM_JAX_IN_GRAPH"
 """For tests, which have no accelerator."""
 NO_FINGERPRINTS = "Under JAX on an accelerator, weights get no fingerprints."
-_COLUMNS = [R.NANS, R.INFS, R.ZEROS, R.MIN, R.MAX, R.MEAN, R.STD, R.L1]
+_COUNTS = [R.NANS, R.INFS, R.ZEROS]
+_MEASURES = [R.MIN, R.MAX, R.MEAN, R.STD, R.L1]
+_WRAP = 2.0**32
 
 
 def are_needed() -> bool:
     return jax.default_backend() != "cpu" or SWITCH in os.environ
 
 
-def of(array: Any) -> Any:
-    """The `_COLUMNS`, as float32. Values are scaled to at most 1, so that no sum overflows."""
+def of(array: Any) -> tuple[Any, Any, Any]:
+    """An array's statistics, for `fill`. Values are scaled to at most 1, so no sum overflows."""
     array = jax.lax.stop_gradient(jax.lax.optimization_barrier(array))
-    values = (jnp.abs(array) if jnp.iscomplexobj(array) else array).astype(jnp.float32)
+    values = jnp.abs(array) if jnp.iscomplexobj(array) else array
+    values = jnp.atleast_1d(values.astype(values.dtype if values.dtype == "float64" else "float32"))
     is_finite = jnp.isfinite(values)
-    nans = jnp.isnan(values).sum(dtype=jnp.float32)
-    infs = jnp.isinf(values).sum(dtype=jnp.float32)
-    zeros = (values == 0).sum(dtype=jnp.float32)
+    # JAX has no 64-bit integers by default. A count in uint32 is exact but wraps around, and the
+    # same count in float32 tells how often it did.
+    masks = jnp.isnan(values), jnp.isinf(values), values == 0
+    partial = [mask.sum(-1, dtype=jnp.uint32) for mask in masks]
+    wrapped = jnp.stack([each.sum(dtype=jnp.uint32) for each in partial])
+    rough = jnp.stack([each.sum(dtype=jnp.float32) for each in partial])
     low = values.min(where=is_finite, initial=jnp.inf)
     high = values.max(where=is_finite, initial=-jnp.inf)
-    scale = jnp.clip(jnp.maximum(-low, high), 1e-30, 1e30)
+    limit = float(jnp.finfo(values.dtype).max) / 1e8
+    scale = jnp.clip(jnp.maximum(-low, high), 1 / limit, limit)
     scaled = values / scale
     mean = scaled.mean(where=is_finite) * scale
     std = scaled.std(where=is_finite) * scale
     mean_size = jnp.abs(scaled).mean(where=is_finite) * scale
-    return jnp.stack([nans, infs, zeros, low, high, mean, std, mean_size])
+    return wrapped, rough, jnp.stack([low, high, mean, std, mean_size])
 
 
 def fill(row: R.Array, values: Any, count: int) -> None:
     """On the host: the whole row, from what `of` gave."""
     row[R.COUNT] = count
-    row[_COLUMNS] = np.asarray(values)
+    wrapped, rough, row[_MEASURES] = (np.asarray(each, float) for each in values)
+    row[_COUNTS] = wrapped + _WRAP * np.round((rough - wrapped) / _WRAP)
     finite = count - row[R.NANS] - row[R.INFS]
     if finite <= 0:
         row[R.MIN : R.STD + 1] = np.nan

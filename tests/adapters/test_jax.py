@@ -1,5 +1,6 @@
 """`smdebug_stream.jax.watch`, with the real JAX."""
 
+import importlib.util
 import json
 import os
 import re
@@ -38,10 +39,26 @@ def step(model, state):
 for run in step, eqx.filter_jit(step), eqx.filter_jit(step):
     model, state = run(model, state)
 """
+LARGE_COUNTS = """
+import jax, json, numpy as np
+from smdebug_stream.events import rows as R
+from smdebug_stream.jax import device_rows
+
+jax.config.update("jax_enable_x64", True)
+many = np.zeros(2**25 + 11, "float16")
+many[: 2**24 + 1], many[-3:] = np.nan, (1, 3, np.inf)
+for values in many, np.array([[1e300, 1e-300], [-1e300, 0]]), np.array(2, "float32"):
+    row = np.zeros(R.WIDTH)
+    device_rows.fill(row, jax.jit(device_rows.of)(values), values.size)
+    print(json.dumps({name: row[cell] for name, cell in (R.COUNTS | R.MEASURES).items()}))
+device_rows.fill(row, (np.uint32([0, 0, 5]), np.float32([0, 0, 2**33 - 4096]), [0] * 5), 2**34)
+print(json.dumps({"zero_count": row[R.ZEROS]}))
+"""
 
 
 def variables():
-    return with_packages_of("jax") | {
+    has_own_jax = importlib.util.find_spec("jax")  # as under `make lowest`
+    return ({} if has_own_jax else with_packages_of("jax")) | {
         "JAX_PLATFORMS": "cpu",
         "COORDINATOR": f"127.0.0.1:{free_port()}",
     }
@@ -81,6 +98,17 @@ def test_a_nan_on_one_device_is_its_ranks(tmp_path, style):
     assert step["losses/loss"].count.tolist() == [2, 2]
     assert re.search("passed: .*replica_divergence", result.stderr)
     assert result.stderr.count("not seen") == 1
+
+
+def test_the_graph_counts_exactly_past_float32s_whole_numbers_and_range():
+    command = [sys.executable, "-c", LARGE_COUNTS]
+    output = subprocess.check_output(command, env=os.environ | variables(), text=True)
+    many, wide, scalar, past_uint32 = map(json.loads, output.splitlines())
+    assert (many["nan_count"], many["inf_count"], many["zero_count"]) == (2**24 + 1, 1, 2**24 + 7)
+    assert (many["l1"], many["l2"]) == pytest.approx((4, 10**0.5), rel=1e-4)
+    assert (wide["inf_count"], wide["zero_count"], wide["max"]) == (0, 1, 1e300)
+    assert_statistics(scalar, [2])
+    assert past_uint32["zero_count"] == 2**33 + 5
 
 
 def test_equinox_with_and_without_jit_is_told_to_pass_its_loss(tmp_path):
