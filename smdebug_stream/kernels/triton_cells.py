@@ -1,7 +1,7 @@
 """Device code that loads a tensor's cells, and turns them into values and fingerprint words.
 
 Floats that NumPy lacks are loaded as integers and decoded by their bits. So the same code runs on
-every GPU, and in Triton's interpreter.
+every GPU, and in Triton's interpreter. Triton 3.2 takes only two operands in one `or`.
 """
 
 import triton
@@ -88,11 +88,11 @@ def values_of(cells, KIND: tl.constexpr):
     """As float32 where that is exact, and else as float64."""
     if KIND == BFLOAT16:
         values = (cells.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-    elif KIND == FLOAT16 or KIND == FLOAT8_E5M2 or KIND == FLOAT8_E4M3:
+    elif KIND == FLOAT16 or (KIND == FLOAT8_E5M2 or KIND == FLOAT8_E4M3):
         values = _half_bits(cells, KIND).to(tl.float16, bitcast=True).to(tl.float32)
         if KIND == FLOAT8_E4M3:
             values *= _E4M3_TO_HALF
-    elif KIND == FLOAT64 or KIND == INT64 or KIND == INT32:
+    elif KIND == FLOAT64 or (KIND == INT64 or KIND == INT32):
         values = cells.to(tl.float64)
     else:
         values = cells.to(tl.float32)
@@ -104,7 +104,7 @@ def words_of(cells, values, KIND: tl.constexpr, MAY_BE_NAN: tl.constexpr):
     """See `fingerprint.py`."""
     if KIND == FLOAT32 or KIND == BFLOAT16:
         words = values.to(tl.uint32, bitcast=True).to(tl.uint64)
-    elif KIND == FLOAT16 or KIND == FLOAT8_E5M2 or KIND == FLOAT8_E4M3:
+    elif KIND == FLOAT16 or (KIND == FLOAT8_E5M2 or KIND == FLOAT8_E4M3):
         bits = values.to(tl.uint32, bitcast=True)
         if MAY_BE_NAN:  # a CPU keeps a NaN's sign and payload as it widens it, and a GPU doesn't
             half = _half_bits(cells, KIND).to(tl.uint32)

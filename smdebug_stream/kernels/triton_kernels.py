@@ -277,8 +277,9 @@ def _scan_chunk(
     in_blocks = count - count % BLOCK
     whole_chunks = (in_blocks + size - 1) // size
     is_whole = chunk < whole_chunks
-    start = tl.where(is_whole, chunk * size, in_blocks)
-    end = tl.where(is_whole, tl.minimum(start + size, in_blocks), count)
+    # Triton 3.2 would move a `tl.where(is_whole, ...)` behind the `if is_whole` that uses it.
+    start = tl.minimum(chunk * size, in_blocks)
+    end = tl.minimum(start + size, tl.where(start < in_blocks, in_blocks, count))
 
     seed = tl.full((), 0, tl.uint64)
     if chunk == 0:

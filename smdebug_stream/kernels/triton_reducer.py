@@ -104,10 +104,12 @@ def _launch(
     device: int, stream: int, kernel: Any, programs: int, integers: Any, constants: Any
 ) -> None:
     key = device, id(kernel), constants
-    built = _builds.get(key)
-    if built is None:
-        built = _builds[key] = build(kernel, integers, constants)
-    built[programs, 1, 1](*integers, *constants, stream=stream)
+    if key not in _builds:
+        built = build(kernel, integers, constants)
+        # From Triton 3.3 on, a built kernel takes its constants as arguments too.
+        _builds[key] = built, constants[: len(built.src.signature) - len(integers)]
+    built, passed = _builds[key]
+    built[programs, 1, 1](*integers, *passed, stream=stream)
 
 
 def _interpret(kernel: Any, programs: int, integers: Any, constants: Any) -> None:

@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from smdebug_stream.kernels import load_triton, reducer
 from smdebug_stream.kernels.triton_kernels import merge, scan_many, scan_one
-from smdebug_stream.kernels.triton_reducer import ALIGNED, STRIDED, UNALIGNED, build
+from smdebug_stream.kernels.triton_reducer import ALIGNED, STRIDED, UNALIGNED, build, launcher
 
 SCANS = {
     80: [
@@ -38,6 +38,8 @@ LOAD_OF_16_BYTES = re.compile(r"ld\.global\S*\.(v4\.b32|v2\.b64)")
 def architecture(request):
     """Triton is told that such a device is the current one."""
     number = request.param
+    if number == 100 and triton.__version__.startswith("3.2."):
+        pytest.skip("this Triton is older than such GPUs")
     driver = SimpleNamespace(
         get_current_device=lambda: number,
         get_current_stream=lambda device: 0,
@@ -54,7 +56,8 @@ def ptx_of(kernel, integers, constants, architecture):
     assert not re.search(r"\b(atom|red)\.", ptx), "a result would depend on scheduling"
     # One build serves all launches, so no integer may be narrowed, or taken for a constant.
     assert list(built.src.signature.values())[: len(integers)] == ["i64"] * len(integers)
-    assert not any(built.src.attrs.values())
+    arguments = re.search(r"tt\.func public .*", built.asm["ttir"])[0]
+    assert "divisibility" not in arguments
     return ptx
 
 
@@ -76,6 +79,20 @@ def loads_cells_by_vector(ptx):
 
 def test_the_merge_builds(architecture):
     ptx_of(merge, (16, 1), (), architecture)
+
+
+def test_a_launch_passes_what_tritons_own_call_passes(architecture):
+    kernel, *constants = SCANS[architecture][0]
+    integers = 16, 16, 16, 1, 8, 0, 0
+    built = build(kernel, integers, constants)
+    calls = []
+    built.module = object()  # as if it were loaded on the device
+    own = "_run" if isinstance(getattr(type(built), "run", None), property) else "run"
+    setattr(built, own, lambda *arguments: calls.append(arguments))
+    kernel[(3,)](*integers, *constants)
+    launcher(architecture, 0)(kernel, 3, integers, tuple(constants))
+    tritons, ours = (call[:4] + call[9:] for call in calls)  # grid, stream, and the arguments
+    assert ours == tritons and ours[4:11] == integers
 
 
 def test_a_built_kernel_is_never_given_host_memory():
