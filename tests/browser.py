@@ -45,12 +45,17 @@ def tab(browser, address, **options):
     page.close()
 
 
-def drawn(page, title):
-    """The traces of the chart under this title, with their numbers, once they are up to date."""
+def settle(page):
+    """Wait until the view that the address names is shown whole, and not the one before it."""
     page.wait_for_function(
         """() => shown?.view.panels?.every(
             (panel) => panel.shownFor && panel.shownPlace === location.hash && !panel.isBusy)"""
     )
+
+
+def drawn(page, title):
+    """The traces of the chart under this title, with their numbers, once they are up to date."""
+    settle(page)
     card = page.locator("section.card", has=page.locator("h2", has_text=title)) if title else page
     return card.locator(".js-plotly-plot").first.evaluate(
         """(plot) => plot._fullData.map((trace) => ({

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import json
 import threading
+import time
 from collections.abc import Callable, Collection, Sequence
 from urllib.parse import quote
 
@@ -19,11 +20,12 @@ from starlette.routing import Route
 
 from ..errors import Error
 from ..events.records import plain
+from ..store.inspection import fingerprint
 from ..views import cards
 from ..views.console import printable
 from . import assets, map_views, run_views
 from .comparison import Comparisons
-from .finding import Finder, ending_of
+from .finding import Finder
 from .guard import Guard
 from .questions import Question, Unanswerable
 from .run_views import Answer
@@ -61,8 +63,8 @@ class _Site:
         self._watched: dict[str, Watched] = {}
         self._opening: dict[str, threading.Lock] = {}
         self._lock = threading.Lock()
-        self._summaries: dict[str, tuple[object, Answer]] = {}
-        """Of finished runs, each with when it finished."""
+        self._summaries: dict[str, tuple[str, Answer]] = {}
+        """Of finished runs, each with the fingerprint of its files."""
         self._chart_at = functools.lru_cache(CHARTS_KEPT)(_chart_at)
 
     def read_ahead(self) -> None:
@@ -111,8 +113,11 @@ class _Site:
 
     def _watch(self, name: str) -> Watched:
         location = self._location_of(name)
+        asked_at = time.monotonic()  # requests that wait here together share one look at the files
         with self._opening.setdefault(location, threading.Lock()):
-            watched = self._watched.get(location) or Watched(location)
+            watched = self._watched.get(location)
+            if watched is None or watched.is_outdated(asked_at):
+                watched = Watched(location)
             with self._lock:
                 self._watched.pop(location, None)
                 self._watched[location] = watched
@@ -123,11 +128,15 @@ class _Site:
     def _summary(self, name: str) -> Answer:
         """For the list, which must not hold every run in memory, or subscribe to each."""
         location = self._location_of(name)
-        ending = ending_of(location)
-        if not ending or self._summaries.get(location, (None,))[0] != ending:
-            watched = self._watched.get(location) or Watched(location, keeps_up=False)
-            self._summaries[location] = ending, run_views.status(watched, Question())
-        return self._summaries[location][1]
+        if location in self._watched:
+            return run_views.status(self._watch(name), Question())
+        files = fingerprint(location)
+        known_files, summary = self._summaries.get(location, ("", {}))
+        if files != known_files:
+            summary = run_views.status(Watched(location, keeps_up=False), Question())
+            if summary["state"] == "finished":
+                self._summaries[location] = files, summary
+        return summary
 
 
 def _chart_at(watched: Watched, version: int, asked: Question) -> str:

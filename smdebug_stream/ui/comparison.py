@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from concurrent.futures import Future, wait
 
 from ..errors import Error
@@ -14,39 +15,68 @@ from ..views.console import printable
 from ..views.tracks import Rows
 from .questions import Question, Unanswerable
 from .run_views import TRACK_OF, Answer, narrowed
-from .watched import Watched
+from .watched import IDLE_FACTOR, Watched
 
 PATIENCE_SECONDS = 0.5
 """After this the page is told to ask again."""
 MOST_KEPT = 32
 
 
+class _Diff:
+    """One comparison of two runs as they are stored, on a thread of its own."""
+
+    def __init__(
+        self, one: Watched, other: Watched, tolerance: float | None, turn: threading.Lock
+    ) -> None:
+        self.versions = one.stored_version, other.stored_version
+        self.result: Future[Comparison] = Future()
+        self._rests_until = 0.0
+        runs = one.now().run, other.now().run
+
+        def work() -> None:
+            try:
+                with turn:
+                    began = time.monotonic()
+                    found = diff(*runs, tolerance=tolerance)
+                ended = time.monotonic()
+                self._rests_until = ended + IDLE_FACTOR * (ended - began)
+                if found.same and any(run.damage.files for run in runs):
+                    raise Error("one of the runs is damaged, so it can't be told")
+                self.result.set_result(found)
+            except Exception as error:
+                self.result.set_exception(error)
+
+        threading.Thread(target=work, daemon=True).start()
+
+    def is_due_again(self, one: Watched, other: Watched) -> bool:
+        """Runs that still grow are compared that much less often than it takes."""
+        if not self.result.done():
+            return False
+        is_growing = not all(each.now().facts.finished for each in (one, other))
+        if is_growing and time.monotonic() < self._rests_until:
+            return False
+        has_changed = self.versions != (one.stored_version, other.stored_version)
+        return has_changed or isinstance(self.result.exception(), OSError)
+
+
 class Comparisons:
     """Equal runs are read to their ends, so this is done beside the requests, one at a time."""
 
     def __init__(self) -> None:
-        self._results: dict[object, Future[Comparison]] = {}
+        self._diffs: dict[object, _Diff] = {}
         self._lock = threading.Lock()
         self._turn = threading.Lock()
 
     def difference(self, one: Watched, other: Watched, asked: Question) -> Answer:
-        result = self._result(one, other, asked.tolerance)
+        result = self._result(one, other, asked.tolerance, may_renew=True)
         span = _whole_span(one, other)._asdict()
-        if not wait([result], PATIENCE_SECONDS).done:
-            return {"span": span, "level": "pending", "title": "Comparing…", "details": []}
-        if error := result.exception():
-            text = cards.sentence(printable(str(error)))
-            return {"span": span, "level": "warning", "title": text, "details": []}
-        found = result.result()
-        if found.difference is None:
-            title = cards.sentence(wording.agreement(found.steps, asked.tolerance))
-            return {"span": span, "level": "fine", "title": title, "details": []}
-        title, *details = printable(found.difference.message).split("\n")
+        level, title, details = _in_words(result, asked.tolerance)
         return {
             "span": span,
-            "level": "warning",
+            "level": level,
             "title": cards.sentence(title),
             "details": details,
+            "basis": f"{other.stored_version} {title}",  # the charts are drawn anew as it changes
         }
 
     def chart(self, one: Watched, other: Watched, asked: Question) -> Answer:
@@ -65,27 +95,30 @@ class Comparisons:
         marks = [(found.step, "first difference")] if found else []
         return {"figure": figures.marked(figure, marks), "aside": unit}
 
-    def _result(self, one: Watched, other: Watched, tolerance: float | None) -> Future[Comparison]:
-        moments = one.now(), other.now()
-        key = one.location, other.location, tolerance, *(each.facts.finished for each in moments)
-
-        def work(result: Future[Comparison]) -> None:
-            try:
-                with self._turn:
-                    found = diff(*(each.run for each in moments), tolerance=tolerance)
-                if found.same and any(each.run.damage.files for each in moments):
-                    raise Error("one of the runs is damaged, so it can't be told")
-                result.set_result(found)
-            except Exception as error:
-                result.set_exception(error)
-
+    def _result(
+        self, one: Watched, other: Watched, tolerance: float | None, may_renew: bool = False
+    ) -> Future[Comparison]:
+        key = one.id, other.id, tolerance
         with self._lock:
-            if key not in self._results:
-                self._results[key] = Future()
-                threading.Thread(target=work, args=(self._results[key],), daemon=True).start()
-                if len(self._results) > MOST_KEPT:
-                    del self._results[next(iter(self._results))]
-            return self._results[key]
+            known = self._diffs.get(key)
+            if known is None or (may_renew and known.is_due_again(one, other)):
+                known = self._diffs[key] = _Diff(one, other, tolerance, self._turn)
+                if len(self._diffs) > MOST_KEPT:
+                    del self._diffs[next(iter(self._diffs))]
+            return known.result
+
+
+def _in_words(result: Future[Comparison], tolerance: float | None) -> tuple[str, str, list[str]]:
+    """Its level, its title and its details."""
+    if not wait([result], PATIENCE_SECONDS).done:
+        return "pending", "Comparing…", []
+    if error := result.exception():
+        return "warning", printable(str(error)), []
+    found = result.result()
+    if found.difference is None:
+        return "fine", wording.agreement(found.steps, tolerance), []
+    title, *details = printable(found.difference.message).split("\n")
+    return "warning", title, details
 
 
 def _stretches(watched: Watched) -> list[Stretch]:

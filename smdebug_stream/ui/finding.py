@@ -51,11 +51,6 @@ class Finder:
         return dict(list(found.items())[:MOST_RUNS])
 
 
-def ending_of(location: str) -> object:
-    """When a run finished, or None."""
-    return layout.read_manifest(storage_at(location)).get("finished")
-
-
 def _runs_under(place: str) -> Iterator[str]:
     level = [place]
     for _ in range(DEPTH + 1):
@@ -66,7 +61,7 @@ def _runs_under(place: str) -> Iterator[str]:
                 names = storage.names() if storage.location == location else []  # not a link
             except OSError:
                 continue
-            if layout.MANIFEST in names or {layout.STATE, layout.CHECKSUMS} <= set(names):
+            if layout.may_be_a_run(names):
                 yield location
             else:
                 below += [f"{location}/{name}" for name in names]

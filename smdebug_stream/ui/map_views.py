@@ -9,7 +9,7 @@ import numpy as np
 from ..events.rows import Array
 from ..views import cards, figures, model_tree, rank_order
 from ..views.binning import Grid, Span
-from ..views.console import printable
+from ..views.console import printable_line
 from ..views.grids import QUANTITIES, STATISTICS, UNITS
 from .moment import Moment
 from .questions import Question, Unanswerable
@@ -48,7 +48,7 @@ def layers(watched: Watched, asked: Question) -> Answer:
         "collection": collection,
         "statistics": STATISTICS,
         "rows": [
-            {**row._asdict(), "label": printable(row.label), "members": len(row.members)}
+            {**row._asdict(), "label": printable_line(row.label), "members": len(row.members)}
             for row in shown
         ],
         "more": len(rows) - len(shown),
@@ -72,7 +72,7 @@ def tensor(watched: Watched, asked: Question) -> Answer:
     )
     figure = figures.by_rank(grid, span, lined, watched.blamed(span.attempt))
     return {
-        "title": printable(asked.tensor),
+        "title": printable_line(asked.tensor),
         "aside": STATISTICS[asked.statistic],
         "figure": figures.marked(figure, marks_of(watched, span)),
     }
@@ -122,7 +122,7 @@ def ranks(watched: Watched, asked: Question) -> Answer:
         "quantities": QUANTITIES,
         "unit": unit,
         "rows": [
-            {"rank": rank, "host": printable(hosts.get(rank, "")), "is_blamed": rank in blamed}
+            {"rank": rank, "host": printable_line(hosts.get(rank, "")), "is_blamed": rank in blamed}
             for rank in shown
         ],
         "more": len(rest),

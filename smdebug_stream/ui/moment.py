@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from ..store.inspection import Inspection
+from ..store.inspection import Inspection, fingerprint
 from ..views.facts import Facts
 from ..views.grids import Readings
 
@@ -18,10 +18,13 @@ MOST_ANSWERS = 12
 
 class Moment:
     def __init__(self, location: str, checking_seconds: float) -> None:
+        self.fingerprint = fingerprint(location)
+        """Of its files. It is taken first, so that a change during the reading is not missed."""
         self.run = Inspection(location)
         self.facts = Facts.of(self.run, checking_seconds)
         """A live run's items are added to these."""
         self.stored_facts = self.facts if self.facts.finished else copy.deepcopy(self.facts)
+        self.stored_facts.damaged = self.facts.damaged  # any later reading may add to it
         attempts = self.facts.attempts
         self.stored = {number: each.latest for number, each in attempts.items() if each.steps}
         """Each attempt's last step."""
@@ -35,9 +38,14 @@ class Moment:
         self._answers: dict[Hashable, tuple[threading.Lock, list[Any]]] = {}
         self._lock = threading.Lock()
 
-    def is_of_same_run(self, other: Moment) -> bool:
-        """A new run may have been put in the old one's place."""
-        return bool(self.run.manifest.get("id") == other.run.manifest.get("id"))
+    def continues(self, earlier: Moment) -> bool:
+        """Whether the run has only grown, and was not replaced, resumed or repaired."""
+        mine, theirs = self.run, earlier.run
+        return (
+            all(mine.manifest.get(key) == theirs.manifest.get(key) for key in ("id", "started"))
+            and mine.snapshot.end >= theirs.snapshot.end
+            and mine.damage.files.keys() >= theirs.damage.files.keys()
+        )
 
     def once(self, key: Hashable, work: Callable[[], T]) -> T:
         """Pages that ask the same thing wait for one answer."""
@@ -54,8 +62,6 @@ class Moment:
     def check(self, seconds: float) -> None:
         """Look further for damage."""
         self.facts.unchecked_files = self.run.check(seconds)
-        with self._lock:
-            self._answers.pop("account", None)
 
     def forget(self) -> None:
         with self._lock:

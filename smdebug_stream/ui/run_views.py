@@ -72,7 +72,7 @@ def status(watched: Watched, asked: Question) -> Answer:
     remarks = cards.remarks(watched.alerts(), verdict.incidents)
     return {
         "version": watched.version,
-        "stored": watched.moments,
+        "stored": watched.stored_version,
         "state": state,
         "verdict": verdict.state,
         "heading": cards.heading(verdict, is_running=state == "running")._asdict(),
@@ -110,6 +110,7 @@ def chart(watched: Watched, asked: Question) -> Answer:
 
 
 def account(watched: Watched, asked: Question) -> Answer:
+    key = "account", watched.stored_version
     moment = watched.now()
 
     def work() -> Answer:
@@ -124,11 +125,14 @@ def account(watched: Watched, asked: Question) -> Answer:
             "checks": list(map(printable, checks)),
         }
 
-    return moment.once("account", work)
+    return moment.once(key, work)
 
 
 def incident(watched: Watched, asked: Question) -> Answer:
-    moment, incidents = watched.now(), watched.verdict().incidents
+    moment, verdict = watched.now(), watched.verdict()
+    incidents = verdict.incidents
+    if not incidents:
+        raise Unanswerable(f"{cards.sentence(verdict.no_incident)}.")
     try:
         chosen = story.choose(incidents, asked.incident)
     except Error as error:
@@ -143,7 +147,6 @@ def incident(watched: Watched, asked: Question) -> Answer:
 
 def _incident(incident: Incident) -> Answer:
     lead = incident.lead
-    message = cards.message(lead)
     return {
         "id": lead.incident,
         "step": lead.step,
@@ -151,7 +154,7 @@ def _incident(incident: Incident) -> Answer:
         "tensor": lead.tensor,
         "phase": lead.phase,
         "particulars": cards.particulars(incident),
-        **message._replace(title=cards.sentence(message.title))._asdict(),
+        **cards.incident_message(incident)._asdict(),
     }
 
 

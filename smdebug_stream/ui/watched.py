@@ -2,10 +2,14 @@
 
 What is stored is read now and then, as one `Moment`. Steps and alerts that have come from the bus
 since then are kept beside it, until the store has them too.
+
+It stands for one launch of one run, as that grows. Once the files have changed in any other way it
+is outdated for good, and the server opens the run anew. So none of its answers outlives its files.
 """
 
 from __future__ import annotations
 
+import itertools
 import threading
 import time
 from collections.abc import Hashable
@@ -17,6 +21,7 @@ from ..errors import Error
 from ..events.records import Alert
 from ..events.step import Step
 from ..follow.subscription import link_to, subscribe
+from ..store.inspection import fingerprint
 from ..views import figures, tracks
 from ..views.binning import Span
 from ..views.live import TENSORS
@@ -25,14 +30,17 @@ from ..views.verdict import CHECKING_SECONDS, Verdict, judge
 from .moment import Moment
 
 REREAD_SECONDS = 2.0
-REREAD_FINISHED_SECONDS = 5.0
-"""A finished run is only looked at, to see whether it has been resumed."""
 IDLE_FACTOR = 10
 """A run that is slow to read is read that many times less often than it takes."""
+QUICK_LOOK_SECONDS = 0.2
+"""A finished run whose files are listed within this time is looked at for each request."""
 FIRST_CHECK_SECONDS, FULL_CHECK_SECONDS = 0.1, 60.0
 """For the checksums of its files. The verdict comes first, and is amended if they fail."""
+FULL_CHECK_AFTER_SECONDS = 5.0
 UNWATCHED_SECONDS = 30.0
 MOST_LIVE_STEPS = 50_000
+_VERSIONS = itertools.count()
+"""One count for all runs, so that no page or cache takes a new run for the one before it."""
 
 
 class _Kept:
@@ -60,18 +68,30 @@ class _Kept:
 class Watched:
     def __init__(self, location: str, keeps_up: bool = True) -> None:
         self.location = location
-        self.version = 0
-        """It rises whenever there is more to show."""
-        self.moments = 0
+        self.id = self.version = self._stored_version = next(_VERSIONS)
+        """The version rises whenever there is more to show."""
         self._moment = Moment(location, FIRST_CHECK_SECONDS if keeps_up else CHECKING_SECONDS)
         self._lock = threading.RLock()
         self._asked_at = time.monotonic()
         self._is_tended = not keeps_up
+        self._is_outdated = False
+        self._fresh_until = 0.0
         self.has_bus = False
         self._kept: dict[Hashable, _Kept] = {}
         self._live: dict[tuple[int, int], dict[Hashable, Any]] = {}
         """By attempt and step, each track's values."""
         self._live_alerts: list[Alert] = []
+
+    @property
+    def stored_version(self) -> tuple[int, int]:
+        """It changes whenever the files have been read again, or more damage has been found."""
+        return self._stored_version, len(self._moment.facts.damaged)
+
+    def is_outdated(self, asked_at: float) -> bool:
+        """Look at the files, unless a thread is doing that for a run that grows."""
+        if self._moment.facts.finished or not self._is_tended:
+            self._reread(asked_at)
+        return self._is_outdated
 
     def now(self) -> Moment:
         """Asking keeps it up to date for a while."""
@@ -118,54 +138,58 @@ class Watched:
         return tracks.joined([stored, (np.array(list(live)), np.array(list(live.values())))])
 
     def _tend(self) -> None:
+        is_checked = False
         try:
-            self._check_the_rest()
-            while time.monotonic() - self._asked_at < UNWATCHED_SECONDS:
-                if not self.has_bus and not self._moment.facts.finished and link_to(self.location):
-                    self.has_bus = True
-                    threading.Thread(target=self._follow, daemon=True).start()
-                began = time.monotonic()
-                self._reread()
-                least = REREAD_FINISHED_SECONDS if self._moment.facts.finished else REREAD_SECONDS
-                time.sleep(max(least, IDLE_FACTOR * (time.monotonic() - began)))
+            while time.monotonic() - self._asked_at < UNWATCHED_SECONDS and not self._is_outdated:
+                facts = self._moment.facts
+                if not facts.finished:
+                    if not self.has_bus and link_to(self.location):
+                        self.has_bus = True
+                        threading.Thread(target=self._follow, daemon=True).start()
+                    self._reread(time.monotonic())
+                elif facts.unchecked_files and not is_checked:
+                    is_checked = True
+                    self._check_the_rest()
+                time.sleep(REREAD_SECONDS)
         finally:
             self._moment.forget()
             self._is_tended = False
 
     def _check_the_rest(self) -> None:
-        def check(moment: Moment) -> None:
-            time.sleep(REREAD_FINISHED_SECONDS)
-            moment.check(FULL_CHECK_SECONDS)
-            self.moments += 1
-            self.version += 1
-
-        if self._moment.facts.finished and self._moment.facts.unchecked_files:
-            threading.Thread(target=check, args=(self._moment,), daemon=True).start()
-
-    def _reread(self) -> None:
+        time.sleep(FULL_CHECK_AFTER_SECONDS)
         try:
-            if not self._moment.run.has_changed():
-                return
-            moment = Moment(self.location, FIRST_CHECK_SECONDS)
-            if moment.is_of_same_run(self._moment):
-                for kept in list(self._kept.values()):  # here, so that no page waits for it
-                    kept.up_to(moment)
-        except (Error, OSError) as error:
-            self._moment.facts.damaged["run.json"] = f"it can no longer be read: {error}"
-            self.version += 1
+            self._moment.check(FULL_CHECK_SECONDS)
+        except OSError:
+            self._is_outdated = True
+        self.version = self._stored_version = next(_VERSIONS)
+
+    def _reread(self, asked_at: float) -> None:
+        if asked_at < self._fresh_until or self._is_outdated:
             return
+        began = time.monotonic()
+        try:
+            if fingerprint(self.location) != self._moment.fingerprint:
+                self._is_outdated |= self._moment.facts.finished or not self._move_on()
+        except (Error, OSError):
+            self._is_outdated |= not self.has_bus  # the bus still tells how the job is
+        took = time.monotonic() - began
+        self._fresh_until = began + (IDLE_FACTOR * took if took > QUICK_LOOK_SECONDS else 0)
+
+    def _move_on(self) -> bool:
+        """Take what has been stored since. Returns False if the run has done more than grow."""
+        moment = Moment(self.location, FIRST_CHECK_SECONDS)
+        if not moment.continues(self._moment):
+            return False
+        for kept in list(self._kept.values()):  # here, so that no page waits for it
+            kept.up_to(moment)
         with self._lock:
             self._carry_over(self._moment, moment)
             self._moment = moment
-            self.moments += 1
-            self.version += 1
-        self._check_the_rest()
+            self.version = self._stored_version = next(_VERSIONS)
+        return True
 
     def _carry_over(self, earlier: Moment, later: Moment) -> None:
         """What has come from the bus, and is not stored yet."""
-        if not later.is_of_same_run(earlier):
-            self._kept.clear()
-            self._live, self._live_alerts = {}, []
         self._live_alerts = [
             each for each in self._live_alerts if each.id not in later.facts.alerts
         ]
@@ -204,7 +228,7 @@ class Watched:
                     self._live[item.attempt, item.step] = values
         else:
             return
-        self.version += 1
+        self.version = next(_VERSIONS)
 
 
 def _tracks(lined: list[int]) -> dict[str, tuple[Hashable, Track]]:

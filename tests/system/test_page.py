@@ -6,7 +6,7 @@ import shutil
 import urllib.parse
 
 import pytest
-from browser import chromium, drawn, serving, tab
+from browser import chromium, drawn, serving, settle, tab
 from made_runs import NETWORK, event, job, store
 from playwright.sync_api import expect
 from support import ROOT, THREADS, cli, started, torchrun
@@ -112,10 +112,70 @@ def test_the_list_tells_each_state_and_no_view_calls_a_blind_run_healthy(browser
             expect(page.locator("h1")).to_contain_text(beginnings[name])
             for key in "2345":
                 page.keyboard.press(key)
-                page.wait_for_function("() => shown.view.panels?.every((panel) => panel.shownFor)")
+                settle(page)
                 assert "Loading" not in page.inner_text("main")
         page.goto(f"{address}#run=link")
         expect(page.locator("main")).to_contain_text("There is no run called 'link'")
+
+
+def test_a_key_opens_its_view_though_the_browser_is_late_to_tell_of_the_address(browser, address):
+    """A busy browser may send `hashchange` between a wait and the look that follows it."""
+    hold_back = "addEventListener('hashchange', (e) => e.isTrusted && e.stopImmediatePropagation())"
+    look = """dispatchEvent(new Event("hashchange")); document.querySelector("main").innerText"""
+    with tab(browser, f"{address}#run=blind") as page:
+        page.add_init_script(hold_back)
+        page.reload()
+        settle(page)
+        page.keyboard.press("2")
+        page.wait_for_function("() => shown.view.panels.every((panel) => panel.shownFor)")
+        assert page.evaluate(look) == "No incident is known, but not everything was seen."
+
+
+def test_keys_that_come_before_the_page_hears_of_its_new_address_all_count(browser, address):
+    with tab(browser, f"{address}#run=long") as page:
+        settle(page)
+        page.evaluate(
+            """[..."++4"].forEach((key) => document.body.dispatchEvent(
+                new KeyboardEvent("keydown", { key, bubbles: true })))"""
+        )
+        assert page.url.endswith("#view=ranks&run=long&from=375&to=624")
+
+
+def test_charts_are_drawn_though_their_script_failed_to_load_at_first(browser, address):
+    with tab(browser, address.replace("/?", "/runs?")) as page:
+        page.route("**/plotly.js*", lambda route: route.abort())
+        with page.expect_response("**/chart?*"):
+            page.goto(f"{address}#run=long")
+        page.wait_for_function("() => shown.view.panels.every((panel) => !panel.isBusy)")
+        page.unroute("**/plotly.js*")
+        assert max(drawn(page, "Loss")[1]["y"]) == 50
+        page.problems.clear()  # the browser's own lines on the failed requests
+
+
+def test_open_pages_follow_when_another_run_is_put_in_a_folder(browser, tmp_path):
+    def put_in_place(items):
+        store(tmp_path / ".new", items)
+        (tmp_path / "a").rename(tmp_path / ".old")
+        (tmp_path / ".new").rename(tmp_path / "a")
+        shutil.rmtree(tmp_path / ".old")
+
+    store(tmp_path / "a", job(nan_in="outputs/a"))
+    store(tmp_path / "b", job(nan_in="outputs/a"))
+    with (
+        serving(tmp_path) as server,
+        tab(browser, server.address) as runs,
+        tab(browser, f"{server.address}#run=a&view=incident") as story,
+        tab(browser, f"{server.address}#run=b&view=compare&other=a") as compare,
+    ):
+        expect(runs.locator(".finding.critical")).to_have_count(2)
+        expect(story.locator("main")).to_contain_text("What followed")
+        expect(compare.locator("h1")).to_contain_text("The runs are the same")
+        put_in_place(job(steps=12))
+        expect(runs.locator(".finding.fine")).to_have_text("No fault found in 12 steps on 1 rank")
+        expect(story.locator("main")).to_have_text("The run has no incident.", use_inner_text=True)
+        expect(compare.locator("h1")).to_contain_text("The runs part at step 5")
+        expect(compare.locator(".annotation-text").first).to_have_text("first difference")
+        assert max(max(trace["x"]) for trace in drawn(compare, "Loss")) == 11
 
 
 def test_a_run_of_the_first_release_shows_in_every_view_on_a_phone(browser, address):

@@ -28,6 +28,7 @@ function go(changes, { replace = false } = {}) {
   const hash = `#${asQuery({ ...place, ...changes })}`;
   if (replace) location.replace(hash);
   else location.hash = hash;
+  followAddress();
 }
 
 class Offline extends Error {}

@@ -113,7 +113,7 @@ function compareView() {
         : "There is no other run. Give `smdebug-stream ui` a second one, or a folder of runs.";
       fill(verdict, h("section.card", note(advice)));
     },
-    { element: choice },
+    { follows: "round", element: choice },
   );
 
   const difference = new Panel(
@@ -131,11 +131,16 @@ function compareView() {
       zoom.update(answer.span);
       grid.hidden = !answer.span;
       if (isPending) difference.fields = { round: Date.now() };
-      charts.forEach((panel) => (panel.fields.marked = !isPending));
+      charts.forEach((panel) => (panel.fields.basis = answer.basis));
     },
-    { element: verdict },
+    { follows: "round", element: verdict },
   );
 
+  // The other run may change while this one doesn't, so the verdict is asked for again and again.
+  view.status = async () => ({
+    ...(await ask("status")),
+    round: Math.floor(Date.now() / QUIET_MS),
+  });
   view.update = () => {
     view.panels = place.other ? [others, difference, ...charts] : [others];
     if (!place.other) grid.hidden = zoom.hidden = true;

@@ -14,6 +14,7 @@ const byId = (id) => document.getElementById(id);
 let shown = null;
 let lastStatus = null;
 let timer = null;
+let polls = 0;
 
 function viewName() {
   return place.run ? (Object.hasOwn(VIEWS, place.view ?? "") ? place.view : "run") : "runs";
@@ -53,7 +54,6 @@ function openView() {
   shown = { key, run: place.run, view: (VIEWS[viewName()]?.[1] ?? runsView)() };
   wholeSpan = null;
   byId("view").replaceChildren(h("p.note.waiting", "Loading…"));
-  showFrame(lastStatus);
 }
 
 function showStatus(status) {
@@ -64,15 +64,17 @@ function showStatus(status) {
   if (!view.element.isConnected) byId("view").replaceChildren(view.element);
   view.update?.(status);
   view.panels.forEach((panel) => panel.refresh(status));
-  requestAnimationFrame(() => setTimeout(plotlyLoaded));
+  requestAnimationFrame(() => setTimeout(() => plotlyLoaded().catch(() => {}))); // a chart retries
 }
 
+/** Of polls that overlap, only the last one counts. */
 async function poll() {
   clearTimeout(timer);
-  const askedFor = place;
+  const turn = ++polls;
   try {
     const status = await (shown.view.status?.() ?? ask("status"));
-    if (askedFor === place) showStatus(status);
+    if (turn !== polls) return;
+    showStatus(status);
     byId("offline").hidden = true;
   } catch (error) {
     if (!(error instanceof Offline)) throw error;
@@ -81,9 +83,17 @@ async function poll() {
     const isLoading = shown.view.panels?.some((panel) => panel.isBusy || !panel.shownFor);
     const isLively =
       !document.hidden && byId("offline").hidden && (lastStatus?.state === "running" || isLoading);
-    clearTimeout(timer);
-    timer = setTimeout(poll, isLively ? LIVE_MS : QUIET_MS);
+    if (turn === polls) timer = setTimeout(poll, isLively ? LIVE_MS : QUIET_MS);
   }
+}
+
+/** Whatever changes the address calls this, since `hashchange` may come after the next key. */
+function followAddress() {
+  if (shown && placeHash === location.hash) return;
+  readPlace();
+  openView();
+  showFrame(lastStatus); // the tabs' links hold the zoom
+  poll();
 }
 
 function onKey(event) {
@@ -96,6 +106,7 @@ function onKey(event) {
   else if (/^[1-9]$/.test(key) && place.run) byId("tabs").children[key - 1]?.click();
   else return;
   event.preventDefault();
+  followAddress();
 }
 
 function setTheme(theme) {
@@ -118,17 +129,12 @@ async function start() {
     follow();
   };
   addEventListener("keydown", onKey);
-  addEventListener("hashchange", () => {
-    readPlace();
-    openView();
-    poll();
-  });
-  if (!location.hash) {
-    const { runs } = await ask("runs").catch(() => ({}));
-    if (runs?.length === 1) return go({ view: "run", run: runs[0] }, { replace: true });
+  addEventListener("hashchange", followAddress);
+  const { runs } = location.hash ? {} : await ask("runs").catch(() => ({}));
+  if (runs?.length === 1 && !location.hash) {
+    location.replace(`#${asQuery({ view: "run", run: runs[0] })}`);
   }
-  openView();
-  poll();
+  followAddress();
 }
 
 start();

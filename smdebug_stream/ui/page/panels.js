@@ -4,7 +4,14 @@
 let plotly = null;
 function plotlyLoaded() {
   const src = `plotly.js?${asQuery({ token })}`;
-  return (plotly ??= new Promise((onload) => document.head.append(h("script", { src, onload }))));
+  return (plotly ??= new Promise((onload, fail) => {
+    const onerror = ({ target }) => {
+      target.remove();
+      plotly = null;
+      fail(new Offline());
+    };
+    document.head.append(h("script", { src, onload, onerror }));
+  }));
 }
 
 // A live run's server shares a host with the job, so a slow answer is asked for that much less.
@@ -69,8 +76,7 @@ class Plot {
   async show(figure, otherwise) {
     if (figure) await plotlyLoaded();
     if (this.isDragged) {
-      if (isPointerDown)
-        await new Promise((done) => addEventListener("pointerup", done, { once: true }));
+      await pointerLifted;
       this.isDragged = false;
     }
     this.figure = figure;
@@ -99,9 +105,21 @@ function ifClick(down, onClick) {
   addEventListener("pointercancel", () => removeEventListener("pointerup", onUp), { once: true });
 }
 
-let isPointerDown = false;
-addEventListener("pointerdown", () => (isPointerDown = true), true);
-addEventListener("pointerup", () => (isPointerDown = false), true);
+/** A touch that becomes a scroll ends with `pointercancel`. */
+let pointerLifted = null;
+let onLift = null;
+addEventListener(
+  "pointerdown",
+  () => (pointerLifted ??= new Promise((done) => (onLift = done))),
+  true,
+);
+for (const type of ["pointerup", "pointercancel"]) {
+  const lift = () => {
+    onLift?.();
+    pointerLifted = null;
+  };
+  addEventListener(type, lift, true);
+}
 
 /** A card with one chart. `fields` are laid over the address's. */
 function chartPanel(title, what, fields, otherwise, options = {}) {

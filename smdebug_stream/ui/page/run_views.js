@@ -124,7 +124,7 @@ function incidentView() {
   const view = { element, panels: [story] };
 
   function show(told) {
-    grid.hidden = Boolean(told.problem);
+    grid.hidden = source.hidden = details.hidden = Boolean(told.problem);
     if (told.problem) return fill(head, h("section.card", note(told.problem)));
     [culprit.what, culprit.fields] = culpritsChart(told);
     view.panels = [story, culprit, loss];
