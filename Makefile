@@ -4,7 +4,7 @@
 #   make check    lint, and the unit and rule tests: for every day
 #   make test     lint, and the tests; ARGS="-k merge" narrows them
 #   make test-all   the same, with the tests that are marked slow
-#   make lowest   the demo and its views, on the lowest versions that pyproject.toml allows
+#   make lowest   the demo, its views and each framework, on the lowest versions that pyproject.toml allows
 #   make bench    the benchmarks; ARGS names some
 #   make soak     twenty minutes of healthy jobs on real data, which must raise no alarm; ARGS names some
 #   make gpu-check  the checks and timings that need a GPU. It sets nothing up: see docs/gpu.md
@@ -38,7 +38,7 @@ lint: .venv/.dev
 	lint-imports
 
 lowest: .venv/.dev
-	python tests/lowest.py
+	python tests/lowest.py $(ARGS)
 
 bench: .venv/.dev
 	$(BIN)/pip install --quiet --editable '.[bench]'

@@ -1,9 +1,11 @@
-"""Runs the demo and its views on the lowest versions that pyproject.toml allows.
+"""Checks the package on the lowest versions that pyproject.toml allows.
 
-    make lowest
+    make lowest                  # all parts
+    make lowest ARGS="triton"    # some of them
 
-They are installed with uv, in a temporary environment. torch is the exception: that environment
-borrows this one's. The job runs on Ray, and is stored in S3, for which moto stands in.
+The part `core` runs the demo on Ray, stores it in S3 (for which moto stands in), and makes its
+views. Each other part runs the tests of one framework. Every part installs its versions with uv, in
+a temporary environment. torch is the exception: those environments borrow this one's.
 """
 
 import logging
@@ -34,6 +36,16 @@ assert any(each["kind"] == "pyinstrument" and each.get("functions") for each in 
 """
 """What the demo's output doesn't show."""
 WINDOW = "[[profile.windows]]\nkind = 'pyinstrument'\nstart = 5\nsteps = 20\n"
+CONTRACT = "tests/adapters/test_adapter_contract.py"
+FRAMEWORK_TESTS = {
+    "tensorflow": [CONTRACT, "-k", "tensorflow"],
+    "xgboost": [CONTRACT, "-k", "xgboost"],
+    "jax": ["tests/adapters/test_jax.py", "-k", "sharded_weights or counts_exactly"],
+    "triton": ["tests/with_triton/built.py"],
+}
+"""By extra, pytest's arguments."""
+TRITON_OF_TORCH = {"torch>=2.6": "triton>=3.2"}
+"""The Triton that the lowest torch brings to a GPU's job."""
 
 
 def with_its_requirements(name, found):
@@ -55,16 +67,32 @@ def borrow_torch(folder):
     return folder
 
 
-def install(folder):
+def requirements_of(extra):
+    def declared(name):
+        requirements = map(Requirement, metadata.requires("smdebug-stream"))
+        ours = [each for each in requirements if each.marker and not each.marker.evaluate()]
+        return [f"{r.name}{r.specifier}" for r in ours if r.marker.evaluate({"extra": name})]
+
+    if extra == "triton":
+        return [TRITON_OF_TORCH[each] for each in declared("torch")]
+    return [each.replace("tensorflow", "tensorflow-cpu") for each in declared(extra)]
+
+
+def install(folder, extras, requirements=()):
     """Returns the folder of the new environment's programs."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "env"], check=True)
     python = ["--python", folder / "env" / "bin" / "python"]
     lowest = ["--resolution", "lowest-direct", "--only-binary", ":all:"]
-    package = ["--no-binary", "smdebug-stream", "--editable", f"{ROOT}[fast,demo,pyinstrument]"]
-    subprocess.run(["uv", "pip", "install", *python, *lowest, *package], check=True)
+    package = ["--no-binary", "smdebug-stream", "--editable", f"{ROOT}[{extras}]"]
+    subprocess.run(
+        ["uv", "pip", "install", "-q", *python, *lowest, *package, *requirements], check=True
+    )
     [packages] = folder.glob("env/lib/*/site-packages")
     (packages / "torch.pth").write_text(f"{borrow_torch(folder / 'borrowed')}\n")
-    return folder / "env" / "bin"
+    launcher = folder / "env" / "bin" / "torchrun"
+    launcher.write_text(f"#!{python[1]}\nfrom torch.distributed.run import main\nmain()\n")
+    launcher.chmod(0o755)
+    return launcher.parent
 
 
 def check(programs, folder):
@@ -87,7 +115,7 @@ def check(programs, folder):
     job = torchrun(ROOT / "examples" / "digits.py", "--epochs", 3, "--fault-epoch", 3)[1:]
     (folder / "config.toml").write_text(WINDOW)
     flags = ["--out", OUT, "--config", "config.toml"]
-    said = run(ours, "run", *flags, "--", python, "-m", "torch.distributed.run", *job)
+    said = run(ours, "run", *flags, "--", programs / "torchrun", *job)
     assert VERDICT in said and "monitor: no problems" in said, said
     assert VERDICT in run(ours, "replay", OUT)
     assert VERDICT in run(ours, "watch", OUT)
@@ -103,7 +131,15 @@ def check(programs, folder):
         wait_until(lambda: b"smdebug" in metrics())
 
 
-def main():
+def check_framework(extra, folder):
+    """The package's own requirements are as low as that framework's lowest version lets them be."""
+    testing = [f"{name}=={metadata.version(name)}" for name in ("pytest", "hypothesis")]
+    programs = install(folder, "fast", [*requirements_of(extra), *testing, "pytest-timeout>=2.3"])
+    command = [programs / "python", "-m", "pytest", "-q", "-m", "not slow", *FRAMEWORK_TESTS[extra]]
+    subprocess.run(command, cwd=ROOT, check=True)
+
+
+def check_core(folder):
     conftest.pytest_configure()
     logging.getLogger("werkzeug").setLevel(logging.ERROR)  # moto's line for each request
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
@@ -111,11 +147,19 @@ def main():
     os.environ["AWS_ENDPOINT_URL"] = "http://{}:{}".format(*server.get_host_and_port())
     boto3.client("s3").create_bucket(Bucket="lowest")
     try:
-        with tempfile.TemporaryDirectory() as folder:
-            check(install(Path(folder)), Path(folder))
+        check(install(folder, "fast,demo,pyinstrument"), folder)
     finally:
         server.stop()
         conftest.pytest_unconfigure()
+
+
+def main():
+    for part in sys.argv[1:] or ["core", *FRAMEWORK_TESTS]:
+        with tempfile.TemporaryDirectory() as folder:
+            if part == "core":
+                check_core(Path(folder))
+            else:
+                check_framework(part, Path(folder))
     print("the lowest versions work")
 
 
