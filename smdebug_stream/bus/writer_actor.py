@@ -1,7 +1,7 @@
 """The writer actor: pulls commits from the merge actor and stores them, until the run is closed.
 
 On any trouble it starts over from what the store holds. Nothing is lost meanwhile, since the ranks
-keep their frames until they are stored.
+keep their frames until they are stored. Once another writer has the run, it stops for good.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import logging
 import threading
 import time
 
+from ..store.fencing import Replaced, Token
 from ..store.storage import storage_at
 from ..store.writer import Writer
 from .merge_actor import CallMerge, MergeAway, MergeHandle
@@ -29,6 +30,7 @@ class WriterLoop:
         self._call = call
         self._stop = stop
         self._writer: Writer | None = None
+        self._token: Token | None = None
         self._merge: MergeHandle | None = None
         self._failed_at: float | None = None
         """The latest failure, until writing works again."""
@@ -42,13 +44,18 @@ class WriterLoop:
                 if self._writer and self._writer.is_sealing:
                     self._discard_the_writer()
                 self._stop.wait(0.1)
+            except Replaced as error:
+                self._failed_at = None
+                self._fail(error, "nothing more is stored from here")
+                self._stop.wait()
             except Exception as error:
-                self._fail(error)
+                self._fail(error, "it is tried again, and nothing is lost meanwhile")
                 self._stop.wait(RETRY_SECONDS)
 
     def _write_to_the_end(self) -> None:
         storage = storage_at(self._out)
-        writer = self._writer = self._writer or Writer(storage, self._holder)
+        writer = self._writer = self._writer or Writer(storage, self._holder, self._token)
+        self._token = writer.token
         merge = self._merge = MergeHandle.starting(self._call, writer.recovered)
         writer.delegate = merge.seal
         while not writer.ledger.closed:
@@ -74,16 +81,15 @@ class WriterLoop:
             self._failed_at = None
             merge.report_writing(None)
 
-    def _fail(self, error: Exception) -> None:
+    def _fail(self, error: Exception, outlook: str) -> None:
         is_news = self._failed_at is None
         self._failed_at = time.monotonic()
         if is_news:
             log.warning("smdebug_stream: can't write to %s: %s", self._out, error)
         self._discard_the_writer()
         if self._merge and is_news:
-            problem = f"{error}; it is tried again, and nothing is lost meanwhile"
             with contextlib.suppress(MergeAway):
-                self._merge.report_writing(problem)
+                self._merge.report_writing(f"{error}; {outlook}")
 
     def _discard_the_writer(self) -> None:
         if self._writer:

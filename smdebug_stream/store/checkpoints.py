@@ -1,4 +1,4 @@
-"""Keeps large checkpoints of rules out of `state.json`, which every seal writes and every reader
+"""Keeps large checkpoints of rules out of the state, which every seal writes and every reader
 parses. With thousands of ranks they are tens of megabytes."""
 
 from __future__ import annotations
@@ -11,14 +11,16 @@ from typing import Any
 from ..events import wire
 from ..events.ledger import Checkpoint
 from . import layout
+from .fencing import Token
 from .storage import Storage
 
 LARGEST_IN_STATE = 1 << 20
 
 
 class Shelf:
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, token: Token) -> None:
         self._storage = storage
+        self._token = token
         self._files: dict[Checkpoint, str] = {}
         self._unused: list[str] = []
 
@@ -43,7 +45,7 @@ class Shelf:
                 continue
             if checkpoint not in self._files:
                 data = layout.encode_json(wire.untyped(checkpoint))
-                name = f"{layout.CHECKPOINTS}/{zlib.crc32(data):08x}.json"
+                name = f"{layout.CHECKPOINTS}/{self._token}.{zlib.crc32(data):08x}.json"
                 self._storage.put(name, data)
                 self._files[checkpoint] = name
             listed[lane] = {"file": self._files[checkpoint]}

@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import os
 import time
 
 from ..events.catalog import TensorInfo
-from . import layout
+from . import fencing, layout
 from .damage import Damage
 from .run import Run
+from .schemas import SCHEMAS
 from .snapshot import Snapshot
+from .storage import LOG, storage_at
 
 _BULK = ("stats", "spans", "tensors", "digests")
 """The large tables, which are checked last."""
+
+
+def fingerprint(location: str) -> str:
+    """A text that changes whenever one of a run's files is added, changed, lost or put back."""
+    names = {*SCHEMAS, layout.FORMAT_FILE, layout.CHECKSUMS, LOG, fencing.STATES, fencing.MANIFESTS}
+    storage = storage_at(location)
+    versions = storage.versions(names)
+    if not any(name.startswith(fencing.STATES) for name in versions):  # else these are the job's
+        versions |= storage.versions({layout.OLD_STATE, layout.OLD_LOG})
+    return hashlib.sha256(repr(sorted(versions.items())).encode()).hexdigest()
 
 
 class Inspection(Run):
@@ -24,7 +37,7 @@ class Inspection(Run):
         self.manifest = layout.read_manifest(self._storage, self.damage)
         self.snapshot = Snapshot(self._storage, self.damage)
         if self.finished and self.snapshot.sealed < self.manifest.get("end", 0):
-            self.damage.add(layout.STATE, "it is from before the run's end")
+            self.damage.add(self.snapshot.state_name, "it is from before the run's end")
 
     @property
     def finished(self) -> bool:
@@ -38,14 +51,6 @@ class Inspection(Run):
     def has_checksums(self) -> bool:
         """Whether all of its public files have."""
         return not self.snapshot.sealed or self.snapshot.state.get("listed_from") == 0
-
-    def has_changed(self) -> bool:
-        """Whether more has been stored since."""
-        manifest = layout.read_manifest(self._storage, self.damage)
-        if manifest != self.manifest or self.finished:
-            return manifest != self.manifest
-        ends = [segment.last for segment in layout.segments(self._storage)]
-        return max(ends, default=-1) != self.snapshot.end
 
     def check(self, seconds: float = math.inf) -> int:
         """Look for each file, and then at its bytes. Returns how many there was no time for."""

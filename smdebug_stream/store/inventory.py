@@ -64,7 +64,7 @@ class FileList(NamedTuple):
 
 
 def write(storage: Storage, part: Part, files: Mapping[str, Sums]) -> None:
-    layout.write_json(storage, FileList.of(part, files).name, {"files": files})
+    storage.put(FileList.of(part, files).name, layout.encode_json({"files": files}))
 
 
 def file_lists(storage: Storage) -> list[FileList]:

@@ -3,17 +3,18 @@
 The holder rewrites its `Claim` every few seconds. A host that wants the run watches the latest:
 
     its holder has left, or was a process of this host that is gone    the run is FREE
-    it changes, or the log of a run without claims does                the run is LIVE
+    it changes                                                         the run is LIVE
     nothing has changed yet                                            UNKNOWN, and then FREE
 
-No two clocks are compared, so skew decides nothing. A suspended host looks like a dead one. So the
-manifest names the holder, and a `Writer` that finds another there writes no more.
+No two clocks are compared, so skew decides nothing. A suspended host looks like a dead one. What
+it writes when it wakes is kept out of the run by fencing.py.
 """
 
 from __future__ import annotations
 
 import contextlib
 import enum
+import errno
 import os
 import socket
 import threading
@@ -27,16 +28,14 @@ from msgspec.structs import replace
 from ..errors import Error
 from ..transport.spool import try_lock
 from . import claim as claims
-from . import layout
+from . import fencing, layout
 from .claim import Claim, Launch
 from .storage import Storage
-from .writer import check_room
+from .writer import check_location, check_room
 
 RENEW_SECONDS = 2.0
 LAPSE_SECONDS = 10.0
 """How long a claim must stand still before its holder counts as dead."""
-QUIET_LOG_SECONDS = 5.0
-"""The same for a run that has no claim, where only the log can tell."""
 LOOK_SECONDS = 0.25
 LAST_WRITE_SECONDS = 2.0
 ALONE = Launch()
@@ -53,7 +52,7 @@ class _Lookout:
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self._signs: object = None
+        self.claim: Claim | None = None
         self._changed_at: float | None = None
         self._has_changed = False
         self.look()
@@ -62,33 +61,16 @@ class _Lookout:
         # A claim is made before all else and read after it, so a run is never seen without it.
         self.present = self._storage.names()
         self.manifest = layout.find_manifest(self._storage)
-        self.claim = claims.latest(self._storage)
-        signs = self.claim or (self._is_unfinished and self._end_of_the_log())
-        if self._changed_at is None or signs != self._signs:
+        before, self.claim = self.claim, claims.latest(self._storage)
+        if self._changed_at is None or self.claim != before:
             self._has_changed = self._changed_at is not None
             self._changed_at = time.monotonic()
-            self._signs = signs
-
-    @property
-    def lapse_seconds(self) -> float:
-        return LAPSE_SECONDS if self.claim else QUIET_LOG_SECONDS
 
     def life(self) -> _Life:
-        is_held = self.claim.state == "held" if self.claim else self._is_unfinished
-        if not is_held or time.monotonic() - (self._changed_at or 0) > self.lapse_seconds:
+        has_lapsed = time.monotonic() - (self._changed_at or 0) > LAPSE_SECONDS
+        if self.claim is None or self.claim.state != "held" or has_lapsed:
             return _Life.FREE
-        is_readable = self.claim is None or bool(self.claim.holder)
-        return _Life.LIVE if self._has_changed and is_readable else _Life.UNKNOWN
-
-    @property
-    def _is_unfinished(self) -> bool:
-        return self.manifest is not None and not self.manifest.get("finished")
-
-    def _end_of_the_log(self) -> object:
-        state = None
-        with contextlib.suppress(ValueError):
-            state = layout.read_json(self._storage, layout.STATE)
-        return layout.segments(self._storage), state
+        return _Life.LIVE if self._has_changed and self.claim.holder else _Life.UNKNOWN
 
 
 class Lease:
@@ -127,11 +109,18 @@ class Lease:
         Other tasks get `wait` seconds to take it first. With None, it is always left to them.
         """
         where = self.storage.location
+        check_location(where)
         self._say = say
+        deadline = time.monotonic() + (wait or 0) + 3 * LAPSE_SECONDS
         try:
-            return self._take(resume, launch, wait)
-        except OSError as error:
-            raise Error(f"can't write a run to {where}: {error.strerror or error}") from None
+            while True:
+                try:
+                    return self._take(resume, launch, wait)
+                except OSError as error:
+                    if error.errno != errno.ESTALE or time.monotonic() > deadline:
+                        why = error.strerror or error
+                        raise Error(f"can't write a run to {where}: {why}") from None
+                time.sleep(LOOK_SECONDS)  # an NFS client's cache may be out of date for seconds
         finally:
             if self._claim is None:
                 self._unlock()
@@ -184,7 +173,7 @@ class Lease:
                 has_spoken = True
                 self._say(
                     f"{self.storage.location} is not finished; looking for up to"
-                    f" {lookout.lapse_seconds:g} s whether it is live"
+                    f" {LAPSE_SECONDS:g} s whether it is live"
                 )
             time.sleep(LOOK_SECONDS)
             lookout.look()
@@ -195,8 +184,8 @@ class Lease:
         claim = lookout.claim
         continues = resume or bool(claim and claim.is_of_an_earlier_start_of(launch))
         check_room(self.storage.location, lookout.present, lookout.manifest, continues)
-        if life is _Life.LIVE:
-            who = f"process {claim.pid} on {claim.host}" if claim else "another host"
+        if claim and life is _Life.LIVE:
+            who = f"process {claim.pid} on {claim.host}"
             raise Error(
                 f"{self.storage.location} is still being written, by {who};"
                 " wait for that job to end, or choose another folder"
@@ -251,7 +240,7 @@ class Lease:
     def _renew(self, claim: Claim) -> None:
         if claims.read(self.storage, claim.number).holder == self.holder:
             self.storage.put(claim.name, claim.encode())
-        elif not self.is_run_removed and layout.MANIFEST not in self.storage.names():
+        elif not self.is_run_removed and not self.storage.names(fencing.MANIFESTS):
             self.is_run_removed = True
             self._say(f"{self.storage.location} has been removed, so nothing more is stored")
 

@@ -20,7 +20,7 @@ from ..events.ledger import Piece
 from ..events.records import Report, StepKey, StepRecord
 from ..events.step import join_ranks
 from . import layout
-from .storage import Storage
+from .storage import LOG, Storage
 
 _LZ4 = pa.Codec("lz4", compression_level=-30)
 """An eighth larger than at the default level, in half the time."""
@@ -75,7 +75,7 @@ class _Portion(msgspec.Struct, frozen=True, kw_only=True):
 def write(storage: Storage, stem: str, shard: int, records: Iterable[PlacedStep]) -> Piece:
     portions = [_Portion.of(*each) for each in records]
     data = msgspec.msgpack.encode(portions)
-    name = f"{layout.LOG}/{stem}{layout.PIECE}"
+    name = f"{LOG}/{stem}{layout.PIECE}"
     storage.put(name, layout.with_checksum(data))
     size = len(data) + sum(each.size - len(each.rows) for each in portions)
     steps = [each.key.step for each in portions]

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from . import layout
+from . import fencing, layout
 from .storage import Storage
 
 _KEY = "problems"
@@ -19,8 +19,15 @@ def listed_in(manifest: dict[str, Any]) -> list[str]:
     return list(manifest.get(_KEY, ()))
 
 
-def add(storage: Storage, problems: Sequence[str]) -> None:
-    if problems:
+def with_more(manifest: dict[str, Any], problems: Sequence[str]) -> dict[str, Any]:
+    return manifest | {_KEY: list(dict.fromkeys([*listed_in(manifest), *problems]))}
+
+
+def add(storage: Storage, problems: Sequence[str], holder: str = "") -> None:
+    """Add them once the writer has stopped. With a `holder`, only if the run is still its own."""
+    found = fencing.newest(storage, fencing.MANIFESTS) if problems else None
+    if found:
+        # The token is read first, so it is no later than the holder that is checked.
         manifest = layout.read_manifest(storage)
-        manifest[_KEY] = list(dict.fromkeys([*listed_in(manifest), *problems]))
-        layout.write_json(storage, layout.MANIFEST, manifest)
+        if not holder or manifest.get("holder", holder) == holder:
+            layout.write_manifest(storage, found[0].token, with_more(manifest, problems))

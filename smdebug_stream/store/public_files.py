@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -102,8 +103,8 @@ class PublicFiles:
             with file:
                 return use(file)
         except (pa.ArrowException, OSError, KeyError, ValueError) as error:
-            if str(error).startswith("s3://"):  # an outage, not damage
-                raise
+            if str(error).startswith("s3://") or getattr(error, "errno", None) == errno.ESTALE:
+                raise  # the store's trouble, not damage
             self._damage.add(name, error)
             return None
 

@@ -6,8 +6,11 @@ import contextlib
 import hashlib
 import io
 import os
+import random
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Collection, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +19,15 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from .. import aws
 from .scratch import fresh_folder
+from .storage import PRIVATE
 
 READ_WHOLE_BYTES = 8 << 20
 """Larger files are read by ranges."""
 SMALLEST_RANGE_BYTES = 64 << 10
 MOST_DELETES_A_REQUEST = 1000
+LOCK_SECONDS = 30.0
+LOCK_PAUSE = 0.5
+_PROBE = f"{PRIVATE}/probe"
 
 
 class _NoSuchRange(OSError):
@@ -47,6 +54,7 @@ class S3Storage:
         self.location = location
         self._bucket, _, prefix = location.removeprefix("s3://").partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
+        self._since = time.time_ns()
         with self._errors(""):
             self._client = aws.client("s3", timeout=15, attempts=4)
 
@@ -55,17 +63,68 @@ class S3Storage:
             self._client.put_object(Bucket=self._bucket, Key=self._prefix + name, Body=data)
 
     def create(self, name: str, data: bytes) -> None:
-        key = self._prefix + name
-        try:
-            with self._errors(name):
-                self._client.put_object(Bucket=self._bucket, Key=key, Body=data, IfNoneMatch="*")
-        except _NotImplemented:  # such a store can't keep two hosts apart, and still holds a run
+        if self._has_conditional_writes:
+            self._put_if_absent(name, data)
+            return
+        with self._locked(name):
+            self._require_absent(name)
             self.put(name, data)
+
+    def _put_if_absent(self, name: str, data: bytes) -> None:
+        key = self._prefix + name
+        with self._errors(name):
+            self._client.put_object(Bucket=self._bucket, Key=key, Body=data, IfNoneMatch="*")
+
+    @cached_property
+    def _has_conditional_writes(self) -> bool:
+        """Some servers refuse the condition, and some ignore it. Only a trial shows those."""
+        try:
+            self._put_if_absent(_PROBE, b"")
+            self._put_if_absent(_PROBE, b"")
+        except FileExistsError:
+            return True
+        except _NotImplemented:
+            pass
+        return False
+
+    @contextlib.contextmanager
+    def _locked(self, name: str) -> Iterator[None]:
+        """A lock made of plain writes: put a file, and then find no other in the listing.
+
+        Of two that come at once, at least one sees the other. The higher name then withdraws.
+        """
+        folder, own = f"{PRIVATE}/locks/{name}", os.urandom(8).hex()
+        deadline = time.monotonic() + LOCK_SECONDS
+        try:
+            while True:
+                self._require_absent(name)
+                self.put(f"{folder}/{own}", b"")
+                others = [each for each in self.names(folder) if each != own]
+                if not others:
+                    break
+                if time.monotonic() > deadline:
+                    raise OSError(
+                        f"this server has no conditional writes, and another host holds the lock"
+                        f" {self.location}/{folder}/{others[0]}; delete it if that host is gone"
+                    )
+                if others[0] < own:
+                    self.delete([f"{folder}/{own}"])
+                time.sleep(random.uniform(0, LOCK_PAUSE))
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                self.delete([f"{folder}/{own}"])
+
+    def _require_absent(self, name: str) -> None:
+        folder, _, file = name.rpartition("/")
+        if file in self.names(folder):
+            raise FileExistsError(f"{self.location}/{name} exists")
 
     def scratch(self, owner: str) -> Path:
         endpoint = self._client.meta.endpoint_url
         run = hashlib.sha256(os.fsencode(f"{endpoint} {self.location}")).hexdigest()[:16]
-        return fresh_folder(Path(tempfile.gettempdir()), f"smdebug-stream-sealing-{run}-{owner}-")
+        prefix = f"smdebug-stream-sealing-{run}-{owner}-"
+        return fresh_folder(Path(tempfile.gettempdir()), prefix, self._since)
 
     def move_in(self, path: Path, name: str) -> None:
         with path.open("rb") as file:
@@ -108,6 +167,27 @@ class S3Storage:
                 keys += [inner["Prefix"].rstrip("/") for inner in page.get("CommonPrefixes", ())]
         return sorted(filter(None, (key.removeprefix(prefix) for key in keys)))
 
+    def versions(self, names: Collection[str]) -> dict[str, object]:
+        """One request for a usual run."""
+        found: dict[str, object] = {}
+        tops = {name.partition("/")[0] for name in names}
+        after = self._prefix
+        while True:
+            with self._errors(""):
+                page = self._client.list_objects_v2(
+                    Bucket=self._bucket, Prefix=self._prefix, StartAfter=after
+                )
+            for file in page.get("Contents", ()):
+                after = file["Key"]
+                name = after.removeprefix(self._prefix)
+                top, slash, _ = name.partition("/")
+                if name in names or name.rpartition("/")[0] in names:
+                    found[name] = file["ETag"], file["Size"]
+                elif slash and top not in tops:  # the next page begins after the job's folder
+                    after = max(after, f"{self._prefix}{top}/\U0010ffff")
+            if not page["IsTruncated"]:
+                return found
+
     def delete(self, names: list[str]) -> None:
         """S3 answers 200 also when it refuses, and lists the refusals in its answer."""
         refusals = []
@@ -120,9 +200,6 @@ class S3Storage:
         if refusals:
             first = refusals[0]
             raise OSError(f"{self.location}: {first.get('Code')}: {first.get('Message')}")
-
-    def delete_folder(self, folder: str) -> None:
-        self.delete([f"{folder}/{name}" for name in self.names(folder)])
 
     @contextlib.contextmanager
     def _errors(self, name: str) -> Iterator[None]:

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 import tempfile
 from pathlib import Path
 
 
-def fresh_folder(parent: Path, prefix: str) -> Path:
-    """In place of any with that prefix, which a process that died has left."""
-    for stale in parent.glob(f"{prefix}*"):
-        shutil.rmtree(stale, ignore_errors=True)
-    return Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+def fresh_folder(parent: Path, prefix: str, since: int) -> Path:
+    """Make a folder, in place of those with that prefix that earlier processes have left.
+
+    `since` is when the caller began. It leaves alone the folder of one that has replaced it.
+    """
+    for other in parent.glob(f"{prefix}*"):
+        began = re.match(r"(\d+)-", other.name.removeprefix(prefix))
+        if began and int(began[1]) <= since:
+            shutil.rmtree(other, ignore_errors=True)
+    return Path(tempfile.mkdtemp(prefix=f"{prefix}{since}-", dir=parent))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ..events.catalog import Catalog
 from ..events.ledger import Piece
-from . import layout, pieces
+from . import fencing, layout, pieces
 from .damage import MISSING
 from .pieces import PlacedStep
 from .sealer import Sealer
@@ -59,8 +59,8 @@ def seal_from_pieces(storage: Storage, share: Share, catalog: Catalog) -> dict[s
             else:
                 for position, record in records:
                     sealer.add(position, record, record.rows.nbytes)
-        state = layout.read_json(storage, layout.STATE) if lost else None
-        if state and state["sealed"] >= share.last:  # we were taken for dead, and it has been done
+        state = fencing.newest(storage, fencing.STATES) if lost else None
+        if state and layout.parse_json(state[1])["sealed"] >= share.last:  # another has done it
             return {}
         sealer.publish(share.first, share.last, share.number, share.of)
     finally:

@@ -9,6 +9,7 @@ pieces of the log, which are large. If those have been sealed meanwhile, the new
 from __future__ import annotations
 
 import heapq
+import math
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain, groupby
@@ -24,7 +25,7 @@ from ..events.ledger import Piece
 from ..events.ranks import MAX_RANKS
 from ..events.records import CatalogRecord, DigestRecord, StepRecord
 from ..events.wire import Kind
-from . import inventory, layout, pieces, rebuild, shared_seals, tables
+from . import fencing, inventory, layout, pieces, rebuild, shared_seals, tables
 from .damage import MISSING, Damage
 from .layout import EMPTY, Part, Segment
 from .public_files import PublicFiles
@@ -41,14 +42,21 @@ class Snapshot:
     def __init__(self, storage: Storage, damage: Damage | None = None) -> None:
         self.storage = storage
         self.damage = damage or Damage(storage.location)
+        self.state_name = ""
+        self._ends: dict[str, float] | None = None
+        """By writer, how far its segments count. None if the state is lost, and all do."""
+        with_old = False
         for _ in range(TRIES):
             # In this order, a seal in between can only make the state newer than the list.
-            segments = layout.segments(storage)
+            self.segments = segments = layout.segments(storage, with_old)
             self.state = self._read_state()
             self.sealed: int = self.state["sealed"]
-            unsealed = [segment for segment in segments if segment.first >= self.sealed]
+            if not with_old and (self.state_name == layout.OLD_STATE or "" in (self._ends or ())):
+                with_old = True
+                continue
+            unsealed = self._those_that_count(segments)
             has_gaps = any(layout.gaps(unsealed, self.sealed, self.sealed))
-            if has_gaps and layout.segments(storage)[: len(segments)] != segments:
+            if has_gaps and layout.segments(storage, with_old)[: len(segments)] != segments:
                 continue  # the listing caught the writer at work
             try:
                 self.log = [(segment, self._read_segment(segment)) for segment in unsealed]
@@ -187,21 +195,43 @@ class Snapshot:
         notes = {segment: wire.decode(own[-1]).meta for segment, own in self.log if own}
         return {at: wire.typed(note.get("pieces", []), list[Piece]) for at, note in notes.items()}
 
+    def _those_that_count(self, segments: list[Segment]) -> list[Segment]:
+        """The unsealed ones, but for any that landed after their writer was replaced.
+
+        In formats 1 and 2 only its length tells such a one from the retry, which has more records.
+        """
+        ends = self._ends
+        unsealed = [each for each in segments if each.first >= self.sealed]
+        valid = [each for each in unsealed if ends is None or each.last <= ends.get(each.writer, 0)]
+        return list({each.first: each for each in valid}.values())
+
+    def _locate_state(self) -> tuple[str, str, bytes | None]:
+        """Its name, its writer, and its bytes if it is there."""
+        if found := fencing.newest(self.storage, fencing.STATES):
+            return found[0].name, str(found[0].token), found[1]
+        manifest = layout.find_manifest(self.storage, self.damage)
+        if manifest and manifest["format"] < layout.FORMAT:
+            return layout.OLD_STATE, "", layout.get(self.storage, layout.OLD_STATE)
+        return f"{fencing.STATES}/", "", None
+
     def _read_state(self) -> dict[str, Any]:
         """Without a state, the names of the public files tell how far they reach."""
+        self._ends = None
         try:
-            state = layout.read_json(self.storage, layout.STATE)
-            if state is None:
-                if not set(self.storage.names()) & set(SCHEMAS):
+            self.state_name, writer, data = self._locate_state()
+            if data is None:
+                if not any(layout.parts(self.storage, table) for table in SCHEMAS):
                     return {"sealed": 0}  # the run is being made
-                state = layout.read_json(self.storage, layout.STATE)
-            if state is None:
+                self.state_name, writer, data = self._locate_state()
+            if data is None:
                 raise ValueError(MISSING)
+            state = layout.parse_json(data)
             if "sealed" not in state:
                 raise ValueError("it does not say how far the files reach")
+            self._ends = state.get("inherited", {}) | {writer: math.inf}
             return state
         except ValueError as error:
-            self.damage.add(layout.STATE, error)
+            self.damage.add(self.state_name, error)
         parts = [part for table in SCHEMAS for part in layout.parts(self.storage, table)]
         listed = [each.part for each in inventory.file_lists(self.storage) if each.part != EMPTY]
         sealed = max((part.last for part in listed or parts), default=0)
@@ -220,7 +250,9 @@ class Snapshot:
         """Make up the catalog's entries that were in a lost segment, as later steps need them."""
         present = [segment for segment, _ in self.log]
         for first, last in layout.gaps(present, self.sealed, self.sealed):
-            missing = Segment(first, last, seals=False)
+            writer = next(each.writer for each in present if each.first == last)
+            writer = next((who for who, end in (self._ends or {}).items() if end >= last), writer)
+            missing = Segment(first, last, False, writer)
             self.damage.add(missing.name, MISSING)
             self.log.append((missing, []))
         self.log.sort()

@@ -10,6 +10,10 @@ tables at once. To **seal** is to turn the log so far into public files, in thre
 
 A segment's name says whether a seal follows it. So a writer that recovers from a crash at any point
 takes the log again, makes the same files under the same names, and no reader sees a row twice.
+
+A new writer takes a fencing token, reads the run, and writes a state that says how much of its
+predecessors' logs it has inherited. Whatever they write later is not read. A writer seals only
+segments that its successor is sure to inherit, so it can publish no file that the successor won't.
 """
 
 from __future__ import annotations
@@ -29,15 +33,17 @@ from ..events import codec, wire
 from ..events.catalog import Catalog, TensorInfo
 from ..events.ledger import Checkpoint, Ledger, LedgerNote, MergeNews, Piece
 from ..events.wire import Kind
-from . import inventory, layout, problems, shares
+from . import claim as claims
+from . import fencing, inventory, layout, problems, shares
 from .checkpoints import Shelf
+from .fencing import Replaced, Token
 from .inventory import Sums
 from .layout import EMPTY, Segment
 from .schemas import SCHEMAS
 from .sealer import Sealer, empty_file
 from .shares import Share
 from .snapshot import Snapshot
-from .storage import Storage
+from .storage import LOG, Storage
 
 SEAL_BYTES = 256 << 20
 SHARD_SEAL_BYTES = 128 << 20
@@ -45,7 +51,7 @@ SEAL_SHARE_OF_AGE = 0.25
 """A young run's files appear soon, and a long run doesn't make too many."""
 SHORTEST_SEAL = 5.0
 LONGEST_SEAL = 300.0
-_UNDELETED = "the run is whole, but its log/, a second copy of its data, can't be deleted: {}"
+_UNDELETED = "the run is whole, but its log, a second copy of its data, can't be deleted: {}"
 
 
 @dataclass
@@ -61,41 +67,49 @@ class Recovered:
 class Writer:
     """After an error it must be discarded. A new one recovers from what was written."""
 
-    def __init__(self, storage: Storage, holder: str = "") -> None:
-        """With the `holder` of a lease, it refuses to write once another host has the run."""
+    def __init__(self, storage: Storage, holder: str = "", previous: Token | None = None) -> None:
+        """Replaces the run's writer. Raises `Replaced` unless the run is of this lease's `holder`.
+
+        One that starts over after an error gives its `previous` token.
+        """
         self._storage = storage
-        self._holder = holder
-        self._check_holder()
+        manifest = layout.read_manifest(storage)
+        if holder and manifest.get("holder", holder) != holder:
+            raise Replaced(storage.location)
+        self.token = fencing.take_token(storage, manifest.get("claim", 0), previous)
+        self._manifest = layout.read_manifest(storage)
         snapshot = Snapshot(storage)
-        self._started = layout.read_manifest(storage).get("started", 0.0)
+        self._check_token()
         self._sealed = snapshot.sealed
         self._sealed_at = time.time()
         self.position = snapshot.sealed
         """The end of what is committed."""
         state = snapshot.state
         self.ledger: Ledger = wire.typed(state.get("ledger", {}), Ledger)
-        self._shelf = Shelf(storage)
+        self._shelf = Shelf(storage, self.token)
         self._checkpoints = self._shelf.take(state.get("checkpoints", {}))
         self.delegate: Callable[[list[Share]], dict[str, str] | None] = lambda _: None
         """Has the shards do as `seal_from_pieces` does. It returns None if they are not running."""
         self._pieces: list[Piece] = []
-        self._has_shards = False
         self.is_sealing = False
         listed_from = state.get("listed_from")
         self._listed_from = self._sealed if listed_from is None else listed_from
         self._lost = {
             name: problem
             for name, problem in snapshot.damage.files.items()
-            if name == layout.STATE or name.startswith(f"{layout.LOG}/")
+            if name.startswith((layout.OLD_STATE, fencing.STATES, f"{layout.OLD_LOG}/", LOG))
         }
         """Damaged files that a seal replaces. The state keeps their names."""
         self._catalog = Catalog(snapshot.sealed_entries)
         self._sealer = Sealer(storage, self._catalog)
-        left_over = [each for each in layout.segments(storage) if each.last <= self._sealed]
-        self._segments = [segment.name for segment in left_over]
+        self._segments = [each.name for each in snapshot.segments if each.last <= self._sealed]
         """Those that the next seal deletes."""
         self.undeleted = ""
         """Why segments were left behind, if any were. Readers pass over them."""
+        self._inherited = {segment.writer: segment.last for segment, _ in snapshot.log}
+        self._first_state: dict[str, Any] | None = state | {"lost": self._lost}
+        with contextlib.suppress(OSError):  # on a full disk the bus must still start, for its rules
+            self._take_over()
         for segment, messages in snapshot.log:
             self._take(segment, messages)
 
@@ -113,53 +127,68 @@ class Writer:
         written: Sequence[Piece] = (),
     ) -> None:
         """`last` is the position after these messages. With `seal`, it seals even if not due."""
-        self._check_holder()
-        if written and not self._has_shards:
-            manifest = layout.read_manifest(self._storage) | {"format": layout.FORMAT_WITH_SHARDS}
-            layout.write_json(self._storage, layout.MANIFEST, manifest)
-            self._has_shards = True
-        segment = Segment(self.position, last, seals=seal or self._seal_is_due(written))
+        self._take_over()
+        self._check_token()  # a run that has been removed is not made again
+        seals = seal or self._seal_is_due(written)
+        segment = Segment(self.position, last, seals, str(self.token))
         note = LedgerNote(ledger=ledger, news=news, pieces=list(written))
         self._storage.put(segment.name, layout.with_checksum(*messages, note.encode(seq=last)))
+        self._check_token()
         self._take_note(note)
         self._take(segment, messages)
 
     def finish(self) -> None:
-        self._check_holder()
-        if self.position > self._sealed:
-            # An empty segment takes up a position, so that its name is its own.
-            ledger = msgspec.structs.replace(self.ledger, merge=None)
-            self.commit([], self.position + 1, ledger, seal=True)
-        self._sealer.discard()
-        try:
-            self._storage.delete_folder(layout.LOG)
-        except OSError as error:
-            problems.add(self._storage, [_UNDELETED.format(error)])
-        manifest = layout.read_manifest(self._storage)
-        manifest |= {"finished": time.time(), "end": self.position}
-        layout.write_json(self._storage, layout.MANIFEST, manifest)
+        self._empty_the_log()
+        self._update_manifest({"finished": time.time(), "end": self.position})
 
-    def reopen(self) -> None:
-        """Make a finished run ready for more. Its rules start afresh."""
+    def reopen(self, fields: dict[str, Any]) -> None:
+        """Make a run ready for more, with these fields in its manifest. Its rules start afresh."""
+        self._empty_the_log()
         self.ledger = Ledger(merge=self.ledger.merge, origin=self.position)
         self._checkpoints = {
             lane: Checkpoint(lane=lane, position=self.position, earlier=last.state or last.earlier)
             for lane, last in self._checkpoints.items()
         }
         self._write_state()
+        self._update_manifest(fields)
 
     def discard(self) -> None:
         self._sealer.discard()
 
-    def _check_holder(self) -> None:
-        if self._holder and layout.is_taken_over(self._storage, self._holder):
-            raise Error(f"another host has continued the run in {self._storage.location}")
+    def _check_token(self) -> None:
+        fencing.check(self._storage, self.token)
+
+    def _take_over(self) -> None:
+        """Put the manifest and the state under this writer's token, unless that has been done."""
+        if self._first_state is not None:
+            layout.write_manifest(self._storage, self.token, self._manifest)
+            self._put_state(self._first_state)
+            self._first_state = None
+
+    def _update_manifest(self, fields: dict[str, Any]) -> None:
+        self._manifest |= fields
+        layout.write_manifest(self._storage, self.token, self._manifest)
+        self._check_token()
+
+    def _empty_the_log(self) -> None:
+        self._take_over()
+        if self.position > self._sealed:
+            # An empty segment takes up a position, so that its name is its own.
+            ledger = msgspec.structs.replace(self.ledger, merge=None)
+            self.commit([], self.position + 1, ledger, seal=True)
+        self._sealer.discard()
+        left_over = {*self._segments, *layout.in_the_log(self._storage)}
+        self._check_token()  # after the listing, so none of them is a successor's
+        try:
+            self._storage.delete(sorted(left_over))
+        except OSError as error:
+            self._manifest = problems.with_more(self._manifest, [_UNDELETED.format(error)])
 
     def _seal_is_due(self, written: Sequence[Piece]) -> bool:
         if shares.largest([*self._pieces, *written]) >= SHARD_SEAL_BYTES:
             return True
         now = time.time()
-        interval = (now - self._started) * SEAL_SHARE_OF_AGE
+        interval = (now - self._manifest.get("started", 0.0)) * SEAL_SHARE_OF_AGE
         interval = min(max(interval, SHORTEST_SEAL), LONGEST_SEAL)
         return now - self._sealed_at >= interval or self._sealer.bytes >= SEAL_BYTES
 
@@ -189,6 +218,7 @@ class Writer:
         self._pieces += note.pieces
 
     def _seal(self) -> None:
+        self._take_over()
         divided = shares.divide(self._pieces, self._sealed, self.position)
         lost = self.delegate(divided) if divided else {}
         self._lost |= lost or {}
@@ -224,38 +254,58 @@ class Writer:
             "ledger": self.ledger,
             "checkpoints": self._shelf.put(self._checkpoints),
         }
-        layout.write_json(self._storage, layout.STATE, wire.untyped(state))
+        self._put_state(wire.untyped(state))
         self._shelf.tidy()
+
+    def _put_state(self, state: dict[str, Any]) -> None:
+        inherited = {who: end for who, end in self._inherited.items() if end > state["sealed"]}
+        data = layout.encode_json(state | {"inherited": inherited})
+        fencing.put(self._storage, fencing.STATES, self.token, data)
+        self._check_token()
 
 
 def prepare(storage: Storage, rules: list[dict[str, Any]], resume: bool, holder: str = "") -> bool:
     """Make a new run, or reopen one, for the `holder` of its lease. Returns whether it is new."""
+    check_location(storage.location)
     try:
         present = storage.names()
         manifest = layout.find_manifest(storage)
-        is_new = manifest is None
         check_room(storage.location, present, manifest, resume)
-        manifest = manifest or _create(storage)
-        _start_tables(storage)
-        if not is_new:
-            # The name comes first, so that a writer that was only suspended keeps out.
-            layout.write_json(storage, layout.MANIFEST, manifest | {"holder": holder})
-            writer = Writer(storage)
-            writer.finish()
-            writer.reopen()
-        manifest |= {"started": time.time(), "finished": None, "holder": holder, "rules": rules}
-        layout.write_json(storage, layout.MANIFEST, manifest)
+        claim = claims.latest(storage)
+        if holder and claim and claim.holder != holder:
+            raise Replaced(storage.location)
+        number = max(claim.number if claim else 0, (manifest or {}).get("claim", 0))
+        owner = {"holder": holder, "claim": number}
+        fields = {"format": layout.FORMAT, "started": time.time(), "finished": None, "rules": rules}
+        token = fencing.take_token(storage, number)
+        if manifest is None:
+            _create(storage, token, fields | owner)
+        else:
+            layout.write_manifest(storage, token, manifest | owner)
+            layout.write_format_file(storage)
+            _start_tables(storage)
+            Writer(storage, holder, token).reopen(fields)
     except OSError as error:
         raise Error(f"can't write a run to {storage.location}: {error.strerror or error}") from None
-    return is_new
+    return manifest is None
+
+
+def check_location(where: str) -> None:
+    """A run's location goes into messages, alerts and requests, which hold only UTF-8."""
+    try:
+        where.encode()
+    except UnicodeEncodeError:
+        raise Error(
+            f"can't write a run to {where!a}: that path is not UTF-8; give --out one that is"
+        ) from None
 
 
 def check_room(
     where: str, present: list[str], manifest: dict[str, Any] | None, resume: bool
 ) -> None:
-    """A new run's folder may hold other things, but none under a name of ours."""
+    """A new run's folder may hold other things, but none under the name of a public folder."""
     if manifest is None:
-        taken = sorted(set(present) & {*SCHEMAS, layout.LOG, layout.STATE, layout.CHECKSUMS})
+        taken = sorted(set(present) & {*SCHEMAS, layout.CHECKSUMS})
         if taken:
             raise Error(f"{where} has a {taken[0]!r} of its own; choose another folder")
     elif not resume:
@@ -263,13 +313,13 @@ def check_room(
         raise Error(f"{where} already holds a run; {advice}")
 
 
-def _create(storage: Storage) -> dict[str, Any]:
-    """Returns the manifest."""
-    now = time.time()
-    manifest = {"format": layout.FORMAT, "id": os.urandom(8).hex(), "created": now, "started": now}
-    layout.write_json(storage, layout.MANIFEST, manifest)
-    layout.write_json(storage, layout.STATE, {"sealed": 0, "entries": 0})
-    return manifest
+def _create(storage: Storage, token: Token, fields: dict[str, Any]) -> None:
+    """In this order, so that no reader takes a file that is still to come for a lost one."""
+    layout.write_format_file(storage)
+    identity = {"id": os.urandom(8).hex(), "created": fields["started"]}
+    layout.write_manifest(storage, token, identity | fields)
+    fencing.put(storage, fencing.STATES, token, layout.encode_json({"sealed": 0, "entries": 0}))
+    _start_tables(storage)
 
 
 def _start_tables(storage: Storage) -> None:

@@ -191,10 +191,22 @@ def test_a_rank_keeps_going_with_no_bus_and_no_disk(tmp_path, caplog):
 def test_a_run_whose_host_was_killed_opens_and_can_be_resumed(tmp_path):
     out = tmp_path / "run"
     with started(["smdebug-stream", "run", "--out", out, "--", "sleep", 60], env=THREADS):
-        wait_until(lambda: list(Path(out, "log").glob("*.log")))
+        wait_until(lambda: list(out.glob("*/log/*.log")))
     assert not ss.open_run(out).finished and ss.open_run(out).events("tick")
     assert cli("run", "--out", out, "--resume", "--", "true", env=THREADS).returncode == 0
-    assert ss.open_run(out).finished and not Path(out, "log").exists()
+    assert ss.open_run(out).finished and not list(out.glob("*/log/*"))
+
+
+def test_a_job_keeps_its_own_files_in_the_runs_folder(tmp_path):
+    names = "log/train.log", "checkpoints/1.json", "claims/000000.json", "state.json", "run.json"
+    append = "; ".join(f"echo line >>{name}" for name in names)
+    for attempt, script in enumerate([f"mkdir log checkpoints claims && {append}", append]):
+        flags = ["--out", ".", *["--resume"] * attempt]
+        result = cli("run", *flags, "--", "sh", "-c", script, env=THREADS, cwd=tmp_path)
+        assert result.returncode == 0 and "damaged" not in result.stderr, result.stderr
+        assert {(tmp_path / name).read_text().count("line\n") for name in names} == {attempt + 1}
+    run = ss.open_run(tmp_path)
+    assert run.finished and len(run.events("end")) == 2
 
 
 @pytest.mark.slow

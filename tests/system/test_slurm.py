@@ -68,7 +68,7 @@ def test_a_requeued_job_on_two_nodes_is_one_run_of_two_attempts(slurm):
     out, log = folder / "runs" / number, folder / f"slurm-{number}.out"
 
     def stored():
-        if not (out / "state.json").exists():
+        if not (out / "checksums").exists():
             return []
         rows = ss.open_run(out).table("steps", ["attempt", "rank", "step"]).to_pylist()
         return sorted((row["attempt"], row["rank"], row["step"]) for row in rows)
@@ -78,7 +78,7 @@ def test_a_requeued_job_on_two_nodes_is_one_run_of_two_attempts(slurm):
 
     wait_until(lambda: (0, 1, 8) in stored(), 200)
     slurm.output(None, "scontrol", "requeue", number)
-    wait_until(lambda: state() == "PENDING" or (out / "claims" / "000001.json").exists(), 100)
+    wait_until(lambda: state() == "PENDING" or list(out.glob("*/claims/000001.json")), 100)
     (folder / "go").touch()
     wait_until(lambda: "stored in" in log.read_text().partition("in 2 attempts")[2], 200)
     wait_until(lambda: state() == "COMPLETED")

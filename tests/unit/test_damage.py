@@ -43,15 +43,19 @@ def test_whichever_file_it_is_it_is_named(tmp_path, harm):
     for path in files:
         whole = path.read_bytes()
         harm(path)
-        assert damaged(tmp_path) == [str(path.relative_to(tmp_path))]
+        name = str(path.relative_to(tmp_path))
+        if not path.exists() and path.parent.name in ("state", "manifest"):
+            name = name.removesuffix(path.name)  # nothing else knows its version
+        assert damaged(tmp_path) == [name]
         assert len(list(ss.open_run(tmp_path).steps())) >= 2
         path.write_bytes(whole)
 
 
-@pytest.mark.parametrize("name", ["run.json", "state.json"])
-def test_no_bit_at_the_head_of_a_json_file_turns_its_check_off(tmp_path, name):
+@pytest.mark.parametrize("pattern", ["run.json", "*/manifest/*", "*/state/*"])
+def test_no_bit_at_the_head_of_a_json_file_turns_its_check_off(tmp_path, pattern):
     storage = LocalStorage(store(tmp_path, job()))
-    for bit in range(8 * 48):
+    [name] = [str(path.relative_to(tmp_path)) for path in tmp_path.glob(pattern)]
+    for bit in range(8 * min(48, (tmp_path / name).stat().st_size)):
         flip(tmp_path / name, bit)
         with pytest.raises(ValueError):
             layout.read_json(storage, name)
@@ -60,7 +64,8 @@ def test_no_bit_at_the_head_of_a_json_file_turns_its_check_off(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "pattern", ["alerts/*", "catalog/*", "events/*", "stats/*", "steps/*", "run.json", "state.json"]
+    "pattern",
+    ["alerts/*", "catalog/*", "events/*", "stats/*", "steps/*", "*/manifest/*", "*/state/*"],
 )
 def test_no_command_crashes_or_reassures(tmp_path, capsys, pattern):
     run = store(tmp_path / "run", job(nan_in="outputs/a"))
@@ -79,21 +84,23 @@ def test_no_command_crashes_or_reassures(tmp_path, capsys, pattern):
 @pytest.mark.parametrize("harm", [flip, Path.unlink])
 def test_a_lost_segment_is_named_even_after_the_run_is_continued(tmp_path, capsys, harm):
     storage = LocalStorage(store(tmp_path, job(), finish=False))
-    path = min(tmp_path.glob("log/*.log"))  # it holds the catalog
+    path = min(tmp_path.glob("*/log/*.log"))  # it holds the catalog
     harm(path)
-    assert damaged(tmp_path) == [f"log/{path.name}"]
+    assert damaged(tmp_path) == [str(path.relative_to(tmp_path))]
     assert main(["replay", str(tmp_path)]) == 0
     writer.prepare(storage, [], resume=True)
-    assert damaged(tmp_path) == [f"log/{path.name}"]
+    assert damaged(tmp_path) == [str(path.relative_to(tmp_path))]
     assert len(list(ss.open_run(tmp_path).steps())[-1].names) == len(NETWORK)
 
 
 def test_a_copy_whose_state_is_from_before_the_end_is_damaged(tmp_path):
     storage = LocalStorage(store(tmp_path, job(), finish=False))
-    early = storage.get("state.json")
+    [path] = tmp_path.glob("*/state/*")
+    early = path.read_bytes()
     writer.Writer(storage).finish()
-    storage.put("state.json", early)
-    assert damaged(tmp_path) == ["state.json"]
+    shutil.rmtree(path.parent)
+    storage.put(name := str(path.relative_to(tmp_path)), early)
+    assert damaged(tmp_path) == [name]
 
 
 def test_a_run_with_no_checksums_gets_them_from_where_it_is_continued(tmp_path):

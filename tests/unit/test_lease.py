@@ -1,8 +1,10 @@
 """A live run has one writer. One whose host is dead can be continued."""
 
+import errno
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -74,14 +76,6 @@ def test_a_live_run_is_refused_though_it_commits_nothing(begin):
         begin("b")
 
 
-def test_a_writer_that_makes_no_claim_is_seen_by_its_log(storage, begin, monkeypatch):
-    writer.prepare(storage, [], resume=False)
-    out = writer.Writer(storage)
-    monkeypatch.setattr(lease.time, "sleep", lambda _: out.commit([], out.position + 1, Ledger()))
-    with pytest.raises(ss.Error, match="still being written, by another host"):
-        begin("b")
-
-
 def test_the_same_host_goes_on_at_once(storage, begin):
     die(begin("a"), storage)
     assert begin("a", say=pytest.fail)
@@ -103,8 +97,24 @@ def test_a_dead_host_s_job_is_not_joined_but_continued_or_refused(storage, begin
 def test_a_damaged_claim_does_not_keep_a_run_from_being_continued(storage, begin, monkeypatch):
     monkeypatch.setattr(lease, "LAPSE_SECONDS", 0.05)
     begin("a").release()
-    storage.put("claims/000000.json", b"")
+    storage.put(claim.latest(storage).name, b"")
     assert begin("b")
+
+
+@pytest.mark.parametrize("times", [1, 7])
+def test_a_stale_file_handle_on_nfs_is_tried_again(begin, monkeypatch, times):
+    begin("a", False, Launch(id="x", is_unique=True, task=0))
+    monkeypatch.setattr("smdebug_stream.store.storage.STALE_PAUSES", (0, 0), raising=False)
+    read, left = Path.read_bytes, [True] * times
+
+    def stale(path):
+        if "claims" in path.parts and threading.current_thread().name != "lease" and left:
+            left.pop()
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return read(path)
+
+    monkeypatch.setattr(Path, "read_bytes", stale)
+    assert begin("b", False, Launch(id="x", is_unique=True, task=1)) is None and not left
 
 
 def test_a_refused_job_leaves_nothing_behind(storage, begin, tmp_path):
@@ -129,7 +139,7 @@ def test_a_host_that_was_only_suspended_writes_no_more(storage, begin, monkeypat
     die(first, storage)
     begin("b")
     for write in (lambda: asleep.commit([], 1, Ledger()), asleep.finish):
-        with pytest.raises(ss.Error, match="another host has continued"):
+        with pytest.raises(ss.Error, match="another writer has continued"):
             write()
-    with pytest.raises(ss.Error, match="another host has continued"):
+    with pytest.raises(ss.Error, match="another writer has continued"):
         writer.Writer(storage, first.holder)

@@ -11,7 +11,7 @@ from smdebug_stream.events import rows as R
 from smdebug_stream.events.catalog import Catalog, TensorInfo
 from smdebug_stream.events.records import Report, StepKey, StepRecord
 from smdebug_stream.store import pieces, sealer, shares
-from smdebug_stream.store.storage import LocalStorage
+from smdebug_stream.store.storage import LOG, LocalStorage
 
 CATALOG = Catalog(TensorInfo(name=f"outputs/{name}") for name in "cab")
 COUNTS = [3, 3, 3], [3, 0, 2], [0, 0, 0], [3, 3, 3]
@@ -37,7 +37,7 @@ def placed(step):
 
 def public_files(storage):
     found = Path(storage.location).glob("*/*")
-    return {path.parts[-2:]: path.read_bytes() for path in found if path.parent.name != "log"}
+    return {path.parts[-2:]: path.read_bytes() for path in found if path.is_file()}
 
 
 def test_a_piece_gives_back_its_records(tmp_path):
@@ -75,4 +75,4 @@ def test_a_share_is_the_same_whoever_seals_it(tmp_path, monkeypatch, slice_bytes
     means = pyarrow.dataset.dataset(tmp_path / "stats", format="arrow").to_table()["mean"]
     sent = np.concatenate([placed(step)[1].rows[:, R.MEAN] for step in range(4)])
     assert sorted(means.to_pylist()) == sorted(sent)
-    assert sorted(path.name for path in (tmp_path / "log").iterdir()) == ["a.piece", "c.piece"]
+    assert storage.names(LOG) == ["a.piece", "c.piece"]

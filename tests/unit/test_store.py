@@ -56,7 +56,7 @@ def count_rows_from_outside(path):
 
 
 class Crashing(LocalStorage):
-    """Puts a number of files in place, and fails at the next."""
+    """Puts a number of files in place, and then no more."""
 
     def __init__(self, path, files):
         super().__init__(str(path))
@@ -64,7 +64,7 @@ class Crashing(LocalStorage):
 
     def move_in(self, path, name):
         self._files_left -= 1
-        if self._files_left == -1:
+        if self._files_left < 0:
             raise OSError("crash")
         super().move_in(path, name)
 
@@ -100,7 +100,7 @@ class GoesDownAtADelete(LocalStorage):
         self._is_down = False
 
     def delete(self, names):
-        self._is_down = self._is_down or bool(names)
+        self._is_down = self._is_down or any("/log/" in name for name in names)
         self._fail_if_down()
         super().delete(names)
 
@@ -133,15 +133,14 @@ def test_an_outage_that_begins_at_a_delete_is_a_failed_write_and_leaves_nothing_
 def test_a_write_that_lands_after_its_retry_is_ignored(tmp_path):
     messages = messages_of(9)
     storage = new_run(tmp_path)
-    first = writer.Writer(storage)
-    retry = writer.Writer(storage)
-    retry.commit(messages, 10, Ledger())
-    first.commit(messages[:4], 4, Ledger())
+    late = layout.Segment(0, 4, False, str(writer.Writer(storage).token))
+    writer.Writer(storage).commit(messages, 10, Ledger())
+    storage.put(late.name, layout.with_checksum(*messages[:4]))
     assert [step.step for step in ss.open_run(tmp_path).steps()] == list(range(9))
 
 
 @pytest.mark.parametrize(
-    "damaged", ["stats/*0010-*", "steps/*0010-*", "catalog/*0010.*", "log/*.log", "state.json"]
+    "damaged", ["stats/*0010-*", "steps/*0010-*", "catalog/*0010.*", "*/log/*.log", "*/state/*"]
 )
 def test_a_damaged_file_is_named_and_the_rest_still_opens(tmp_path, damaged):
     write(new_run(tmp_path), messages_of(34), finish=False)
@@ -166,7 +165,8 @@ def test_a_column_that_a_file_is_too_old_to_have_is_null(tmp_path, monkeypatch):
 def test_a_column_whose_name_is_damaged_is_not_taken_for_one_that_came_later(tmp_path):
     write(new_run(tmp_path), messages_of(4))
     shutil.rmtree(tmp_path / "checksums")  # as in a run that has none
-    (tmp_path / "state.json").write_text(json.dumps({"sealed": 6}))
+    [state] = tmp_path.glob("*/state/*")
+    state.write_text(json.dumps({"sealed": 6}))
     path = max(tmp_path.glob("stats/*"))
     path.write_bytes(path.read_bytes().replace(b"nan_count", b"nan_coumt"))
     with pytest.warns(UserWarning, match="damaged.*nan_coumt"):
@@ -188,8 +188,8 @@ def test_every_table_has_the_same_rows_in_the_log_as_in_its_files(tmp_path):
 
 def test_a_newer_format_is_refused(tmp_path):
     new_run(tmp_path)
-    (tmp_path / "run.json").write_text(json.dumps({"format": 3}))
-    with pytest.raises(ss.Error, match="has format 3.*upgrade"):
+    (tmp_path / "run.json").write_text(json.dumps({"format": 4}))
+    with pytest.raises(ss.Error, match="has format 4.*upgrade"):
         ss.open_run(tmp_path)
 
 
