@@ -51,6 +51,7 @@ def _to_tensorboard(options: argparse.Namespace) -> None:
 
 
 def _to_prometheus(options: argparse.Namespace) -> None:
+    from .. import network
     from ..follow import feeds
     from ..transport.link import split_address
     from ..views import console
@@ -64,6 +65,6 @@ def _to_prometheus(options: argparse.Namespace) -> None:
     exported = ("scalars/*", *options.tensors)
     exporter = Exporter(LiveState(options.run), exported)
     port = exporter.serve(host, port)
-    console.say(f"serving http://{host}:{port}/metrics")
+    console.say(f"serving http://{network.join(host, port)}/metrics")
     for item in feeds.recent(options.run, (*TENSORS, *exported), options.timeout):
         exporter.take(item)

@@ -28,21 +28,38 @@ def add_live_run(
 
 
 @contextlib.contextmanager
-def writing(path: str) -> Iterator[TextIO]:
-    """A file that is there already is replaced only once the new one is whole."""
-    special = os.path.exists(path) and not os.path.isfile(path)  # such as /dev/stdout
-    draft = path if special else f"{path}.{os.getpid()}.draft"
+def writing(path: str, opening: str) -> Iterator[TextIO]:
+    """Open the file that `--out` names. `opening` is the text that the command begins it with.
+
+    A file that is there already is replaced only if the command wrote it, and once the new one is
+    whole.
+    """
+    special = os.path.exists(path) and not os.path.isfile(path)  # such as a pipe or a terminal
+    target = path if special else os.path.realpath(path)
+    draft = path if special else f"{target}.{os.urandom(4).hex()}.draft"
     try:
+        if not special:
+            _refuse_another_file(path, opening)
         file = open(draft, "w", encoding="utf-8")
     except OSError as error:
         raise Error(f"can't write {path}: {error.strerror}") from None
     try:
         with file:
             yield file
-        os.replace(draft, path)
+        if not special:
+            _refuse_another_file(path, opening)
+            os.replace(draft, target)
     finally:
         if not special and os.path.exists(draft):
             os.unlink(draft)
+
+
+def _refuse_another_file(path: str, opening: str) -> None:
+    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+        if file.read(len(opening)) not in (b"", opening.encode()):
+            raise Error(
+                f"{path} exists, and this command didn't write it; give another --out, or delete it"
+            )
 
 
 def add_rules(

@@ -10,6 +10,11 @@ import argparse
 
 from . import options as shared
 
+OPENING = (
+    '<!doctype html><html lang="en"><meta charset="utf-8">'
+    '<meta name="viewport" content="width=device-width"><meta http-equiv="Content-Security-Policy"'
+)
+
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_run(parser)
@@ -23,7 +28,7 @@ def main(options: argparse.Namespace) -> int:
     from ..views import console, report
 
     run = Run(options.run)
-    with shared.writing(options.out) as file:
+    with shared.writing(options.out, OPENING) as file:
         file.write(report.page(run, options.run))
     console.say(f"wrote {options.out}")
     return 0

@@ -37,7 +37,7 @@ def main(options: argparse.Namespace) -> int:
     from ..views import console, trace
 
     run = Run(options.run)
-    with shared.writing(options.out) as file:
+    with shared.writing(options.out, trace.OPENING) as file:
         count = trace.write(run, file, options.steps)
         if not count:
             where = " in those steps" if options.steps else ""

@@ -14,7 +14,7 @@ def beside(out: str) -> Path | None:
     if out.startswith("s3://"):
         return None
     run = Path(out)
-    return run.parent / f".{run.name}.token"
+    return run.parent / f".{run.name}.smdebug-stream.token"
 
 
 def in_the_working_folder() -> Path:

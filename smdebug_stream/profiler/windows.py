@@ -139,7 +139,7 @@ class Windows:
                 folder.mkdir(parents=True, exist_ok=True)
             else:
                 folder = opened.scratch = Path(tempfile.mkdtemp(prefix="smdebug-stream-profile-"))
-            stem = folder.absolute() / f"{window.kind}-rank{rank}-step{step}"
+            stem = _unused_stem(folder.absolute(), f"{window.kind}-rank{rank}-step{step}")
             opened.session = _start(framework, window, stem)
         except Exception as error:
             opened.problem = str(error) if isinstance(error, Unavailable) else repr(error)
@@ -162,6 +162,16 @@ class Windows:
         if opened.session and opened.session.cut_short:
             opened.problem = "it ended early, as the script's own profiler began"
         self._on_close(opened)
+
+
+def _unused_stem(folder: Path, name: str) -> Path:
+    """A path that no file has, with any suffix. An earlier job's profiles are kept."""
+    taken = {path.name.partition(".")[0] for path in folder.glob(f"{name}*")}
+    stem, number = name, 1
+    while stem in taken:
+        number += 1
+        stem = f"{name}-{number}"
+    return folder / stem
 
 
 def _start(framework: str, window: Window, stem: Path) -> Session:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import math
+import os
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -93,7 +94,11 @@ class Board:
 
     def _writer(self, mode: str) -> Any:
         if mode not in self._writers:
-            self._writers[mode] = FileWriter(f"{self._folder}/{mode}", max_queue=MOST_QUEUED)
+            # Without it, the job's own file of the same second would have the same name.
+            suffix = f".smdebug-stream-{os.urandom(4).hex()}"
+            self._writers[mode] = FileWriter(
+                f"{self._folder}/{mode}", max_queue=MOST_QUEUED, filename_suffix=suffix
+            )
         return self._writers[mode]
 
 

@@ -104,12 +104,15 @@ class _Timeline:
         self.names.append(event)
 
 
+OPENING = '{"displayTimeUnit": "ms", "traceEvents": [\n'
+
+
 def write(run: Run, file: TextIO, steps: range | None = None) -> int:
     """Returns the number of events."""
-    file.write('{"displayTimeUnit": "ms", "traceEvents": [')
+    file.write(OPENING)
     count = 0
     for event in _events(run, steps):
-        file.write(",\n" if count else "\n")
+        file.write(",\n" if count else "")
         file.write(json.dumps(event, separators=(",", ":")))
         count += 1
     file.write("\n]}\n")

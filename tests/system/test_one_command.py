@@ -66,7 +66,7 @@ def assert_one_whole_run(out, world, logs):
 
 
 def stored_steps(out):
-    if not (out / "state.json").exists():
+    if not (out / "checksums").exists():
         return []
     rows = ss.open_run(out).table("steps", ["attempt", "rank", "step"]).to_pylist()
     return sorted((row["attempt"], row["rank"], row["step"]) for row in rows)
@@ -81,7 +81,7 @@ def test_a_task_for_each_rank_needs_no_token_on_a_shared_disk(cluster, tmp_path)
         return cluster.start(hosts[rank], *command, **mpirun(rank, hosts))
 
     tasks = [start(3)]
-    token_file = tmp_path / ".run.token"
+    token_file = tmp_path / ".run.smdebug-stream.token"
     token = wait_until(lambda: token_file.exists() and token_file.read_bytes())
     tasks += [start(rank, "--linger", 2) for rank in (2, 1, 0)]
     assert stat.S_IMODE(token_file.stat().st_mode) == 0o600
@@ -126,7 +126,8 @@ def test_a_job_whose_serving_host_is_lost_goes_on_from_what_was_stored(cluster, 
     (tmp_path / "lost").touch()
 
     # A taken port stands in for the new address that a new pod has.
-    port = json.loads((out / "claims" / "000000.json").read_text())["addresses"][0].split(":")[1]
+    [claim] = out.glob("*/claims/000000.json")
+    port = json.loads(claim.read_text())["addresses"][0].split(":")[1]
     hold = f"import socket, time; s = socket.create_server(('', {port})); print(1); time.sleep(99)"
     wait_until(cluster.start("node1", sys.executable, "-uc", hold).log)
     second = cluster.start("node1", *watched(None, 0, 2, meeting="again"), **pytorchjob(0))
@@ -156,7 +157,7 @@ def test_a_job_of_one_host_listens_on_loopback_and_keeps_others_out(cluster, tmp
     wait_until(lambda: stored_steps(tmp_path / "run"))
     listening = cluster.output("node1", "ss", "--listening", "--tcp", "--numeric", "--no-header")
     assert [line.split()[3].split(":")[0] for line in listening.splitlines()] == ["127.0.0.1"]
-    assert not (tmp_path / ".run.token").exists()
+    assert not list(tmp_path.glob(".*.token"))
     (tmp_path / "go").touch()
     assert_one_whole_run(tmp_path / "run", 2, logs_of(tasks))
 
