@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 STOPPED_STATUS = 86
-"""The exit status of `smdebug-stream run` when an alert stopped the job."""
+"""The exit status when an alert stopped the job: of `smdebug-stream run`, or else of each rank."""
 
 
 class Error(Exception):
@@ -13,8 +13,9 @@ class Error(Exception):
 class TrainingStopped(SystemExit):
     """Raised on every rank, as the same training step ends, when an alert stops the job.
 
-    As a `SystemExit` with status 0 it runs `finally` blocks and passes `except Exception`, and a
-    launcher neither restarts the rank nor kills its peers while they save a checkpoint.
+    As a `SystemExit` it runs `finally` blocks and passes `except Exception`. Its code is 0, so that
+    a launcher doesn't kill the rank's peers while they save a checkpoint. Once they have, the job
+    exits with status 86.
     """
 
     def __init__(self, step: int, reason: str, weights_finite: bool) -> None:

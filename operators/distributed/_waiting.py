@@ -16,13 +16,14 @@ IN_THE_EXCHANGE = ("backward", "sync")
 MOST_CALLS_LISTED = 3
 
 Beat = dict[str, Any]
-"""What a rank's heartbeats have said: `step`, `phase`, `cpu`, `stack`, `collective`, `error`."""
+"""The data of a rank's latest heartbeat, with its `step` and `time`."""
 
 
 def hear(beats: dict[str, Beat], heartbeat: Event) -> Beat:
     """A stack is sent only when it changes, so the last one is kept."""
     stack = beats.get(str(heartbeat.rank), {}).get("stack", [])
-    beat = beats[str(heartbeat.rank)] = {"stack": stack, **heartbeat.data, "step": heartbeat.step}
+    when = {"step": heartbeat.step, "time": heartbeat.time}
+    beat = beats[str(heartbeat.rank)] = {"stack": stack, **heartbeat.data, **when}
     return beat
 
 
@@ -31,6 +32,11 @@ def own_line(beat: Beat) -> str:
     stack = beat.get("stack", [])
     own = [line for line in stack if not LIBRARY.search(line)] or stack
     return own[-1] if own else ""
+
+
+def line_of_call(beat: Beat) -> str:
+    """Where the script called the pending collective. Under NCCL it has since gone further."""
+    return beat.get("collective", {}).get("line") or own_line(beat)
 
 
 class Mismatch(NamedTuple):
@@ -54,7 +60,11 @@ class Mismatch(NamedTuple):
 def call_in_words(beat: Beat) -> str:
     kind, size = beat["collective"]["kind"], beat["collective"]["size"]
     text = f"{kind} of {size:,} value{'s' * (size != 1)}" if size else kind
-    return f"the gradients' {text}" if beat["phase"] in IN_THE_EXCHANGE else text
+    return f"the gradients' {text}" if all(_signs_of_the_exchange(beat)) else text
+
+
+def _signs_of_the_exchange(beat: Beat) -> tuple[bool, bool]:
+    return beat["phase"] in IN_THE_EXCHANGE, not beat["collective"].get("line")
 
 
 def find_mismatch(beats: Mapping[int, Beat]) -> Mismatch | None:
@@ -68,8 +78,8 @@ def find_mismatch(beats: Mapping[int, Beat]) -> Mismatch | None:
     if sides is None:
         return None
 
-    def usualness(ranks: list[int]) -> tuple[int, bool]:
-        return len(ranks), beats[ranks[0]]["phase"] in IN_THE_EXCHANGE
+    def usualness(ranks: list[int]) -> tuple[int, tuple[bool, bool]]:
+        return len(ranks), _signs_of_the_exchange(beats[ranks[0]])
 
     sides.sort(key=usualness)
     odd = [rank for ranks in sides if usualness(ranks) < usualness(sides[-1]) for rank in ranks]

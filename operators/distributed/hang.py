@@ -11,7 +11,7 @@ from smdebug_stream import Alert, Event, Scope, Step
 
 from .._across_ranks import longest_time
 from .._built_in import BuiltIn
-from ._waiting import Beat, call_in_words, find_mismatch, hear, own_line
+from ._waiting import Beat, call_in_words, find_mismatch, hear, line_of_call, own_line
 
 PHASES_IN_ORDER = ("input", "forward", "backward", "sync", "optimizer")
 IN_COLLECTIVE = re.compile(
@@ -35,6 +35,8 @@ LEAST_SECONDS = 3
 REACTION_SECONDS = 10
 """A job may train for this long after a signal, or for two steps, before it pauses to save."""
 LONGEST_STEPS_KEPT = 4
+TIMEOUT_MARGIN = 0.1
+"""The share of a process group's timeout by which the alert comes before it ends the job."""
 
 
 @dataclass
@@ -47,11 +49,42 @@ class Standstill:
     left: list[int]
 
     def __post_init__(self) -> None:
-        self.waiting = {rank for rank, beat in self.beats.items() if _waits(beat)}
+        self.pending = {
+            rank: beat["collective"] for rank, beat in self.beats.items() if "collective" in beat
+        }
+        self.waiting = {rank for rank, beat in self.beats.items() if _is_in_a_wait(beat)}
+        if not self._has_device_behind():
+            self.waiting |= self.pending.keys()
         self.stuck = {rank: beat for rank, beat in self.beats.items() if rank not in self.waiting}
         self.failing = sorted(rank for rank in self.waiting if self.beats[rank].get("error"))
         """Those that wait with an exception in flight, as at a barrier in a `finally`."""
         self.mismatch = find_mismatch(self.beats)
+
+    def _has_device_behind(self) -> bool:
+        """All hosts have queued one collective, and only some of their devices have come to it."""
+        calls = {(call["group"], call["number"]) for call in self.pending.values()}
+        is_queued_by_all = len(self.pending) == len(self.beats) and len(calls) == 1
+        return is_queued_by_all and any(beat["phase"] == "sync" for beat in self.beats.values())
+
+    def timeouts(self, now: float) -> list[tuple[float, float]]:
+        """For each pending collective, the seconds until it times out, and its whole timeout."""
+        found = []
+        for rank, call in self.pending.items():
+            beat = self.beats[rank]
+            if call.get("timeout"):
+                idle = beat["idle"] + now - beat["time"]
+                found.append((call["deadline"] - idle, call["timeout"]))
+        return found
+
+    def is_about_to_time_out(self, now: float) -> bool:
+        return any(
+            left <= max(TIMEOUT_MARGIN * timeout, LEAST_SECONDS)
+            for left, timeout in self.timeouts(now)
+        )
+
+    def describe_wait(self) -> str:
+        call = self.pending.get(min(self.waiting), {})
+        return f"{call['kind']} at {call['line']}" if call.get("line") else "the exchange"
 
     def is_tidying_up(self) -> bool:
         """Training is over, and whoever is still there needs no one else."""
@@ -63,7 +96,7 @@ class Standstill:
 
     def may_take_long(self) -> bool:
         """A rank is saving or compiling, or all are busy between two steps."""
-        beats = self.stuck.values()
+        beats = [beat for beat in self.beats.values() if not _is_in_a_wait(beat)]
         if any(SLOW_BY_NATURE.search(line) for beat in beats for line in beat.get("stack", ())):
             return True
         all_busy = all(beat["cpu"] > BUSY_CORES and beat["phase"] == "input" for beat in beats)
@@ -100,6 +133,8 @@ class Hang(BuiltIn):
     """No rank has made progress for too long. Whoever is not waiting for the others is blamed.
 
     If all wait, it is one that has an exception in flight, or that is in another collective.
+    A rank waits if it has begun a collective that has not ended, whichever line it has come to.
+    The alert comes before that collective times out, however long a pause is otherwise allowed.
 
     Idle time is measured by each rank on its own clock, so trouble with the bus is never taken for
     a hang. The alert carries every rank's Python stack, grouped, and is resolved when a step comes.
@@ -127,9 +162,9 @@ class Hang(BuiltIn):
     """The shortest pause that is a hang."""
     factor: float = 5.0
     """A hang is also at least this many times the longest normal step."""
-    slow_seconds: float = 600.0
+    slow_seconds: float = 540.0
     """The limit in the first step, after a signal, while saving or compiling, and while all
-    ranks work between steps."""
+    ranks work between steps. NCCL's default timeout is 600 s."""
 
     longest: list[list[float]] = field(default_factory=list, init=False)
     """The length and the end of the longest steps. One may yet turn out to hold a suspension."""
@@ -161,7 +196,8 @@ class Hang(BuiltIn):
             self.debugged = not training
             yield self.resolve(step, "debugger", f"the job goes on, at step {step.step}")
         elif training and self.steps and step.step != self.rested_at:  # a normal step
-            self._keep_longest([*self.longest, [longest_time(step), step.time]])
+            seconds = longest_time(step) + float(step.cost.max())
+            self._keep_longest([*self.longest, [seconds, step.time]])
         if training:
             self.steps += 1
             self.next_step = step.step + 1
@@ -179,7 +215,7 @@ class Hang(BuiltIn):
             self.signalled_at = event.time
         elif event.kind == "tick" and not self.hung:
             idle = event.data.get("idle", 0)
-            if idle >= max(self.min_seconds, self.factor * self._longest_step()):
+            if idle >= LEAST_SECONDS:
                 yield from self._judge(event, idle)
 
     def _keep_longest(self, steps: list[list[float]]) -> None:
@@ -202,13 +238,17 @@ class Hang(BuiltIn):
         ranks = Standstill(beats, mute, self.left)
         if ranks.is_tidying_up() or self.rested_at == self.next_step:
             return
+        is_urgent = ranks.is_about_to_time_out(tick.time)
+        if idle < max(self.min_seconds, self.factor * self._longest_step()) and not is_urgent:
+            return
         if debugged := ranks.in_a_debugger():
             self.debugged = True
             message = f"the job waits for a debugger on {self.name_ranks(debugged)}"
             yield self.alert(tick, message, key="debugger", severity="info", ranks=debugged)
             return
         is_signalled = self._paused_for_a_signal(since=tick.time - idle)
-        if idle < self.slow_seconds and (not self.steps or is_signalled or ranks.may_take_long()):
+        may_be_slow = not self.steps or is_signalled or ranks.may_take_long()
+        if idle < self.slow_seconds and may_be_slow and not is_urgent:
             return
         self.hung = True
         yield self._report(tick, idle, ranks)
@@ -220,8 +260,8 @@ class Hang(BuiltIn):
         if heard:
             beat = ranks.beats[heard[0]]
             step, phase = beat["step"], beat["phase"]
-            verdict = _verdict(beat, is_odd=bool(ranks.mismatch and blamed))
-            advice = _advice(beat, all_wait=bool(ranks.waiting and not blamed))
+            is_odd = bool(ranks.mismatch and blamed)
+            verdict, advice = _in_words(beat, ranks, heard[0] in ranks.waiting, is_odd)
         else:
             step, phase = min(beat["step"] for beat in ranks.beats.values()), None
             verdict = "has left" if blamed[0] in self.left else "has gone silent"
@@ -230,7 +270,9 @@ class Hang(BuiltIn):
         if ranks.mismatch:
             numbers += f"; {ranks.mismatch.describe()}"
         elif ranks.waiting:
-            numbers += f"; waiting in the exchange: {self.name_ranks(ranks.waiting)}"
+            numbers += f"; waiting in {ranks.describe_wait()}: {self.name_ranks(ranks.waiting)}"
+        if timeouts := ranks.timeouts(tick.time):
+            numbers += f"; it times out in {max(min(timeouts)[0], 0):,.0f} s"
         return self.alert(
             tick,
             f"the job hangs at step {step}: {who} {verdict}\n{numbers}\n{advice}",
@@ -244,7 +286,7 @@ class Hang(BuiltIn):
         )
 
 
-def _waits(beat: Beat) -> bool:
+def _is_in_a_wait(beat: Beat) -> bool:
     innermost = beat.get("stack", ())[-1:]
     return beat["phase"] == "sync" or any(map(IN_COLLECTIVE.search, innermost))
 
@@ -254,21 +296,19 @@ def _is_between_cells(beat: Beat) -> bool:
     return any(map(IN_NOTEBOOK.search, stack)) and not any(map(IN_CELL.search, stack))
 
 
-def _verdict(beat: Beat, is_odd: bool) -> str:
-    if beat.get("error") and _waits(beat):
-        return f"waits for the others after raising {beat['error'].splitlines()[0]}"
-    if is_odd:
-        return f"is alone in {call_in_words(beat)}"
-    return f"is stuck in {beat['phase']}"
-
-
-def _advice(beat: Beat, all_wait: bool) -> str:
-    line = own_line(beat)
+def _in_words(beat: Beat, ranks: Standstill, waits: bool, is_odd: bool) -> tuple[str, str]:
+    """What a rank that is blamed, or else the first, is doing, and what to try."""
+    line = line_of_call(beat) if waits or is_odd else own_line(beat)
     place = f"It is at {line}." if line else "The stacks are in the alert's evidence."
-    if beat.get("error") and _waits(beat):
-        return f"Call no collective in a `finally` or an `except`. {place}"
-    if all_wait:
-        return (
-            f"All ranks wait: look for collectives that don't match, or a broken network. {place}"
-        )
-    return place
+    if waits and beat.get("error"):
+        verdict = f"waits for the others after raising {beat['error'].splitlines()[0]}"
+        return verdict, f"Call no collective in a `finally` or an `except`. {place}"
+    if is_odd:
+        return f"is alone in {call_in_words(beat)}", place
+    verdict = f"is stuck in {beat['phase']}"
+    if not waits:
+        return verdict, place
+    if "collective" in beat and not ranks.mismatch:
+        verdict = f"waits in {call_in_words(beat)}"
+    advice = "All ranks wait: look for collectives that don't match, or a broken network."
+    return verdict, f"{advice} {place}"

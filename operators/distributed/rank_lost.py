@@ -121,10 +121,20 @@ class RankLost(BuiltIn):
 
     def _follows_a_signal(self, exit: Exit) -> bool:
         earliest = exit["time"] - LEAVING_SECONDS
-        if not exit.get("error", "").startswith("SystemExit"):  # that is always on purpose
+        if not self._is_on_purpose(exit):
             trained_from = self.trained_from.get(str(exit["rank"]), -inf)
             earliest = max(earliest, trained_from - SIGNAL_SECONDS)
         return any(earliest <= time <= exit["time"] + SIGNAL_SECONDS for time in self.signal_times)
+
+    def _is_on_purpose(self, exit: Exit) -> bool:
+        """Whether the rank chose to leave, or went down since another had."""
+        error = exit.get("error", "")
+        may_be_a_victim = exit["how"] == "vanished" or LOST_A_PEER.search(error)
+        return error.startswith("SystemExit") or bool(may_be_a_victim and self._left_before(exit))
+
+    def _left_before(self, fault: Exit) -> list[Exit]:
+        finished = [exit for exit in self.exits if exit["how"] == "finished"]
+        return [exit for exit in finished if exit["time"] <= fault["time"]]
 
     def _causes(self, faults: list[Exit]) -> list[Exit]:
         """The exits that no other explains, the earliest first."""
@@ -132,8 +142,7 @@ class RankLost(BuiltIn):
         if causes and causes[0] is faults[0]:
             return causes
         # The first to fail had lost a peer, which may have finished before it.
-        finished = [exit for exit in self.exits if exit["how"] == "finished"]
-        too_early = [exit for exit in finished if exit["time"] <= faults[0]["time"]]
+        too_early = self._left_before(faults[0])
         return [min(too_early, key=by_time)] if too_early else causes
 
     def _report(self, event: Event, faults: list[Exit]) -> Alert:

@@ -11,7 +11,7 @@ from smdebug_stream import Alert, Event, Scope, Step
 from .._built_in import BuiltIn
 from .._signals import NOT_SHOWN
 from .._wording import and_more
-from ._waiting import Beat, find_mismatch, hear, own_line
+from ._waiting import Beat, find_mismatch, hear, line_of_call
 
 REGULAR_STEPS = 3
 """Ranks must have run the same passes for so long, before a difference means anything."""
@@ -179,7 +179,7 @@ class StepMismatch(BuiltIn):
             verdict = f"{self.name_ranks(mismatch.odd)} called {kind} alone, at step {step}"
         else:
             verdict = f"the ranks have called different collectives, at step {step}"
-        place = f" The call is at {line}." if (line := own_line(odd_beat)) else ""
+        place = f" The call is at {line}." if (line := line_of_call(odd_beat)) else ""
         return self.alert(
             event,
             f"{verdict}\n{mismatch.describe()}\n"

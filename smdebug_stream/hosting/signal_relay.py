@@ -35,8 +35,8 @@ _OUR_OWN = {
 _RELAYED = signal.valid_signals() - _OUR_OWN
 _STOPPING = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
-_NO_NEWS = {signal.SIGWINCH, signal.SIGURG, signal.SIGIO, *_STOPPING}
-"""These say nothing of why a job might pause or end."""
+_OF_A_TERMINAL = {signal.SIGWINCH, *_STOPPING}
+"""In a terminal, these say nothing of why a job might end. Elsewhere, they may be a warning."""
 _FIRST_QUEUED = getattr(signal, "SIGRTMIN", signal.NSIG)
 """Lower signals that come close together count as one."""
 FORGET_SECONDS = 1.0
@@ -128,7 +128,7 @@ class SignalRelay:
                 os.killpg(self._job, number)
 
     def _report(self, number: int) -> None:
-        if number not in _NO_NEWS:
+        if number not in _OF_A_TERMINAL or not _has_terminal():
             is_named = number < _FIRST_QUEUED
             self._on_signal(signal.Signals(number).name if is_named else f"signal {number}")
 
@@ -149,3 +149,11 @@ class SignalRelay:
             handler = signal.signal(stopped.si_status, signal.SIG_DFL)
             signal.raise_signal(stopped.si_status)
             signal.signal(stopped.si_status, handler)
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True

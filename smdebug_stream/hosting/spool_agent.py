@@ -20,6 +20,7 @@ import psutil
 from ..events import wire
 from ..events.messages import Identity, PublisherHello, Reply, SpoolHeader, Stored
 from ..events.wire import Kind
+from ..rank.ray_actors import goodbye_file
 from ..transport import spool
 from ..transport.channel import Channel, Refused
 from ..transport.link import Link
@@ -98,6 +99,7 @@ class Agent:
                 while not self._stop.is_set():
                     its_turn = all(map(self._has_gone_ahead, header.after))
                     if its_turn and self._send(file, path.name, header, ended):
+                        goodbye_file(self._link.spool, header.identity).unlink(missing_ok=True)
                         path.unlink()
                         return
                     self._stop.wait(RETRY_SECONDS)
@@ -130,6 +132,8 @@ class Agent:
                     if head.kind != Kind.HELLO:
                         channel.send(message)
                         last = max(last, head.seq)
+                with contextlib.suppress(FileNotFoundError):
+                    channel.send(goodbye_file(self._link.spool, header.identity).read_bytes())
                 channel.send(Reply(ended=ended).encode())
                 self._sent_at[name] = time.monotonic()
                 return self._wait_until_stored(channel, last)

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 
 from ..events.messages import Identity
 from ..events.profiling import Profiling
+from ..masking import masked
 from .frameworks import Smddp
 from .session import Result
 from .spans import Collections, Span, SpanBuffer
@@ -183,7 +184,7 @@ class Reporter:
             if opened.session:
                 data |= self._send_result(opened.session.result(), bool(opened.window.folder))
         except Exception as error:
-            data["problem"] = repr(error)[:LONGEST_PROBLEM]
+            data["problem"] = masked(repr(error))[:LONGEST_PROBLEM]
         if isinstance(opened.session, Smddp):
             self._read_traces(to_the_end=True)
             self._traces.pop(str(opened.session.file), None)

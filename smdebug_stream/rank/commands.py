@@ -36,6 +36,8 @@ class Commands:
                 return Reply(promise=self.gate.promise())
             case messages.StopAt():
                 self.gate.commit(command.step, command.reason)
+                if (farewell := self.session.farewell) and farewell.stopped_exit:
+                    farewell.stopped_exit.grace = command.grace
             case messages.SendTensor():
                 self.tensors.ask(command)
             case messages.SendBatch():

@@ -8,6 +8,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import multiprocessing.util
+import operator
 import sys
 import time
 import traceback
@@ -15,7 +16,9 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import patching
-from ..errors import TrainingStopped
+from ..errors import STOPPED_STATUS, TrainingStopped
+from ..masking import masked
+from . import stopped_exit
 from .liveness import OUR_FOLDER
 
 LONGEST_ERROR = 2000
@@ -27,8 +30,10 @@ _pending: set[Farewell] = set()
 
 
 class Farewell:
-    def __init__(self, close: Callable[[], None]) -> None:
+    def __init__(self, close: Callable[[], None], close_at_once: Callable[[], None]) -> None:
         _pending.add(self)
+        self.close_at_once = close_at_once
+        self.stopped_exit: stopped_exit.StoppedExit | None = None
         self._reason: dict[str, Any] = {}
         self._close = close
         atexit.register(close)
@@ -36,19 +41,25 @@ class Farewell:
         self._finalizer = multiprocessing.util.Finalize(None, close, exitpriority=EARLY_IN_THE_EXIT)
         patching.apply("python.exit", _noting_status)
         patching.apply("python.excepthook", _noting_exception)
+        patching.apply("python.os_exit", _saying_goodbye)
 
     def cancel(self) -> None:
         """The recording is closed, and need not be kept until the process ends."""
         _pending.discard(self)
         atexit.unregister(self._close)
         self._finalizer.cancel()
+        if self.stopped_exit:
+            self.stopped_exit.close()
 
     def carry_on(self) -> None:
         """Training went on, so whatever was raised has been caught."""
         self._reason = {}
+        stopped_exit.disarm_unless(self.stopped_exit)
 
     def stopped(self) -> None:
         self._reason = {"how": "stopped"}
+        if self.stopped_exit:
+            self.stopped_exit.arm()
 
     def reason(self) -> dict[str, Any]:
         return self._reason or {"how": "finished"}
@@ -59,11 +70,11 @@ class Farewell:
         elif isinstance(error, KeyboardInterrupt):
             self._reason = {"how": "interrupted"}
         else:
-            text = traceback.format_exception_only(error)[0].strip()
+            text = masked(traceback.format_exception_only(error)[0].strip())
             self._reason = {
                 "how": "exception",
                 "error": text[:LONGEST_ERROR],
-                "stack": _stack_of(error)[-MOST_FRAMES:],
+                "stack": masked(_stack_of(error)[-MOST_FRAMES:]),
                 "at": time.time(),
             }
 
@@ -78,6 +89,9 @@ def _stack_of(error: BaseException) -> list[str]:
 
 
 def _tell_all(error: BaseException) -> None:
+    """The process is about to end with a status other than 0."""
+    if stopped_exit.due:
+        stopped_exit.due.has_own_status = True
     for farewell in list(_pending):
         farewell.raised(error)
 
@@ -92,6 +106,22 @@ def _noting_status(original: patching.Function) -> patching.Function:
         return original(status)
 
     return exit
+
+
+def _saying_goodbye(original: patching.Function) -> patching.Function:
+    def _exit(status: int) -> Any:
+        status = operator.index(status)
+        try:
+            if status:
+                _tell_all(sys.exc_info()[1] or SystemExit(status))
+            for farewell in list(_pending):
+                farewell.close_at_once()
+            if stopped_exit.finish():
+                status = STOPPED_STATUS
+        finally:
+            original(status)
+
+    return _exit
 
 
 def _noting_exception(original: patching.Function) -> patching.Function:

@@ -14,6 +14,7 @@ import numpy as np
 from ..errors import Error
 from ..events.records import MODES
 from ..job_log import log
+from ..masking import masked
 from ..transport.link import canonical, disabled
 from . import process
 from .block import DISCARD, Block
@@ -80,7 +81,11 @@ class BaseHook:
             yield
         finally:
             with recorder.shield("recording a span"):
-                recorder.profiler.add_span(name, began, time.time() - began, args, step)
+                seconds = time.time() - began
+                for key, value in args.items():
+                    if not isinstance(value, int | float):
+                        args[key] = masked(str(value))
+                recorder.profiler.add_span(masked(name), began, seconds, args, step)
 
     def set_mode(self, mode: str | None) -> None:
         """Say that what follows is "train", "eval" or "predict". With None, it is worked out."""
@@ -144,7 +149,7 @@ class BaseHook:
     def _save(self, collection: str, name: str, value: Any) -> None:
         self._warn_if_lost(name)
         if (recorder := self._recorder) and recorder.active:
-            with recorder.shield(f"saving {collection}/{name}"):
+            with recorder.timed(f"saving {collection}/{name}"):
                 save_value(recorder, collection, name, value, self._add)
 
     def _add(self, block: Block, entry: int, value: Any) -> None:

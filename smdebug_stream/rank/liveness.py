@@ -17,6 +17,7 @@ from time import monotonic, process_time
 from typing import NamedTuple
 
 from ..events.messages import Collective, Heartbeat
+from ..masking import masked
 from .phases import Timeline
 
 STACK_AFTER = 2.0
@@ -25,6 +26,8 @@ LONGEST_INTERVAL = 3.0
 """Heartbeats come every second. A longer gap may be a suspension, which is no idle time."""
 UNUSUAL = 1.5
 """Times the last idle stretch, from which the heartbeat also says which collective is pending."""
+ALWAYS_UNUSUAL = 20.0
+"""Seconds. After these it says so in any case, in time for `hang`."""
 MOST_FRAMES = 60
 LONGEST_ERROR = 500
 SHORTEST_INTERVAL = 1e-3
@@ -49,9 +52,10 @@ class Pulse:
         self.phase = "input"
         self.thread = threading.get_ident()
         """The one that trains."""
-        self.pending_collective: Callable[[], Collective | None] = lambda: None
+        self.pending_collective: Callable[[float], Collective | None] = lambda idle: None
         """An adapter may set it."""
         self._last_stretch = 0.0
+        self._step_at_last_read = 0
         self._error_at_last_read = self._survived_error = 0
         """Ids of exceptions. A script may go on training inside an `except`."""
         self._progress_at = self._read_at = monotonic()
@@ -73,13 +77,14 @@ class Pulse:
         cores = (cpu_seconds - self._cpu_seconds) / max(now - self._read_at, SHORTEST_INTERVAL)
         progress_at = self._progress_at
         if progress_at > self._read_at:
-            self._last_stretch, self._idle = self._idle, 0.0
+            self._last_stretch = self._idle if self._step_at_last_read else 0.0  # not the start-up
+            self._idle = 0.0
             self._survived_error = self._error_at_last_read
         since = max(progress_at, self._read_at)
         idle = self._idle = self._idle + min(max(now - since, 0.0), LONGEST_INTERVAL)
-        self._read_at = now
+        self._read_at, self._step_at_last_read = now, step
         self._cpu_seconds = cpu_seconds
-        is_unusual = idle >= max(STACK_AFTER, UNUSUAL * self._last_stretch)
+        is_unusual = idle >= max(STACK_AFTER, min(UNUSUAL * self._last_stretch, ALWAYS_UNUSUAL))
         error = self._error_in_flight()
         step, mode, phase = on_device or (step, self.mode, self.phase)
         return Heartbeat(
@@ -88,8 +93,8 @@ class Pulse:
             phase=phase,
             idle=idle,
             cpu=0.0 if on_device else round(cores, 2),  # to spin for it is no work
-            stack=self._stack() if idle >= STACK_AFTER else None,
-            collective=self.pending_collective() if is_unusual else None,
+            stack=masked(self._stack()) if idle >= STACK_AFTER else None,
+            collective=self.pending_collective(idle) if is_unusual else None,
             error=_in_words(error) if error and idle >= STACK_AFTER else None,
         )
 
@@ -127,5 +132,5 @@ class Pulse:
 
 
 def _in_words(error: Exception) -> str:
-    text = traceback.format_exception_only(error)[0].strip()[:LONGEST_ERROR]
+    text: str = masked(traceback.format_exception_only(error)[0].strip())[:LONGEST_ERROR]
     return text.encode(errors="replace").decode()

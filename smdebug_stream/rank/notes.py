@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..job_log import log
+from ..masking import masked
 from .block import BlockFull, Unseen
 
 MOST_NOTES = 100
@@ -41,7 +42,7 @@ class Notes:
             log.warning(
                 "smdebug_stream: an error while %s; training goes on", where, exc_info=error
             )
-            self.emit("fault", {"where": where, "error": repr(error)[:LONGEST_ERROR]})
+            self.emit("fault", {"where": where, "error": masked(repr(error))[:LONGEST_ERROR]})
         if self._faults[where] == LASTING_FAULTS:
             self.note(
                 f"Errors while {where} went on and on, so some values are missing throughout."

@@ -14,6 +14,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -25,7 +26,7 @@ from ..kernels import best_reducer, numpy_reducer
 from ..profiler.rank_profiler import Profiler
 from ..transport.link import Link
 from ..transport.sender import Sender
-from . import checkpoints
+from . import checkpoints, ray_actors
 from .commands import Commands
 from .full_tensors import FullTensors
 from .identity import who_am_i
@@ -43,7 +44,7 @@ NO_NUMBA = "Numba is missing, so CPU statistics cost several times more: add the
 class Recording:
     def __init__(self, link: Link) -> None:
         self.counter = StepCounter(on_new_optimizer=lambda: self.emit("new_optimizer", {}))
-        self.session = Session(link, self.counter, self.close)
+        self.session = Session(link, self.counter, self.close, self._close_at_once)
         self.emit: Callable[[str, dict[str, Any]], None] = self.session.emit
         self._notes = Notes(self.emit)
         self.note = self._notes.note
@@ -54,7 +55,9 @@ class Recording:
         self.pulse = Pulse()
         self.gate = StopGate()
         self.tensors = FullTensors(self.session, self._notes, self.names)
-        self.publisher = Publisher(self.session, self.pulse, self.tensors, self.names.loss)
+        self.publisher = Publisher(
+            self.session, self.pulse, self.tensors, self.names.loss, self._notes
+        )
         self.profiler = Profiler(link, link.capture.profile, lambda: self.step, self._notes)
 
         self.before_publish = self.publisher.before_publish
@@ -74,6 +77,10 @@ class Recording:
         self._is_closing = False
         patching.report_missing(self.note)
         checkpoints.watch()
+        if "ray" in sys.modules:
+            actor = ray_actors.Actor(self.session, self.pulse)
+            self.before_publish.append(lambda _: actor.withdraw_goodbye())
+            self.on_close.append(actor.close)
 
     @property
     def active(self) -> bool:
@@ -161,6 +168,12 @@ class Recording:
         while self.on_close:
             with self.shield("closing"):
                 self.on_close.pop()()
+
+    def _close_at_once(self) -> None:
+        """Send only what is queued. The script may be leaving since its framework is stuck."""
+        if not self._is_closing and not self.session.is_inherited:
+            self._is_closing = True
+            self.session.close(self.pulse.phase)
 
     def _finish(self) -> None:
         """Send what is still open."""

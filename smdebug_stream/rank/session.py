@@ -12,6 +12,7 @@ Invariants:
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import os
 import time
@@ -23,14 +24,17 @@ from msgspec.structs import replace
 from ..events.catalog import TensorInfo
 from ..events.messages import EventHead, Heartbeat, Identity, Outgoing, RankCommand, Reply
 from ..job_log import log
-from ..transport.link import Link
+from ..masking import masked
+from ..transport.link import LINK, Link
 from ..transport.sender import Sender, event
 from . import claims
 from .farewell import Farewell
 from .identity import who_am_i
 from .step_counter import StepCounter
+from .stopped_exit import StoppedExit
 
 MOST_EARLY_EVENTS = 1000
+EVENTS_WITH_FREE_TEXT = ("note", "fault", "origin", "profile")
 
 
 class State(enum.Enum):
@@ -55,8 +59,14 @@ TRANSITIONS = {
 
 
 class Session:
-    def __init__(self, link: Link, counter: StepCounter, close: Callable[[], None]) -> None:
-        """`close` ends the whole recording. It is called as the process ends."""
+    def __init__(
+        self,
+        link: Link,
+        counter: StepCounter,
+        close: Callable[[], None],
+        close_at_once: Callable[[], None],
+    ) -> None:
+        """`close` ends the whole recording as the process ends. The other is for `os._exit`."""
         self.link = link
         self.capture = link.capture
         """What to record. The bus may replace it."""
@@ -68,6 +78,7 @@ class Session:
         self.farewell: Farewell | None = None
         self._counter = counter
         self._close = close
+        self._close_at_once = close_at_once
         self._claims = claims.Claims(link.spool)
         self._early: list[Outgoing] = []
         self._pid = os.getpid()
@@ -80,6 +91,8 @@ class Session:
 
     def emit(self, kind: str, data: dict[str, Any]) -> None:
         """Send an event. Any thread may."""
+        if kind in EVENTS_WITH_FREE_TEXT:
+            data = masked(data)
         message = event(kind, data, self._counter.step)
         if sender := self.sender:
             sender.put(message)
@@ -114,6 +127,7 @@ class Session:
         self.sender = Sender(self.link, who, catalog, status, obey)
         early, self._early = self._early, []
         self.sender.put(*early)
+        self._prepare_for_a_stop()
         return who
 
     def leave(self, phase: str) -> None:
@@ -129,17 +143,20 @@ class Session:
 
     def close_at_exit(self) -> None:
         if self.farewell is None or self.is_inherited:
-            self.farewell = Farewell(self._close)
+            self.farewell = Farewell(self._close, self._close_at_once)
             self._pid = os.getpid()
 
+    def goodbye(self, phase: str) -> EventHead:
+        """The "exit" event: why the process ends, and in which phase of its step."""
+        assert self.farewell
+        reason: dict[str, Any] = self.farewell.reason() | {"phase": phase}
+        when = reason.pop("at", time.time())
+        return EventHead(kind="exit", time=when, step=self._counter.step, data=reason)
+
     def close(self, phase: str) -> None:
-        """Say goodbye, with why the process ends and in which phase of its step."""
         self._move("closed")
-        if self.sender and self.farewell:
-            reason: dict[str, Any] = self.farewell.reason() | {"phase": phase}
-            when = reason.pop("at", time.time())
-            goodbye = EventHead(kind="exit", time=when, step=self._counter.step, data=reason)
-            self.sender.close(Outgoing(goodbye))
+        if self.sender:
+            self.sender.close(Outgoing(self.goodbye(phase)))
         if self.farewell:
             self.farewell.cancel()
         self._claims.release()
@@ -151,6 +168,12 @@ class Session:
             self.sender.forget()
         if self.state is not State.CLOSED:
             self._claims.forget()
+
+    def _prepare_for_a_stop(self) -> None:
+        farewell, is_under_run = self.farewell, LINK in os.environ
+        if farewell and not farewell.stopped_exit and self.active and not is_under_run:
+            with contextlib.suppress(OSError):  # the sender has told of a disk that can't be used
+                farewell.stopped_exit = StoppedExit(self.link)
 
     def _move(self, happening: str) -> None:
         self.state = TRANSITIONS.get((self.state, happening), self.state)

@@ -18,6 +18,7 @@ from types import ModuleType
 from typing import Any
 
 from ..errors import Error
+from ..masking import masked
 from . import binding
 from .operator import Operator
 
@@ -58,7 +59,7 @@ class RuleSpec:
     def to_stored(self) -> dict[str, Any]:
         return {
             "name": self.name,
-            "parameters": self.parameters,
+            "parameters": masked(self.parameters),
             "path": self.path,
             "sha256": digest(self.source),
         }

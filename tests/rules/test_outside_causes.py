@@ -9,6 +9,7 @@ from smdebug_stream.testing import make_step, run_rules
 KILLED = {"how": "vanished"}
 ON_PURPOSE = {"how": "exception", "error": "SystemExit: 99"}
 CRASHED = {"how": "exception", "error": "KeyError: 3"}
+PEER_GONE = {"how": "exception", "error": "RuntimeError: Connection closed by peer"}
 
 
 def signal(name, time):
@@ -44,6 +45,24 @@ def test_a_signal_at_20_excuses_an_exit(name, last_step, ends_at, how, is_lost, 
     stream.insert(0 if heard_first else len(stream), signal(name, 20))
     alerts = run_rules(operators.RankLost(), stream)
     assert [alert.ranks for alert in alerts] == ([(1,)] if is_lost else [])
+
+
+@pytest.mark.parametrize(
+    ("how", "is_signalled", "blamed"),
+    [
+        (PEER_GONE, True, []),
+        (KILLED, True, []),
+        (CRASHED, True, [(0,)]),
+        (PEER_GONE, False, [(1,)]),
+    ],
+)
+def test_ranks_may_leave_at_different_steps_long_after_a_signal(how, is_signalled, blamed):
+    exits = [
+        Event(kind="exit", time=100, rank=1, step=100, data={"how": "finished"}),
+        Event(kind="exit", time=101, rank=0, step=101, data=how),
+    ]
+    stream = [*[signal("SIGURG", 20)] * is_signalled, *steps(100), *exits]
+    assert [alert.ranks for alert in run_rules(operators.RankLost(), stream)] == blamed
 
 
 def pause(since, idle, stack=("train.py:5 in main",)):
