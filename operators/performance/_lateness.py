@@ -36,9 +36,11 @@ def measure(step: Step, min_share: float, min_seconds: float) -> np.ndarray:
 
 
 def _in_group(step: Step, rows: np.ndarray, min_share: float, min_seconds: float) -> np.ndarray:
-    wait = step.phases["sync"][rows]
     phases = np.stack([step.phases[phase][rows] for phase in WORK], axis=1)
     work = phases.sum(axis=1)
+    # The monitor's time counts as waiting, so that no rank is late through it.
+    sync = step.phases["sync"][rows]
+    wait = sync + np.clip(step.duration[rows] - work - sync, 0, step.cost[rows])
     descheduled = np.nan_to_num(step.descheduled[rows])
     reference = np.argsort(wait)[int(REFERENCE * len(rows))]
     gap = wait[reference] - wait

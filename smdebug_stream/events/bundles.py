@@ -58,6 +58,8 @@ class Excerpt(msgspec.Struct, frozen=True, kw_only=True):
     specimen_reports: list[Report]
     specimen_counts: list[int]
     specimen_rows: bytes
+    costs: bytes = b""
+    """The seconds that each spent in the monitor. Runs of release 0.1 have none."""
 
     def pack(self) -> bytes:
         data = msgspec.msgpack.encode(self)

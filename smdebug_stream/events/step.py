@@ -87,6 +87,11 @@ class Step:
         return self._per_rank("duration", float)
 
     @cached_property
+    def cost(self) -> Array:
+        """Seconds that each rank spent in the monitor. They are in `duration`, and in no phase."""
+        return self._per_rank("cost", float)
+
+    @cached_property
     def descheduled(self) -> Array:
         """Seconds for which each rank could have run and had no processor. NaN where unknown."""
         return self._per_rank("descheduled", float)

@@ -12,7 +12,6 @@ Its tap offers NDArrays:
 from __future__ import annotations
 
 import functools
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -65,10 +64,8 @@ class MXNetAdapter:
 
     def safely(self, method: Callable[..., None], *arguments: Any) -> None:
         if self.recorder.active:
-            began = time.perf_counter()
-            with self.recorder.shield("following MXNet"):
+            with self.recorder.timed("following MXNet"):
                 method(*arguments)
-            self.recorder.cost += time.perf_counter() - began
 
 
 def _wrapping(around: Callable[..., Any]) -> patching.Wrap:

@@ -71,7 +71,7 @@ class Activations:
                 self._record_outputs(block, layer, output)
                 if not block.awaited and block.has_non_finite_since(first_slot):
                     self._record_if_non_finite(block, layer, arguments)
-                account.host_for_outputs += time.perf_counter() - self._recorder.event_began
+                account.host_for_outputs += time.perf_counter() - self._recorder.own_time.began
             elif block.wanted:
                 self._record_wanted_outputs(block, layer, output, block.wanted)
         if "output_gradients" in collections:

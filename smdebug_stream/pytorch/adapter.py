@@ -11,6 +11,9 @@ states. The tap offers these, and never while torch compiles:
 
 from __future__ import annotations
 
+import functools
+from typing import Any
+
 from ..events.messages import Collective
 from ..rank import process
 from ..rank.block import Block
@@ -88,18 +91,18 @@ class TorchAdapter:
             "arriving_gradient": backward.on_arriving_gradient,
             "pass_end": gradients.read_waiting,
             "output_gradient": backward.on_output_gradient,
-            "backward_end": backward.on_backward_end,
+            "backward_end": _or_else(backward.on_backward_end, backward.end_after_error),
             "wait": backward.on_wait,
             "wait_end": backward.on_wait_end,
             "gradients_changed": gradients.on_changed,
             "gradients_final": gradients.read_final,
             "optimizer_grew": update.on_optimizer_grew,
             "optimizer": update.on_optimizer,
-            "optimizer_end": update.on_optimizer_end,
+            "optimizer_end": _or_else(update.on_optimizer_end, update.end_after_error),
             "scaler_step": update.on_scaler_step,
             "scaler_step_end": update.on_scaler_step_end,
             "engine_step": update.on_engine_step,
-            "engine_step_end": update.on_engine_step_end,
+            "engine_step_end": _or_else(update.on_engine_step_end, update.end_after_error),
             "joined_step": update.on_joined_step,
             "indices": loaders.on_indices,
             "batch": loaders.on_batch,
@@ -121,9 +124,9 @@ class TorchAdapter:
         is_training = block.mode == "train"
         block.account = self._budget.open_account(is_training, recorder.capture, recorder.clock)
 
-    def _pending_collective(self) -> Collective | None:
+    def _pending_collective(self, idle: float) -> Collective | None:
         with self._recorder.shield("looking for a pending collective"):
-            return self._collectives.pending()
+            return self._collectives.pending(idle)
         return None
 
     def weights_finite(self) -> bool:
@@ -136,5 +139,20 @@ class TorchAdapter:
                 self._tracer.step_is_abandoned(block)
 
     def close(self) -> None:
+        self._steps.skipping.close()
         self._parameters.unhook_all()
         self.models.retire()
+
+
+def _or_else(handler: guard.Handler, fallback: guard.Handler) -> guard.Handler:
+    """Run `fallback` if `handler` raises. Steps that never ended would look like a hang."""
+
+    @functools.wraps(handler)
+    def handle(*args: Any, **kwargs: Any) -> None:
+        try:
+            handler(*args, **kwargs)
+        except Exception:
+            fallback(*args, **kwargs)
+            raise
+
+    return handle

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ..rank.block import DISCARD, Block
+from ..rank.phases import Moment
 from ..rank.recorder import Recorder
 from ..rank.tap import Tap
 from . import guard
@@ -48,7 +49,7 @@ class BackwardPass:
         self._arrived = signals.unused.arrived
         self._expected = 0
         """How many gradients the last pass finished."""
-        self._last_gradient: Any = None
+        self._last_gradient: Moment | None = None
         """When the latest was finished. Under DDP, the rest of the pass is waiting."""
 
     def on_scale(self, scaler: Any, /, *_: Any, **__: Any) -> None:
@@ -128,7 +129,7 @@ class BackwardPass:
         self._gradients.read_local(block, parameter, tensor)
         self._arrived.append(parameter)
         if self._models.ddps:
-            self._last_gradient = recorder.clock.stamp(self._last_gradient)
+            self._last_gradient = recorder.timeline.now(self._last_gradient)
             if len(self._arrived) == (self._expected or self._parameters.hooked):
                 recorder.pulse.phase = "sync"  # should the rank hang now, it is in the exchange
 
@@ -160,7 +161,7 @@ class BackwardPass:
             return
         self._gradients.unread = True
         self._expected = len(self._arrived)
-        self._steps.watch_for_unseen_update()
+        self._steps.unseen.watch(recorder.counter.optimizer)
         ddps = [ddp for known in self._models.ddps if (ddp := known()) is not None]
         if ddps and self._last_gradient is not None:
             recorder.enter("sync", self._last_gradient)
@@ -170,6 +171,11 @@ class BackwardPass:
         self._steps.tracer.backward_ends(recorder.train)
         if self._has_exchanged(ddps):
             self._gradients.read_final()
+        self._steps.end_if_postponed()
+
+    def end_after_error(self, /, *_: Any, **__: Any) -> None:
+        """The least that must happen once a backward pass has ended."""
+        self._loop.backward_depth = 0
         self._steps.end_if_postponed()
 
     def _has_exchanged(self, ddps: list[Any]) -> bool:

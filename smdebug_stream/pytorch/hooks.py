@@ -21,7 +21,8 @@ from torch.utils.hooks import RemovableHandle
 
 from .. import patching
 from . import inductor
-from .guard import around, hook, module_hook, with_result
+from .guard import around, module_hook, with_result
+from .skipping import optimizer_hook
 
 
 @functools.cache
@@ -33,8 +34,8 @@ def install() -> None:
         register_module_forward_pre_hook(module_hook("call")),
         register_module_forward_hook(module_hook("return"), with_kwargs=True, always_call=True),
     ]
-    register_optimizer_step_pre_hook(hook("optimizer"))
-    register_optimizer_step_post_hook(hook("optimizer_end"))
+    register_optimizer_step_pre_hook(optimizer_hook("optimizer"))
+    register_optimizer_step_post_hook(optimizer_hook("optimizer_end"))
     patching.apply("torch.add_param_group", around(after="optimizer_grew"))
     patching.apply("torch.backward", around(before="backward", always="backward_end"))
     patching.apply("torch.scale", around(after="scale"))

@@ -19,13 +19,14 @@ The states, and how each is told:
 | IN STEP | the counting optimizer has stepped | BETWEEN | update.py |
 | IN STEP | an engine, such as DeepSpeed's, has stepped | BETWEEN | update.py |
 | IN STEP | a GradScaler has skipped it | BETWEEN | update.py |
-| IN STEP | the weights have changed unseen | BETWEEN, before the next event | steps.py |
+| IN STEP | the counting optimizer has stepped unseen | BETWEEN, before the next event | steps.py |
 
 Invariants:
 
 - One thread is followed: the one that began the step. Other threads' layers are not recorded.
 - A layer that runs during BACKWARD is a checkpoint's second run, and is not recorded.
 - A step never ends during BACKWARD.
+- No error in recording a step keeps it from ending.
 - `TrainingStopped` is raised only BETWEEN steps, and outside any optimizer that wraps another.
 """
 

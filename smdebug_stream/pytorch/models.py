@@ -76,9 +76,13 @@ class Models:
             self._optimizers.append(weakref.ref(optimizer))
             self.stale = True
 
+    def optimizers(self) -> list[Optimizer]:
+        """Those that the last search knew, in the order of meeting them."""
+        return _alive(self._searched)
+
     def retire(self) -> None:
         """The recording ends. A later one passes over its models, until they are used again."""
-        _retired.update((id(optimizer), optimizer) for optimizer in _alive(self._searched))
+        _retired.update((id(optimizer), optimizer) for optimizer in self.optimizers())
 
     def meet_stranger(self, module: Module) -> None:
         """A module that is in no known model is being called."""

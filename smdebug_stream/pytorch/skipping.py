@@ -6,6 +6,8 @@ begins, and put back too.
 
 Ranks that all hold the same exchanged gradients decide alike with no word between them. Otherwise
 they all-reduce one number at each optimizer's step.
+
+Where the gradients can't be hidden in time, `Recorder.cannot_skip` stops the job.
 """
 
 from __future__ import annotations
@@ -19,16 +21,40 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 
 from ..events.ranks import to_label
-from ..rank.block import Block
 from ..rank.recorder import Recorder
+from . import guard, streams
+from .compiler import not_compiled
 from .layers import Layer
 from .models import Models
 from .naming import tensors_of
 from .parallel import RESOLVERS
 from .probe import local
 
-MAX_SKIPS = 10
-NOT_SKIPPED = "--skip-non-finite does nothing for an optimizer that {}."
+_protected: Recorder | None = None
+"""The recording that skips steps, if one does."""
+
+
+def optimizer_hook(event: str) -> Callable[..., Any]:
+    """Like `guard.hook`, for an optimizer's step.
+
+    While steps may be skipped, it breaks torch.compile's graph, so that a compiled optimizer
+    raises the event too. The handler then gets `args` as a list, which it may change.
+    """
+    raise_event = guard.hook(event)
+
+    @torch.compiler.disable
+    def raise_uncompiled(optimizer: Optimizer, args: Any, keywords: Any) -> Any:
+        if _protected and streams.HAS_CUDA and streams.is_capturing():
+            _protected.cannot_skip("an optimizer inside a CUDA graph")
+        arguments = list(args)
+        raise_event(optimizer, arguments, keywords)
+        return tuple(arguments), keywords
+
+    @not_compiled
+    def smdebug_stream_hook(*arguments: Any) -> Any:
+        return raise_event(*arguments) if _protected is None else raise_uncompiled(*arguments)
+
+    return smdebug_stream_hook
 
 
 class Skipping:
@@ -42,15 +68,32 @@ class Skipping:
         """Each with its copy."""
         self._hiding_from: Optimizer | None = None
         self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._is_withheld = False
+        """Whether the latest step is. Other optimizers may step after the one that ends it."""
+        self._has_seen_an_optimizer = False
         self._in_a_row = 0
+        self._set_hooks()
 
     @property
     def is_on(self) -> bool:
-        return self._recorder.capture.skip_non_finite is True
+        return self._recorder.capture.skip_non_finite
+
+    def _set_hooks(self) -> None:
+        global _protected
+        _protected = self._recorder if self.is_on else None
+
+    def close(self) -> None:
+        global _protected
+        if _protected is self._recorder:
+            _protected = None
 
     def step_begins(self) -> None:
+        self._set_hooks()
         if not self.is_on:
             return
+        if not self._is_withheld:
+            self._in_a_row = 0
+        self._is_withheld = False
         self._hiding_from, self._hidden = None, []  # in case an optimizer has raised
         if self._layers is not self._models.layers:
             self._layers = self._models.layers
@@ -61,17 +104,20 @@ class Skipping:
         self._buffers = [(buffer, buffer.detach().clone()) for buffer in buffers]
 
     def optimizer_begins(
-        self, block: Block, optimizer: Optimizer, args: tuple[Any, ...], keywords: dict[str, Any]
+        self, optimizer: Optimizer, args: list[Any], keywords: dict[str, Any]
     ) -> None:
-        """`args` begin with the optimizer itself. A change to `keywords` reaches its `step`."""
+        """`args` begin with the optimizer. A change to them or to `keywords` reaches its `step`."""
         if not self.is_on or self._hiding_from is not None:
             return
-        if closure := keywords.get("closure"):
-            keywords["closure"] = self._then_check(closure, block, optimizer)
-        elif any(map(callable, args[1:])):
-            self.cannot("is given its closure by position, and not as closure=")
+        self._has_seen_an_optimizer = True
+        if any(resolver.exchanges_updates(optimizer) for resolver in RESOLVERS):
+            self._recorder.cannot_skip("Horovod's Adasum")
+        elif closure := keywords.get("closure"):
+            keywords["closure"] = self._then_check(closure, optimizer)
+        elif len(args) > 1 and callable(args[1]):
+            args[1] = self._then_check(args[1], optimizer)
         elif not any(resolver.is_still_exchanging(optimizer) for resolver in RESOLVERS):
-            self._check(block, optimizer)
+            self._check(optimizer)
 
     def optimizer_ends(self, optimizer: Optimizer) -> None:
         if optimizer is self._hiding_from:
@@ -79,46 +125,56 @@ class Skipping:
                 tensor.grad = gradient
             self._hiding_from, self._hidden = None, []
 
-    def step_ends(self, block: Block, scaler_has_skipped: bool) -> None:
-        was_withheld = block.signals.get("update_withheld", False)
-        if was_withheld or scaler_has_skipped:
+    def weights_changed_unseen(self, have_no_optimizer: bool) -> None:
+        """A script may change them once before its optimizer's first step, as SAM does."""
+        if not self._has_seen_an_optimizer and (have_no_optimizer or self._recorder.step):
+            self._recorder.cannot_skip("weights that are updated outside an optimizer's step()")
+
+    def step_ends(self, scaler_has_skipped: bool) -> None:
+        if self._is_withheld or scaler_has_skipped:
             for buffer, copy in self._buffers:
                 buffer.data.copy_(copy)
         self._buffers = []
-        self._in_a_row = self._in_a_row + 1 if was_withheld else 0
-        setting = self._recorder.capture.max_skips
-        if self._in_a_row == (setting if isinstance(setting, int) else MAX_SKIPS):
-            self._recorder.emit("skip_limit", {"skips": self._in_a_row})
-            self._recorder.gate.commit(block.step, f"{self._in_a_row} skipped steps in a row")
 
-    def cannot(self, why: str) -> None:
-        if self.is_on:
-            self._recorder.note(NOT_SKIPPED.format(why))
-
-    def _then_check(
-        self, closure: Callable[[], Any], block: Block, optimizer: Optimizer
-    ) -> Callable[[], Any]:
-        def checked() -> Any:
-            loss = closure()
-            with self._recorder.shield("checking the gradients"):
-                if self._hiding_from is None:
-                    self._check(block, optimizer)
+    def _then_check(self, closure: Callable[..., Any], optimizer: Optimizer) -> Callable[..., Any]:
+        @not_compiled
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            loss = closure(*args, **kwargs)
+            check()
             return loss
+
+        @torch.compiler.disable
+        def check() -> None:
+            with self._recorder.timed("checking the gradients"):
+                if self._hiding_from is None:
+                    self._check(optimizer)
 
         return checked
 
-    def _check(self, block: Block, optimizer: Optimizer) -> None:
+    def _check(self, optimizer: Optimizer) -> None:
         if getattr(optimizer, "found_inf", None) is not None:  # a loss scaler sees to it
             return
-        held = [(each, each.grad) for each in tensors_of(optimizer) if each.grad is not None]
+        tensors = tensors_of(optimizer)
+        held = [(each, each.grad) for each in tensors if each.grad is not None]
         is_broken = _has_non_finite([gradient for _, gradient in held])
         if self._must_agree():
-            is_broken = _on_any_rank(is_broken)
-        if is_broken or block.signals.get("update_withheld"):
-            block.signals["update_withheld"] = True
+            is_broken = _on_any_rank(is_broken, tensors)
+        if is_broken and not self._is_withheld:
+            self._withhold()
+        if self._is_withheld:
             self._hiding_from, self._hidden = optimizer, held
             for tensor, _ in held:
                 tensor.grad = None
+
+    def _withhold(self) -> None:
+        recorder = self._recorder
+        self._is_withheld = True
+        if recorder.train:
+            recorder.train.signals["update_withheld"] = True
+        self._in_a_row += 1
+        if self._in_a_row == recorder.capture.max_skips:
+            recorder.emit("skip_limit", {"skips": self._in_a_row})
+            recorder.gate.commit(recorder.step, f"{self._in_a_row} skipped steps in a row")
 
     def _must_agree(self) -> bool:
         world = self._recorder.world
@@ -139,8 +195,14 @@ def _has_non_finite(gradients: list[torch.Tensor]) -> bool:
     return not bool(torch.stack([each.to(device).double() for each in largest]).isfinite().all())
 
 
-def _on_any_rank(is_true: bool) -> bool:
-    device = "cpu" if "gloo" in dist.get_backend_config() else "cuda"
+def _on_any_rank(is_true: bool, tensors: list[torch.Tensor]) -> bool:
+    """The flag goes where `tensors` are. The current GPU may be another rank's."""
+    device = torch.device("cpu")
+    backends = dist.get_backend_config()
+    if "gloo" not in backends:
+        devices = (local(each).device for each in tensors if not local(each).is_cpu)
+        offloaded = torch.device("cpu" if "cpu:" in backends else "cuda")
+        device = next(devices, offloaded)
     flag = torch.tensor([int(is_true)], device=device)
     dist.all_reduce(flag, dist.ReduceOp.MAX)
     return bool(flag.item())

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import sys
+import weakref
 from types import FrameType
 from typing import Any
 
+import torch
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from ..rank.adapter import Adapter
@@ -19,12 +23,18 @@ from .cuda_clock import CudaClock
 from .gradients import Gradients
 from .loop import Loop
 from .models import Models
+from .naming import tensors_of
 from .origin.tracer import Tracer
 from .parameters import Parameters
 from .skipping import Skipping
+from .unseen_updates import UnseenUpdates
 
 FIRST_STEPS = 3
 """If one of these has no forward pass that we see, the summary says so."""
+PATIENCE = 51
+"""At this many steps of other optimizers, the one that counts steps is taken to be out of use."""
+STEPS_OF_A_START = 5
+"""An optimizer that first steps within these works beside the counting one, as a twin's does."""
 
 
 class Steps:
@@ -47,8 +57,9 @@ class Steps:
         self._models = models
         self._parameters = parameters
         self._gradients = gradients
-        self._versions: int | None = None
-        """Those of the weights, from a backward pass's end until an optimizer is seen."""
+        self.unseen = UnseenUpdates(models)
+        self.have_stepped = weakref.WeakValueDictionary[int, Optimizer]()
+        """By id."""
         self._postponed_skip: bool | None = None
         """Set if the step is to end with the backward pass: whether it was skipped."""
 
@@ -68,11 +79,13 @@ class Steps:
             recorder.stop_if_due()
         if recorder.train is not None:
             return recorder.begin_train(self._adapter)
-        if self._models.stale:
-            self.search()
-        if recorder.clock.name != CudaClock.name and (gpu := self._parameters.gpu()) is not None:
-            recorder.end_side()
-            recorder.use_clock(CudaClock(gpu))
+        with recorder.shield("finding the models"):
+            if self._models.stale:
+                self.search()
+            is_on_host = recorder.clock.name != CudaClock.name
+            if is_on_host and (gpu := self._parameters.gpu()) is not None:
+                recorder.end_side()
+                recorder.use_clock(CudaClock(gpu))
         block = recorder.begin_train(self._adapter)
         self._prepare(block)
         return block
@@ -90,9 +103,30 @@ class Steps:
 
     def _prepare(self, block: Block) -> None:
         self._loop.called.clear()
-        self._gradients.step_begins()
-        self._parameters.step_begins(block)
-        self.skipping.step_begins()
+        with self._recorder.shield("beginning a step"):
+            self.skipping.step_begins()
+            self._gradients.step_begins()
+            self._parameters.step_begins(block)
+
+    # Which optimizer ends the step
+
+    def optimizer_begins(self, optimizer: Optimizer) -> None:
+        if self._is_a_successor(optimizer):
+            self._recorder.counter.expect_another()
+        self.have_stepped[id(optimizer)] = optimizer
+
+    def _is_a_successor(self, optimizer: Optimizer) -> bool:
+        """As after a resume in this process: it is new, and holds a copy of the counting one's."""
+        if id(optimizer) in self.have_stepped or self._recorder.step < STEPS_OF_A_START:
+            return False
+        counting = self._recorder.counter.optimizer
+        return isinstance(counting, Optimizer) and _shapes(counting) == _shapes(optimizer)
+
+    def count(self, optimizer: Any) -> bool:
+        """Count the step of an optimizer or an engine, and say if it ends the training step."""
+        # Optimizers that step during the backward pass are many: one for each parameter.
+        patience = math.inf if self._loop.backward_depth else PATIENCE
+        return self._recorder.counter.optimizer_stepped(optimizer, patience, _train_the_same)
 
     # Ending
 
@@ -104,17 +138,19 @@ class Steps:
             lacking = "inputs" if self._loop.has_taps else "inputs and layer outputs"
             self._recorder.note(f"No call of the model was seen, so {lacking} are not recorded.")
         if block := self._recorder.train:
-            self.skipping.step_ends(block, scaler_has_skipped=skipped)
+            with self._recorder.shield("skipping a step"):
+                self.skipping.step_ends(scaler_has_skipped=skipped)
             skipped |= block.signals.get("update_withheld", False)
         self.forget_step()
         self._recorder.end_step(skipped)
 
     def forget_step(self) -> None:
         self._postponed_skip = None
-        self._versions = None
         self._gradients.unread = False
-        self.tracer.forget()
-        self._loop.step_ended()
+        with self._recorder.shield("ending a step"):
+            self._loop.step_ended()
+            self.unseen.forget()
+            self.tracer.forget()
 
     def end_if_postponed(self) -> None:
         if self._postponed_skip is not None:
@@ -123,23 +159,24 @@ class Steps:
     def on_graph_replay(self, /, *_: Any, **__: Any) -> None:
         """It may be a whole step, unseen. That is progress, once the device has run it."""
         recorder = self._recorder
-        timeline = Timeline(CudaClock(streams.cuda.current_device()))
+        timeline = Timeline(CudaClock(streams.cuda.current_device()), recorder.own_time)
         recorder.pulse.expect(Work(recorder.step, recorder.pulse.mode, timeline))
 
-    # A compiled optimizer calls no hook. Its step shows afterwards, in the weights' versions.
-
-    def watch_for_unseen_update(self) -> None:
-        self._versions = self._parameters.versions()
-
-    def update_is_seen(self) -> None:
-        self._versions = None
-
     def end_if_updated_unseen(self) -> None:
-        before = self._versions
-        self._versions = None
-        if before is not None and before != self._parameters.versions():
-            self._gradients.read_final()
-            self.skipping.cannot("is compiled")
+        """End the step if its weights have been updated with no hook called."""
+        with self._recorder.shield("looking for an update"):
+            if updaters := self.unseen.take():
+                self._end_unseen(updaters)
+
+    def _end_unseen(self, updaters: list[Optimizer | None]) -> None:
+        ends = None in updaters
+        self.skipping.weights_changed_unseen(have_no_optimizer=ends)
+        for optimizer in filter(None, updaters):
+            self.optimizer_begins(optimizer)
+            ends |= self.count(optimizer)
+        if ends:
+            with self._recorder.shield("reading the gradients"):
+                self._gradients.read_final()
             self.end()
 
 
@@ -153,3 +190,17 @@ def optimizer_depth() -> int:
             depth += 1
         frame = frame.f_back
     return depth
+
+
+def _shapes(optimizer: Optimizer) -> list[torch.Size]:
+    return [tensor.shape for tensor in tensors_of(optimizer) if not is_lazy(tensor)]
+
+
+def _train_the_same(one: Any, other: Any) -> bool:
+    first = _first_parameter(one)
+    return first is not None and first is _first_parameter(other)
+
+
+def _first_parameter(optimizer: Any) -> torch.Tensor | None:
+    groups = optimizer.param_groups if isinstance(optimizer, Optimizer) else ()
+    return next((tensor for group in groups for tensor in group["params"]), None)

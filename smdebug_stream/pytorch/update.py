@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import math
-import weakref
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from ..rank.block import DISCARD, Block
@@ -17,16 +14,11 @@ from .gradients import Gradients
 from .loop import Loop
 from .loop_signals import LoopSignals
 from .models import Models
-from .naming import tensors_of
+from .other_optimizers import OtherOptimizers
 from .parallel import RESOLVERS
 from .parameters import Parameters
 from .probe import Probe
 from .steps import Steps, optimizer_depth
-
-PATIENCE = 51
-"""At this many steps of other optimizers, the one that counts steps is taken to be out of use."""
-STEPS_OF_A_START = 5
-"""An optimizer that first steps within these works beside the counting one, as a twin's does."""
 
 
 class Update:
@@ -50,7 +42,7 @@ class Update:
         self._probe = probe
         self._signals = signals
         self._step_before_scaler = 0
-        self._have_stepped = weakref.WeakValueDictionary[int, Optimizer]()
+        self._others = OtherOptimizers(recorder, models)
 
     def on_optimizer_grew(self, optimizer: Optimizer, /, *_: Any, **__: Any) -> None:
         self._models.meet_optimizer(optimizer)
@@ -60,48 +52,43 @@ class Update:
         if _is_a_librarys_step():
             return
         recorder = self._recorder
-        self._models.meet_optimizer(optimizer)
-        self._steps.update_is_seen()
-        self._signals.optimizer_begins(optimizer)
-        if self._is_a_successor(optimizer):
-            recorder.counter.expect_another()
-        self._have_stepped[id(optimizer)] = optimizer
-        if recorder.train is None and recorder.counter.may_count(optimizer):
-            self._steps.begin()
+        self._steps.unseen.forget()
+        with recorder.shield("reading the optimizer"):
+            self._models.meet_optimizer(optimizer)
+            self._steps.optimizer_begins(optimizer)
+            if recorder.train is None and recorder.counter.may_count(optimizer):
+                self._steps.begin()
+            self._signals.optimizer_begins(optimizer)
+            if recorder.train is not None and not self._loop.backward_depth:
+                self._record_start(recorder.train, optimizer)
         if self._loop.backward_depth:
-            self._steps.skipping.cannot("steps during the backward pass")
-        if recorder.train is None or self._loop.backward_depth:
-            return
+            recorder.cannot_skip("an optimizer that steps during the backward pass")
+        else:
+            self._steps.skipping.optimizer_begins(optimizer, args, keywords)
+
+    def _record_start(self, block: Block, optimizer: Optimizer) -> None:
+        recorder = self._recorder
         self._signals.unused.check()
         if recorder.counter.may_count(optimizer):
-            optimizer_state.read(optimizer, recorder.train, self._probe)
+            optimizer_state.read(optimizer, block, self._probe)
         if not any(resolver.exchanges_in_step(optimizer) for resolver in RESOLVERS):
             self._gradients.read_final()
         only_waits = any(resolver.exchanges_updates(optimizer) for resolver in RESOLVERS)
         recorder.enter("sync" if only_waits else "optimizer")
-        self._steps.skipping.optimizer_begins(recorder.train, optimizer, args, keywords)
-
-    def _is_a_successor(self, optimizer: Optimizer) -> bool:
-        """As after a resume in this process: it is new, and holds a copy of the counting one's."""
-        if id(optimizer) in self._have_stepped or self._recorder.step < STEPS_OF_A_START:
-            return False
-        counting = self._recorder.counter.optimizer
-        return isinstance(counting, Optimizer) and _shapes(counting) == _shapes(optimizer)
 
     def on_optimizer_end(self, optimizer: Optimizer, *_: Any) -> None:
         if _is_a_librarys_step():
             return
         recorder = self._recorder
-        self._steps.update_is_seen()
         self._steps.skipping.optimizer_ends(optimizer)
+        self._steps.unseen.forget()
         block = recorder.train
         if block is not None:
             self._gradients.read_final()  # a closure may have run in the meantime
             self._parameters.record_optimizer(block, optimizer)
             self._record_skip(block, optimizer)
-            # Optimizers that step during the backward pass are many: one for each parameter.
-            patience = math.inf if self._loop.backward_depth else PATIENCE
-            if recorder.counter.optimizer_stepped(optimizer, patience, _train_the_same):
+            if self._steps.count(optimizer):
+                self._others.step_ends(optimizer, self._steps.have_stepped)
                 self._signals.step_ends(block, optimizer)
                 self._steps.end()
         if recorder.stop_due and optimizer_depth() <= 1:  # one that wraps this must finish first
@@ -127,16 +114,22 @@ class Update:
             recorder.stop_if_due()
 
     def on_engine_step(self, engine: Any, /, *_: Any, **__: Any) -> None:
-        self._steps.update_is_seen()
-        self._steps.skipping.cannot("DeepSpeed steps")
+        self._steps.unseen.forget()
+        if not any(resolver.has_loss_scaler(engine) for resolver in RESOLVERS):
+            self._recorder.cannot_skip("DeepSpeed, unless it scales the loss, as in fp16")
         self._signals.engine_begins(self._steps.begin(), engine)
         self._gradients.read_final()
         self._recorder.enter("optimizer")
 
     def on_engine_step_end(self, engine: Any, /, *_: Any, **__: Any) -> None:
         """The engine has more to do, so a stop waits for the next forward pass."""
-        if self._recorder.counter.optimizer_stepped(engine, PATIENCE):
+        if self._steps.count(engine):
             self._steps.end(any(resolver.scaler_has_skipped(engine) for resolver in RESOLVERS))
+
+    def end_after_error(self, optimizer: Any, /, *_: Any, **__: Any) -> None:
+        """The least that must happen once an optimizer or an engine has stepped."""
+        if self._recorder.train is not None and self._steps.count(optimizer):
+            self._steps.end()
 
     def on_joined_step(self, /, *_: Any, **__: Any) -> None:
         """Out of data, this rank shadows its peers under `DDP.join`. Its count must keep up."""
@@ -145,17 +138,3 @@ class Update:
 
 def _is_a_librarys_step() -> bool:
     return any(resolver.is_stepping_by_itself() for resolver in RESOLVERS)
-
-
-def _shapes(optimizer: Optimizer) -> list[torch.Size]:
-    return [tensor.shape for tensor in tensors_of(optimizer) if not is_lazy(tensor)]
-
-
-def _train_the_same(one: Optimizer, other: Optimizer) -> bool:
-    first = _first_parameter(one)
-    return first is not None and first is _first_parameter(other)
-
-
-def _first_parameter(optimizer: Optimizer) -> torch.Tensor | None:
-    tensors = (tensor for group in optimizer.param_groups for tensor in group["params"])
-    return next(tensors, None)

@@ -4,7 +4,7 @@ An adapter is a class that takes the recorder. `recorder.adapter(TheClass)` make
 the first time, and returns that same one afterwards. Its package has a module `adapter` with a
 function `attach()`, which `autoattach.py` calls in a process that trains.
 
-From the framework's hooks, and always inside `recorder.shield`, it tells the recorder of each step:
+From the framework's hooks, and always inside `recorder.timed`, it tells the recorder of each step:
 
     block = recorder.begin_train(self)          # or recorder.begin_side("eval")
     recorder.enter("forward")                   # and each later phase

@@ -8,6 +8,8 @@ from typing import Any
 
 from ..events import wire
 from ..events.messages import Outgoing, SendBatch, StepHead
+from ..events.rows import no_rows
+from ..events.signals import NO_SIGNALS
 from ..events.tensors import OFFERED
 from . import checkpoints
 from .block import Block
@@ -15,6 +17,7 @@ from .descheduling import Descheduling
 from .full_tensors import FullTensors
 from .liveness import Pulse, Work
 from .memory import Memory
+from .notes import Notes
 from .phases import HostClock, Timeline
 from .recent_batches import BatchRing, Suspicion, chunks
 from .session import Session, State
@@ -22,10 +25,11 @@ from .session import Session, State
 
 class Publisher:
     def __init__(
-        self, session: Session, pulse: Pulse, tensors: FullTensors, loss_entry: int
+        self, session: Session, pulse: Pulse, tensors: FullTensors, loss_entry: int, notes: Notes
     ) -> None:
         self.before_publish: list[Callable[[Block], None]] = []
         self._session = session
+        self._shield = notes.shield
         self._pulse = pulse
         self._tensors = tensors
         self._ring = BatchRing()
@@ -34,24 +38,29 @@ class Publisher:
         self._memory = Memory()
 
     def publish(self, block: Block, timeline: Timeline, **fields: Any) -> None:
-        """`fields` are those of `StepHead` that neither the block nor its timeline has."""
+        """`fields` are those of `StepHead` that neither the block nor its timeline has.
+
+        After an error, the step is sent with what it has. Without it the job would seem to hang.
+        """
         sender = self._session.sender
         if sender is None or self._session.state is not State.JOINED:
             return
         for action in self.before_publish:
-            action(block)
-        timeline.end()
+            with self._shield("finishing a step"):
+                action(block)
         if not fields.get("follows"):
-            fields["descheduled"] = self._descheduling.take()
-            if block.mode == "train":
-                block.signals |= self._memory.read() | checkpoints.take(self._pulse.thread)
+            with self._shield("reading the process's counters"):
+                fields["descheduled"] = self._descheduling.take()
+                if block.mode == "train":
+                    block.signals |= self._memory.read() | checkpoints.take(self._pulse.thread)
         self._pulse.progress()
         is_on_a_device = not isinstance(timeline.clock, HostClock)
         if is_on_a_device:
             self._pulse.expect(Work(block.step, block.mode, timeline))
-        if block.batch_copy:
-            self._ring.keep(block.where, block.batch_copy)
-        self._tensors.publish(block)
+        with self._shield("sending whole tensors"):
+            if block.batch_copy:
+                self._ring.keep(block.where, block.batch_copy)
+            self._tensors.publish(block)
         if block.pending or is_on_a_device:
             build = functools.partial(self._frames, block, timeline, fields)
             sender.put_later(build, lambda: block.ready() and timeline.ready())
@@ -65,10 +74,13 @@ class Publisher:
             sender.put_later(lambda: chunks(self._ring.get(where), where, request.alert))
 
     def _frames(self, block: Block, timeline: Timeline, fields: dict[str, Any]) -> list[Outgoing]:
-        rows, skipped = block.finish()
+        rows, skipped, signals = no_rows(), block.skipped, NO_SIGNALS
         frames: list[Outgoing] = []
-        if block.batch_copy and self._suspicion.is_raised_by(rows, block.mode == "train"):
-            frames += chunks(block.batch_copy, block.where, OFFERED)
+        with self._shield("finishing a step's statistics"):
+            rows, skipped = block.finish()
+            signals = block.finish_signals()
+            if block.batch_copy and self._suspicion.is_raised_by(rows, block.mode == "train"):
+                frames += chunks(block.batch_copy, block.where, OFFERED)
         times = timeline.report()
         head = StepHead(
             mode=block.mode,
@@ -76,7 +88,7 @@ class Publisher:
             batch=block.batch,
             samples=block.samples,
             skipped=skipped,
-            signals=block.finish_signals(),
+            signals=signals,
             **fields,
             **times,
             **block.account.settle(fields["cost"], times["duration"]),

@@ -20,9 +20,10 @@ else that of the training step, whose time begins as the step before it ends.
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Iterator
+from typing import TypeVar, cast
 
 from ..errors import TrainingStopped
 from ..events.messages import Heartbeat
@@ -33,7 +34,7 @@ from .adapter import Adapter
 from .between_steps import LooseValues
 from .block import USUAL_ROWS, Block
 from .identity import is_elastic_horovod
-from .phases import Clock, HostClock, Timeline
+from .phases import Clock, HostClock, Moment, OwnTime, Timeline
 from .recording import Recording
 
 SPARE_ROWS = 8
@@ -49,10 +50,7 @@ class Recorder(Recording):
         self.side: Block | None = None
         self.forced_mode: str | None = None
         """The mode that the user has set, in place of the adapter's guess."""
-        self.cost = 0.0
-        """Seconds that the adapter has spent since the last block ended."""
-        self.event_began = 0.0
-        """When the adapter began to handle the present event, by `time.perf_counter`."""
+        self.own_time = OwnTime()
         self.stop_due = False
         """Whether `stop_if_due` would raise."""
         self.on_begin: list[Callable[[Block], None]] = []
@@ -60,12 +58,13 @@ class Recorder(Recording):
         self.on_restart: list[Callable[[], None]] = []
         """Called while things can still be sent to the attempt that is about to be left."""
         self.clock: Clock = HostClock()
-        self.timeline = self._train_timeline = Timeline(self.clock)
+        self.timeline = self._train_timeline = self._new_timeline()
         self._adapters: dict[object, Adapter] = {}
         self._trainer: Adapter | None = None
         """The adapter that began the latest training step."""
+        self._is_unprotected = False
         self._loose = LooseValues()
-        self._side_rests_since: Any = None
+        self._side_rests_since: Moment | None = None
         self._rows_needed: dict[str, int] = {}
         """For each mode, by its last block."""
         if is_elastic_horovod():
@@ -91,13 +90,28 @@ class Recorder(Recording):
         """It takes effect only between blocks."""
         if clock.name != self.clock.name and self.train is None and self.side is None:
             self.clock = clock
-            self.timeline = self._train_timeline = Timeline(clock)
+            self.timeline = self._train_timeline = self._new_timeline()
 
-    def enter(self, phase: str, stamp: Any = None) -> None:
-        """A phase begins now, or began at an earlier `stamp` of the clock."""
+    def enter(self, phase: str, at: Moment | None = None) -> None:
+        """A phase begins now, or began at an earlier moment, which `timeline.now` gave."""
         self.pulse.phase = phase
         self._side_rests_since = None
-        self.timeline.enter(phase, stamp)
+        self.timeline.enter(phase, at)
+
+    @contextlib.contextmanager
+    def timed(self, where: str) -> Iterator[None]:
+        """Like `shield`, for work that holds up the job. Its time counts as the monitor's."""
+        has_started = self.own_time.start()
+        try:
+            yield
+        except Exception as error:
+            self.fault(where, error)
+        finally:
+            if has_started:
+                self.own_time.stop()
+
+    def _new_timeline(self, phase: str = "input") -> Timeline:
+        return Timeline(self.clock, self.own_time, phase)
 
     # Training steps
 
@@ -120,20 +134,32 @@ class Recorder(Recording):
         block = self.begin_train()
         if self.session.who is None:
             self.start(has_trained=True)
+        if self.framework not in ("torch", ""):
+            self.cannot_skip(f"{self.framework}, only with PyTorch")
         block.skipped = skipped
         timeline = self.timeline
+        timeline.end()
         self.train = None
-        self.timeline = self._train_timeline = Timeline(self.clock)
+        self.timeline = self._train_timeline = self._new_timeline()
         self.pulse.phase = "input"
-        self.profiler.step_ends(block.step)
+        with self.shield("profiling a step"):
+            self.profiler.step_ends(block.step)
         self.counter.advance()
         self._loose.step_ended(block)
         self._publish(block, timeline)
         if block.step == PATTERNS_CHECKED_AT:
             self._report_unmatched()
-        if self.capture.skip_non_finite is True and self.framework not in ("torch", ""):
-            self.note("--skip-non-finite does nothing outside PyTorch.")
         self.stop_due |= self.gate.must_stop(block.step)
+
+    def cannot_skip(self, what: str) -> None:
+        """Under `--skip-non-finite`, stop the job as this step ends: it would run unprotected.
+
+        `what` completes "--skip-non-finite does not work with ...".
+        """
+        if self.capture.skip_non_finite and not self._is_unprotected:
+            self._is_unprotected = True
+            self.emit("skip_limit", {"skips": 0, "unsupported": what})
+            self.gate.commit(self.step, f"--skip-non-finite does not work with {what}")
 
     def stop_if_due(self) -> None:
         """Raise `TrainingStopped` if the ranks have agreed to stop at a step that has ended."""
@@ -169,8 +195,8 @@ class Recorder(Recording):
         self._leave_attempt()
         self.counter.restart_at(step)
         self.train = None
-        self.stop_due = False
-        self.timeline = self._train_timeline = Timeline(self.clock)
+        self.stop_due = self._is_unprotected = False
+        self.timeline = self._train_timeline = self._new_timeline()
         self.pulse.phase = "input"
         self._loose = LooseValues()
 
@@ -182,15 +208,15 @@ class Recorder(Recording):
         self.side = self._open(mode, self.counter.next_batch(mode))
         self.pulse.mode = mode
         self._train_timeline.enter("")
-        self.timeline = Timeline(self.clock, "forward")
+        self.timeline = self._new_timeline("forward")
         return self.side
 
     def side_rests(self) -> None:
         """Its work may be over. If training comes next, the time from now is that step's input."""
-        self._side_rests_since = self.clock.stamp()
+        self._side_rests_since = self.timeline.now()
 
-    def end_side(self, at: Any = None) -> None:
-        """`at` is an earlier stamp of the clock."""
+    def end_side(self, at: Moment | None = None) -> None:
+        """Now, or at an earlier moment."""
         self._side_rests_since = None
         block = self.side
         if block is None:
@@ -251,19 +277,22 @@ class Recorder(Recording):
         """Let each part say what it wants of the block."""
         block.collections = self.capture.due(block.index)
         if threading.get_ident() == self.pulse.thread:  # not from inside a TensorFlow graph
-            self.profiler.block_begins(self.framework, block.mode, block.step, block.batch)
-        self.tensors.want(block)
-        for action in self.on_begin:
-            action(block)
+            with self.shield("profiling a step"):
+                self.profiler.block_begins(self.framework, block.mode, block.step, block.batch)
+        with self.shield("beginning a step"):
+            self.tensors.want(block)
+            for action in self.on_begin:
+                action(block)
 
     def _publish_following(self) -> None:
         if block := self._loose.take_following():
-            self._publish(block, Timeline(self.clock), follows=True)
+            self._publish(block, self._new_timeline(), follows=True)
 
     def _publish(self, block: Block, timeline: Timeline, follows: bool = False) -> None:
         if not follows:
             self._rows_needed[block.mode] = len(block.entries) + SPARE_ROWS
-        cost, self.cost = self.cost, 0.0
+        timeline.end()
+        cost = timeline.cost()
         group = self.declared_group or self.data_group
         self.publisher.publish(block, timeline, follows=follows, data_group=group, cost=cost)
 

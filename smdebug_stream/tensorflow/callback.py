@@ -6,7 +6,6 @@ next of our operations does use it. That keeps ours in order, also into the bran
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -31,10 +30,8 @@ def call(recorder: Recorder, handler: Handler, tensors: list[Any]) -> Any:
     def smdebug_stream(*values: Any) -> bool:  # the name shows in TensorFlow's profiles
         answer = False
         if recorder.active:
-            began = time.perf_counter()
-            with recorder.shield("following TensorFlow"):
+            with recorder.timed("following TensorFlow"):
                 answer = bool(handler([_view(value) for value in values[:count]]))
-            recorder.cost += time.perf_counter() - began
         return answer
 
     if tf.executing_eagerly():

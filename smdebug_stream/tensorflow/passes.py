@@ -14,6 +14,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from ..rank.phases import Moment
 from . import context
 from .items import Item
 
@@ -28,7 +29,7 @@ class Pass:
 
     calls: list[list[Item]] = field(default_factory=list)
     """The inputs and outputs of each model that was called."""
-    began: float | None = None
+    began: Moment | None = None
     """When the first of them was called, if that was eagerly."""
     scale: Any = None
     """The loss scale, from when it is applied until the gradient is there."""

@@ -20,6 +20,7 @@ from ..events.rows import Array
 from ..events.signals import MOST_LISTED
 from ..rank.adapter import Adapter
 from ..rank.block import DISCARD, Block
+from ..rank.phases import Moment
 from ..rank.recorder import Recorder
 from .emit import Slots
 from .items import SCALE
@@ -51,7 +52,7 @@ class Steps:
 
     # Which block to record in
 
-    def begin(self, forward_began: float | None = None) -> Block:
+    def begin(self, forward_began: Moment | None = None) -> Block:
         """Open the training step, unless it is open."""
         if self._recorder.train is None:
             self._replicas.tell_recorder()
@@ -107,16 +108,17 @@ class Steps:
         `numbers` may have its "rate", and its "steps" with this one.
         """
         counts = self._recorder.counter.optimizer_stepped(optimizer, patience=PATIENCE)
-        block = self._recorder.train
+        block = self._recorder.begin_train(self._adapter) if counts else self._recorder.train
         if block is None:
             return
-        rates = block.signals.get("learning_rates", ())
-        if "rate" in numbers and numbers["rate"].size == 1 and len(rates) < MOST_LISTED:
-            block.signals["learning_rates"] = (*rates, float(numbers["rate"].item()))
-        if counts:
-            skipped = may_skip and not self._progress_of(block).updated
-            if "steps" in numbers:
+        skipped = may_skip and not self._progress_of(block).updated
+        with self._recorder.shield("reading the optimizer"):
+            rates = block.signals.get("learning_rates", ())
+            if "rate" in numbers and numbers["rate"].size == 1 and len(rates) < MOST_LISTED:
+                block.signals["learning_rates"] = (*rates, float(numbers["rate"].item()))
+            if counts and "steps" in numbers:
                 block.signals["optimizer_steps"] = max(int(numbers["steps"]) - (not skipped), 0)
+        if counts:
             self._recorder.end_step(skipped)
 
     def _progress_of(self, block: Block) -> _Progress:

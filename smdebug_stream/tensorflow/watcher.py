@@ -31,7 +31,7 @@ class Watcher:
     def safely(self, method: Callable[..., Any], *arguments: Any) -> Any:
         """Call one of our methods. If it fails, or if nothing is being recorded, give None."""
         if self.recorder.active:
-            with self.recorder.shield(f"following TensorFlow ({method.__name__})"):
+            with self.recorder.timed(f"following TensorFlow ({method.__name__})"):
                 return method(*arguments)
         return None
 

@@ -2,6 +2,7 @@
 
 Each second is in one part. A step's time is the mean over its ranks, and is split in this order:
 
+    monitoring                 the monitor's own work, with the wait for the rank that had most
     evaluation, checkpoints    the longest that any rank took, since the others wait for it
     training                   computing, and the exchange as the last rank to come saw it
     input                      the wait that all ranks had
@@ -31,6 +32,7 @@ STRAGGLERS = "waiting for stragglers"
 INPUT = "waiting for input"
 EVALUATION = "evaluation"
 CHECKPOINTS = "checkpoints"
+MONITORING = "monitoring"
 HANGS = "hangs"
 START_UP = "start-up"
 REPEATED = "steps repeated after a restart"
@@ -46,10 +48,10 @@ Parts = dict[str, float]
 
 def account(run: Inspection, facts: Facts) -> Parts:
     """Empty if no step took any time."""
-    rows = run.table("steps", [*_KEY, "mode", "rank", "start", "duration", *PHASES])
+    rows = run.table("steps", [*_KEY, "mode", "rank", "start", "duration", "cost", *PHASES])
     is_training = pc.equal(rows["mode"], "train")
-    steps = _by_step(run, without_unfinished(run, rows.filter(is_training)))
     side = rows.filter(pc.invert(is_training))
+    steps = _by_step(run, without_unfinished(run, rows.filter(is_training)), side)
     events = run.events("join", "exit", "end")
     attempts = sorted({*steps["attempt"].tolist(), *facts.attempts})
     trained = [attempt for attempt in attempts if attempt in steps["attempt"]]
@@ -100,10 +102,16 @@ def describe(parts: Parts) -> list[str]:
     return lines
 
 
-def _by_step(run: Inspection, rows: pa.Table) -> dict[str, Array]:
-    """Columns with a value for each training step, in order."""
+def _by_step(run: Inspection, rows: pa.Table, side: pa.Table) -> dict[str, Array]:
+    """Columns with a value for each training step, in order. `side` has the other modes."""
+    of_a_rank = [*_KEY, "rank"]
+    rows = rows.join(side.group_by(of_a_rank).aggregate([("cost", "sum")]), of_a_rank)
     seconds = {phase: rows[phase].to_numpy() for phase in PHASES}
     start, duration = rows["start"].to_numpy(), rows["duration"].to_numpy()
+    cost = rows["cost"].to_numpy() + rows["cost_sum"].fill_null(0).to_numpy()
+    in_no_phase = np.maximum(duration - sum(seconds.values()), 0)
+    # The rest of the cost ran beside a GPU's work, or is in the phases of a run of release 0.1.
+    ours = np.minimum(cost, in_no_phase)
     columns = {
         "start": (start, "mean"),
         "end": (start + duration, "mean"),
@@ -111,7 +119,9 @@ def _by_step(run: Inspection, rows: pa.Table) -> dict[str, Array]:
         "work": (seconds["forward"] + seconds["backward"] + seconds["optimizer"], "mean"),
         "sync": (seconds["sync"], "min"),
         "input": (seconds["input"], "min"),
-        "evaluation": (duration - sum(seconds.values()), "max"),
+        "evaluation": (in_no_phase - ours, "max"),
+        "ours": (ours, "mean"),
+        "most_ours": (ours, "max"),
     }
     table = pa.table({key: rows[key] for key in _KEY} | {n: c for n, (c, _) in columns.items()})
     merged = table.group_by(_KEY).aggregate([(name, how) for name, (_, how) in columns.items()])
@@ -130,18 +140,21 @@ def _within_steps(steps: dict[str, Array], kept: int, hung: list[int]) -> dict[s
     parts: dict[str, Array] = {}
 
     def take(part: str, seconds: Array) -> None:
-        parts[part] = np.clip(seconds, 0, left)
-        left[:] -= parts[part]
+        taken = np.clip(seconds, 0, left)
+        parts[part] = parts.get(part, 0) + taken
+        left[:] -= taken
 
     places = np.arange(len(left))
     take(REPEATED, left * (places >= kept))
+    take(MONITORING, steps["ours"])
     take(EVALUATION, steps["evaluation"])
     take(CHECKPOINTS, steps["saving"])
-    excess = left - np.median(steps["duration"])
+    excess = left - np.median(steps["duration"] - steps["ours"])
     take(START_UP, excess * (places == 0))
     take(HANGS, excess * np.isin(steps["step"], hung))
     take(TRAINING, steps["work"] + steps["sync"])
     take(INPUT, steps["input"] - steps["saving"] - parts[START_UP] - parts[HANGS])
+    take(MONITORING, steps["most_ours"] - steps["ours"])
     take(STRAGGLERS, left.copy())
     return {part: seconds.sum() for part, seconds in parts.items()}
 

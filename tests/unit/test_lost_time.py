@@ -25,19 +25,25 @@ class Job:
         place = {"time": self.now, "attempt": self.attempt}
         self.items += [ss.Event(kind=kind, rank=rank, data=data, **place) for rank in (0, 1)]
 
-    def step(self, number, late=0, saving=0, evaluating=0, forward=3):
-        self.now += 2 + forward + late + saving + evaluating
+    def step(self, number, late=0, saving=0, evaluating=0, forward=3, ours=(0, 0), cost=None):
+        """`ours` is the monitor's time on each rank. Rank 1 waits out the difference."""
+        self.now += 2 + forward + late + saving + evaluating + ours[0]
         # Rank 0 saves and evaluates while rank 1 waits at a barrier. Rank 1 may be late.
         waits = [1 + saving, 1 + saving + evaluating + late]
-        phases = {"input": waits, "forward": [forward] * 2, "sync": [1 + late, 1]}
+        phases = {
+            "input": waits,
+            "forward": [forward] * 2,
+            "sync": [1 + late, 1 + ours[0] - ours[1]],
+        }
         signals = [ss.Signals(save_seconds=saving), ss.Signals()]
         place = {"attempt": self.attempt, "time": self.now}
         step = make_step(
             number, {"weights/w": [number] * 2}, phases=phases, signals=signals, **place
         )
-        length = step.duration[1]
+        length = step.duration[1] + ours[1]
         reports = [
-            own._replace(start=self.now - length, duration=length) for own in step._record.reports
+            own._replace(start=self.now - length, duration=length, cost=cost or ours[own.rank])
+            for own in step._record.reports
         ]
         self.items.append((step, {"reports": reports}))
 
@@ -76,6 +82,25 @@ def test_each_second_is_in_one_part(tmp_path):
         "time: with no waiting for stragglers, the job would take 70 s less (1.45 times as fast)",
     ]
     assert "<td>waiting for stragglers</td><td>70 s</td><td>31%</td>" in report.page(job.run)
+
+
+@pytest.mark.parametrize(
+    ("times", "monitoring"),
+    [
+        ({"ours": (2, 2)}, {"monitoring": 20}),
+        ({"ours": (3, 1)}, {"monitoring": 30}),
+        ({"cost": 2}, {}),
+    ],
+    ids=["on all ranks", "most on one", "inside the phases, as release 0.1 stored it"],
+)
+def test_the_monitors_time_is_its_own_part(tmp_path, times, monitoring):
+    job = Job()
+    job.start(0)
+    for number in range(10):
+        job.step(number, **times)
+    assert job.parts(tmp_path) == pytest.approx(
+        {"training": 40, "waiting for input": 10} | monitoring
+    )
 
 
 @pytest.mark.parametrize(("resumed_at", "repeated"), [(6, 20), (0, 50), (10, 0)])

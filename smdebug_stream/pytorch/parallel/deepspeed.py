@@ -85,12 +85,16 @@ class DeepSpeed(Resolver):
         scaler = getattr(optimizer, "loss_scale_config", optimizer)
         return float(scaler.cur_scale)
 
+    def has_loss_scaler(self, engine: Any) -> bool:
+        """Older releases lack both of the attributes that hold torch's scaler."""
+        return _is_engine(engine) and bool(
+            engine.fp16_enabled()
+            or getattr(engine.optimizer, "torch_autocast_gradscaler", None)
+            or getattr(engine, "torch_autocast_z0_gradscaler", None)
+        )
+
     def scaler_has_skipped(self, engine: Any) -> bool:
-        if not _is_engine(engine):
-            return False
-        torchs_scaler = getattr(engine.optimizer, "torch_autocast_gradscaler", None)
-        has_scaler = engine.fp16_enabled() or torchs_scaler or engine.torch_autocast_z0_gradscaler
-        return bool(has_scaler) and not engine.was_step_applied()
+        return self.has_loss_scaler(engine) and not engine.was_step_applied()
 
 
 def _is_engine(module: Any) -> bool:

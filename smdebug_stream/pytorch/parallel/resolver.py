@@ -118,6 +118,10 @@ class Resolver:
         """What the backward pass that is beginning multiplies the loss by."""
         return None
 
+    def has_loss_scaler(self, engine: Any) -> bool:
+        """Whether it skips, by itself, a step whose gradients are not finite."""
+        return False
+
     def scaler_has_skipped(self, engine: Any) -> bool:
         return False
 
