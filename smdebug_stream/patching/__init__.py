@@ -1,4 +1,4 @@
-"""Applies the rows of `table.py`. No other file replaces a function of another library.
+"""Applies the rows of `table.py`. No other file replaces a function of another library for good.
 
 To wrap something, add a row to the table, and apply it under the row's name:
 
@@ -14,18 +14,20 @@ To wrap something, add a row to the table, and apply it under the row's name:
 A row is applied once, and stays. So a wrapper must pass straight through while nothing is being
 recorded, and must let no error of ours out.
 
-A wrapper takes the original's name, signature and source, and pickles by that name. It stays a
-plain function, since torch.compile and AutoGraph can follow those and no proxy object.
+A wrapper takes the original's name, signature and source, and pickles by that name. TorchScript
+compiles the original in its place. It stays a plain function, since torch.compile and AutoGraph can
+follow those and no proxy object.
 
 A target that is missing is never skipped in silence: see `report_missing`.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
-from types import BuiltinFunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from .after_import import when_imported
@@ -164,10 +166,9 @@ def _disguised(original: Function, wrap: Wrap, name: str, owner: Any, attribute:
         return stand_in(original, wrapper)
     functools.update_wrapper(wrapper, original)
     setattr(wrapper, _ROW, name)
-    try:
-        wrapper.__signature__ = inspect.signature(original)  # getfullargspec ignores __wrapped__
-    except (TypeError, ValueError):
-        pass
+    if not hasattr(original, "__wrapped__"):  # which getfullargspec ignores, and signature follows
+        with contextlib.suppress(TypeError, ValueError):
+            wrapper.__signature__ = inspect.signature(original)
     if not _is_defined_in(owner, attribute, wrapper):
         # Pickle stores a function's name, and checks that the name leads back to the function.
         if isinstance(owner, type):
@@ -176,7 +177,27 @@ def _disguised(original: Function, wrap: Wrap, name: str, owner: Any, attribute:
         else:
             wrapper.__module__ = owner.__name__
             wrapper.__qualname__ = attribute
+    elif isinstance(owner, ModuleType) and isinstance(original, FunctionType):
+        _keep_picklable(original, wrapper)
+    _keep_scriptable(original, wrapper)
     return wrapper
+
+
+def _keep_picklable(original: FunctionType, wrapper: Any) -> None:
+    """Give the original a name that still leads to it, since a script may have imported it.
+
+    In a process that has wrapped nothing, `function.__call__` calls the same function.
+    """
+    wrapper.__call__ = original
+    original.__qualname__ += ".__call__"
+
+
+def _keep_scriptable(original: Function, wrapper: Any) -> None:
+    """TorchScript knows some functions as operators, by their id, and compiles the others."""
+    operators = getattr(sys.modules.get("torch.jit._builtins"), "_builtin_table", None) or {}
+    if id(original) in operators:
+        operators[id(wrapper)] = operators[id(original)]
+    vars(wrapper).setdefault("__prepare_scriptable__", lambda: original)
 
 
 def _is_defined_in(owner: Any, attribute: str, function: Function) -> bool:

@@ -6,30 +6,20 @@ import re
 import subprocess
 import sys
 
-from support import ROOT, other_python
+import torch
+from support import JOBS, ROOT, other_python
 
 from smdebug_stream.autoattach import FRAMEWORKS
 from smdebug_stream.patching.table import PATCHES
+from smdebug_stream.pytorch import Hook
 
 TARGETS = [target for patch in PATCHES.values() for target in patch.targets]
 
-WALK = """
-import importlib, json, sys
-from smdebug_stream.patching import find
 
-missing = []
-for target in sys.argv[1:]:
-    module, path = target.split(":")
-    if find(importlib.import_module(module), path) is None:
-        missing.append(target)
-print(json.dumps(missing))
-"""
-
-
-def missing_under(python, targets):
+def problems_under(python, targets):
     assert targets
     result = subprocess.run(
-        [python, "-c", WALK, *targets],
+        [python, "-c", (JOBS / "patched.py").read_text(), *targets],
         env=os.environ | {"PYTHONPATH": str(ROOT)},
         stdout=subprocess.PIPE,
         check=True,
@@ -46,17 +36,46 @@ def test_every_row_is_applied_and_says_why():
     assert all(patch.why and patch.lost for patch in PATCHES.values())
 
 
-def test_every_target_exists_in_the_installed_libraries():
+def test_every_target_exists_and_keeps_its_looks_in_the_installed_libraries():
     targets = [target for target in TARGETS if not re.search("mxnet|deepspeed|nccl", target)]
-    assert missing_under(sys.executable, targets) == []
+    assert problems_under(sys.executable, targets) == []
 
 
-def test_every_target_exists_in_mxnet():
+def test_every_target_exists_and_keeps_its_looks_in_mxnet():
     """Those in Horovod's part for MXNet are found by the job in test_horovod.py."""
     targets = [target for target in TARGETS if target.startswith("mxnet")]
-    assert missing_under(other_python("mxnet"), targets) == []
+    assert problems_under(other_python("mxnet"), targets) == []
 
 
-def test_every_target_exists_in_deepspeed():
+def test_every_target_exists_and_keeps_its_looks_in_deepspeed():
     targets = [target for target in TARGETS if target.startswith("deepspeed")]
-    assert missing_under(other_python("deepspeed"), targets) == []
+    assert problems_under(other_python("deepspeed"), targets) == []
+
+
+def backward_of(x: torch.Tensor) -> torch.Tensor:
+    torch.autograd.backward([(x * x).sum()])
+    return x.grad
+
+
+def saving(x: torch.Tensor, path: str) -> None:
+    torch.save(x, path)
+
+
+class Differentiating(torch.nn.Module):
+    def forward(self, x):
+        copy = x.detach().requires_grad_()
+        torch.autograd.backward([(copy * copy).sum()])
+        return copy.grad
+
+
+def test_callers_of_wrapped_functions_script_compile_and_export(bus, tmp_path):
+    running = bus()
+    with running.as_rank(), Hook():
+        assert hasattr(torch.autograd.backward, "__wrapped__")
+        for made in (torch.jit.script(backward_of), torch.compile(backward_of, backend="eager")):
+            assert made(torch.ones(1, requires_grad=True)).item() == 2
+        assert "aten::save" in str(torch.jit.script(saving).graph)
+        exported = torch.export.export(Differentiating(), (torch.ones(1),), strict=False)
+        for made in (torch.jit.script(Differentiating()), exported.module()):
+            assert made(torch.ones(1)).item() == 2
+    assert running.finish().events("fault") == []
