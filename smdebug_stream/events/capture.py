@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from msgspec import UNSET, UnsetType
-
 from .profiling import Profiling
 from .tensors import Need
 
@@ -28,31 +26,31 @@ choose differently still read some layers together."""
 class Capture:
     every: dict[str, int] = field(default_factory=dict)
     """Steps between a collection's records. 0 turns it off, and 1 turns an opt-in collection on."""
-    budget: float | UnsetType = UNSET
-    """The share of a step that the monitor may take. Unset, it is not sent: 0.1.0 refuses it."""
+    budget: float | None = None
+    """The share of a step that the monitor may take. By default only a GPU has a limit."""
     exclude: tuple[str, ...] = ()
     """Patterns of tensors that are not recorded."""
     tensors: tuple[Need, ...] = ()
     """Tensors to save in full."""
-    keep_batches: bool = True
-    """Keep the last input batches in memory, so that an alert can save the one that it blames."""
-    trace_origin: bool | UnsetType = UNSET
-    """Replay a step to find the operator that made a NaN. Unset, it is on where it adds no wait."""
-    skip_non_finite: bool | UnsetType = UNSET
+    keep_batches: bool = False
+    """Let an alert store the input batch that it blames, and quote values from it."""
+    trace_origin: bool | None = None
+    """Replay a step to find the operator that made a NaN. By default, where that adds no wait."""
+    skip_non_finite: bool = False
     """A step whose gradients are not finite changes nothing."""
-    max_skips: int | UnsetType = UNSET
-    """The job stops after so many of those in a row. Unset, it is 10."""
+    max_skips: int = 10
+    """The job stops after so many of those in a row."""
     data_parallel: bool = False
     """Declares that all ranks train replicas of one model on different data."""
     profile: Profiling = field(default_factory=Profiling)
     """The `[profile]` table."""
 
     def __post_init__(self) -> None:
-        if self.budget is not UNSET and not 0 < self.budget <= 1:
+        if self.budget is not None and not 0 < self.budget <= 1:
             raise ValueError(
                 f"budget must be above 0 and at most 1, such as 0.02 for 2%, not {self.budget:g}"
             )
-        if self.max_skips is not UNSET and self.max_skips < 1:
+        if self.max_skips < 1:
             raise ValueError(f"max_skips must be 1 or more, not {self.max_skips}")
         for collection, steps in self.every.items():
             if steps < 0:

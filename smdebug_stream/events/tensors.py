@@ -20,6 +20,8 @@ _SCATTER = 7919
 SAMPLES = "samples/"
 OF_AN_ORIGIN = "origin/"
 """Begins the names of the guilty module's inputs and weights, among an alert's evidence."""
+DATASET_INDICES = "dataset_indices"
+"""Among an alert's evidence: for each sample of the step, its index in the loader's dataset."""
 OFFERED = "offered"
 """In place of an alert's id: the bus keeps this chunk in memory until an alert asks for it."""
 

@@ -19,6 +19,7 @@ from torch.utils import data
 
 from ..rank.block import Block
 from ..rank.recorder import Recorder
+from .batch_indices import PassIndices, StepIndices
 
 SAMPLES_IN_AN_ORDER = 16
 """The first so many stand for the order of a pass."""
@@ -36,6 +37,7 @@ class Pass:
     length: int | None
     description: dict[str, Any]
     first_samples: list[Any] = field(default_factory=list)
+    indices: PassIndices = field(default_factory=PassIndices)
     drawn: int = 0
     trained_on: int = 0
     is_told: bool = False
@@ -51,12 +53,17 @@ class Loaders:
         self._have_been_evaluated = False
         self._datasets: deque[tuple[Callable[[], Any], int]] = deque(maxlen=DATASETS_REMEMBERED)
         self._numbers = itertools.count()
+        self._latest: list[Pass] = []
+        """Those that last drew for a training step. One may still hold a batch back."""
+        self._indices = StepIndices()
+        recorder.before_publish.append(self._indices.add_to)
 
     def on_indices(self, indices: Any, iterator: Any) -> None:
         """A sampler has chosen a batch, which may be drawn much later."""
         current = self._passes.get(iterator)
         if current is None or current.token != id(iterator._sampler_iter):
             current = self._passes[iterator] = self._begin_pass(iterator)
+        current.indices.choose(indices)
         if missing := SAMPLES_IN_AN_ORDER - len(current.first_samples):
             current.first_samples += indices[:missing] if isinstance(indices, list) else [indices]
 
@@ -65,6 +72,7 @@ class Loaders:
             if self._have_been_evaluated or len(self._drawn) > DATASETS_REMEMBERED:
                 self._have_been_evaluated = False
                 self._drawn.clear()
+            current.indices.draw(iterator)
             current.drawn += 1
             self._drawn[current] += 1
 
@@ -75,6 +83,9 @@ class Loaders:
     def training_begins(self, block: Block) -> None:
         """A forward or a backward pass of a training step does."""
         self._have_been_evaluated = False
+        self._latest = list(self._drawn) or self._latest
+        for each in self._latest:
+            self._indices.take_from(each.indices)
         while self._drawn:
             taken, batches = self._drawn.popitem()
             taken.trained_on += batches

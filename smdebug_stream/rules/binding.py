@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import difflib
 import math
+import re
 import types
 import typing
 from collections.abc import Iterable, Mapping, Sequence
@@ -122,7 +123,7 @@ def _scalar(value: Any, kind: type, where: str) -> Any:
 
 
 def _first_that_fits(value: Any, kinds: Sequence[Any], where: str) -> Any:
-    *others, last = (kind for kind in kinds if kind not in (types.NoneType, msgspec.UnsetType))
+    *others, last = (kind for kind in kinds if kind is not types.NoneType)
     for kind in others:
         try:
             return convert(value, kind, where)
@@ -151,4 +152,5 @@ def _folded(name: str) -> str:
 
 
 def _quoted(value: Any) -> str:
-    return repr(value)[:LONGEST_QUOTE]
+    """A URL may hold a password or a token, so only its scheme is shown."""
+    return re.sub(r"://.*", "://…", repr(value))[:LONGEST_QUOTE]

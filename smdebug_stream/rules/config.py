@@ -49,7 +49,7 @@ def load(
         files = binding.convert(top.get("rule_files", []), list[str], "rule_files")
         profile = binding.bind(Profiling, top.get("profile", {}), "profile")
         capture = _capture(top.get("capture", {}), profile)
-    if skip_non_finite or capture.skip_non_finite is True:
+    if skip_non_finite or capture.skip_non_finite:
         capture = replace(capture, skip_non_finite=True)
         rules, stop_on = [*rules, "skip_limit"], [*stop_on, "skip_limit"]
     if reference is not None:

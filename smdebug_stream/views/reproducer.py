@@ -1,8 +1,8 @@
-"""Writes an incident's tensors as safetensors, with the few lines that load them."""
+"""Says where an incident's batch came from, and writes its tensors with a script to load them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,17 @@ import numpy as np
 import safetensors.numpy
 
 from ..errors import Error
+from ..events.records import Alert
 from ..events.rows import Array
+from ..events.tensors import DATASET_INDICES
 from ..store.run import Run
 from .verdict import Incident
 
-NOTHING_SAVED = (
-    "no tensor was saved for this incident. Only some rules ask for any, and none is kept where"
-    " capture.keep_batches is false"
+MAX_INDICES = 32
+NOTHING_SAVED = "no tensor was saved for this incident"
+HOW_TO_KEEP = (
+    "For a reproducer, set keep_batches = true under [capture] in the file for --config, run the"
+    " job again, and use explain --save. That stores training data in the run."
 )
 FOR_A_MODULE = '''\
 """Runs the guilty module on what it was given. Call `reproduce` with a new one of its kind."""
@@ -53,12 +57,45 @@ print({name: value.shape for name, value in tensors.items()})
 '''
 
 
+def about_the_batch(run: Run, lead: Alert) -> Iterator[str]:
+    """Lines that give its indices in the dataset, and say how to get its values if they lack."""
+    if not lead.saves.get("batch"):
+        return
+    saved = run.evidence(lead.incident, origin=True)
+    origin = lead.evidence.get("origin", {})
+    for rank, tensors in run.evidence(lead).items():
+        if DATASET_INDICES not in tensors:
+            continue
+        indices = tensors[DATASET_INDICES].tolist()
+        more = f" and {len(indices) - MAX_INDICES:,} more" if len(indices) > MAX_INDICES else ""
+        yield f"dataset indices of rank {rank}: {', '.join(map(str, indices[:MAX_INDICES]))}{more}"
+        if rank == origin.get("rank") and len(indices) == _samples(run, lead, rank):
+            for row in [each for each in origin["samples"] if each < len(indices)][:MAX_INDICES]:
+                yield f"sample {row} of rank {rank} is dataset[{indices[row]}]"
+    if not _has_values(saved):
+        yield f"Its values were not stored. {HOW_TO_KEEP}"
+
+
+def _samples(run: Run, lead: Alert, rank: int) -> int:
+    """How many the rank's model was given in that step."""
+    rows = run.table("steps", ["attempt", "mode", "rank", "samples"], steps=lead.step).to_pylist()
+    place = lead.attempt, lead.mode, rank
+    return sum(
+        row["samples"] for row in rows if (row["attempt"], row["mode"], row["rank"]) == place
+    )
+
+
+def _has_values(saved: Mapping[int, Mapping[str, Array]]) -> bool:
+    return any(name != DATASET_INDICES for tensors in saved.values() for name in tensors)
+
+
 def save(run: Run, incident: Incident, folder: str) -> list[str]:
     """Returns the files' names. It overwrites none."""
     lead = incident.lead
     saved = run.evidence(lead.incident, origin=True)
-    if not saved:
-        raise Error(NOTHING_SAVED)
+    if not _has_values(saved):
+        why = HOW_TO_KEEP if lead.saves.get("batch") else "Only some rules ask for any."
+        raise Error(f"{NOTHING_SAVED}. {why}")
     origin = lead.evidence.get("origin", {})
     own = saved.get(origin.get("rank"), {})
     files = {"tensors.safetensors": _as_file(_by_rank(saved))}

@@ -178,7 +178,7 @@ def test_it_can_be_turned_off(bus):
 
 
 def test_explain_tells_the_story_and_saves_a_reproducer(bus, tmp_path, capsys):
-    run, _ = watched(bus, made(in_place))
+    run, _ = watched(bus, made(in_place), "capture.keep_batches = true")
     assert main(["explain", run.location, "--save", str(tmp_path / "repro")]) == 0
     story = capsys.readouterr().out
     assert "return x.clone().log_()" in story and "samples: 5" in story
@@ -191,7 +191,7 @@ def test_explain_tells_the_story_and_saves_a_reproducer(bus, tmp_path, capsys):
 
 
 def test_private_data_is_not_saved(bus, tmp_path):
-    run, _ = watched(bus, made(in_place), "capture.keep_batches = false")
+    run, _ = watched(bus, made(in_place))
     origin = alarms(run)[0].evidence["origin"]
     assert (origin["operator"], origin["operands"], len(run.table("tensors"))) == ("log", [], 0)
     result = cli("explain", run.location, "--save", tmp_path / "repro")

@@ -429,7 +429,7 @@ def test_the_configuration_chooses_what_is_captured(watch):
 
 @pytest.mark.parametrize("private", [False, True])
 def test_the_batch_of_a_bad_step_is_saved_with_its_alert(watch, private):
-    with watch(f"[capture]\nkeep_batches = {str(not private).lower()}", quiet=False) as hook:
+    with watch(None if private else "capture.keep_batches = true", quiet=False) as hook:
         model, batches = mlp(), torch.randn(200, 16, 4)
         batches[3, 2, 1] = torch.nan
         source = iter(batches)
@@ -450,7 +450,7 @@ class Shape(ss.Operator):
         shape = step.tensors()["outputs/2"][0].shape
         yield self.alert(step, str(shape), save_batch_of=[0], severity="info")
 """)
-    with watch(rules=[tmp_path / "rule.py"]) as hook:
+    with watch("capture.keep_batches = true", rules=[tmp_path / "rule.py"]) as hook:
         train(mlp(), 1)
         run = ss.open_run(hook.out)
         [alert] = wait_until(run.alerts)

@@ -196,7 +196,7 @@ def nan_is_named():
         def forward(self, x):
             return (x + self.shift).sqrt()
 
-    with monitored(ALL_OUTPUTS) as seen:
+    with monitored(f"capture.keep_batches = true\n{ALL_OUTPUTS}") as seen:
         job = Job(Root()).train(2)
         Root.shift = 0
         job.train().weights()

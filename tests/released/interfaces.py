@@ -14,8 +14,6 @@ import tempfile
 from importlib.metadata import distribution
 from pathlib import Path
 
-from msgspec import UNSET
-
 import smdebug_stream as ss
 from smdebug_stream import cli, operators
 from smdebug_stream.rules import config
@@ -56,7 +54,7 @@ def load(text):
 
 
 def _setting(name, default):
-    return name if default in (None, UNSET) else f"{name} = {to_toml(default)}"
+    return name if default is None else f"{name} = {to_toml(default)}"
 
 
 def rules():

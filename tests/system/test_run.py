@@ -32,7 +32,7 @@ from smdebug_stream.transport.link import link_path
 
 
 def assert_whole(out):
-    assert ss.open_run(out).finished and not Path(out, "log").exists()
+    assert ss.open_run(out).finished and not list(Path(out).glob("*/log/*"))
 
 
 def summary_line(printed, label):
@@ -69,7 +69,8 @@ def test_the_main_job(tmp_path):
     go = tmp_path / "go"
     home = tmp_path / "home"
     job = torchrun("ddp.py", "--fault", "nan", 1, 20, "--wait", 21, go, "--dump", tmp_path)
-    command = ["smdebug-stream", "run", "--out", out, "--", *job]
+    (config := tmp_path / "monitor.toml").write_text("capture.keep_batches = true")
+    command = ["smdebug-stream", "run", "--out", out, "--config", config, "--", *job]
     with started(command, env={"HOME": str(home)}) as process:
         feed = ss.subscribe(out, start=0, timeout=120)
         items = []

@@ -39,6 +39,7 @@ from smdebug_stream.bus import stream
 from smdebug_stream.store import s3, writer
 from smdebug_stream.store.claim import Launch
 from smdebug_stream.store.lease import Lease
+from smdebug_stream.store.storage import LOG
 from smdebug_stream.transport.link import split_address
 from smdebug_stream.views import summary
 
@@ -129,13 +130,14 @@ def test_a_real_job_on_ray_with_credentials_from_the_users_files(out, tmp_path, 
         for name in variables:
             without.delenv(name)
         command = torchrun("ddp.py", "--fault", "nan", 1, 20)
-        run_job(out, command, ray=True, env={"HOME": str(tmp_path)})
+        (config := tmp_path / "monitor.toml").write_text("capture.keep_batches = true")
+        run_job(out, command, "--config", config, ray=True, env={"HOME": str(tmp_path)})
     run = ss.open_run(out)
     assert_stored_once(run, 2, 30)
     [alert] = alarms(run)
     assert alert.ranks == (1,) and np.isnan(run.evidence(alert)[1]["inputs/0"]).any()
     assert cli("replay", out, "--json").stdout == cli("alerts", out, "--json").stdout != ""
-    assert "log" not in s3.S3Storage(out).names()
+    assert not s3.S3Storage(out).names(LOG)
     assert "--resume" in cli("run", "--out", out, "--", "true").stderr
 
 
@@ -191,7 +193,7 @@ def test_refused_deletes_are_reported_and_cost_nothing(moto, bus, monkeypatch):
     assert_stored_once(run, 1, 20)
     said = "\n".join(summary.describe(run))
     assert "monitor: 1 problem" in said and "AccessDenied" in said and "lost data" not in said
-    assert s3.S3Storage(out).names("log")
+    assert s3.S3Storage(out).names(LOG)
     assert_stored_once(bus(out, resume=True).finish(), 1, 20)
 
 
@@ -230,7 +232,7 @@ def test_of_hosts_that_come_at_once_one_gets_the_run(out, tmp_path):
     winner = leases[serves.index(True)]
     assert {lease.met.holder for lease in leases if lease is not winner} == {winner.holder}
     with pytest.raises(FileExistsError):
-        winner.storage.create("claims/000000.json", b"")
+        winner.storage.create("_smdebug_stream/claims/000000.json", b"")
     winner.release()
 
 
@@ -249,7 +251,8 @@ def test_listings_past_a_thousand_keys(out):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda name: storage.put(f"log/{name}", b""), names))
     assert storage.names("log") == names
-    storage.delete_folder("log")
+    assert len(storage.versions({"log"})) == 1010 and not storage.versions({"stats"})
+    storage.delete([f"log/{name}" for name in names])
     assert storage.names() == []
 
 
