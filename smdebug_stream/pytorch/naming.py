@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from ..rank.recorder import Recorder
 from . import wrappers
+from .dtypes import CODES_UNREAD, holds_codes
 from .layers import Getter, Kind, Layer, Parameter, own_parameters
 from .parallel import RESOLVERS
 from .parallel.resolver import Scope, ShardsByPlace
@@ -125,6 +126,9 @@ class Walk:
             if key in self._seen_parameters:  # a tied weight counts once
                 continue
             self._seen_parameters.add(key)
+            if holds_codes(module, name, get()):
+                self._recorder.note(CODES_UNREAD)
+                continue
             shards = shard.group if shard else scope.shards
             is_replicated = not shards and key not in scope.unreplicated
             parameter = Parameter(

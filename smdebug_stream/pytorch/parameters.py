@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import compress, islice
+from itertools import compress
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -13,12 +13,12 @@ from ..rank.block import DISCARD, Block
 from ..rank.recorder import Recorder
 from . import guard, streams
 from .addresses import dtype_of
+from .dtypes import is_finite
 from .layers import Parameter
 from .models import Models
 from .parallel import RESOLVERS
 from .probe import Probe, dtype_name, local
 
-VERSIONS_WATCHED = 4
 _requires_grad = attrgetter("requires_grad")
 _local_slot = attrgetter("local_slot")
 _ORDINARY = frozenset({torch.nn.Parameter})
@@ -173,14 +173,7 @@ class Parameters:
 
     def all_finite(self) -> bool:
         tensors = _with_own_values(self._tensors()).tensors
-        floats = [tensor for tensor in tensors if tensor.is_floating_point()]
-        return all(bool(local(tensor).detach().isfinite().all()) for tensor in floats)
-
-    def versions(self) -> int:
-        """A number that changes when the last few trained weights are written to."""
-        tensors = (each.get() for each in reversed(self._models.parameters) if each.optimized)
-        trained = (tensor for tensor in tensors if tensor is not None and tensor.requires_grad)
-        return sum(tensor._version for tensor in islice(trained, VERSIONS_WATCHED))
+        return all(is_finite(local(tensor)) for tensor in tensors)
 
     def gpu(self) -> int | None:
         """That of the first parameter, or else of any tensor that was read: it may be offloaded."""

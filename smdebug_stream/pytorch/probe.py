@@ -12,12 +12,13 @@ from torch.nn.parameter import is_lazy
 
 from ..events import rows as R
 from ..kernels import reducer, triton_is_forced
-from ..rank.block import DISCARD, Block, Held, Unstored
+from ..rank.block import DISCARD, Block, Held, Unseen, Unstored
 from ..rank.budget import timed_by
 from ..rank.recorder import Recorder
 from . import streams, triton_reader
 from .addresses import PLAIN, Columns, address_of, columns_of
 from .device_statistics import DeviceStatistics
+from .dtypes import KNOWN
 from .torch_reader import wide_type
 
 MOST_LEAVES = 32
@@ -67,6 +68,8 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 def hold(tensor: torch.Tensor) -> Held:
     """A copy of a GPU's tensor goes straight to the host, and so takes none of its memory."""
+    if tensor.dtype not in KNOWN:
+        raise Unseen(f"Tensors of dtype {dtype_name(tensor)} are not recorded.")
     source = local(tensor).detach()
     is_dense = source.layout == torch.strided
     nbytes = source.numel() * source.element_size()
@@ -219,7 +222,7 @@ class Probe:
 
     def keep(self, block: Block, name: str, entry: int, tensor: torch.Tensor) -> None:
         """Copy the whole tensor into the block, if the configuration or an alert wants it."""
-        if block.wanted and entry != DISCARD and block.wanted(name):
+        if block.wanted and entry != DISCARD and tensor.dtype in KNOWN and block.wanted(name):
             block.full[name] = hold(tensor)
 
     def _is_for_kernel(self, ordinary: torch.Tensor) -> bool:
@@ -303,6 +306,8 @@ def _unreadable(tensor: torch.Tensor) -> str:
         return f"Tensors of type {type(tensor).__name__}"
     if tensor.is_nested or tensor.is_quantized or tensor.is_mkldnn:
         return "Nested, quantized and MKL-DNN tensors"
+    if tensor.dtype not in KNOWN:
+        return f"Tensors of dtype {dtype_name(tensor)}"
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         return "Tensors inside torch.func transforms"
     if tensor.device.type not in ("cpu", "cuda"):

@@ -25,9 +25,11 @@ from torch.utils._pytree import tree_leaves
 from ...events import rows as R
 from ...events.records import plain
 from ...events.tensors import OF_AN_ORIGIN
+from ...masking import masked
 from ...rank.block import Block
 from ...rank.recorder import Recorder
 from .. import wrappers
+from ..dtypes import KNOWN, is_finite
 from ..layers import Layer, Parameter
 from ..models import Models
 from ..parallel import RESOLVERS
@@ -64,7 +66,7 @@ class Tracer:
 
     def _is_on(self, block: Block) -> bool:
         setting = self._recorder.capture.trace_origin
-        is_wanted = setting if isinstance(setting, bool) else self._probe.gpu() is None
+        is_wanted = self._probe.gpu() is None if setting is None else setting
         return is_wanted and block.mode == "train" and block.step >= self._armed_from
 
     # Keeping calls
@@ -230,6 +232,7 @@ class Tracer:
         tensors |= {f"inputs/{key[1:]}": each for key, each in leaves(guilty.keywords)}
         state = (*layer.named_parameters(), *layer.named_buffers())
         tensors |= {f"weights/{name}": each for name, each in state}
+        tensors = {name: each for name, each in tensors.items() if each.dtype in KNOWN}
         if sum(each.nbytes for each in tensors.values()) <= SAVED_BYTES:
             block.batch_copy |= {
                 f"{OF_AN_ORIGIN}{name}": hold(each) for name, each in tensors.items()
@@ -239,7 +242,7 @@ class Tracer:
 def _describe(birth: Birth, call: Call) -> dict[str, Any]:
     place = birth.place
     data: dict[str, Any] = {"operator": place.operator, "file": place.file, "line": place.line}
-    data["code"] = linecache.getline(place.file, place.line).strip()[:LONGEST_LINE]
+    data["code"] = masked(linecache.getline(place.file, place.line).strip())[:LONGEST_LINE]
     data["samples"] = [call.first_sample + row for row in birth.samples]
     data["phase"] = "backward" if birth.is_backward else "forward"
     data["operands"] = birth.operands
@@ -257,4 +260,4 @@ def _batch_of(arguments: Any) -> int:
 
 def _is_finite(value: Any) -> bool:
     floats = (each for each in tree_leaves(value) if torch.is_tensor(each) and not each.is_sparse)
-    return all(bool(local(each).isfinite().all()) for each in floats)
+    return all(is_finite(local(each)) for each in floats)

@@ -24,6 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...rank.liveness import OUR_FOLDER
+from ..dtypes import KNOWN
 
 MOST_SAMPLES = 100
 _TORCHS_FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -183,7 +184,8 @@ def _tensors(value: Any) -> list[torch.Tensor]:
 
 
 def _floats(value: Any) -> list[torch.Tensor]:
-    return [each for each in _tensors(value) if each.is_floating_point() and each.itemsize > 1]
+    known = (each for each in _tensors(value) if each.dtype in KNOWN)
+    return [each for each in known if each.is_floating_point() and each.itemsize > 1]
 
 
 def _storage(tensor: torch.Tensor) -> int:
@@ -221,7 +223,7 @@ def _operands(func: Any, args: Any, is_bad: torch.Tensor) -> list[float]:
     first = int(is_bad.flatten().to(torch.uint8).argmax())
     values = []
     for each in args:
-        if isinstance(each, torch.Tensor):
+        if isinstance(each, torch.Tensor) and each.dtype in KNOWN:
             values.append(float(each.broadcast_to(is_bad.shape).flatten()[first]))
         elif isinstance(each, int | float):
             values.append(float(each))
