@@ -6,4 +6,5 @@
 | `replay.py` | Runs one call again, forward or backward too |
 | `stand_in.py` | The copy of the model that it runs on |
 | `watching.py` | Follows non-finite values through the operators, and keeps the replay harmless |
+| `side_effects.py` | Gives it up before it writes a file, uses the network or starts a process |
 """

@@ -18,13 +18,14 @@ from torch.nn import Module
 from torch.utils._pytree import tree_map_only
 
 from .. import guard
+from ..dtypes import KNOWN, is_finite
 from ..probe import leaves
+from .side_effects import without_side_effects
 from .stand_in import StandIn, can_stand_in_for
-from .watching import FINITE, Birth, GivenUp, LayerCall, Watching, state_of
+from .watching import Birth, GivenUp, LayerCall, Watching
 
 LONGEST_SECONDS = 10.0
 """The other ranks wait meanwhile, and 30 s would be a hang."""
-LONGEST_REASON = 200
 
 
 class Conditions(NamedTuple):
@@ -75,13 +76,13 @@ def replay(call: Call, backward: bool, deadline: float) -> Outcome:
     try:
         with _unnoticed(call.conditions), torch.set_grad_enabled(backward):
             stand_in = StandIn(module, call.path)
-            results = _run(stand_in, call, watching, backward)
+            results = without_side_effects(lambda: _run(stand_in, call, watching, backward))
             birth = watching.birth_in(results)
-            is_clean = all(state_of(each) == FINITE for each in results)
+            is_clean = all(map(is_finite, results))
     except GivenUp as reason:
         return Outcome(problem=str(reason))
-    except Exception as error:
-        return Outcome(problem=f"failed with {error!r:.{LONGEST_REASON}}")
+    except Exception as error:  # its text may quote the data
+        return Outcome(problem=f"failed with {type(error).__name__}")
     finally:
         watching.outermost = None
     if not watching.operators:
@@ -116,13 +117,14 @@ def _run(stand_in: StandIn, call: Call, watching: Watching, backward: bool) -> l
     outputs = [tensor for _, tensor in leaves(output) if tensor.is_floating_point()]
     if not backward:
         return outputs
-    outputs = [each for each in outputs if each.requires_grad]
+    outputs = [each for each in outputs if each.requires_grad and each.dtype in KNOWN]
     outputs = [each for each in outputs if not each.dim()] or outputs  # a loss, if it gives one
     # The true gradients of the outputs are gone. Equal ones would cancel in a softmax or a norm.
     dice = torch.Generator().manual_seed(0)
     arriving = [(0.5 + torch.rand(each.shape, generator=dice)) / each.numel() for each in outputs]
     arriving = [own.to(each) for own, each in zip(arriving, outputs, strict=True)]
-    with torch.autocast(device, enabled=False), watching:
+    on_this_thread = torch.autograd.set_multithreading_enabled(False)
+    with on_this_thread, torch.autocast(device, enabled=False), watching:
         gradients = torch.autograd.grad(outputs, sources, arriving, allow_unused=True)
     return [each for each in gradients if each is not None and not each.is_sparse]
 
