@@ -17,12 +17,14 @@ from support import (
 from smdebug_stream.hosting.driver_engine import take_over
 
 NOSY_RULE = """
-import os
+import os, sys
+import ray
 import smdebug_stream as ss
 
 class Nosy(ss.Operator):
     def on_step(self, step):
-        yield self.alert(step, "seen", evidence=dict(os.environ))
+        found = {"path": sys.path, "namespace": ray.get_runtime_context().namespace}
+        yield self.alert(step, "seen", evidence=dict(os.environ) | found)
 """
 
 
@@ -60,6 +62,8 @@ def test_aws_secrets_reach_the_actors_that_use_s3_and_no_users_rule(
         return running.finish()
 
     monkeypatch.setenv("AWS_ENDPOINT_URL", moto)
+    monkeypatch.setenv("RAY_NAMESPACE", "the job's")
+    monkeypatch.setenv("RAY_RUNTIME_ENV_HOOK", "no_such.hook")
     boto3.client("s3").create_bucket(Bucket="shared")
     one_step(bus("s3://shared/earlier"), weight=1.0)
     (tmp_path / "nosy.py").write_text(NOSY_RULE)
@@ -78,6 +82,9 @@ def test_aws_secrets_reach_the_actors_that_use_s3_and_no_users_rule(
     assert seen["HOME"] == str(tmp_path / "home") and seen["PWD"] == os.getcwd()
     assert os.environ["AWS_SECRET_ACCESS_KEY"] not in seen.values()
     assert "AWS_ACCESS_KEY_ID" not in seen
+    assert seen["namespace"] != "the job's" and running.said == []
+    # On another node, anyone could make a folder of that name.
+    assert not [folder for folder in seen["path"] if folder.startswith("/tmp/ss-ray-")]
 
 
 def test_the_users_keys_are_not_mixed_with_the_clusters(monkeypatch):
