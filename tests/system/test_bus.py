@@ -150,9 +150,8 @@ def test_outside_readers_see_whole_files_while_the_job_runs_and_after(bus, monke
     assert {path.name for path in Path(running.out).iterdir()} == {
         *SCHEMAS,
         "checksums",
-        "claims",
+        "_smdebug_stream",
         "run.json",
-        "state.json",
     }
     assert not [
         p for p in Path(running.out).rglob("*.*") if running.link.token.encode() in p.read_bytes()

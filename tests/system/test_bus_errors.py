@@ -97,6 +97,9 @@ def test_a_store_outage_is_not_charged_to_the_rules(bus, monkeypatch, tmp_path, 
         fail(monkeypatch, operator_actor, "make_all", error, while_away)
     running.host.supervisor.engine.stop()  # so the rules read the run back from its start
     assert is_back.wait(60)
+    wait_until(
+        lambda: any(each.data.get("over") for each in ss.open_run(running.out).events("fault"))
+    )
     rank.step(1, {"losses/loss": np.nan})
     rank.close()
     run = running.finish()

@@ -1,7 +1,6 @@
 """Made-up ranks through shards that share the merge actor's process."""
 
 import errno
-import json
 import socket
 import subprocess
 import time
@@ -76,12 +75,12 @@ def test_with_shards_a_run_holds_what_it_holds_without(bus, tmp_path, monkeypatc
             cli("replay", run.location, "--json").stdout
             == cli("alerts", run.location, "--json").stdout
         )
-        assert json.loads(Path(run.location, "run.json").read_text())["format"] == min(shards, 2)
+        assert any(Path(run.location).glob("stats/*of*")) == (shards > 1)
     assert found[0] == found[1] and found[0][0][3][0][:3] == ("non_finite", 9, (2,))
     files = pyarrow.dataset.dataset(tmp_path / "3" / "stats", format="arrow")
     assert files.count_rows() == len(found[0][0][0]) and any("2of2" in name for name in files.files)
-    assert len(list((tmp_path / "3" / "checkpoints").iterdir())) == 1
-    assert not (tmp_path / "3" / "log").exists()
+    assert len(list(tmp_path.glob("3/*/checkpoints/*"))) == 1
+    assert not list(tmp_path.glob("3/*/log/*"))
 
     for path in sorted((tmp_path / "3").glob("*/*.2of2.*")):
         path.unlink()
@@ -124,7 +123,7 @@ def test_pieces_outlive_their_bus_and_a_reader_outlives_the_pieces(bus):
     train(ranks, range(3))
     close_all(ranks)
     running.host.abandon()
-    assert list(Path(running.out, "log").glob("*.piece"))
+    assert list(Path(running.out).glob("*/log/*.piece"))
     before, early_reader = contents(ss.open_run(running.out)), Inspection(running.out)
     assert contents(bus(resume=True).finish()) == before == contents(early_reader)
     assert not early_reader.damage.files
