@@ -23,6 +23,7 @@ from support import alarms
 from torch import nn
 
 from smdebug_stream.pytorch import Hook
+from smdebug_stream.pytorch.origin import side_effects
 from smdebug_stream.pytorch.origin.replay import Call, Conditions, deadline_from_now, replay
 
 FILE, NETWORK = "was given up before it wrote a file", "was given up before it used the network"
@@ -160,6 +161,15 @@ def test_other_threads_and_signal_handlers_are_left_alone(tmp_path, capfd):
     finally:
         signal.signal(signal.SIGUSR1, earlier)
     assert capfd.readouterr().out == "other\n"
+
+
+def test_an_interrupt_that_lands_in_the_profile_function_reaches_the_script(monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(side_effects, "_check", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        replayed(lambda: queue.Queue().put(1))
 
 
 def test_the_scripts_profiler_goes_on_afterwards(tmp_path):

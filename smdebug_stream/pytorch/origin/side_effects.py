@@ -69,6 +69,8 @@ class _Replay(threading.local):
     is_running = False
     reason = ""
     """Why it was given up."""
+    is_raising = False
+    """Whether the profile function is just now giving it up."""
 
 
 _replay = _Replay()
@@ -85,8 +87,8 @@ def without_side_effects(function: Callable[[], _Result]) -> _Result:
         gc.disable()  # the finalizers of the script's garbage must not be interrupted
         builtins.print = functools.partial(_print, own_print)
         sys.setprofile(_on_call)
-        _replay.is_running, _replay.reason = True, ""
-        return function()
+        _replay.is_running, _replay.is_raising, _replay.reason = True, False, ""
+        result = function()
     finally:
         _replay.is_running = False
         if profiler is None or callable(profiler):
@@ -96,8 +98,9 @@ def without_side_effects(function: Callable[[], _Result]) -> _Result:
         builtins.print = own_print
         if collects:
             gc.enable()
-        if _replay.reason:  # the model may have caught it
-            raise GivenUp(_replay.reason)
+    if _replay.reason:  # the model has caught it
+        raise GivenUp(_replay.reason)
+    return result
 
 
 @functools.cache
@@ -108,8 +111,9 @@ def _add_audit_hook() -> None:
 def _on_audit(event: str, arguments: tuple[Any, ...]) -> None:
     if not _replay.is_running:
         return
-    if event == "sys.setprofile":  # Python would remove a profile function that has raised
-        raise GivenUp(_replay.reason or "was given up before it started a profiler")
+    if event == "sys.setprofile" and _replay.is_raising:
+        _replay.is_raising = False
+        raise GivenUp(_replay.reason)  # or Python removes the profile function that has raised
     if event == "open" and arguments[2] & _WRITING:
         _give_up(FILE)
     elif effect := _AUDITED.get(event):
@@ -130,7 +134,7 @@ def _on_call(frame: FrameType, event: str, function: Any) -> None:
 def _check(name: str, modules: list[str]) -> None:
     for module in modules:
         if effect := _CALLED.get(f"{module.partition('.')[0]}.{name}"):
-            _give_up(effect)
+            _give_up(effect, in_profile_function=True)
 
 
 def _print(own_print: Callable[..., None], *values: Any, file: Any = None, **options: Any) -> None:
@@ -149,9 +153,10 @@ def _is_console(file: Any) -> bool:
     return False
 
 
-def _give_up(effect: str) -> None:
+def _give_up(effect: str, in_profile_function: bool = False) -> None:
     if _is_replays_own():
         _replay.reason = _replay.reason or f"was given up before it {effect}"
+        _replay.is_raising = in_profile_function
         raise GivenUp(_replay.reason)
 
 
