@@ -11,6 +11,7 @@ import numpy as np
 from smdebug_stream import Need, Stats, Step
 
 from ._built_in import BuiltIn
+from ._digests import by_tensor
 
 SMDEBUG_COLLECTIONS = {
     "weights": Need("weights/*", regex="^weights/(?!.*bias)"),
@@ -37,6 +38,7 @@ def chosen(stats: Stats, needs: Sequence[Need]) -> np.ndarray:
 
 
 def is_chosen(step: Step, name: str, need: Need) -> bool:
+    step = by_tensor(step)
     return name in step and need.covers(name, step.stats.info(name).module_type)
 
 
@@ -61,6 +63,7 @@ class Selecting(BuiltIn):
 
     def selected(self, step: Step, *default: str) -> Stats:
         """The tensors that are chosen, or with no choice those that match `default`."""
+        step = by_tensor(step)
         if not self._selectors:
             return step.select(*default)
         names = tuple(step.names)

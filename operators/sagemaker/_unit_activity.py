@@ -9,6 +9,7 @@ import numpy as np
 from smdebug_stream import Step
 
 from .._built_in import BuiltIn
+from .._digests import by_tensor
 
 LEAST_SAMPLES = 200
 """Values of each unit in one verdict. With fewer, a share of 1% can't be told from none."""
@@ -33,7 +34,7 @@ class UnitActivity(BuiltIn):
                 has_units = value.ndim > 1 and value.size
                 active = self.is_active(step, name, value) if has_units else None
                 if active is not None:
-                    self._add(name, _by_unit(active, step))
+                    self._add(name, _by_unit(active, by_tensor(step)))
             if name in self.counts and self.counts[name][-1] >= LEAST_SAMPLES:
                 seen = self.counts.pop(name)
                 percent_active = 100 * seen[:-1] / seen[-1]

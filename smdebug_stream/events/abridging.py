@@ -75,6 +75,7 @@ class Abridger:
         excerpt = Excerpt(
             reported=reported.tobytes(),
             signals=[report.signals for report in reports],
+            costs=np.array([report.cost for report in reports], float).tobytes(),
             data_groups=sorted({report.data_group for report in reports}),
             first_report=reports[0],
             sums=ranks.sums().tobytes(),

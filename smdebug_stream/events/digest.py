@@ -68,6 +68,10 @@ class _Digest:
         signals = list(chain.from_iterable(excerpt.signals for excerpt in self._excerpts))
         return [signals[place] for place in self._by_rank.tolist()]
 
+    def costs(self) -> Array:
+        known = all(excerpt.costs for excerpt in self._excerpts)
+        return self._column("costs", np.float64) if known else np.zeros(len(self._ranks))
+
     def group_labels(self) -> set[str]:
         return {label for excerpt in self._excerpts for label in excerpt.data_groups}
 
@@ -123,6 +127,10 @@ class Digested(Step):
     @cached_property
     def signals(self) -> list[Signals]:
         return self.digest.signals()
+
+    @cached_property
+    def cost(self) -> Array:
+        return self.digest.costs()
 
     @cached_property
     def phases(self) -> dict[str, Array]:

@@ -1,18 +1,20 @@
-"""The default rules find in a step's digest what they find in the whole step."""
+"""The built-in rules find in a step's digest what they find in the whole step."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
 from smdebug_stream.operators import NonFinite
 from support import expected_statistics
 
-from smdebug_stream import Operator, Signals, Step
+from smdebug_stream import Event, Operator, Signals, Step
 from smdebug_stream.events import abridging
 from smdebug_stream.events import rows as R
 from smdebug_stream.events.digest import Digested
 from smdebug_stream.events.records import DigestRecord
-from smdebug_stream.rules import config, registry
+from smdebug_stream.rules import binding, config, registry
+from smdebug_stream.rules.pipeline import Pipeline
 from smdebug_stream.testing import make_step, run_rules
 
 WORLD = 40
@@ -36,7 +38,7 @@ def digested(step):
         merged=abridging.merge(parts, catalog),
         excerpts=[part.excerpt for part in parts],
     )
-    return Digested(digest, catalog)
+    return Digested(digest, catalog, step._tensors)
 
 
 def healthy(step):
@@ -117,6 +119,63 @@ def test_a_digest_gives_the_alerts_of_the_whole_step(fault):
     whole = found(steps)
     assert [each[0] for each in whole][:1] == ([rule] if rule else [])
     assert found(map(digested, steps)) == whole
+
+
+TAKING_DIGESTS = [rule for rule in registry.installed().values() if rule.takes_digests]
+OTHER_VALUES = {
+    "collection_names": ["weights", "layers"],
+    "tensor_regex": ["act", "weights/a"],
+    "tensors": [("weights/a",)],
+    "layer_types": [("ReLU",)],
+    "threshold_inactivity": [2.0],
+    "threshold_layer": [10.0],
+    "num_steps": [5],
+    "severity": ["warning"],
+}
+"""For the parameters whose default is no number. A new one must be added here."""
+
+
+def every_setting():
+    for rule in TAKING_DIGESTS:
+        yield rule, {}
+        for field in binding.parameters(rule):
+            if isinstance(field.default, bool):
+                yield rule, {field.name: not field.default}
+            elif not isinstance(field.default, int | float):
+                yield from ((rule, {field.name: value}) for value in OTHER_VALUES[field.name])
+
+
+@functools.cache
+def faulty_steps():
+    """The layer `act` is dead, and no optimizer holds the weight `a`, which stands still."""
+    steps = []
+    info = RELU | {"weights/a": {"optimized": False}}
+    signals = [Signals(optimizer_had_gradients=True, learning_rates=(0.1,))] * WORLD
+    for step in range(34):
+        tensors = healthy(step) | {"outputs/act": np.zeros((WORLD, 5, 3))}
+        tensors["weights/a"][:] = 1
+        for name in ("weights/a", "outputs/act"):
+            tensors[f"samples/{name}"] = tensors[name]
+        steps.append(make_step(step, tensors, info=info, signals=signals, samples=4))
+    return steps, list(map(digested, steps))
+
+
+@pytest.mark.parametrize(
+    ("rule", "parameters"), list(every_setting()), ids=lambda each: getattr(each, "name", str(each))
+)
+def test_with_any_parameters_a_rule_finds_and_checks_as_much_on_digests(rule, parameters):
+    def outcome(stream):
+        pipeline = Pipeline({"lane": lambda: [rule(**parameters)]}, strict=True)
+        given = [
+            each for item in [*stream, Event(kind="end", time=0)] for each in pipeline.feed(item)
+        ]
+        alerts = [each for each in given if hasattr(each, "severity")]
+        return [(each.step, each.tensor) for each in alerts], given[-1].data
+
+    whole, digests = map(outcome, faulty_steps())
+    assert digests == whole
+    if rule.name in ("dead_relu", "unchanged_tensor"):
+        assert whole[0]
 
 
 def test_a_digests_numbers_are_those_of_the_joined_tensors():
