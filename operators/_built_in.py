@@ -43,7 +43,8 @@ class SharedName(BuiltIn):
     @cached_property
     def _chosen(self) -> BuiltIn:
         rule = self.choose()
-        vars(rule).update(name=self.name, abstain=self.abstain)  # it speaks in this one's name
+        # It speaks in this one's name.
+        vars(rule).update(name=self.name, abstain=self.abstain, keep_open=self.keep_open)
         return rule
 
     @property

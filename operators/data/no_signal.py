@@ -37,6 +37,8 @@ class NoSignal(BuiltIn):
         if step.mode != "train" or not (local.names.size or exchanged.names.size):
             self.abstain("no gradients seen")
             return
+        if local.non_finite.any() or exchanged.non_finite.any():
+            self.abstain("")
         has_local = local.count.any(axis=1)
         is_blank = np.where(has_local, _all_zero(local), _all_zero(exchanged))
         # Exchanged gradients that are not zero, though all local ones are, were set by hand.

@@ -106,7 +106,10 @@ class NonFinite(BuiltIn):
             self.broken = False
             if not step.skipped:
                 self.good_scale = _loss_scale(step) or 0.0
-        if self.broken or not step.stats.non_finite.any():
+        if self.broken or not step.names.size:
+            self.abstain("no tensors seen")
+            return
+        if not step.stats.non_finite.any():
             return
         if not _does_harm(step) and not self._has_made_a_rank_raise(step):
             if not step.skipped:

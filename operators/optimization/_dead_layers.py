@@ -27,6 +27,8 @@ class DeadLayers(BuiltIn):
     dead_readings: dict[str, int] = field(default_factory=dict, init=False)
     """For each layer that was dead when last read, how many times in a row it has been."""
     last_share: dict[str, float] = field(default_factory=dict, init=False)
+    still_dead: list[str] = field(default_factory=list, init=False)
+    """The layers that were found dead, and have not been read alive since."""
 
     def on_step(self, step: Step) -> Iterator[Alert]:
         if step.mode != "train":
@@ -48,10 +50,14 @@ class DeadLayers(BuiltIn):
         needed = READINGS_IN_ROTATION if rotates else 1
         if names := [name for name, count in self.dead_readings.items() if count >= needed]:
             yield self._report(by_tensor(step), names, [self.last_share[name] for name in names])
+        self.still_dead = names or [name for name in self.still_dead if name not in read]
+        if self.still_dead:
+            self.keep_open("layers")
 
     def _zero_shares(self, step: Step) -> dict[str, float]:
         outputs = step.select("outputs/*")
         is_relu = outputs.has("module_type", *self.layer_types).any(axis=0)
+        is_relu &= ~outputs.non_finite.any(axis=0)
         shares = outputs.zero_count.sum(axis=0) / np.maximum(outputs.count.sum(axis=0), 1)
         return dict(zip(outputs.names[is_relu].tolist(), shares[is_relu].tolist(), strict=True))
 

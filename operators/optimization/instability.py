@@ -75,15 +75,24 @@ class Instability(BuiltIn):
             self.abstain("")
             return
         if not self.has_looked:
-            self.gauges = list(find_gauges(in_full(step)))
-            self.levels, self.lowest = np.full((2, len(self.gauges)), np.nan)
-            self.has_looked = True
+            self._look_for_logits(step)
         ratios = [each.gradient_over_moment for each in step.signals if each.gradient_over_moment]
         if not self.gauges and not ratios:
             self.abstain("no logits or Adam seen")
             return
         yield from self._watch_logits(step)
         yield from self._watch_moments(step, ratios)
+
+    def _look_for_logits(self, step: Step) -> None:
+        """Logits that have grown too large keep their lowest level under a new optimizer."""
+        gauges = list(find_gauges(in_full(step)))
+        if gauges != [Gauge(*each) for each in self.gauges] or not self._is_unstable().any():
+            self.levels, self.lowest = np.full((2, len(gauges)), np.nan)
+        self.gauges, self.has_looked = gauges, True
+
+    def _is_unstable(self) -> np.ndarray:
+        has_grown = self.levels - self.lowest >= np.log(self.growth)
+        return np.asarray(has_grown & (self.levels >= np.log(self.logit_limit)))
 
     def _watch_logits(self, step: Step) -> Iterator[Alert]:
         gauges = [Gauge(*each) for each in self.gauges]
@@ -93,8 +102,7 @@ class Instability(BuiltIn):
         is_read = np.isfinite(readings)
         self.levels[is_read] = known[is_read] + SMOOTHING * (readings[is_read] - known[is_read])
         self.lowest = np.fmin(self.lowest, self.levels)
-        has_grown = self.levels - self.lowest >= np.log(self.growth)
-        is_unstable = has_grown & (self.levels >= np.log(self.logit_limit))
+        is_unstable = self._is_unstable()
         if is_unstable.any():
             worst = int(np.where(is_unstable, self.levels, -inf).argmax())
             yield self._report_logits(step, gauges, worst)

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from smdebug_stream import Alert, Event, Step
+from smdebug_stream import Alert, ChangeTracker, Event, Step
 
 from .._built_in import BuiltIn
 from .._digests import by_tensor
 from .._lineage import Lineage, Seam, point_of
+from ._recovery import LEVEL_STEPS, Recovery, ceilings_of
 
 WARM_UP = 32
 """Steps before the first judgement. A level that lasts this long becomes the new baseline."""
@@ -30,6 +31,9 @@ GRADIENT_JUMP = 10
 STILL_STEPS = 8
 """An untrained model that changes after so long has been refreshed, and is no moving average."""
 EXCUSED_STEPS = 10
+MAX_RECOVERIES = 4
+"""Spikes that are followed apart. Later ones count as part of the last."""
+MAX_CHANGES_NAMED = 2
 TINY = 1e-300
 
 LOSSES = slice(None, -1)
@@ -44,7 +48,8 @@ class LossSpike(BuiltIn):
     One rank points to a batch, and all ranks to the optimizer. A noisy loss, as with small batches
     late in training, must jump by up to its starting value. A spike in the gradient norm alone is
     `info`. A new optimizer or attempt starts a new baseline, unless it resumes a recent step. A
-    jump that comes as a target network is refreshed is expected.
+    jump that comes as a target network is refreshed is expected. The alert says what changed just
+    before, and is resolved only once the loss is back to its level before the spike.
 
     Example:
         >>> from smdebug_stream.testing import make_step, run_rules
@@ -79,21 +84,33 @@ class LossSpike(BuiltIn):
     """For which they have been the same."""
     excused_steps: int = field(default=0, init=False)
     lineage: Lineage = field(default_factory=Lineage, init=False)
+    tracker: ChangeTracker = field(default_factory=ChangeTracker, init=False)
+    recoveries: dict[str, Recovery] = field(default_factory=dict, init=False)
+    """By their alerts' keys, the spikes that are not over."""
 
     def __post_init__(self) -> None:
         self.require(window=(WARM_UP, 10_000), deviations=(1, inf), min_jump=(0, inf))
 
     def save_state(self) -> Mapping[str, Any]:
-        return {**super().save_state(), "lineage": vars(self.lineage)}
+        return {
+            **super().save_state(),
+            "lineage": vars(self.lineage),
+            "tracker": vars(self.tracker),
+            "recoveries": {key: vars(each) for key, each in self.recoveries.items()},
+        }
 
     def load_state(self, state: Mapping[str, Any]) -> None:
-        super().load_state({**state, "lineage": Lineage(**state.get("lineage", {}))})
+        super().load_state(state)
+        self.lineage = Lineage(**state.get("lineage", {}))
+        self.tracker = ChangeTracker(**state.get("tracker", {}))
+        self.recoveries = {key: Recovery(**own) for key, own in state.get("recoveries", {}).items()}
 
     def on_restart(self, earlier: Mapping[str, Any]) -> None:
         lineage = self.lineage
         self.load_state(earlier)
         lineage.restart_from(vars(self.lineage))
         self.lineage = lineage
+        self.recoveries = {}
 
     def on_event(self, event: Event) -> None:
         self.lineage.hear(event)
@@ -103,6 +120,7 @@ class LossSpike(BuiltIn):
             self.abstain("")
             return
         values = _series(step)
+        self.tracker.follow(step)
         is_at_a_seam = self.lineage.is_at_a_seam(step)
         seam = self.lineage.follow(step)
         starts_anew = is_at_a_seam and not (seam and self._goes_on(seam, step))
@@ -111,22 +129,60 @@ class LossSpike(BuiltIn):
         ready = (self.counts >= WARM_UP) & np.isfinite(values)
         medians, spiking = self._compare(values, ready)
         spiking &= not self._has_a_new_target(step)
+        ceilings = self._ceilings(spiking)
         self._learn(values, spiking)
         if not ready[LOSSES].any():
             has_loss = self.counts[LOSSES].any()
             self.abstain("too few steps with a finite loss" if has_loss else "no loss seen")
         norm, usual_norm = values[GRADIENT_NORM], medians[GRADIENT_NORM]
+        key = None
         if spiking[LOSSES].any():
-            yield self._report(step, values, medians, spiking, ready)
+            key = self._remember_spike("loss", step, np.flatnonzero(spiking[LOSSES]), ceilings)
+            yield self._report(step, key, values, medians, spiking, ready)
         elif spiking[GRADIENT_NORM] and norm > GRADIENT_JUMP * usual_norm:
+            key = self._remember_spike("gradient", step, np.array([GRADIENT_NORM]), ceilings)
             yield self.alert(
                 step,
                 f"the gradient norm jumped at step {step.step}, and the loss did not\n"
-                f"{norm:.4g}, against a usual {usual_norm:.4g}\n"
+                f"{norm:.4g}, against a usual {usual_norm:.4g}{self._changes_in_words()}\n"
                 "If this recurs, clip gradients.",
-                key="gradient",
+                key=key,
                 severity="info",
             )
+        self._follow_recoveries(values, but=key)
+
+    def _ceilings(self, spiking: np.ndarray) -> np.ndarray:
+        """For each series that spikes, the value to which it must come back."""
+        ceilings = np.full(len(spiking), np.nan)
+        if spiking.any():
+            places = (self.counts[spiking, None] + np.arange(-LEVEL_STEPS, 0)) % self.window
+            latest = np.take_along_axis(self.history[spiking], places, axis=1)
+            ceilings[spiking] = ceilings_of(latest, LEAST_SHARE_OF_START * abs(self.first[spiking]))
+        return ceilings
+
+    def _remember_spike(
+        self, kind: str, step: Step, series: np.ndarray, ceilings: np.ndarray
+    ) -> str:
+        """Returns its alert's key. One that comes well after an open one has a key of its own."""
+        earlier = [key for key in self.recoveries if key.startswith(kind)]
+        key = earlier[-1] if earlier else kind
+        if earlier and len(earlier) < MAX_RECOVERIES:
+            if self.recoveries[key].steps_since_spike >= self.clear_after:
+                key = f"{kind} at {step.step}"
+        self.recoveries.setdefault(key, Recovery()).spike(series, ceilings[series])
+        return key
+
+    def _follow_recoveries(self, values: np.ndarray, but: str | None) -> None:
+        for key, recovery in list(self.recoveries.items()):
+            if key == but or not recovery.is_back(values):
+                self.keep_open(key)
+            elif recovery.steps_back >= self.clear_after:
+                del self.recoveries[key]
+
+    def _changes_in_words(self) -> str:
+        """To follow an alert's numbers. A rise of the learning rate comes first."""
+        changes = sorted(self.tracker.changes(), key=lambda change: not change.is_rate_rise)
+        return "".join(f"; {change.text}" for change in changes[:MAX_CHANGES_NAMED])
 
     def _has_a_new_target(self, step: Step) -> bool:
         """As when a target network is refreshed. The loss then measures something else."""
@@ -193,6 +249,7 @@ class LossSpike(BuiltIn):
     def _report(
         self,
         step: Step,
+        key: str,
         values: np.ndarray,
         medians: np.ndarray,
         spiking: np.ndarray,
@@ -201,6 +258,8 @@ class LossSpike(BuiltIn):
         ranks = np.flatnonzero(spiking[LOSSES])
         others = values[LOSSES][ready[LOSSES] & ~spiking[LOSSES]]
         everyone = len(ranks) > 1 and not len(others)
+        changes = self.tracker.changes()
+        follows_rate = not len(others) and any(change.is_rate_rise for change in changes)
         worst = ranks[(values - medians)[ranks].argmax()]
         norm = values[GRADIENT_NORM]
 
@@ -209,18 +268,27 @@ class LossSpike(BuiltIn):
             numbers += f" and {np.median(others):.4g} on the others"
         if spiking[GRADIENT_NORM]:
             numbers += f"; the gradient norm went from {medians[GRADIENT_NORM]:.3g} to {norm:.3g}"
-        if everyone:
-            who, advice = "all ranks", "Look at the last update: learning rate, clipping."
+        numbers += self._changes_in_words()
+        who = "all ranks" if everyone else self.name_ranks(ranks)
+        if follows_rate:
+            advice = "Look at the learning rate's schedule, and at whatever else sets it."
+        elif everyone:
+            advice = "Look at the last update: learning rate, clipping."
         else:
-            who, advice = self.name_ranks(ranks), "Look at that batch and its labels."
+            advice = "Look at that batch and its labels."
         return self.alert(
             step,
             f"the loss spiked on {who} at step {step.step}\n{numbers}\n{advice}",
-            key="loss",
+            key=key,
             ranks=() if everyone else ranks,
             tensor="losses/loss",
-            phase="optimizer" if everyone else "input",
-            evidence={"loss": values[worst], "median": medians[worst], "gradient_norm": norm},
+            phase="optimizer" if everyone or follows_rate else "input",
+            evidence={
+                "loss": values[worst],
+                "median": medians[worst],
+                "gradient_norm": norm,
+                "changes": [change.text for change in changes],
+            },
             save_batch_of=ranks,
         )
 

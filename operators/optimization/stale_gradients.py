@@ -54,6 +54,8 @@ class StaleGradients(BuiltIn):
                 ranks=ranks,
                 phase="backward",
             )
+        elif any(kept):
+            self.keep_open("gradients")
 
     def _weights_have_moved(self, step: Step) -> bool:
         """An optimizer that accumulates by itself is called at each batch, and mostly waits."""

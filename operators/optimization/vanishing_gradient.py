@@ -51,6 +51,8 @@ class VanishingGradient(BuiltIn):
 
     level: float = field(default=0.0, init=False)
     """The earliest layer's gradient when it was first found to have vanished."""
+    vanished: dict[str, float] = field(default_factory=dict, init=False)
+    """The name of the last one that was, with its `level`."""
 
     def __post_init__(self) -> None:
         self.require(threshold=(0, inf), ratio=(0, 1))
@@ -63,6 +65,9 @@ class VanishingGradient(BuiltIn):
             return
         nonzero = (stats.count - stats.zero_count).sum(axis=0)
         sizes = np.nansum(stats.l1, axis=0) / np.maximum(nonzero, 1)
+        for name, level in self.vanished.items():
+            if not (sizes[stats.names == name] > RECOVERY * level).any():
+                self.keep_open("gradients")
         limit = self.threshold
         if self.ratio < 1:
             limit = min(limit, self.ratio * sizes.max())
@@ -75,6 +80,7 @@ class VanishingGradient(BuiltIn):
             self.level = 0.0
         else:
             self.level = self.level or float(sizes[matrices[0]])
+            self.vanished = {stats.names[matrices[0]]: self.level}
             yield self._report(step, stats.names, sizes, [i for i in matrices if is_small[i]])
 
     def _report(

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import inf
 from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
@@ -58,6 +59,8 @@ class MemoryGrowth(BuiltIn):
     """Bytes a step, by length of stretch, place and rank. Zero where there is no even growth."""
     latest: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
     """The bytes held and left, by place and rank. A GPU's are not read at every step."""
+    leaks: dict[str, list[Any]] = field(default_factory=dict, init=False)
+    """By place, the last that was found: its rank, step, bytes held, and bytes a step."""
 
     def __post_init__(self) -> None:
         self.require(min_megabytes=(0, inf), horizon=(1, inf))
@@ -77,11 +80,21 @@ class MemoryGrowth(BuiltIn):
         for place, *numbers in zip(PLACES, is_leaking, rates, held, left, strict=True):
             if numbers[0].any():
                 yield self._report(step, place, *numbers)
+            elif self._goes_on_growing(step, place):
+                self.keep_open(place)
+
+    def _goes_on_growing(self, step: Step, place: str) -> bool:
+        """Whether a leak that was found has kept much of its pace since, evenly or not."""
+        if place not in self.leaks:
+            return False
+        rank, since, held, rate = self.leaks[place]
+        now = self.latest[0, list(PLACES).index(place), rank]
+        return bool(now - held >= rate * (step.step - since) / EVENNESS)
 
     def _learn(self, step: Step, held: np.ndarray, left: np.ndarray) -> None:
         shape = len(STRETCH_STEPS), STRETCHES + 1, len(PLACES), step.world_size
         if self.lows.shape != shape:
-            self.steps = 0
+            self.steps, self.leaks = 0, {}
             self.lows = np.full(shape, np.nan)
             self.rates = np.zeros((len(STRETCH_STEPS), *shape[2:]))
             self.latest = np.full((2, *shape[2:]), np.nan)
@@ -117,6 +130,7 @@ class MemoryGrowth(BuiltIn):
         ranks = step.ranks[is_leaking].tolist()
         rows = np.flatnonzero(is_leaking)
         worst = rows[np.argmin(left[rows] / rates[rows])]
+        self.leaks[place] = [int(step.ranks[worst]), step.step, held[worst], rates[worst]]
         memory = "memory" if place == "host" else f"{place} memory"
         steps_left = int(left[worst] / rates[worst])
         numbers = f"rank {step.ranks[worst]} holds {held[worst] / MEGABYTE:,.0f} MB"

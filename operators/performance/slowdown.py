@@ -70,6 +70,8 @@ class Slowdown(BuiltIn):
     slow: int = field(default=0, init=False)
     slower: int = field(default=0, init=False)
     """Stretches in a row that are over `factor`, and over REMARK_FACTOR."""
+    before: dict[str, float] = field(default_factory=dict, init=False)
+    """By the key of an alert, the usual seconds of a step before it. A new load leaves them."""
 
     def __post_init__(self) -> None:
         self.require(factor=(1.05, inf), min_seconds=(0, inf))
@@ -93,10 +95,16 @@ class Slowdown(BuiltIn):
             self.abstain("too few steps")
             return
         slow_seconds = self.slow * STRETCH_STEPS * self.stretches[-1][TIME]
-        if self.slow >= SLOW_STRETCHES and slow_seconds >= LEAST_SLOW_SECONDS:
-            yield self._report(step, "warning")
-        elif self.slower >= REMARK_STRETCHES:
-            yield self._report(step, "info")
+        for key, seconds in list(self.before.items()):
+            if self.stretches[-1][OWN_TIME] >= min(REMARK_FACTOR, self.factor) * seconds:
+                self.keep_open(key)
+            else:
+                del self.before[key]
+        is_slow = self.slow >= SLOW_STRETCHES and slow_seconds >= LEAST_SLOW_SECONDS
+        if is_slow or self.slower >= REMARK_STRETCHES:
+            severity = "warning" if is_slow else "info"
+            self.before.setdefault(severity, self.usual[TIME])
+            yield self._report(step, severity)
 
     def _start_afresh(self) -> None:
         self.rows, self.stretches, self.usual = [], [], []

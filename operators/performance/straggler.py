@@ -104,6 +104,7 @@ class Straggler(BuiltIn):
         if slow:
             yield self._report_slow(step, slow)
         elif often_late:
+            self.keep_open("slow")
             yield self._report_busy_host(step, often_late)
         elif self._last_rank_changes(late):
             yield self._report_changing(step, late)

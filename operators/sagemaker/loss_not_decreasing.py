@@ -56,6 +56,10 @@ class LossNotDecreasing(Selecting):
                     key=name,
                     tensor=name,
                 )
+            elif self.series[name]["stalls"]:
+                self.keep_open(name)
+            if "last" not in self.series[name]:
+                self.abstain("too few steps")
 
     def _add(self, name: str, value: float) -> str:
         """What was wrong at the latest comparison, if anything."""

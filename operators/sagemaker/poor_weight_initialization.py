@@ -57,6 +57,8 @@ class PoorWeightInitialization(BuiltIn):
             return
         if (loss := mean_loss(step)) is not None:
             self.losses.append(loss)
+        elif not step.select("outputs/*", "gradients/*").names.size:
+            self.abstain("no such tensors")
         if sign := self._variance(step) or self._gradients(step) or self._loss():
             yield self.alert(
                 step,

@@ -23,6 +23,13 @@ class OtherRun:
         self._latest: Step | None = None
 
     def at(self, number: int) -> Step | None:
+        try:
+            return self._read_up_to(number)
+        except OSError:  # its store is away, and is tried again at the next step
+            self._steps = self._latest = None
+            return None
+
+    def _read_up_to(self, number: int) -> Step | None:
         if self._steps is None:
             self._steps = self._run.steps(steps=range(number, NO_END))
         while self._latest is None or self._latest.step < number:
@@ -55,16 +62,19 @@ class SimilarAcrossRuns(Selecting):
         for other in self._others:
             theirs = other.at(step.step) if step.mode == "train" else None
             if theirs is None or not np.array_equal(theirs.ranks, step.ranks):
+                self.keep_open(other.location)
                 continue
-            compared = True
             shared = [name for name in ours.names if name in theirs]
+            compared |= bool(shared)
             if names := [name for name in shared if self._differs(ours[name], theirs[name])]:
                 message = (
                     f"{and_more(names)} differs from that of {other.location}, at step {step.step}"
                 )
                 yield self.alert(step, message, key=other.location, tensor=names[0])
         if not compared:
-            self.abstain("no step in common" if self._others else "other_trials is not set")
+            self.abstain(
+                "no step or tensor in common" if self._others else "other_trials is not set"
+            )
 
     def _differs(self, ours: Stats, theirs: Stats) -> bool:
         tolerance = self.rtol * np.hypot(theirs.mean, theirs.std)

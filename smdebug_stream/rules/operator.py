@@ -133,6 +133,13 @@ class Operator:
         """Say that this step or event gave nothing to check, so that it doesn't count as a pass."""
         self._abstained = reason
 
+    def keep_open(self, key: str) -> None:
+        """Say that a condition is not over, though this step doesn't show it.
+
+        Its alert is then not resolved. If it has none, nothing happens.
+        """
+        vars(self).setdefault("_kept_open", set()).add(plain(str(key)))
+
     def alert(
         self,
         at: Step | Event,

@@ -6,7 +6,7 @@ finding, and one that finds thousands of conditions at a step gives a few of the
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import fields
 
 import msgspec
@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from ..events.records import Alert, plain
 from ..events.step import Step
+from ..masking import masked
 from .findings import (
     MOST_OPEN,
     MOST_REMEMBERED,
@@ -41,6 +42,8 @@ class Streak(Struct):
     """Steps since it last held."""
     claimed: bool = False
     """Whether the stage has heard of it, and so may have it open."""
+    ranks: tuple[int, ...] = ()
+    """Those that it last blamed."""
 
 
 class Patience(Struct):
@@ -51,13 +54,24 @@ class Patience(Struct):
     """The keys that events have raised and that are not resolved, oldest first."""
 
     def at_step(
-        self, rule: Operator, step: Step, alerts: Sequence[Alert], position: int
+        self,
+        rule: Operator,
+        step: Step,
+        alerts: Sequence[Alert],
+        kept_open: Container[str],
+        position: int,
     ) -> list[Finding]:
+        """A condition goes on if it is found, is `kept_open`, or blames a rank that is missing."""
         found: dict[str, Alert] = {}
         for alert in alerts:
             found.setdefault(alert.key, alert)
         may_be_open = any(streak.claimed for streak in self.streaks.values())
-        self._break_streaks(rule, step, found)
+        unseen = [
+            key
+            for key, streak in self.streaks.items()
+            if streak.claimed and (key in kept_open or _lacks(step, streak.ranks))
+        ]
+        self._break_streaks(rule, step, found, unseen)
         due = self._extend_streaks(rule, step, found)
         if not due and not may_be_open:
             return []
@@ -69,7 +83,7 @@ class Patience(Struct):
             step=int(step.step),
             time=float(step.time),
             due=due,
-            holding=[plain(key) for key in found if self.streaks[key].claimed],
+            holding=[plain(key) for key in (*found, *unseen) if self.streaks[key].claimed],
             clear_after=int(rule.clear_after),
         )
         return [finding]
@@ -94,17 +108,19 @@ class Patience(Struct):
             key=plain(str(end.key)),
             step=int(end.step),
             time=float(end.time),
-            message=plain(str(end.message)),
+            message=masked(plain(str(end.message))),
         )
         return [finding]
 
-    def _break_streaks(self, rule: Operator, step: Step, found: dict[str, Alert]) -> None:
+    def _break_streaks(
+        self, rule: Operator, step: Step, found: dict[str, Alert], unseen: list[str]
+    ) -> None:
         longest_open = max(rule.clear_after, RELAPSE_STEPS)
         for key, streak in list(self.streaks.items()):
             if key in found or streak.mode != step.mode:
                 continue
             streak.length = 0
-            streak.quiet += 1
+            streak.quiet = 0 if key in unseen else streak.quiet + 1
             if not streak.claimed or streak.quiet >= longest_open:
                 del self.streaks[key]
 
@@ -124,16 +140,22 @@ class Patience(Struct):
                 evidence["since_step"] = streak.since
             if len(found) > MOST_OPEN:
                 evidence["conditions_found"] = len(found)
-            streak.claimed = True
             due.append(_claim(rule.name, alert, streak.since, evidence))
+            streak.claimed, streak.ranks = True, due[-1].alert.ranks
         return due
+
+
+def _lacks(step: Step, ranks: Sequence[int]) -> bool:
+    return bool(step.missing) and not set(step.missing).isdisjoint(ranks)
 
 
 def _claim(rule: str, alert: Alert, since: int, evidence: dict[str, int]) -> Claim:
     """The alert is checked here, where a bad one harms only its own rule."""
     given = {field.name: getattr(alert, field.name) for field in fields(Alert)}
     given |= {"rule": rule, "evidence": {**evidence, **alert.evidence}}
-    checked = msgspec.convert(plain(given), Alert, strict=False)
+    given = plain(given)
+    given |= masked({"message": given["message"], "evidence": given["evidence"]})
+    checked = msgspec.convert(given, Alert, strict=False)
     scope = alert.scope if isinstance(alert, ScopedAlert) else None
     began = since if scope is None or scope.began is None else scope.began
     return Claim(checked, int(began), scope)

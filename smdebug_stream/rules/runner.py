@@ -19,8 +19,9 @@ from msgspec import Struct
 from ..events.catalog import matches
 from ..events.records import Alert, Event, Metric
 from ..events.step import Step, is_unfinished
+from ..masking import masked
 from . import rule_state
-from .findings import Finding, Finished
+from .findings import Finding, Finished, claims_in
 from .operator import Operator
 from .patience import Patience
 
@@ -54,6 +55,10 @@ class Coverage(Struct):
     reason: str = ""
     """Why it last abstained."""
     failed: bool = False
+    found: bool = False
+    """Whether it asked for an alert above `info`. An effect of another incident gets none."""
+    undecided: bool = False
+    """Whether an attempt ended on a condition that had not yet lasted `fire_after` steps."""
 
 
 class Progress(Struct):
@@ -187,7 +192,9 @@ class Runner:
         self._bequeath(attempt, end, results)
         if attempt.progress.steps:
             _report_unmatched(attempt, end, results)
-        for rule in attempt.progress.patience:
+        for rule, patience in attempt.progress.patience.items():
+            if any(each.length and not each.claimed for each in patience.streaks.values()):
+                self._coverage[rule].undecided = True
             results.findings.append(Finished(position=results.position, rule=rule, attempt=number))
 
     def _end_run(self, end: Event, results: Results) -> None:
@@ -242,7 +249,9 @@ class Runner:
                 elif not coverage.checked:
                     coverage.checked = _counts_as_a_check(rule, item, yielded)
                 if yielded or is_step:
-                    _take(attempt, rule, item, yielded, reason is not None, results)
+                    findings = _take(attempt, rule, item, yielded, reason is not None, results)
+                    claims = (claim for each in findings for claim in claims_in(each))
+                    coverage.found |= any(claim.alert.severity != "info" for claim in claims)
             except (Exception, SystemExit) as error:
                 self._contain(attempt, rule, item, error, results)
 
@@ -283,19 +292,23 @@ def _take(
     yielded: list[Alert | Metric],
     has_abstained: bool,
     results: Results,
-) -> None:
+) -> list[Finding]:
+    """Add what a rule has yielded to `results`, and return the new findings."""
     alerts = [each for each in yielded if isinstance(each, Alert)]
     patience = attempt.patience(rule.name)
-    position = results.position
+    position, known = results.position, len(results.findings)
+    kept_open = vars(rule).pop("_kept_open", ())
     if isinstance(item, Step) and (alerts or not has_abstained):
         firing = [alert for alert in alerts if alert.state == "firing"]
-        results.findings += patience.at_step(rule, item, firing, position)
+        kept_open = patience.streaks if has_abstained else kept_open
+        results.findings += patience.at_step(rule, item, firing, kept_open, position)
     for alert in alerts:
         if alert.state == "resolved":
             results.findings += patience.resolve(rule.name, attempt.number, alert, position)
         elif isinstance(item, Event):
             results.findings += patience.at_event(rule.name, attempt.number, alert, position)
     results.records += [each for each in yielded if isinstance(each, Metric)]
+    return results.findings[known:]
 
 
 def _counts_as_a_check(rule: Operator, item: Step | Event, yielded: list[Alert | Metric]) -> bool:
@@ -349,7 +362,7 @@ def _failure(rule: Operator, at: Step | Event, error: BaseException) -> Alert:
     return Monitor().alert(
         at,
         f"the rule {rule.name} raised an error and is set aside; the others go on\n"
-        f"{error!r:.500}{place}",
+        f"{masked(repr(error)):.500}{place}",
         key=f"rule {rule.name}",
         evidence={"traceback": traceback.format_list(frames)},
     )

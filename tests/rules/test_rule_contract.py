@@ -81,6 +81,20 @@ def test_odd_streams_give_well_formed_alerts(rule, kind):
         assert alert.message and alert.rule == rule.name and set(alert.ranks) <= {0, 1, 2}
 
 
+NEED_NO_TENSORS = {
+    *("hang", "max_initialization_time", "monitor", "rank_lost", "skip_limit", "slowdown"),
+    *("stalled_training_rule", "step_outlier", "straggler"),
+}
+
+
+@every_rule
+def test_a_rule_that_was_shown_no_tensor_has_checked_nothing(rule):
+    runner = Runner(lambda: [rule()], strict=True)
+    for position, item in enumerate([*stream("empty"), ss.Event(kind="end", time=80)]):
+        records = runner.feed(item, position).records
+    assert not records[-1].data[rule.name]["checked"] or rule.name in NEED_NO_TENSORS
+
+
 @every_default_rule
 def test_a_default_rule_has_an_example_that_runs(rule):
     names = {rule.__name__: rule}

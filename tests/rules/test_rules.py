@@ -323,15 +323,12 @@ class TestLossSpike:
         assert run_rules(self.rule, self.stream(falling + tails)) == []
         assert run_rules(self.rule, self.stream(rng.normal(0, 1, (500, 2)))) == []
 
-    def test_a_new_level_becomes_the_baseline(self):
+    def test_a_new_level_gives_one_alert_which_stays_open(self):
         losses = (
             np.random.default_rng(0).normal(1, 0.01, (300, 1))
             + 3 * (np.arange(300) >= 100)[:, None]
         )
-        assert [alert.state for alert in run_rules(self.rule, self.stream(losses))] == [
-            "firing",
-            "resolved",
-        ]
+        assert [alert.state for alert in run_rules(self.rule, self.stream(losses))] == ["firing"]
 
 
 class TestVanishingGradient:

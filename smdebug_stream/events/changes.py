@@ -1,0 +1,141 @@
+"""Finds what changed in a job's last few steps, such as its learning rate or its inputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .one_line import on_one_line
+from .rows import Array
+from .step import Step
+
+RECENT_STEPS = 16
+"""These are compared with as many steps before them."""
+MIN_STEPS = 4
+MAX_READINGS = 8
+"""Of groups of parameters, and of inputs."""
+RATE, BATCH_SIZE, INPUT_SIZE = "the learning rate", "the batch size", "the root mean square of"
+RATE_FACTOR, WEIGHTS_FACTOR, SIZE_FACTOR, SCALE_FACTOR = 1.5, 1.2, 2.0, 8.0
+"""By how much a value must leave its earlier range."""
+
+
+class Reading(NamedTuple):
+    """One quantity at one step, over the ranks."""
+
+    factor: float
+    lowest: float
+    highest: float
+    lowest_rank: int = 0
+    highest_rank: int = 0
+
+
+class Change(NamedTuple):
+    step: int
+    text: str
+    is_rate_rise: bool = False
+
+
+@dataclass
+class ChangeTracker:
+    """Follows training steps, and says what the latest ones had that those before them did not.
+
+    Its fields are JSON types, so `vars` of it can be part of a rule's state.
+    """
+
+    steps: list[Any] = field(default_factory=list)
+    """For each of the latest: its number, its `Reading`s by name, and its circumstances."""
+
+    def follow(self, step: Step) -> None:
+        if step.mode == "train" and len(step.ranks):
+            known = {name: each for name, each in _readings(step) if math.isfinite(each.highest)}
+            latest = step.step, known, list(_circumstances(step))
+            self.steps = [*self.steps[1 - 2 * RECENT_STEPS :], latest]
+
+    def changes(self) -> list[Change]:
+        """Oldest first, and each thing once. One group's learning rate stands for all."""
+        if len(self.steps) < MIN_STEPS:
+            return []
+        half = len(self.steps) // 2
+        earlier, recent = self.steps[:half], self.steps[half:]
+        usual = {text for _, _, circumstances in earlier for text in circumstances}
+        found: dict[str, Change] = {}
+        for place, (number, readings, circumstances) in enumerate(recent, half):
+            for name, reading in readings.items():
+                past = [Reading(*own[name]) for _, own, _ in earlier if name in own]
+                last = self.steps[place - 1][1].get(name)
+                before = [Reading(*last)] if last else past
+                if past and (change := _compare(name, number, Reading(*reading), before[-1], past)):
+                    found.setdefault(RATE if name.startswith(RATE) else name, change)
+                elif name.startswith((BATCH_SIZE, INPUT_SIZE)) and place < len(self.steps) - 1:
+                    found.pop(name, None)  # an odd batch, such as an epoch's last, that did no harm
+            for text in circumstances:
+                if text not in usual:
+                    found.setdefault(text, Change(number, f"{text} at step {number}"))
+        return list(found.values())
+
+
+def _compare(
+    name: str, step: int, now: Reading, before: Reading, past: list[Reading]
+) -> Change | None:
+    lowest, highest = min(each.lowest for each in past), max(each.highest for each in past)
+    if now.highest > now.factor * highest:
+        was, value, rank = min(before.highest, highest), now.highest, now.highest_rank
+        is_on_all = now.lowest > highest
+    elif now.lowest < lowest / now.factor:
+        was, value, rank = max(before.lowest, lowest), now.lowest, now.lowest_rank
+        is_on_all = now.highest < lowest
+    else:
+        return None
+    where = "" if is_on_all else f" on rank {rank}"
+    text = f"{on_one_line(name)} went from {_shown(was)} to {_shown(value)}{where} at step {step}"
+    return Change(step, text, name.startswith(RATE) and value > was)
+
+
+def _shown(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
+
+
+def _readings(step: Step) -> Iterator[tuple[str, Reading]]:
+    """Of a digest, it reads the ranks that are there in full, which include the largest loss."""
+    step = step.digest.specimens if step.digest else step
+    signals = step.signals[0]
+    for group, rate in enumerate(signals.learning_rates[:MAX_READINGS]):
+        yield f"{RATE} of group {group}" if group else RATE, Reading(RATE_FACTOR, rate, rate)
+    if scale := signals.loss_scale:
+        yield "the loss scale", Reading(SCALE_FACTOR, scale, scale)
+    if step.samples.all():
+        yield BATCH_SIZE, _over_ranks(step, step.samples)
+    weights = step.select("weights/*")
+    if weights.names.size and step.ranks[0] == 0:
+        norm = float(np.linalg.norm(weights.l2[0][weights.present[0]]))
+        trained = int(weights.has("requires_grad", True)[0].sum())
+        yield "the norm of the weights", Reading(WEIGHTS_FACTOR, norm, norm)
+        yield "the number of trainable weights", Reading(1, trained, trained)
+    inputs = step.select("inputs/*")
+    with np.errstate(all="ignore"):
+        sizes = inputs.l2 / np.sqrt(inputs.count)
+    for name, of_ranks in zip(inputs.names[:MAX_READINGS], sizes.T, strict=False):
+        if np.isfinite(of_ranks).any():
+            yield f"{INPUT_SIZE} {name}", _over_ranks(step, of_ranks)
+
+
+def _over_ranks(step: Step, values: Array) -> Reading:
+    ends = [np.nanargmin(values), np.nanargmax(values)]
+    return Reading(SIZE_FACTOR, *values[ends].tolist(), *step.ranks[ends].tolist())
+
+
+def _circumstances(step: Step) -> Iterator[str]:
+    signals = step.signals[0]
+    if signals.load_seconds:
+        yield "a checkpoint was loaded"
+    if signals.optimizer_had_state is False:
+        yield "the optimizer had no state"
+    if signals.kept_gradients:
+        yield "gradients were not zeroed"
+    for mode, models in ("train", signals.in_train_mode), ("eval", signals.in_eval_mode):
+        for model in models[:MAX_READINGS]:
+            yield f"{on_one_line(model)} trained in {mode}() mode"
