@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 from smdebug_stream import Stats, Step
 
 from ._built_in import BuiltIn
+
+UNDECIDED = "some weights stood still, but for too few steps"
 
 
 @dataclass(kw_only=True)
@@ -18,29 +21,47 @@ class CountsStillness(BuiltIn):
     """Of each weight at the last step, summed over the ranks."""
     still: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
     """For each weight, the steps on which it has had a gradient since it last changed."""
+    has_moved: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
 
-    def count_still(self, step: Step, weights: Stats) -> bool:
-        """Bring `still` up to date. Returns whether all trainable weights are as they were."""
+    def count_still(self, step: Step, weights: Stats, unstepped: Sequence[str] = ()) -> bool:
+        """Bring `still` up to date. Returns whether all trainable weights are as they were.
+
+        The `unstepped` count even if they are frozen for a part of each step, as a GAN's may be.
+        """
         same = self._compare(weights)
-        if same.any():
-            self.still += self._have_gradients(step)
         trainable = weights.has("requires_grad", True).any(axis=0)
+        if same.any():
+            is_pushed = self._have_gradients(step, "gradients")
+            if unstepped:
+                is_unstepped = np.isin(weights.names, unstepped)
+                is_pushed |= is_unstepped & self._have_gradients(step, "local_gradients")
+                trainable |= is_unstepped
+            self.still += is_pushed
         self.still[~same | ~trainable] = 0
         return bool(same[trainable].all())
 
     def _compare(self, weights: Stats) -> np.ndarray:
         """Which weights are as they were at the last step."""
         names = weights.names.tolist()
+        if names != self.names:
+            known = {name: place for place, name in enumerate(self.names)}
+            places = [known.get(name, -1) for name in names]
+            self.fingerprints = np.append(self.fingerprints.astype(np.uint64), np.uint64(0))[places]
+            self.still = np.append(self.still, 0).astype(int)[places]
+            self.has_moved = np.append(self.has_moved, 0).astype(bool)[places]
+            self.names = names
         before = self.fingerprints
         self.fingerprints = weights.fingerprint.sum(axis=0, dtype=np.uint64)
-        if names == self.names:
-            return np.asarray((self.fingerprints == before) & (before != 0))  # 0 stands for none
-        self.names = names
-        self.still = np.zeros(len(names), int)
-        return np.zeros(len(names), bool)
+        is_known = before != 0  # 0 stands for none
+        self.has_moved |= is_known & (self.fingerprints != before)
+        return np.asarray(is_known & (self.fingerprints == before))
 
-    def _have_gradients(self, step: Step) -> np.ndarray:
-        gradients = step.select("gradients/*")
+    def have_never_moved(self) -> np.ndarray:
+        """Of the weights that get gradients."""
+        return np.asarray((self.still > 0) & (self.has_moved == 0))
+
+    def _have_gradients(self, step: Step, collection: str) -> np.ndarray:
+        gradients = step.select(f"{collection}/*")
         nonzero = gradients.names[(gradients.l1 > 0).any(axis=0)]
-        pushed = {name.replace("gradients/", "weights/", 1) for name in nonzero}
+        pushed = {name.replace(collection, "weights", 1) for name in nonzero}
         return np.array([name in pushed for name in self.names])

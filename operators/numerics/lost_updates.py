@@ -6,13 +6,13 @@ from math import inf
 
 import numpy as np
 
-from smdebug_stream import Alert, Scope, Step
+from smdebug_stream import Alert, Event, Scope, Step
 
 from .._built_in import MOST_LISTED
 from .._digests import by_tensor
 from .._reach import unheld_weights
 from .._signals import NOT_SHOWN, shows_its_loop
-from .._stillness import CountsStillness
+from .._stillness import UNDECIDED, CountsStillness
 from .._wording import and_more
 
 SPACING = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
@@ -70,6 +70,10 @@ class LostUpdates(CountsStillness):
         is_lost = (self.still >= self.num_steps) & is_held & is_narrow
         if is_lost.any():
             yield self._report(step, is_lost, int(self.still[is_lost].max()), max(rates))
+
+    def on_end(self, event: Event) -> None:
+        if self.have_never_moved().any():
+            self.abstain(UNDECIDED)
 
     def _report(self, step: Step, is_lost: np.ndarray, steps: int, rate: float) -> Alert:
         weights = step.select("weights/*")

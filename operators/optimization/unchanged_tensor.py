@@ -1,8 +1,10 @@
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import inf
+
+from smdebug_stream import Alert, Event, Metric
 
 from .._built_in import BuiltIn, SharedName
 from .._choosing_tensors import Selecting
@@ -20,7 +22,8 @@ class UnchangedTensor(SharedName, Selecting):
     A weight that no optimizer holds is a warning, and so is a model in which nothing moves. One
     that an optimizer does hold is `info`: its learning rate may be 0 on purpose, or its updates may
     round away. Frozen weights, and steps that a loss scaler skips, don't count. An optimizer that
-    holds none of the weights with gradients is reported after 8 steps.
+    holds none of the weights with gradients is reported after 8 steps. One of several optimizers
+    that never steps is a warning after 120, or as the job ends.
 
     With `collection_names` or `tensor_regex` it is SageMaker Debugger's rule instead: any chosen
     tensor of which a fixed sample stays within the tolerances for `num_steps` steps.
@@ -58,6 +61,12 @@ class UnchangedTensor(SharedName, Selecting):
     @property
     def patterns(self) -> Sequence[str]:
         return () if self.tensors == ALL_WEIGHTS else self.tensors
+
+    def on_event(self, event: Event) -> None:
+        self._chosen.on_event(event)
+
+    def on_end(self, event: Event) -> Iterable[Alert | Metric] | None:
+        return self._chosen.on_end(event)
 
     def choose(self) -> BuiltIn:
         if not self._selectors:

@@ -8,14 +8,16 @@ what that means:
     anything else                  a blind spot, if the rule is a default one
 
 Nor is a rule that raised only `info`, which may be how it says that it can't tell. Its latest
-remark is shown instead.
+remark is shown instead. One that found nothing, but was kept from some of what it checks, is
+"checked only in part".
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
 
 from . import wording
 from .facts import Facts
@@ -27,6 +29,7 @@ UNFINISHED = "too slow to finish (`replay` can run them)"
 NOTHING = "nothing to check"
 DOES_NOT_APPLY = "does not apply"
 FIRED = "fired"
+EXPLAINED = "found only effects of an incident"
 
 DEFAULT_RULES = frozenset(
     """bad_resume batch_size cpu_bottleneck dead_relu duplicate_data gpu_memory_increase
@@ -66,6 +69,27 @@ NO_MATERIAL = (
     "no logits or Adam seen",
 )
 """Where no layer's output was seen at all, `lacking` says so."""
+LOST_STEPS = "some of the job was not seen"
+_OF_ONE_OPTIMIZER = ("bad_resume", "instability", "lost_updates", "stale_gradients")
+"""These read signals of the optimizer that counts the steps, and of no other."""
+_OF_OUTPUTS = ("dead_relu", "instability", "non_finite")
+_HIDDEN_BY_NOTES = {
+    "*ayer outputs *": _OF_OUTPUTS,
+    "Some ReLU layers *": ("dead_relu",),
+    "Inside XLA *": _OF_OUTPUTS,
+    "* gradients before the exchange *": ("no_signal", "non_finite"),
+}
+"""By a pattern for what a rank said that it can't see, the rules that would have read it."""
+_NOTES_OF_LOST_STEPS = (
+    "Steps inside a CUDA graph *",
+    "Models made after *",
+    "Nothing is recorded under *",
+    "A step had too many records*",
+    "Errors while *",
+    "The job's other hosts *",
+)
+_UNDECIDED = "some weights stood still, but for too few steps"
+"""The reason for which a rule abstains at the end of a run, though it has checked the steps."""
 
 
 class Standing(NamedTuple):
@@ -91,9 +115,13 @@ def standings(facts: Facts) -> list[Standing]:
     return [_standing(rule, facts) for rule in sorted({*facts.coverage, *expected})]
 
 
-def describe(facts: Facts, verbose: bool) -> list[str]:
-    """A line for each outcome. Only with `verbose` is there one for the rules that don't apply."""
-    shown = [PASSED, IN_PART, FAILED, UNFINISHED, NOTHING]
+def describe(facts: Facts, verbose: bool, has_lost_steps: bool) -> list[str]:
+    """A line for each outcome. Only with `verbose` is there one for the rules that don't apply.
+
+    No rule has passed if the run `has_lost_steps`: those of a whole process, or some of a rank's.
+    """
+    has_lost_steps |= any(_has_note(facts, pattern) for pattern in _NOTES_OF_LOST_STEPS)
+    shown = [PASSED, IN_PART, EXPLAINED, FAILED, UNFINISHED, NOTHING]
     if verbose:
         shown.append(DOES_NOT_APPLY)
     by_reason: dict[str, dict[str, list[str]]] = {outcome: defaultdict(list) for outcome in shown}
@@ -102,7 +130,9 @@ def describe(facts: Facts, verbose: bool) -> list[str]:
     for rule, outcome, reason in standings(facts):
         if rule in remarks and rule != "monitor" and outcome != FIRED:
             lines.append(f"{remarks[rule].severity} {rule}: {wording.verdict(remarks[rule])}")
-        is_told_elsewhere = outcome == PASSED and (rule in remarks or rule == "monitor")
+        if outcome == PASSED and has_lost_steps:
+            outcome, reason = IN_PART, LOST_STEPS
+        is_told_elsewhere = outcome in (PASSED, IN_PART) and (rule in remarks or rule == "monitor")
         if outcome in shown and not is_told_elsewhere:
             by_reason[outcome][reason].append(rule)
     for outcome, groups in by_reason.items():
@@ -125,6 +155,8 @@ def _standing(rule: str, facts: Facts) -> Standing:
         return Standing(rule, UNFINISHED)
     if any(alert.rule == rule and alert.severity != "info" for alert in facts.alerts.values()):
         return Standing(rule, PASSED if rule == "monitor" else FIRED)
+    if rule != "monitor" and any(entry.get("found") for entry in entries):
+        return Standing(rule, EXPLAINED)
 
     trained = {number for number, attempt in facts.attempts.items() if attempt.steps}
     abstained = [
@@ -135,10 +167,28 @@ def _standing(rule: str, facts: Facts) -> Standing:
     blind = [standing for standing in abstained if standing.lacked_something]
     if blind or not any(entry["checked"] for entry in entries):
         return (blind or abstained)[0]
+    unchecked = _unchecked(rule, entries, facts)
+    return Standing(rule, IN_PART if unchecked else PASSED, unchecked)
+
+
+def _unchecked(rule: str, entries: list[Mapping[str, Any]], facts: Facts) -> str:
+    """What a rule that found nothing was kept from checking, if anything."""
     missing = lacking(facts)
-    if rule == "non_finite" and missing:  # it never abstains, as it looks at whatever there is
-        return Standing(rule, IN_PART, f"no {', '.join(missing)}")
-    return Standing(rule, PASSED)
+    if rule == "non_finite" and missing:  # it looks at whatever there is
+        return f"no {', '.join(missing)}"
+    if any(entry.get("undecided") for entry in entries):
+        return "the run ended too soon after a sign of its fault"
+    if any(entry["reason"] == _UNDECIDED for entry in entries):
+        return _UNDECIDED
+    if any(rule in rules and _has_note(facts, note) for note, rules in _HIDDEN_BY_NOTES.items()):
+        return "some tensors were not recorded"
+    if rule in _OF_ONE_OPTIMIZER and facts.has_other_optimizers:
+        return "one of several optimizers"
+    return ""
+
+
+def _has_note(facts: Facts, pattern: str) -> bool:
+    return any(fnmatchcase(note, pattern) for note in facts.notes)
 
 
 def _abstained(rule: str, reason: str, facts: Facts) -> Standing:
