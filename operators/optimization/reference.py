@@ -54,7 +54,11 @@ class Reference(BuiltIn):
             self.abstain("" if self.run else "no run is given")
             return
         if not self.has_parted:
-            self._compare(step)
+            try:
+                self._compare(step)
+            except OSError:  # its store is away, and is tried again at the next step
+                vars(self).pop("_steps", None)
+                self.abstain("the reference could not be read")
         if self.finding:
             yield self.alert(step, key="parted", severity="warning", **self.finding)
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import Error
-from ..events.one_line import with_names_on_one_line
-from ..events.ranks import in_words
+from ..events.one_line import on_one_line, with_names_on_one_line
+from ..events.ranks import from_label, in_words
 from ..events.rows import Array
+from ..events.stats import Stats
 from ..events.step import Step
 
 CAUSES = {
@@ -50,6 +52,8 @@ class Difference:
     """The largest change in its statistics, over its root mean square. 0 if only bits moved."""
     growth: tuple[tuple[str, float], ...] = ()
     """With a tolerance: the layers in which the error grows most, each with its factor."""
+    unshared: str = ""
+    """If one run has weights that the other lacks, a phrase that names them."""
 
     @property
     def message(self) -> str:
@@ -64,8 +68,11 @@ class Difference:
         if self.growth:
             layers = [f"{name} ({factor:,.0f} times)" for name, factor in self.growth]
             numbers += f"; the error grows most in {', '.join(layers)}"
+        advice = ADVICE[self.cause]
+        if self.unshared and self.cause in ("weights", "forward"):
+            advice = f"They may be of other models: {self.unshared}."
         names = [self.tensor, *(name for name, _ in self.growth)]
-        return with_names_on_one_line(f"{verdict}\n{numbers}\n{ADVICE[self.cause]}", names)
+        return with_names_on_one_line(f"{verdict}\n{numbers}\n{advice}", names)
 
 
 class _Errors(NamedTuple):
@@ -81,7 +88,10 @@ def first_difference(
     a: Step, b: Step, tolerance: float | None, is_first: bool
 ) -> Difference | None:
     """`is_first` says that no earlier weights are known to have been the same."""
+    _require_like_shapes(a, b)
     is_merged = a.world_size != b.world_size
+    if is_merged and tolerance is None and (unshared := _unshared_weights(a, b)):
+        raise Error(f"the runs seem to be of other models: {unshared}")
     if is_merged and tolerance is None:
         raise Error(
             f"the runs have {a.world_size} and {b.world_size} ranks, so they can't be the same to"
@@ -113,13 +123,65 @@ def first_difference(
         growth = () if tolerance is None else _growth(a, b, None if is_merged else ranks)
         size = float(errors.sizes[row, column])
         return Difference(
-            step=a.step, ranks=blamed, tensor=tensor, cause=cause, error=size, growth=growth
+            step=a.step,
+            ranks=blamed,
+            tensor=tensor,
+            cause=cause,
+            error=size,
+            growth=growth,
+            unshared=_unshared_weights(a, b),
         )
     return None
 
 
 def shares_tensors(a: Step, b: Step, collection: str) -> bool:
     return not set(a.select(f"{collection}/*").names).isdisjoint(b.select(f"{collection}/*").names)
+
+
+def _require_like_shapes(a: Step, b: Step) -> None:
+    """Raises `Error` if a weight of one name is not of one shape in both."""
+    if a.missing or b.missing:
+        return
+    one, other = a.select("weights/*"), b.select("weights/*")
+    for name in one.names:
+        if name in other and (mismatch := _shape_mismatch(one, other, name)):
+            raise Error(f"the runs are of other models: {on_one_line(name)} has {mismatch}")
+
+
+def _shape_mismatch(one: Stats, other: Stats, name: str) -> str:
+    infos = one.info(name), other.info(name)
+    if any(info.shards and info.shards == info.replicas for info in infos):
+        return ""  # it may be a copy or a shard
+    if any(info.shards for info in infos):
+        sizes = [_whole_size(one, name), _whole_size(other, name)]
+        padding = max(len(from_label(info.shards)) for info in infos)
+        is_alike = abs(sizes[0] - sizes[1]) <= padding
+        return "" if is_alike else "{:,} values in the first and {:,} in the second".format(*sizes)
+    first, second = (tuple(info.shape) for info in infos)
+    is_flattened = (math.prod(first),) == second or (math.prod(second),) == first
+    # A pipeline's stages may give one name to weights of their own.
+    if first == second or is_flattened or other[name].has("shape", infos[0].shape).any():
+        return ""
+    return f"the shape {list(first)} in the first and {list(second)} in the second"
+
+
+def _whole_size(weights: Stats, name: str) -> int:
+    """Its values on one set of the ranks over which it is split."""
+    counts = weights[name].count
+    shards = from_label(weights.info(name).shards)
+    return int(counts[np.isin(weights.ranks, shards)].sum() if shards else counts.max())
+
+
+def _unshared_weights(a: Step, b: Step) -> str:
+    first, second = (step.select("weights/*").names.tolist() for step in (a, b))
+    if a.missing or b.missing or not first or not second:
+        return ""
+    phrases = []
+    for which, own, others in ("first", first, set(second)), ("second", second, set(first)):
+        if names := [name for name in own if name not in others]:
+            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            phrases.append(f"only the {which} has {on_one_line(names[0])}{more}")
+    return "; ".join(phrases)
 
 
 def _errors(a: Step, b: Step, collection: str, ranks: Array | None) -> _Errors:

@@ -61,6 +61,45 @@ def test_runs_that_cannot_be_compared_are_told_why(other, tolerance, why):
         ss.diff(steps(range(5)), other, tolerance=tolerance)
 
 
+def model(world=1, shards="", seed=0, **shapes):
+    rng = np.random.default_rng(seed)
+    tensors = {f"weights/{name}": [rng.random(shape)] * world for name, shape in shapes.items()}
+    info = dict.fromkeys(tensors, {"shards": shards, "replicas": ""} if shards else {})
+    return [make_step(0, tensors, info=info)]
+
+
+@pytest.mark.parametrize("tolerance", [None, 1e-4])
+@pytest.mark.parametrize(
+    ("other", "why"),
+    [
+        (model(stem=(16, 4)), r"other models: weights/stem has the shape \[8, 4\] .* \[16, 4\]"),
+        (model(2, stem=(4, 8)), r"other models: weights/stem has the shape \[8, 4\] .* \[4, 8\]"),
+        (model(2, "0-1", stem=(8, 4)), "other models: weights/stem has 32 values .* 64"),
+    ],
+)
+def test_models_that_share_only_a_name_are_told_apart(tmp_path, other, why, tolerance):
+    one = store(tmp_path, model(stem=(8, 4)))
+    with pytest.raises(ss.Error, match=why):
+        ss.diff(one, other, tolerance=tolerance)
+    [alert] = run_rules(operators.Reference(run=one, tolerance=tolerance), other)
+    assert "other models" in alert.message
+
+
+def test_models_with_other_layers_are_not_put_down_to_the_seed_or_the_ranks():
+    one = model(stem=(8, 4), head=(2, 8))
+    message = ss.diff(one, model(seed=1, stem=(8, 4), gate=(2, 8))).difference.message
+    assert "seed" not in message and "weights/head" in message and "weights/gate" in message
+    with pytest.raises(ss.Error, match="other models: only the first has weights/head"):
+        ss.diff(one, model(2, stem=(8, 4), gate=(2, 8)))
+    assert ss.diff(one, model(stem=(8, 4), renamed=(2, 8))).same
+    assert "seed" in ss.diff(one, model(seed=1, stem=(8, 4), head=(2, 8))).difference.message
+
+
+@pytest.mark.parametrize("shard", [(4, 4), (16,), (17,)], ids=["rows", "flat", "padded"])
+def test_a_model_that_is_sharded_is_the_same_model(shard):
+    assert ss.diff(model(stem=(8, 4)), model(2, "0-1", stem=shard), tolerance=10).same
+
+
 @pytest.mark.parametrize(
     ("one", "other", "same"), [(np.nan, np.nan, True), (np.nan, 1, False), (0, 0, True)]
 )
