@@ -94,7 +94,7 @@ class RankLost(BuiltIn):
         elif event.kind == "stop":
             self._excuse_from(event.time - SIGNAL_SECONDS)
         elif event.kind == "job" and event.data["status"] == 0:
-            self._excuse_from(event.time - SETTLE_TICKS)  # os._exit(0) says no goodbye
+            self._excuse_from(event.time - SETTLE_TICKS)  # the job has ended them itself
         elif event.kind == "tick" and self._faults():
             self.ticks += 1
             if self.ticks >= SETTLE_TICKS:
