@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 
+from ..errors import Error
 from . import options as shared
 
 
@@ -29,16 +30,18 @@ def main(options: argparse.Namespace) -> int:
 
     run = Inspection(options.run)
     verdict = judge(Facts.of(run, CHECKING_SECONDS))
-    if not verdict.incidents and not (options.incident or options.save):
-        print(console.printable("\n".join(["there is no incident to explain", *verdict.lines])))
+    if not verdict.incidents:
+        if options.incident or options.save:
+            raise Error(verdict.no_incident)
+        first = verdict.no_incident if verdict.caveats else "there is no incident to explain"
+        print("\n".join(map(console.printable_line, [first, *verdict.lines])))
         return 0
     incident = story.choose(verdict.incidents, options.incident)
     for title, lines in story.tell(run, incident, verdict.incidents):
-        indented = [line.replace("\n", "\n  ") for line in lines]
-        print(console.printable("\n  ".join([title, *indented])), end="\n\n")
+        print(console.printable("\n  ".join([title, *lines])), end="\n\n")
     if verdict.caveats:
         console.show(verdict.caveats)
     if options.save:
         files = reproducer.save(run, incident, options.save)
-        print(console.printable(f"Saved {', '.join(files)} in {options.save}"))
+        print(console.printable_line(f"Saved {', '.join(files)} in {options.save}"))
     return 0

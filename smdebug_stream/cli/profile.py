@@ -75,15 +75,15 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _show(profile: Event) -> None:
-    from ..views.console import printable
+    from ..views.console import printable_line
 
     data = profile.data
     steps = max(data["steps"], 1)
     outcome = data["problem"] or f"{steps} steps from step {data['start']}"
     if data.get("spans"):
         outcome += f"; {data['spans']:,} spans are stored, for `trace`"
-    print(printable(f"rank {profile.rank}: {outcome}"))
+    print(printable_line(f"rank {profile.rank}: {outcome}"))
     for row in data.get("functions", [])[:MOST_FUNCTIONS]:
         ms_a_step = row["seconds"] / steps * 1000
         place = f"{row['function']} ({row['file']}:{row['line']}) {row['inside']}"
-        print(printable(f"{ms_a_step:10.1f} ms a step  {place}").rstrip())
+        print(printable_line(f"{ms_a_step:10.1f} ms a step  {place}").rstrip())

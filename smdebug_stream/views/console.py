@@ -10,6 +10,7 @@ import re
 import sys
 from typing import TextIO
 
+from ..events.one_line import on_one_line
 from ..events.records import Alert
 from . import wording
 
@@ -41,9 +42,14 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
+def printable_line(text: str) -> str:
+    """Like `printable`, with line breaks spelt out too. It is for text that holds users' names."""
+    return printable(on_one_line(text))
+
+
 def alert_text(alert: Alert, stream: TextIO) -> str:
     level = wording.level(alert)
-    label = printable(f"{level.upper()} {alert.rule}")
+    label = printable_line(f"{level.upper()} {alert.rule}")
     if stream.isatty() and not os.environ.get("NO_COLOR"):
         label = f"\x1b[{_COLOURS.get(level, '0')}m{label}\x1b[0m"
     attempt = f" (attempt {alert.attempt})" if alert.attempt else ""
@@ -57,12 +63,12 @@ def _write(text: str) -> None:
 
 
 def say(text: str) -> None:
-    _write(printable(text))
+    _write(printable_line(text))
 
 
 def show(lines: list[str]) -> None:
     """Several lines as one remark, with all but the first indented."""
-    _write("\n  ".join(printable(line).replace("\n", " ") for line in lines))
+    _write("\n  ".join(map(printable_line, lines)))
 
 
 def show_alert(alert: Alert) -> None:

@@ -11,17 +11,23 @@ import numpy as np
 import pyarrow.compute as pc
 
 from ..errors import Error
+from ..events.assembler import Assembler
+from ..events.changes import RECENT_STEPS, ChangeTracker
+from ..events.one_line import on_one_line
 from ..events.ranks import in_words
-from ..events.records import Alert
+from ..events.records import Alert, DigestRecord, StepRecord
+from ..events.step import Step
+from ..store.inspection import Inspection
 from ..store.run import Run
-from . import wording
+from . import reproducer, wording
 from .verdict import Incident
 
 MOST_RANKS, MOST_ITEMS, MOST_FRAMES = 8, 12, 6
 LONGEST_VALUE = 200
 STEPS_FOLLOWED = 3
 SHORTEST_ID = 4
-_TOLD_APART = ("origin", "stacks", "exits", "calls", "resolves")
+_TOLD_APART = ("origin", "stacks", "exits", "calls", "resolves", "changes")
+_TABLES_OF_STEPS = ("stats", "steps", "scheduling", "budget", "signals", "events", "digests")
 _COLUMNS = ("nan_count", "inf_count", "min", "max", "mean", "l2")
 
 Section = tuple[str, list[str]]
@@ -29,8 +35,6 @@ Section = tuple[str, list[str]]
 
 def choose(incidents: list[Incident], wanted: str) -> Incident:
     """By its number in the summary, or by the start of its id or of one of its alerts'."""
-    if not incidents:
-        raise Error("the run has no incident")
     numbered = {str(number): each for number, each in enumerate(incidents, 1)}
     if incident := numbered.get(wanted or "1"):
         return incident
@@ -44,19 +48,36 @@ def choose(incidents: list[Incident], wanted: str) -> Incident:
     raise Error(f"no incident is called {wanted!r}; there are {', '.join(known[:MOST_ITEMS])}")
 
 
-def tell(run: Run, incident: Incident, incidents: list[Incident]) -> list[Section]:
+def tell(run: Inspection, incident: Incident, incidents: list[Incident]) -> list[Section]:
+    """No title or line holds a line break."""
     lead = incident.lead
     place = f"{incidents.index(incident) + 1} of {len(incidents)}"
     title = f"Incident {lead.incident} ({place}): {lead.severity} {lead.rule}"
     sections = [
-        (title, [wording.message(lead)]),
+        (title, incident.message.split("\n")),
+        ("What changed", _changes(run, lead)),
         ("Where it was born", list(_origin(lead.evidence.get("origin", {})))),
         (f"{lead.tensor} at step {lead.step}", _beside_its_peers(run, lead)),
         ("What followed", [*_spread(run, lead), *_later_alerts(incident)]),
         ("Where the ranks were", list(_stacks(incident))),
         ("Evidence", [*_numbers(lead), *_saved(run, lead)]),
+        ("The batch", list(reproducer.about_the_batch(run, lead))),
     ]
-    return [(title, lines) for title, lines in sections if lines]
+    return [(on_one_line(title), [*map(on_one_line, lines)]) for title, lines in sections if lines]
+
+
+def _changes(run: Inspection, lead: Alert) -> list[str]:
+    """In the training steps up to the one at which the rule first found the fault."""
+    began = lead.evidence.get("since_step")
+    last = began if isinstance(began, int) else lead.step
+    steps = range(max(last + 1 - 2 * RECENT_STEPS, 0), last + 1)
+    tracker, assembler = ChangeTracker(), Assembler(run.catalog)
+    for _, record in run.snapshot.records(steps=steps, names=_TABLES_OF_STEPS, form="digest"):
+        if isinstance(record, StepRecord | DigestRecord) and record.key.step in steps:
+            step = assembler.feed(record) if record.key.attempt == lead.attempt else None
+            if isinstance(step, Step):
+                tracker.follow(step)
+    return [change.text for change in tracker.changes()]
 
 
 def _origin(origin: Mapping[str, Any]) -> Iterator[str]:
