@@ -143,7 +143,8 @@ def _lost_data(facts: Facts) -> Iterator[BlindSpot]:
         )
     for where, error in facts.faults.items():
         if where == FEEDING_THE_RULES:
-            yield BlindSpot("The rules are held up, and have not seen the latest steps.", error)
+            if not facts.finished:  # after that, the rules' coverage says whether they caught up
+                yield BlindSpot("The rules are held up, and have not seen the latest steps.", error)
         elif where == "joining" and (" claim rank " in error or " of release " in error):
             missing, _, advice = error.partition(". ")
             yield BlindSpot(f"{missing[0].upper()}{missing[1:]}.", f"{advice}.")

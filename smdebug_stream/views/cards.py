@@ -42,9 +42,8 @@ def heading(verdict: Verdict, is_running: bool = False) -> Heading:
     if is_running:
         caveats = list(map(printable, verdict.gaps))
     if verdict.incidents:
-        first = verdict.incidents[0]
-        level = "warning" if first.is_over else first.lead.severity
-        return Heading(level, sentence(printable(first.title)), headline, caveats)
+        first = incident_message(verdict.incidents[0])
+        return Heading(first.level, first.title, headline, caveats)
     if is_running and not caveats:
         title = (
             f"no incident so far, in {verdict.extent}" if verdict.extent else "waiting for a step"
@@ -75,7 +74,8 @@ def message(alert: Alert) -> Message:
 
 
 def incident_message(incident: Incident) -> Message:
-    return message(incident.lead)._replace(title=sentence(printable(incident.title)))
+    level = "warning" if incident.is_over else incident.lead.severity
+    return message(incident.lead)._replace(level=level, title=sentence(printable(incident.title)))
 
 
 def remarks(alerts: list[Alert], incidents: list[Incident]) -> list[Alert]:

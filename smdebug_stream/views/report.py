@@ -128,7 +128,7 @@ def _incidents(run: Run, incidents: list[Incident]) -> Iterator[str]:
         for label, value in cards.particulars(incident).items():
             yield f"<div><dt>{label}</dt><dd>{_text(value)}</dd></div>"
         yield "</dl>"
-        yield _alert(cards.incident_message(incident))
+        yield _alert(cards.incident_message(incident)._replace(level=lead.severity))
         others = [alert for alert in incident.alerts if alert is not lead]
         yield from (_alert(cards.message(alert)) for alert in others[:MOST_ALERTS])
         evidence = list(_evidence(run, lead))

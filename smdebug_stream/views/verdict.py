@@ -45,6 +45,7 @@ _HANG_IN_THE_PAST = {
     " is stuck in ": " was stuck in ",
     " is alone in ": " was alone in ",
     " waits for the others ": " waited for the others ",
+    " waits in ": " waited in ",
     " has left": " had left",
     " has gone silent": " had gone silent",
 }
@@ -56,6 +57,7 @@ class Incident:
     """Oldest first. At least one is above `info`."""
     is_before_a_restart: bool = False
     """Whether a later attempt has trained."""
+    is_of_a_finished_run: bool = False
 
     @property
     def lead(self) -> Alert:
@@ -83,9 +85,9 @@ class Incident:
 
     @property
     def finding(self) -> str:
-        """The first line of its lead. A hang that is over is told in the past tense."""
+        """The first line of its lead. Only a hang that goes on is told in the present tense."""
         line = wording.verdict(self.lead)
-        if self.is_over and self.lead.rule == "hang":
+        if self.lead.rule == "hang" and (self.is_over or self.is_of_a_finished_run):
             for present, past in _HANG_IN_THE_PAST.items():
                 line = line.replace(present, past, 1)
         return line
@@ -251,7 +253,7 @@ def _incidents(facts: Facts) -> list[Incident]:
             grouped[alert.incident].append(alert)
     latest = max((number for number, each in facts.attempts.items() if each.steps), default=0)
     incidents = [
-        Incident(group, is_before_a_restart=group[0].attempt < latest)
+        Incident(group, group[0].attempt < latest, facts.finished)
         for group in grouped.values()
         if any(alert.severity != "info" for alert in group)
     ]

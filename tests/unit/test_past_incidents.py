@@ -63,6 +63,11 @@ def test_a_hang_that_is_over_heads_a_run_only_in_the_past_tense(tmp_path):
     assert heading["level"] == "warning"
 
 
+def test_a_hang_that_ended_the_job_is_in_the_past_but_not_resolved(tmp_path):
+    run = store(tmp_path, [*job(2, steps=2)[:-2], *hang()])
+    assert summary.describe(ss.open_run(run))[1] == f"critical hang: {HUNG}"
+
+
 def test_an_incident_is_over_once_the_job_trains_again_after_a_restart(tmp_path):
     stuck = [*job(2, steps=2)[:-2], *hang()]
     run = store(tmp_path / "waits", [*stuck, *restarted(job(2)[:2])], finish=False)
