@@ -19,7 +19,8 @@ import re
 from typing import NamedTuple
 
 from ..errors import Error
-from .storage import PRIVATE, Storage
+from . import PRIVATE
+from .storage import Storage
 
 STATES = f"{PRIVATE}/state"
 MANIFESTS = f"{PRIVATE}/manifest"

@@ -39,15 +39,14 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ..errors import Error
-from . import fencing
+from . import PRIVATE, fencing
 from .damage import MISSING, WRONG_CHECKSUM, Damage
 from .fencing import MANIFESTS, STATES, Token
-from .storage import LOG, PRIVATE, SCRATCH_PREFIX, Storage
+from .storage import LOG, SCRATCH_PREFIX, Storage
 
 FORMAT, OLD_FORMATS = 3, (1, 2)
 FORMAT_FILE = "run.json"
 OLD_STATE, OLD_LOG = "state.json", "log"
-MANIFEST, STATE = FORMAT_FILE, OLD_STATE
 CHECKSUMS = "checksums"
 CLAIMS = f"{PRIVATE}/claims"
 CHECKPOINTS = f"{PRIVATE}/checkpoints"
@@ -264,7 +263,8 @@ def _locate_manifest(storage: Storage, damage: Damage) -> tuple[str, bytes | Non
 
 
 def _format_file() -> bytes:
-    return encode_json({"format": FORMAT}, indent=1)
+    """Earlier releases take a format for damage unless another field follows it."""
+    return encode_json({"format": FORMAT, "private": PRIVATE}, indent=1)
 
 
 def _has_a_checksum(data: bytes) -> bool:

@@ -18,8 +18,8 @@ import pyarrow as pa
 from botocore.exceptions import BotoCoreError, ClientError
 
 from .. import aws
+from . import PRIVATE
 from .scratch import fresh_folder
-from .storage import PRIVATE
 
 READ_WHOLE_BYTES = 8 << 20
 """Larger files are read by ranges."""

@@ -18,10 +18,9 @@ from typing import Any, ParamSpec, Protocol, TypeVar
 import pyarrow as pa
 
 from ..transport.link import canonical
+from . import PRIVATE
 from .scratch import fresh_folder
 
-PRIVATE = "_smdebug_stream"
-"""The folder, inside a run, for all that only this package reads. No job has one of that name."""
 LOG = f"{PRIVATE}/log"
 SCRATCH_PREFIX = "sealing-"
 STALE_PAUSES = (0.0, 0.05, 0.2, 0.5)

@@ -224,6 +224,6 @@ def test_what_an_earlier_release_writes_after_its_run_is_continued_is_not_read(t
     run = shutil.copytree(RELEASED / "unfinished", tmp_path / "run")
     storage, before = LocalStorage(str(run)), steps_of(run)
     writer.prepare(storage, [], resume=True)
-    assert layout.read_json(storage, "run.json") == {"format": 3} and not storage.names("log")
+    assert b'"format": 3,' in storage.get("run.json") and not storage.names("log")
     shutil.copytree(RELEASED / "unfinished", run, dirs_exist_ok=True)
     assert steps_of(run) == before and layout.read_manifest(storage)["format"] == 3
