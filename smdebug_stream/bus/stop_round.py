@@ -5,7 +5,8 @@
     DECIDED   The latest of those steps has been named, in a command and in a "stop" event.
 
 If a rank does not answer in time, or the request says not to ask, no step is named, and the hosts
-use signals. A run has one round: later requests change nothing.
+use signals at once. A job with no live rank may be saving its work, so it gets its grace. A run
+has one round: later requests change nothing.
 """
 
 from __future__ import annotations
@@ -74,5 +75,6 @@ class StopRound:
         reason = plain(self._request.reason)
         for rank in self._ranks:
             self._tell(rank, StopAt(step=step, reason=reason, grace=self._request.grace))
-        data = {"reason": reason, "grace": self._request.grace, "force": self._request.force}
-        self._publish_event("stop", data | {"step": step})
+        data = {"reason": reason, "grace": self._request.grace, "step": step}
+        data["force"] = self._request.force or (step is None and bool(self._ranks))
+        self._publish_event("stop", data)

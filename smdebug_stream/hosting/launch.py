@@ -61,8 +61,7 @@ class Launched:
         self._has_failed_its_test |= event.data.get("rule") in COUNT_AFTER_THE_END
         if job.running and not job.stopped:
             console.say(f"stopping the job for {event.data['reason']}")
-        no_step_was_agreed = "step" in event.data and event.data["step"] is None
-        job.stop_within(0 if event.data["force"] or no_step_was_agreed else event.data["grace"])
+        job.stop_within(0 if event.data["force"] else event.data["grace"])
 
     def wind_up(self, finish: Callable[[], object], tidy: Callable[[], None]) -> None:
         """Finish the run, unless the user insists: one more signal gets a word, a second ends it.

@@ -81,6 +81,7 @@ class Session:
         self._close_at_once = close_at_once
         self._claims = claims.Claims(link.spool)
         self._early: list[Outgoing] = []
+        self._early_dropped = 0
         self._pid = os.getpid()
         self._has_left = False
 
@@ -98,6 +99,8 @@ class Session:
             sender.put(message)
         elif len(self._early) < MOST_EARLY_EVENTS:
             self._early.append(message)
+        else:
+            self._early_dropped += 1
 
     def may_join(self, has_trained: bool) -> bool:
         """Whether it is time to. A helper must not take the rank's place: see `claims.py`."""
@@ -127,6 +130,8 @@ class Session:
         self.sender = Sender(self.link, who, catalog, status, obey)
         early, self._early = self._early, []
         self.sender.put(*early)
+        self.sender.count_dropped(self._early_dropped)
+        self._early_dropped = 0
         self._prepare_for_a_stop()
         return who
 

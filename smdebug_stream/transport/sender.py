@@ -96,6 +96,10 @@ class Sender:
             self._wake()
             self._thread.join(timeout + _JOIN_MARGIN)
 
+    def count_dropped(self, frames: int) -> None:
+        """Report frames that found no room before there was a sender."""
+        self._dropped[_TOO_MANY] += frames
+
     def forget(self) -> None:
         """In a forked child: let go of the parent's descriptors."""
         self._close_by = 0.0

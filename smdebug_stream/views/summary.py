@@ -91,8 +91,8 @@ def _ending(events: list[Event]) -> list[str]:
     stops = [event.data for event in events if event.kind == "stop"]
     if stops:
         step = stops[-1]["step"]
-        how = "by signals" if step is None else f"after step {step}"
-        texts.append(f"stopped {how}, for {stops[-1]['reason']}")
+        how = " by signals" if stops[-1]["force"] else "" if step is None else f" after step {step}"
+        texts.append(f"stopped{how}, for {stops[-1]['reason']}")
     # Each host reports a status. The last that is unlike those before it is shown.
     statuses = list(dict.fromkeys(event.data["status"] for event in events if event.kind == "job"))
     if statuses:

@@ -210,3 +210,15 @@ def test_each_frame_that_cannot_be_sent_is_counted_and_the_rest_arrive(bus, monk
     assert [note.data for note in run.events("note")] == [{"text": "kept"}]
     assert not any("spool was full" in alert.message for alert in alarms(run))
     assert any("of rank 0 were dropped" in line for line in summary.describe(run))
+
+
+def test_events_that_find_no_room_before_a_rank_joins_are_counted(bus, monkeypatch):
+    import smdebug_stream.xgboost as smd
+
+    monkeypatch.setattr("smdebug_stream.rank.session.MOST_EARLY_EVENTS", 3)
+    running = bus()
+    with running.as_rank(), smd.Hook() as hook:
+        for number in range(5):
+            hook._recorder.emit("note", {"text": str(number)})
+        hook._recorder.start()
+    assert dropped(running.finish()) == {0: 2}

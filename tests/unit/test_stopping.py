@@ -56,5 +56,10 @@ def test_a_rank_that_does_not_answer_calls_the_stop_off():
     stop.promise(0, 5)
     for _ in range(10):
         stop.tick()
-    assert [event["step"] for event in events] == [None]
+    assert [(event["step"], event["force"]) for event in events] == [(None, True)]
     assert (0, StopAt(step=None, reason="test")) in mail
+
+
+def test_a_job_whose_ranks_have_left_gets_its_grace():
+    _, _, [event] = begin_round(set())
+    assert (event["force"], event["grace"]) == (False, 60)
