@@ -16,19 +16,21 @@ import interfaces
 import pytest
 from support import ROOT, other_python, with_packages_of
 
-from smdebug_stream import cli
+from smdebug_stream import __version__, cli
 
 HERE = Path(__file__).parent
 RELEASE_DIGESTS = {"0.1.0.txt": "8d7aec95ed9f6873"}
 CALLABLE = re.compile(r"((?:class|function|method) [\w.()]*?\w)(\((?!\)\.).*\))?")
 
 
-def read_list():
-    lines = [line for file in HERE.glob("surface/*.txt") for line in file.read_text().splitlines()]
+def read_list(pattern):
+    files = HERE.glob(f"surface/{pattern}.txt")
+    lines = [line for file in files for line in file.read_text().splitlines()]
     return [line for line in lines if line and not line.startswith("#")]
 
 
-LISTED = read_list()
+WITHDRAWN = read_list("withdrawn")
+LISTED = [line for line in read_list("*") if line not in WITHDRAWN]
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +98,13 @@ def test_all_that_is_listed_is_still_offered(offered):
 def test_all_that_is_offered_is_listed(offered):
     new = [line for line in offered if line not in LISTED]
     assert not new, "make these private, or add them to surface/added.txt:\n" + "\n".join(new)
+
+
+def test_the_changelog_has_this_version_and_all_that_is_withdrawn():
+    changelog = (ROOT / "CHANGELOG.md").read_text()
+    assert f"## {__version__}\n" in changelog
+    for line in WITHDRAWN:
+        assert re.match(r"\w+ ([\w.-]+)", line)[1].rpartition(".")[2] in changelog
 
 
 def test_a_releases_list_never_changes():
