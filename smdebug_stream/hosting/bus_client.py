@@ -25,6 +25,7 @@ from .spool_agent import Agent
 POLL_SECONDS = 0.2
 RETRY_SECONDS = 0.1
 NEXT_BUS_SECONDS = 1.0
+LEAVE_SECONDS = 2.0
 
 
 class Client:
@@ -71,9 +72,11 @@ class Client:
     def close(self, wait: float = 0.0) -> None:
         """With `wait`, first give the last alerts that long to arrive."""
         self._listener.join(wait)
-        self._closed = True
+        was_closed, self._closed = self._closed, True
         self._wake.set()
         self.agent.stop()
+        if not was_closed:  # a thread that is inside pyarrow as Python exits aborts the process
+            self._listener.join(LEAVE_SECONDS)
 
     def _deliver(self) -> None:
         while not self._closed:
