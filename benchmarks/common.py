@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
-from smdebug_stream.events.messages import AskStatus
-from smdebug_stream.transport.channel import ask
-from smdebug_stream.transport.link import live_link
+from smdebug_stream.protocol.channel import ask
+from smdebug_stream.protocol.link import live_link
+from smdebug_stream.protocol.messages import AskStatus
 
 JOBS = Path(__file__).parent / "jobs"
 

@@ -19,8 +19,8 @@ def measure(_: Path) -> Iterator[Row]:
     import torch
 
     from smdebug_stream.events.rows import WIDTH
-    from smdebug_stream.kernels.numba_reducer import measure as kernel
-    from smdebug_stream.kernels.reducer import BFLOAT16, FLOAT32
+    from smdebug_stream.rank.kernels.numba_reducer import measure as kernel
+    from smdebug_stream.rank.kernels.reducer import BFLOAT16, FLOAT32
 
     torch.set_num_threads(1)
     for name, dtype, kind in (("fp32", torch.float32, FLOAT32), ("bf16", torch.bfloat16, BFLOAT16)):

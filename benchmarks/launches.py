@@ -36,15 +36,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from smdebug_stream.events import rows as R
-from smdebug_stream.events.capture import Capture
-from smdebug_stream.kernels import SWITCH, load_triton
-from smdebug_stream.pytorch import streams, triton_reader
+from smdebug_stream.protocol.capture import Capture
+from smdebug_stream.protocol.link import Link
 from smdebug_stream.pytorch.adapter import TorchAdapter
-from smdebug_stream.rank.block import Block
-from smdebug_stream.rank.budget import FIRST_ROUND, GPU_BUDGET
-from smdebug_stream.rank.identity import who_am_i
+from smdebug_stream.pytorch.tensors import streams, triton_reader
+from smdebug_stream.rank.kernels import SWITCH, load_triton
+from smdebug_stream.rank.lifecycle.identity import who_am_i
 from smdebug_stream.rank.recorder import Recorder
-from smdebug_stream.transport.link import Link
+from smdebug_stream.rank.step.block import Block
+from smdebug_stream.rank.step.budget import FIRST_ROUND, GPU_BUDGET
 
 from .language_models import LLAMA_1B, LanguageModel
 

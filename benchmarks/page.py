@@ -17,7 +17,7 @@ from typing import Any
 
 from playwright.sync_api import sync_playwright
 
-from smdebug_stream.transport.link import live_link
+from smdebug_stream.protocol.link import live_link
 
 from .common import Row, family, peak_megabytes, started, wait_for_bus
 from .simulation import COLLECTIONS, Ranks

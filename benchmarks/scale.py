@@ -15,9 +15,9 @@ import numpy as np
 import psutil
 
 import smdebug_stream as ss
-from smdebug_stream.events.wire import Kind
-from smdebug_stream.follow.subscription import Subscription
-from smdebug_stream.transport.link import live_link
+from smdebug_stream.client.subscription import Subscription
+from smdebug_stream.protocol.link import live_link
+from smdebug_stream.protocol.wire import Kind
 
 from .common import Row, family, memory, report_row, started, wait_for_bus
 from .simulation import TENSORS, Ranks

@@ -24,9 +24,9 @@ import psutil
 import pyarrow.compute as pc
 
 import smdebug_stream as ss
-from smdebug_stream.events.messages import Identity
-from smdebug_stream.merge.machine import Merge
-from smdebug_stream.transport.link import live_link
+from smdebug_stream.bus.merge.machine import Merge
+from smdebug_stream.protocol.link import live_link
+from smdebug_stream.protocol.messages import Identity
 
 from .common import Row, family, peak_megabytes, started, wait_for_bus
 from .page import browse

@@ -15,10 +15,13 @@ import msgspec
 import numpy as np
 
 from smdebug_stream import __version__
-from smdebug_stream.events import phase_marks, wire
 from smdebug_stream.events import rows as R
 from smdebug_stream.events.catalog import TensorInfo
-from smdebug_stream.events.messages import (
+from smdebug_stream.events.records import PHASES
+from smdebug_stream.events.signals import Signals
+from smdebug_stream.protocol import phase_marks, wire
+from smdebug_stream.protocol.link import Link, split_address
+from smdebug_stream.protocol.messages import (
     CatalogPage,
     ClockOffset,
     Heartbeat,
@@ -26,11 +29,8 @@ from smdebug_stream.events.messages import (
     StepHead,
     Welcome,
 )
-from smdebug_stream.events.records import PHASES
-from smdebug_stream.events.signals import Signals
-from smdebug_stream.events.wire import Kind
-from smdebug_stream.transport.link import Link, split_address
-from smdebug_stream.transport.sender import event
+from smdebug_stream.protocol.wire import Kind
+from smdebug_stream.rank.transport.sender import event
 
 COLLECTIONS = {
     "weights": 70,

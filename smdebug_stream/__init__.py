@@ -3,6 +3,10 @@
 # Every Python process of a job imports this file, so the names are imported on first use.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from .client.comparing import Difference
+    from .client.diff import Comparison, diff
+    from .client.inbox import Gap
+    from .client.subscription import subscribe
     from .compat.exported import ReductionConfig, SaveConfig, SaveConfigMode, modes
     from .errors import Error, TrainingStopped
     from .events.changes import ChangeTracker
@@ -11,10 +15,6 @@ if TYPE_CHECKING:
     from .events.stats import Stats
     from .events.step import Digest, Step
     from .events.tensors import Need
-    from .follow.comparing import Difference
-    from .follow.diff import Comparison, diff
-    from .follow.inbox import Gap
-    from .follow.subscription import subscribe
     from .rules.operator import Operator, Scope
     from .store.run import Run, open_run
 
@@ -47,10 +47,10 @@ __all__ = [
 ]
 
 _MODULES = {
-    "follow.diff": ("Comparison", "diff"),
-    "follow.comparing": ("Difference",),
-    "follow.inbox": ("Gap",),
-    "follow.subscription": ("subscribe",),
+    "client.diff": ("Comparison", "diff"),
+    "client.comparing": ("Difference",),
+    "client.inbox": ("Gap",),
+    "client.subscription": ("subscribe",),
     "compat.exported": ("ReductionConfig", "SaveConfig", "SaveConfigMode", "modes"),
     "errors": ("Error", "TrainingStopped"),
     "events.changes": ("ChangeTracker",),

@@ -1,7 +1,7 @@
 """Attaches the monitor to a script that `run` started, when and if the script begins to train.
 
 This runs as every Python process of the job starts, so it imports next to nothing. The signs that
-a process trains are the rows "autoattach.*" of `patching/table.py`.
+a process trains are the rows "autoattach.*" of `rank/patching/table.py`.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ import importlib
 from types import ModuleType
 from typing import Any
 
-from . import patching
-from .patching.after_import import quietly, when_imported
+from .rank import patching
+from .rank.patching.after_import import quietly, when_imported
 
 FRAMEWORKS = ("pytorch", "tensorflow", "xgboost", "mxnet")
 """Each has a package here, whose module `adapter` has an `attach()`."""
@@ -31,9 +31,9 @@ def install() -> None:
 
 def _start_census(torch: ModuleType) -> None:
     """Models are made before the optimizer that attaches the monitor."""
-    from .pytorch import census
+    from .pytorch.model import module_registry
 
-    census.start()
+    module_registry.start()
 
 
 def _expect_watch(optax: ModuleType) -> None:

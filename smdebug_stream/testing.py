@@ -19,7 +19,7 @@ from .events.ranks import to_label
 from .events.records import MODES, PHASES, Alert, Event, Metric, Report, StepKey, StepRecord
 from .events.signals import NO_SIGNALS, Signals
 from .events.step import Step
-from .kernels import numpy_reducer, reducer
+from .rank.kernels import numpy_reducer, reducer
 from .rules.operator import Operator
 from .rules.pipeline import Pipeline
 

@@ -27,9 +27,9 @@ from support import (
 )
 
 import smdebug_stream as ss
-from smdebug_stream.events.messages import AskStatus
-from smdebug_stream.transport.channel import ask
-from smdebug_stream.transport.link import live_link
+from smdebug_stream.protocol.channel import ask
+from smdebug_stream.protocol.link import live_link
+from smdebug_stream.protocol.messages import AskStatus
 
 STEPS = 400
 FAULTS = [

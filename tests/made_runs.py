@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 
 import smdebug_stream as ss
-from smdebug_stream.events import codec
 from smdebug_stream.events import rows as R
 from smdebug_stream.events.assembler import Assembler
 from smdebug_stream.events.catalog import Catalog
-from smdebug_stream.events.ledger import Ledger
 from smdebug_stream.events.records import CatalogRecord
+from smdebug_stream.protocol import codec
+from smdebug_stream.protocol.commit_metadata import Ledger
 from smdebug_stream.rules import config
 from smdebug_stream.rules.pipeline import Pipeline
-from smdebug_stream.store import writer
-from smdebug_stream.store.storage import LocalStorage
+from smdebug_stream.store.files.storage import LocalStorage
+from smdebug_stream.store.write import writer
 from smdebug_stream.testing import make_step
 
 NETWORK = ("weights/w", "gradients/w", "local_gradients/w", "outputs/a", "inputs/0", "losses/loss")

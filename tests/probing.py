@@ -8,10 +8,10 @@ import torch
 from support import assert_statistics, expected_statistics
 
 from smdebug_stream.events import rows as R
-from smdebug_stream.kernels import fingerprint as F
-from smdebug_stream.kernels import numpy_reducer
-from smdebug_stream.pytorch.probe import Probe
-from smdebug_stream.rank.block import Block
+from smdebug_stream.pytorch.tensors.reader import Probe
+from smdebug_stream.rank.kernels import fingerprint as F
+from smdebug_stream.rank.kernels import numpy_reducer
+from smdebug_stream.rank.step.block import Block
 
 
 class Notes:

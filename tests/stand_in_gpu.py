@@ -17,8 +17,9 @@ from unittest import mock
 
 import torch
 
-from smdebug_stream.pytorch import guard, streams
-from smdebug_stream.pytorch.probe import Probe
+from smdebug_stream.pytorch import guard
+from smdebug_stream.pytorch.tensors import streams
+from smdebug_stream.pytorch.tensors.reader import Probe
 
 CYCLES_A_SECOND = 2e9
 MEMORY = 80 * 10**9

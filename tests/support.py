@@ -18,15 +18,15 @@ import numpy as np
 import psutil
 
 import smdebug_stream as ss
-from smdebug_stream.events import wire
-from smdebug_stream.events.messages import Identity, Outgoing, StepHead
-from smdebug_stream.hosting.host import Host
-from smdebug_stream.hosting.supervisor import ENGINE
-from smdebug_stream.rank.block import Block
-from smdebug_stream.rank.tensor_names import Names
+from smdebug_stream.bus.runtime.supervisor import ENGINE
+from smdebug_stream.launcher.host import Host
+from smdebug_stream.protocol import wire
+from smdebug_stream.protocol.link import LINK
+from smdebug_stream.protocol.messages import Identity, Outgoing, StepHead
+from smdebug_stream.rank.step.block import Block
+from smdebug_stream.rank.step.tensor_names import Names
+from smdebug_stream.rank.transport.sender import Sender, event
 from smdebug_stream.rules import config as configuration
-from smdebug_stream.transport.link import LINK
-from smdebug_stream.transport.sender import Sender, event
 
 ROOT = Path(__file__).parent.parent
 JOBS = Path(__file__).parent / "jobs"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from .archive import Archive
 from .settings import BusSettings
-from .sharding.shard import Shard
+from .shards.shard import Shard
 
 
 class Ticket(Protocol):

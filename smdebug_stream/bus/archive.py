@@ -8,10 +8,10 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Iterator
 
-from ..events import codec
+from ..protocol import codec
+from ..store.files.storage import storage_at
 from ..store.snapshot import Form, Snapshot
-from ..store.storage import storage_at
-from .stream import Page, page_of
+from .stream.buffer import Page, page_of
 
 MOST_READERS, READER_SECONDS = 8, 30.0
 """How many places in the store are held for readers, and how long. Each holds a file's records."""

@@ -9,14 +9,14 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
-from ..events import codec, wire
-from ..events.messages import Delivered, FeedNotice, SubscriberHello
 from ..events.records import CatalogRecord
-from ..events.wire import Kind
+from ..protocol import codec, wire
+from ..protocol.messages import Delivered, FeedNotice, SubscriberHello
+from ..protocol.wire import Kind
 from .actors import Ticket
-from .connection import Connection
-from .hub import Hub
-from .stream import PAGE_RECORDS, Page
+from .coordinator import Hub
+from .ingest.connection import Connection
+from .stream.buffer import PAGE_RECORDS, Page
 
 PILE_BYTES = 1 << 20
 """One that waits only for alerts is still moved past this much, or a page, while in memory."""

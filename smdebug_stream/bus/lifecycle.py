@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import enum
 
-from ..events.ledger import Ledger
+from ..protocol.commit_metadata import Ledger
 
 
 class Stage(enum.Enum):

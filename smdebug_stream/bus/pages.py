@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .actors import Crew, Ticket
-from .stream import Page, Stream
+from .stream.buffer import Page, Stream
 
 
 class Pages:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from ..events.messages import HostRequest, PublisherHello, SubscriberHello
-from ..events.wire import Packet, WireError
-from .connection import Connection
-from .control import serve_host
-from .door import Door
+from ..protocol.messages import HostRequest, PublisherHello, SubscriberHello
+from ..protocol.wire import Packet, WireError
+from .coordinator import Hub
 from .fanout import serve_subscriber
-from .hub import Hub
-from .ingest import Ingest
-from .sharding.relay import relay
+from .ingest.connection import Connection
+from .ingest.listener import Door
+from .ingest.publishers import Ingest
+from .requests import serve_host
+from .shards.relay import relay
 
 
 class Server:

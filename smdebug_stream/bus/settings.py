@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ..events.capture import Capture
+from ..protocol.capture import Capture
 from ..rules.registry import RuleSpec
 
 

@@ -17,7 +17,7 @@ from . import options as shared
 
 if TYPE_CHECKING:
     from ..events.records import Alert
-    from ..views.facts import Facts
+    from ..views.analysis.facts import Facts
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 def print_alerts(alerts: Iterable[Alert], facts: Facts, as_json: bool) -> None:
     """What qualifies them goes to standard error. `facts` is looked at after the last alert."""
     from ..views import console
-    from ..views.verdict import judge
+    from ..views.analysis.verdict import judge
 
     printed = False
     for alert in alerts:
@@ -45,8 +45,8 @@ def print_alerts(alerts: Iterable[Alert], facts: Facts, as_json: bool) -> None:
 
 def main(options: argparse.Namespace) -> int:
     from ..store.inspection import Inspection
-    from ..views.facts import Facts
-    from ..views.verdict import CHECKING_SECONDS
+    from ..views.analysis.facts import Facts
+    from ..views.analysis.verdict import CHECKING_SECONDS
 
     run = Inspection(options.run)
     print_alerts(run.alerts(), Facts.of(run, CHECKING_SECONDS), options.json)

@@ -30,8 +30,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
+    from ..client.diff import diff
     from ..events.records import plain
-    from ..follow.diff import diff
     from ..store.inspection import Inspection
     from ..views import console, wording
 

@@ -24,9 +24,10 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     from ..store.inspection import Inspection
-    from ..views import console, reproducer, story
-    from ..views.facts import Facts
-    from ..views.verdict import CHECKING_SECONDS, judge
+    from ..views import console
+    from ..views.analysis import reproducer, story
+    from ..views.analysis.facts import Facts
+    from ..views.analysis.verdict import CHECKING_SECONDS, judge
 
     run = Inspection(options.run)
     verdict = judge(Facts.of(run, CHECKING_SECONDS))

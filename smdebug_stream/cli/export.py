@@ -40,9 +40,10 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _to_tensorboard(options: argparse.Namespace) -> None:
-    from ..follow import feeds
-    from ..views import console, progress
-    from ..views.tensorboard import Board
+    from ..client import feeds
+    from ..views import console
+    from ..views.export.tensorboard import Board
+    from ..views.terminal import progress
 
     with contextlib.closing(Board(options.tensorboard)) as board:
         for item in progress.track(feeds.whole(options.run, options.timeout), "exporting"):
@@ -51,12 +52,12 @@ def _to_tensorboard(options: argparse.Namespace) -> None:
 
 
 def _to_prometheus(options: argparse.Namespace) -> None:
-    from .. import network
-    from ..follow import feeds
-    from ..transport.link import split_address
+    from ..client import feeds
+    from ..protocol import network
+    from ..protocol.link import split_address
     from ..views import console
-    from ..views.live import TENSORS, LiveState
-    from ..views.prometheus import Exporter
+    from ..views.analysis.live import TENSORS, LiveState
+    from ..views.export.prometheus import Exporter
 
     address = options.prometheus
     if address.isdecimal():

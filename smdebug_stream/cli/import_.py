@@ -32,12 +32,13 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    from ..compat import convert, old_folder
-    from ..hosting.spool_import import add_spools
+    from ..compat.importing import convert, old_folder
+    from ..launcher.spool_import import add_spools
     from ..rules import config
+    from ..store.files.storage import storage_at
     from ..store.run import Run
-    from ..store.storage import storage_at
-    from ..views import console, progress, summary
+    from ..views import console
+    from ..views.terminal import progress, summary
 
     settings = None  # then spools are judged by the rules of the run that they are added to
     if options.config or options.rule:

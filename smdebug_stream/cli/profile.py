@@ -35,12 +35,12 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    from ..events.messages import AskStatus, StartProfile, TellRanks
-    from ..events.profiling import Window
+    from ..client.subscription import link_to, subscribe
     from ..events.ranks import in_words
     from ..events.records import Event
-    from ..follow.subscription import link_to, subscribe
-    from ..transport.channel import ask
+    from ..protocol.channel import ask
+    from ..protocol.messages import AskStatus, StartProfile, TellRanks
+    from ..protocol.profiling import Window
 
     waiting = set(options.rank or [0])
     if options.steps < 1 or min(waiting) < 0:

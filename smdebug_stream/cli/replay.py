@@ -28,9 +28,9 @@ def main(options: argparse.Namespace) -> int:
     from ..rules.replay import replay, stored_specs
     from ..store.inspection import Inspection
     from ..store.snapshot import Form
+    from ..views.analysis.facts import Facts
     from ..views.console import say
-    from ..views.facts import Facts
-    from ..views.progress import track
+    from ..views.terminal.progress import track
 
     run = Inspection(options.run)
     if options.rule or options.config:

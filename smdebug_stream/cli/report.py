@@ -25,7 +25,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     from ..store.run import Run
-    from ..views import console, report
+    from ..views import console
+    from ..views.export import report
 
     run = Run(options.run)
     with shared.writing(options.out, OPENING) as file:

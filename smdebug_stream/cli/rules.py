@@ -21,7 +21,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     from ..rules import binding, config, registry
     from ..views.console import printable
-    from ..views.rule_list import describe
+    from ..views.terminal.rule_list import describe
 
     running = {spec.name: spec for spec in config.load(options.config, options.rule).rules}
     known = {name: registry.RuleSpec(name) for name in registry.installed()} | running

@@ -39,22 +39,22 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    from ..transport.link import disabled
+    from ..protocol.link import disabled
 
     command = _checked(options.command)
     if disabled():
-        from ..hosting.job import become
+        from ..launcher.job.process import become
 
         become(command)
 
-    from ..hosting import guest, task
+    from ..launcher import follower, task
 
     if options.bus:
         for name in FLAGS_OF_THE_BUS:
             if getattr(options, name):
                 flag = "--" + name.replace("_", "-")
                 raise Error(f"{flag} belongs to the bus: give it to `serve`, not with --bus")
-        return guest.of_the_bus_at(options.bus, command)
+        return follower.of_the_bus_at(options.bus, command)
 
     from ..rules import config
 

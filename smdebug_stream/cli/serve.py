@@ -36,13 +36,14 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    from ..hosting.host import Host
-    from ..hosting.listening import Listen
-    from ..hosting.task import default_out
+    from ..launcher.discovery.listening import Listen
+    from ..launcher.host import Host
+    from ..launcher.task import default_out
+    from ..protocol.link import shared_token, split_address
     from ..rules import config
     from ..store.run import Run
-    from ..transport.link import shared_token, split_address
-    from ..views import console, summary
+    from ..views import console
+    from ..views.terminal import summary
 
     name, port, _ = split_address(options.listen)
     token = shared_token("serve")

@@ -34,7 +34,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     from ..store.run import Run
-    from ..views import console, trace
+    from ..views import console
+    from ..views.export import trace
 
     run = Run(options.run)
     with shared.writing(options.out, trace.OPENING) as file:

@@ -14,8 +14,8 @@ import argparse
 import secrets
 import socket
 
-from .. import network
 from ..errors import Error
+from ..protocol import network
 
 DEFAULT_PORT = 7462
 
@@ -40,7 +40,7 @@ def main(options: argparse.Namespace) -> int:
     import pyarrow
     import uvicorn
 
-    from ..ui.app import make_app
+    from ..views.web.app import make_app
 
     token = secrets.token_urlsafe(24)
     host, listener = _listen(options.listen)

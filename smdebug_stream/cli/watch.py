@@ -22,9 +22,9 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    from ..follow.feeds import recent
-    from ..views import watch
-    from ..views.live import TENSORS, LiveState
+    from ..client.feeds import recent
+    from ..views.analysis.live import TENSORS, LiveState
+    from ..views.terminal import watch
 
     items = recent(options.run, TENSORS, options.timeout, digests=True)
     state = LiveState(options.run)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from .collection import Collection, CollectionKeys
+from .config.collection import Collection, CollectionKeys
+from .config.reductions import ReductionConfig
+from .config.save_config import SaveConfig, SaveConfigMode
 from .modes import ModeKeys as modes
-from .reductions import ReductionConfig
-from .save_config import SaveConfig, SaveConfigMode
 
 __all__ = [
     "Collection",
@@ -22,6 +22,6 @@ __all__ = [
 
 def create_trial(path: Any, *args: Any, **kwargs: Any) -> Any:
     """See `smdebug_stream.trials.create_trial`."""
-    from .stored_trial import create_trial  # here, so that a rank does without the store
+    from .trial.stored import create_trial  # here, so that a rank does without the store
 
     return create_trial(path, *args, **kwargs)

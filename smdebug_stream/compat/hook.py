@@ -16,18 +16,19 @@ import numpy as np
 
 from ..job_log import log
 from ..rank.arrays import copy_of
-from ..rank.block import Held
-from ..rank.identity import who_am_i
+from ..rank.lifecycle.identity import who_am_i
 from ..rank.recorder import Recorder
-from . import hook_config, progress
-from .collection import Collection
+from ..rank.step.block import Held
+from .config import hook_config
+from .config.collection import Collection
+from .config.plan import Plan
+from .config.profiler_config import ProfilerFile
+from .config.reductions import ReductionConfig
 from .exceptions import SMDebugTypeError, SMDebugValueError
 from .hook_settings import HookSettings, one_or_several
 from .modes import ModeKeys, as_mode
-from .plan import Plan
-from .profiler_config import ProfilerFile
-from .reductions import ReductionConfig
-from .saver import Saver
+from .saving import progress
+from .saving.saver import Saver
 from .singleton import Singleton
 
 _Hook = TypeVar("_Hook", bound="CollectingHook")

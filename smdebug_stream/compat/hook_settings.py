@@ -11,10 +11,10 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from ..rank.hook import BaseHook
+from .config.plan import LAYERED, WHOLE, Dialect, Plan
+from .config.reductions import ReductionConfig
+from .config.save_config import SaveConfig
 from .exceptions import SMDebugTypeError
-from .plan import LAYERED, WHOLE, Dialect, Plan
-from .reductions import ReductionConfig
-from .save_config import SaveConfig
 
 
 def one_or_several(names: str | Iterable[Any]) -> list[str]:

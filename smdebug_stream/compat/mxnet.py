@@ -12,12 +12,12 @@ from mxnet import gluon
 
 from ..mxnet.adapter import MXNetAdapter
 from ..rank import arrays
-from ..rank.block import Block, Held
 from ..rank.recorder import Recorder
+from ..rank.step.block import Block, Held
+from .config.plan import LAYERED
 from .exceptions import SMDebugTypeError
 from .hook import CollectingHook
-from .plan import LAYERED
-from .saver import Saver
+from .saving.saver import Saver
 from .singleton import Singleton
 
 

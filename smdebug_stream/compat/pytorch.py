@@ -16,14 +16,14 @@ from torch.nn.modules.loss import _Loss
 from torch.nn.parameter import is_lazy
 
 from ..pytorch.adapter import TorchAdapter
-from ..pytorch.dtypes import KNOWN
-from ..pytorch.probe import hold
-from ..rank.block import Block, Held
+from ..pytorch.tensors.dtypes import KNOWN
+from ..pytorch.tensors.reader import hold
 from ..rank.recorder import Recorder
+from ..rank.step.block import Block, Held
+from .config.plan import Plan
 from .exceptions import SMDebugTypeError
 from .hook import CollectingHook
-from .plan import Plan
-from .saver import Saver
+from .saving.saver import Saver
 from .singleton import Singleton
 
 

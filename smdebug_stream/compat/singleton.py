@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..rank.hook import BaseHook
-from . import hook_config
+from .config import hook_config
 from .exceptions import SMDebugTypeError
 
 

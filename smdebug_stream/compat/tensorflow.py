@@ -13,15 +13,15 @@ import numpy as np
 import tensorflow as tf
 
 from ..rank import arrays
-from ..rank.block import Block, Held
 from ..rank.recorder import Recorder
+from ..rank.step.block import Block, Held
 from ..tensorflow.adapter import TensorFlowAdapter
-from ..tensorflow.items import Origin
+from ..tensorflow.graph.items import Origin
+from .config.plan import Dialect
 from .exceptions import SMDebugNotImplementedError, SMDebugTypeError
 from .hook import CollectingHook
 from .modes import ModeKeys
-from .plan import Dialect
-from .saver import Saver
+from .saving.saver import Saver
 from .singleton import Singleton
 
 _Thing = TypeVar("_Thing")

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 import xgboost
 
-from ..rank.block import Block, held
 from ..rank.recorder import Recorder
+from ..rank.step.block import Block, held
 from ..xgboost.adapter import RecordingCallback, XGBoostAdapter
 from ..xgboost.rounds import Extras
+from .config.plan import WHOLE, Dialect
+from .config.reductions import ReductionConfig
 from .exceptions import SMDebugValueError
 from .hook import CollectingHook
-from .plan import WHOLE, Dialect
-from .reductions import ReductionConfig
-from .saver import Saver
+from .saving.saver import Saver
 from .singleton import Singleton
 from .tree_table import tree_table
 

@@ -10,11 +10,11 @@ from operator import attrgetter
 import numpy as np
 
 from . import rows as R
-from .bundles import REPORTED, SUMMED_UP, Excerpt, rows_in
 from .catalog import Catalog, Columns, TensorInfo
 from .ranks import from_label
 from .records import PHASES, DigestRecord, Report, StepRecord
 from .rows import Array
+from .shard_steps import REPORTED, SUMMED_UP, Excerpt, rows_in
 from .signals import Signals
 from .stats import Stats
 from .step import Step, groups_among, missing_among

@@ -15,10 +15,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from .. import patching
-from ..rank import process
+from ..rank import patching, process
 from ..rank.recorder import Recorder
-from ..rank.tap import Tap
+from ..rank.step.tap import Tap
 from .layers import Layers
 from .tensors import Tensors
 from .trainers import Trainers

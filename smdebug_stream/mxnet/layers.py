@@ -21,8 +21,8 @@ from typing import Any
 from mxnet import autograd, gluon
 
 from ..rank import arrays
-from ..rank.block import Block
 from ..rank.recorder import Recorder
+from ..rank.step.block import Block
 from .tensors import Tensors, arrays_in
 
 _ACTIVATIONS = {"relu": "ReLU", "tanh": "Tanh", "sigmoid": "Sigmoid"}

@@ -12,8 +12,8 @@ from mxnet import nd
 
 from ..rank import arrays
 from ..rank.adapter import Adapter
-from ..rank.block import Block
 from ..rank.recorder import Recorder
+from ..rank.step.block import Block
 
 
 def arrays_in(value: Any) -> Iterator[Any]:

@@ -16,9 +16,9 @@ from typing import Any
 
 from mxnet import gluon, nd
 
-from ..rank.block import Block
 from ..rank.horovod import group_of
 from ..rank.recorder import Recorder
+from ..rank.step.block import Block
 from .tensors import Tensors, is_trained
 
 

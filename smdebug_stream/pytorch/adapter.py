@@ -14,31 +14,32 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from ..events.messages import Collective
+from ..protocol.messages import Collective
 from ..rank import process
-from ..rank.block import Block
-from ..rank.budget import Budget
 from ..rank.recorder import Recorder
-from ..rank.tap import Tap
-from . import census, guard, hooks
-from .activations import Activations
+from ..rank.step.block import Block
+from ..rank.step.budget import Budget
+from ..rank.step.tap import Tap
+from . import guard, hooks
 from .backward_pass import BackwardPass
-from .collectives import Collectives
-from .compiled_outputs import CompiledOutputs
+from .compile.outputs import CompiledOutputs
 from .forward_pass import ForwardPass
-from .gradients import Gradients
-from .loaders import Loaders
 from .loop import Loop
-from .loop_signals import LoopSignals
-from .models import Models
-from .origin.tracer import Tracer
+from .model import module_registry
+from .model.models import Models
 from .parallel import RESOLVERS
-from .parameters import Parameters
-from .probe import Probe
-from .rotation import Rotation
+from .record.activations import Activations
+from .record.collectives import Collectives
+from .record.gradients import Gradients
+from .record.loaders import Loaders
+from .record.loop_signals import LoopSignals
+from .record.parameters import Parameters
+from .record.rotation import Rotation
+from .record.unused import UnusedParameters
+from .replay.tracer import Tracer
 from .skipping import Skipping
 from .steps import Steps
-from .unused import UnusedParameters
+from .tensors.reader import Probe
 from .update import Update
 
 
@@ -110,7 +111,7 @@ class TorchAdapter:
         }
 
     def attach(self) -> None:
-        census.start(late=True)
+        module_registry.start(late=True)
         guard.connect(self._recorder, self._handlers)
         self._recorder.on_restart += [self._steps.forget_step, self.models.regroup]
         self._recorder.on_begin.append(self._open_account)

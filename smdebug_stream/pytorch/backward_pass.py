@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..rank.block import DISCARD, Block
-from ..rank.phases import Moment
 from ..rank.recorder import Recorder
-from ..rank.tap import Tap
+from ..rank.step.block import DISCARD, Block
+from ..rank.step.phases import Moment
+from ..rank.step.tap import Tap
 from . import guard
-from .gradients import Gradients
-from .layers import Parameter
 from .loop import Loop
-from .loop_signals import LoopSignals
-from .models import Models
+from .model.layers import Parameter
+from .model.models import Models
 from .parallel import RESOLVERS
-from .parameters import Parameters
-from .probe import Probe, leaves
+from .record.gradients import Gradients
+from .record.loop_signals import LoopSignals
+from .record.parameters import Parameters
 from .steps import Steps
+from .tensors.reader import Probe, leaves
 
 
 class BackwardPass:

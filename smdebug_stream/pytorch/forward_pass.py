@@ -14,16 +14,16 @@ from torch.nn import Module
 from torch.nn.modules.loss import _Loss
 
 from ..events.ranks import to_label
-from ..rank.block import Block
 from ..rank.recorder import Recorder
-from ..rank.tap import Tap
-from .activations import Activations
-from .layers import Layer
+from ..rank.step.block import Block
+from ..rank.step.tap import Tap
 from .loop import Loop
-from .loop_signals import LoopSignals
-from .models import Models
+from .model.layers import Layer
+from .model.models import Models
 from .parallel import RESOLVERS
-from .rotation import Rotation
+from .record.activations import Activations
+from .record.loop_signals import LoopSignals
+from .record.rotation import Rotation
 from .steps import Steps
 
 _RAISED: Any = object()

@@ -15,10 +15,10 @@ import torch
 import torch._dynamo
 from torch._C import _DisableTorchDispatch, _get_tracing_state, _len_torch_dispatch_stack
 
-from .. import patching
+from ..rank import patching
 from ..rank.recorder import Recorder
-from . import streams
 from .compiler import not_compiled
+from .tensors import streams
 
 Handler = Callable[..., None]
 _NO_KEYWORDS: dict[str, Any] = {}

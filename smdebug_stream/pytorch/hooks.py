@@ -19,8 +19,8 @@ from torch.optim.optimizer import (
 )
 from torch.utils.hooks import RemovableHandle
 
-from .. import patching
-from . import inductor
+from ..rank import patching
+from .compile import inductor
 from .guard import around, module_hook, with_result
 from .skipping import optimizer_hook
 

@@ -34,9 +34,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ..rank.block import Block
+from ..rank.step.block import Block
 from . import guard
-from .layers import Layer
+from .model.layers import Layer
 
 
 @dataclass(slots=True)

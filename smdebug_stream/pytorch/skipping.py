@@ -22,13 +22,14 @@ from torch.optim import Optimizer
 
 from ..events.ranks import to_label
 from ..rank.recorder import Recorder
-from . import guard, streams
+from . import guard
 from .compiler import not_compiled
-from .layers import Layer
-from .models import Models
-from .naming import tensors_of
+from .model.layers import Layer
+from .model.models import Models
+from .model.naming import tensors_of
 from .parallel import RESOLVERS
-from .probe import local
+from .tensors import streams
+from .tensors.reader import local
 
 _protected: Recorder | None = None
 """The recording that skips steps, if one does."""

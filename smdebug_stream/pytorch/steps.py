@@ -14,19 +14,19 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from ..rank.adapter import Adapter
-from ..rank.block import Block
-from ..rank.liveness import Work
-from ..rank.phases import Timeline
+from ..rank.lifecycle.heartbeat import Work
 from ..rank.recorder import Recorder
-from . import streams
-from .cuda_clock import CudaClock
-from .gradients import Gradients
+from ..rank.step.block import Block
+from ..rank.step.phases import Timeline
 from .loop import Loop
-from .models import Models
-from .naming import tensors_of
-from .origin.tracer import Tracer
-from .parameters import Parameters
+from .model.models import Models
+from .model.naming import tensors_of
+from .record.gradients import Gradients
+from .record.parameters import Parameters
+from .replay.tracer import Tracer
 from .skipping import Skipping
+from .tensors import streams
+from .tensors.cuda_clock import CudaClock
 from .unseen_updates import UnseenUpdates
 
 FIRST_STEPS = 3

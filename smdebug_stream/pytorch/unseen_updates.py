@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from torch.optim import Optimizer
 
-from .layers import Parameter
-from .models import Models
-from .naming import tensors_of
+from .model.layers import Parameter
+from .model.models import Models
+from .model.naming import tensors_of
 
 WEIGHTS_WATCHED = 8
 """Of each optimizer."""

@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from ..rank.block import DISCARD, Block
 from ..rank.recorder import Recorder
-from . import optimizer_state
-from .gradients import Gradients
+from ..rank.step.block import DISCARD, Block
 from .loop import Loop
-from .loop_signals import LoopSignals
-from .models import Models
-from .other_optimizers import OtherOptimizers
+from .model.models import Models
 from .parallel import RESOLVERS
-from .parameters import Parameters
-from .probe import Probe
+from .record import optimizer_state
+from .record.gradients import Gradients
+from .record.loop_signals import LoopSignals
+from .record.other_optimizers import OtherOptimizers
+from .record.parameters import Parameters
 from .steps import Steps, optimizer_depth
+from .tensors.reader import Probe
 
 
 class Update:

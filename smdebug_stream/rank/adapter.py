@@ -13,7 +13,7 @@ From the framework's hooks, and always inside `recorder.timed`, it tells the rec
         recorder.end_step()
     recorder.stop_if_due()                      # wherever it is safe to raise
 
-An adapter counts no steps (`step_counter.py` does), wraps functions only through `patching/`,
+An adapter counts no steps (`step/step_counter.py` does), wraps functions only through `patching/`,
 and imports nothing of `compat/`, which listens at its `tap`.
 """
 
@@ -21,7 +21,7 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from .tap import Tap
+from .step.tap import Tap
 
 
 class Adapter(Protocol):

@@ -9,7 +9,7 @@ import time
 from collections import defaultdict
 from typing import Any
 
-from .. import patching
+from . import patching
 
 FIELDS = ("save_seconds", "load_seconds")
 MOST_THREADS = 1000

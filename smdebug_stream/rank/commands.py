@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..events import messages
-from ..events.messages import RankCommand, Reply
-from ..profiler.rank_profiler import Profiler
+from ..protocol import messages
+from ..protocol.messages import RankCommand, Reply
 from .full_tensors import FullTensors
+from .lifecycle.session import Session
+from .lifecycle.stop_gate import StopGate
 from .notes import Notes
+from .profiler.rank_profiler import Profiler
 from .publisher import Publisher
-from .session import Session
-from .stop_gate import StopGate
 
 
 @dataclass

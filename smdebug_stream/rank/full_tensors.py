@@ -13,14 +13,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from ..events.messages import Outgoing, SendTensor
 from ..events.tensors import SAMPLES, Need
-from ..transport.sender import Sender
-from .block import Block, Held, Where, have_arrived
+from ..protocol.messages import Outgoing, SendTensor
+from .lifecycle.session import Session
 from .notes import Notes
-from .recent_batches import chunks
-from .session import Session
-from .tensor_names import Names
+from .step.block import Block, Held, Where, have_arrived
+from .step.recent_batches import chunks
+from .step.tensor_names import Names
+from .transport.sender import Sender
 
 INLINE_BYTES = 32 << 20
 MOST_WAITING_BYTES = 1 << 30

@@ -15,10 +15,10 @@ from ..errors import Error
 from ..events.records import MODES
 from ..job_log import log
 from ..masking import masked
-from ..transport.link import canonical, disabled
+from ..protocol.link import canonical, disabled
 from . import process
-from .block import DISCARD, Block
 from .recorder import Recorder
+from .step.block import DISCARD, Block
 
 _Hook = TypeVar("_Hook", bound="BaseHook")
 

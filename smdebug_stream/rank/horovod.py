@@ -14,8 +14,8 @@ import contextlib
 import weakref
 from typing import Any, Protocol
 
-from .. import patching
 from ..events.ranks import to_label
+from . import patching
 
 
 class Restartable(Protocol):

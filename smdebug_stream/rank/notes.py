@@ -9,7 +9,7 @@ from typing import Any
 
 from ..job_log import log
 from ..masking import masked
-from .block import BlockFull, Unseen
+from .step.block import BlockFull, Unseen
 
 MOST_NOTES = 100
 LASTING_FAULTS = 200

@@ -22,14 +22,14 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from ..job_log import log
-from ..transport.link import TOKEN, Link, canonical, disabled
-from ..transport.sender import Sender, event
-from . import own_bus
-from .block import Block
-from .identity import who_am_i
+from ..protocol.link import TOKEN, Link, canonical, disabled
+from .lifecycle import own_bus
+from .lifecycle.identity import who_am_i
+from .lifecycle.session import State
 from .recorder import Recorder
-from .session import State
-from .step_counter import StepCounter
+from .step.block import Block
+from .step.step_counter import StepCounter
+from .transport.sender import Sender, event
 
 HOSTS_APART = f"The job's other hosts keep runs of their own, for want of {TOKEN}."
 

@@ -6,21 +6,21 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..events import wire
-from ..events.messages import Outgoing, SendBatch, StepHead
 from ..events.rows import no_rows
 from ..events.signals import NO_SIGNALS
 from ..events.tensors import OFFERED
+from ..protocol import wire
+from ..protocol.messages import Outgoing, SendBatch, StepHead
 from . import checkpoints
-from .block import Block
-from .descheduling import Descheduling
 from .full_tensors import FullTensors
-from .liveness import Pulse, Work
-from .memory import Memory
+from .lifecycle.heartbeat import Pulse, Work
+from .lifecycle.session import Session, State
 from .notes import Notes
-from .phases import HostClock, Timeline
-from .recent_batches import BatchRing, Suspicion, chunks
-from .session import Session, State
+from .step.block import Block
+from .step.descheduling import Descheduling
+from .step.memory import Memory
+from .step.phases import HostClock, Timeline
+from .step.recent_batches import BatchRing, Suspicion, chunks
 
 
 class Publisher:

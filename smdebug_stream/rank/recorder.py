@@ -26,16 +26,16 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar, cast
 
 from ..errors import TrainingStopped
-from ..events.messages import Heartbeat
 from ..job_log import log
-from ..transport.link import Link
+from ..protocol.link import Link
+from ..protocol.messages import Heartbeat
 from . import horovod
 from .adapter import Adapter
-from .between_steps import LooseValues
-from .block import USUAL_ROWS, Block
-from .identity import is_elastic_horovod
-from .phases import Clock, HostClock, Moment, OwnTime, Timeline
+from .lifecycle.identity import is_elastic_horovod
 from .recording import Recording
+from .step.between_steps import LooseValues
+from .step.block import USUAL_ROWS, Block
+from .step.phases import Clock, HostClock, Moment, OwnTime, Timeline
 
 SPARE_ROWS = 8
 PATTERNS_CHECKED_AT = 20

@@ -18,25 +18,25 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .. import patching
-from ..events.capture import Capture
-from ..events.messages import Heartbeat, Identity
 from ..events.ranks import to_label
-from ..kernels import best_reducer, numpy_reducer
-from ..profiler.rank_profiler import Profiler
-from ..transport.link import Link
-from ..transport.sender import Sender
-from . import checkpoints, ray_actors
+from ..protocol.capture import Capture
+from ..protocol.link import Link
+from ..protocol.messages import Heartbeat, Identity
+from . import checkpoints, patching
 from .commands import Commands
 from .full_tensors import FullTensors
-from .identity import who_am_i
-from .liveness import Pulse
+from .kernels import best_reducer, numpy_reducer
+from .lifecycle import ray_actors
+from .lifecycle.heartbeat import Pulse
+from .lifecycle.identity import who_am_i
+from .lifecycle.session import Session, State
+from .lifecycle.stop_gate import StopGate
 from .notes import Notes
+from .profiler.rank_profiler import Profiler
 from .publisher import Publisher
-from .session import Session, State
-from .step_counter import StepCounter
-from .stop_gate import StopGate
-from .tensor_names import Names
+from .step.step_counter import StepCounter
+from .step.tensor_names import Names
+from .transport.sender import Sender
 
 NO_NUMBA = "Numba is missing, so CPU statistics cost several times more: add the `fast` extra."
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Error
-from ..events.capture import COLLECTIONS, Capture
-from ..events.profiling import Profiling
 from ..events.records import SEVERITIES
 from ..events.tensors import Need
+from ..protocol.capture import COLLECTIONS, Capture
+from ..protocol.profiling import Profiling
 from . import binding, registry, toml_file
 from .actions import ACTIONS, Action, Call, Stop
 from .registry import RuleSpec

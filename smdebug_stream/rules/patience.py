@@ -15,7 +15,7 @@ from msgspec import Struct
 from ..events.records import Alert, plain
 from ..events.step import Step
 from ..masking import masked
-from .findings import (
+from .incidents.findings import (
     MOST_OPEN,
     MOST_REMEMBERED,
     RELAPSE_STEPS,

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping
 from ..events.records import Alert, Event, Metric
 from ..events.step import Step
 from . import registry
+from .incidents.stage import IncidentStage
 from .registry import RuleSpec
 from .runner import MakeRules, Runner
-from .stage import IncidentStage
 
 
 class Pipeline:

@@ -21,7 +21,7 @@ from ..events.records import Alert, Event, Metric
 from ..events.step import Step, is_unfinished
 from ..masking import masked
 from . import rule_state
-from .findings import Finding, Finished, claims_in
+from .incidents.findings import Finding, Finished, claims_in
 from .operator import Operator
 from .patience import Patience
 

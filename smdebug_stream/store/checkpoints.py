@@ -8,11 +8,11 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from ..events import wire
-from ..events.ledger import Checkpoint
-from . import layout
-from .fencing import Token
-from .storage import Storage
+from ..protocol import wire
+from ..protocol.commit_metadata import Checkpoint
+from .files import layout
+from .files.fencing import Token
+from .files.storage import Storage
 
 LARGEST_IN_STATE = 1 << 20
 

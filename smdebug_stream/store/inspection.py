@@ -8,12 +8,12 @@ import os
 import time
 
 from ..events.catalog import TensorInfo
-from . import fencing, layout
-from .damage import Damage
+from .arrow.schemas import SCHEMAS
+from .files import fencing, layout
+from .files.damage import Damage
+from .files.storage import LOG, storage_at
 from .run import Run
-from .schemas import SCHEMAS
 from .snapshot import Snapshot
-from .storage import LOG, storage_at
 
 _BULK = ("stats", "spans", "tensors", "digests")
 """The large tables, which are checked last."""

@@ -16,11 +16,11 @@ import numpy as np
 import pyarrow as pa
 
 from ..events import rows as R
-from ..events.ledger import Piece
 from ..events.records import Report, StepKey, StepRecord
 from ..events.step import join_ranks
-from . import layout
-from .storage import LOG, Storage
+from ..protocol.commit_metadata import Piece
+from .files import layout
+from .files.storage import LOG, Storage
 
 _LZ4 = pa.Codec("lz4", compression_level=-30)
 """An eighth larger than at the default level, in half the time."""

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from . import fencing, layout
-from .storage import Storage
+from .files import fencing, layout
+from .files.storage import Storage
 
 _KEY = "problems"
 

@@ -18,12 +18,14 @@ from ..events.catalog import matches
 from ..events.records import Alert, Event, Metric, StepKey, StepRecord, TensorChunk
 from ..events.rows import Array
 from ..events.step import Step, is_unfinished, join_parts
-from ..events.wire import Kind
-from . import attempts, filters, layout, rebuild, shared_seals, tables
-from .filters import Filter
-from .schemas import SCHEMAS
+from ..protocol.wire import Kind
+from . import attempts, sharded_steps
+from .arrow import from_tables, to_tables
+from .arrow.schemas import SCHEMAS
+from .files import filters, layout
+from .files.filters import Filter
+from .files.storage import storage_at
 from .snapshot import Snapshot
-from .storage import storage_at
 
 _KINDS = {
     "stats": [Kind.STEP],
@@ -155,10 +157,10 @@ class Run:
 
     def alerts(self) -> list[Alert]:
         """Oldest first."""
-        return [Alert.from_dict(row) for _, row in tables.listed("alerts", self.table("alerts"))]
+        return [Alert.from_dict(row) for _, row in to_tables.listed("alerts", self.table("alerts"))]
 
     def metrics(self) -> list[Metric]:
-        return [Metric(**row) for _, row in tables.listed("metrics", self.table("metrics"))]
+        return [Metric(**row) for _, row in to_tables.listed("metrics", self.table("metrics"))]
 
     def events(self, *kinds: str) -> list[Event]:
         """Those of some kinds, or all. Spans and system samples have tables of their own."""
@@ -167,7 +169,7 @@ class Run:
             chosen = pc.is_in(table["kind"], pa.array(kinds))
         else:
             chosen = pc.invert(pc.is_in(table["kind"], pa.array(_PLACEHOLDERS)))
-        return [Event(**row) for _, row in tables.listed("events", table.filter(chosen))]
+        return [Event(**row) for _, row in to_tables.listed("events", table.filter(chosen))]
 
     def tensor(
         self,
@@ -244,13 +246,15 @@ def _scan(
     parts = [part for part in snapshot.parts(name) if part.may_hold(steps)]
     pieces = [snapshot.read(name, part, columns, where) for part in parts]
     pieces.append(SCHEMAS[name].empty_table().select(list(columns or SCHEMAS[name].names)))
-    logged: Iterable[Iterable[tables.Placed]] = (
+    logged: Iterable[Iterable[to_tables.Placed]] = (
         [snapshot.tail(_KINDS[name])] if snapshot.log else []
     )
-    if name in shared_seals.TABLES:
+    if name in sharded_steps.TABLES:
         logged = itertools.chain(logged, snapshot.tail_of_shards(steps))
     for records in logged:
-        if (tail := tables.to_tables(records, snapshot.catalog, only=name).get(name)) is not None:
+        if (
+            tail := to_tables.to_tables(records, snapshot.catalog, only=name).get(name)
+        ) is not None:
             tail = tail.filter(filters.mask(where, tail)) if where else tail
             pieces.append(tail.select(list(columns or tail.column_names)))
     return pa.concat_tables(pieces)
@@ -265,7 +269,7 @@ def _has_later_parts(snapshot: Snapshot, steps: range | None) -> bool:
 def _chunks(table: pa.Table) -> dict[tuple[str, int, StepKey], list[TensorChunk]]:
     """The rows of `tensors`, by name, rank and step."""
     grouped = defaultdict(list)
-    for _, row in tables.listed("tensors", table):
-        chunk = rebuild.to_chunk(row)
+    for _, row in to_tables.listed("tensors", table):
+        chunk = from_tables.to_chunk(row)
         grouped[chunk.tensor, chunk.rank, chunk.key].append(chunk)
     return grouped

@@ -17,20 +17,22 @@ from operator import itemgetter
 from typing import Any, Literal
 
 from ..errors import Error
-from ..events import codec, wire
 from ..events import rows as R
-from ..events.bundles import WHOLE_RANKS
 from ..events.catalog import Catalog, TensorInfo
-from ..events.ledger import Piece
 from ..events.ranks import MAX_RANKS
 from ..events.records import CatalogRecord, DigestRecord, StepRecord
-from ..events.wire import Kind
-from . import fencing, inventory, layout, pieces, rebuild, shared_seals, tables
-from .damage import MISSING, Damage
-from .layout import EMPTY, Part, Segment
-from .public_files import PublicFiles
-from .schemas import SCHEMAS
-from .storage import Storage
+from ..events.shard_steps import WHOLE_RANKS
+from ..protocol import codec, wire
+from ..protocol.commit_metadata import Piece
+from ..protocol.wire import Kind
+from . import pieces, sharded_steps
+from .arrow import from_tables, to_tables
+from .arrow.schemas import SCHEMAS
+from .files import fencing, inventory, layout
+from .files.damage import MISSING, Damage
+from .files.layout import EMPTY, Part, Segment
+from .files.public_files import PublicFiles
+from .files.storage import Storage
 
 TRIES = 20
 """To read the log between two of the writer's seals."""
@@ -84,16 +86,16 @@ class Snapshot:
     @cached_property
     def sealed_entries(self) -> list[TensorInfo]:
         """The catalog as far as the public files reach."""
-        rows: list[tables.Row] = []
+        rows: list[to_tables.Row] = []
         for part in self.parts("catalog"):
-            rows += [row for _, row in tables.listed("catalog", self.read("catalog", part))]
+            rows += [row for _, row in to_tables.listed("catalog", self.read("catalog", part))]
         has_gaps = any(row["entry"] != index for index, row in enumerate(rows))
         is_named = any(name.startswith("catalog/") for name in self.damage.files)
         if is_named or has_gaps or len(rows) < self.state.get("entries", 0):
             if not is_named:
                 self.damage.add("catalog/", "one of its files is missing")
             rows = self._mend_catalog(rows)
-        return [rebuild.to_entry(row) for row in rows]
+        return [from_tables.to_entry(row) for row in rows]
 
     @cached_property
     def catalog(self) -> Catalog:
@@ -103,12 +105,12 @@ class Snapshot:
             entries += record.entries
         return Catalog(entries)
 
-    def tail(self, kinds: Iterable[Kind] = tuple(Kind)) -> Iterator[tables.Placed]:
+    def tail(self, kinds: Iterable[Kind] = tuple(Kind)) -> Iterator[to_tables.Placed]:
         """The records of these kinds that are in the log, but for those in the shards' pieces."""
         for _, messages in self.log:
             yield from _decoded(messages, kinds)
 
-    def tail_of_shards(self, steps: range | None = None) -> Iterator[list[tables.Placed]]:
+    def tail_of_shards(self, steps: range | None = None) -> Iterator[list[to_tables.Placed]]:
         """The rest, a few at a time. Each has only some of its step's ranks."""
         for segment, _ in self.log:
             yield from self._in_pieces(segment, steps)
@@ -119,7 +121,7 @@ class Snapshot:
         steps: range | None = None,
         names: Iterable[str] = SCHEMAS,
         form: Form = "whole",
-    ) -> Iterator[tables.Placed]:
+    ) -> Iterator[to_tables.Placed]:
         """From position `start` on.
 
         Only the files of the tables in `names` that hold something of `steps` are opened. Other
@@ -132,18 +134,18 @@ class Snapshot:
 
     def _all_records(
         self, start: int, steps: range | None, names: list[str], form: Form
-    ) -> Iterator[tables.Placed]:
+    ) -> Iterator[to_tables.Placed]:
         # The files of one share of a seal have the same `Part` in every table.
         parts = sorted({part for name in names for part in self.parts(name) if part.last > start})
         for _, of_one_seal in groupby(parts, key=lambda part: part.first):
             wanted = [part for part in of_one_seal if part.may_hold(steps)]
-            own: Iterator[tables.Placed] = iter(())
+            own: Iterator[to_tables.Placed] = iter(())
             for part in (part for part in wanted if not part.share):
                 found = {name: self.read(name, part) for name in names if part in self.parts(name)}
-                own = rebuild.to_records(found)
+                own = from_tables.to_records(found)
             shares = [part for part in wanted if part.share]
             skipped = self._digested(wanted[0].first) if shares and form == "digest" else set()
-            shared = shared_seals.records(self.files, shares, start, steps, skipped)
+            shared = sharded_steps.records(self.files, shares, start, steps, skipped)
             yield from heapq.merge(own, shared, key=itemgetter(0))
         for segment, messages in self.log:
             if segment.last > start:
@@ -157,7 +159,7 @@ class Snapshot:
 
     def _of_segment(
         self, segment: Segment, messages: list[bytes], steps: range | None, form: Form
-    ) -> Iterator[tables.Placed]:
+    ) -> Iterator[to_tables.Placed]:
         own = list(_decoded(messages, Kind))
         skipped = {
             at for at, record in own if form == "digest" and isinstance(record, DigestRecord)
@@ -168,7 +170,7 @@ class Snapshot:
 
     def _in_pieces(
         self, segment: Segment, steps: range | None, most_ranks: int = MAX_RANKS
-    ) -> Iterator[list[tables.Placed]]:
+    ) -> Iterator[list[to_tables.Placed]]:
         given: set[tuple[int, int]] = set()
         for piece in self._pieces.get(segment, ()):
             holds_steps = Part(0, 0, piece.min_step, piece.max_step).may_hold(steps)
@@ -184,7 +186,7 @@ class Snapshot:
                 if later.sealed < segment.last:
                     self.damage.add(piece.name, MISSING)
                     continue
-                yield from shared_seals.in_place_of(later.files, segment, steps, given)
+                yield from sharded_steps.in_place_of(later.files, segment, steps, given)
                 return
             given.update((at, report.rank) for at, record in found for report in record.reports)
             yield list(found)
@@ -273,7 +275,7 @@ class Snapshot:
             made_up = CatalogRecord([TensorInfo(name=name) for name in names])
             messages.append(codec.encode(made_up, segment.first))
 
-    def _mend_catalog(self, rows: list[tables.Row]) -> list[tables.Row]:
+    def _mend_catalog(self, rows: list[to_tables.Row]) -> list[to_tables.Row]:
         """A lost part of the catalog is made up from the names in `stats`.
 
         Entries are found by their index, and equal ones would be merged. So each gap is filled,
@@ -289,7 +291,7 @@ class Snapshot:
         return [known.get(entry, {"name": f"unknown/{entry}"}) for entry in range(count)]
 
 
-def _decoded(messages: list[bytes], kinds: Iterable[Kind]) -> Iterator[tables.Placed]:
+def _decoded(messages: list[bytes], kinds: Iterable[Kind]) -> Iterator[to_tables.Placed]:
     wanted = set(kinds) - {Kind.STATE}
     for message in messages:
         if wire.read_header(message).kind in wanted:

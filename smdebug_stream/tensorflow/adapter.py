@@ -34,9 +34,10 @@ import wrapt
 
 from ..rank import process
 from ..rank.recorder import Recorder
-from ..rank.tap import Tap
-from . import context, keras_patches, patches
-from .items import Origin
+from ..rank.step.tap import Tap
+from . import keras_patches, patches
+from .graph import context
+from .graph.items import Origin
 from .watcher import Watcher
 
 _tap = Tap()

@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from . import context, names
-from .items import SCALE, Item, gradient_item, leaves
+from .graph import context, names
+from .graph.items import SCALE, Item, gradient_item, leaves
 from .shared import Shared
 from .updates import Updates
 

@@ -13,8 +13,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from .. import patching
-from . import context, patches
+from ..rank import patching
+from . import patches
+from .graph import context
 from .logs import record_logs
 from .shared import Loop
 from .watcher import Watcher

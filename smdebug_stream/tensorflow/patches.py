@@ -12,8 +12,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from .. import patching
-from . import context
+from ..rank import patching
+from .graph import context
 from .watcher import Watcher
 
 _watcher: Watcher | None = None

@@ -6,8 +6,8 @@ from typing import Any
 
 from ..rank.horovod import group_of
 from ..rank.recorder import Recorder
-from . import context, names
-from .items import Item
+from .graph import context, names
+from .graph.items import Item
 
 
 class Replicas:

@@ -8,10 +8,10 @@ import tensorflow as tf
 
 from ..rank.adapter import Adapter
 from ..rank.recorder import Recorder
-from . import context, names
-from .emit import Emitter
-from .items import Item, Origin
-from .passes import Passes
+from .graph import context, names
+from .graph.emit import Emitter
+from .graph.items import Item, Origin
+from .graph.passes import Passes
 from .replicas import Replicas
 from .steps import Steps
 

@@ -19,11 +19,11 @@ from dataclasses import dataclass, field
 from ..events.rows import Array
 from ..events.signals import MOST_LISTED
 from ..rank.adapter import Adapter
-from ..rank.block import DISCARD, Block
-from ..rank.phases import Moment
 from ..rank.recorder import Recorder
-from .emit import Slots
-from .items import SCALE
+from ..rank.step.block import DISCARD, Block
+from ..rank.step.phases import Moment
+from .graph.emit import Slots
+from .graph.items import SCALE
 from .replicas import Replicas
 
 PATIENCE = 3

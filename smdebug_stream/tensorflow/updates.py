@@ -8,8 +8,8 @@ from typing import Any
 import tensorflow as tf
 
 from ..events.rows import Array
-from . import context, names
-from .items import Item, gradient_item
+from .graph import context, names
+from .graph.items import Item, gradient_item
 from .shared import Shared
 from .xla import XlaSteps
 

@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from ..rank.adapter import Adapter
 from ..rank.recorder import Recorder
-from . import context
 from .backward import Backward
 from .forward import Forward
+from .graph import context
 from .shared import Shared
 from .updates import Updates
 from .xla import XlaSteps

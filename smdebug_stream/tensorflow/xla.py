@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .items import input_items, items_in
+from .graph.items import input_items, items_in
 from .shared import Shared
 
 UNSEEN = (

@@ -20,10 +20,9 @@ from typing import Any
 
 import xgboost
 
-from .. import patching
-from ..rank import process
+from ..rank import patching, process
 from ..rank.recorder import Recorder
-from ..rank.tap import Tap
+from ..rank.step.tap import Tap
 from .rounds import Extras, Log, Round
 
 NEURAL_FRAMEWORKS = ("torch", "tensorflow", "mxnet")

@@ -9,25 +9,26 @@ import pytest
 import torch
 from torch import nn
 
-from smdebug_stream.pytorch import Hook, guard, optimizer_state
-from smdebug_stream.pytorch.activations import Activations
+from smdebug_stream.pytorch import Hook, guard
 from smdebug_stream.pytorch.backward_pass import BackwardPass
 from smdebug_stream.pytorch.forward_pass import ForwardPass
-from smdebug_stream.pytorch.gradients import Gradients
-from smdebug_stream.pytorch.loaders import Loaders
-from smdebug_stream.pytorch.loop_signals import LoopSignals
-from smdebug_stream.pytorch.origin.tracer import Tracer
 from smdebug_stream.pytorch.parallel.deepspeed import DeepSpeed
 from smdebug_stream.pytorch.parallel.resolver import Resolver
-from smdebug_stream.pytorch.parameters import Parameters
-from smdebug_stream.pytorch.probe import Probe
+from smdebug_stream.pytorch.record import optimizer_state
+from smdebug_stream.pytorch.record.activations import Activations
+from smdebug_stream.pytorch.record.gradients import Gradients
+from smdebug_stream.pytorch.record.loaders import Loaders
+from smdebug_stream.pytorch.record.loop_signals import LoopSignals
+from smdebug_stream.pytorch.record.parameters import Parameters
+from smdebug_stream.pytorch.replay.tracer import Tracer
 from smdebug_stream.pytorch.skipping import Skipping
+from smdebug_stream.pytorch.tensors.reader import Probe
 from smdebug_stream.pytorch.update import Update
 from smdebug_stream.rank import process
-from smdebug_stream.rank.block import Block
-from smdebug_stream.rank.budget import Budget
 from smdebug_stream.rank.full_tensors import FullTensors
-from smdebug_stream.rank.memory import Memory
+from smdebug_stream.rank.step.block import Block
+from smdebug_stream.rank.step.budget import Budget
+from smdebug_stream.rank.step.memory import Memory
 
 HANDLERS = ForwardPass, BackwardPass, Update
 PARTS = Activations, Gradients, Loaders, LoopSignals, Tracer, Parameters, Probe, Skipping

@@ -12,7 +12,7 @@ from torch import nn
 
 import smdebug_stream.xgboost
 from smdebug_stream.pytorch import Hook
-from smdebug_stream.views import report
+from smdebug_stream.views.export import report
 
 IMAGES, LABELS = load_digits(return_X_y=True)
 X = torch.tensor((IMAGES - IMAGES.mean()) / IMAGES.std(), dtype=torch.float32)

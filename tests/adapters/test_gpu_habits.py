@@ -11,10 +11,11 @@ from stand_in_gpu import stand_in_gpu
 from support import assert_statistics, wait_until
 from torch import nn
 
-from smdebug_stream.pytorch import Hook, device_statistics, streams
-from smdebug_stream.pytorch.parameters import Parameters
-from smdebug_stream.rank import liveness
-from smdebug_stream.rank.block import Block
+from smdebug_stream.pytorch import Hook
+from smdebug_stream.pytorch.record.parameters import Parameters
+from smdebug_stream.pytorch.tensors import device_statistics, streams
+from smdebug_stream.rank.lifecycle import heartbeat
+from smdebug_stream.rank.step.block import Block
 
 FOREVER = 1e15
 
@@ -148,7 +149,7 @@ def test_a_heartbeat_says_where_the_device_is_and_not_where_the_host_has_run_to(
 
 def test_a_graph_that_the_device_has_run_is_progress(watch, gpu, monkeypatch):
     now = time.monotonic()
-    monkeypatch.setattr(liveness, "monotonic", lambda: now)
+    monkeypatch.setattr(heartbeat, "monotonic", lambda: now)
 
     def idle_a_second_later():
         nonlocal now

@@ -18,8 +18,8 @@ from support import (
 )
 
 import smdebug_stream as ss
-from smdebug_stream.merge.machine import Merge
-from smdebug_stream.rank import identity
+from smdebug_stream.bus.merge.machine import Merge
+from smdebug_stream.rank.lifecycle import identity
 
 LEFT_OUT = """
 import horovod.torch as hvd, torch

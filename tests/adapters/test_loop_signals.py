@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 
 from smdebug_stream.pytorch import Hook
-from smdebug_stream.pytorch.probe import Probe
+from smdebug_stream.pytorch.tensors.reader import Probe
 
 
 @pytest.fixture

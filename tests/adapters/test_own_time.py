@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from smdebug_stream.pytorch import Hook
-from smdebug_stream.rank import phases
-from smdebug_stream.rank.block import Block
-from smdebug_stream.rank.phases import OwnTime, Timeline
+from smdebug_stream.rank.step import phases
+from smdebug_stream.rank.step.block import Block
+from smdebug_stream.rank.step.phases import OwnTime, Timeline
 
 SCRIPT = {"input": 0.25, "forward": 2.0, "backward": 4.0, "sync": 0.0, "optimizer": 1.0}
 """Seconds. Besides, the monitor takes one to read a tensor, and one to finish a step."""

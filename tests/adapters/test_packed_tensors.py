@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 import smdebug_stream as ss
 from smdebug_stream.pytorch import Hook
 from smdebug_stream.pytorch.adapter import TorchAdapter
-from smdebug_stream.pytorch.probe import Probe
+from smdebug_stream.pytorch.tensors.reader import Probe
 
 UNKNOWN = [torch.float4_e2m1fn_x2, torch.bits8, torch.bits16, torch.bits4x2, torch.uint4]
 CASTS = ("to", "float", "double", "_foreach_copy_", "copy_", "isfinite", "clone")

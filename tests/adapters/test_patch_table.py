@@ -10,8 +10,8 @@ import torch
 from support import JOBS, ROOT, other_python
 
 from smdebug_stream.autoattach import FRAMEWORKS
-from smdebug_stream.patching.table import PATCHES
 from smdebug_stream.pytorch import Hook
+from smdebug_stream.rank.patching.table import PATCHES
 
 TARGETS = [target for patch in PATCHES.values() for target in patch.targets]
 

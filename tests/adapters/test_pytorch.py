@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import smdebug_stream as ss
 from smdebug_stream.pytorch import Hook
-from smdebug_stream.pytorch.probe import Probe
+from smdebug_stream.pytorch.tensors.reader import Probe
 
 
 @pytest.fixture
@@ -391,7 +391,7 @@ def test_an_error_in_the_monitor_is_reported_once_and_never_reaches_the_loop(
     with watch(quiet=False) as hook:
         model = mlp()
         monkeypatch.setattr(
-            "smdebug_stream.pytorch.activations.Activations.record_outputs", lambda *_: 1 / 0
+            "smdebug_stream.pytorch.record.activations.Activations.record_outputs", lambda *_: 1 / 0
         )
         train(model, 5)
     [alert] = alarms(hook.run)

@@ -23,8 +23,8 @@ from support import alarms
 from torch import nn
 
 from smdebug_stream.pytorch import Hook
-from smdebug_stream.pytorch.origin import side_effects
-from smdebug_stream.pytorch.origin.replay import Call, Conditions, deadline_from_now, replay
+from smdebug_stream.pytorch.replay import side_effects
+from smdebug_stream.pytorch.replay.rerun import Call, Conditions, deadline_from_now, replay
 
 FILE, NETWORK = "was given up before it wrote a file", "was given up before it used the network"
 PROCESS = "was given up before it started or signalled a process"

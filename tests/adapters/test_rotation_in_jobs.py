@@ -10,8 +10,8 @@ from torch import nn
 
 import smdebug_stream as ss
 from smdebug_stream.pytorch import Hook
-from smdebug_stream.rank.budget import FIRST_ROUND
-from smdebug_stream.views import summary
+from smdebug_stream.rank.step.budget import FIRST_ROUND
+from smdebug_stream.views.terminal import summary
 
 TIGHT = "[capture]\nbudget = 1e-6\n"
 PERIOD = 64

@@ -9,7 +9,7 @@ from support import alarms
 from torch import nn
 
 from smdebug_stream.pytorch import Hook
-from smdebug_stream.views import summary
+from smdebug_stream.views.terminal import summary
 
 
 def network(inputs, outputs):

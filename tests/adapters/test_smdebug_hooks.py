@@ -15,7 +15,7 @@ from support import ENGINE, alarms
 import smdebug_stream as ss
 import smdebug_stream.pytorch as smd
 import smdebug_stream.xgboost as boosting
-from smdebug_stream.compat import stored_trial
+from smdebug_stream.compat.trial import stored
 from smdebug_stream.rank import process
 from smdebug_stream.trials import create_trial
 
@@ -181,7 +181,7 @@ def test_a_trial_has_all_that_its_own_process_has_saved(bus, monkeypatch):
         assert trial.tensor("Linear_weight").value(1).tolist() == training.weights[1]
 
         running.host.abandon()
-        monkeypatch.setattr(stored_trial, "OWN_WRITES_SECONDS", 0.1)
+        monkeypatch.setattr(stored, "OWN_WRITES_SECONDS", 0.1)
         training.run(1)
         assert trial.steps() == [0, 1, 2]
         monkeypatch.setattr(time, "sleep", pytest.fail)  # it has waited in vain once
@@ -209,7 +209,7 @@ def test_a_trial_keeps_what_is_added_to_its_collections_and_ignores_spaces_aroun
 
 @pytest.mark.parametrize("given", [None, "elsewhere/board"])
 def test_tensorboards_folder_is_there_when_training_returns(given, monkeypatch):
-    monkeypatch.setattr("smdebug_stream.hosting.tensorboard_export.TensorBoardExport._run", id)
+    monkeypatch.setattr("smdebug_stream.launcher.tensorboard_export.TensorBoardExport._run", id)
     boost(boosting.Hook("run", export_tensorboard=True, tensorboard_dir=given), 2)
     assert Path(given or "run/tensorboard").is_dir()
 

@@ -18,11 +18,11 @@ from support import alarms, assert_statistics
 import smdebug_stream as ss
 import smdebug_stream.tensorflow as smd
 from smdebug_stream.events import rows as R
-from smdebug_stream.kernels import best_reducer, numpy_reducer
-from smdebug_stream.rank.block import Block
-from smdebug_stream.tensorflow import graph_stats
+from smdebug_stream.rank.kernels import best_reducer, numpy_reducer
+from smdebug_stream.rank.step.block import Block
 from smdebug_stream.tensorflow.backward import Backward
-from smdebug_stream.tensorflow.emit import Emitter
+from smdebug_stream.tensorflow.graph import statistics
+from smdebug_stream.tensorflow.graph.emit import Emitter
 
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
@@ -302,7 +302,7 @@ def test_an_alert_stops_a_compiled_loop(bus):
     ],
 )
 def test_the_graphs_statistics_equal_the_kernels(value):
-    row = tf.function(graph_stats.row)(tf.constant(value), True).numpy().view(np.float64)
+    row = tf.function(statistics.row)(tf.constant(value), True).numpy().view(np.float64)
     block = Block("train", 0, 0, frozenset())
     want = block.rows[block.add_array(0, value, True)]
     assert best_reducer() is not numpy_reducer.measure and R.fingerprints(row) == R.fingerprints(

@@ -8,7 +8,7 @@ def test_steps_end_whichever_part_raises(bus, monkeypatch):
     import keras
 
     from smdebug_stream.tensorflow import KerasHook, updates
-    from smdebug_stream.tensorflow.emit import Emitter
+    from smdebug_stream.tensorflow.graph.emit import Emitter
     from smdebug_stream.tensorflow.replicas import Replicas
     from smdebug_stream.tensorflow.shared import Shared
 

@@ -10,7 +10,7 @@ import pytest
 from support import ROOT, alarms, run_job, with_packages_of
 
 import smdebug_stream as ss
-from smdebug_stream.kernels import SWITCH, load_triton
+from smdebug_stream.rank.kernels import SWITCH, load_triton
 
 INTERPRETED = {SWITCH: "triton", "TRITON_INTERPRET": "1"}
 JOB = """

@@ -22,7 +22,7 @@ from support import (
 )
 
 import smdebug_stream as ss
-from smdebug_stream.rank.identity import who_am_i
+from smdebug_stream.rank.lifecycle.identity import who_am_i
 
 HOROVODRUN = ["horovodrun", "-np", "2", "--gloo", sys.executable]
 MPIRUN = "mpirun --allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo -np 2".split()

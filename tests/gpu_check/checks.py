@@ -10,8 +10,8 @@ from probing import assert_row, named, rows_of, samples
 from support import assert_statistics
 from torch import nn
 
-from smdebug_stream.pytorch import device_statistics, streams, torch_reader
-from smdebug_stream.pytorch.triton_reader import KINDS
+from smdebug_stream.pytorch.tensors import device_statistics, streams, torch_reader
+from smdebug_stream.pytorch.tensors.triton_reader import KINDS
 
 from .device import DEVICE, IS_REHEARSAL, cuda, show, stall
 from .monitor import monitored

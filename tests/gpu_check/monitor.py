@@ -10,7 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import smdebug_stream as ss
-from smdebug_stream.transport.link import LINK, link_path
+from smdebug_stream.protocol.link import LINK, link_path
 
 SECONDS_TO_START = 60
 
@@ -38,7 +38,7 @@ def monitored(config=""):
 
 def serve(folder):
     """Until standard input is closed."""
-    from smdebug_stream.hosting.host import Host
+    from smdebug_stream.launcher.host import Host
     from smdebug_stream.rules import config
 
     host = Host(str(folder / "run"), config.load(str(folder / "config.toml")), threads=True)

@@ -8,8 +8,8 @@ import torch
 from probing import make_probe
 
 from benchmarks.language_models import GPT2_SMALL, LLAMA_1B, LanguageModel
-from smdebug_stream.rank.block import Block
-from smdebug_stream.rank.budget import TIMED_STEPS
+from smdebug_stream.rank.step.block import Block
+from smdebug_stream.rank.step.budget import TIMED_STEPS
 
 from .device import DEVICE, IS_REHEARSAL, cuda, show_speed, stall
 from .monitor import monitored

@@ -182,7 +182,7 @@ JOBS = {"pytorch": PyTorch, "tensorflow": TensorFlow, "mxnet": MXNet, "xgboost":
 
 def add_missing_target(row):
     """As if a new version of the framework had dropped something that we wrap."""
-    from smdebug_stream.patching.table import PATCHES
+    from smdebug_stream.rank.patching.table import PATCHES
 
     targets = PATCHES[row].targets
     module = targets[0].partition(":")[0]
@@ -191,7 +191,7 @@ def add_missing_target(row):
 
 def unchanged(framework, account):
     """Trains until it is stopped."""
-    from smdebug_stream.rank.block import Block
+    from smdebug_stream.rank.step.block import Block
 
     add_missing_target(JOBS[framework].patch_row)
     job = JOBS[framework]()

@@ -14,7 +14,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support import FakeRank, wait_until
 
-from smdebug_stream.transport.link import Link
+from smdebug_stream.protocol.link import Link
 
 parser = argparse.ArgumentParser()
 parser.add_argument("rank", type=int)

@@ -9,8 +9,8 @@ import sys
 import types
 import warnings
 
-from smdebug_stream import patching
-from smdebug_stream.patching.table import PATCHES
+from smdebug_stream.rank import patching
+from smdebug_stream.rank.patching.table import PATCHES
 
 
 def passing_through(original):

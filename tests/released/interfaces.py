@@ -17,7 +17,7 @@ from pathlib import Path
 import smdebug_stream as ss
 from smdebug_stream import cli, operators
 from smdebug_stream.rules import config
-from smdebug_stream.store.schemas import SCHEMAS
+from smdebug_stream.store.arrow.schemas import SCHEMAS
 
 EVERY_TABLE = """
 [capture]
@@ -102,7 +102,7 @@ def _keys(path, table, given=()):
 
 
 def configuration():
-    from smdebug_stream.events.capture import COLLECTIONS
+    from smdebug_stream.protocol.capture import COLLECTIONS
     from smdebug_stream.rules.actions import ACTIONS
 
     capture = load(EVERY_TABLE).capture

@@ -18,7 +18,7 @@ from support import Bus, wait_until
 
 import smdebug_stream as ss
 from benchmarks.simulation import Faults, Ranks
-from smdebug_stream.store import writer
+from smdebug_stream.store.write import writer
 
 SCRATCH = Path("/tmp/release")
 WORLD, NAN_ON = 1032, 600

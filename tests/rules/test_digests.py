@@ -9,10 +9,10 @@ from smdebug_stream.operators import NonFinite
 from support import expected_statistics
 
 from smdebug_stream import Event, Operator, Signals, Step
-from smdebug_stream.events import abridging
 from smdebug_stream.events import rows as R
 from smdebug_stream.events.digest import Digested
 from smdebug_stream.events.records import DigestRecord
+from smdebug_stream.protocol import summarize
 from smdebug_stream.rules import binding, config, registry
 from smdebug_stream.rules.pipeline import Pipeline
 from smdebug_stream.testing import make_step, run_rules
@@ -24,7 +24,7 @@ RELU = {"outputs/act": {"module_type": "ReLU"}}
 
 def digested(step):
     record, catalog = step._record, step._catalog
-    abridger = abridging.Abridger()
+    abridger = summarize.Abridger()
     abridger.learn(range(len(catalog)), catalog.entries)
     blocks = np.split(record.rows, np.cumsum(record.counts)[:-1])
     parts = [
@@ -35,7 +35,7 @@ def digested(step):
         key=record.key,
         time=record.time,
         world=record.world,
-        merged=abridging.merge(parts, catalog),
+        merged=summarize.merge(parts, catalog),
         excerpts=[part.excerpt for part in parts],
     )
     return Digested(digest, catalog, step._tensors)

@@ -9,11 +9,16 @@ import pytest
 
 import smdebug_stream as ss
 from smdebug_stream.rules import registry
-from smdebug_stream.rules.findings import MOST_REMEMBERED, Finding
+from smdebug_stream.rules.incidents.findings import MOST_REMEMBERED, Finding
+from smdebug_stream.rules.incidents.stage import (
+    MOST_PAST_CAUSES,
+    MOST_WAITING,
+    IncidentStage,
+    StageState,
+)
 from smdebug_stream.rules.patience import MOST_DUE
 from smdebug_stream.rules.pipeline import Pipeline
 from smdebug_stream.rules.runner import Runner
-from smdebug_stream.rules.stage import MOST_PAST_CAUSES, MOST_WAITING, IncidentStage, StageState
 from smdebug_stream.testing import make_step, run_rules
 
 STEPS = [make_step(number) for number in range(10)]

@@ -12,8 +12,8 @@ import pytest
 import smdebug_stream as ss
 from smdebug_stream import operators
 from smdebug_stream.rules import binding, registry
+from smdebug_stream.rules.incidents.stage import IncidentStage
 from smdebug_stream.rules.runner import Runner
-from smdebug_stream.rules.stage import IncidentStage
 from smdebug_stream.testing import make_step, run_rules
 
 RULES = [

@@ -14,8 +14,8 @@ from support import alarms, wait_until
 
 from smdebug_stream import Alert, Error, open_run
 from smdebug_stream.rules import actions, config, dispatch
-from smdebug_stream.store.storage import storage_at
-from smdebug_stream.views import summary
+from smdebug_stream.store.files.storage import storage_at
+from smdebug_stream.views.terminal import summary
 
 
 def alert(id="a", **fields):

@@ -11,15 +11,18 @@ import pytest
 from support import FakeRank, alarms, assert_stored_once, close_all, wait_until
 
 import smdebug_stream as ss
-from smdebug_stream.bus import archive, ingest, lanes, operator_actor, stream
-from smdebug_stream.bus.intake import HubIntake
-from smdebug_stream.bus.sharding.holding import Holding
-from smdebug_stream.events import wire
-from smdebug_stream.events.messages import Outgoing, StepHead
+from smdebug_stream.bus import archive, rule_workers
+from smdebug_stream.bus.ingest import publishers
+from smdebug_stream.bus.local_ingest import HubIntake
+from smdebug_stream.bus.runtime import rule_actor
+from smdebug_stream.bus.shards.step_buffer import Holding
+from smdebug_stream.bus.stream import buffer
+from smdebug_stream.protocol import wire
+from smdebug_stream.protocol.messages import Outgoing, StepHead
+from smdebug_stream.rank.transport import sender
+from smdebug_stream.rank.transport.sender import event
 from smdebug_stream.store.snapshot import Snapshot
-from smdebug_stream.transport import sender
-from smdebug_stream.transport.sender import event
-from smdebug_stream.views import summary
+from smdebug_stream.views.terminal import summary
 
 
 def fail(monkeypatch, owner, name, error, when):
@@ -68,9 +71,9 @@ def train(running, steps, world=2):
 
 @pytest.mark.parametrize("outage", ["fails", "hangs", "is empty", "as the rules are made"])
 def test_a_store_outage_is_not_charged_to_the_rules(bus, monkeypatch, tmp_path, outage):
-    monkeypatch.setattr(stream, "KEPT_RECORDS", 0)
-    monkeypatch.setattr(operator_actor, "FIRST_PAUSE", 0.01)
-    monkeypatch.setattr(operator_actor, "ARCHIVE_SECONDS", 0.01 if outage == "hangs" else 60)
+    monkeypatch.setattr(buffer, "KEPT_RECORDS", 0)
+    monkeypatch.setattr(rule_actor, "FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(rule_actor, "ARCHIVE_SECONDS", 0.01 if outage == "hangs" else 60)
     running, tries, is_back = bus(), [], threading.Event()
     rank = running.rank(0, 1)
     rank.step(0)
@@ -78,7 +81,7 @@ def test_a_store_outage_is_not_charged_to_the_rules(bus, monkeypatch, tmp_path, 
 
     def while_away(*_):
         tries.append(None)
-        if len(tries) > lanes.MOST_CRASHES + 1:
+        if len(tries) > rule_workers.MOST_CRASHES + 1:
             is_back.set()
         return not is_back.is_set()
 
@@ -94,7 +97,7 @@ def test_a_store_outage_is_not_charged_to_the_rules(bus, monkeypatch, tmp_path, 
     if outage == "fails":
         fail(monkeypatch, archive, "Snapshot", error, while_away)
     elif outage == "as the rules are made":  # as `reference` opens another run
-        fail(monkeypatch, operator_actor, "make_all", error, while_away)
+        fail(monkeypatch, rule_actor, "make_all", error, while_away)
     running.host.supervisor.engine.stop()  # so the rules read the run back from its start
     assert is_back.wait(60)
     wait_until(
@@ -114,11 +117,13 @@ def test_a_store_outage_is_not_charged_to_the_rules(bus, monkeypatch, tmp_path, 
 
 def test_rules_that_keep_ending_their_process_are_still_retired(bus, monkeypatch):
     def attach_as_new_processes(settings, lane, call, stop):
-        merge = wait_until(lambda: call("epoch") and operator_actor.MergeHandle.once_started(call))
+        merge = wait_until(lambda: call("epoch") and rule_actor.MergeHandle.once_started(call))
         while merge.attach(lane, is_new=True):
             pass
 
-    monkeypatch.setattr("smdebug_stream.hosting.thread_engine.run_lane", attach_as_new_processes)
+    monkeypatch.setattr(
+        "smdebug_stream.bus.runtime.thread_engine.run_lane", attach_as_new_processes
+    )
     [fault] = faults(train(bus(), 1))
     assert fault.startswith("the built-in rules keep crashing")
 
@@ -126,8 +131,8 @@ def test_rules_that_keep_ending_their_process_are_still_retired(bus, monkeypatch
 @pytest.mark.parametrize(
     ("shards", "owner", "name", "error"),
     [
-        (None, ingest, "parse_frame", ValueError("ours")),
-        (None, ingest, "check_label", OSError("ours")),
+        (None, publishers, "parse_frame", ValueError("ours")),
+        (None, publishers, "check_label", OSError("ours")),
         (None, HubIntake, "_admit", KeyError("ours")),
         (2, Holding, "add", MemoryError("ours")),
         (2, HubIntake, "indices_of", KeyError("ours")),
@@ -153,10 +158,10 @@ def test_a_frame_that_always_fails_is_dropped_and_counted(bus, monkeypatch, shar
     def is_bad(packet, rank, *_):
         return rank == 1 and packet.meta.get("step") in (1, 2)
 
-    failures = fail(monkeypatch, ingest, "parse_frame", KeyError("ours"), is_bad)
+    failures = fail(monkeypatch, publishers, "parse_frame", KeyError("ours"), is_bad)
     run = train(running, 4)
     assert stored(run) == [(0, 0), (0, 1), (0, 2), (0, 3), (1, 0), (1, 3)]
-    assert dropped(run) == {1: 2} and len(failures) == ingest.FRAME_TRIES + 1
+    assert dropped(run) == {1: 2} and len(failures) == publishers.FRAME_TRIES + 1
 
 
 def test_a_shards_frame_that_the_merge_actor_fails_on_ends_no_epoch(bus, monkeypatch):
@@ -173,7 +178,7 @@ def test_a_shards_frame_that_the_merge_actor_fails_on_ends_no_epoch(bus, monkeyp
 
 
 def test_a_rank_that_can_never_be_served_is_refused_in_the_end(bus, monkeypatch, caplog):
-    monkeypatch.setattr(ingest, "CONNECTION_TRIES", 3)
+    monkeypatch.setattr(publishers, "CONNECTION_TRIES", 3)
     running = bus()
     failures = fail(monkeypatch, HubIntake, "_admit", KeyError("ours"), lambda *_: True)
     run = train(running, 1, world=1)
@@ -215,7 +220,7 @@ def test_each_frame_that_cannot_be_sent_is_counted_and_the_rest_arrive(bus, monk
 def test_events_that_find_no_room_before_a_rank_joins_are_counted(bus, monkeypatch):
     import smdebug_stream.xgboost as smd
 
-    monkeypatch.setattr("smdebug_stream.rank.session.MOST_EARLY_EVENTS", 3)
+    monkeypatch.setattr("smdebug_stream.rank.lifecycle.session.MOST_EARLY_EVENTS", 3)
     running = bus()
     with running.as_rank(), smd.Hook() as hook:
         for number in range(5):

@@ -10,8 +10,8 @@ from support import JOBS, THREADS, alarms, assert_stored_once, close_all, starte
 from test_hosts import isolated
 
 import smdebug_stream as ss
-from smdebug_stream.hosting.listening import Listen
-from smdebug_stream.transport.link import Link, split_address
+from smdebug_stream.launcher.discovery.listening import Listen
+from smdebug_stream.protocol.link import Link, split_address
 
 TWO_HOSTS = """
 set -e; PATH=$PATH:/usr/sbin

@@ -10,13 +10,13 @@ import pytest
 from support import alarms, cli
 
 import smdebug_stream as ss
-from smdebug_stream.bus import door
-from smdebug_stream.events import wire
-from smdebug_stream.events.messages import Attend
-from smdebug_stream.events.wire import Kind
-from smdebug_stream.transport.channel import ask
-from smdebug_stream.transport.link import TOKEN, Link, split_address
-from smdebug_stream.views import summary
+from smdebug_stream.bus.ingest import listener as door
+from smdebug_stream.protocol import wire
+from smdebug_stream.protocol.channel import ask
+from smdebug_stream.protocol.link import TOKEN, Link, split_address
+from smdebug_stream.protocol.messages import Attend
+from smdebug_stream.protocol.wire import Kind
+from smdebug_stream.views.terminal import summary
 
 OTHER = "9.9.9"
 

@@ -29,12 +29,12 @@ from support import (
 )
 
 import smdebug_stream as ss
-from smdebug_stream.bus import operator_actor
-from smdebug_stream.hosting.finishing import JOB_PATIENCE
-from smdebug_stream.store.storage import LocalStorage
-from smdebug_stream.transport import outbox
-from smdebug_stream.transport.link import Link
-from smdebug_stream.transport.sender import event
+from smdebug_stream.bus.runtime import rule_actor
+from smdebug_stream.launcher.finishing import JOB_PATIENCE
+from smdebug_stream.protocol.link import Link
+from smdebug_stream.rank.transport import outbox
+from smdebug_stream.rank.transport.sender import event
+from smdebug_stream.store.files.storage import LocalStorage
 
 COUNTER = """
 import smdebug_stream as ss
@@ -53,7 +53,7 @@ def test_killing_each_actor_and_rays_head_changes_nothing(tmp_path):
 
 
 def test_rule_state_survives_restarts_with_and_without_checkpoints(bus, tmp_path, monkeypatch):
-    monkeypatch.setattr(operator_actor, "CHECKPOINT_SECONDS", 0.2)
+    monkeypatch.setattr(rule_actor, "CHECKPOINT_SECONDS", 0.2)
     (tmp_path / "counter.py").write_text(COUNTER)
     running = bus(rules=[tmp_path / "counter.py"])
     ranks, feed = [running.rank(rank, 2) for rank in range(2)], ss.subscribe(running.out)

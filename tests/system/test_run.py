@@ -27,8 +27,8 @@ from support import (
 )
 
 import smdebug_stream as ss
+from smdebug_stream.protocol.link import link_path
 from smdebug_stream.pytorch import Hook
-from smdebug_stream.transport.link import link_path
 
 
 def assert_whole(out):

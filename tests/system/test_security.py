@@ -14,14 +14,14 @@ from hypothesis import strategies as st
 from support import FakeRank, alarms, assert_stored_once, close_all, started, torchrun, wait_until
 
 import smdebug_stream as ss
-from smdebug_stream.bus import door
-from smdebug_stream.events import frames, wire
+from smdebug_stream.bus.ingest import listener
 from smdebug_stream.events import rows as R
-from smdebug_stream.events.messages import ChunkHead, Identity, Outgoing, PublisherHello
-from smdebug_stream.events.wire import Kind
-from smdebug_stream.hosting.listening import Listen
-from smdebug_stream.transport.channel import Channel, Refused
-from smdebug_stream.transport.link import live_link, split_address
+from smdebug_stream.launcher.discovery.listening import Listen
+from smdebug_stream.protocol import frames, wire
+from smdebug_stream.protocol.channel import Channel, Refused
+from smdebug_stream.protocol.link import live_link, split_address
+from smdebug_stream.protocol.messages import ChunkHead, Identity, Outgoing, PublisherHello
+from smdebug_stream.protocol.wire import Kind
 
 STEP = {
     "mode": "train",
@@ -81,10 +81,10 @@ def test_the_parser_survives_damaged_bytes():
 @settings(max_examples=400)
 @given(st.sampled_from(VALID), st.data())
 def test_whatever_the_parser_accepts_can_be_stored(valid, data):
-    from smdebug_stream.events import codec
+    from smdebug_stream.bus.merge.machine import Merge
     from smdebug_stream.events.catalog import Catalog, TensorInfo
-    from smdebug_stream.merge.machine import Merge
-    from smdebug_stream.store import rebuild, tables
+    from smdebug_stream.protocol import codec
+    from smdebug_stream.store.arrow import from_tables, to_tables
 
     kind, meta, body = valid
     changed = meta | {data.draw(st.sampled_from(sorted(meta))): data.draw(anything)}
@@ -93,10 +93,10 @@ def test_whatever_the_parser_accepts_can_be_stored(valid, data):
         records = [
             codec.decode(wire.decode(codec.encode(record))) for record in merge.offer("a", frame)
         ]
-        stored = tables.to_tables(
+        stored = to_tables.to_tables(
             enumerate(records), Catalog([TensorInfo(name="a"), TensorInfo(name="b")])
         )
-        assert len(list(rebuild.to_records(stored))) == len(records)
+        assert len(list(from_tables.to_records(stored))) == len(records)
 
 
 def answer_to(link, data):
@@ -189,7 +189,7 @@ def test_wrong_frames_are_dropped_and_counted(bus):
 
 
 def test_idle_strangers_are_closed(bus, monkeypatch):
-    monkeypatch.setattr(door, "HELLO_SECONDS", 1.0)
+    monkeypatch.setattr(listener, "HELLO_SECONDS", 1.0)
     assert answer_to(bus().link, b"") == ""
 
 

@@ -14,15 +14,16 @@ from support import Bus, alarms, assert_stored_once, cli, close_all, wait_until
 
 import smdebug_stream as ss
 from benchmarks.simulation import Faults, Ranks
-from smdebug_stream.bus import fleet
-from smdebug_stream.bus.sharding import holding, shard
-from smdebug_stream.events.messages import Identity, StopJob
-from smdebug_stream.hosting.listening import Listen
-from smdebug_stream.merge import watermark
-from smdebug_stream.store import checkpoints, pieces, writer
+from smdebug_stream.bus import shard_manager
+from smdebug_stream.bus.merge import watermark
+from smdebug_stream.bus.shards import shard, step_buffer
+from smdebug_stream.launcher.discovery.listening import Listen
+from smdebug_stream.protocol import channel
+from smdebug_stream.protocol.messages import Identity, StopJob
+from smdebug_stream.rank.transport.sender import event
+from smdebug_stream.store import checkpoints, pieces
 from smdebug_stream.store.inspection import Inspection
-from smdebug_stream.transport import channel
-from smdebug_stream.transport.sender import event
+from smdebug_stream.store.write import writer
 
 TIMELESS = ["attempt", "mode", "step", "batch", "rank"]
 
@@ -130,7 +131,7 @@ def test_pieces_outlive_their_bus_and_a_reader_outlives_the_pieces(bus):
 
 
 def test_a_shards_full_disk_is_told_and_makes_no_rank_late(bus, monkeypatch):
-    monkeypatch.setattr(holding, "BYTE_CAP", 1)
+    monkeypatch.setattr(step_buffer, "BYTE_CAP", 1)
     monkeypatch.setitem(watermark.DEADLINES, "train", 2)  # the next tick may be at once
     running, write = bus(shards=2), pieces.write
     ranks, feed = [running.rank(rank, 4) for rank in range(4)], ss.subscribe(running.out)
@@ -227,7 +228,7 @@ def test_a_shard_refuses_a_second_process_of_one_rank(bus, caplog):
 )
 def test_shards_follow_the_world_size(world, asked_for, sizes):
     ranks = (Identity(incarnation="", rank=rank, world=world) for rank in range(world))
-    shards = [fleet.shard_of(who, asked_for) for who in ranks]
+    shards = [shard_manager.shard_of(who, asked_for) for who in ranks]
     assert np.bincount(shards).tolist() == sizes if sizes else set(shards) == {None}
 
 

@@ -20,7 +20,7 @@ from support import (
 )
 
 import smdebug_stream as ss
-from smdebug_stream.hosting.supervisor import ENGINE
+from smdebug_stream.bus.runtime.supervisor import ENGINE
 
 NODES = {"head": "10.78.0.2", "one": "10.78.0.3", "two": "10.78.0.4"}
 STEPS = 500

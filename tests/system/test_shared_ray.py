@@ -14,7 +14,7 @@ from support import (
     wait_until,
 )
 
-from smdebug_stream.hosting.driver_engine import take_over
+from smdebug_stream.bus.runtime.driver_engine import take_over
 
 NOSY_RULE = """
 import os, sys

@@ -12,7 +12,7 @@ import psutil
 from support import alive, assert_stored_once, cli, python, started, wait_until
 
 import smdebug_stream as ss
-from smdebug_stream.hosting import supervisor
+from smdebug_stream.bus.runtime import supervisor
 
 LARGEST_FILE = 1_400_000_000
 """Above Ray's object store. A Ray that zips its own folder would fill the disk."""

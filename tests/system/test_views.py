@@ -18,8 +18,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import smdebug_stream as ss
 from smdebug_stream.cli import COMMANDS
 from smdebug_stream.testing import make_step, run_rules
-from smdebug_stream.views import binning, dashboard
-from smdebug_stream.views.live import LiveState
+from smdebug_stream.views.analysis.live import LiveState
+from smdebug_stream.views.charts import binning
+from smdebug_stream.views.terminal import dashboard
 
 HOSTILE = '</script><script>window.broken=1</script><b>[red]"\x1b[2J'
 SHOWN = HOSTILE.replace("\x1b", "\\x1b")

@@ -2,10 +2,10 @@
 
 import pytest
 
-from smdebug_stream.events import wire
-from smdebug_stream.events.capture import Capture
-from smdebug_stream.rank.budget import FIRST_ROUND, ROUND, Budget, timed_by
-from smdebug_stream.rank.phases import HostClock
+from smdebug_stream.protocol import wire
+from smdebug_stream.protocol.capture import Capture
+from smdebug_stream.rank.step.budget import FIRST_ROUND, ROUND, Budget, timed_by
+from smdebug_stream.rank.step.phases import HostClock
 
 STEP = 1.0
 LAYERS = 64

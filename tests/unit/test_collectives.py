@@ -5,8 +5,8 @@ import time
 import pytest
 import torch
 
-from smdebug_stream.pytorch import collectives
-from smdebug_stream.rank import liveness
+from smdebug_stream.pytorch.record import collectives
+from smdebug_stream.rank.lifecycle import heartbeat
 
 TORCH = torch.__path__[0]
 C10D = {"name": "all_reduce", "filename": f"{TORCH}/distributed/distributed_c10d.py", "line": 9}
@@ -61,8 +61,8 @@ def test_which_one_is_pending(entries, number):
 @pytest.mark.parametrize(("step", "seconds"), [(0, 2), (5, 20)])
 def test_a_long_pause_does_not_put_off_the_search_for_long(monkeypatch, step, seconds):
     clock = iter(range(1000))
-    monkeypatch.setattr(liveness, "monotonic", lambda: next(clock))
-    pulse = liveness.Pulse()
+    monkeypatch.setattr(heartbeat, "monotonic", lambda: next(clock))
+    pulse = heartbeat.Pulse()
     pulse.pending_collective = lambda idle: idle
     for _ in range(500):
         pulse.read(step)

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from smdebug_stream import Event, ReductionConfig, modes
-from smdebug_stream.compat import reductions, rule_actions
-from smdebug_stream.compat.index import SAVED, Index
+from smdebug_stream.compat.config import reductions
+from smdebug_stream.compat.rules import rule_actions
+from smdebug_stream.compat.saving.index import SAVED, Index
 from smdebug_stream.exceptions import SMDebugValueError
 
 

@@ -9,10 +9,12 @@ from made_runs import NETWORK, job, store
 
 import smdebug_stream as ss
 from smdebug_stream.cli import main
-from smdebug_stream.store import layout, writer
+from smdebug_stream.store.files import layout
+from smdebug_stream.store.files.storage import LocalStorage
 from smdebug_stream.store.inspection import Inspection
-from smdebug_stream.store.storage import LocalStorage
-from smdebug_stream.views import report, summary
+from smdebug_stream.store.write import writer
+from smdebug_stream.views.export import report
+from smdebug_stream.views.terminal import summary
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is damaged")
 RELEASED = Path(__file__).parents[1] / "released" / "data"

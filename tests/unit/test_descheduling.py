@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
-from smdebug_stream.rank import descheduling
-from smdebug_stream.rank.descheduling import Descheduling
+from smdebug_stream.rank.step import descheduling
+from smdebug_stream.rank.step.descheduling import Descheduling
 
 
 @pytest.fixture

@@ -11,14 +11,16 @@ import pyarrow.dataset
 import pytest
 
 import smdebug_stream as ss
-from smdebug_stream.bus import writer_actor
-from smdebug_stream.events import codec
-from smdebug_stream.events.ledger import Checkpoint, Ledger
+from smdebug_stream.bus.runtime import writer_actor
 from smdebug_stream.events.records import CatalogRecord
-from smdebug_stream.store import checkpoints, layout, pieces, problems, writer
-from smdebug_stream.store.claim import Claim
+from smdebug_stream.protocol import codec
+from smdebug_stream.protocol.commit_metadata import Checkpoint, Ledger
+from smdebug_stream.store import checkpoints, pieces, problems
+from smdebug_stream.store.files import layout
+from smdebug_stream.store.files.storage import LocalStorage
 from smdebug_stream.store.inspection import Inspection
-from smdebug_stream.store.storage import LocalStorage
+from smdebug_stream.store.write import writer
+from smdebug_stream.store.write.claim import Claim
 from smdebug_stream.testing import make_step
 
 pytestmark = pytest.mark.filterwarnings("error:.*is damaged")
@@ -28,7 +30,7 @@ MADE = make_step(0, {"outputs/a": [[1.0, 2.0]]})
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr("smdebug_stream.store.storage._sync", lambda path: None)
+    monkeypatch.setattr("smdebug_stream.store.files.storage._sync", lambda path: None)
     monkeypatch.setattr(checkpoints, "LARGEST_IN_STATE", 1)
     monkeypatch.setattr(writer, "SHORTEST_SEAL", 300)
 

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from smdebug_stream.events.messages import Identity
-from smdebug_stream.profiler import gpus
-from smdebug_stream.profiler.system import HostSampler
-from smdebug_stream.views.blind_spots import is_about_extras
+from smdebug_stream.protocol.messages import Identity
+from smdebug_stream.rank.profiler import gpus
+from smdebug_stream.rank.profiler.system import HostSampler
+from smdebug_stream.views.analysis.blind_spots import is_about_extras
 
 
 def card(uuid, bus, percent, model="H100", instances=(), allowed=True):

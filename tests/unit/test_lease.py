@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 import smdebug_stream as ss
-from smdebug_stream.events.ledger import Ledger
-from smdebug_stream.store import claim, lease, writer
-from smdebug_stream.store.claim import Launch
-from smdebug_stream.store.storage import LocalStorage
+from smdebug_stream.protocol.commit_metadata import Ledger
+from smdebug_stream.store.files.storage import LocalStorage
+from smdebug_stream.store.write import claim, lease, writer
+from smdebug_stream.store.write.claim import Launch
 
 
 @pytest.fixture
@@ -104,7 +104,7 @@ def test_a_damaged_claim_does_not_keep_a_run_from_being_continued(storage, begin
 @pytest.mark.parametrize("times", [1, 7])
 def test_a_stale_file_handle_on_nfs_is_tried_again(begin, monkeypatch, times):
     begin("a", False, Launch(id="x", is_unique=True, task=0))
-    monkeypatch.setattr("smdebug_stream.store.storage.STALE_PAUSES", (0, 0), raising=False)
+    monkeypatch.setattr("smdebug_stream.store.files.storage.STALE_PAUSES", (0, 0), raising=False)
     read, left = Path.read_bytes, [True] * times
 
     def stale(path):

@@ -7,7 +7,7 @@ from made_runs import NETWORK, event, job, store
 import smdebug_stream as ss
 from smdebug_stream.cli import main, profile
 from smdebug_stream.testing import make_step
-from smdebug_stream.views import summary
+from smdebug_stream.views.terminal import summary
 
 NAME = "gate\nno fault found"
 

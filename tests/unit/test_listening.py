@@ -7,9 +7,9 @@ import pytest
 from support import free_port
 
 import smdebug_stream as ss
-from smdebug_stream.bus.guests import Guests
-from smdebug_stream.events.messages import Attend
-from smdebug_stream.hosting.listening import Listen
+from smdebug_stream.bus.control.followers import Guests
+from smdebug_stream.launcher.discovery.listening import Listen
+from smdebug_stream.protocol.messages import Attend
 
 
 def test_a_port_is_reserved_once_though_nothing_listens_on_it_yet():

@@ -6,8 +6,10 @@ from made_runs import store
 import smdebug_stream as ss
 from smdebug_stream.store.inspection import Inspection
 from smdebug_stream.testing import make_step
-from smdebug_stream.views import lost_time, report, summary
-from smdebug_stream.views.facts import Facts
+from smdebug_stream.views.analysis import lost_time
+from smdebug_stream.views.analysis.facts import Facts
+from smdebug_stream.views.export import report
+from smdebug_stream.views.terminal import summary
 
 
 class Job:

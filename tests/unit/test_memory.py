@@ -3,7 +3,7 @@ import os
 import psutil
 import pytest
 
-from smdebug_stream.rank import memory
+from smdebug_stream.rank.step import memory
 
 MB = 10**6
 

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from smdebug_stream.bus.merge.machine import Merge
+from smdebug_stream.bus.merge.members import RankConflict
 from smdebug_stream.events import rows as R
-from smdebug_stream.events.frames import EventFrame, StepFrame
-from smdebug_stream.events.messages import Identity
 from smdebug_stream.events.records import Event, Report, StepRecord
-from smdebug_stream.merge.machine import Merge
-from smdebug_stream.merge.members import RankConflict
+from smdebug_stream.protocol.frames import EventFrame, StepFrame
+from smdebug_stream.protocol.messages import Identity
 
 
 def who(rank, world=2, **more):

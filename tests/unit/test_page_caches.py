@@ -12,10 +12,10 @@ from made_runs import job, store
 from starlette.requests import Request
 from support import wait_until
 
-from smdebug_stream.store import fencing, layout
-from smdebug_stream.store.storage import storage_at
-from smdebug_stream.ui import app, comparison, watched
-from smdebug_stream.ui.finding import Finder
+from smdebug_stream.store.files import fencing, layout
+from smdebug_stream.store.files.storage import storage_at
+from smdebug_stream.views.web import app, comparison, watched
+from smdebug_stream.views.web.finding import Finder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is damaged")
 HEALTHY, NAN = "No fault found", "Non-finite values began"

@@ -7,7 +7,7 @@ from made_runs import event, job, store
 import smdebug_stream as ss
 from smdebug_stream import Signals
 from smdebug_stream.testing import make_step
-from smdebug_stream.views import summary
+from smdebug_stream.views.terminal import summary
 
 TWO_CLAIMS = "two processes claim rank 0. Start them with torchrun"
 RELU = {"outputs/a": {"module_type": "ReLU"}}

@@ -8,13 +8,15 @@ from made_runs import event, job, store
 import smdebug_stream as ss
 from smdebug_stream.cli import main
 from smdebug_stream.store.inspection import Inspection
-from smdebug_stream.ui import run_views
-from smdebug_stream.ui.questions import Question, Unanswerable
-from smdebug_stream.ui.watched import Watched
-from smdebug_stream.views import cards, report, summary
-from smdebug_stream.views.facts import Facts
-from smdebug_stream.views.live import LiveState
-from smdebug_stream.views.verdict import judge
+from smdebug_stream.views.analysis import cards
+from smdebug_stream.views.analysis.facts import Facts
+from smdebug_stream.views.analysis.live import LiveState
+from smdebug_stream.views.analysis.verdict import judge
+from smdebug_stream.views.export import report
+from smdebug_stream.views.terminal import summary
+from smdebug_stream.views.web import run_views
+from smdebug_stream.views.web.questions import Question, Unanswerable
+from smdebug_stream.views.web.watched import Watched
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is damaged")
 HUNG = "the job hung at step 2: rank 1 was stuck in input"

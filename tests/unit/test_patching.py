@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from smdebug_stream import patching
-from smdebug_stream.patching.table import PATCHES, PUBLIC, Patch
+from smdebug_stream.rank import patching
+from smdebug_stream.rank.patching.table import PATCHES, PUBLIC, Patch
 
 LIBRARY = """
 class Base:

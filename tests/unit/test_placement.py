@@ -6,8 +6,8 @@ import shlex
 import pytest
 from support import ROOT
 
-from smdebug_stream.hosting import placement
-from smdebug_stream.store.claim import Claim
+from smdebug_stream.launcher.discovery import placement
+from smdebug_stream.store.write.claim import Claim
 
 
 def find(command="python train.py", **variables):

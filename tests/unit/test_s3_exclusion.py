@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from botocore.exceptions import ClientError
 
-from smdebug_stream.store import s3
+from smdebug_stream.store.files import s3
 
 
 class Server:

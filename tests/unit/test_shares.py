@@ -10,8 +10,9 @@ import pytest
 from smdebug_stream.events import rows as R
 from smdebug_stream.events.catalog import Catalog, TensorInfo
 from smdebug_stream.events.records import Report, StepKey, StepRecord
-from smdebug_stream.store import pieces, sealer, shares
-from smdebug_stream.store.storage import LOG, LocalStorage
+from smdebug_stream.store import pieces
+from smdebug_stream.store.files.storage import LOG, LocalStorage
+from smdebug_stream.store.write import file_writer, shard_writer
 
 CATALOG = Catalog(TensorInfo(name=f"outputs/{name}") for name in "cab")
 COUNTS = [3, 3, 3], [3, 0, 2], [0, 0, 0], [3, 3, 3]
@@ -53,9 +54,9 @@ def test_a_piece_gives_back_its_records(tmp_path):
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_share_is_the_same_whoever_seals_it(tmp_path, monkeypatch, slice_bytes, fails):
     """A shard that was taken for dead may still publish its files, over the writer's."""
-    monkeypatch.setattr(sealer, "SLICE_BYTES", slice_bytes)
+    monkeypatch.setattr(file_writer, "SLICE_BYTES", slice_bytes)
     storage = LocalStorage(str(tmp_path))
-    writer = shares.ShardWriter(storage, CATALOG, 0)
+    writer = shard_writer.ShardWriter(storage, CATALOG, 0)
 
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -66,11 +67,11 @@ def test_a_share_is_the_same_whoever_seals_it(tmp_path, monkeypatch, slice_bytes
             patch.setattr(storage, "put", full)
             writer.write("b", [placed(2), placed(3)])
     written.append(writer.write("c", [placed(2), placed(3)]))
-    [share] = shares.divide(written, 10, 14)
+    [share] = shard_writer.divide(written, 10, 14)
 
     assert writer.seal(share) == {}
     by_the_shard = public_files(storage)
-    assert shares.seal_from_pieces(storage, share, CATALOG) == {}
+    assert shard_writer.seal_from_pieces(storage, share, CATALOG) == {}
     assert public_files(storage) == by_the_shard
     means = pyarrow.dataset.dataset(tmp_path / "stats", format="arrow").to_table()["mean"]
     sent = np.concatenate([placed(step)[1].rows[:, R.MEAN] for step in range(4)])

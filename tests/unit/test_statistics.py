@@ -11,9 +11,9 @@ from support import assert_statistics, expected_statistics
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from smdebug_stream.events import rows as R
-from smdebug_stream.kernels import best_reducer, numpy_reducer
-from smdebug_stream.pytorch import torch_reader
-from smdebug_stream.rank.block import Block
+from smdebug_stream.pytorch.tensors import torch_reader
+from smdebug_stream.rank.kernels import best_reducer, numpy_reducer
+from smdebug_stream.rank.step.block import Block
 
 PATHS = ("kernel", "numpy", "device")
 

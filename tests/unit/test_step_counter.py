@@ -2,7 +2,7 @@
 
 import pytest
 
-from smdebug_stream.rank.step_counter import StepCounter
+from smdebug_stream.rank.step.step_counter import StepCounter
 
 
 class Optimizer:

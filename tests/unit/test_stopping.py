@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from smdebug_stream.bus.stop_round import StopRound
-from smdebug_stream.events.messages import PromiseStep, StopAt, StopJob
-from smdebug_stream.rank.stop_gate import StopGate
+from smdebug_stream.bus.control.stop_round import StopRound
+from smdebug_stream.protocol.messages import PromiseStep, StopAt, StopJob
+from smdebug_stream.rank.lifecycle.stop_gate import StopGate
 
 
 def begin_round(ranks):

@@ -11,13 +11,15 @@ import pyarrow.dataset
 import pytest
 
 import smdebug_stream as ss
-from smdebug_stream.events import codec
 from smdebug_stream.events import rows as R
-from smdebug_stream.events.ledger import Ledger
 from smdebug_stream.events.records import CatalogRecord
-from smdebug_stream.store import batches, inventory, layout, snapshot, writer
+from smdebug_stream.protocol import codec
+from smdebug_stream.protocol.commit_metadata import Ledger
+from smdebug_stream.store import snapshot
+from smdebug_stream.store.files import batches, inventory, layout
+from smdebug_stream.store.files.storage import LocalStorage
 from smdebug_stream.store.inspection import Inspection
-from smdebug_stream.store.storage import LocalStorage
+from smdebug_stream.store.write import writer
 from smdebug_stream.testing import make_step
 
 
@@ -196,7 +198,7 @@ def test_a_newer_format_is_refused(tmp_path):
 def test_a_days_run_makes_hundreds_of_files(tmp_path, monkeypatch):
     clock = types.SimpleNamespace(now=0.0)
     monkeypatch.setattr(writer, "time", types.SimpleNamespace(time=lambda: clock.now))
-    monkeypatch.setattr("smdebug_stream.store.storage._sync", lambda path: None)
+    monkeypatch.setattr("smdebug_stream.store.files.storage._sync", lambda path: None)
     out = writer.Writer(new_run(tmp_path))
     for at, message in enumerate(messages_of(1440)):
         clock.now += 60

@@ -6,9 +6,9 @@ from made_runs import store
 
 import smdebug_stream as ss
 from smdebug_stream.testing import make_step
-from smdebug_stream.views import model_tree, rank_order, tracks
-from smdebug_stream.views.binning import Bins, Grid, Span
-from smdebug_stream.views.grids import Readings
+from smdebug_stream.views.charts import model_tree, rank_order, tracks
+from smdebug_stream.views.charts.binning import Bins, Grid, Span
+from smdebug_stream.views.charts.grids import Readings
 
 
 @pytest.fixture(scope="module")

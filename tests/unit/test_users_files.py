@@ -13,14 +13,15 @@ from tensorboardX import FileWriter
 
 import smdebug_stream as ss
 from smdebug_stream.cli import main
-from smdebug_stream.events.ledger import Ledger
-from smdebug_stream.hosting import token_file
-from smdebug_stream.profiler.windows import Window, Windows
-from smdebug_stream.store import problems, writer
+from smdebug_stream.launcher.discovery import token_file
+from smdebug_stream.protocol.commit_metadata import Ledger
+from smdebug_stream.rank.profiler.windows import Window, Windows
+from smdebug_stream.store import problems
+from smdebug_stream.store.files.storage import LocalStorage
 from smdebug_stream.store.inspection import Inspection
-from smdebug_stream.store.lease import Lease
-from smdebug_stream.store.storage import LocalStorage
-from smdebug_stream.views.tensorboard import Board
+from smdebug_stream.store.write import writer
+from smdebug_stream.store.write.lease import Lease
+from smdebug_stream.views.export.tensorboard import Board
 
 pytestmark = pytest.mark.filterwarnings("error:.*is damaged")
 RELEASED = Path(__file__).parents[1] / "released" / "data"

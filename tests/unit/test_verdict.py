@@ -15,10 +15,13 @@ from smdebug_stream.rules import config
 from smdebug_stream.rules.actions import Action
 from smdebug_stream.rules.dispatch import Dispatcher
 from smdebug_stream.testing import make_step
-from smdebug_stream.views import coverage, dashboard, report, summary, watch, wording
-from smdebug_stream.views.live import LiveState
-from smdebug_stream.views.prometheus import Exporter
-from smdebug_stream.views.verdict import Incident
+from smdebug_stream.views import wording
+from smdebug_stream.views.analysis import coverage
+from smdebug_stream.views.analysis.live import LiveState
+from smdebug_stream.views.analysis.verdict import Incident
+from smdebug_stream.views.export import report
+from smdebug_stream.views.export.prometheus import Exporter
+from smdebug_stream.views.terminal import dashboard, summary, watch
 
 HEALTHY = "no fault found"
 

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from smdebug_stream.events import wire
-from smdebug_stream.events.messages import StepHead
 from smdebug_stream.events.records import Event
-from smdebug_stream.events.wire import Kind, Packet, WireError
+from smdebug_stream.protocol import wire
+from smdebug_stream.protocol.messages import StepHead
+from smdebug_stream.protocol.wire import Kind, Packet, WireError
 
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters()),

@@ -10,9 +10,9 @@ import pytest
 import triton
 from triton.backends.compiler import GPUTarget
 
-from smdebug_stream.kernels import load_triton, reducer
-from smdebug_stream.kernels.triton_kernels import merge, scan_many, scan_one
-from smdebug_stream.kernels.triton_reducer import ALIGNED, STRIDED, UNALIGNED, build, launcher
+from smdebug_stream.rank.kernels import load_triton, reducer
+from smdebug_stream.rank.kernels.triton_kernels import merge, scan_many, scan_one
+from smdebug_stream.rank.kernels.triton_reducer import ALIGNED, STRIDED, UNALIGNED, build, launcher
 
 SCANS = {
     80: [

@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from probing import assert_row, make_probe, rows_of, samples
 
-from smdebug_stream.kernels import best_reducer, triton_reducer
-from smdebug_stream.kernels.fingerprint import BLOCK
-from smdebug_stream.pytorch import device_statistics, torch_reader
-from smdebug_stream.pytorch.triton_reader import KINDS
-from smdebug_stream.rank.block import Block
+from smdebug_stream.pytorch.tensors import device_statistics, torch_reader
+from smdebug_stream.pytorch.tensors.triton_reader import KINDS
+from smdebug_stream.rank.kernels import best_reducer, triton_reducer
+from smdebug_stream.rank.kernels.fingerprint import BLOCK
+from smdebug_stream.rank.step.block import Block
 
 
 @pytest.fixture

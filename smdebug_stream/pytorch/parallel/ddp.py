@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from ... import patching
+from ...rank import patching
 from ..guard import around
 from . import ranks
 from .resolver import Resolver, Scope

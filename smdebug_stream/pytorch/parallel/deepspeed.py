@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch.nn import Module
 
-from ... import patching
+from ...rank import patching
 from ..guard import around
 from . import ranks
 from .resolver import Resolver, Scope, Shard, ShardsByPlace

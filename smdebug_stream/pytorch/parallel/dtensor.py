@@ -10,8 +10,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ... import patching
 from ...events.ranks import to_label
+from ...rank import patching
 from ..guard import around
 from . import ranks
 from .resolver import Resolver, Scope

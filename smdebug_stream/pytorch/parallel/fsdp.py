@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from ... import patching
+from ...rank import patching
 from ..guard import around
 from . import ranks
 from .resolver import Resolver, Scope, Shard, ShardsByPlace

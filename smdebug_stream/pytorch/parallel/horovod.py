@@ -11,7 +11,7 @@ from types import FrameType
 
 from torch.optim import Optimizer
 
-from ... import patching
+from ...rank import patching
 from ...rank.horovod import group_of
 from ..guard import around
 from .resolver import Resolver

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ... import patching
+from ...rank import patching
 from ..guard import around
 from .resolver import Resolver
 

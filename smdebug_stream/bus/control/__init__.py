@@ -1,0 +1,1 @@
+"""What the bus asks of the job: a stop, evidence, and the run's end."""

@@ -1,0 +1,88 @@
+"""Gets what an alert asks to have saved: input batches, a tensor in full, or profiles."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from dataclasses import replace
+
+from ...events.records import Alert, StepKey, TensorChunk
+from ...protocol.messages import SendBatch, SendTensor, StartProfile
+from ...protocol.profiling import Window
+from ..ingest.peers import Peers
+from ..merge.machine import Merge
+from ..stream.sequencer import Sequencer
+
+OFFERED_BYTES = 256 << 20
+CHUNK_OVERHEAD = 1024
+"""About what a chunk takes in memory beside its data."""
+MOST_RANKS_ASKED = 4
+PROFILED_STEPS = 10
+
+COMMAND_SECONDS = 0.2
+"""Time allowed for a command to reach the ranks."""
+SPARE_STEPS = 2
+
+
+class Evidence:
+    def __init__(self, sequencer: Sequencer, merge: Merge, peers: Peers) -> None:
+        self._sequencer = sequencer
+        self._merge = merge
+        self._peers = peers
+        self._offers: OrderedDict[tuple[StepKey, int], list[TensorChunk]] = OrderedDict()
+        """Batches that looked suspect to their own rank, by step and rank, oldest first."""
+        self._offered_bytes = 0
+        self._step_at_last_tick = 0
+        self._steps_a_second = 0
+
+    def hold(self, chunk: TensorChunk) -> None:
+        """Keep a piece of an offered batch, in case an alert asks for it."""
+        self._offers.setdefault((chunk.key, chunk.rank), []).append(chunk)
+        self._offered_bytes += _size(chunk)
+        while self._offered_bytes > OFFERED_BYTES:
+            _, oldest = self._offers.popitem(last=False)
+            self._offered_bytes -= sum(map(_size, oldest))
+
+    def tick(self) -> None:
+        step = self._sequencer.latest_step
+        self._steps_a_second = max(step - self._step_at_last_tick, 0)
+        self._step_at_last_tick = step
+
+    def request(self, alert: Alert) -> None:
+        """Publish what is here already, and ask the ranks for the rest."""
+        if not alert.saves:
+            return
+        can_ask = alert.attempt == self._merge.attempt  # an earlier attempt's processes are gone
+        for rank in _asked(alert, "batch"):
+            self._request_batch(alert, rank, can_ask)
+        if not can_ask:
+            return
+
+        step = self._first_step_all_can_reach()
+        if alert.tensor:
+            for rank in _asked(alert, "tensor"):
+                self._peers.tell(rank, SendTensor(alert=alert.id, tensor=alert.tensor, step=step))
+        window = Window(kind="python", start=step, steps=PROFILED_STEPS)
+        for rank in _asked(alert, "profile"):
+            self._peers.tell(rank, StartProfile(request=alert.id, automatic=True, window=window))
+
+    def _request_batch(self, alert: Alert, rank: int, can_ask: bool) -> None:
+        key = StepKey(alert.attempt, alert.mode, alert.step, alert.batch)
+        if offered := self._offers.get((key, rank)):
+            self._sequencer.publish(*(replace(chunk, alert=alert.id) for chunk in offered))
+        elif can_ask:
+            command = SendBatch(alert=alert.id, mode=key.mode, step=key.step, batch=key.batch)
+            self._peers.tell(rank, command)
+
+    def _first_step_all_can_reach(self) -> int:
+        """One that no rank will have begun when the command comes, so that they can be compared."""
+        furthest = max(self._sequencer.latest_step, self._peers.furthest_step())
+        steps_meanwhile = int(self._steps_a_second * COMMAND_SECONDS)
+        return furthest + steps_meanwhile + SPARE_STEPS
+
+
+def _asked(alert: Alert, what: str) -> list[int]:
+    return alert.saves.get(what, [])[:MOST_RANKS_ASKED]
+
+
+def _size(chunk: TensorChunk) -> int:
+    return len(chunk.data) + CHUNK_OVERHEAD

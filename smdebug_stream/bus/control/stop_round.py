@@ -1,0 +1,80 @@
+"""The bus's part in stopping all ranks at one step. `rank.stop_gate` is theirs.
+
+    IDLE      Nobody has asked for a stop.
+    ASKING    Every live rank is asked, once a second, for the first step it can stop at.
+    DECIDED   The latest of those steps has been named, in a command and in a "stop" event.
+
+If a rank does not answer in time, or the request says not to ask, no step is named, and the hosts
+use signals at once. A job with no live rank may be saving its work, so it gets its grace. A run
+has one round: later requests change nothing.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import Any
+
+from ...events.records import plain
+from ...protocol.messages import PromiseStep, RankCommand, StopAt, StopJob
+
+PROMISE_TICKS = 6
+
+
+class State(enum.Enum):
+    IDLE = enum.auto()
+    ASKING = enum.auto()
+    DECIDED = enum.auto()
+
+
+class StopRound:
+    def __init__(
+        self,
+        tell: Callable[[int, RankCommand], None],
+        publish_event: Callable[[str, dict[str, Any]], None],
+    ) -> None:
+        self._tell = tell
+        self._publish_event = publish_event
+        self._state = State.IDLE
+        self._request: StopJob | None = None
+        self._ranks: set[int] = set()
+        self._promises: dict[int, int] = {}
+        self._times_asked = 0
+
+    def begin(self, request: StopJob, live_ranks: set[int]) -> None:
+        if self._state is not State.IDLE:
+            return
+        self._state = State.ASKING
+        self._request = request
+        self._ranks = live_ranks
+        if request.force or not self._ranks:
+            self._decide(None)
+        else:
+            self.tick()
+
+    def tick(self) -> None:
+        if self._state is not State.ASKING:
+            return
+        if self._times_asked == PROMISE_TICKS:
+            self._decide(None)
+            return
+        self._times_asked += 1
+        for rank in self._ranks - self._promises.keys():
+            self._tell(rank, PromiseStep())
+
+    def promise(self, rank: int, step: int) -> None:
+        if self._state is not State.ASKING:
+            return
+        self._promises[rank] = step
+        if self._promises.keys() >= self._ranks:
+            self._decide(max(self._promises.values()))
+
+    def _decide(self, step: int | None) -> None:
+        assert self._request
+        self._state = State.DECIDED
+        reason = plain(self._request.reason)
+        for rank in self._ranks:
+            self._tell(rank, StopAt(step=step, reason=reason, grace=self._request.grace))
+        data = {"reason": reason, "grace": self._request.grace, "step": step}
+        data["force"] = self._request.force or (step is None and bool(self._ranks))
+        self._publish_event("stop", data)

@@ -1,0 +1,1 @@
+"""Accepts the ranks' connections, reads their frames, and acknowledges them."""

@@ -1,0 +1,162 @@
+"""The bus's end of one connection."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, NoReturn
+
+from ...protocol import wire
+from .read_batching import Pacer
+
+READ_BYTES = 256 << 10
+LITTLE_BYTES = 512
+STALLED_BYTES = 1 << 20
+"""A peer that has left this much unread gets no more receipts or commands."""
+
+Unfinished = Awaitable[None] | None
+Take = Callable[[bytes], Unfinished]
+"""Deals with a message. What it returns is awaited before it is given the next."""
+
+
+class Reading:
+    """What the connections of one loop share."""
+
+    def __init__(self, size: int = READ_BYTES) -> None:
+        self.room = memoryview(bytearray(size))
+        self.pacer = Pacer()
+
+
+class Connection(asyncio.BufferedProtocol):
+    """It stops reading while bytes wait that nobody has asked for, so a peer with a backlog can't
+    starve the others."""
+
+    def __init__(self, limit: int, reading: Reading, on_open: Callable[[Connection], None]) -> None:
+        self._reading = reading
+        self._room = reading.room
+        self._on_open = on_open
+        self._splitter = wire.Splitter(limit)
+        self._transport: Any = None
+        self._take: Take | None = None
+        self._more: asyncio.Future[Unfinished] | None = None
+        self._drained: asyncio.Future[None] | None = None
+        self._is_paused = False
+        self._is_closed = False
+
+    def allow(self, limit: int) -> None:
+        """Take messages of up to this many bytes from now on."""
+        self._splitter.limit = limit
+
+    def read_little(self) -> None:
+        """Until `read_freely`, read hardly more than is asked for."""
+        self._room = self._reading.room[:LITTLE_BYTES]
+
+    def read_freely(self) -> None:
+        self._room = self._reading.room
+
+    async def receive_bytes(self) -> bytes:
+        """One message. Raises `EOFError` when the peer has closed."""
+        while (message := self._splitter.take()) is None:
+            await self._read_more()
+        return message
+
+    async def pass_to(self, take: Take) -> NoReturn:
+        """Like a loop over `receive_bytes`, but that most messages wake no task."""
+        self._take = take
+        try:
+            while True:
+                if unfinished := self._pass_on(take) or await self._read_more():
+                    await unfinished
+        finally:
+            self._take = None
+
+    async def receive(self) -> wire.Packet:
+        return wire.decode(await self.receive_bytes())
+
+    async def receive_within(self, seconds: float) -> wire.Packet:
+        timer = asyncio.get_running_loop().call_later(seconds, self.close)
+        try:
+            return await self.receive()
+        finally:
+            timer.cancel()
+
+    def send(self, data: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(data)
+
+    def send_unless_stalled(self, data: bytes) -> None:
+        if self._transport.get_write_buffer_size() < STALLED_BYTES:
+            self.send(data)
+
+    async def flush(self) -> None:
+        if self._drained:
+            await self._drained
+        if self._is_closed:
+            raise ConnectionResetError
+
+    def close(self) -> None:
+        if self._transport:
+            self._transport.close()
+
+    def _read_more(self) -> Awaitable[Unfinished]:
+        if self._is_closed:
+            raise EOFError
+        if self._is_paused:
+            self._is_paused = False
+            self._transport.resume_reading()
+        self._more = asyncio.get_running_loop().create_future()
+        return self._more
+
+    def _pass_on(self, take: Take) -> Unfinished:
+        while (message := self._splitter.take()) is not None:
+            if unfinished := take(message):
+                return unfinished
+        return None
+
+    def _pass_on_for(self, waiter: asyncio.Future[Unfinished], take: Take) -> None:
+        try:
+            if unfinished := self._pass_on(take):
+                waiter.set_result(unfinished)
+        except Exception as error:
+            waiter.set_exception(error)
+
+    # What asyncio calls
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = transport
+        self._reading.pacer.note_arrival()
+        self._on_open(self)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._room
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._reading.pacer.note_arrival()
+        self._splitter.add(self._room[:nbytes])
+        if len(self._splitter) >= len(self._room):
+            if not self._is_paused:
+                self._is_paused = True
+                self._transport.pause_reading()
+            _wake(self._more)
+        elif self._take and self._more and not self._more.done():
+            self._pass_on_for(self._more, self._take)
+        else:
+            _wake(self._more)
+
+    def pause_writing(self) -> None:
+        self._drained = asyncio.get_running_loop().create_future()
+
+    def resume_writing(self) -> None:
+        _wake(self._drained)
+        self._drained = None
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._is_closed = True
+        self._is_paused = False
+        _wake(self._more)
+        self.resume_writing()
+
+
+def _wake(waiter: asyncio.Future[Any] | None) -> None:
+    if waiter and not waiter.done():
+        waiter.set_result(None)

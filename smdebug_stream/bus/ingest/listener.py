@@ -1,0 +1,150 @@
+"""A TCP server, the merge actor's or a shard's. It lets in only its own release, with the token."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hmac
+import resource
+import ssl
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+from ... import __version__
+from ...protocol import network, wire
+from ...protocol.messages import Credentials, Refusal
+from ...protocol.wire import Kind, Packet, WireError
+from ..error_log import ErrorLog, ReportFault, describe
+from ..settings import BusSettings
+from .connection import Connection, Reading
+
+HELLO_BYTES = 16 << 10
+HELLO_SECONDS = 5.0
+MOST_STRANGERS = 8192
+"""Connections that have not yet shown the token. Past this, the oldest is closed."""
+BACKLOG = 4096
+
+Serve = Callable[[Connection, str, Packet], Awaitable[None]]
+"""Gets a connection, its role and its hello. A `WireError` refuses the peer."""
+
+
+class Door:
+    def __init__(
+        self,
+        settings: BusSettings,
+        serve: Serve,
+        tick: Callable[[], None],
+        report_fault: ReportFault = lambda where, error: None,
+    ) -> None:
+        """`tick` is called once a second while it is open."""
+        self._settings = settings
+        self._serve = serve
+        self._tick = tick
+        self._report_fault = report_fault
+        self._errors = ErrorLog(report_fault)
+        self._releases_reported: set[str] = set()
+        self._strangers: dict[Connection, None] = {}
+        """A set that keeps its order."""
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._listener: asyncio.Server | None = None
+
+    async def open(self, host: str, port: int) -> int:
+        """Returns the port."""
+        settings = self._settings
+        with contextlib.suppress(ValueError, OSError):  # each rank takes a descriptor
+            _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        tls = tls_context(settings.tls_cert, settings.tls_key) if settings.tls_cert else None
+        reading = Reading()
+        where: dict[str, Any] = {"host": host, "port": port}
+        if host == network.ALL_INTERFACES:  # asyncio's own socket would refuse IPv4
+            where = {"sock": network.bind(host, port)}
+        self._listener = await asyncio.get_running_loop().create_server(
+            lambda: Connection(HELLO_BYTES, reading, self._accept),
+            **where,
+            backlog=BACKLOG,
+            ssl=tls,
+            ssl_handshake_timeout=HELLO_SECONDS if tls else None,
+        )
+        self._start(self._keep_time())
+        return int(self._listener.sockets[0].getsockname()[1])
+
+    def close(self) -> None:
+        if self._listener:
+            self._listener.close()
+        for task in self._tasks:
+            task.cancel()
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            try:
+                self._tick()
+            except Exception as error:
+                self._errors.add("keeping time", error)
+
+    def _accept(self, connection: Connection) -> None:
+        if self._listener and not self._listener.is_serving():
+            connection.close()
+        else:
+            self._start(self._attend(connection)).add_done_callback(lambda _: connection.close())
+
+    async def _attend(self, connection: Connection) -> None:
+        credentials = Credentials()
+        try:
+            hello = await self._hello(connection)
+            credentials = hello.read(Credentials)
+            given = credentials.token.encode(errors="replace")
+            if not hmac.compare_digest(given, self._settings.token.encode()):
+                raise WireError("the token is wrong")
+            if credentials.release != __version__:
+                self._refuse_other_release(connection, credentials, hello)
+                return
+            connection.allow(wire.MAX_FRAME_BYTES)
+            await self._serve(connection, credentials.role, hello)
+        except (OSError, asyncio.TimeoutError, EOFError):
+            pass
+        except WireError as error:
+            connection.send(Refusal(reason=str(error)).encode())
+        except Exception as error:
+            self._errors.add("serving a connection", error)
+            if credentials.role != "publisher":  # a publisher is only cut off, and comes back
+                connection.send(Refusal(reason=f"it had an error: {describe(error)}").encode())
+
+    def _refuse_other_release(
+        self, connection: Connection, who: Credentials, hello: Packet
+    ) -> None:
+        """The run is incomplete without a rank or a guest, but not without someone who watches."""
+        refusal = Refusal.for_releases(client=who.release, bus=__version__)
+        connection.send(refusal.encode())
+        is_of_the_job = who.role == "publisher" or hello.meta.get("do") == "attend"
+        if is_of_the_job and who.release not in self._releases_reported:
+            self._releases_reported.add(who.release)
+            self._report_fault("joining", f"part of the job is not watched: {refusal.reason}")
+
+    async def _hello(self, connection: Connection) -> Packet:
+        self._strangers[connection] = None
+        if len(self._strangers) > MOST_STRANGERS:
+            oldest = next(iter(self._strangers))
+            del self._strangers[oldest]
+            oldest.close()
+        try:
+            hello = await connection.receive_within(HELLO_SECONDS)
+        finally:
+            self._strangers.pop(connection, None)
+        if hello.kind != Kind.HELLO:
+            raise WireError("the first message must be a hello")
+        return hello
+
+
+def tls_context(certificate: str, key: str) -> ssl.SSLContext:
+    """`key` is empty if the certificate's file holds it."""
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(certificate, key or None)
+    return context

@@ -1,0 +1,241 @@
+"""The publishers that are connected: what their heartbeats say, and how to reach each rank."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import asdict
+
+from ...events.records import Event, plain
+from ...events.shard_steps import WHOLE_RANKS
+from ...protocol.messages import Heartbeat, RankCommand, Stored
+from ..merge.machine import Merge
+from ..merge.members import Member
+from .connection import Connection
+
+IDLE_SECONDS = 2.0
+"""A rank that makes progress says so with its steps. Only an idle rank's heartbeats are stored."""
+HEARTBEAT_SPACING, LONGEST_SPACING = 0.1, 30.0
+"""The next one is stored when the idle time has grown by this share, or by this many seconds."""
+IDLE_SECONDS_OF_MANY, SPACING_OF_MANY = 10.0, 120.0
+"""Among thousands of ranks, one is stored later, and then only if it has news or after so long."""
+BUSY_CORES = 0.3
+SILENT_TICKS = 10
+IDLE_TICKS = 120
+"""A publisher that says nothing for this many seconds is disconnected. It may connect again."""
+REMINDER_TICKS = 7
+"""A receipt is sent again this often, which shows the publisher that the bus is alive."""
+STACK_LINES, STACK_LINE_LENGTH = 100, 500
+
+Receipt = tuple[int, bool]
+"""A process's last frame on disk that has none missing before it, and whether its end is there."""
+
+
+@dataclass(eq=False)
+class Peer:
+    connection: Connection
+    member: Member
+    receipt: Receipt
+    idle: float = 0.0
+    step: int = 0
+    ticks_unheard: int = 0
+    ticks_untold: int = REMINDER_TICKS
+    _stored: Heartbeat | None = None
+
+    def acknowledge(self, receipt: Receipt) -> None:
+        self.receipt, self.ticks_untold = receipt, 0
+        through, ended = receipt
+        self.connection.send_unless_stalled(_receipt_message(through, ended))
+
+    def hear(self, beat: Heartbeat, now: float) -> Event | None:
+        """Take a heartbeat. Returns its event, if it is one to store."""
+        if beat.idle is None or self.member.ended is not None:
+            return None
+        is_one_of_many = self.member.identity.world > WHOLE_RANKS
+        least = IDLE_SECONDS_OF_MANY if is_one_of_many else IDLE_SECONDS
+        self.idle = 0.0 if is_one_of_many and beat.idle < least else beat.idle
+        self.step = beat.step
+
+        last = self._stored
+        if beat.idle < least or (last and beat.idle < (last.idle or 0)):  # it has made progress
+            last = self._stored = None
+        if beat.idle < least or (last and not _is_due(beat, last, is_one_of_many)):
+            return None
+        self._stored = beat
+        return Event(
+            kind="heartbeat",
+            time=now,
+            attempt=self.member.attempt,
+            rank=self.member.identity.rank,
+            step=beat.step,
+            data=_data_of(beat, last),
+        )
+
+
+@functools.lru_cache(maxsize=256)
+def _receipt_message(through: int, ended: bool) -> bytes:
+    """Ranks that keep pace get the same."""
+    return Stored(ended=ended).encode(seq=through)
+
+
+def _is_due(beat: Heartbeat, last: Heartbeat, is_one_of_many: bool) -> bool:
+    def gist(each: Heartbeat) -> object:
+        return each.phase, each.stack, each.collective, each.error, each.cpu > BUSY_CORES
+
+    earlier = last.idle or 0
+    spacing = min(earlier * HEARTBEAT_SPACING, LONGEST_SPACING)
+    if is_one_of_many and gist(beat) == gist(last):
+        spacing = SPACING_OF_MANY
+    return (beat.idle or 0) >= earlier + spacing
+
+
+def _data_of(beat: Heartbeat, last: Heartbeat | None) -> Any:
+    data: dict[str, Any] = {"phase": beat.phase, "mode": beat.mode}
+    data |= {"idle": beat.idle, "cpu": beat.cpu}
+    if beat.collective:
+        data["collective"] = asdict(beat.collective)
+    if beat.error:
+        data["error"] = beat.error[:STACK_LINE_LENGTH]
+    if beat.stack != (last.stack if last else None):
+        data["stack"] = [line[:STACK_LINE_LENGTH] for line in (beat.stack or [])[-STACK_LINES:]]
+    return plain(data)
+
+
+@dataclass
+class Survey:
+    """Of one attempt's ranks that are connected to one process, and have not ended."""
+
+    idle: float | None = None
+    """Seconds since any of them made progress."""
+    furthest_step: int = 0
+    silent: list[int] = field(default_factory=list)
+
+
+class Connected(dict[str, Peer]):
+    """The publishers of one process, the merge actor or a shard, by incarnation."""
+
+    changes = 0
+
+    def add(self, peer: Peer) -> Peer:
+        self[peer.member.identity.incarnation] = peer
+        self.changes += 1
+        return peer
+
+    def remove(self, peer: Peer) -> bool:
+        """False if it has a newer connection."""
+        is_latest = self.get(peer.member.identity.incarnation) is peer
+        if is_latest:
+            del self[peer.member.identity.incarnation]
+            self.changes += 1
+        return is_latest
+
+    def tick(self, is_reading: bool) -> None:
+        """Once a second. A publisher's silence says nothing while we are not reading."""
+        for peer in self.values():
+            peer.ticks_untold += 1
+            if peer.ticks_untold >= REMINDER_TICKS:
+                peer.acknowledge(peer.receipt)
+            peer.ticks_unheard += is_reading
+            if peer.ticks_unheard >= IDLE_TICKS:
+                peer.connection.close()
+
+    def surveys(self) -> dict[int, Survey]:
+        """By attempt."""
+        ranks: dict[int, list[Peer]] = defaultdict(list)
+        for peer in self.values():
+            if peer.member.is_rank and peer.member.ended is None:
+                ranks[peer.member.attempt].append(peer)
+        return {attempt: _survey(own) for attempt, own in ranks.items()}
+
+
+def _survey(peers: list[Peer]) -> Survey:
+    idle = [peer.idle for peer in peers if peer.ticks_unheard < SILENT_TICKS]
+    silent = [peer.member.identity.rank for peer in peers if peer.ticks_unheard >= SILENT_TICKS]
+    return Survey(min(idle, default=None), max(peer.step for peer in peers), silent)
+
+
+@dataclass(eq=False)
+class Outpost:
+    """The merge actor's picture of one shard's publishers, and what it has yet to tell them."""
+
+    surveys: dict[int, Survey] = field(default_factory=dict)
+    commands: list[tuple[str, bytes]] = field(default_factory=list)
+    receipts: list[tuple[str, Receipt]] = field(default_factory=list)
+    wake: Callable[[], None] = lambda: None
+    """Called when there is something to tell."""
+
+
+class Peers:
+    """All publishers, wherever they are connected."""
+
+    def __init__(self, merge: Merge) -> None:
+        self.here = Connected()
+        self.outposts: list[Outpost] = []
+        self.drained: set[str] = set()
+        """Processes that have ended, and whose spools have been read in this epoch."""
+        self._merge = merge
+        self._elsewhere: dict[str, Outpost] = {}
+        self._moves = 0
+        self._unreachable: tuple[object, list[int]] = None, []
+
+    def __contains__(self, incarnation: object) -> bool:
+        return incarnation in self.here or incarnation in self._elsewhere
+
+    def note(self, incarnation: str, outpost: Outpost | None) -> None:
+        """It has connected to that shard, or has left its own."""
+        self._moves += 1
+        if outpost:
+            self._elsewhere[incarnation] = outpost
+        else:
+            self._elsewhere.pop(incarnation, None)
+
+    def tell(self, rank: int, command: RankCommand) -> None:
+        """Send a command to a rank of the latest attempt, if it is connected."""
+        member = self._merge.ranks().get(rank)
+        incarnation = member.identity.incarnation if member else ""
+        if peer := self.here.get(incarnation):
+            peer.connection.send_unless_stalled(command.encode())
+        elif outpost := self._elsewhere.get(incarnation):
+            outpost.commands.append((incarnation, command.encode()))
+            outpost.wake()
+
+    def acknowledge(self, receipts: Iterable[tuple[str, Receipt]]) -> None:
+        for each in receipts:
+            if outpost := self._elsewhere.get(each[0]):
+                outpost.receipts.append(each)
+            elif peer := self.here.get(each[0]):
+                peer.acknowledge(each[1])
+        for outpost in self.outposts:
+            if outpost.receipts:
+                outpost.wake()
+
+    def furthest_step(self) -> int:
+        return max((each.furthest_step for each in self._surveys()), default=0)
+
+    def survey(self) -> dict[str, Any]:
+        """A tick's data: the time since any rank made progress, and the ranks not being heard."""
+        surveys = self._surveys()
+        data: dict[str, Any] = {}
+        if idle := [each.idle for each in surveys if each.idle is not None]:
+            data["idle"] = round(min(idle), 2)
+        if silent := sorted(rank for each in surveys for rank in each.silent):
+            data["silent"] = silent
+        if unreachable := self._out_of_reach():
+            data["unreachable"] = unreachable
+        return data
+
+    def _surveys(self) -> list[Survey]:
+        of_all = [self.here.surveys(), *(outpost.surveys for outpost in self.outposts)]
+        return [own[self._merge.attempt] for own in of_all if self._merge.attempt in own]
+
+    def _out_of_reach(self) -> list[int]:
+        now = self._moves, self.here.changes, self._merge.comings_and_goings
+        if now != self._unreachable[0]:
+            live = (each for each in self._merge.ranks().values() if each.ended is None)
+            away = (each.identity for each in live if each.identity.incarnation not in self)
+            self._unreachable = now, sorted(who.rank for who in away)
+        return self._unreachable[1]

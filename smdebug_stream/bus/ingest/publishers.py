@@ -1,0 +1,294 @@
+"""Takes publishers' messages: a rank's own, or those that its host reads from its spool.
+
+It runs in the merge actor or, in a job with shards, in each of those.
+
+An error of ours closes the publisher's connection, so it comes back and sends all that is not yet
+stored. A frame that keeps failing, or that is malformed, is dropped and counted. A publisher is
+refused only if it breaks a limit, or can't be served at all.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import time
+from collections import Counter, deque
+from collections.abc import Awaitable
+from typing import Any, NamedTuple, Protocol
+
+import msgspec
+import numpy as np
+
+from ...events.catalog import MAX_TENSORS, TensorInfo, matches
+from ...events.records import Event
+from ...events.rows import Array
+from ...events.tensors import SAMPLES
+from ...protocol import wire
+from ...protocol.capture import Capture
+from ...protocol.frames import (
+    LEFT_OUT,
+    ExcludedFrame,
+    Frame,
+    StepFrame,
+    TensorFrame,
+    check_label,
+    in_place_of,
+    parse_frame,
+)
+from ...protocol.messages import (
+    CatalogPage,
+    ClockOffset,
+    Heartbeat,
+    Identity,
+    PublisherHello,
+    Reply,
+    Welcome,
+)
+from ...protocol.wire import Kind, Packet, WireError
+from ..error_log import ErrorLog, describe
+from .connection import Connection, Unfinished
+from .peers import Connected, Peer
+
+CLOCK_SECONDS = 30.0
+HANDOVER_SECONDS = 5.0
+REMEMBERED_PAGES = 64
+FRAME_TRIES, CONNECTION_TRIES = 5, 40
+"""A publisher connects again about four times a second."""
+_OUT_OF_ORDER = f"a rank's catalog must come in order, and have at most {MAX_TENSORS} tensors"
+
+
+class Intake(Protocol):
+    """Where it all goes. Those that raise `WireError` refuse the publisher."""
+
+    connected: Connected
+
+    def welcome(self) -> Welcome: ...
+
+    async def join(self, who: Identity, connection: Connection) -> Peer: ...
+
+    def leave(self, peer: Peer) -> None: ...
+
+    async def intern(self, entries: list[TensorInfo]) -> list[int]:
+        """Their indices in the run's catalog."""
+
+    def room_for(self, peer: Peer, frame: Frame) -> Awaitable[None] | None:
+        """What to wait for first, if anything."""
+
+    def offer(self, incarnation: str, frame: Frame, from_spool: bool) -> None: ...
+
+    def vanish(self, incarnation: str, time: float) -> None: ...
+
+    def promise(self, rank: int, step: int) -> None: ...
+
+    def publish(self, event: Event) -> None: ...
+
+    def fault(self, where: str, error: str) -> None: ...
+
+
+class Ingest:
+    def __init__(self, intake: Intake, capture: Capture) -> None:
+        self._intake = intake
+        self._catalogs = _Catalogs(intake, capture)
+        self._failures = _Failures(intake)
+
+    async def serve(self, connection: Connection, hello: PublisherHello) -> None:
+        intake, who = self._intake, hello.identity
+        if hello.from_spool:
+            await self._wait_for_own_connection_to_end(who)
+        connection.read_little()  # or a thousand catalogs would wait here for their ranks to join
+        connection.send(intake.welcome().encode())
+        offset: float = (await connection.receive_within(CLOCK_SECONDS)).read(ClockOffset).offset
+
+        peer = None
+        try:
+            on_our_clock = msgspec.structs.replace(who, started=who.started + offset)
+            peer = await intake.join(on_our_clock, connection)
+            connection.read_freely()
+            publisher = _Publisher(intake, self._catalogs, self._failures, hello, peer, offset)
+            await connection.pass_to(publisher.take)
+        except (EOFError, _SendAgain):
+            pass
+        except WireError as error:
+            intake.fault(f"reading from rank {who.rank}", str(error)[:500])
+            raise
+        except Exception as error:
+            if not self._failures.may_connect_again(who, error):
+                raise WireError(f"it keeps having an error: {describe(error)}") from None
+        finally:
+            if peer:
+                intake.leave(peer)
+
+    async def _wait_for_own_connection_to_end(self, who: Identity) -> None:
+        """What the process itself sent last may not have been read yet."""
+        deadline = time.monotonic() + HANDOVER_SECONDS
+        while who.incarnation in self._intake.connected and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+
+
+class _SendAgain(Exception):
+    """Ends a connection, so that its publisher sends a frame again."""
+
+
+class _Failures:
+    """Reports errors in serving publishers, and counts them across each one's connections."""
+
+    def __init__(self, intake: Intake) -> None:
+        self._errors = ErrorLog(intake.fault)
+        self._of_connections: Counter[str] = Counter()
+        self._of_frames: dict[str, tuple[int, int]] = {}
+        """By incarnation, the number of the frame that failed last, and how often it did."""
+
+    def report(self, who: Identity, error: Exception) -> None:
+        self._errors.add(f"reading from rank {who.rank}", error)
+
+    def may_connect_again(self, who: Identity, error: Exception) -> bool:
+        self.report(who, error)
+        self._of_connections[who.incarnation] += 1
+        return self._of_connections[who.incarnation] < CONNECTION_TRIES
+
+    def may_send_again(self, who: Identity, seq: int, error: Exception) -> bool:
+        """Once a frame has used up its tries, later ones get none, or the rank would lag."""
+        self.report(who, error)
+        if isinstance(error, WireError):
+            return False
+        last, tries = self._of_frames.get(who.incarnation, (seq, 0))
+        tries = tries + 1 if seq == last or tries >= FRAME_TRIES else 1
+        self._of_frames[who.incarnation] = seq, tries
+        return tries < FRAME_TRIES
+
+
+class _Page(NamedTuple):
+    """Of a rank's catalog."""
+
+    start: int
+    indices: Array
+    """Of its entries, in the run's catalog."""
+
+
+class _Catalogs:
+    """Most ranks send the same pages, byte for byte, so each is read once."""
+
+    def __init__(self, intake: Intake, capture: Capture) -> None:
+        self._intake = intake
+        self._exclude = capture.exclude
+        self._pages: deque[tuple[bytes, asyncio.Task[_Page]]] = deque(maxlen=REMEMBERED_PAGES)
+        """To compare a message with all of these is quicker than to hash it."""
+
+    def read(self, message: bytes) -> asyncio.Task[_Page]:
+        for known, page in self._pages:
+            if known == message and not (page.done() and page.exception()):
+                return page
+        page = asyncio.create_task(self._read_anew(message))
+        self._pages.appendleft((message, page))
+        return page
+
+    def is_excluded(self, name: str) -> bool:
+        """A rank that began before it had heard from the bus sends what the run must not hold."""
+        return matches(name.removeprefix(SAMPLES), self._exclude)
+
+    async def _read_anew(self, message: bytes) -> _Page:
+        page: CatalogPage = wire.decode(message).read(CatalogPage)
+        if page.start + len(page.entries) > MAX_TENSORS:
+            raise WireError(_OUT_OF_ORDER)
+        for entry in page.entries:
+            check_label(entry.replicas)
+            check_label(entry.shards)
+        is_kept = np.array([not self.is_excluded(entry.name) for entry in page.entries], bool)
+        indices = np.full(len(is_kept), LEFT_OUT)
+        kept = list(itertools.compress(page.entries, is_kept))
+        indices[is_kept] = await self._intake.intern(kept)
+        return _Page(page.start, indices)
+
+
+class _Publisher:
+    """One connection's messages, after its handshake."""
+
+    def __init__(
+        self,
+        intake: Intake,
+        catalogs: _Catalogs,
+        failures: _Failures,
+        hello: PublisherHello,
+        peer: Peer,
+        offset: float,
+    ) -> None:
+        self._intake = intake
+        self._catalogs = catalogs
+        self._failures = failures
+        self._who = hello.identity
+        self._from_spool = hello.from_spool
+        self._peer = peer
+        self._clock_offset = offset
+        self._entries: Any = np.empty(0)
+        """For each entry of the publisher's catalog, its index in the run's."""
+
+    def take(self, message: bytes) -> Unfinished:
+        self._peer.ticks_unheard = 0
+        if wire.kind_of(message) == Kind.CATALOG:
+            page = self._catalogs.read(message)
+            if not page.done():
+                return self._extend_catalog_once_read(page)
+            self._extend_catalog(page.result())
+            return None
+        packet = wire.decode(message)
+        if packet.kind == Kind.HEARTBEAT:
+            self._heartbeat(packet)
+        elif packet.kind == Kind.COMMAND:
+            self._reply(packet.read(Reply))
+        else:
+            try:
+                frame = self._frame(packet)
+                if room := self._intake.room_for(self._peer, frame):
+                    return self._offer_after(room, frame)
+                self._offer(frame)
+            except Exception as error:
+                self._retry_or_drop(packet.seq, error)
+        return None
+
+    def _heartbeat(self, packet: Packet) -> None:
+        try:
+            if event := self._peer.hear(packet.read(Heartbeat), time.time()):
+                self._intake.publish(event)
+        except Exception as error:  # another comes in a second
+            self._failures.report(self._who, error)
+
+    def _offer(self, frame: Frame) -> None:
+        self._intake.offer(self._who.incarnation, frame, self._from_spool)
+
+    async def _offer_after(self, room: Awaitable[None], frame: Frame) -> None:
+        try:
+            await room
+            self._offer(frame)
+        except Exception as error:
+            self._retry_or_drop(frame.seq, error)
+
+    def _retry_or_drop(self, seq: int, error: Exception) -> None:
+        if self._failures.may_send_again(self._who, seq, error):
+            raise _SendAgain
+        self._offer(in_place_of(seq))
+
+    async def _extend_catalog_once_read(self, page: asyncio.Task[_Page]) -> None:
+        self._extend_catalog(await asyncio.shield(page))
+
+    def _extend_catalog(self, page: _Page) -> None:
+        known = len(self._entries)
+        if page.start > known:
+            raise WireError(_OUT_OF_ORDER)
+        new = page.indices[known - page.start :]
+        self._entries = np.append(self._entries, new) if known else new
+
+    def _reply(self, reply: Reply) -> None:
+        if reply.promise is not None:
+            self._intake.promise(self._who.rank, reply.promise)
+        elif reply.ended is not None:
+            self._intake.vanish(self._who.incarnation, reply.ended + self._clock_offset)
+
+    def _frame(self, packet: Packet) -> Frame:
+        frame = parse_frame(packet, self._who.rank, self._entries, self._clock_offset)
+        if isinstance(frame, StepFrame):
+            if self._who.role != "rank":
+                raise WireError("only a rank may send steps")
+            self._peer.idle = 0.0
+        elif isinstance(frame, TensorFrame) and self._catalogs.is_excluded(frame.chunk.tensor):
+            return ExcludedFrame(seq=frame.seq)
+        return frame

@@ -1,0 +1,118 @@
+"""A shard: the actor that reads some of the ranks, and stores their rows. It only answers calls."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from ...events.catalog import Catalog, TensorInfo
+from ...protocol.commit_metadata import Piece
+from ...protocol.messages import PublisherHello
+from ...protocol.wire import Packet, WireError
+from ...store.files import layout
+from ...store.files.storage import storage_at
+from ...store.write.shard_writer import ShardWriter, Share
+from ..ingest.connection import Connection
+from ..ingest.listener import Door
+from ..ingest.peers import Receipt
+from ..ingest.publishers import Ingest
+from ..settings import BusSettings
+from .deliveries import Delivery, Placement
+from .shard_ingest import ShardIntake
+from .step_buffer import Holding
+
+QUIET_SECONDS = 3.0
+"""With nothing to deliver, it still answers this often, to show that it is alive."""
+SHORTEST_ROUND, ROUND_OF_MANY, MANY = 0.02, 0.25, 64
+"""A call between actors costs a millisecond, and a job of many ranks has many shards."""
+ABANDONED_TICKS = 10
+"""With no call for this long it falls silent, so that its ranks turn to the bus's address again."""
+
+
+class Shard:
+    """`store` and `seal` return a text if the store fails them. They may be called again."""
+
+    def __init__(self, settings: BusSettings, number: int, epoch: str) -> None:
+        self._settings = settings
+        self._stems = (f"{epoch}-{number}-{count}" for count in itertools.count())
+        self._storage = storage_at(settings.out)
+        self._catalog = Catalog()
+        self._writer = ShardWriter(self._storage, self._catalog, number)
+        self._holding = Holding(number)
+        self._intake = ShardIntake(settings, self._holding, epoch)
+        self._ingest = Ingest(self._intake, settings.capture)
+        self._door = Door(settings, self._serve, self._tick)
+        self._ticks_uncalled = 0
+        self._is_reading = True
+
+    async def open(self, host: str) -> int:
+        """Returns its port."""
+        return await self._door.open(host, 0)
+
+    async def can_reach_the_run(self) -> bool:
+        """Another node may have a folder of the same name."""
+        manifest = await asyncio.to_thread(layout.find_manifest, self._storage)
+        return manifest is not None and manifest.get("holder") == self._settings.holder
+
+    def close(self) -> None:
+        self._door.close()
+
+    async def collect(self, answers: Sequence[Any], take: bool, is_reading: bool) -> Delivery:
+        """Unless the merge actor can `take` more, it gets only the state of things."""
+        self._ticks_uncalled = 0
+        self._is_reading = is_reading
+        self._intake.hear(answers)
+        has_many = len(self._intake.connected) + len(answers) >= MANY
+        await asyncio.sleep(ROUND_OF_MANY if has_many or not take else SHORTEST_ROUND)
+        delivery = await self._intake.delivery(QUIET_SECONDS) if take else Delivery()
+        delivery.surveys = self._intake.connected.surveys()
+        delivery.is_short_of_room = self._holding.is_full
+        return delivery
+
+    async def tell(
+        self, commands: Sequence[tuple[str, bytes]], receipts: Sequence[tuple[str, Receipt]]
+    ) -> None:
+        connected = self._intake.connected
+        for incarnation, message in commands:
+            if peer := connected.get(incarnation):
+                peer.connection.send_unless_stalled(message)
+        for incarnation, receipt in receipts:
+            self._intake.receipts[incarnation] = receipt
+            if peer := connected.get(incarnation):
+                peer.acknowledge(receipt)
+
+    async def store(
+        self, placements: Sequence[Placement], new_entries: Sequence[TensorInfo]
+    ) -> Piece | str:
+        self._learn(new_entries)
+        records = self._holding.records(placements)
+        try:
+            piece = await asyncio.to_thread(self._writer.write, next(self._stems), records)
+        except OSError as error:
+            return str(error)
+        self._holding.release(placements)
+        self._intake.room.notify()
+        return piece
+
+    async def seal(self, share: Share, new_entries: Sequence[TensorInfo]) -> dict[str, str] | str:
+        self._learn(new_entries)
+        try:
+            return await asyncio.to_thread(self._writer.seal, share)
+        except OSError as error:
+            return str(error)
+
+    def _learn(self, new_entries: Sequence[TensorInfo]) -> None:
+        for entry in new_entries:
+            self._catalog.intern(entry)
+
+    async def _serve(self, connection: Connection, role: str, hello: Packet) -> None:
+        if role != "publisher":
+            raise WireError("this is a shard, and not the bus's address")
+        await self._ingest.serve(connection, hello.read(PublisherHello))
+
+    def _tick(self) -> None:
+        self._ticks_uncalled += 1
+        if self._ticks_uncalled < ABANDONED_TICKS:
+            self._intake.connected.tick(self._is_reading)

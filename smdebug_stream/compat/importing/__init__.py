@@ -1,0 +1,1 @@
+"""Converts a folder that smdebug wrote into a run."""

@@ -1,0 +1,1 @@
+"""smdebug's `Rule`, run over a stored trial or live."""

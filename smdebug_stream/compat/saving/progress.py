@@ -1,0 +1,95 @@
+"""How far each saver of this process has come. It outlives the saver, and holds no tensors.
+
+A saver that goes on with an earlier one's run counts on from it. And a trial in this process learns
+from it where a hook's values go, and how many to wait for.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from ...protocol.channel import ask
+from ...protocol.link import Link, canonical
+from ...protocol.messages import AskStatus
+from ..modes import ModeKeys
+
+
+def no_steps() -> dict[ModeKeys, int]:
+    return dict.fromkeys(ModeKeys, -1)
+
+
+@dataclass(eq=False, kw_only=True)
+class Progress:
+    link: Link
+    location: str
+    """Of the run. It is empty until the bus has been asked, if another process started that."""
+    folders: set[str] = field(default_factory=set)
+    """Those that the script gave its hooks."""
+    writer: str = field(default_factory=lambda: os.urandom(4).hex())
+    """Marks the saver's events."""
+    events_sent: int = 0
+    is_overdue: bool = False
+    """A trial has waited for them in vain. None waits again until they have come."""
+    flush: Callable[[], None] | None = None
+    """Sends a step that has ended, while the saver is open."""
+
+    mode: ModeKeys = ModeKeys.GLOBAL
+    mode_steps: dict[ModeKeys, int] = field(default_factory=no_steps)
+    """The number of each mode's latest step."""
+    steps_counted: int = 0
+    """The training steps that earlier savers have put in `mode_steps`."""
+
+
+class _Session(Protocol):
+    link: Link
+
+
+class _Recording(Protocol):
+    """What is needed of a recorder, which a process that only reads never imports."""
+
+    location: str
+    goes_on: bool
+
+    @property
+    def session(self) -> _Session: ...
+
+
+_all: list[Progress] = []
+_by_folder: dict[str, Progress] = {}
+os.register_at_fork(after_in_child=_all.clear)
+
+
+def of(recorder: _Recording) -> Progress:
+    """For a new saver."""
+    same_run = [each for each in _all if recorder.location and each.location == recorder.location]
+    if recorder.goes_on and same_run:
+        return same_run[-1]
+    for each in same_run:
+        _all.remove(each)
+    _all.append(Progress(link=recorder.session.link, location=recorder.location))
+    return _all[-1]
+
+
+def name(progress: Progress, folder: str) -> None:
+    """A hook for this folder saves through it."""
+    progress.folders.add(folder)
+    _by_folder[folder] = progress
+
+
+def run_of(folder: str) -> str:
+    """The folder itself, unless a hook that was made for it records in another run."""
+    found = _by_folder.get(canonical(folder))
+    if found is None:
+        return folder
+    if not found.location:
+        welcome = ask(found.link, AskStatus())
+        found.location = welcome.out if welcome else ""
+    return folder if found.location in ("", canonical(folder)) else found.location
+
+
+def writing_to(location: str, writers: Container[str]) -> list[Progress]:
+    """Those that are known to send to this run, or that are among the writers it has heard of."""
+    return [each for each in _all if each.location == location or each.writer in writers]

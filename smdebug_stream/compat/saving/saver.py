@@ -1,0 +1,270 @@
+"""Sends what a hook's plan says to save, step by step.
+
+One step of smdebug's is one of the recorder's blocks: a training step, or a batch of evaluation or
+prediction. The saver holds one step at a time, in `now`, which goes through these states:
+
+| State | From when | What happens |
+|---|---|---|
+| early | the saver is made | Values that the script saves wait for the first step. |
+| open | a block opens | If any collection is due, the taps open, and their tensors are copied. |
+| published | that block ends | The copies are sent. What the script saves still joins this step. |
+| finished | the next block opens | The rest is sent, and last the step's entry in the index. |
+
+Closing the recorder finishes the last step. So does `flush`, if it is published, and what the
+script saves after that follows in a further entry. `index.py` describes the entries.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+from ...job_log import log
+from ...protocol import sagemaker
+from ...rank.full_tensors import by_size
+from ...rank.lifecycle import own_bus
+from ...rank.recorder import Recorder
+from ...rank.step import tap
+from ...rank.step.block import Block, Held
+from ...rank.transport.sender import event
+from ..config.plan import Plan, Recipe
+from ..exceptions import InvalidCollectionConfiguration
+from ..modes import ModeKeys
+from . import index
+from .progress import Progress
+from .saved_step import Saving
+
+MOST_TENSORS = 50_000
+"""In one step."""
+DOING = "saving smdebug's collections"
+
+
+class Listener(tap.Listener, Protocol):
+    """Takes the tensors of one framework's tap, and offers them under smdebug's names."""
+
+    def begin(self, block: Block) -> None:
+        """A step begins at which some collection is saved."""
+
+
+class Saver:
+    """There is one for a recorder, whatever the number of hooks."""
+
+    def __init__(self, recorder: Recorder, progress: Progress, plan: Plan) -> None:
+        self.recorder = recorder
+        self.progress = progress
+        self.plans: dict[str, Plan] = {}
+        """For each framework, that of the hook that was made or used last."""
+        self.plan = plan
+        """The one for the present step."""
+        self.now = Saving(progress.writer)
+        self._listeners: dict[tap.Tap, Listener] = {}
+        self._header: dict[str, Any] = {}
+        """The one that was sent last."""
+        self._has_saved = False
+        self._matched: set[str] = set()
+        """The collections of which some tensor has been offered."""
+        progress.flush = self._flush_for_a_reader
+        recorder.on_begin.append(self._begin)
+        recorder.before_publish.append(self._publish)
+        recorder.before_close.append(self._close)
+
+    @property
+    def saves_here(self) -> bool:
+        if self.plan.dry_run:
+            return False
+        return self.plan.all_workers or self.recorder.start().rank == 0
+
+    def follow(self, framework: str, plan: Plan) -> None:
+        """Save what this plan says, at that framework's steps."""
+        replaced = self.plans.pop(framework, None)
+        self.plans[framework] = plan
+        if replaced is self.plan:
+            self.plan = plan
+
+    def flush(self) -> None:
+        """Let trials see the last step now, if its block has ended."""
+        recorder = self.recorder
+        if recorder.active and recorder.train is None and recorder.side is None:
+            with recorder.timed(DOING):
+                self._finish()
+
+    def _flush_for_a_reader(self) -> None:
+        if threading.get_ident() == self.recorder.pulse.thread:
+            self.flush()
+
+    def listen(self, at: tap.Tap, listener: Listener) -> None:
+        """Open an adapter's tap at the steps that are due. The first listener at a tap stays."""
+        at.listener = self._listeners.setdefault(at, listener)
+        self._set_taps()
+
+    def offer(self, name: str, copy: Callable[[], Held]) -> None:
+        """Save a tensor, if a collection that is due wants it."""
+        now = self.now
+        recipe = self.plan.recipe(name, now.due)
+        if recipe is None or len(now.unsent) >= MOST_TENSORS:
+            return
+        now.unsent[name] = copy(), recipe
+        now.scheduled = True
+        for collection in now.due:
+            if collection.name not in self._matched and name in collection:
+                self._matched.add(collection.name)
+
+    def put(self, name: str, copy: Callable[[], Held], scheduled: bool = False) -> None:
+        """Save a value whole, whether or not anything is due."""
+        is_early = self.now.block is None  # the rank may not be known yet, so it isn't asked
+        if not self.plan.dry_run and (is_early or self.saves_here):
+            self.now.unsent[name] = copy(), Recipe()
+            self.now.scheduled |= scheduled or bool(self.now.due)
+
+    # The recorder calls these
+
+    def _begin(self, block: Block) -> None:
+        with self.recorder.shield(DOING):
+            if block is not self.now.block:  # it comes again if a batch turns out to be training
+                self._open(block)
+            if self.now.due:
+                for listener in self._listeners.values():
+                    listener.begin(block)
+
+    def _publish(self, block: Block) -> None:
+        if block is self.now.block and self.now.due:
+            with self.recorder.shield(DOING):
+                self._send_tensors()
+
+    def _close(self) -> None:
+        self.progress.flush = None
+        self.progress.steps_counted = self.recorder.step
+        with self.recorder.shield(DOING):
+            self._finish()
+            self.now.due = []
+            self._set_taps()
+            if self._header:
+                self._send_header()
+            if self._has_saved:
+                self._warn_of_unmatched_collections()
+
+    # From one state to the next
+
+    def _open(self, block: Block) -> None:
+        early = self.now.unsent if self.now.block is None else {}
+        self._finish()
+        self.plan = self._plan_for(block)
+        self._count(block)
+        progress = self.progress
+        step = progress.mode_steps[ModeKeys.GLOBAL]
+        mode_step = progress.mode_steps[progress.mode]
+        self.now = now = Saving(progress.writer, block, step, progress.mode, mode_step)
+        if self.saves_here:
+            due = self.plan.due(now.mode, now.mode_step)
+            now.due = due if due and self.recorder.tensors.has_room() else []
+            now.unsent = early
+            now.scheduled = bool(early and due)
+            if not self._header:
+                self._warn_of_empty_collections()
+                self._send_header()
+        self._set_taps()
+
+    def _plan_for(self, block: Block) -> Plan:
+        if block.mode == "train":
+            return self.plans.get(self.recorder.framework, self.plan)
+        latest_first = reversed(self.plans.values())
+        return next((plan for plan in latest_first if plan.dialect.has_batches), self.plan)
+
+    def _count(self, block: Block) -> None:
+        """The global step follows the recorder's serial numbers. Each mode also has its own count.
+
+        Steps that the saver has not seen count as training: those before it was made, and those
+        that `set_step` passed over.
+        """
+        last = self.now.block
+        progress = self.progress
+        unseen = block.serial - last.serial - 1 if last else block.step - progress.steps_counted
+        if self.plan.dialect.sets_mode:
+            progress.mode = ModeKeys[block.mode.upper()]
+        progress.mode_steps[ModeKeys.GLOBAL] += unseen + 1
+        if progress.mode != ModeKeys.GLOBAL:
+            progress.mode_steps[ModeKeys.TRAIN] += unseen
+            progress.mode_steps[progress.mode] += 1
+
+    def _finish(self) -> None:
+        now = self.now
+        sender = self.recorder.sender
+        if now.block is None or sender is None or not (now.unsent or now.has_tensors):
+            return
+        self._send_tensors()
+        if now.scheduled:
+            self._send_header()
+            self._has_saved = True
+        self.progress.events_sent += now.parts
+        sender.put(event(index.SAVED, now.take_main_part(), now.block.step))
+
+    def _set_taps(self) -> None:
+        for each in self._listeners:
+            each.set_open(bool(self.now.due))
+
+    # Sending
+
+    def _send_tensors(self) -> None:
+        assert self.recorder.sender
+        now = self.now
+        copies = now.take_unsent()
+        small, large = by_size({name: copy for name, (copy, _) in copies.items()})
+        if small:
+            together = {name: copies[name] for name in small}
+            self.recorder.sender.put_later(now.small_tensors(together))
+        for name, copy in large.items():
+            now.parts += 1
+            alone = functools.partial(now.large_part, {name: copies[name]})
+            self.recorder.tensors.put_large(alone, copy.nbytes)
+
+    def _send_header(self) -> None:
+        """Collections may change as the job runs, so it is sent again whenever they have."""
+        header = {
+            "writer": self.progress.writer,
+            "collections": _described(self.plans.values()),
+            "workers": self._workers(),
+        }
+        if header != self._header:
+            self._header = header
+            self.progress.events_sent += 1
+            self.recorder.emit(index.SAVED, header)
+
+    def _workers(self) -> int:
+        """How many save into this run."""
+        if not self.plan.all_workers:
+            return 1
+        cluster = sagemaker.cluster() if own_bus.hosts_are_apart() else None
+        runs = len(cluster.hosts) if cluster else 1
+        return max(self.recorder.start().world // runs, 1)
+
+    # Warnings
+
+    def _warn_of_empty_collections(self) -> None:
+        for collection in self.plan.custom():
+            if not (collection.include_regex or collection.tensor_names or collection.modules):
+                self._warn(str(InvalidCollectionConfiguration(collection.name)))
+
+    def _warn_of_unmatched_collections(self) -> None:
+        for collection in self.plan.custom():
+            if collection.include_regex and collection.name not in self._matched:
+                self._warn(
+                    f"No tensor was saved for the collection {collection.name!r},"
+                    f" which asks for {collection.include_regex}."
+                )
+
+    def _warn(self, text: str) -> None:
+        if self.recorder.start().rank == 0:
+            log.warning("smdebug_stream: %s", text)
+
+
+def _described(plans: Iterable[Plan]) -> dict[str, Any]:
+    """Where two frameworks have a collection of one name, it has the members of both."""
+    described: dict[str, Any] = {}
+    for plan in plans:
+        for name, settings in plan.to_json().items():
+            first = described.setdefault(name, settings)
+            for members in ("include_regex", "tensor_names"):
+                first[members] = list(dict.fromkeys(first[members] + settings[members]))
+    return described

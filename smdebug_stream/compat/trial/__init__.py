@@ -1,0 +1,1 @@
+"""smdebug's `Trial` and `Tensor`, which read what a hook saved."""

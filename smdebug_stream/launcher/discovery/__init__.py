@@ -1,0 +1,1 @@
+"""How the tasks of a job on several hosts find their one bus."""

@@ -1,0 +1,295 @@
+"""Hosts one run's bus: prepares the store, starts the actors, acts on alerts, finishes the run."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from ..bus.runtime.supervisor import Supervisor
+from ..bus.settings import BusSettings
+from ..errors import Error
+from ..events.ranks import in_words
+from ..events.records import Alert, Event
+from ..protocol import network, wire
+from ..protocol.channel import ask
+from ..protocol.link import Link, link_path
+from ..protocol.messages import AskStatus, FinishRun, StopJob
+from ..rank.transport.spool import REFUSED_SUFFIX
+from ..rules import registry
+from ..rules.actions import Stop
+from ..rules.config import Config
+from ..rules.dispatch import Dispatcher
+from ..store import problems
+from ..store.files import layout
+from ..store.files.storage import storage_at
+from ..store.write.lease import Lease
+from ..store.write.writer import prepare
+from .bus_client import Client
+from .discovery.listening import LOOPBACK, Listen
+from .finishing import ANSWER_SECONDS, LINGER_SECONDS, SERVICE_PATIENCE, Stall
+from .tensorboard_export import TensorBoardExport
+
+PEER_SECONDS = 45.0
+"""How long a finishing run waits for ranks on other hosts."""
+LAST_ALERTS_SECONDS = 2.0
+MOST_SPOOLS_NAMED = 400
+"""A request must fit in a hello. The rest are named when these are gone."""
+
+
+class Company(NamedTuple):
+    """Who else sends to the bus: ranks on other hosts, and the job's other tasks."""
+
+    seconds: float = PEER_SECONDS
+    guests: int = 0
+    why_absent: str = ""
+
+
+def lease_for(out: str) -> Lease:
+    """Not yet taken."""
+    try:
+        storage = storage_at(out)
+    except OSError as error:
+        raise Error(f"can't write a run to {error}") from None
+    return Lease(storage, link_path(storage.location).parent)
+
+
+class Host:
+    """Raises `Error` as it is made, and leaves nothing running, if the run can't begin."""
+
+    def __init__(
+        self,
+        out: str,
+        config: Config,
+        *,
+        resume: bool = False,
+        lease: Lease | None = None,
+        listen: Listen = LOOPBACK,
+        ray_address: str | None = None,
+        threads: bool = False,
+        on_alert: Callable[[Alert], None] = lambda alert: None,
+        on_stop: Callable[[Event], None] = lambda event: None,
+        say: Callable[[str], None] = lambda text: None,
+    ) -> None:
+        """`lease` has been taken. Without one, `resume` says whether a run may be there."""
+        if lease is None:
+            lease = lease_for(out)
+            lease.take(resume, say=say)
+        self._lease = lease
+        self._storage = lease.storage
+        self.out = self._storage.location
+        self._listen = listen
+        self._on_alert = on_alert
+        self._on_stop = on_stop
+        self._say = say
+
+        self._link_path = link_path(self.out)
+        try:
+            self._port = listen.reserve()
+            settings = self._settings(config)
+            self.link = self._link_to(settings)
+            rules = [spec.to_stored() for spec in config.rules]
+            is_new = prepare(self._storage, rules, resume=True, holder=lease.holder)
+        except BaseException:
+            lease.release()
+            raise
+        if is_new:  # what lies there is of a run that has been deleted
+            shutil.rmtree(self.link.spool, ignore_errors=True)
+        if sys.platform != "linux":  # elsewhere, a bound port can't be bound again
+            self._port.close()
+        self.link.save(self._link_path)
+
+        self._stops = [action for action in config.actions if isinstance(action, Stop)]
+        self._stopping = False
+        self._has_told_of_trouble = False
+        self._job_succeeded = False
+        others = [action for action in config.actions if not isinstance(action, Stop)]
+        self._dispatcher = Dispatcher(others, self.out, self._action_failed)
+        self.supervisor = Supervisor(
+            settings, self.link, ray_address, threads, self._ray_failed, say
+        )
+        self.client = Client(self.link, self._act_on, on_stop)
+        self._tensorboard = TensorBoardExport(self.link, self.out)
+
+    @property
+    def can_stop_the_job(self) -> bool:
+        return bool(self._stops)
+
+    def wait_until_ready(self, timeout: float) -> bool:
+        """Whether all rules are running."""
+        deadline = time.monotonic() + timeout
+        while True:
+            status = ask(self.link, AskStatus())
+            if status and status.ready:
+                return True
+            if time.monotonic() > deadline or self.supervisor.has_given_up:
+                return False
+            time.sleep(0.1)
+
+    def listen_everywhere(self) -> None:
+        """The actors start again, as after a crash."""
+        self.supervisor.listen_on(network.everywhere())
+
+    def finish(
+        self,
+        patience: float = SERVICE_PATIENCE,
+        company: Company | None = None,
+        job_succeeded: bool = False,
+    ) -> bool:
+        """Close the run's last steps and wait for its files. Returns whether they are whole.
+
+        It gives up when the bus and the actions have got nowhere for `patience` seconds.
+        """
+        company = company or Company(seconds=0 if self._listen.loopback else PEER_SECONDS)
+        self._job_succeeded = job_succeeded
+        try:
+            whole, patience_left = self._wait_for_the_files(patience, company)
+            self.client.close(wait=LAST_ALERTS_SECONDS if whole else 0)
+            self._dispatcher.close(patience_left)
+            if whole:
+                self._tensorboard.finish()
+            self._leave_the_spools(whole)
+            if whole:
+                texts = [*self.supervisor.problems, *self._dispatcher.failures]
+                problems.add(self._storage, texts, self._lease.holder)
+            return whole
+        finally:
+            self.abandon()
+
+    def abandon(self) -> None:
+        """End all that was started, and leave the run as it is. It may be called again."""
+        self.supervisor.stop()
+        self.client.close()
+        self._tensorboard.finish(0)
+        self._link_path.unlink(missing_ok=True)
+        self._port.close()
+        self._lease.release(self._job_succeeded)
+
+    def _settings(self, config: Config) -> BusSettings:
+        listen = self._listen
+        lanes = registry.lanes(config.rules)
+        made = {lane: registry.make_all(specs) for lane, specs in lanes.items()}
+        return BusSettings(
+            out=self.out,
+            host=listen.host,
+            port=self._port.number,
+            token=listen.token or secrets.token_urlsafe(24),
+            lanes=lanes,
+            explains={lane: registry.effects_of(rules) for lane, rules in made.items()},
+            digest_lanes=[lane for lane, rules in made.items() if registry.take_digests(rules)],
+            shards=config.shards,
+            capture=config.capture,
+            owner=os.getpid(),
+            holder=self._lease.holder,
+            launch=self._lease.launch_id,
+            tls_cert=listen.tls_cert and os.path.abspath(listen.tls_cert),
+            tls_key=listen.tls_key and os.path.abspath(listen.tls_key),
+        )
+
+    def _link_to(self, settings: BusSettings) -> Link:
+        return Link(
+            address=self._listen.address_from_here(settings.port),
+            token=settings.token,
+            spool=str(self._link_path.with_name("spool")),
+            agent=True,
+            capture=settings.capture,
+            tls_ca=settings.tls_cert,
+            tls_any_name=True,
+            owner=os.getpid(),
+        )
+
+    def _wait_for_the_files(self, patience: float, company: Company) -> tuple[bool, float]:
+        """Whether they are whole, and how much patience is left."""
+        began = time.monotonic()
+        stall = Stall()
+        while stall.seconds < patience and not self._lease.is_run_removed:
+            request = self._finish_request(company, waited=time.monotonic() - began)
+            status = ask(self.link, request, ANSWER_SECONDS)
+            if status and status.finished:
+                return True, patience
+            if self.supervisor.has_given_up:
+                break
+            stall.note(status)
+            waits_for_peers = isinstance(request, FinishRun) and request.wait_for_peers
+            if waits_for_peers and status and (status.ranks or status.awaited_guests):
+                stall.excuse()
+            is_up = status is not None and status.ready
+            if not is_up and self.supervisor.on_ray and stall.seconds > patience / 2:
+                # Ray is frozen, or slower to start than the job was to end. Threads will do.
+                patience -= stall.seconds
+                self.supervisor.finish_without_ray()
+                stall = Stall()
+            time.sleep(0.05)
+        self.supervisor.stop(failed=True)
+        try:
+            manifest = layout.read_manifest(self._storage)
+            if manifest.get("holder") != self._lease.holder:
+                return False, 0.0
+            problems.add(self._storage, self.supervisor.problems, self._lease.holder)
+            return bool(manifest.get("finished")), 0.0
+        except (OSError, Error):
+            return False, 0.0
+
+    def _finish_request(self, company: Company, waited: float) -> FinishRun | AskStatus:
+        if not self.client.told_all:  # the job's status must be in the run before its end
+            return AskStatus()
+        spools = self.client.agent.unsent(with_running=waited < LINGER_SECONDS)
+        return FinishRun(
+            spools=spools[:MOST_SPOOLS_NAMED],
+            wait_for_peers=waited < company.seconds,
+            guests=company.guests,
+            why_absent=company.why_absent,
+        )
+
+    def _leave_the_spools(self, whole: bool) -> None:
+        command = f"smdebug-stream import {self.link.spool} --out {self.out}"
+        if self._lease.is_run_removed:
+            self._say(f"the run's folder was removed. To store the steps since then: {command}")
+        elif not whole:
+            if not self._has_told_of_trouble and _is_full(self.out):
+                self._say("No space left on the run's disk")
+            self._say(f"the run is not finished. To finish it from its spools: {command}")
+        elif running := self.client.agent.running_ranks():
+            self._say(
+                f"the command has ended, but left {in_words(running)} running, unwatched."
+                f" To add what is recorded meanwhile: {command}"
+            )
+        elif any(Path(self.link.spool).glob(f"*{REFUSED_SUFFIX}")):
+            self._say(f"the bus refused some spools, which are kept. To add them: {command}")
+        else:
+            shutil.rmtree(self.link.spool, ignore_errors=True)
+
+    def _act_on(self, alert: Alert) -> None:
+        self._on_alert(alert)
+        self._has_told_of_trouble |= alert.rule == "monitor"
+        self._dispatcher.submit(alert)
+        if self._stopping or alert.state != "firing":
+            return
+        stop = next((stop for stop in self._stops if stop.wants(alert)), None)
+        if stop is None:
+            return
+        self._stopping = True
+        reason = f"{alert.rule} at step {alert.step}"
+        request = StopJob(reason=reason, grace=stop.grace, force=alert.rule == "hang")
+        self.client.tell(request)
+        # The bus's own "stop" event follows, unless the bus never answers.
+        self._on_stop(
+            Event(kind="stop", time=time.time(), data=wire.untyped(request) | {"rule": alert.rule})
+        )
+
+    def _ray_failed(self, problem: str) -> None:
+        self.client.report("fault", where="starting the bus", error=problem)
+
+    def _action_failed(self, problem: str) -> None:
+        self._say(problem)
+        self.client.report("fault", where="running an action", error=problem)
+
+
+def _is_full(location: str) -> bool:
+    """A bus that had no room to start has raised no alert about it."""
+    return os.path.isdir(location) and shutil.disk_usage(location).free == 0

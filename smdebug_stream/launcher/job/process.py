@@ -1,0 +1,158 @@
+"""The user's command, as a child that gets our input, output and signals.
+
+    RUNNING       It is left alone.
+    ASKED         An alert has stopped it, and it has until a deadline to end by itself.
+    TERMINATED    Its processes have been sent SIGTERM.
+    KILLED        Those that were still there `KILL_SECONDS` later have been sent SIGKILL.
+
+Only `stop_within` leaves RUNNING. So no process is ever ended unless the user asked for a stop, and
+what a job leaves running when it ends by itself goes on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import errno
+import math
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+import psutil
+
+from .environment import the_users
+from .signal_relay import SignalRelay
+
+POLL_SECONDS = 0.02
+KILL_SECONDS = 10.0
+REAP_SECONDS = 5.0
+
+
+class State(enum.Enum):
+    RUNNING = enum.auto()
+    ASKED = enum.auto()
+    TERMINATED = enum.auto()
+    KILLED = enum.auto()
+
+
+class Job:
+    def __init__(self) -> None:
+        self.running = False
+        self._state = State.RUNNING
+        self._deadline = math.inf
+        """When the next state is due."""
+        self._signalled: set[psutil.Process] = set()
+        self._relay: SignalRelay | None = None
+
+    @property
+    def stopped(self) -> bool:
+        """Whether an alert stopped it."""
+        return self._state is not State.RUNNING
+
+    def run(
+        self,
+        command: list[str],
+        variables: dict[str, str],
+        on_signal: Callable[[str], None],
+        rank_pids: Callable[[], list[int]],
+    ) -> int:
+        """Its status, negative if a signal ended it. Raises `OSError` if it can't be started."""
+        relay = self._relay = SignalRelay(on_signal)
+        process = _start(command, variables)
+        self.running = True
+        relay.follow(process.pid, command)
+        reaped_at = time.monotonic()
+        while process.poll() is None:
+            relay.relay()
+            self._escalate(lambda: [process.pid, *rank_pids()])
+            if os.getpid() == 1 and time.monotonic() - reaped_at > REAP_SECONDS:
+                reaped_at = time.monotonic()
+                _reap_orphans(but=process.pid)
+            time.sleep(POLL_SECONDS)
+        self.running = False
+        relay.job_has_ended()
+        # A shell dies of SIGTERM at once, and the ranks under it may need SIGKILL.
+        while self._state is State.TERMINATED and any(map(_is_alive, self._signalled)):
+            self._escalate(rank_pids)
+            time.sleep(POLL_SECONDS)
+        return process.returncode
+
+    def stop_within(self, seconds: float) -> None:
+        """From any thread."""
+        if self.running and self._state in (State.RUNNING, State.ASKED):
+            self._deadline = min(self._deadline, time.monotonic() + seconds)
+            if self._state is State.RUNNING:
+                self._state = State.ASKED
+
+    def interruptions(self) -> int:
+        """How often we have been asked to end, since the job did."""
+        return self._relay.interruptions() if self._relay else 0
+
+    def _escalate(self, roots: Callable[[], list[int]]) -> None:
+        if time.monotonic() < self._deadline or self._state is State.RUNNING:
+            return
+        if self._state is State.ASKED:
+            self._state = State.TERMINATED
+            self._deadline = time.monotonic() + KILL_SECONDS
+            number = signal.SIGTERM
+        else:
+            self._state = State.KILLED
+            number = signal.SIGKILL
+        self._signalled |= _families(roots())
+        for process in self._signalled:
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(number)
+
+
+def _start(command: list[str], variables: dict[str, str]) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(command, env=variables, close_fds=False)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    return subprocess.Popen(_by_shell(command), env=variables, close_fds=False)
+
+
+def _by_shell(command: list[str]) -> list[str]:
+    """For a script with no "#!" line, which the kernel refuses and every shell runs."""
+    return ["/bin/sh", "-c", 'exec "$@"', "sh", *command]
+
+
+def _families(roots: list[int]) -> set[psutil.Process]:
+    """These processes and their descendants. One that has detached itself is no descendant."""
+    found = set()
+    for pid in roots:
+        with contextlib.suppress(psutil.Error):
+            root = psutil.Process(pid)
+            found |= {root, *root.children(recursive=True)}
+    return found
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _reap_orphans(but: int) -> None:
+    """As a container's first process, we are given every orphan."""
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error, OSError):
+            if child.pid != but and child.status() == psutil.STATUS_ZOMBIE:
+                os.waitpid(child.pid, os.WNOHANG)
+
+
+def become(command: list[str]) -> NoReturn:
+    """Replace this process with the job, for when the monitor is switched off."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and that is inherited
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, the_users())
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    os.execve("/bin/sh", _by_shell(command), the_users())

@@ -1,0 +1,152 @@
+"""Watches one host's spools. When a process ends, it sends on what is left, and reports the end.
+
+A process holds a lock on its spool, so the lock coming free shows its end, however it died. A
+spool is deleted only when the bus has stored all of it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import logging
+import math
+import threading
+import time
+from pathlib import Path
+from typing import BinaryIO
+
+import psutil
+
+from ..protocol import wire
+from ..protocol.channel import Channel, Refused
+from ..protocol.link import Link
+from ..protocol.messages import Identity, PublisherHello, Reply, SpoolHeader, Stored
+from ..protocol.wire import Kind
+from ..rank.lifecycle.ray_actors import goodbye_file
+from ..rank.transport import spool
+from ..rank.transport.uplink import SILENCE_SECONDS
+
+log = logging.getLogger("smdebug_stream")
+
+QUICK_LOOK, SLOW_LOOK = 0.05, 0.5
+SETTLED_SECONDS = 5.0
+"""Once the same processes have been there for this long, the folder is looked at less often."""
+RETRY_SECONDS = 0.1
+CONNECT_SECONDS = 10.0
+HEAD_START_SECONDS = 2.0
+"""Of an older spool. It can't be awaited to its end: its steps may be waiting for the newer one."""
+
+
+class Agent:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._folder = Path(link.spool)
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._running: dict[Path, Identity] = {}
+        """The spools whose processes are known to be alive."""
+        self._sent_at: dict[str, float] = {}
+        """By name, the spools that the bus has got and has yet to store."""
+        self._stop = threading.Event()
+        threading.Thread(target=self._look, name="agent", daemon=True).start()
+
+    def spools(self) -> list[Path]:
+        try:
+            return sorted(self._folder.glob(f"*{spool.SUFFIX}"))
+        except FileNotFoundError:  # the folder was removed just now, as the run ended
+            return []
+
+    def unsent(self, with_running: bool) -> list[str]:
+        """The incarnations whose frames the bus has not yet all put on disk."""
+        paths = [path for path in self.spools() if with_running or path not in self._running]
+        return [spool.incarnation_of(path) for path in paths]
+
+    def running_ranks(self) -> list[int]:
+        return [who.rank for who in self._running.copy().values() if who.role == "rank"]
+
+    def running_pids(self) -> list[int]:
+        """Of the ranks. In another container a pid means another process, so each is checked."""
+        pids = []
+        for path, who in self._running.copy().items():
+            with contextlib.suppress(psutil.Error):
+                if any(
+                    Path(file.path).name == path.name
+                    for file in psutil.Process(who.pid).open_files()
+                ):
+                    pids.append(who.pid)
+        return pids
+
+    def stop(self) -> None:
+        self._stop.set()
+
+    def _look(self) -> None:
+        watched: set[Path] = set()
+        changed = time.monotonic()
+        while not self._stop.is_set():
+            present = set(self.spools())
+            if not present or present != watched:
+                changed = time.monotonic()
+            for path in present - watched:
+                threading.Thread(target=self._watch, args=(path,), daemon=True).start()
+            watched = present
+            settled = time.monotonic() - changed >= SETTLED_SECONDS
+            self._stop.wait(SLOW_LOOK if settled else QUICK_LOOK)
+
+    def _watch(self, path: Path) -> None:
+        try:
+            with path.open("rb", buffering=0) as file:  # its process is still changing it
+                header = spool.read_header(file)
+                ended = self._wait_for_its_process(file, path, header.identity)
+                while not self._stop.is_set():
+                    its_turn = all(map(self._has_gone_ahead, header.after))
+                    if its_turn and self._send(file, path.name, header, ended):
+                        goodbye_file(self._link.spool, header.identity).unlink(missing_ok=True)
+                        path.unlink()
+                        return
+                    self._stop.wait(RETRY_SECONDS)
+        except FileNotFoundError:
+            pass
+        except (Refused, ValueError) as error:
+            kept = path.rename(path.with_suffix(spool.REFUSED_SUFFIX))
+            log.warning("smdebug_stream: %s can't be sent on: %s", kept, error)
+
+    def _has_gone_ahead(self, name: str) -> bool:
+        since = time.monotonic() - self._sent_at.get(name, math.inf)
+        return since > HEAD_START_SECONDS or not (self._folder / name).exists()
+
+    def _wait_for_its_process(self, file: BinaryIO, path: Path, who: Identity) -> float:
+        """When the spool's process ended."""
+        if spool.try_lock(file, fcntl.LOCK_SH):
+            return path.stat().st_mtime
+        self._running[path] = who
+        fcntl.lockf(file, fcntl.LOCK_SH)
+        del self._running[path]
+        return time.time()
+
+    def _send(self, file: BinaryIO, name: str, header: SpoolHeader, ended: float) -> bool:
+        """Whether the bus has stored all of it."""
+        try:
+            with self._connect(header.identity) as channel:
+                last = 0
+                for message in spool.read(file):
+                    head = wire.read_header(message)
+                    if head.kind != Kind.HELLO:
+                        channel.send(message)
+                        last = max(last, head.seq)
+                with contextlib.suppress(FileNotFoundError):
+                    channel.send(goodbye_file(self._link.spool, header.identity).read_bytes())
+                channel.send(Reply(ended=ended).encode())
+                self._sent_at[name] = time.monotonic()
+                return self._wait_until_stored(channel, last)
+        except OSError:
+            return False
+        finally:
+            self._sent_at.pop(name, None)
+
+    def _connect(self, who: Identity) -> Channel:
+        return Channel(self._link, PublisherHello(identity=who, from_spool=True), CONNECT_SECONDS)
+
+    def _wait_until_stored(self, channel: Channel, last: int) -> bool:
+        while not self._stop.is_set() and (answer := channel.receive(SILENCE_SECONDS)):
+            if answer.kind == Kind.ACK and answer.seq >= last and answer.read(Stored).ended:
+                return True
+        return False

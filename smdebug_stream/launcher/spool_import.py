@@ -1,0 +1,74 @@
+"""Adds spools to a run after the fact. Frames that the run has already are left out."""
+
+from __future__ import annotations
+
+import dataclasses
+import fcntl
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..errors import Error
+from ..protocol import wire
+from ..rank.transport import spool
+from ..rules import config as configuration
+from ..rules.config import Config
+from ..rules.replay import stored_specs
+from ..store.files import layout
+from ..store.files.storage import storage_at
+from ..views import console
+from .host import Host
+
+_SUFFIXES = (spool.SUFFIX, spool.REFUSED_SUFFIX)
+
+
+def add_spools(sources: Sequence[str], out: str, config: Config | None) -> bool:
+    """Returns whether the run is whole. The sources are left as they are.
+
+    Without `config`, an existing run's own rules look at the new steps.
+    """
+    files = [file for source in sources for file in _spools_in(Path(source))]
+    manifest = layout.find_manifest(storage_at(out))
+    if not files and (manifest is None or manifest.get("finished")):
+        raise Error(f"there is no spool in {', '.join(sources)}")
+    if config is None:
+        config = (
+            Config(stored_specs(manifest.get("rules", []))) if manifest else configuration.load()
+        )
+    with tempfile.TemporaryDirectory(prefix="smdebug-stream-") as staging:
+        copies = [
+            Path(shutil.copy2(file, Path(staging, file.stem + spool.SUFFIX))) for file in files
+        ]
+        host = Host(
+            out,
+            dataclasses.replace(config, actions=[]),
+            resume=True,
+            threads=True,
+            on_alert=console.show_alert,
+            say=console.say,
+        )
+        try:
+            for copy in sorted(copies, key=lambda path: path.stat().st_mtime):
+                draft = Path(shutil.move(copy, Path(host.link.spool, f"{copy.stem}.draft")))
+                draft.rename(draft.with_suffix(spool.SUFFIX))
+            return host.finish()
+        finally:
+            host.abandon()
+
+
+def _spools_in(source: Path) -> list[Path]:
+    if not source.exists():
+        raise Error(f"{source} does not exist")
+    files = (
+        [file for file in sorted(source.rglob("*")) if file.suffix in _SUFFIXES]
+        if source.is_dir()
+        else [source]
+    )
+    for file in files:
+        with file.open("rb") as opened:
+            if opened.read(4) != wire.MAGIC:
+                raise Error(f"{file} is not a spool")
+            if not spool.try_lock(opened, fcntl.LOCK_SH):
+                raise Error(f"{file} is still being written by a running process")
+    return files

@@ -1,0 +1,56 @@
+"""The process that hosts the bus for scripts with an explicit hook, until the last has ended."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import signal
+import sys
+import threading
+
+from ..errors import Error
+from ..protocol.link import TOKEN, link_path
+from ..rank.lifecycle.own_bus import FINISHING, USERS, hosts_are_apart, is_deleted
+from ..rank.transport.spool import try_lock
+from ..rules import config
+from ..store.run import Run
+from ..views import console
+from ..views.terminal import summary
+from .discovery.listening import LOOPBACK, Listen
+from .finishing import JOB_PATIENCE
+from .host import Host
+
+
+def main(out: str, resume: bool) -> None:
+    """The first line of standard output says why the run can't begin, or is empty."""
+    apart = hosts_are_apart()
+    try:
+        host = Host(
+            out,
+            config.load(),
+            resume=resume,
+            listen=LOOPBACK if apart else Listen.for_a_job(),
+            on_alert=console.show_alert,
+            say=console.say,
+        )
+    except Error as error:
+        print(str(error).replace("\n", " ").replace("--resume", "resume=True"), flush=True)
+        return
+    if apart:
+        console.say(
+            f"hosts are not compared, since {TOKEN} is not set: this one keeps a run of its own,"
+            f" in {out}. For one run of all hosts, set it to a secret in the job's environment."
+        )
+    print(flush=True)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    told_to_end = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: told_to_end.set())
+    folder = link_path(out).parent
+    with (folder / USERS).open("a+b") as users:
+        while not try_lock(users, fcntl.LOCK_EX) and not told_to_end.wait(0.05):
+            pass
+        (folder / FINISHING).touch()
+    if is_deleted(out):
+        host.abandon()
+    elif host.finish(JOB_PATIENCE):
+        console.show(summary.describe(Run(out)))

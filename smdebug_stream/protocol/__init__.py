@@ -1,0 +1,1 @@
+"""The messages and frames that pass between processes, and how a process reaches the bus."""

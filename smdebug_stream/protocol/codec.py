@@ -1,0 +1,98 @@
+"""The stream's records to and from messages. A message's number is the record's position."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Literal
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from ..events.records import (
+    Alert,
+    CatalogRecord,
+    DigestRecord,
+    Event,
+    Metric,
+    Record,
+    Report,
+    StepKey,
+    StepRecord,
+    TensorChunk,
+)
+from ..events.shard_steps import rows_in
+from . import wire
+from .wire import Kind
+
+_WITHOUT_BODY = {
+    CatalogRecord: Kind.CATALOG,
+    Event: Kind.EVENT,
+    Alert: Kind.ALERT,
+    Metric: Kind.METRIC,
+}
+_TYPE_OF: dict[int, type] = {kind: record for record, kind in _WITHOUT_BODY.items()}
+
+
+class _MergedHead(Struct):
+    """A `StepRecord` but for its rows, which are the message's body."""
+
+    key: StepKey
+    time: float
+    world: int
+    part: Literal["main", "late", "follow"]
+    reports: list[Report]
+    counts: list[int]
+
+
+class _DigestHead(Struct):
+    key: StepKey
+    time: float
+    world: int
+
+
+def digest_body(record: DigestRecord) -> bytes:
+    return msgspec.msgpack.encode((record.merged.tobytes(), record.excerpts))
+
+
+def digest_from(key: StepKey, time: float, world: int, body: bytes) -> DigestRecord:
+    merged, excerpts = msgspec.msgpack.decode(body, type=tuple[bytes, list[bytes]])
+    return DigestRecord(key=key, time=time, world=world, merged=rows_in(merged), excerpts=excerpts)
+
+
+def encode(record: Record, position: int = 0) -> bytes:
+    if isinstance(record, StepRecord):
+        counts = record.counts.tolist()
+        head = _MergedHead(
+            record.key, record.time, record.world, record.part, record.reports, counts
+        )
+        return wire.encode(Kind.STEP, head, wire.pack_rows(record.rows), position)
+    if isinstance(record, DigestRecord):
+        place = _DigestHead(record.key, record.time, record.world)
+        return wire.encode(Kind.DIGEST, place, digest_body(record), position)
+    if isinstance(record, TensorChunk):
+        fields = {name: value for name, value in vars(record).items() if name != "data"}
+        return wire.encode(Kind.TENSOR, fields, record.data, position)
+    return wire.encode(_WITHOUT_BODY[type(record)], record, seq=position)
+
+
+def decode(packet: wire.Packet) -> Record:
+    if packet.kind == Kind.STEP:
+        head: _MergedHead = packet.read(_MergedHead)
+        return StepRecord(
+            key=head.key,
+            time=head.time,
+            world=head.world,
+            part=head.part,
+            reports=head.reports,
+            counts=np.array(head.counts, dtype=np.int64),
+            rows=wire.unpack_rows(packet.body),
+        )
+    if packet.kind == Kind.DIGEST:
+        place: _DigestHead = packet.read(_DigestHead)
+        return digest_from(place.key, place.time, place.world, packet.body)
+    if packet.kind == Kind.TENSOR:
+        return replace(packet.read(TensorChunk), data=packet.body)
+    if packet.kind not in _TYPE_OF:
+        raise wire.WireError(f"a message of kind {packet.kind} is not a record")
+    return packet.read(_TYPE_OF[packet.kind])

@@ -1,0 +1,163 @@
+"""A rank's frames as the merge takes them: on the bus's clock, and in the run's catalog."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ..events import rows as R
+from ..events.field_types import MAX_COUNT
+from ..events.ranks import from_label
+from ..events.records import Report, TensorChunk, plain
+from . import wire
+from .messages import RANK_EVENTS, ChunkHead, EventHead, SpansData, StepHead, SystemData
+from .wire import Kind, Packet, WireError
+
+
+class StepFrame(msgspec.Struct, frozen=True, kw_only=True, eq=False, gc=False):
+    """Says that the rank has finished through this step of this mode, unless it `follows` one."""
+
+    seq: int
+    mode: str
+    step: int
+    batch: int = 0
+    follows: bool = False
+    report: Report
+    rows: R.Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class EventFrame:
+    seq: int
+    kind: str
+    time: float
+    step: int | None = None
+    data: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorFrame:
+    seq: int
+    chunk: TensorChunk
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExcludedFrame:
+    """In place of a tensor that the run must not hold. Only its number is taken."""
+
+    seq: int
+
+
+Frame = StepFrame | EventFrame | TensorFrame | ExcludedFrame
+
+LEFT_OUT = -1
+"""In place of an index in the run's catalog: the tensor's rows are dropped."""
+_BITS_OF_MAX_COUNT = np.float64(MAX_COUNT).view(np.uint64)
+"""A float that is negative or NaN has higher bits than any count."""
+
+
+def parse_frame(packet: Packet, rank: int, entries: R.Array, clock_offset: float) -> Frame:
+    """`entries` maps the rank's catalog to the run's. Raises `WireError` for a wrong frame."""
+    if packet.kind == Kind.STEP:
+        return _step(packet, rank, entries, clock_offset)
+    if packet.kind == Kind.EVENT:
+        return _event(packet, clock_offset)
+    if packet.kind == Kind.TENSOR:
+        return _tensor(packet)
+    raise WireError(f"a rank may not send a message of kind {packet.kind}")
+
+
+def in_place_of(seq: int) -> EventFrame:
+    """An event that counts a frame as dropped. It takes the frame's number, so the rank goes on."""
+    data = {"frames": 1, "why": "the bus could not use them"}
+    return EventFrame(seq=seq, kind="dropped", time=time.time(), data=data)
+
+
+def check_label(label: str) -> None:
+    try:
+        from_label(label)
+    except ValueError as error:
+        raise WireError(f"{label!r:.60} is no set of ranks: {error!s:.100}") from None
+
+
+def _step(packet: Packet, rank: int, entries: R.Array, clock_offset: float) -> StepFrame:
+    head: StepHead = packet.read(StepHead)
+    check_label(head.data_group)
+    report = Report(
+        rank=rank,
+        start=head.start + clock_offset,
+        duration=head.duration,
+        phases=head.phases,
+        skipped=head.skipped,
+        clock=head.clock,
+        data_group=head.data_group,
+        samples=head.samples,
+        cost=head.cost,
+        marks=head.marks,
+        descheduled=head.descheduled,
+        outputs_every=head.outputs_every,
+        device_cost=head.device_cost,
+        signals=head.signals,
+    )
+    return StepFrame(
+        seq=packet.seq,
+        mode=head.mode,
+        step=head.step,
+        batch=head.batch,
+        follows=head.follows,
+        report=report,
+        rows=_rows_in_the_runs_catalog(packet.body, entries),
+    )
+
+
+def _rows_in_the_runs_catalog(body: bytes, entries: R.Array) -> R.Array:
+    """They lie in memory a cell at a time, which is how they are summed up and stored."""
+    cells = wire.unpack_rows(body).T.copy()
+    if not cells.size:
+        return cells.T
+    if np.maximum.reduce(cells[: R.ZEROS + 1].view(np.uint64), None) >= _BITS_OF_MAX_COUNT:
+        raise WireError("a step has an impossible count")
+    try:
+        indices = entries.take(cells[R.ENTRY].astype(np.int64))
+    except IndexError:
+        raise WireError("a step names a tensor that is not in the rank's catalog") from None
+    cells[R.ENTRY] = indices
+    is_left_out = indices == LEFT_OUT
+    return cells.T[~is_left_out] if np.count_nonzero(is_left_out) else cells.T
+
+
+def _event(packet: Packet, clock_offset: float) -> EventFrame:
+    head: EventHead = packet.read(EventHead)
+    if head.kind not in RANK_EVENTS:
+        raise WireError(f"a rank may not send an event of the kind {head.kind!r}")
+    if head.kind == "spans":
+        spans = wire.typed(head.data, SpansData).spans
+        for span in spans:
+            span.start += clock_offset
+            span.args = plain(span.args)
+        data = {"spans": wire.untyped(spans)}
+    elif head.kind == "system":
+        data = wire.untyped(wire.typed(head.data, SystemData))
+    else:
+        data = plain(head.data)
+    when = head.time + clock_offset
+    return EventFrame(seq=packet.seq, kind=head.kind, time=when, step=head.step, data=data)
+
+
+def _tensor(packet: Packet) -> TensorFrame:
+    head: ChunkHead = packet.read(ChunkHead)
+    if not _holds_numbers_or_text(head.stored_as):
+        raise WireError("a tensor must hold numbers or text")
+    chunk = TensorChunk(**msgspec.structs.asdict(head), data=packet.body)
+    return TensorFrame(seq=packet.seq, chunk=chunk)
+
+
+def _holds_numbers_or_text(type_name: str) -> bool:
+    try:
+        return np.dtype(type_name).kind in "biufcSU"
+    except (TypeError, ValueError):
+        return False

@@ -1,0 +1,450 @@
+"""Every message between the bus and its clients, as a type. `wire` frames them.
+
+A client opens with a hello, and the bus answers with `Welcome` or `Refusal`. Then:
+
+    a publisher sends   `ClockOffset`, then `CatalogPage`, frames, `Heartbeat` and `Reply`
+      and is sent       `Stored` and a `RankCommand` now and then
+    a subscriber        is sent records (see `codec`), `Delivered` and `FeedNotice`
+    a host              says all in its hello, and is answered by the welcome
+
+A *frame* is a `StepHead`, an `EventHead` or a `ChunkHead` with its body. A publisher numbers its
+frames, and keeps each until `Stored` covers its number.
+
+Both ends of a connection are of one release. But spools of earlier releases hold frames and catalog
+pages too. So a field of those keeps its name and its meaning, and a new one needs a default.
+"""
+
+from __future__ import annotations
+
+import time
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+
+from msgspec import Meta, Struct, field
+
+from .. import __version__
+from ..events.catalog import TensorInfo
+from ..events.field_types import Count, Finite, Mode, Name, RanksLabel, Shape
+from ..events.ranks import MAX_RANKS
+from ..events.records import PHASES
+from ..events.signals import NO_SIGNALS, Signals
+from . import wire
+from .capture import Capture
+from .phase_marks import PhaseMarks
+from .profiling import Window
+from .wire import Kind
+
+
+class Message(Struct, frozen=True, kw_only=True):
+    wire_kind: ClassVar[Kind]
+
+    def encode(self, body: bytes = b"", seq: int = 0) -> bytes:
+        return wire.encode(self.wire_kind, self, body, seq)
+
+
+# The handshake
+
+
+class Identity(Struct, frozen=True, kw_only=True):
+    """Who a process is. It opens every publisher's connection and every spool."""
+
+    incarnation: Name
+    """Random, and new for each process."""
+    rank: Count
+    world: Annotated[int, Meta(ge=1, le=MAX_RANKS)]
+    generation: Name = ""
+    """Changes when the launcher restarts its workers."""
+    host: Name = ""
+    pid: Count = 0
+    started: Finite = 0.0
+    age: Finite = 0.0
+    """Seconds for which the process had run by then."""
+    role: Literal["rank", "side"] = "rank"
+    """A side is a second stream of a rank or of its host. It takes no part in closing steps."""
+
+
+class Release(Struct, frozen=True, kw_only=True):
+    """The release that sent a hello or a welcome. It is checked before the other fields."""
+
+    release: str = "0.1.0"
+    """The first release did not name itself."""
+
+
+class Credentials(Release, frozen=True, kw_only=True):
+    """What every hello holds beside its own fields."""
+
+    token: str = ""
+    role: str = ""
+
+
+class Hello(Message, frozen=True, kw_only=True):
+    wire_kind = Kind.HELLO
+    role: ClassVar[str]
+
+
+class PublisherHello(Hello, frozen=True, kw_only=True):
+    role = "publisher"
+
+    identity: Identity
+    from_spool: bool = False
+    """The process has ended, and its host is sending what it left behind."""
+    can_move: bool = True
+    """False when it can't reach the shard that a welcome named, so that the bus must relay."""
+
+
+class SubscriberHello(Hello, frozen=True, kw_only=True):
+    role = "subscriber"
+
+    kinds: list[int]
+    position: int | None = None
+    """Where in the stream to begin. None is its end."""
+    epoch: str = ""
+    """The epoch in which `position` was learnt."""
+    durable: int = 0
+    """Where to begin in any other epoch."""
+    first_step: int | None = None
+    from_origin: bool = False
+    """Leave out what came before the run was last resumed."""
+    digests: bool = False
+    """Where a step has a digest, that will do."""
+    notices_only: bool = False
+    """Of the events, it wants only "stop"."""
+
+
+class Welcome(Message, frozen=True, kw_only=True):
+    wire_kind = Kind.WELCOME
+
+    time: float
+    epoch: str
+    """New each time the merge actor starts."""
+    capture: Capture
+    out: str
+    release: str = __version__
+
+    # For a publisher
+    shard: tuple[str, int] | None = None
+    """The host and port to say hello to instead. An empty host is the one that was dialled."""
+
+    # For a subscriber
+    position: int = 0
+    committed: int = 0
+
+    # For a host
+    ready: bool = False
+    """Whether all rules are running."""
+    finished: bool = False
+    progress: list[int] = []
+    """Counts, of which some rise as long as a finishing run is getting somewhere."""
+    ranks: list[int] = []
+    """Those that are running."""
+    awaited_guests: int = 0
+    """The job's other tasks that have not said goodbye, and are still heard."""
+
+
+class Refusal(Message, frozen=True, kw_only=True):
+    wire_kind = Kind.REFUSED
+
+    reason: str
+    other_release: bool = False
+    """The client's only fault is that its release is not the bus's."""
+
+    @classmethod
+    def for_releases(cls, client: str, bus: str) -> Refusal:
+        reason = (
+            f"a process of release {client:.40} can't use a bus of release {bus:.40}."
+            " Install the same release of smdebug_stream everywhere"
+        )
+        return cls(reason=reason, other_release=True)
+
+
+class SpoolHeader(Message, frozen=True, kw_only=True):
+    wire_kind = Kind.HELLO
+
+    identity: Identity
+    after: list[str] = []
+    """The spools of an earlier attempt, which must reach the bus first."""
+
+
+# From the bus to a rank
+
+
+class Stored(Message, frozen=True, kw_only=True):
+    """All frames through this message's number are on disk."""
+
+    wire_kind = Kind.ACK
+
+    ended: bool = False
+    """So is the process's end."""
+
+
+class _Command(Message, frozen=True, kw_only=True, tag_field="do"):
+    wire_kind = Kind.COMMAND
+
+
+class Configure(_Command, frozen=True, kw_only=True, tag="configure"):
+    capture: Capture
+
+
+class PromiseStep(_Command, frozen=True, kw_only=True, tag="promise"):
+    """Reply with the first step whose end you have not passed, and wait there for `StopAt`."""
+
+
+class StopAt(_Command, frozen=True, kw_only=True, tag="stop"):
+    step: int | None
+    """None calls the stop off."""
+    reason: str
+    grace: float = 60.0
+    """Seconds for the ranks to end by themselves."""
+
+
+class SendBatch(_Command, frozen=True, kw_only=True, tag="send_batch"):
+    """Send the inputs of a past step, as an alert's evidence."""
+
+    alert: str
+    mode: str
+    step: int
+    batch: int
+
+
+class SendTensor(_Command, frozen=True, kw_only=True, tag="send_tensor"):
+    """Send a tensor in full from this step or the next that has it, as an alert's evidence."""
+
+    alert: str
+    tensor: str
+    step: int
+
+
+class StartProfile(_Command, frozen=True, kw_only=True, tag="profile"):
+    request: str
+    """Comes back in the "profile" event."""
+    automatic: bool
+    """An alert asked for it, and not a person."""
+    window: Window
+
+
+RankCommand = Configure | PromiseStep | StopAt | SendBatch | SendTensor | StartProfile
+
+
+# From a publisher to the bus
+
+
+class ClockOffset(Message, frozen=True, kw_only=True):
+    wire_kind = Kind.CLOCK
+
+    offset: Finite
+    """Seconds to add to the publisher's times, to get the bus's."""
+
+
+class CatalogPage(Message, frozen=True, kw_only=True):
+    """Describes the tensors that later rows refer to by index."""
+
+    wire_kind = Kind.CATALOG
+
+    start: Count
+    entries: list[TensorInfo]
+
+
+class Collective(Struct, frozen=True, kw_only=True):
+    """One that a rank has begun, and that has not ended."""
+
+    group: Name
+    number: Count
+    """Its place among the group's collectives, which is the same on all ranks."""
+    kind: Name
+    size: Count
+    """How many values the rank has put in."""
+    line: Annotated[str, Meta(max_length=500)] = ""
+    """Where the script called it. Empty if a backward pass did."""
+    timeout: Finite = 0.0
+    """Its process group's, in seconds. 0 if that is not known."""
+    deadline: Finite = 0.0
+    """The heartbeat's `idle` at which it times out."""
+
+
+class Heartbeat(Message, frozen=True, kw_only=True, omit_defaults=True):
+    wire_kind = Kind.HEARTBEAT
+
+    idle: Finite | None = None
+    """Seconds since the rank made progress. None from a side."""
+    step: Count = 0
+    mode: str = "train"
+    phase: str = "input"
+    cpu: Finite = 0.0
+    """Cores in use since the last heartbeat."""
+    stack: list[str] | None = None
+    """The training thread's calls, innermost last, once it has been idle for a while."""
+    collective: Collective | None = None
+    """Once it has been idle for unusually long."""
+    error: str | None = None
+    """An exception that the idle thread is handling, as in a `finally`."""
+
+
+class Reply(Message, frozen=True, kw_only=True, omit_defaults=True):
+    """One of its fields is set."""
+
+    wire_kind = Kind.COMMAND
+
+    promise: Count | None = None
+    """The answer to `PromiseStep`."""
+    ended: Finite | None = None
+    """Follows the last frame of a spool: when its process ended."""
+
+
+_PhaseTimes = Annotated[tuple[Finite, ...], Meta(min_length=len(PHASES), max_length=len(PHASES))]
+
+
+class StepHead(Message, frozen=True, kw_only=True):
+    """One rank's step. The body holds its rows, and `Report` says what most fields mean."""
+
+    wire_kind = Kind.STEP
+
+    mode: Mode
+    step: Count
+    batch: Count = 0
+    follows: bool = False
+    """It holds values that were saved after the step had ended."""
+    start: Finite
+    duration: Finite
+    phases: _PhaseTimes
+    marks: PhaseMarks = ""
+    clock: Annotated[str, Meta(pattern=r"^(host|cuda)\Z")] = "host"
+    skipped: bool = False
+    data_group: RanksLabel = ""
+    samples: Count = 0
+    cost: Finite = 0.0
+    descheduled: Finite | None = None
+    outputs_every: Annotated[int, Meta(ge=1, lt=2**31)] = 1
+    device_cost: Finite | None = None
+    signals: Signals = NO_SIGNALS
+
+
+class ChunkHead(Message, frozen=True, kw_only=True):
+    """A piece of a full tensor, as in `TensorChunk`. The body holds its bytes."""
+
+    wire_kind = Kind.TENSOR
+
+    mode: Mode
+    step: Count
+    batch: Count = 0
+    tensor: Name
+    dtype: Name
+    stored_as: Annotated[str, Meta(max_length=32, pattern=r"^[A-Za-z0-9]+\Z")]
+    shape: Shape
+    offset: Count = 0
+    alert: Name = ""
+
+
+RANK_EVENTS = frozenset(
+    """exit note fault dropped spans system profile saved new_optimizer loader unused origin
+    skip_limit other_optimizers""".split()
+)
+"""The kinds of event that a rank sends. The bus drops any other."""
+
+
+class EventHead(Message, frozen=True, kw_only=True):
+    wire_kind = Kind.EVENT
+
+    kind: Name
+    time: Finite = field(default_factory=time.time)
+    step: Count | None = None
+    data: dict[str, Any] = {}
+    """It reaches users as `Event.data`. Two kinds have tables, and so a fixed form, below."""
+
+
+class Span(Struct, kw_only=True):
+    name: Name
+    category: Name
+    track: Name = ""
+    step: Count | None = None
+    start: Finite
+    duration: Finite
+    args: dict[str, Any] = {}
+
+
+class SpansData(Struct, frozen=True, kw_only=True):
+    spans: list[Span]
+
+
+class SystemData(Struct, frozen=True, kw_only=True):
+    host: Name
+    samples: dict[Name, Finite]
+
+
+class Outgoing(NamedTuple):
+    """A frame that has no number yet."""
+
+    head: StepHead | ChunkHead | EventHead
+    body: bytes = b""
+
+
+# From the bus to a subscriber
+
+
+class Delivered(Message, frozen=True, kw_only=True):
+    """All wanted records before the position in this message's number have been sent."""
+
+    wire_kind = Kind.ACK
+
+    committed: int
+    """Positions up to here are on disk, so they mean the same in every epoch."""
+
+
+class FeedNotice(Message, frozen=True, kw_only=True, omit_defaults=True):
+    wire_kind = Kind.COMMAND
+
+    missed: int = 0
+    """This many records were skipped, since the subscriber was too slow."""
+    finished: bool = False
+
+
+# From a host to the bus
+
+
+class _Request(Hello, frozen=True, kw_only=True, tag_field="do"):
+    role = "host"
+
+
+class AskStatus(_Request, frozen=True, kw_only=True, tag="ask"):
+    pass
+
+
+class ReportEvent(_Request, frozen=True, kw_only=True, tag="event"):
+    kind: Literal["job", "signal", "fault"]
+    data: dict[str, Any]
+    ago: Finite = 0.0
+    """Seconds that it has waited for the bus."""
+
+
+class StopJob(_Request, frozen=True, kw_only=True, tag="stop"):
+    reason: str
+    grace: float
+    """Seconds for the ranks to end by themselves."""
+    force: bool
+    """The ranks can't be asked, so they get signals at once."""
+
+
+class FinishRun(_Request, frozen=True, kw_only=True, tag="finish"):
+    spools: list[str]
+    """The incarnations whose spools this host still holds. The run waits for them."""
+    wait_for_peers: bool
+    """It also waits for ranks that are running on other hosts, and for the guests."""
+    guests: int = 0
+    """How many other tasks the job has."""
+    why_absent: str = ""
+    """The likely cause, should any of them never have come."""
+
+
+class Attend(_Request, frozen=True, kw_only=True, tag="attend"):
+    """A *guest*, a task of the job that doesn't serve the bus, says so every few seconds."""
+
+    guest: Name
+    launch: str = ""
+    leaves: bool = False
+
+
+class TellRanks(_Request, frozen=True, kw_only=True, tag="tell"):
+    ranks: list[int] | None
+    """None is all."""
+    command: RankCommand
+
+
+HostRequest = AskStatus | ReportEvent | StopJob | FinishRun | Attend | TellRanks

@@ -1,0 +1,1 @@
+"""Reads layers' outputs inside code that torch.compile has generated."""

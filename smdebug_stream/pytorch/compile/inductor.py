@@ -1,0 +1,174 @@
+"""Adds *taps* to the Python that Inductor writes for a forward pass, and changes nothing else.
+
+Anything that is added to a graph can change which operations are fused, and so the bits. Here the
+graph is left alone. A tap is a line beside the call of a matrix product or a convolution, written
+after all fusion has been settled. That call's input and its result are in memory anyway:
+
+    _smdebug_tap(_smdebug_primals_3, site, buf4)  # the output of the layer before
+    extern_kernels.mm(buf4, ..., out=buf5)
+    _smdebug_tap(_smdebug_primals_3, site, buf5)
+
+One graph may serve every block of a model, so no full name can be written into it. A tap passes the
+id of the call's weight, from which `outputs.py` finds the layer as the code runs.
+"""
+
+from __future__ import annotations
+
+import re
+import weakref
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ...rank import patching
+from .. import guard
+
+VERSION = 1
+"""Of the lines that are written. It is part of the keys of torch's caches."""
+aten = torch.ops.aten
+_PLACES = {
+    aten.mm.default: (0, 1, None),
+    aten.addmm.default: (1, 2, 0),
+    aten.convolution.default: (0, 1, 2),
+}
+"""Those of the input, the weight and the bias among a call's arguments."""
+_VIEWS = {aten.view.default, aten.reshape.default, aten._unsafe_view.default}
+_SAME_WEIGHT = {aten.permute.default, aten.t.default, torch.ops.prims.convert_element_type.default}
+_NOT_IN_NAMES = {"L", "G", "getattr", "_modules", "_orig_mod", "_checkpoint_wrapped_module"}
+_FIND_TAP = (
+    f"_smdebug_tap = getattr(__import__('sys').modules.get({__name__!r}), 'tap', lambda *_: None)"
+)
+"""Compiled code that is saved, and then loaded without the monitor, must still run."""
+
+tap = guard.hook("compiled_output")
+_tapped: weakref.WeakKeyDictionary[Any, set[Node]] = weakref.WeakKeyDictionary()
+"""For each function that is being written, the nodes that have a tap."""
+
+
+class Site(NamedTuple):
+    """What is known of a tap as it is written."""
+
+    trains: bool
+    addend: str = ""
+    """For a call's result, what has been added to the product: "nothing", "bias" or "other"."""
+    module_type: str = ""
+    """For a call's input, that of the layer which gave it. The way there begins at the call's."""
+    up: int = 0
+    down: tuple[str, ...] = ()
+
+
+def install() -> None:
+    patching.apply("torch.inductor_cache_key", _with_names)
+    patching.apply("torch.inductor_call", _with_taps)
+
+
+def _with_names(original: patching.Function) -> patching.Function:
+    """Graphs that differ only in their layers' names, or in having taps, must not share code."""
+
+    def wrapper(self: Any, gm: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, gm, *args, **kwargs)
+        self.smdebug_stream = VERSION
+        with guard.shield("naming the layers of a compiled graph"):
+            parts = gm.modules() if isinstance(gm, GraphModule) else ()
+            graphs = [part.graph for part in parts if isinstance(part, GraphModule)]
+            layers = [_innermost(node)[1:] for graph in graphs for node in graph.nodes]
+            self.smdebug_stream = repr((VERSION, layers))
+
+    return wrapper
+
+
+def _with_taps(original: patching.Function) -> patching.Function:
+    def wrapper(self: Any, scheduled: Any, *args: Any, **kwargs: Any) -> Any:
+        call = None
+        with guard.shield("tapping a compiled graph"):
+            call = _Call.of(scheduled.node)
+            if call:
+                call.tap_input()
+        result = original(self, scheduled, *args, **kwargs)
+        if call:
+            with guard.shield("tapping a compiled graph"):
+                call.tap_result()
+        return result
+
+    return wrapper
+
+
+class _Call:
+    """A product with a weight, about to be written."""
+
+    def __init__(self, graph: Any, kernel: Any, weight: Node) -> None:
+        self._code = graph.wrapper_code
+        self._trains = not graph.is_inference
+        self._kernel = kernel
+        self._node: Node = kernel.origin_node
+        self._weight = weight
+        self._input_at, _, self._bias_at = _PLACES[self._node.target]
+
+    @classmethod
+    def of(cls, kernel: Any) -> _Call | None:
+        from torch._inductor import config
+        from torch._inductor.virtualized import V
+
+        graph = V.graph
+        is_plain_python = type(graph.wrapper_code).__name__ == "PythonWrapperCodegen"
+        # A replay of a CUDA graph runs no Python, and its pool must hold no memory of ours.
+        may_tap = is_plain_python and not graph.is_backward and not config.triton.cudagraphs
+        may_tap = may_tap and not patching.is_missing("torch.inductor_cache_key")
+        node = kernel.origin_node
+        if not may_tap or node is None or node.target not in _PLACES:
+            return None
+        weight = _argument_behind(node.args[_PLACES[node.target][1]])
+        return cls(graph, kernel, weight) if weight else None
+
+    def tap_input(self) -> None:
+        source: Any = self._node.args[self._input_at]
+        own_call, own_path, _ = _innermost(self._node)
+        while source.target in _VIEWS and _innermost(source)[0] == own_call:
+            source = source.args[0]
+        call, path, module_type = _innermost(source)
+        # A value that a layer has made, and that is used outside it, is its output.
+        has_left_it = call and call not in self._node.meta.get("nn_module_stack", {})
+        if not has_left_it or not own_call or source.op == "placeholder":
+            return
+        shared = len(commonprefix([own_path, path]))
+        site = Site(self._trains, "", module_type, len(own_path) - shared, path[shared:])
+        self._write(source, site, self._kernel.inputs[self._input_at].codegen_reference())
+
+    def tap_result(self) -> None:
+        has_addend = self._bias_at is not None and len(self._kernel.inputs) > 2
+        addend = "nothing"
+        if has_addend:
+            bias = _argument_behind(self._node.args[self._bias_at or 0])
+            addend = "bias" if bias and bias.meta["val"].dim() == 1 else "other"
+        self._write(self._node, Site(self._trains, addend), self._kernel.get_name())
+
+    def _write(self, node: Node, site: Site, value: str) -> None:
+        lines = self._code.lines
+        if self._code not in _tapped:
+            lines.insert(0, _FIND_TAP)
+        tapped = _tapped.setdefault(self._code, set())
+        name = self._weight.name
+        if self._weight not in tapped:  # at the top, since the code lets go of what it has used
+            lines.insert(0, f"_smdebug_{name} = id(locals().get({name!r}))")
+        if node not in tapped:
+            self._code.writeline(f"_smdebug_tap(_smdebug_{name}, {tuple(site)!r}, {value})")
+        tapped.update((node, self._weight))
+
+
+def _argument_behind(node: Any) -> Node | None:
+    """The graph's argument, if this is one that has at most been transposed and cast."""
+    while isinstance(node, Node) and node.target in _SAME_WEIGHT:
+        node = node.args[0]
+    return node if isinstance(node, Node) and node.op == "placeholder" else None
+
+
+def _innermost(node: Node) -> tuple[str, tuple[str, ...], str]:
+    """The call of a layer that made this node: its key, its path in the graph, and its type."""
+    stack = node.meta.get("nn_module_stack")
+    if not stack:
+        return "", (), ""
+    key, (source, kind) = next(reversed(stack.items()))
+    path = tuple(word for word in re.findall(r"\w+", source) if word not in _NOT_IN_NAMES)
+    return key, path, getattr(kind, "__name__", str(kind).rpartition(".")[2])

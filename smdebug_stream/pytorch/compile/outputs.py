@@ -1,0 +1,139 @@
+"""Records the tensors that compiled code hands to its taps. `inductor.py` writes those."""
+
+from __future__ import annotations
+
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...rank.recorder import Recorder
+from ...rank.step.block import Block
+from ..loop import Loop
+from ..model import wrappers
+from ..model.layers import Layer
+from ..model.models import Models
+from ..record.activations import Activations
+from ..steps import Steps
+from ..tensors.reader import local
+from .inductor import Site
+
+NOT_TAPPED = "Layer outputs inside torch.compile are not recorded."
+RELUS_FUSED = "Some ReLU layers are fused away by torch.compile and can't be checked."
+_RELUS = ("ReLU", "ReLU6")
+_LOOKUPS = (nn.Embedding, nn.EmbeddingBag)
+"""One of these may share its weight with the layer that multiplies by it."""
+
+Target = tuple[Layer, str] | None
+"""A layer, and what the tensor's name adds to the layer's."""
+
+
+class CompiledOutputs:
+    def __init__(
+        self, recorder: Recorder, loop: Loop, models: Models, steps: Steps, activations: Activations
+    ) -> None:
+        self._recorder = recorder
+        self._loop = loop
+        self._models = models
+        self._steps = steps
+        self._activations = activations
+        self._layers = models.layers
+        """The table that the next three were made from."""
+        self._targets: dict[tuple[int, tuple[Any, ...]], Target] = {}
+        self._by_weight: dict[int, Layer] = {}
+        self._by_path: dict[str, Layer] = {}
+        self._reviewed: dict[int, Layer] | None = None
+        recorder.before_publish.append(self._review)
+
+    def on_tap(self, weight: int, site: tuple[Any, ...], tensor: torch.Tensor) -> None:
+        """`weight` is an id, and `site` has the fields of a `Site`."""
+        self._loop.runs_compiled_code = True
+        block = self._block(trains=site[0])
+        if block is None:
+            return
+        if self._layers is not self._models.layers:
+            self._layers = self._models.layers
+            self._targets, self._by_weight, self._by_path = {}, {}, {}
+        key = weight, site
+        if key not in self._targets:
+            self._targets[key] = self._find(weight, Site(*site))
+        if target := self._targets[key]:
+            layer, suffix = target
+            calls = self._loop.calls
+            has_own_hook = calls and calls[-1].path == layer.path
+            if not has_own_hook:
+                self._loop.has_taps = True
+                self._activations.record_buffer(block, layer, suffix, tensor)
+
+    def _review(self, block: Block) -> None:
+        """After a model's first step: say what the taps have not shown."""
+        layers = self._models.layers
+        if block.mode != "train" or "outputs" not in block.collections or self._reviewed is layers:
+            return
+        self._reviewed = layers
+        for layer in layers.values():
+            module = layer.module()
+            if module is not None and wrappers.is_compiled(module) and self._is_dark(layer, module):
+                self._recorder.note(NOT_TAPPED)
+        unseen = (each for each in layers.values() if each.turn is None and each.kind == "layer")
+        if self._loop.has_taps and any(layer.module_type in _RELUS for layer in unseen):
+            self._recorder.note(RELUS_FUSED)
+
+    def _is_dark(self, compiled: Layer, module: nn.Module) -> bool:
+        family = [layer for each in module.modules() if (layer := self._models.layer(each))]
+        inner = [layer for layer in family if layer.path != compiled.path]
+        return bool(inner) and all(layer.turn is None for layer in inner)
+
+    def _block(self, trains: bool) -> Block | None:
+        loop = self._loop
+        if loop.backward_depth or get_ident() != self._recorder.pulse.thread:
+            return None
+        if loop.calls:
+            return loop.block
+        if not trains:
+            return None
+        # The model is called inside a compiled function, where no hook of its own runs.
+        if self._models.stale:
+            self._steps.search()
+        if not self._models.parameters:
+            return None
+        block = self._steps.begin()
+        self._recorder.enter("forward")
+        return block
+
+    def _find(self, weight: int, site: Site) -> Target:
+        if weight not in self._by_weight:  # FSDP makes each whole weight as it is first needed
+            self._index()
+        owner = self._by_weight.get(weight)
+        if owner is None:
+            return None
+        if not site.addend:
+            return self._giver(owner, site)
+        module = owner.module()
+        has_bias = module is not None and _own(module, "bias") is not None
+        if site.addend == "other":
+            return owner, ":sum"
+        return owner, "" if has_bias == (site.addend == "bias") else ":product"
+
+    def _giver(self, owner: Layer, site: Site) -> Target:
+        parts = owner.path.split(".")
+        path = ".".join([*parts[: len(parts) - site.up], *site.down])
+        layer = self._by_path.get(path) if site.up <= len(parts) else None
+        fits = layer is not None and layer.module_type == site.module_type
+        return (layer, "") if layer and fits else None
+
+    def _index(self) -> None:
+        for layer in self._layers.values():
+            module = layer.module()
+            if module is None or layer.kind != "layer":
+                continue
+            self._by_path[layer.path] = layer
+            weight = _own(module, "weight")
+            if weight is not None and not isinstance(module, _LOOKUPS):
+                self._by_weight[id(local(weight))] = layer
+
+
+def _own(module: nn.Module, name: str) -> torch.Tensor | None:
+    """Asking ZeRO's mapping for one item would gather it from all ranks."""
+    return dict(module._parameters.items()).get(name)

@@ -1,0 +1,1 @@
+"""Finds the models that are being trained, and names their layers and parameters."""

@@ -1,0 +1,192 @@
+"""The models that are being trained, as tables of their layers and parameters.
+
+The tables are *stale* from when an optimizer, a wrapper or a model appears until the next `search`.
+A search takes the modules of `module_registry.py`, picks the models with `selection.py`, and names their
+parts with `naming.py`. It happens a few times in a job, not at each step.
+"""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from ...rank.recorder import Recorder
+from ..parallel import RESOLVERS
+from ..parallel.resolver import ShardsByPlace
+from . import module_registry, selection, wrappers
+from .layers import Layer, Parameter
+from .naming import Prefixes, Walk, tensors_of
+
+MOST_SEARCHES = 50
+"""A search collects garbage. A script that makes optimizers without end gets no more than these."""
+_Thing = TypeVar("_Thing")
+
+_retired: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+"""By id, the optimizers of recordings that have ended. A sweep may keep them, with their models,
+and what has gone wrong with those is no fault of the next training."""
+
+
+class Models:
+    def __init__(self, recorder: Recorder) -> None:
+        self.layers: dict[int, Layer] = {}
+        """By the module's id."""
+        self.inner: dict[int, Layer] = {}
+        """Those of them that are neither models nor wrappers, nor compiled."""
+        self.parameters: list[Parameter] = []
+        self.sharded: list[Parameter] = []
+        """Those of them that have a `shard`."""
+        self.ddps: list[Callable[[], Module | None]] = []
+        self.stale = True
+        self._recorder = recorder
+        self._prefixes = Prefixes()
+        self._registered: list[Callable[[], Module | None]] = []
+        self._optimizers: list[Callable[[], Optimizer | None]] = []
+        """In the order of meeting them, which decides the first model, and so the names."""
+        self._searched: list[Callable[[], Optimizer | None]] = []
+        """Those of them that the last search knew."""
+        self._optimized: dict[int, int] = {}
+        """For the id of each parameter that they hold, its place among all of them."""
+        self._strangers: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
+        self._searches = 0
+
+    def layer(self, module: Module) -> Layer | None:
+        layer = self.layers.get(id(module))
+        return layer if layer is not None and layer.module() is module else None
+
+    def register(self, module: Module) -> None:
+        """Watch this model, even if no optimizer trains it."""
+        module_registry.add(module)
+        self._registered.append(weakref.ref(module))
+        self.stale = True
+
+    def regroup(self) -> None:
+        """The job has restarted with other ranks, so the replicas must be found again."""
+        self.stale = True
+        self._searches = 0
+
+    def meet_optimizer(self, optimizer: Optimizer) -> None:
+        if not any(known() is optimizer for known in self._optimizers):
+            self._optimizers = [known for known in self._optimizers if known() is not None]
+            self._optimizers.append(weakref.ref(optimizer))
+            self.stale = True
+
+    def optimizers(self) -> list[Optimizer]:
+        """Those that the last search knew, in the order of meeting them."""
+        return _alive(self._searched)
+
+    def retire(self) -> None:
+        """The recording ends. A later one passes over its models, until they are used again."""
+        _retired.update((id(optimizer), optimizer) for optimizer in self.optimizers())
+
+    def meet_stranger(self, module: Module) -> None:
+        """A module that is in no known model is being called."""
+        if id(module) in self._strangers:
+            return
+        self._strangers[id(module)] = module
+        if module_registry.add(module) and self._is_trained(module):
+            self.stale = True
+        if wrappers.wrapped_child(module) and self.layer(wrappers.core(module)):
+            self.stale = True
+
+    def search(self, called: Module | None = None) -> None:
+        """`called` is the module whose forward pass is beginning."""
+        self.stale = False
+        if self._searches >= MOST_SEARCHES:
+            self._recorder.note(
+                f"Models made after the first {MOST_SEARCHES} optimizers are not recorded."
+            )
+            return
+        self._searches += 1
+        if self._searches > 1:
+            gc.collect()  # a model that is garbage on one rank and gone on another gets no name
+        for optimizer in module_registry.optimizers():
+            if id(optimizer) not in _retired or self._is_in_use(optimizer, called):
+                self.meet_optimizer(optimizer)
+        self.stale = False
+        self._searched = list(self._optimizers)
+        optimizers = _alive(self._optimizers)
+        held = [tensor for optimizer in optimizers for tensor in tensors_of(optimizer)]
+        if not optimizers and module_registry.may_have_missed:
+            held = _presumably_trained(called)
+        modules = module_registry.modules()
+        for resolver in RESOLVERS:
+            held += [tensor for module in modules for tensor in resolver.trained_by(module)]
+        self._optimized = {id(tensor): place for place, tensor in enumerate(held)}
+        shards = _shards_in(modules)
+        models = selection.choose(
+            modules,
+            optimized=self._optimized,
+            registered=_alive(self._registered),
+            called=called,
+            shards=shards,
+        )
+        self._adopt(self._walk(models, optimizers, shards))
+
+    def _is_in_use(self, optimizer: Optimizer, called: Module | None) -> bool:
+        """Whether it trains a module that is registered or is being called."""
+        own = {id(tensor) for tensor in tensors_of(optimizer)}
+        modules = _alive([*self._registered, lambda: called])
+        return any(id(tensor) in own for module in modules for tensor in module.parameters())
+
+    def _is_trained(self, module: Module) -> bool:
+        return any(id(tensor) in self._optimized for tensor in module.parameters())
+
+    def _walk(
+        self, models: list[Module], optimizers: list[Optimizer], shards: ShardsByPlace
+    ) -> Walk:
+        walk = Walk(self._recorder, self._optimized, shards)
+        for model in models:
+            walk.add_model(model, self._prefixes.of(wrappers.core(model)))
+        if not any(parameter.optimized for parameter in walk.parameters):
+            # Something that we can't see trains them, so none is reported as left out.
+            for parameter in walk.parameters:
+                parameter.optimized = True
+        if not models:
+            for optimizer in optimizers:
+                walk.add_bare_parameters(optimizer)
+        for optimizer in optimizers:
+            walk.add_exchange(optimizer)
+        return walk
+
+    def _adopt(self, walk: Walk) -> None:
+        for parameter in self.parameters:
+            if parameter.hook:
+                parameter.hook.remove()
+        for key, layer in walk.layers.items():
+            if key in self.layers:
+                layer.trains_in_eval_mode = self.layers[key].trains_in_eval_mode
+        self.layers = walk.layers
+        self.inner = {
+            key: layer
+            for key, layer in walk.layers.items()
+            if layer.kind == "layer" and not layer.is_model
+        }
+        self.parameters = walk.parameters
+        self.sharded = [parameter for parameter in walk.parameters if parameter.shard]
+        self.ddps = walk.ddps
+
+
+def _alive(references: Iterable[Callable[[], _Thing | None]]) -> list[_Thing]:
+    things = (reference() for reference in references)
+    return [thing for thing in things if thing is not None]
+
+
+def _presumably_trained(called: Module | None) -> list[torch.Tensor]:
+    """An optimizer that the census has missed shows itself only as the first step ends."""
+    if called is None or not torch.is_grad_enabled():
+        return []
+    return [tensor for tensor in called.parameters() if tensor.requires_grad]
+
+
+def _shards_in(modules: list[Module]) -> ShardsByPlace:
+    shards: ShardsByPlace = {}
+    for module in modules:
+        for resolver in RESOLVERS:
+            shards |= resolver.shards(module)
+    return shards

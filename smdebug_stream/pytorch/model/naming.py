@@ -1,0 +1,165 @@
+"""Walks the chosen models, gives each layer and parameter its path, and learns who shares it."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Collection
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from ...rank.recorder import Recorder
+from ..parallel import RESOLVERS
+from ..parallel.resolver import Scope, ShardsByPlace
+from ..tensors.dtypes import CODES_UNREAD, holds_codes
+from . import wrappers
+from .layers import Getter, Kind, Layer, Parameter, own_parameters
+
+
+class Prefixes:
+    """The first model's paths have no prefix, and a later one's begin with its class's name.
+
+    A model keeps its prefix for as long as it lives.
+    """
+
+    def __init__(self) -> None:
+        self._given: list[tuple[Callable[[], Module | None], str]] = []
+
+    def of(self, model: Module) -> str:
+        self._given = [(known, prefix) for known, prefix in self._given if known() is not None]
+        for known, prefix in self._given:
+            if known() is model:
+                return prefix
+        taken = {prefix for _, prefix in self._given}
+        name = type(model).__name__
+        numbered = (f"{name}{number}" for number in itertools.count(2))
+        prefix = next(each for each in itertools.chain(["", name], numbered) if each not in taken)
+        self._given.append((weakref.ref(model), prefix))
+        return prefix
+
+
+class Walk:
+    """One pass over the models. It fills `layers`, `parameters` and `ddps`."""
+
+    def __init__(
+        self, recorder: Recorder, optimized: Collection[int], shards: ShardsByPlace
+    ) -> None:
+        """`optimized` has the ids of the parameters that optimizers hold."""
+        self.layers: dict[int, Layer] = {}
+        self.parameters: list[Parameter] = []
+        self.ddps: list[Callable[[], Module | None]] = []
+        self._recorder = recorder
+        self._world = recorder.world
+        self._optimized = optimized
+        self._shards = shards
+        self._shard_owners = {module for module, _ in shards}
+        self._seen_parameters: set[int] = set()
+
+    def add_model(self, model: Module, prefix: str) -> None:
+        scope = Scope(replicas=self._recorder.declared_group)
+        is_sharded = any(id(module) in self._shard_owners for module in model.modules())
+        for resolver in () if is_sharded else RESOLVERS:
+            scope = resolver.scope_of_model(model, scope, self._world)
+        self._recorder.data_group = scope.data_group or self._recorder.data_group
+        self._add_module(model, prefix, scope, is_model=True)
+
+    def add_bare_parameters(self, optimizer: Optimizer) -> None:
+        """With no model, a parameter has the name that the optimizer was given, or a number."""
+        for number, group in enumerate(optimizer.param_groups):
+            names = group.get("param_names")
+            for index in range(len(group["params"])):
+                parameter = Parameter(
+                    get=_getter_in(optimizer, number, index),
+                    path=names[index] if names else str(len(self.parameters)),
+                    replicas=self._recorder.declared_group,
+                    optimized=True,
+                )
+                self.parameters.append(parameter)
+
+    def add_exchange(self, optimizer: Optimizer) -> None:
+        """An optimizer that exchanges gradients makes replicas of all that it holds."""
+        for resolver in RESOLVERS:
+            if replicas := resolver.adopt_optimizer(optimizer, self._world):
+                self._recorder.data_group = replicas
+                held = {id(tensor) for tensor in tensors_of(optimizer)}
+                for parameter in self.parameters:
+                    if id(parameter.get()) in held:
+                        parameter.replicas = replicas
+                        parameter.has_own_gradient = resolver.exchanges_updates(optimizer)
+
+    def _add_module(self, module: Module, path: str, outer: Scope, is_model: bool) -> None:
+        if id(module) in self.layers:
+            return
+        scope = outer
+        for resolver in RESOLVERS:
+            scope = resolver.scope_inside(module, scope, self._world)
+        if scope is not outer:
+            self._recorder.data_group = scope.data_group
+        layer = self.layers[id(module)] = Layer(
+            module=weakref.ref(module),
+            path=path,
+            module_type=wrappers.class_name(module),
+            kind=self._kind(module),
+            is_model=is_model,
+        )
+        if layer.kind == "ddp":
+            self.ddps.append(layer.module)
+        self._add_parameters(module, layer, scope)
+        for name, child in wrappers.children(module):
+            self._add_module(child, _join(path, name), scope, is_model and not name)
+
+    def _kind(self, module: Module) -> Kind:
+        if wrappers.is_ddp(module):
+            return "ddp"
+        if wrappers.is_compiled(module):
+            return "opaque"
+        if isinstance(module, torch.jit.ScriptModule):
+            self._recorder.note("Layer outputs inside TorchScript are not recorded.")
+            return "opaque"
+        return "wrapper" if wrappers.wrapped_child(module) else "layer"
+
+    def _add_parameters(self, module: Module, layer: Layer, scope: Scope) -> None:
+        for name, get, shard in own_parameters(module, self._shards):
+            key = id(get())
+            if key in self._seen_parameters:  # a tied weight counts once
+                continue
+            self._seen_parameters.add(key)
+            if holds_codes(module, name, get()):
+                self._recorder.note(CODES_UNREAD)
+                continue
+            shards = shard.group if shard else scope.shards
+            is_replicated = not shards and key not in scope.unreplicated
+            parameter = Parameter(
+                get=get,
+                path=_join(layer.path, name),
+                module_type=layer.module_type,
+                replicas=scope.replicas if is_replicated else "",
+                sharded_over=shards,
+                shard=shard,
+                optimized=key in self._optimized,
+            )
+            self.parameters.append(parameter)
+            if shards:
+                self._recorder.data_group = self._recorder.data_group or shards
+            if shards and not shard:
+                self._recorder.note("Under FSDP 1, gradients before the exchange are not recorded.")
+
+
+def tensors_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
+def _getter_in(optimizer: Optimizer, group: int, index: int) -> Getter:
+    reference = weakref.ref(optimizer)
+
+    def get() -> torch.Tensor | None:
+        owner = reference()
+        return None if owner is None else owner.param_groups[group]["params"][index]
+
+    return get
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path and name else path or name

@@ -1,0 +1,63 @@
+"""Looks through the modules that only wrap another, so that stored names are the script's own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch.nn import DataParallel, Module
+
+from ..parallel import RESOLVERS
+
+COMPILED = "_orig_mod"
+CHECKPOINTED = "_checkpoint_wrapped_module"
+
+
+def wrapped_child(module: Module) -> str:
+    """The name of the child that this module wraps. Empty if it is no wrapper."""
+    for resolver in RESOLVERS:
+        if name := resolver.wrapped_child(module):
+            return name
+    if isinstance(module, DataParallel):
+        return "module"
+    return next((name for name in (COMPILED, CHECKPOINTED) if name in module._modules), "")
+
+
+def children(module: Module) -> Iterator[tuple[str, Module]]:
+    """Each child, with the part that it adds to a path."""
+    wrapped = wrapped_child(module)
+    for name, child in module._modules.items():
+        if child is not None:
+            yield "" if name == wrapped else name, child
+
+
+def core(module: Module) -> Module:
+    """The module inside all its wrappers."""
+    name = wrapped_child(module)
+    inner = module._modules[name] if name in module._modules else None
+    return module if inner is None else core(inner)
+
+
+def class_name(module: Module) -> str:
+    """As the script wrote it."""
+    inner = core(module)
+    for resolver in RESOLVERS:
+        if name := resolver.class_name(inner):
+            return name
+    return type(inner).__name__
+
+
+def is_ddp(module: Module) -> bool:
+    return any(resolver.exchanges_in_backward(module) for resolver in RESOLVERS)
+
+
+def is_compiled(module: Module) -> bool:
+    """By `torch.compile(module)`, or by `module.compile()`."""
+    return COMPILED in module._modules or bool(getattr(module, "_compiled_call_impl", None))
+
+
+def is_compilers_own(module: Module) -> bool:
+    """torch.compile keeps graphs that hold the script's parameters too."""
+    if not isinstance(module, torch.fx.GraphModule):
+        return False
+    return "dynamo_compile_id" in module.meta or hasattr(module, "compile_subgraph_reason")

@@ -1,0 +1,80 @@
+"""What an optimizer's state says as it begins to step. Nothing here waits for a device."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from ...events import rows as R
+from ...events.field_types import MAX_COUNT
+from ...rank.step.block import DISCARD, Block
+from ..tensors.reader import Probe, local
+
+CONSIDERED = 8
+"""Parameters at each end of the model. The smallest of them is read."""
+FEWEST_VALUES = 8
+
+Sample = tuple[int, int, float]
+"""The slots of a gradient and of its second moment, and the decay of that moment."""
+
+
+def read(optimizer: Optimizer, block: Block, probe: Probe) -> None:
+    state = next((own for own in optimizer.state.values() if isinstance(own, dict) and own), None)
+    block.signals["optimizer_had_state"] = state is not None
+    if state is None:
+        return
+    count = state.get("step")
+    if isinstance(count, torch.Tensor) and count.numel() == 1 and not count.is_cpu:
+        slots = probe.measure_all(block, [(DISCARD, count)], hashed=False)
+        block.derived += [functools.partial(_count_in, slot) for slot in slots]
+    elif isinstance(count, int | float) or (isinstance(count, torch.Tensor) and count.numel() == 1):
+        _note_count(float(count), block.signals)
+    are_still_scaled = getattr(optimizer, "grad_scale", None) is not None
+    if not are_still_scaled:
+        first, last = optimizer.param_groups[0], optimizer.param_groups[-1]
+        ends = (first, first["params"][:CONSIDERED]), (last, last["params"][-CONSIDERED:])
+        samples = [_sample(optimizer, *end, block, probe) for end in ends]
+        block.derived.append(functools.partial(_over_moments, list(filter(None, samples))))
+
+
+def _sample(
+    optimizer: Optimizer, group: dict[str, Any], tensors: Iterable[Any], block: Block, probe: Probe
+) -> Sample | None:
+    betas = group.get("betas")
+    if not isinstance(betas, tuple | list) or len(betas) != 2 or not isinstance(betas[1], float):
+        return None
+    usable = [each for each in tensors if each.grad is not None]
+    usable = [each for each in usable if local(each).numel() >= FEWEST_VALUES]
+    for tensor in sorted(usable, key=torch.Tensor.numel):
+        gradient, moment = tensor.grad, optimizer.state.get(tensor, {}).get("exp_avg_sq")
+        if isinstance(moment, torch.Tensor) and not gradient.is_sparse:
+            slots = probe.measure(block, DISCARD, gradient), probe.measure(block, DISCARD, moment)
+            return None if slots[0] is None or slots[1] is None else (slots[0], slots[1], betas[1])
+    return None
+
+
+def _count_in(slot: int, rows: R.Array, signals: dict[str, Any]) -> None:
+    if rows[slot, R.COUNT]:
+        _note_count(rows[slot, R.MEAN], signals)
+
+
+def _note_count(count: float, signals: dict[str, Any]) -> None:
+    if 0 <= count < MAX_COUNT:
+        signals["optimizer_steps"] = int(count)
+
+
+def _over_moments(samples: list[Sample], rows: R.Array, signals: dict[str, Any]) -> None:
+    """The smaller of the two ends' ratios, so that one odd tensor doesn't speak for the model."""
+    steps = signals.get("optimizer_steps")
+    ratios = [
+        float(rows[gradient, R.L2]) ** 2 * (1 - decay**steps) / float(rows[moment, R.L1])
+        for gradient, moment, decay in samples
+        if steps and rows[moment, R.L1] > 0 and rows[gradient, R.L2] < 1e100
+    ]
+    if ratios and math.isfinite(min(ratios)):
+        signals["gradient_over_moment"] = min(ratios)

@@ -1,0 +1,263 @@
+"""Keeps the calls of a training step, and replays one when non-finite values have done harm.
+
+| Harm shows | What is replayed | When |
+|---|---|---|
+| in the loss, or as an exception | the model's and the loss's calls | as backward begins |
+| in the local gradients | the model's calls, with a backward pass | as backward ends |
+
+A sharded model's weights are whole only while their unit runs. So there, the layer that first
+returns such values is replayed at once, and so is the unit whose gradient first has them.
+
+It is *armed* until it has told of a replay, and again after QUIET_STEPS without harm.
+"""
+
+from __future__ import annotations
+
+import linecache
+import weakref
+from collections import deque
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.utils._pytree import tree_leaves
+
+from ...events import rows as R
+from ...events.records import plain
+from ...events.tensors import OF_AN_ORIGIN
+from ...masking import masked
+from ...rank.recorder import Recorder
+from ...rank.step.block import Block
+from ..model import wrappers
+from ..model.layers import Layer, Parameter
+from ..model.models import Models
+from ..parallel import RESOLVERS
+from ..tensors.dtypes import KNOWN, is_finite
+from ..tensors.reader import Probe, hold, leaves, local
+from .dispatch_mode import Birth, LayerCall, scripts_line
+from .rerun import Call, Conditions, Outcome, deadline_from_now, replay
+
+QUIET_STEPS = 20
+MOST_CALLS = 8
+"""That are kept for one backward pass."""
+MOST_STRANGERS = 3
+MOST_TRIALS = 16
+"""Replays of a sharded model's layers that no harm has followed. Each layer gets one."""
+SAVED_BYTES = 64 << 20
+LONGEST_LINE = 160
+
+
+class Tracer:
+    def __init__(self, recorder: Recorder, models: Models, probe: Probe) -> None:
+        self._recorder = recorder
+        self._models = models
+        self._probe = probe
+        self._calls: list[Call] = []
+        self._strangers: deque[Call] = deque(maxlen=MOST_STRANGERS)
+        self._running: Call | None = None
+        self._units: dict[str, Call] = {}
+        """Of a sharded model, by path."""
+        self._trial: tuple[Call, Outcome] | None = None
+        """A sharded layer's replay, which counts only if the loss turns out not to be finite."""
+        self._tried: set[str] = set()
+        self._armed_from = 0
+        """A step."""
+        self._first_gradient_slot = 0
+
+    def _is_on(self, block: Block) -> bool:
+        setting = self._recorder.capture.trace_origin
+        is_wanted = self._probe.gpu() is None if setting is None else setting
+        return is_wanted and block.mode == "train" and block.step >= self._armed_from
+
+    # Keeping calls
+
+    def on_call(self, block: Block, layer: Layer, args: tuple[Any, ...]) -> None:
+        """The script calls a model. Its samples have not been counted yet."""
+        self._running = None
+        if self._is_on(block) and len(self._calls) < MOST_CALLS and torch.is_grad_enabled():
+            is_micro_batch = layer.is_model and not layer.path
+            self._running = Call(
+                module=layer.module,
+                path=layer.path,
+                args=args,
+                conditions=Conditions.now(self._probe.gpu(), with_random_states=True),
+                caller=scripts_line() or ("", 0),
+                batch=_batch_of(args),
+                first_sample=block.samples if is_micro_batch else 0,
+            )
+
+    def on_return(self, block: Block, keywords: dict[str, Any], slots: range) -> None:
+        """That model has returned. Its output is in these slots, if it is recorded."""
+        call, self._running = self._running, None
+        if call:
+            call.keywords = keywords
+            call.batch = call.batch or _batch_of(keywords)
+            if slots and not block.awaited:
+                call.came_out_finite = not block.has_non_finite(slots)
+            self._calls.append(call)
+
+    def on_stranger(self, module: Module, args: Any, keywords: Any) -> None:
+        """A module that is in no model has returned. After a model, it may be the loss."""
+        if self._calls and torch.is_grad_enabled():
+            name = type(module).__name__
+            call = self._within(self._calls[-1], module, name, args, keywords)
+            call.module = lambda: module  # the script may have made it for this one call
+            self._strangers.append(call)
+
+    def on_layer(
+        self, block: Block, layer: Layer, args: Any, keywords: Any, first_slot: int
+    ) -> None:
+        """A layer of a sharded model has returned, and its output is from `first_slot` on."""
+        module = layer.module()
+        if self._running is None or module is None or block.awaited:
+            return
+        is_unit = any(resolver.gathers_weights(module) for resolver in RESOLVERS)
+        is_new = layer.path not in self._tried and len(self._tried) < MOST_TRIALS
+        is_suspect = is_new and not self._trial and block.has_non_finite_since(first_slot)
+        if is_unit or is_suspect:
+            call = self._within(self._running, module, layer.path, args, keywords)
+            call.batch = call.batch or _batch_of(args or keywords)
+            if is_unit:
+                self._units[layer.path] = call
+            if is_suspect and _is_finite(args[:1]) and not self._came_with_them(block):
+                self._tried.add(layer.path)
+                outcome = replay(call, False, deadline_from_now())
+                if outcome.birth:
+                    self._trial = call, outcome
+                    self._save(block, outcome.birth.place.call)  # while its weights are whole
+
+    def _within(self, outer: Call, module: Module, path: str, args: Any, keywords: Any) -> Call:
+        return Call(
+            module=weakref.ref(module),
+            path=path,
+            args=args,
+            keywords=keywords,
+            conditions=Conditions.now(outer.conditions.gpu, with_random_states=False),
+            caller=scripts_line() or outer.caller,
+            batch=outer.batch,
+            first_sample=outer.first_sample,
+        )
+
+    def forget(self) -> None:
+        self._calls, self._units, self._trial, self._running = [], {}, None, None
+        self._strangers.clear()
+
+    # Seeing harm
+
+    def backward_begins(self, block: Block, roots: Any) -> None:
+        self._first_gradient_slot = len(block.entries)
+        if block.awaited:  # on a device, which only the setting lets us wait for
+            is_harmed = bool(self._calls) and not _is_finite(roots)
+        else:
+            is_harmed = block.has_non_finite(block.loss[-MOST_CALLS:])
+        if is_harmed:
+            self._trace_forward(block)
+
+    def step_is_abandoned(self, block: Block) -> None:
+        """The script has raised, perhaps at the sight of its loss."""
+        if any(call.came_out_finite is False for call in self._calls):
+            self._trace_forward(block)
+
+    def on_sharded_gradient(self, block: Block, parameter: Parameter, slot: int) -> None:
+        if not self._units or block.scaled or not block.has_non_finite_since(slot):
+            return
+        around = [path for path in self._units if not path or parameter.path.startswith(f"{path}.")]
+        calls = [self._units[max(around, key=len)]] if around else []
+        self._trace(block, calls, backward=True)
+
+    def backward_ends(self, block: Block) -> None:
+        may_overflow = bool(block.scaled)  # under a loss scaler, they do as a matter of course
+        if self._calls and not may_overflow:
+            if block.awaited:
+                tensors = (each.get() for each in self._models.parameters)
+                is_harmed = not _is_finite([each.grad for each in tensors if each is not None])
+            else:
+                is_harmed = self._has_bad_local_gradient(block)
+            if is_harmed:
+                self._trace(block, [*self._calls, *self._strangers][::-1], backward=True)
+        self.forget()
+
+    def _has_bad_local_gradient(self, block: Block) -> bool:
+        """Exchanged ones are read later, so a rank that only receives NaNs replays nothing."""
+        rows = block.rows[self._first_gradient_slot : len(block.entries)]
+        return bool(rows[:, R.NANS].any() or rows[:, R.INFS].any())
+
+    # Tracing it
+
+    def _trace_forward(self, block: Block) -> None:
+        if self._trial and self._is_on(block):
+            self._tell(block, *self._trial, backward=False)
+        suspects = [call for call in self._calls if not call.came_out_finite]
+        self._trace(block, [*suspects, *self._strangers], backward=False)
+
+    def _trace(self, block: Block, calls: list[Call], backward: bool) -> None:
+        if calls and self._is_on(block) and not self._came_with_them(block):
+            deadline = deadline_from_now()
+            tried = []
+            for call in calls:
+                tried.append((call, replay(call, backward, deadline)))
+                if birth := tried[-1][1].birth:
+                    self._save(block, birth.place.call)
+                    break
+            telling = max(tried, key=lambda pair: (bool(pair[1].birth), bool(pair[1].problem)))
+            self._tell(block, *telling, backward)
+        self._armed_from = block.step + QUIET_STEPS
+        self.forget()
+
+    def _came_with_them(self, block: Block) -> bool:
+        return block.began_with_nans(self._recorder.names.catalog)
+
+    def _tell(self, block: Block, call: Call, outcome: Outcome, backward: bool) -> None:
+        self._armed_from = block.step + QUIET_STEPS
+        self._tried.clear()
+        data: dict[str, Any] = {"phase": "backward" if backward else "forward"}
+        if outcome.birth:
+            data |= _describe(outcome.birth, call)
+            if not self._recorder.capture.keep_batches:  # they may be the data itself
+                data["operands"] = []
+        elif outcome.problem:
+            data["problem"] = outcome.problem
+        elif outcome.is_clean and (backward or call.came_out_finite is False):
+            data |= {"clean": True, "random": outcome.has_drawn, "altered": outcome.is_altered}
+        else:
+            return
+        self._recorder.emit("origin", data)
+
+    def _save(self, block: Block, guilty: LayerCall | None) -> None:
+        """Beside the batch, so that the alert that asks for that gets these too."""
+        if guilty is None or not self._recorder.capture.keep_batches:
+            return
+        layer = guilty.layer
+        tensors = {f"inputs/{key[1:]}": each for key, each in leaves(guilty.args)}
+        tensors |= {f"inputs/{key[1:]}": each for key, each in leaves(guilty.keywords)}
+        state = (*layer.named_parameters(), *layer.named_buffers())
+        tensors |= {f"weights/{name}": each for name, each in state}
+        tensors = {name: each for name, each in tensors.items() if each.dtype in KNOWN}
+        if sum(each.nbytes for each in tensors.values()) <= SAVED_BYTES:
+            block.batch_copy |= {
+                f"{OF_AN_ORIGIN}{name}": hold(each) for name, each in tensors.items()
+            }
+
+
+def _describe(birth: Birth, call: Call) -> dict[str, Any]:
+    place = birth.place
+    data: dict[str, Any] = {"operator": place.operator, "file": place.file, "line": place.line}
+    data["code"] = masked(linecache.getline(place.file, place.line).strip())[:LONGEST_LINE]
+    data["samples"] = [call.first_sample + row for row in birth.samples]
+    data["phase"] = "backward" if birth.is_backward else "forward"
+    data["operands"] = birth.operands
+    if place.call:
+        data |= {"module": place.call.path, "module_type": wrappers.class_name(place.call.layer)}
+    if call.conditions.autocast:
+        data["autocast"] = str(call.conditions.autocast).removeprefix("torch.")
+    return dict(plain(data))
+
+
+def _batch_of(arguments: Any) -> int:
+    tensors = (tensor for _, tensor in leaves(arguments) if tensor.dim() and not tensor.is_nested)
+    return next(map(len, tensors), 0)
+
+
+def _is_finite(value: Any) -> bool:
+    floats = (each for each in tree_leaves(value) if torch.is_tensor(each) and not each.is_sparse)
+    return all(is_finite(local(each)) for each in floats)

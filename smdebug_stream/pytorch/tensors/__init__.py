@@ -1,0 +1,1 @@
+"""Computes a PyTorch tensor's statistics, on whichever device holds it."""

@@ -1,0 +1,170 @@
+"""Statistics of tensors that are not in host memory, with no synchronisation.
+
+Each stream has a *lane* of its own, with memory that no other stream touches. So a tensor is read
+in order with the work that made it, and before any that changes it. When the block ends, each lane
+sends its results to the host in one asynchronous copy.
+
+The Triton kernel reads all that it can, and torch's own operations read the rest. After the first
+error from Triton they read everything, beginning with the tensors of the call that failed.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+
+import torch
+
+from ...rank.step.block import Pending
+from . import streams
+from .addresses import Columns
+from .streams import Stream
+from .torch_reader import LEFT_OUT, TorchReader
+from .triton_reader import Item, TritonReader
+
+MOST_LANES = 4
+"""On one device. It bounds our memory there, however many streams the script uses."""
+LONGEST_REASON = 200
+NO_TRITON = "The Triton kernel can't be used, so slower operations of torch take its place: {}"
+ROWS_LOST = "The Triton kernel failed, and some tensors of that step are not recorded."
+
+
+class Lane:
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+        self.triton: TritonReader | None = None
+        self.torch = TorchReader(stream)
+        self.is_used = False
+        """Whether it has read anything since it last sent results home."""
+
+
+class DeviceStatistics:
+    """It holds one block's tensors at a time. Autograd has a thread for each device."""
+
+    def __init__(self, note: Callable[..., None]) -> None:
+        self.gpu: int | None = None
+        """The index of the first on which a tensor was read."""
+        self._note = note
+        self._uses_triton = True
+        self._lanes: dict[Stream, Lane] = {}
+        """The one that was opened first comes first."""
+        self._sent: list[Pending] = []
+        self._lock = threading.RLock()
+
+    def add(self, items: Sequence[Item], hashed: bool) -> None:
+        """Read each tensor as it is at this point of its device's current stream."""
+        by_device: dict[int, list[Item]] = {}
+        for item in items:
+            by_device.setdefault(item[0].get_device(), []).append(item)
+        for index, own in by_device.items():
+            tensors, slots = zip(*own, strict=True)
+            self._add_on(index, tensors, slots, hashed)
+
+    def add_columns(
+        self, tensors: Sequence[torch.Tensor], slots: Sequence[int], columns: Columns, hashed: bool
+    ) -> None:
+        """Like `add`, and quicker, for ordinary tensors of types that the kernel reads."""
+        self._add_on(columns.device, tensors, slots, hashed, columns)
+
+    def add_one(
+        self, tensor: torch.Tensor, slot: int, address: int, count: int, kind: int, hashed: bool
+    ) -> None:
+        """Like `add`, and quicker, for a tensor whose cells lie side by side at `address`."""
+        stream = streams.current(tensor.get_device())
+        with self._lock:
+            lane = self._lanes.get(stream)
+            if lane and lane.triton and self._uses_triton and stream.is_on_current_device():
+                batch = lane.triton.batch
+                if batch.room:
+                    lane.is_used = True
+                    try:
+                        batch.read_one(slot, address, count, kind, hashed)
+                        return
+                    except Exception as error:
+                        self._give_up_triton(error)
+        self.add([(tensor, slot)], hashed)
+
+    def send_home(self) -> list[Pending]:
+        with self._lock:
+            try:
+                streams.refuse_capture()
+                for lane in self._lanes.values():
+                    self._empty(lane)
+                return self._sent
+            except BaseException:
+                self._lanes.clear()  # or what is left in them would land in the next block's slots
+                raise
+            finally:
+                self._sent = []
+
+    def _add_on(
+        self,
+        index: int,
+        tensors: Sequence[torch.Tensor],
+        slots: Sequence[int],
+        hashed: bool,
+        columns: Columns | None = None,
+    ) -> None:
+        with self._lock:
+            lane = self._lane_of(streams.current(index))
+            lane.is_used = True
+            with nullcontext() if lane.stream.is_on_current_device() else lane.stream.entered():
+                done = self._read_with_triton(lane, tensors, slots, hashed, columns)
+                if len(done) < len(slots):
+                    items = zip(tensors, slots, strict=True)
+                    lane.torch.read([item for item in items if item[1] not in done], hashed)
+            if lane.torch.has_left_out:
+                self._note(LEFT_OUT)
+
+    def _read_with_triton(
+        self,
+        lane: Lane,
+        tensors: Sequence[torch.Tensor],
+        slots: Sequence[int],
+        hashed: bool,
+        columns: Columns | None,
+    ) -> set[int]:
+        """Returns the slots of those that it has read."""
+        done: set[int] = set()
+        if self._uses_triton:
+            try:
+                lane.triton = lane.triton or TritonReader(lane.stream)
+                if columns:
+                    lane.triton.read_columns(columns, slots, hashed, done)
+                else:
+                    lane.triton.read(zip(tensors, slots, strict=True), hashed, done)
+            except Exception as error:
+                self._give_up_triton(error)
+        return done
+
+    def _lane_of(self, stream: Stream) -> Lane:
+        if stream not in self._lanes:
+            others = [other for other in self._lanes if other.device == stream.device]
+            if len(others) >= MOST_LANES:
+                self._empty(self._lanes.pop(others[0]))
+            self._lanes[stream] = Lane(stream)
+            if stream.on_gpu and self.gpu is None:
+                self.gpu = stream.index
+        return self._lanes[stream]
+
+    def _empty(self, lane: Lane) -> None:
+        if not lane.is_used:
+            return
+        lane.is_used = False
+        with lane.stream.entered():
+            if lane.triton:
+                try:
+                    self._sent += lane.triton.send_home()
+                except Exception as error:
+                    self._give_up_triton(error)
+                    self._note(ROWS_LOST)
+                if not self._uses_triton:
+                    lane.triton = None
+            self._sent += lane.torch.send_home()
+
+    def _give_up_triton(self, error: Exception) -> None:
+        if self._uses_triton:
+            self._uses_triton = False
+            reason = " ".join(f"{type(error).__name__}: {error}".split())
+            self._note(NO_TRITON.format(reason[:LONGEST_REASON]), "cost")

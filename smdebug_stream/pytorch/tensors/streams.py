@@ -1,0 +1,209 @@
+"""The adapter's CUDA calls, but for Triton's launches. Each is made so that it can't harm the job.
+
+- Work goes into the stream that the script is using at that point, and so comes in order with
+  the script's own. No stream is made to wait for another.
+- The training thread never waits. Results come home by an asynchronous copy, and a `Mark` tells
+  the sender's thread when they have.
+- While the script captures a CUDA graph, the hooks do nothing (see `pytorch/guard.py`). By default, asking
+  about an event on *any* thread would spoil the capture too, so `_beside_captures` comes first.
+- torch records an event in a stream as it frees pinned memory. On another thread, that could land
+  in a capture. So pinned memory is let go only where we could also begin a copy.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import cuda
+
+from ...events.rows import Array
+from ...rank.step.block import Unseen
+
+GPU = "cuda"
+"""The type of device whose work is queued."""
+HAS_CUDA = torch.backends.cuda.is_built()
+IN_A_GRAPH = "Steps inside a CUDA graph are not recorded."
+MOST_STREAMS = 1024
+_RELAXED = 2
+"""The driver's CU_STREAM_CAPTURE_MODE_RELAXED."""
+
+_known: dict[tuple[int, int], Stream] = {}
+_spent: deque[torch.Tensor] = deque()
+"""Pinned tensors that wait to be let go."""
+
+
+def is_capturing() -> bool:
+    return HAS_CUDA and cuda.is_initialized() and cuda.is_current_stream_capturing()
+
+
+def refuse_capture() -> None:
+    """For what the script calls itself. Our work must not become part of its graph."""
+    if is_capturing():
+        raise Unseen(IN_A_GRAPH)
+
+
+def gpu_of(tensor: torch.Tensor) -> int | None:
+    """The index of the GPU that it is on."""
+    return tensor.get_device() if tensor.device.type == GPU else None
+
+
+def current(index: int) -> Stream:
+    """This thread's stream on the device with this index. The host's index is -1."""
+    key = index, _handle(index)
+    stream = _known.get(key)
+    if stream is None:
+        if len(_known) >= MOST_STREAMS:
+            _known.clear()
+        device = torch.device("cuda", index) if index >= 0 else torch.device("cpu")
+        stream = _known[key] = Stream(device, *key)
+    return stream
+
+
+class Stream:
+    """Where a device's work is queued. On the host, work is done when the call returns."""
+
+    def __init__(self, device: torch.device, index: int, handle: int) -> None:
+        self.device = device
+        self.index = index
+        self.handle = handle
+        self.on_gpu = device.type == GPU
+        self.own: Any = cuda.current_stream(device) if self.on_gpu else None
+        """torch's object for it."""
+
+    def entered(self) -> contextlib.AbstractContextManager[Any]:
+        """Inside this, it and its device are the current ones."""
+        return cuda.stream(self.own) if self.on_gpu else contextlib.nullcontext()
+
+    def is_on_current_device(self) -> bool:
+        return not self.on_gpu or cuda.current_device() == self.index
+
+    def upload(self, values: Array) -> torch.Tensor:
+        """A copy on the device. The stream must be the current one."""
+        source = torch.from_numpy(values)
+        if not self.on_gpu:
+            return source.clone()
+        staged = _pinned_like(source).copy_(source)  # a copy from other memory may wait
+        return staged.to(self.device, non_blocking=True)
+
+
+class Mark:
+    """A point in a GPU's stream, which the device passes once the work before it is done."""
+
+    def __init__(self, stream: Stream, timed: bool = False) -> None:
+        self._event = cuda.Event(enable_timing=timed)
+        self.move(stream)
+
+    def move(self, stream: Stream) -> None:
+        """To the present end of a stream of the same device."""
+        self._index = stream.index
+        self._has_passed = False
+        self._event.record(stream.own)
+
+    def passed(self) -> bool:
+        if not self._has_passed:
+            with _beside_captures(self._index):
+                self._has_passed = bool(self._event.query())
+        return self._has_passed
+
+    def wait(self) -> None:
+        """Never on the training thread."""
+        if not self._has_passed:
+            with _beside_captures(self._index):
+                self._event.synchronize()
+
+
+def seconds_in(spans: Sequence[tuple[Mark, Mark]]) -> float:
+    """The total time between these timed marks, all of which have been passed."""
+    if not spans:
+        return 0.0
+    with _beside_captures(spans[0][0]._index):
+        return float(sum(first._event.elapsed_time(last._event) for first, last in spans)) / 1000
+
+
+class Download:
+    """A copy of a tensor that is on its way to the host. The stream must be the current one."""
+
+    def __init__(self, tensor: torch.Tensor, stream: Stream) -> None:
+        self._mark: Mark | None = None
+        if stream.on_gpu:
+            _spent.clear()
+            self._host = _pinned_like(tensor)
+            self._host.copy_(tensor, non_blocking=True)
+            self._mark = Mark(stream)
+        else:
+            self._host = tensor.to("cpu", copy=True)
+
+    def ready(self) -> bool:
+        return self._mark is None or self._mark.passed()
+
+    def result(self) -> torch.Tensor:
+        """In ordinary memory. It waits, unless `ready`."""
+        if self._mark is None:
+            return self._host
+        self._mark.wait()
+        return self._host.clone()
+
+    def __del__(self, keep: Callable[[torch.Tensor], None] = _spent.append) -> None:
+        if self._mark is not None:
+            keep(self._host)
+
+
+def _handle(index: int) -> int:
+    """`cuda.current_stream` makes an object, which takes about as long as a launch."""
+    return int(torch._C._cuda_getCurrentRawStream(index)) if index >= 0 else 0
+
+
+def _pinned_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_like(tensor, device="cpu", pin_memory=True)
+
+
+def beside_all_captures() -> contextlib.AbstractContextManager[None]:
+    """For another thread's call that may ask about any CUDA event."""
+    indices = [index for index, _ in list(_known) if index >= 0]
+    return _beside_captures(indices[0]) if indices else contextlib.nullcontext()
+
+
+def memory_of(index: int) -> tuple[int, int]:
+    """The bytes that tensors take on a GPU, and all that it has. The allocator keeps the count."""
+    counts = cuda.memory_stats_as_nested_dict(index)
+    held = counts.get("allocated_bytes", {}).get("all", {}).get("current", 0)
+    return int(held), int(cuda.get_device_properties(index).total_memory)
+
+
+@contextlib.contextmanager
+def _beside_captures(index: int) -> Iterator[None]:
+    """Tell CUDA that this thread's calls have nothing to do with any capture that is under way.
+
+    The device is named too, since a thread's first call would else make a context on device 0.
+    """
+    mode = ctypes.c_int(_RELAXED)
+    with cuda.device(index):
+        has_failed = _swap_capture_mode(mode)
+        if has_failed:  # this thread has no context yet
+            cuda.set_device(index)
+            has_failed = _swap_capture_mode(mode)
+        try:
+            yield
+        finally:
+            if not has_failed:
+                _swap_capture_mode(mode)
+
+
+def _swap_capture_mode(mode: ctypes.c_int) -> int:
+    """Exchange it with this thread's. Returns CUDA's error code."""
+    driver = _driver()
+    return int(driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))) if driver else 0
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL | None:
+    try:
+        return ctypes.PyDLL("libcuda.so.1")  # which keeps the GIL, for a call this short
+    except OSError:  # a GPU of another make
+        return None

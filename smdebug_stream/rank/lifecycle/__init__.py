@@ -1,0 +1,1 @@
+"""A training process's life in a run: joining, heartbeats, stopping and exiting."""

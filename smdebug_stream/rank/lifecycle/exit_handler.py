@@ -1,0 +1,135 @@
+"""Closes the recording as the process ends, and knows why it is ending.
+
+It installs no signal handler: a rank that a signal kills says no goodbye, and the bus sees that.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import multiprocessing.util
+import operator
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from ...errors import STOPPED_STATUS, TrainingStopped
+from ...masking import masked
+from .. import patching
+from . import stopped_exit
+from .heartbeat import OUR_FOLDER
+
+LONGEST_ERROR = 2000
+MOST_FRAMES = 30
+EARLY_IN_THE_EXIT = 100
+"""Multiprocessing runs the finalizers of higher priority first."""
+
+_pending: set[Farewell] = set()
+
+
+class Farewell:
+    def __init__(self, close: Callable[[], None], close_at_once: Callable[[], None]) -> None:
+        _pending.add(self)
+        self.close_at_once = close_at_once
+        self.stopped_exit: stopped_exit.StoppedExit | None = None
+        self._reason: dict[str, Any] = {}
+        self._close = close
+        atexit.register(close)
+        # A forked worker skips atexit.
+        self._finalizer = multiprocessing.util.Finalize(None, close, exitpriority=EARLY_IN_THE_EXIT)
+        patching.apply("python.exit", _noting_status)
+        patching.apply("python.excepthook", _noting_exception)
+        patching.apply("python.os_exit", _saying_goodbye)
+
+    def cancel(self) -> None:
+        """The recording is closed, and need not be kept until the process ends."""
+        _pending.discard(self)
+        atexit.unregister(self._close)
+        self._finalizer.cancel()
+        if self.stopped_exit:
+            self.stopped_exit.close()
+
+    def carry_on(self) -> None:
+        """Training went on, so whatever was raised has been caught."""
+        self._reason = {}
+        stopped_exit.disarm_unless(self.stopped_exit)
+
+    def stopped(self) -> None:
+        self._reason = {"how": "stopped"}
+        if self.stopped_exit:
+            self.stopped_exit.arm()
+
+    def reason(self) -> dict[str, Any]:
+        return self._reason or {"how": "finished"}
+
+    def raised(self, error: BaseException) -> None:
+        if isinstance(error, TrainingStopped):
+            self.stopped()
+        elif isinstance(error, KeyboardInterrupt):
+            self._reason = {"how": "interrupted"}
+        else:
+            text = masked(traceback.format_exception_only(error)[0].strip())
+            self._reason = {
+                "how": "exception",
+                "error": text[:LONGEST_ERROR],
+                "stack": masked(_stack_of(error)[-MOST_FRAMES:]),
+                "at": time.time(),
+            }
+
+
+def _stack_of(error: BaseException) -> list[str]:
+    frames = traceback.extract_tb(error.__traceback__)
+    return [
+        f"{frame.filename}:{frame.lineno} in {frame.name}"
+        for frame in frames
+        if not frame.filename.startswith(OUR_FOLDER)
+    ]
+
+
+def _tell_all(error: BaseException) -> None:
+    """The process is about to end with a status other than 0."""
+    if stopped_exit.due:
+        stopped_exit.due.has_own_status = True
+    for farewell in list(_pending):
+        farewell.raised(error)
+
+
+def _noting_status(original: patching.Function) -> patching.Function:
+    def exit(status: Any = None, /) -> Any:
+        with contextlib.suppress(Exception):
+            if status not in (None, 0):
+                # torch.multiprocessing catches a worker's exception, and calls sys.exit(1).
+                being_handled = sys.exc_info()[1]
+                _tell_all(being_handled or SystemExit(status))
+        return original(status)
+
+    return exit
+
+
+def _saying_goodbye(original: patching.Function) -> patching.Function:
+    def _exit(status: int) -> Any:
+        status = operator.index(status)
+        try:
+            if status:
+                _tell_all(sys.exc_info()[1] or SystemExit(status))
+            for farewell in list(_pending):
+                farewell.close_at_once()
+            if stopped_exit.finish():
+                status = STOPPED_STATUS
+        finally:
+            original(status)
+
+    return _exit
+
+
+def _noting_exception(original: patching.Function) -> patching.Function:
+    def excepthook(kind: type[BaseException], error: BaseException, trace: Any, /) -> Any:
+        is_interactive = hasattr(sys, "ps1")
+        with contextlib.suppress(Exception):
+            if not is_interactive:
+                _tell_all(error)
+        return original(kind, error, trace)
+
+    return excepthook

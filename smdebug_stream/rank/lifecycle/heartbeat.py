@@ -1,0 +1,136 @@
+"""What a rank's heartbeat says: where the training thread is, and how long it has been there.
+
+A GPU works behind the training thread. When it stops in a collective, that thread runs on, often
+into the next step, and then spins in whichever call first needs a result. So while the device has
+marks to pass, the heartbeat gives *its* step and phase, and each block that it ends is progress.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import traceback
+from collections import deque
+from collections.abc import Callable
+from time import monotonic, process_time
+from typing import NamedTuple
+
+from ...masking import masked
+from ...protocol.messages import Collective, Heartbeat
+from ..step.phases import Timeline
+
+STACK_AFTER = 2.0
+"""Seconds without progress, after which a heartbeat carries the stack."""
+LONGEST_INTERVAL = 3.0
+"""Heartbeats come every second. A longer gap may be a suspension, which is no idle time."""
+UNUSUAL = 1.5
+"""Times the last idle stretch, from which the heartbeat also says which collective is pending."""
+ALWAYS_UNUSUAL = 20.0
+"""Seconds. After these it says so in any case, in time for `hang`."""
+MOST_FRAMES = 60
+LONGEST_ERROR = 500
+SHORTEST_INTERVAL = 1e-3
+MOST_QUEUED = 2048
+"""More than a stream can hold."""
+OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+
+
+class Work(NamedTuple):
+    """A block, or a replay of a CUDA graph."""
+
+    step: int
+    mode: str
+    timeline: Timeline
+
+
+class Pulse:
+    """The training thread writes to it, and the sender's thread reads it."""
+
+    def __init__(self) -> None:
+        self.mode = "train"
+        self.phase = "input"
+        self.thread = threading.get_ident()
+        """The one that trains."""
+        self.pending_collective: Callable[[float], Collective | None] = lambda idle: None
+        """An adapter may set it."""
+        self._last_stretch = 0.0
+        self._step_at_last_read = 0
+        self._error_at_last_read = self._survived_error = 0
+        """Ids of exceptions. A script may go on training inside an `except`."""
+        self._progress_at = self._read_at = monotonic()
+        self._cpu_seconds = process_time()
+        self._idle = 0.0
+        self._queued: deque[Work] = deque(maxlen=MOST_QUEUED)
+
+    def progress(self) -> None:
+        self._progress_at = monotonic()
+
+    def expect(self, work: Work) -> None:
+        """The training thread is done with it, and the device may not be."""
+        self._queued.append(work)
+
+    def read(self, step: int, under_way: Timeline | None = None) -> Heartbeat:
+        on_device = self._follow_device(step, under_way)
+        now = monotonic()
+        cpu_seconds = process_time()
+        cores = (cpu_seconds - self._cpu_seconds) / max(now - self._read_at, SHORTEST_INTERVAL)
+        progress_at = self._progress_at
+        if progress_at > self._read_at:
+            self._last_stretch = self._idle if self._step_at_last_read else 0.0  # not the start-up
+            self._idle = 0.0
+            self._survived_error = self._error_at_last_read
+        since = max(progress_at, self._read_at)
+        idle = self._idle = self._idle + min(max(now - since, 0.0), LONGEST_INTERVAL)
+        self._read_at, self._step_at_last_read = now, step
+        self._cpu_seconds = cpu_seconds
+        is_unusual = idle >= max(STACK_AFTER, min(UNUSUAL * self._last_stretch, ALWAYS_UNUSUAL))
+        error = self._error_in_flight()
+        step, mode, phase = on_device or (step, self.mode, self.phase)
+        return Heartbeat(
+            step=step,
+            mode=mode,
+            phase=phase,
+            idle=idle,
+            cpu=0.0 if on_device else round(cores, 2),  # to spin for it is no work
+            stack=masked(self._stack()) if idle >= STACK_AFTER else None,
+            collective=self.pending_collective(idle) if is_unusual else None,
+            error=_in_words(error) if error and idle >= STACK_AFTER else None,
+        )
+
+    def _error_in_flight(self) -> Exception | None:
+        found = sys._current_exceptions().get(self.thread)
+        error = found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
+        self._error_at_last_read = id(error)
+        is_new = id(error) != self._survived_error
+        return error if isinstance(error, Exception) and is_new else None
+
+    def _follow_device(self, step: int, under_way: Timeline | None) -> tuple[int, str, str] | None:
+        """Its step, mode and phase, if it is behind."""
+        try:
+            for _ in range(len(self._queued)):
+                work = self._queued[0]
+                if phase := work.timeline.phase_on_device():
+                    return work.step, work.mode, phase
+                self._queued.popleft()
+                self.progress()
+            phase = under_way.phase_on_device() if under_way else None
+        except RuntimeError:  # after the job's own CUDA error, every call fails
+            return None
+        return (step, self.mode, phase) if phase else None
+
+    def _stack(self) -> list[str]:
+        """The training thread's calls, innermost last."""
+        lines: list[str] = []
+        frame = sys._current_frames().get(self.thread)
+        while frame is not None and len(lines) < MOST_FRAMES:
+            code = frame.f_code
+            if not code.co_filename.startswith(OUR_FOLDER):
+                lines.append(f"{code.co_filename}:{frame.f_lineno} in {code.co_name}")
+            frame = frame.f_back
+        return lines[::-1]
+
+
+def _in_words(error: Exception) -> str:
+    text: str = masked(traceback.format_exception_only(error)[0].strip())[:LONGEST_ERROR]
+    return text.encode(errors="replace").decode()

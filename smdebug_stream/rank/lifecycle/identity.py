@@ -1,0 +1,115 @@
+"""Which rank this process is. It is asked late, and only of libraries that the script imported."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import sys
+import time
+
+import psutil
+
+from ...protocol import sagemaker
+from ...protocol.messages import Identity
+
+_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("HOROVOD_RANK", "HOROVOD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+_LIBRARIES = (
+    ("horovod.torch", "rank", "size"),
+    ("horovod.tensorflow", "rank", "size"),
+    ("horovod.mxnet", "rank", "size"),
+    ("smdistributed.dataparallel.torch.distributed", "get_rank", "get_world_size"),
+    ("smdistributed.dataparallel.tensorflow", "rank", "size"),
+    ("xgboost.collective", "get_rank", "get_world_size"),
+)
+_IMPORTED = time.time()
+
+
+def is_elastic_horovod() -> bool:
+    return os.environ.get("HOROVOD_ELASTIC") == "1"
+
+
+def from_libraries() -> tuple[int, int] | None:
+    """The rank and the world's size, if a library has been initialised."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    jax = sys.modules.get("jax")
+    if jax and "smdebug_stream.jax" in sys.modules and jax.distributed.is_initialized():
+        return jax.process_index(), jax.process_count()
+    for name, get_rank, get_size in _LIBRARIES:
+        with contextlib.suppress(Exception):  # not imported, or not initialised
+            library = sys.modules[name]
+            if hasattr(library, "is_initialized") and not library.is_initialized():
+                continue
+            world = int(getattr(library, get_size)())
+            may_have_shrunk = name.startswith("horovod.") and is_elastic_horovod()
+            if world > 1 or may_have_shrunk:  # its variables are still those of the first world
+                return int(getattr(library, get_rank)()), world
+    return None
+
+
+def _from_tf_config() -> tuple[int, int] | None:
+    """TensorFlow's order: the chief, then the workers."""
+    with contextlib.suppress(KeyError, ValueError, TypeError, AttributeError):
+        config = json.loads(os.environ["TF_CONFIG"])
+        tasks = [
+            (kind, index)
+            for kind in ("chief", "worker")
+            for index in range(len(config["cluster"].get(kind, ())))
+        ]
+        own = config["task"]["type"], int(config["task"]["index"])
+        return tasks.index(own), len(tasks)
+    return None
+
+
+def _from_sagemaker() -> tuple[int, int] | None:
+    """With no launcher, each host runs the script once."""
+    cluster = sagemaker.cluster()
+    return (cluster.hosts.index(cluster.here), len(cluster.hosts)) if cluster else None
+
+
+def _from_variables() -> tuple[int, int] | None:
+    for rank_name, world_name in _VARIABLES:
+        rank, world = os.environ.get(rank_name, ""), os.environ.get(world_name, "")
+        if rank.isdecimal() and world.isdecimal() and int(rank) < int(world):
+            return int(rank), int(world)
+    return None
+
+
+def _generation() -> str:
+    """Elastic Horovod tells a new worker no count of restarts, and may give it a lost host's rank.
+
+    With a generation for each host, the bus takes that for a restart, and not for a second job.
+    """
+    if is_elastic_horovod():
+        return f"elastic on {socket.gethostname()}"
+    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+
+
+def who_am_i() -> Identity:
+    rank, world = (
+        from_libraries() or _from_tf_config() or _from_variables() or _from_sagemaker() or (0, 1)
+    )
+    return Identity(
+        incarnation=os.urandom(8).hex(),
+        rank=rank,
+        world=world,
+        generation=_generation(),
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        started=_IMPORTED,
+        age=_age(),
+    )
+
+
+def _age() -> float:
+    with contextlib.suppress(psutil.Error, OSError):
+        return round(max(_IMPORTED - psutil.Process().create_time(), 0.0), 2)
+    return 0.0

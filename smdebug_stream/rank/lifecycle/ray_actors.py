@@ -1,0 +1,83 @@
+"""Leaves a goodbye on disk while a rank that is a Ray actor has no work to do.
+
+Ray kills an actor that is no longer needed, and no exit handler runs. So when the task or the
+thread that trains has ended, the rank writes what it would say at exit. If the process then dies,
+its host's agent sends that on. An actor that dies at its work has no such file, and is lost.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ...protocol.messages import Identity
+from .. import patching
+from .heartbeat import Pulse
+from .session import Session, State
+
+_actors: set[Actor] = set()
+
+
+def goodbye_file(spools: str, who: Identity) -> Path:
+    return Path(spools, f"{who.incarnation}.goodbye")
+
+
+class Actor:
+    """Follows Ray's tasks for one recording."""
+
+    def __init__(self, session: Session, pulse: Pulse) -> None:
+        self._session = session
+        self._pulse = pulse
+        self._file: Path | None = None
+        _actors.add(self)
+        patching.apply("ray.task_start", functools.partial(_telling, Actor.task_starts))
+        patching.apply("ray.task_end", functools.partial(_telling, Actor.task_ends))
+        patching.apply("ray.task_error", functools.partial(_telling, Actor.task_fails))
+
+    def task_starts(self) -> None:
+        if self._pulse.thread == threading.get_ident():
+            self.withdraw_goodbye()
+
+    def task_ends(self) -> None:
+        """Ray Train's tasks only ask after a thread that trains."""
+        other_threads = sys._current_frames().keys() - {threading.get_ident()}
+        if self._pulse.thread not in other_threads:
+            self._leave_goodbye()
+
+    def task_fails(self) -> None:
+        error, farewell = sys.exc_info()[1], self._session.farewell
+        if error and farewell and self._pulse.thread == threading.get_ident():
+            farewell.raised(error)
+            self._leave_goodbye()
+
+    def withdraw_goodbye(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            file.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        _actors.discard(self)
+        self.withdraw_goodbye()
+
+    def _leave_goodbye(self) -> None:
+        session = self._session
+        if session.who and session.state is State.JOINED and session.link.agent:
+            self._file = goodbye_file(session.link.spool, session.who)
+            draft = self._file.with_suffix(".draft")
+            draft.write_bytes(session.goodbye(self._pulse.phase).encode())
+            draft.replace(self._file)
+
+
+def _telling(handler: Callable[[Actor], None], original: patching.Function) -> patching.Function:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        for actor in list(_actors):
+            with contextlib.suppress(Exception):
+                handler(actor)
+        return original(*args, **kwargs)
+
+    return wrapper

@@ -1,0 +1,193 @@
+"""A process's part in a run: who it is, its sender, and its goodbye.
+
+A session starts out WAITING, since the launcher may not have said yet which rank this is. Events
+are kept for later, and steps are not sent. `TRANSITIONS` has the rest.
+
+Invariants:
+
+- `who` and `sender` are set together by `join`, and unset together by `leave`.
+- Of a host's processes, at most one is JOINED as any rank.
+- A forked child never sends through its parent's sender, and never says its parent's goodbye.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from ...events.catalog import TensorInfo
+from ...job_log import log
+from ...masking import masked
+from ...protocol.link import LINK, Link
+from ...protocol.messages import EventHead, Heartbeat, Identity, Outgoing, RankCommand, Reply
+from ..step.step_counter import StepCounter
+from ..transport.sender import Sender, event
+from . import rank_lock
+from .exit_handler import Farewell
+from .identity import who_am_i
+from .stopped_exit import StoppedExit
+
+MOST_EARLY_EVENTS = 1000
+EVENTS_WITH_FREE_TEXT = ("note", "fault", "origin", "profile")
+
+
+class State(enum.Enum):
+    WAITING = enum.auto()
+    JOINED = enum.auto()
+    SILENT = enum.auto()
+    """Another process is the rank, and this one records nothing."""
+    CLOSED = enum.auto()
+
+
+TRANSITIONS = {
+    (State.WAITING, "took the rank"): State.JOINED,
+    (State.WAITING, "found the rank taken"): State.SILENT,
+    (State.WAITING, "is a loader's worker"): State.SILENT,
+    (State.WAITING, "closed"): State.CLOSED,
+    (State.JOINED, "is a forked child"): State.SILENT,
+    (State.JOINED, "left its attempt"): State.WAITING,
+    (State.JOINED, "closed"): State.CLOSED,
+    (State.SILENT, "closed"): State.CLOSED,
+}
+"""Anything else leaves the state as it is. A child that is forked while WAITING may yet join."""
+
+
+class Session:
+    def __init__(
+        self,
+        link: Link,
+        counter: StepCounter,
+        close: Callable[[], None],
+        close_at_once: Callable[[], None],
+    ) -> None:
+        """`close` ends the whole recording as the process ends. The other is for `os._exit`."""
+        self.link = link
+        self.capture = link.capture
+        """What to record. The bus may replace it."""
+        self.state = State.WAITING
+        self.active = True
+        """Whether it is WAITING or JOINED. Every hook reads this first."""
+        self.who: Identity | None = None
+        self.sender: Sender | None = None
+        self.farewell: Farewell | None = None
+        self._counter = counter
+        self._close = close
+        self._close_at_once = close_at_once
+        self._claims = rank_lock.Claims(link.spool)
+        self._early: list[Outgoing] = []
+        self._early_dropped = 0
+        self._pid = os.getpid()
+        self._has_left = False
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether it belongs to the process that forked this one."""
+        return self._pid != os.getpid()
+
+    def emit(self, kind: str, data: dict[str, Any]) -> None:
+        """Send an event. Any thread may."""
+        if kind in EVENTS_WITH_FREE_TEXT:
+            data = masked(data)
+        message = event(kind, data, self._counter.step)
+        if sender := self.sender:
+            sender.put(message)
+        elif len(self._early) < MOST_EARLY_EVENTS:
+            self._early.append(message)
+        else:
+            self._early_dropped += 1
+
+    def may_join(self, has_trained: bool) -> bool:
+        """Whether it is time to. A helper must not take the rank's place: see `rank_lock.py`."""
+        if self.state is State.WAITING and rank_lock.is_loader_worker():
+            self._move("is a loader's worker")
+        if self.state is not State.WAITING or rank_lock.is_importing_parents_script():
+            return False
+        return has_trained or not self._claims.may_be_helper()
+
+    def join(
+        self,
+        catalog: list[TensorInfo],
+        status: Callable[[], Heartbeat],
+        obey: Callable[[RankCommand], Reply | None],
+    ) -> Identity:
+        who = who_am_i()
+        if self._has_left:
+            who = replace(who, started=time.time(), age=0)  # after the last attempt's end
+        self.close_at_exit()
+        if self._claims.take_rank(who.rank):
+            self._move("took the rank")
+        else:
+            self._move("found the rank taken")
+            self._report_conflict(who)
+            who = replace(who, role="side")
+        self.who = who
+        self.sender = Sender(self.link, who, catalog, status, obey)
+        early, self._early = self._early, []
+        self.sender.put(*early)
+        self.sender.count_dropped(self._early_dropped)
+        self._early_dropped = 0
+        self._prepare_for_a_stop()
+        return who
+
+    def leave(self, phase: str) -> None:
+        """Say goodbye to this attempt. The process lives on, and may join the next as any rank."""
+        sender = self.sender
+        if sender is None or self.state is not State.JOINED:
+            return
+        self._move("left its attempt")
+        self._has_left = True
+        self.who = self.sender = None
+        sender.close(event("exit", {"how": "restarted", "phase": phase}, self._counter.step))
+        self._claims.release_rank()
+
+    def close_at_exit(self) -> None:
+        if self.farewell is None or self.is_inherited:
+            self.farewell = Farewell(self._close, self._close_at_once)
+            self._pid = os.getpid()
+
+    def goodbye(self, phase: str) -> EventHead:
+        """The "exit" event: why the process ends, and in which phase of its step."""
+        assert self.farewell
+        reason: dict[str, Any] = self.farewell.reason() | {"phase": phase}
+        when = reason.pop("at", time.time())
+        return EventHead(kind="exit", time=when, step=self._counter.step, data=reason)
+
+    def close(self, phase: str) -> None:
+        self._move("closed")
+        if self.sender:
+            self.sender.close(Outgoing(self.goodbye(phase)))
+        if self.farewell:
+            self.farewell.cancel()
+        self._claims.release()
+
+    def forget(self) -> None:
+        """In a forked child."""
+        self._move("is a forked child")
+        if self.sender:
+            self.sender.forget()
+        if self.state is not State.CLOSED:
+            self._claims.forget()
+
+    def _prepare_for_a_stop(self) -> None:
+        farewell, is_under_run = self.farewell, LINK in os.environ
+        if farewell and not farewell.stopped_exit and self.active and not is_under_run:
+            with contextlib.suppress(OSError):  # the sender has told of a disk that can't be used
+                farewell.stopped_exit = StoppedExit(self.link)
+
+    def _move(self, happening: str) -> None:
+        self.state = TRANSITIONS.get((self.state, happening), self.state)
+        self.active = self.state in (State.WAITING, State.JOINED)
+
+    def _report_conflict(self, who: Identity) -> None:
+        text = (
+            f"two processes on {who.host} claim rank {who.rank}, so pid {who.pid} is not recorded."
+            " Give each job a run of its own, or set RANK and WORLD_SIZE"
+        )
+        log.warning("smdebug_stream: %s", text)
+        self.emit("fault", {"where": "joining", "error": text})

@@ -1,0 +1,100 @@
+"""Makes a rank that an alert has stopped exit with status 86, where `run` is not there to do so.
+
+A launcher kills the other ranks as soon as one exits with an error. So the rank first waits for
+them, after the script's own exit handlers. Each rank holds a shared lock until it has come that
+far, which tells of those on this host. The bus tells of the others.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import fcntl
+import os
+import signal
+import time
+from pathlib import Path
+
+from ...errors import STOPPED_STATUS, Error
+from ...protocol.channel import ask
+from ...protocol.link import Link
+from ...protocol.messages import AskStatus, StopAt
+from ..transport.spool import try_lock
+
+LOCK_POLL_SECONDS, BUS_POLL_SECONDS = 0.05, 0.5
+
+due: StoppedExit | None = None
+"""Set from the stop on, unless the script then trains for another run."""
+
+
+class StoppedExit:
+    """One rank's exit after a stop. It is made as the rank joins, before any rank can stop."""
+
+    def __init__(self, link: Link) -> None:
+        self.grace = StopAt(step=None, reason="").grace
+        self.has_own_status = False
+        """Whether the script ends with an error of its own, whose status is then kept."""
+        self._link = link
+        self._pid = os.getpid()
+        self._deadline = 0.0
+        self._lock = Path(link.spool).with_name("running.lock").open("a+b")
+        try_lock(self._lock, fcntl.LOCK_SH)
+
+    def arm(self) -> None:
+        global due
+        if due is not self:
+            due = self
+            self._deadline = time.monotonic() + self.grace
+            # `atexit` lets go of its handlers' arguments once it has run every handler.
+            atexit.register(id, _FinishWhenFreed())
+
+    def close(self) -> None:
+        if due is not self:
+            self._lock.close()
+
+    def wait_for_peers(self) -> None:
+        with contextlib.suppress(OSError, Error), self._lock:
+            fcntl.lockf(self._lock, fcntl.LOCK_UN)
+            while not try_lock(self._lock) and time.monotonic() < self._deadline:
+                time.sleep(LOCK_POLL_SECONDS)
+            self._lock.close()
+            while time.monotonic() < self._deadline and self._bus_has_ranks():
+                time.sleep(BUS_POLL_SECONDS)
+
+    def _bus_has_ranks(self) -> bool:
+        status = ask(self._link, AskStatus())
+        return bool(status and status.ranks)
+
+
+def disarm_unless(training: StoppedExit | None) -> None:
+    """A script that catches the stop and trains for another run, as in a sweep, has not ended."""
+    global due
+    if due and due is not training:
+        earlier, due = due, None
+        earlier.close()
+
+
+def finish() -> bool:
+    """Wait for the other ranks, if this one was stopped. Returns whether to exit with 86."""
+    global due
+    stopped, due = due, None
+    if stopped is None or stopped._pid != os.getpid():
+        return False
+    stopped.wait_for_peers()
+    return not stopped.has_own_status
+
+
+class _FinishWhenFreed:
+    def __del__(self) -> None:
+        if finish():
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a peer may be a moment ahead of us
+            _exit_after_python(STOPPED_STATUS)
+
+
+def _exit_after_python(status: int) -> None:
+    """Have C's `exit` change the status. `os._exit` here would lose what open files hold."""
+    libc = ctypes.CDLL(None)
+    at_exit = libc["__cxa_atexit"]
+    at_exit(libc._exit, ctypes.c_void_p(status), None)
+    at_exit(libc.fflush, None, None)  # the last to be added runs first

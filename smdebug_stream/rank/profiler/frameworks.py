@@ -1,0 +1,182 @@
+"""The profilers of PyTorch, TensorFlow and SMDDP, through their public calls.
+
+A process can have one session of each. Ours never starts while the script has one, and ends as the
+script's begins.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ...protocol.profiling import Window
+from .. import patching
+from .session import Result, Session, Unavailable
+from .spans import Span
+from .timelines import TraceEvents
+
+_IN_USE = "the script's own profiler is running"
+NANOSECONDS = 1e9
+PICOSECONDS = 1e12
+
+
+def for_the_framework(framework: str, window: Window, stem: Path) -> Session:
+    if framework == "torch":
+        return Torch(window, stem)
+    if framework == "tensorflow":
+        return TensorFlow(window, stem)
+    raise Unavailable("only PyTorch and TensorFlow have such a profiler")
+
+
+def _first(action: Callable[..., None]) -> patching.Wrap:
+    """For `patching.apply`: call `action` before the function, with its first argument if any."""
+
+    def wrap(original: patching.Function) -> patching.Function:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            action(*args[:1])
+            return original(*args, **kwargs)
+
+        return wrapper
+
+    return wrap
+
+
+class Exclusive(Session):
+    """A session that gives way to the script's."""
+
+    running: Exclusive | None = None
+
+    def stop(self) -> None:
+        if Exclusive.running is self:
+            Exclusive.running = None
+            self._stop()
+
+    def _stop(self) -> None:
+        raise NotImplementedError
+
+    @classmethod
+    def give_way(cls, *_: Any) -> None:
+        ours = Exclusive.running
+        if isinstance(ours, cls):
+            ours.cut_short = True
+            try:
+                ours.stop()
+            except Exception as error:
+                warnings.warn(f"smdebug_stream: its profiler did not stop: {error!r}", stacklevel=2)
+
+
+class Torch(Exclusive):
+    _theirs: weakref.WeakSet[Any] = weakref.WeakSet()
+    """The script's sessions that have begun, also while their schedule waits."""
+
+    @classmethod
+    def watch_the_script(cls) -> None:
+        patching.apply("profiler.torch_begins", _first(cls._session_begins))
+        patching.apply("profiler.torch_ends", _first(cls._theirs.discard))
+        patching.apply("profiler.autograd_begins", _first(cls.give_way))
+
+    @classmethod
+    def _session_begins(cls, session: Any) -> None:
+        is_ours = getattr(session, "smdebug_stream", False)
+        if not is_ours:
+            cls._theirs.add(session)
+            cls.give_way()
+
+    def __init__(self, window: Window, stem: Path) -> None:
+        super().__init__(window, stem)
+        torch = sys.modules["torch"]
+        # The script's session may be older than our wrappers, so torch is asked too.
+        is_enabled = getattr(torch.autograd, "_profiler_enabled", lambda: False)
+        if self._theirs or is_enabled():
+            raise Unavailable(_IN_USE)
+        activities = [torch.profiler.ProfilerActivity.CPU]
+        if torch.cuda.is_initialized():
+            activities.append(torch.profiler.ProfilerActivity.CUDA)
+        self._profile = torch.profiler.profile(activities=activities)
+        self._profile.smdebug_stream = True
+        self._file = stem.with_suffix(".json")
+        self._profile.start()
+        Exclusive.running = self
+
+    def _stop(self) -> None:
+        self._profile.stop()
+        self._profile.export_chrome_trace(str(self._file))
+
+    def result(self) -> Result:
+        trace = json.loads(self._file.read_text(errors="replace"), strict=False)
+        names_first = sorted(trace["traceEvents"], key=lambda event: event.get("ph") != "M")
+        events = (event for event in names_first if event.get("cat") not in ("Trace", "overhead"))
+        origin = trace.get("baseTimeNanoseconds", 0) / NANOSECONDS
+        spans = TraceEvents("torch", origin).spans(events)
+        return Result(spans=(span._replace(args=None) for span in spans), file=self._file)
+
+
+class TensorFlow(Exclusive):
+    def __init__(self, window: Window, stem: Path) -> None:
+        super().__init__(window, stem)
+        tf = sys.modules["tensorflow"]
+        self._api = tf.profiler.experimental
+        patching.apply("profiler.tensorflow_begins", _first(self.give_way))
+        self._began = time.time()
+        try:
+            self._api.start(str(stem))
+        except tf.errors.AlreadyExistsError:
+            raise Unavailable(_IN_USE) from None
+        Exclusive.running = self
+
+    def _stop(self) -> None:
+        self._api.stop()
+
+    def result(self) -> Result:
+        file = next(self.stem.rglob("*.xplane.pb"))
+        return Result(spans=self._spans(file.read_bytes()), file=file)
+
+    def _spans(self, data: bytes) -> Iterator[Span]:
+        """The file has a *plane* for each device, and in it a *line* for each thread."""
+        from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
+
+        planes = XSpace.FromString(data).planes
+        origin = self._origin(planes)
+        for plane in planes:
+            for line in plane.lines:
+                base = line.timestamp_ns / NANOSECONDS
+                if base < origin / 2:  # newer versions count from the start, older ones from 1970
+                    base += origin
+                for event in line.events:
+                    yield Span(
+                        name=plane.event_metadata[event.metadata_id].name,
+                        category="tensorflow",
+                        start=base + event.offset_ps / PICOSECONDS,
+                        duration=event.duration_ps / PICOSECONDS,
+                        track=f"{plane.name} {line.name}",
+                    )
+
+    def _origin(self, planes: Any) -> float:
+        origin = self._began
+        for plane in planes:
+            for stat in plane.stats:
+                if plane.stat_metadata[stat.metadata_id].name == "profile_start_time":
+                    origin = (stat.uint64_value or stat.int64_value) / NANOSECONDS
+        return origin
+
+
+class Smddp(Session):
+    def __init__(self, window: Window, stem: Path) -> None:
+        super().__init__(window, stem)
+        if not hasattr(sys.modules.get("smdistributed.dataparallel"), "start_profiler"):
+            raise Unavailable("the script has not imported an SMDDP that has a profiler")
+        self._library = sys.modules["smdistributed.dataparallel"]
+        self.file = stem.with_suffix(".json")
+        self._library.start_profiler(str(self.file), append_rank=False)
+
+    def stop(self) -> None:
+        self._library.stop_profiler()
+
+    def result(self) -> Result:
+        return Result(file=self.file)

@@ -1,0 +1,140 @@
+"""One rank's profiler, as the training thread sees it.
+
+That thread only notes times, and opens and closes windows. `reporter.py` does the rest, on a thread
+of its own.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ...protocol.link import Link, canonical
+from ...protocol.messages import Identity
+from ...protocol.profiling import Profiling, Window
+from . import data_loader
+from .frameworks import Torch
+from .reporter import Outlet, Reporter
+from .spans import BRIEF, Span, small
+from .windows import Windows
+
+TENSORBOARD_REQUEST = "tensorboard.json"
+"""In the host's spool folder, where the host's client looks for it."""
+MOST_SECONDS = 1e11
+"""A start or a duration above this is in another unit than seconds."""
+
+
+class Profiler:
+    def __init__(
+        self, link: Link, settings: Profiling, step: Callable[[], int], outlet: Outlet
+    ) -> None:
+        """`step` gives the training step that is under way."""
+        self._link = link
+        self._step = step
+        self._outlet = outlet
+        self._reporter = Reporter(link.spool, settings, step, outlet)
+        self._windows = Windows(self._reporter.window_opened, self._reporter.window_closed)
+        self._rank: int | None = None
+        self._is_over = False
+        self._last_wait_step = -1
+        self.configure(settings)
+        with outlet.shield("attaching the profiler"):
+            data_loader.listen(self._loader_returned)
+            Torch.watch_the_script()
+
+    # On any thread
+
+    def configure(self, settings: Profiling) -> None:
+        self._settings = self._reporter.settings = settings
+        for window in settings.windows:
+            self.request(window)
+
+    def request(self, window: Window, request: str = "", automatic: bool = False) -> None:
+        """`request` says who asks, and `automatic` that it is an alert."""
+        if self._settings.on_alerts or not automatic:
+            self._windows.request(window, request, automatic)
+
+    def add_span(
+        self,
+        name: str,
+        start: float,
+        duration: float,
+        args: Mapping[str, Any] | None = None,
+        step: int | None = None,
+    ) -> None:
+        """A span of the user's. `start` is in seconds since 1970."""
+        if self._is_over or not self._settings.spans:
+            return
+        if not (0 <= start < MOST_SECONDS and 0 <= duration < MOST_SECONDS):
+            return
+        span = Span(
+            name=str(name),
+            category="user",
+            start=float(start),
+            duration=float(duration),
+            step=self._step() if step is None else step,
+            track=threading.current_thread().name,
+            args=small(args) if args else None,
+        )
+        self._reporter.spans.add(span)
+
+    def export_tensorboard(self, directory: str | os.PathLike[str] | None) -> None:
+        """By default into the run's own folder."""
+        if not self._link.agent:
+            self._outlet.note(
+                "No TensorBoard files are written from this host: use `smdebug-stream export`."
+            )
+            return
+        with self._outlet.shield("asking for TensorBoard's files"):
+            draft = Path(self._link.spool, f"{os.getpid()}.draft")
+            draft.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            folder = canonical(directory) if directory else ""
+            if folder.startswith("/"):  # the script may look for it before any step is stored
+                Path(folder).mkdir(parents=True, exist_ok=True)
+            draft.write_text(json.dumps(folder))
+            draft.replace(draft.with_name(TENSORBOARD_REQUEST))
+
+    # On the training thread
+
+    def start(self, who: Identity) -> None:
+        self._rank = who.rank
+        self._reporter.start(who)
+
+    def block_begins(self, framework: str, mode: str, step: int, batch: int) -> None:
+        """`framework` is the one that trains, since a script may import several."""
+        if (self._windows.open or self._windows.waiting) and self._rank is not None:
+            with self._outlet.shield("opening a profile's window"):
+                self._windows.advance(self._rank, framework, step, mode, batch)
+
+    def step_ends(self, step: int) -> None:
+        self._reporter.step_ends.append((time.time(), step))
+
+    def close_windows(self) -> None:
+        self._windows.close_all(self._step())
+
+    def close(self) -> None:
+        self.forget()
+        self.close_windows()
+        self._reporter.close()
+
+    def forget(self) -> None:
+        """Take no more spans. That is all that a forked child must do."""
+        self._is_over = True
+        data_loader.forget(self._loader_returned)
+
+    def _loader_returned(self, name: str, began: float, args: data_loader.Arguments) -> None:
+        """Of a step's brief waits, only the first is kept."""
+        duration = max(time.time() - began, 0)
+        step = self._step()
+        if name == "wait":
+            if duration < BRIEF and step == self._last_wait_step:
+                return
+            self._last_wait_step = step
+        if self._settings.spans:
+            span = Span(f"DataLoader {name}", "dataloader", began, duration, step, args=args)
+            self._reporter.spans.add(span)

@@ -1,0 +1,1 @@
+"""What a rank collects during one step: rows of statistics, phases and counts."""

@@ -1,0 +1,302 @@
+"""One step's rows, while they are being recorded.
+
+Each measurement of a tensor takes the next *slot*: a row of statistics, with the tensor's *entry*,
+its place in the rank's catalog. `finish` turns the slots into one row for each entry.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from ...events import rows as R
+from ...events.catalog import TensorInfo
+from ...events.rows import Array
+from ...events.signals import Signals
+from ..kernels import best_reducer, reducer
+from .budget import Account
+
+MAX_ROWS = 250_000
+"""A step that goes on past this many records keeps the ones that it has."""
+DISCARD = -1
+"""The entry of a row that is used in finishing the block, and not sent."""
+USUAL_ROWS = 64
+FEWEST_ROWS = 16
+Where = tuple[str, int, int]
+"""A mode, a step and a batch."""
+
+
+class BlockFull(Exception):
+    pass
+
+
+class Unseen(Exception):
+    """Something can't be recorded, through no error of ours. The text is for the summary."""
+
+
+class Pending(Protocol):
+    """Rows that are being computed on a device."""
+
+    def ready(self) -> bool: ...
+
+    def fill(self, rows: Array) -> None: ...
+
+
+class Held(NamedTuple):
+    """A private copy of a tensor. `export` makes it a NumPy array without loss, on any thread."""
+
+    export: Callable[[], Array]
+    dtype: str
+    nbytes: int
+    ready: Callable[[], bool] | None = None
+    """If it is on its way from a device: whether `export` would return without waiting."""
+
+
+def held(value: Array) -> Held:
+    """Of an array that nothing else will change."""
+    return Held(lambda: value, value.dtype.name, value.nbytes)
+
+
+def have_arrived(copies: Mapping[str, Held]) -> bool:
+    """A sender that waited for a device which hangs would send no heartbeats."""
+    return all(copy.ready is None or copy.ready() for copy in copies.values())
+
+
+class Unstored:
+    """The elements that a sparse tensor doesn't store."""
+
+    def __init__(self, slot: int, count: int) -> None:
+        self._slot = slot
+        self._count = count
+
+    def ready(self) -> bool:
+        return True
+
+    def fill(self, rows: Array) -> None:
+        zeros = np.zeros(R.WIDTH)
+        zeros[R.COUNT] = zeros[R.ZEROS] = self._count
+        both = np.stack([rows[self._slot], zeros])
+        rows[self._slot] = R.pool(both, np.zeros(1, int))[0]
+
+
+class Block:
+    def __init__(
+        self,
+        mode: str,
+        step: int,
+        batch: int,
+        collections: frozenset[str],
+        capacity: int = USUAL_ROWS,
+    ) -> None:
+        self.mode = mode
+        self.step = step
+        self.batch = batch
+        self.collections = collections
+        """Those that are recorded in this block."""
+        self.serial = 0
+        """Its place among the blocks of all modes: see `StepCounter`."""
+        self.rows = np.zeros((max(capacity, FEWEST_ROWS), R.WIDTH))
+        self.entries: list[int] = []
+        """For each slot."""
+        self.samples = 0
+        self.wanted: Callable[[str], bool] | None = None
+        """Says which tensors belong in `full`, if any do."""
+        self.full: dict[str, Held] = {}
+        self.batch_copy: dict[str, Held] = {}
+        """The inputs, in case an alert wants them."""
+        self.pending: list[Pending] = []
+        self.awaited: list[int] = []
+        """Slots that `pending` is to fill. One that it doesn't, after an error, is not sent."""
+        self.superseding: list[int] = []
+        """Slots of which only the last per entry counts. Other repeats are merged."""
+        self.loss: list[int] = []
+        """Slots of single values whose sum is the loss."""
+        self.loss_named = False
+        """Whether the user has saved the loss, so that the adapter must not."""
+        self.scaled: dict[int, list[int]] = {}
+        """Slots to divide, by the slot that holds their loss scale."""
+        self.skipped = False
+        """Whether a loss scaler left out the update."""
+        self.skipped_if: list[int] = []
+        """Slots that are not zero if the update was skipped."""
+        self.signals: dict[str, Any] = {}
+        """The fields of `Signals` that the adapter knows."""
+        self.derived: list[Callable[[Array, dict[str, Any]], None]] = []
+        """Each adds to `signals` what it finds in the finished rows."""
+        self.account = Account()
+        self.extra: Any = None
+        """For the adapter."""
+        self._copies: dict[int, int] = {}
+        """By slot, the one that it repeats."""
+        self._measure = best_reducer()
+
+    @property
+    def where(self) -> Where:
+        return self.mode, self.step, self.batch
+
+    @property
+    def index(self) -> int:
+        """What a setting such as "every 10" counts."""
+        return self.step if self.mode == "train" else self.batch
+
+    def slot(self, entry: int) -> int:
+        slot = len(self.entries)
+        if slot == len(self.rows):
+            self._grow()
+        self.entries.append(entry)
+        return slot
+
+    def slots(self, entries: Sequence[int]) -> range:
+        first = len(self.entries)
+        while first + len(entries) > len(self.rows):
+            self._grow()
+        self.entries += entries
+        return range(first, len(self.entries))
+
+    def _grow(self) -> None:
+        if len(self.rows) >= MAX_ROWS:
+            raise BlockFull
+        self.rows = np.concatenate([self.rows, np.zeros_like(self.rows)])
+
+    def awaited_slot(self, entry: int) -> int:
+        """For a tensor with at least one value, which a device is to read."""
+        slot = self.slot(entry)
+        self.awaited.append(slot)
+        return slot
+
+    def add(self, entry: int, address: int, count: int, kind: int, hashed: bool = False) -> int:
+        """Measure `count` cells of host memory, and return their slot. See `reducer.Reducer`."""
+        slot = self.slot(entry)
+        if count:
+            self._measure(address, count, kind, hashed, self.rows, slot)
+        else:
+            self.rows[slot, R.MIN : R.STD + 1] = np.nan
+        return slot
+
+    def add_all(
+        self, entries: Sequence[int], cells: Iterable[tuple[int, int, int]], hashed: bool
+    ) -> range:
+        """Like `add`, given each tensor's address, count and kind. None of them is empty."""
+        slots = self.slots(entries)
+        measure, rows = self._measure, self.rows
+        for slot, (address, count, kind) in zip(slots, cells, strict=True):
+            measure(address, count, kind, hashed, rows, slot)
+        return slots
+
+    def add_array(self, entry: int, array: Array, hashed: bool = False) -> int:
+        cells, kind = reducer.widen(array)
+        return self.add(entry, cells.ctypes.data, cells.size, kind, hashed)
+
+    def add_same(self, entry: int, source: int) -> int:
+        """Record a tensor that has been measured already."""
+        slot = self.slot(entry)
+        self._copies[slot] = source
+        return slot
+
+    def add_all_same(self, entries: Sequence[int], sources: Sequence[int]) -> range:
+        slots = self.slots(entries)
+        self._copies.update(zip(slots, sources, strict=True))
+        return slots
+
+    def has_non_finite_since(self, first: int) -> bool:
+        return self.has_non_finite(range(first, len(self.entries)))
+
+    def has_non_finite(self, slots: Iterable[int]) -> bool:
+        """Those that a device is to fill have none yet."""
+        item = self.rows.item
+        for slot in slots:
+            source = self._copies.get(slot, slot)
+            if item(source, R.NANS) or item(source, R.INFS):
+                return True
+        return False
+
+    def began_with_nans(self, catalog: Sequence[TensorInfo]) -> bool:
+        """Whether a weight or an input had any. No code of this step is to blame then."""
+        slots = np.flatnonzero(self.rows[: len(self.entries), R.NANS])
+        entries = (self.entries[slot] for slot in slots if self.entries[slot] != DISCARD)
+        return any(catalog[entry].name.startswith(("weights/", "inputs/")) for entry in entries)
+
+    def count(self, signal: str) -> None:
+        self.signals[signal] = self.signals.get(signal, 0) + 1
+
+    def drop_loss(self) -> None:
+        for slot in self.loss:
+            self.entries[slot] = DISCARD
+        self.loss.clear()
+
+    def ready(self) -> bool:
+        has_rows = all(pending.ready() for pending in self.pending)
+        return has_rows and have_arrived(self.batch_copy) and self.account.ready()
+
+    def finish(self) -> tuple[Array, bool]:
+        """One row per tensor in the order of execution, and whether the update was skipped."""
+        rows = self.rows[: len(self.entries)]
+        for pending in self.pending:
+            pending.fill(rows)
+        if self._copies:
+            rows[list(self._copies)] = rows[list(self._copies.values())]
+        entries = np.array(self.entries, dtype=np.int64)
+        if self.awaited and not rows[self.awaited, R.COUNT].all():
+            entries[self._unread(rows)] = DISCARD
+        with np.errstate(all="ignore"):
+            for scale, slots in self.scaled.items():
+                if rows[scale, R.MEAN] > 0:
+                    rows[slots, R.MIN : R.L2 + 1] /= rows[scale, R.MEAN]
+            if len(self.loss) > 1:
+                _add_up(rows, self.loss)
+                entries[self.loss[1:]] = DISCARD
+        _supersede(rows, entries, np.array(self.superseding, dtype=np.int64))
+        rows[:, R.ENTRY] = entries
+        skipped = self.skipped or any(rows[slot, R.L1] > 0 for slot in self.skipped_if)
+        return R.merge_repeats(rows[entries != DISCARD]), skipped
+
+    def finish_signals(self) -> Signals:
+        """After `finish`."""
+        for derive in self.derived:
+            derive(self.rows, self.signals)
+        for slot in self.scaled:
+            if 0 < self.rows[slot, R.MEAN] < np.inf:
+                self.signals["loss_scale"] = float(self.rows[slot, R.MEAN])
+        return Signals(**self.signals)
+
+    def _unread(self, rows: Array) -> list[int]:
+        """The slots that no device has filled, and those that would be wrong without them."""
+        unread = {slot for slot in self.awaited if not rows[slot, R.COUNT]}
+        unread.update(copy for copy, source in self._copies.items() if source in unread)
+        for scale in unread & self.scaled.keys():
+            unread.update(self.scaled[scale])
+        if not unread.isdisjoint(self.loss):
+            unread.update(self.loss)
+        return list(unread)
+
+
+def _add_up(rows: Array, slots: list[int]) -> None:
+    """Put the sum of these single values in the first of their slots."""
+    parts = rows[slots]
+    values = np.where(parts[:, R.INFS] > 0, np.inf, parts[:, R.MEAN])
+    values = np.where(parts[:, R.NANS] > 0, np.nan, values)
+    total = values.sum(keepdims=True)
+    best_reducer()(total.ctypes.data, 1, reducer.FLOAT64, False, rows, slots[0])
+
+
+def _supersede(rows: Array, entries: Array, slots: Array) -> None:
+    """Keep only each entry's last values.
+
+    They go in the place where the entry first was not finite, since that order names the source.
+    """
+    if len(set(entries[slots].tolist())) == len(slots):
+        return
+    broken = rows[:, R.NANS] + rows[:, R.INFS] > 0
+    places: dict[int, int] = {}
+    for slot in slots.tolist():
+        entry = int(entries[slot])
+        earlier = places.get(entry)
+        if earlier is not None and broken[earlier]:
+            rows[earlier] = rows[slot]
+            entries[slot] = DISCARD
+            continue
+        if earlier is not None:
+            entries[earlier] = DISCARD
+        places[entry] = slot

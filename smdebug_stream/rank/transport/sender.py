@@ -1,0 +1,251 @@
+"""The thread that gets one process's frames to the bus. Whoever puts a frame never waits.
+
+Frames go from a queue into the `Outbox`, which numbers and keeps them, and out by the `Uplink`.
+A frame that doesn't get into the outbox is counted in a "dropped" event.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...events.catalog import TensorInfo
+from ...job_log import log
+from ...masking import masked
+from ...protocol.channel import wait_for
+from ...protocol.link import Link
+from ...protocol.messages import EventHead, Heartbeat, Identity, Outgoing
+from .outbox import Outbox
+from .spool import Spool
+from .uplink import RETRY_SECONDS, OnCommand, State, Uplink
+
+MAX_QUEUED = 20_000
+_READY_POLL_SECONDS = 0.002
+"""How often a job that waits for a device is asked whether it is ready."""
+_JOIN_MARGIN = 2.0
+_TELL_SECONDS = 10.0
+"""How often dropped frames are told while the outbox is full, in case the process is killed."""
+
+# Why frames were dropped
+_NO_ROOM = "the bus was away and the spool was full"
+_TOO_MANY = "they came faster than they could be sent"
+_FAILED = "they could not be encoded"
+_NOT_READY = "their values had not left the device when the process ended"
+
+
+def event(kind: str, data: dict[str, Any], step: int | None = None) -> Outgoing:
+    """An event that happens now."""
+    return Outgoing(EventHead(kind=kind, step=step, data=data))
+
+
+class _Job(NamedTuple):
+    ready: Callable[[], bool] | None
+    build: Callable[[], Iterable[Outgoing]]
+    frames: int = 1
+    """How many it counts as, if it is dropped before it is built."""
+
+
+class Sender:
+    """`status` (for heartbeats) and `on_command` are called on the sender's thread."""
+
+    def __init__(
+        self,
+        link: Link,
+        who: Identity,
+        catalog: list[TensorInfo] | None = None,
+        status: Callable[[], Heartbeat] = Heartbeat,
+        on_command: OnCommand = lambda command: None,
+    ) -> None:
+        self._link = link
+        self._spool = _open_spool(link, who)
+        self._outbox = Outbox(self._spool, [] if catalog is None else catalog)
+        self._uplink = Uplink(link, who, self._outbox, status, on_command, self._wake)
+        self._jobs: deque[_Job] = deque()
+        self._close_by: float | None = None
+        self._last_words: list[Outgoing] = []
+        self._dropped = dict.fromkeys((_NO_ROOM, _TOO_MANY, _FAILED, _NOT_READY), 0)
+        self._dropped_told = self._dropped.copy()
+        self._told_at = time.monotonic()
+        self._has_failed = False
+        self._wake_read, self._wake_write = os.pipe()
+        os.set_blocking(self._wake_read, False)
+        os.set_blocking(self._wake_write, False)
+        self._thread = threading.Thread(target=self._run, name="smdebug-stream-sender", daemon=True)
+        self._thread.start()
+
+    def put(self, *frames: Outgoing) -> None:
+        self._queue(_Job(None, lambda: frames, len(frames)))
+
+    def put_later(
+        self, build: Callable[[], Iterable[Outgoing]], ready: Callable[[], bool] | None = None
+    ) -> None:
+        """Have the sender's thread call `build`, in its turn and once `ready()` is true."""
+        self._queue(_Job(ready, build))
+
+    def close(self, *last_words: Outgoing, timeout: float = 5.0) -> None:
+        """Hand what is left to this host's agent or, if there is none, wait a while for the bus."""
+        if self._close_by is None:
+            self._last_words = list(last_words)
+            self._close_by = time.monotonic() + timeout
+            self._wake()
+            self._thread.join(timeout + _JOIN_MARGIN)
+
+    def count_dropped(self, frames: int) -> None:
+        """Report frames that found no room before there was a sender."""
+        self._dropped[_TOO_MANY] += frames
+
+    def forget(self) -> None:
+        """In a forked child: let go of the parent's descriptors."""
+        self._close_by = 0.0
+        self._release()
+
+    def _queue(self, job: _Job) -> None:
+        if len(self._jobs) >= MAX_QUEUED:
+            self._dropped[_TOO_MANY] += job.frames
+        elif self._close_by is None:
+            self._jobs.append(job)
+            self._wake()
+
+    def _wake(self) -> None:
+        with contextlib.suppress(OSError):
+            os.write(self._wake_write, b".")
+
+    def _run(self) -> None:
+        done = False
+        while not done:
+            try:
+                done = self._turn(time.monotonic())
+            except Exception as error:
+                self._report_failure(error)
+                self._uplink.hang_up()
+                done = self._close_by is not None
+                time.sleep(0.05)
+        self._leave_the_rest()
+        self._release()
+
+    def _turn(self, now: float) -> bool:
+        """Do all that can be done now, and wait for more. Returns whether the thread may end."""
+        with contextlib.suppress(BlockingIOError):
+            os.read(self._wake_read, 65536)
+        close_by = self._close_by  # read once: the last words must not be passed over
+        self._take_jobs(now)
+        if close_by is not None and (not self._jobs or now > close_by):
+            while self._jobs:
+                self._dropped[_NOT_READY] += self._jobs.popleft().frames
+            self._tell_dropped(now)
+            while self._last_words:
+                self._add(self._last_words.pop(0), now)
+        if not self._outbox.full or now > self._told_at + _TELL_SECONDS:
+            self._tell_dropped(now)
+
+        if self._uplink.state is State.DOWN and not self._waits_for_an_earlier_attempt():
+            self._uplink.dial(now)
+        self._uplink.serve(now)
+        if self._uplink.state is not State.UP or self._outbox.overdue(now):
+            self._outbox.spill()
+
+        if close_by is not None and (now > close_by or self._has_handed_over()):
+            return True
+        readable, writable = self._uplink.descriptors()
+        timeout = _READY_POLL_SECONDS if self._jobs else RETRY_SECONDS
+        wait_for([self._wake_read, *readable], writable, timeout)
+        return False
+
+    def _waits_for_an_earlier_attempt(self) -> bool:
+        """Attempts are numbered as they reach the bus, so the agent sends older spools first."""
+        if not self._link.agent or self._spool is None:
+            return False
+        return any(path.exists() for path in self._spool.after)
+
+    def _has_handed_over(self) -> bool:
+        if self._jobs:
+            return False
+        agent_will_send = self._link.agent and self._spool is not None
+        return agent_will_send or self._outbox.delivered or self._uplink.state is State.REFUSED
+
+    def _take_jobs(self, now: float) -> None:
+        for _ in range(len(self._jobs)):
+            job = self._jobs.popleft()
+            try:
+                if job.ready and not job.ready():
+                    self._jobs.appendleft(job)
+                    return
+                is_full = self._outbox.full  # asked once, so that no tensor is sent in part
+                for frame in job.build():
+                    if is_full:
+                        self._drop_for_want_of_room()
+                    else:
+                        self._add(frame, now)
+            except Exception as error:
+                self._dropped[_FAILED] += job.frames
+                self._report_failure(error)
+
+    def _add(self, frame: Outgoing, now: float) -> None:
+        try:
+            self._outbox.add(frame, now)
+        except Exception as error:
+            self._dropped[_FAILED] += 1
+            self._report_failure(error)
+
+    def _drop_for_want_of_room(self) -> None:
+        if not self._dropped[_NO_ROOM]:
+            log.warning(
+                "smdebug_stream: the bus is away and the spool is full, so frames are being dropped"
+            )
+        self._dropped[_NO_ROOM] += 1
+
+    def _tell_dropped(self, now: float) -> None:
+        if self._dropped == self._dropped_told:
+            return
+        self._told_at = now
+        for why, count in self._dropped.items():
+            if untold := count - self._dropped_told[why]:
+                self._dropped_told[why] = count
+                self._outbox.add(event("dropped", {"frames": untold, "why": why}), now)
+
+    def _report_failure(self, error: Exception) -> None:
+        if not self._has_failed:
+            self._has_failed = True
+            log.warning("smdebug_stream: an error while sending; training goes on", exc_info=error)
+            fault = event("fault", {"where": "sending", "error": masked(repr(error))})
+            self._outbox.add(fault, time.monotonic())
+
+    def _leave_the_rest(self) -> None:
+        """Spool what the bus lacks. With no agent to send it on, tell the user where it is."""
+        if not self._outbox.spill():
+            log.warning("smdebug_stream: the last frames reached neither the bus nor the disk")
+        elif self._spool is None or self._link.agent:
+            return
+        elif self._outbox.delivered:
+            self._spool.path.unlink(missing_ok=True)
+        else:
+            log.warning(
+                "smdebug_stream: unsent frames remain: smdebug-stream import %s --out RUN",
+                self._link.spool,
+            )
+
+    def _release(self) -> None:
+        pipe = self._wake_read, self._wake_write
+        self._wake_read = self._wake_write = -1
+        if pipe[0] < 0:
+            return
+        self._uplink.release()
+        for descriptor in pipe:
+            os.close(descriptor)
+        if self._spool:
+            self._spool.close()
+
+
+def _open_spool(link: Link, who: Identity) -> Spool | None:
+    try:
+        return Spool(Path(link.spool), who)
+    except OSError as error:
+        message = "smdebug_stream: can't spool to %s (%s), so frames wait in memory only"
+        log.warning(message, link.spool, error)
+        return None

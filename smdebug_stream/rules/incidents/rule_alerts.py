@@ -1,0 +1,142 @@
+"""One rule's alerts in one attempt: which are open, their ids, and the incident they belong to.
+
+A condition is closed or open:
+
+    state    finding                                   then     alert
+    closed   due at a step                             open     firing
+    closed   due, but explained or MOST_OPEN are open  closed
+    closed   raised at an event, with a key            open     firing, in its cause's incident
+    closed   raised at an event, with no key           closed   firing, in its cause's incident
+    open     due or raised again                       open
+    open     absent for `clear_after` steps            closed   resolved
+    open     resolved by its rule                      closed   resolved
+
+An id depends on the rule's own findings alone, so an alert that is worked out again gets the same.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import replace
+
+from msgspec import Struct
+
+from ...events.records import Alert
+from ..operator import IMPLICIT, Scope
+from .causes import Cause
+from .findings import MOST_OPEN, MOST_REMEMBERED, RELAPSE_STEPS, AtStep, Claim
+
+MOST_AT_EVENTS = 100
+"""After this many alerts at events, those with no key are dropped."""
+FLAPS = 8
+"""After this many alerts in an incident, a condition must be gone for RELAPSE_STEPS to end."""
+ID_DIGITS = 12
+BY_EVENT = ""
+"""In place of a mode: no step ends the condition."""
+
+FindCause = Callable[[Claim], Cause | None]
+
+
+class Condition(Struct):
+    """An open one."""
+
+    alert: Alert
+    mode: str
+    """The mode whose steps count toward its end."""
+    began: int
+    scope: Scope | None
+    """The latest that its rule gave."""
+    quiet: int = 0
+
+
+class Incidents(Struct):
+    open: dict[str, Condition] = {}
+    incident: str = ""
+    """The latest."""
+    fired_in_incident: int = 0
+    fired_at_events: int = 0
+    last_step: int = 0
+    """Of the latest alert."""
+    alerts_at_last_step: int = 0
+
+    def at_step(self, finding: AtStep, find_cause: FindCause) -> list[Alert]:
+        alerts = self._end_quiet_conditions(finding)
+        for claim in finding.due:
+            key = claim.alert.key
+            if key in self.open:
+                self.open[key].scope = claim.scope
+            elif len(self.open) < MOST_OPEN and not find_cause(claim):
+                alert = self._fire(claim.alert)
+                self.open[key] = Condition(alert, finding.mode, claim.began, claim.scope)
+                alerts.append(alert)
+        return alerts
+
+    def at_event(self, claim: Claim, find_cause: FindCause) -> list[Alert]:
+        """An event comes only once, so its alert is given even if it is an effect."""
+        alert = claim.alert
+        has_key = not alert.key.startswith(IMPLICIT)
+        if alert.key in self.open or (not has_key and self.fired_at_events >= MOST_AT_EVENTS):
+            return []
+        self.fired_at_events += 1
+        if cause := find_cause(claim):
+            not_victims = tuple(sorted(set(alert.ranks) & set(cause.ranks)))
+            alert = self._fire(replace(alert, ranks=not_victims), cause.incident)
+        else:
+            alert = self._fire(alert)
+        if has_key:
+            self.open[alert.key] = Condition(alert, BY_EVENT, claim.began, claim.scope)
+        if len(self.open) > MOST_REMEMBERED:
+            del self.open[next(iter(self.open))]
+        return [alert]
+
+    def resolve(self, key: str, step: int, time: float, message: str = "") -> list[Alert]:
+        if key not in self.open:
+            return []
+        firing = self.open.pop(key).alert
+        verdict = firing.message.partition("\n")[0]
+        resolved = replace(
+            firing,
+            state="resolved",
+            time=time,
+            step=max(step, firing.step),
+            message=message or f"over by step {step}: {verdict}",
+            evidence={"resolves": firing.id},
+            saves={},
+        )
+        return [self._identify(resolved)]
+
+    def _end_quiet_conditions(self, finding: AtStep) -> list[Alert]:
+        patience = finding.clear_after
+        if self.fired_in_incident >= FLAPS:
+            patience = max(patience, RELAPSE_STEPS)
+        holding = set(finding.holding)
+        alerts = []
+        for key, condition in list(self.open.items()):
+            if key in holding:
+                condition.quiet = 0
+            elif condition.mode == finding.mode:
+                condition.quiet += 1
+                if condition.quiet >= patience:
+                    alerts += self.resolve(key, finding.step, finding.time)
+        return alerts
+
+    def _fire(self, alert: Alert, incident_of_cause: str = "") -> Alert:
+        is_relapse = alert.step - self.last_step <= RELAPSE_STEPS
+        goes_on = self.incident and (self.open or is_relapse)
+        has_another_cause = incident_of_cause not in ("", self.incident)
+        alert = self._identify(alert)
+        if has_another_cause or not goes_on:
+            self.incident = incident_of_cause or alert.id
+            self.fired_in_incident = 0
+        self.fired_in_incident += 1
+        return replace(alert, incident=self.incident)
+
+    def _identify(self, alert: Alert) -> Alert:
+        if alert.step != self.last_step:
+            self.last_step = alert.step
+            self.alerts_at_last_step = 0
+        self.alerts_at_last_step += 1
+        where = (alert.attempt, alert.rule, alert.mode, alert.step, alert.batch)
+        parts = (*where, alert.key, alert.state, self.alerts_at_last_step)
+        return replace(alert, id=hashlib.sha256(repr(parts).encode()).hexdigest()[:ID_DIGITS])

@@ -1,0 +1,212 @@
+"""The incident stage: the findings of all lanes go in, and alerts come out. No I/O, no clock.
+
+A *lane* is a group of rules that share an actor. Lanes read the same stream, each at its own pace.
+
+    lane      on                              becomes
+    running   `retire`                        retired: no finding waits for it
+    retired   an `offer` that moves it on     running
+
+A finding is *waiting* until its causes are known, and is then *judged*, once. Invariants:
+
+- The findings of one rule are judged in the order of the stream.
+- A finding is judged against the causes that were open at its own turn, however far their lanes
+  have come since. So alerts, ids and incidents don't depend on how the lanes interleave.
+- A finding waits only for the rules that explain its rule, and for whatever those wait for.
+- A cause counts only as far as its lane has come, so a retired lane hides nothing.
+- State is bounded. A lane that falls further behind than the bounds allow is not waited for. Only
+  that, or retiring a lane, can make a replay differ, by grouping what was left apart.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import msgspec
+from msgspec import Struct
+
+from ...events.records import Alert
+from .causes import Cause, Graph, Turn
+from .findings import AtEvent, AtStep, Claim, Finding, Finished, Resolved, claims_in
+from .rule_alerts import Incidents
+
+MOST_WAITING = 2000
+"""Claims of one rule that may wait for another lane."""
+MOST_PAST_CAUSES = 256
+"""Causes of one rule that are over, and are kept for a lane that is behind."""
+
+Explains = Mapping[str, Mapping[str, Sequence[str]]]
+"""For each lane, the names of its rules, each with its `explains`."""
+
+
+class RuleState(Struct):
+    waiting: list[Finding] = []
+    waiting_size: int = 0
+    attempts: dict[int, Incidents] = {}
+    causes: list[Cause] = []
+
+
+class LaneState(Struct):
+    through: int = 0
+    """It has offered its findings for all positions before this one."""
+    retired: bool = False
+    rules: dict[str, RuleState] = {}
+    """Only those that have had a finding."""
+
+
+class StageState(Struct):
+    lanes: dict[str, LaneState] = {}
+
+
+class IncidentStage:
+    def __init__(self, explains: Explains, state: StageState | None = None) -> None:
+        """`state` is what `state()` gave, in a stage with the same lanes."""
+        saved = _copy(state).lanes if state else {}
+        self._lanes = {lane: saved.get(lane, LaneState()) for lane in explains}
+        self._lane_of = {rule: self._lanes[lane] for lane in explains for rule in explains[lane]}
+        self._graph = Graph(
+            {rule: effects for rules in explains.values() for rule, effects in rules.items()}
+        )
+
+    def offer(self, lane: str, findings: Iterable[Finding], *, through: int) -> list[Alert]:
+        """Take a lane's further findings, which are all that it has before position `through`.
+
+        Call it with no findings too: other lanes' findings may be waiting for this one to move on.
+        """
+        own = self._lanes[lane]
+        for finding in findings:
+            rule = own.rules.setdefault(finding.rule, RuleState())
+            rule.waiting.append(finding)
+            rule.waiting_size += _size(finding)
+        if through > own.through:
+            own.through = through
+            own.retired = False
+        return self._judge_all_ready()
+
+    def retire(self, lane: str) -> list[Alert]:
+        """Stop waiting for a lane: it has crashed or is stuck, or the run is closing."""
+        self._lanes[lane].retired = True
+        return self._judge_all_ready()
+
+    def state(self) -> StageState:
+        """A copy, which later calls leave alone."""
+        return _copy(StageState(self._lanes))
+
+    def _judge_all_ready(self) -> list[Alert]:
+        rules = [rule for lane in self._lanes.values() for rule in lane.rules.values()]
+        alerts: list[Alert] = []
+        while ready := [rule for rule in rules if rule.waiting and self._is_ready(rule)]:
+            first = min(ready, key=lambda rule: self._turn(rule.waiting[0]))
+            alerts += self._judge_next(first)
+        self._forget_past_causes()
+        return alerts
+
+    def _turn(self, finding: Finding) -> Turn:
+        return finding.position, self._graph.place(finding.rule)
+
+    def _is_ready(self, rule: RuleState) -> bool:
+        """Whether the first of a rule's waiting findings can be judged."""
+        finding = rule.waiting[0]
+        incidents = rule.attempts.get(finding.attempt)
+        already_open = incidents.open if incidents else {}
+        may_fire = any(claim.alert.key not in already_open for claim in claims_in(finding))
+        if not may_fire or rule.waiting_size > MOST_WAITING:
+            return True
+        return all(self._has_spoken(cause, finding) for cause in self._graph.causes(finding.rule))
+
+    def _has_spoken(self, rule: str, before: Finding) -> bool:
+        """Whether all that a rule has to say before a finding's turn has been judged."""
+        lane = self._lane_of[rule]
+        if lane.through <= before.position and not lane.retired:
+            return False
+        waiting = lane.rules[rule].waiting if rule in lane.rules else []
+        return not waiting or self._turn(waiting[0]) >= self._turn(before)
+
+    def _judge_next(self, rule: RuleState) -> list[Alert]:
+        finding = rule.waiting.pop(0)
+        rule.waiting_size -= _size(finding)
+        incidents = rule.attempts.setdefault(finding.attempt, Incidents())
+        turn = self._turn(finding)
+
+        def find_cause(claim: Claim) -> Cause | None:
+            return self._cause_of(claim, finding)
+
+        match finding:
+            case AtStep():
+                alerts = incidents.at_step(finding, find_cause)
+            case AtEvent():
+                alerts = incidents.at_event(finding.claim, find_cause)
+            case Resolved():
+                alerts = incidents.resolve(finding.key, finding.step, finding.time, finding.message)
+            case Finished():
+                alerts = []
+                del rule.attempts[finding.attempt]
+                incidents = Incidents()
+                turn = (finding.position + 1, 0)  # it still explains what this same record gives
+        if self._graph.effects.get(finding.rule):
+            _update_causes(rule.causes, incidents, finding.attempt, turn)
+        return alerts
+
+    def _cause_of(self, claim: Claim, finding: Finding) -> Cause | None:
+        turn = self._turn(finding)
+        for name in self._graph.causes(finding.rule):
+            lane = self._lane_of[name]
+            if name not in lane.rules or lane.through <= finding.position:
+                continue
+            for cause in lane.rules[name].causes:
+                is_current = cause.attempt == finding.attempt and cause.is_open_at(turn)
+                if is_current and cause.can_explain(claim):
+                    return cause
+        return None
+
+    def _forget_past_causes(self) -> None:
+        for lane in self._lanes.values():
+            for name, rule in lane.rules.items():
+                if not any(cause.closed for cause in rule.causes):
+                    continue
+                needed_from = min(map(self._next_position, self._graph.effects[name]))
+                past = [c for c in rule.causes if c.closed and c.closed[0] >= needed_from]
+                kept = set(map(id, past[-MOST_PAST_CAUSES:]))
+                rule.causes = [c for c in rule.causes if not c.closed or id(c) in kept]
+
+    def _next_position(self, rule: str) -> int:
+        """The earliest at which a rule may still have a finding to be judged."""
+        lane = self._lane_of[rule]
+        waiting = lane.rules[rule].waiting if rule in lane.rules else []
+        return waiting[0].position if waiting else lane.through
+
+
+def _update_causes(causes: list[Cause], incidents: Incidents, attempt: int, turn: Turn) -> None:
+    """Make the open causes match the open alerts. One whose scope changes is opened anew."""
+    unlisted = {
+        condition.alert.id: condition
+        for condition in incidents.open.values()
+        if condition.alert.severity != "info" and condition.alert.mode == "train"
+    }
+    for cause in causes:
+        if cause.closed or cause.attempt != attempt:
+            continue
+        if cause.alert_id in unlisted and unlisted[cause.alert_id].scope == cause.scope:
+            del unlisted[cause.alert_id]
+        else:
+            cause.closed = turn
+    for condition in unlisted.values():
+        alert = condition.alert
+        causes.append(
+            Cause(
+                attempt=attempt,
+                alert_id=alert.id,
+                incident=alert.incident,
+                ranks=alert.ranks,
+                began=condition.began,
+                scope=condition.scope,
+                opened=turn,
+            )
+        )
+
+
+def _size(finding: Finding) -> int:
+    return max(len(claims_in(finding)), 1)
+
+
+def _copy(state: StageState) -> StageState:
+    return msgspec.json.decode(msgspec.json.encode(state), type=StageState)

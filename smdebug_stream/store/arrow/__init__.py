@@ -1,0 +1,1 @@
+"""The public Arrow tables: their columns, and conversion from and to records."""

@@ -1,0 +1,178 @@
+"""Turns rows of the public tables back into the stream's records. tables.py says how they map."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, groupby
+from operator import itemgetter
+
+import numpy as np
+import pyarrow as pa
+
+from ...events import rows as R
+from ...events.catalog import TensorInfo
+from ...events.records import (
+    PHASES,
+    Alert,
+    CatalogRecord,
+    DigestRecord,
+    Event,
+    Metric,
+    Report,
+    StepKey,
+    StepRecord,
+    TensorChunk,
+)
+from ...events.signals import Signals
+from ...protocol import codec, wire
+from .phase_spans import without_phases
+from .schemas import SCHEMAS
+from .to_tables import Placed, Row, listed
+
+_position = itemgetter(0)
+
+
+def to_chunk(row: Row) -> TensorChunk:
+    return TensorChunk(**{**row, "shape": tuple(row["shape"])})
+
+
+def to_entry(row: Row) -> TensorInfo:
+    return wire.typed(row, TensorInfo)
+
+
+def to_records(tables: Mapping[str, pa.Table]) -> Iterator[Placed]:
+    """The records in these tables, in the order of the stream."""
+
+    def rows(name: str) -> Iterator[tuple[int, Row]]:
+        return listed(name, tables.get(name))
+
+    stats = _Stats(tables.get("stats"))
+    spans = _grouped(listed("spans", without_phases(tables.get("spans"))))
+    samples = _grouped(rows("system"))
+    signals = ((position, _with_signals(row)) for position, row in rows("signals"))
+    sources: list[Iterable[Placed]] = [
+        _catalogs(rows("catalog")),
+        _steps(rows("steps"), chain(rows("scheduling"), rows("budget"), signals), stats),
+        _events(rows("events"), stats, spans, samples),
+        ((position, Alert.from_dict(row)) for position, row in rows("alerts")),
+        ((position, Metric(**row)) for position, row in rows("metrics")),
+        ((position, _digest(row)) for position, row in rows("digests")),
+        ((position, to_chunk(row)) for position, row in rows("tensors")),
+    ]
+    return heapq.merge(*sources, key=_position)
+
+
+def _digest(row: Row) -> DigestRecord:
+    key = StepKey(*(row[name] for name in StepKey._fields))
+    return codec.digest_from(key, row["time"], row["world"], row["data"])
+
+
+def _grouped(rows: Iterable[tuple[int, Row]]) -> dict[int, list[Row]]:
+    groups: dict[int, list[Row]] = defaultdict(list)
+    for position, row in rows:
+        groups[position].append(row)
+    return groups
+
+
+class _Stats:
+    """The rows of `stats`, which are stored by tensor, back in the order in which they came."""
+
+    def __init__(self, table: pa.Table | None) -> None:
+        if table is None:
+            table = SCHEMAS["stats"].empty_table()
+        positions = table["position"].to_numpy()
+        ranks = table["rank"].to_numpy()
+        order = np.lexsort((table["order"].to_numpy(), ranks, positions))  # by the last key first
+        self._positions = positions[order]
+        self._ranks = ranks[order]
+        self._rows = np.empty((len(table), R.WIDTH))
+        for name, column in {"entry": R.ENTRY, **R.COUNTS, **R.MEASURES}.items():
+            self._rows[:, column] = table[name].to_numpy()[order]
+        R.fingerprints(self._rows)[:] = table["fingerprint"].fill_null(0).to_numpy()[order]
+        self._rows.flags.writeable = False
+
+    def at(self, position: int, reports: list[Report]) -> tuple[R.Array, R.Array]:
+        """One record's rows, and how many of them belong to each of its reports."""
+        first, end = np.searchsorted(self._positions, [position, position + 1])
+        ranks = [report.rank for report in reports]
+        end_of_rank = np.searchsorted(self._ranks[first:end], ranks, side="right")
+        return self._rows[first:end], np.diff(end_of_rank, prepend=0)
+
+
+def _catalogs(rows: Iterable[tuple[int, Row]]) -> Iterator[Placed]:
+    for position, entries in _grouped(rows).items():
+        yield position, CatalogRecord([to_entry(row) for row in entries])
+
+
+def _with_signals(row: Row) -> Row:
+    known = {name: value for name, value in row.items() if value is not None}
+    return {"rank": row["rank"], "signals": wire.typed(known, Signals)}
+
+
+def _report(row: Row) -> Report:
+    """Its marks are left out. They are in `spans`."""
+    fields = {name: row[name] for name in Report._fields if name in row}
+    return Report(**fields, phases=tuple(row[phase] for phase in PHASES))
+
+
+def _steps(
+    rows: Iterable[tuple[int, Row]], further_rows: Iterable[tuple[int, Row]], stats: _Stats
+) -> Iterator[Placed]:
+    """`further_rows` have the fields of a report that `steps` has no columns for."""
+    further: dict[tuple[int, int], Row] = defaultdict(dict)
+    for position, row in further_rows:
+        further[position, row["rank"]] |= row
+    for position, placed in groupby(rows, key=_position):
+        of_ranks = [row for _, row in placed]
+        first = of_ranks[0]
+        reports = [_report(row | further.get((position, row["rank"]), {})) for row in of_ranks]
+        values, counts = stats.at(position, reports)
+        record = StepRecord(
+            key=StepKey(first["attempt"], first["mode"], first["step"], first["batch"]),
+            time=first["time"],
+            world=first["world"],
+            part="late" if first["late"] else "main",
+            reports=reports,
+            counts=counts,
+            rows=values,
+        )
+        yield position, record
+
+
+def _follow_part(position: int, event: Row, stats: _Stats) -> StepRecord:
+    reports = [Report(event["rank"])]
+    values, counts = stats.at(position, reports)
+    return StepRecord(
+        key=StepKey(event["attempt"], "train", event["step"], event["data"]["batch"]),
+        time=event["time"],
+        world=event["data"]["world"],
+        part="follow",
+        reports=reports,
+        counts=counts,
+        rows=values,
+    )
+
+
+def _events(
+    rows: Iterable[tuple[int, Row]],
+    stats: _Stats,
+    spans: Mapping[int, list[Row]],
+    samples: Mapping[int, list[Row]],
+) -> Iterator[Placed]:
+    for position, row in rows:
+        if row["kind"] == "follow":
+            yield position, _follow_part(position, row, stats)
+            continue
+        if row["kind"] == "spans":
+            row["data"]["spans"] = [_span(span) for span in spans.get(position, ())]
+        elif row["kind"] == "system":
+            of_host = samples.get(position, ())
+            row["data"]["samples"] = {sample["name"]: sample["value"] for sample in of_host}
+        yield position, Event(**row)
+
+
+def _span(row: Row) -> Row:
+    """Its event has the attempt and the rank."""
+    return {name: value for name, value in row.items() if name not in ("attempt", "rank")}

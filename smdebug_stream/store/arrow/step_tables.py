@@ -1,0 +1,154 @@
+"""The tables that have a row for each rank or tensor of a step, made a column at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec.structs import astuple
+
+from ...events import rows as R
+from ...events.catalog import Catalog
+from ...events.records import MODES, PHASES, DigestRecord, Report, StepRecord
+from ...events.signals import NO_SIGNALS, Signals
+from ...events.step import missing_label
+from .schemas import SCHEMAS
+
+Steps = Sequence[tuple[int, StepRecord]]
+"""With their positions."""
+_OF_REPORTS = ("steps", "scheduling", "budget", "signals")
+
+
+def of_reports(steps: Steps, wanted: Callable[[str], bool]) -> dict[str, pa.Table]:
+    """Those of the wanted tables that get a row."""
+    steps = [(position, record) for position, record in steps if record.part != "follow"]
+    reports = [report for _, record in steps for report in record.reports]
+    if not reports or not any(map(wanted, _OF_REPORTS)):
+        return {}
+    owner = np.repeat(np.arange(len(steps)), [len(record.reports) for _, record in steps])
+    columns: dict[str, Any] = dict(zip(Report._fields, zip(*reports, strict=True), strict=True))
+    columns |= dict(zip(PHASES, zip(*columns["phases"], strict=True), strict=True))
+    columns |= _keys(steps, owner)
+    of_step = {
+        "time": [record.time for _, record in steps],
+        "world": [record.world for _, record in steps],
+        "late": [record.part == "late" for _, record in steps],
+        "missing": [missing_label(record) for _, record in steps],
+    }
+    columns |= {name: pa.array(values).take(owner) for name, values in of_step.items()}
+    has_a_row = {
+        "steps": [True] * len(reports),
+        "scheduling": [each.descheduled is not None for each in reports],
+        "budget": [each.outputs_every > 1 or each.device_cost is not None for each in reports],
+        "signals": [each.signals != NO_SIGNALS for each in reports],
+    }
+    if wanted("signals") and any(has_a_row["signals"]):
+        by_field = zip(*map(astuple, columns["signals"]), strict=True)
+        columns |= dict(zip(Signals.__struct_fields__, by_field, strict=True))
+    tables = {}
+    for name, rows in has_a_row.items():
+        if wanted(name) and any(rows):
+            table = _table(name, columns)
+            tables[name] = table if all(rows) else table.filter(rows)
+    return tables
+
+
+def stats(steps: Steps, catalog: Catalog) -> pa.Table:
+    """Sorted by tensor, which compresses well and lets a reader of one tensor skip most batches."""
+    records = [record for _, record in steps]
+    blocks = [record.rows for record in records]
+    is_by_cell = len(blocks) == 1 and blocks[0].T.flags.c_contiguous
+    cells = blocks[0].T if is_by_cell else R.by_cell(blocks)
+
+    counts = np.concatenate([record.counts for record in records]).astype(np.int64)
+    name_of_entry, names = catalog.codes("name")
+    narrowest = np.uint16 if len(names) < 2**16 else np.int64  # NumPy sorts 16 bits by radix
+    name = name_of_entry.astype(narrowest).take(cells[R.ENTRY].astype(np.int32))
+    cells, report, order = _by_name(cells, name, counts)
+
+    rank_of_report = [each.rank for record in records for each in record.reports]
+    step_of_report = np.repeat(np.arange(len(records)), [len(each.reports) for each in records])
+    owner = step_of_report.take(report)
+    fingerprints = cells[R.FINGERPRINT].view(np.uint64)
+    columns = {
+        **_keys(steps, owner),
+        **_numbers(cells, catalog),
+        "late": _spread([record.part == "late" for record in records], owner, bool),
+        "rank": np.array(rank_of_report, np.int32).take(report),
+        "fingerprint": pa.array(fingerprints, mask=fingerprints == 0),
+        "order": order,
+    }
+    return _table("stats", columns)
+
+
+def _by_name(cells: R.Array, name: R.Array, counts: R.Array) -> tuple[R.Array, R.Array, R.Array]:
+    """The sorted `[cell, row]`, each row's report, and its place among that report's rows."""
+    reports, width = len(counts), int(counts[0])
+    if (counts == width).all() and (name.reshape(reports, width) == name[:width]).all():
+        # All have the same tensors in the same order, so only one report's need be sorted.
+        places = np.argsort(name[:width], kind="stable").astype(np.int32)
+        sorted_places = places.argsort()
+        by_tensor = np.empty((R.WIDTH, width, reports))
+        for source, target in zip(cells, by_tensor, strict=True):
+            target[sorted_places] = source.reshape(reports, width).T
+        report = np.tile(np.arange(reports), width)
+        return by_tensor.reshape(R.WIDTH, -1), report, np.repeat(places, reports)
+    by_name = np.argsort(name, kind="stable")
+    report = np.repeat(np.arange(reports), counts)[by_name]
+    first_of_report = np.cumsum(counts) - counts
+    return cells.take(by_name, axis=1), report, (by_name - first_of_report[report]).astype(np.int32)
+
+
+def merged(digests: Sequence[tuple[int, DigestRecord]], catalog: Catalog) -> pa.Table:
+    counts = [len(record.merged) for _, record in digests]
+    rows = np.concatenate([record.merged for _, record in digests])
+    order = np.concatenate([np.arange(count) for count in counts])
+    owner = np.repeat(np.arange(len(digests)), counts)
+    return _table(
+        "merged", {**_keys(digests, owner), **_numbers(rows.T.copy(), catalog), "order": order}
+    )
+
+
+def _keys(placed: Sequence[tuple[int, Any]], owner: R.Array) -> dict[str, Any]:
+    """`owner` says which record each row is of."""
+    keys = [record.key for _, record in placed]
+    modes = _spread([MODES.index(key.mode) for key in keys], owner, np.int32)
+    return {
+        "position": _spread([position for position, _ in placed], owner, np.int64),
+        "attempt": _spread([key.attempt for key in keys], owner, np.int32),
+        "mode": _texts(MODES, modes),
+        "step": _spread([key.step for key in keys], owner, np.int64),
+        "batch": _spread([key.batch for key in keys], owner, np.int64),
+    }
+
+
+def _spread(values: Sequence[int], owner: R.Array, dtype: type) -> R.Array:
+    if len(set(values)) == 1:
+        return np.full(len(owner), values[0], dtype)
+    return np.array(values, dtype)[owner]
+
+
+def _texts(texts: Sequence[str], codes: R.Array) -> pa.Array:
+    """Neighbours are mostly the same, and Arrow repeats a text faster than it takes one."""
+    ends = np.flatnonzero(np.append(codes[1:] != codes[:-1], True)[: len(codes)]) + 1
+    of_runs = pa.array(texts, pa.string()).take(codes[ends - 1])
+    return pc.run_end_decode(pa.RunEndEncodedArray.from_arrays(ends, of_runs))
+
+
+def _numbers(cells: R.Array, catalog: Catalog) -> dict[str, Any]:
+    entry = cells[R.ENTRY].astype(np.int32)
+    name_of_entry, names = catalog.codes("name")
+    return {
+        "entry": entry,
+        "tensor": _texts(names, name_of_entry.take(entry)),
+        **{name: cells[cell].astype(np.int64) for name, cell in R.COUNTS.items()},
+        **{name: cells[cell] for name, cell in R.MEASURES.items()},
+    }
+
+
+def _table(name: str, columns: dict[str, Any]) -> pa.Table:
+    schema = SCHEMAS[name]
+    return pa.table({column: columns[column] for column in schema.names}, schema)

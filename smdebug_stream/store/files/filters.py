@@ -1,0 +1,63 @@
+"""Chooses rows of a table, by tests on a few of its columns."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...events.catalog import Catalog, matches
+
+Test = Callable[[Any], Any]
+"""From an Arrow column to a mask of its rows."""
+Filter = dict[str, Test]
+"""A test for each of some columns. A row must pass all, so an empty filter passes every row."""
+
+
+def mask(where: Filter, rows: pa.Table | pa.RecordBatch) -> Any:
+    """`where` must not be empty."""
+    return functools.reduce(pc.and_, (test(rows[name]) for name, test in where.items()))
+
+
+def one_of(texts: Sequence[str]) -> Test:
+    return lambda column: pc.is_in(column, pa.array(texts, pa.string()))
+
+
+def matching(patterns: Sequence[str]) -> Test:
+    """A column repeats few names many times, so each name is matched only once."""
+    is_match = functools.cache(lambda name: matches(name, patterns))
+
+    def test(column: Any) -> Any:
+        names = [name for name in pc.unique(column).to_pylist() if name and is_match(name)]
+        return one_of(names)(column)
+
+    return test
+
+
+def within(steps: range) -> Test:
+    """`steps` must count upward."""
+
+    def test(column: Any) -> Any:
+        if steps.step == 1:
+            return pc.and_(pc.greater_equal(column, steps.start), pc.less(column, steps.stop))
+        wanted = [step for step in pc.unique(column).drop_null().to_pylist() if step in steps]
+        return pc.is_in(column, pa.array(wanted, pa.int64()))
+
+    return test
+
+
+def entries(catalog: Catalog, of_names: Test) -> Test:
+    """For the column `entry`, in place of a test of `tensor`."""
+    codes, names = catalog.codes("name")
+    passes = of_names(pa.array(names, pa.string())).to_numpy(zero_copy_only=False)
+    by_entry = np.append(passes, False)[codes]  # the last is for any that the catalog lacks
+    return lambda column: pa.array(by_entry.take(column.to_numpy(), mode="clip"))
+
+
+def among(numbers: Sequence[int]) -> Test:
+    wanted = pa.array(numbers, pa.int64())
+    return lambda column: pc.is_in(column, wanted)

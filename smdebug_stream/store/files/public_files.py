@@ -1,0 +1,156 @@
+"""Finds and reads a run's public files, and notices those that are lost or damaged."""
+
+from __future__ import annotations
+
+import errno
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from ..arrow.schemas import SCHEMAS
+from . import inventory, layout
+from .batches import Contents, read_batches
+from .damage import MISSING, Damage
+from .filters import Filter
+from .inventory import FileList, Sums
+from .layout import EMPTY, Part
+from .storage import Storage
+
+T = TypeVar("T")
+
+
+class PublicFiles:
+    """Those before the position `sealed`.
+
+    From the position `listed_from` on, they are in the inventory. With None, none of them need be.
+    """
+
+    def __init__(
+        self, storage: Storage, sealed: int, listed_from: int | None, damage: Damage
+    ) -> None:
+        self._storage = storage
+        self._sealed = sealed
+        self._listed_from = listed_from
+        self._damage = damage
+        self._present: dict[str, set[Part]] = {}
+        self._sums: dict[Part, dict[str, Sums]] = {}
+        self._parts: dict[str, list[Part]] = {}
+        self._contents: dict[str, Contents] = defaultdict(dict)
+        """By the file's name."""
+
+    def parts(self, table: str) -> list[Part]:
+        """A table's files that are there, but for the empty one that it starts with."""
+        if table not in self._parts:
+            present = self._in_folder(table)
+            for part, listed in self._lists.items():
+                if table in listed.tables and part not in present:
+                    self._damage.add(part.name(table), MISSING)
+            self._parts[table] = sorted(present - {EMPTY})
+        return self._parts[table]
+
+    def read(
+        self,
+        table: str,
+        part: Part,
+        columns: Sequence[str] | None = None,
+        where: Filter | None = None,
+    ) -> pa.Table:
+        """One file, or no rows if it is damaged."""
+        schema = SCHEMAS[table]
+        wanted = pa.schema([schema.field(name) for name in columns or schema.names])
+        sums = self._sums_of(table, part)
+
+        def rows(stored: Any) -> pa.Table:
+            file = inventory.checked(stored, sums) if sums else stored
+            contents = self._contents[part.name(table)]
+            batches = read_batches(file, schema, wanted, where or {}, contents)
+            return pa.Table.from_batches(list(batches), wanted)
+
+        found = self._use(part.name(table), rows)
+        return wanted.empty_table() if found is None else found
+
+    def everything(self) -> list[tuple[str, Part]]:
+        """All files that are there, the empty ones too. Asking notices all that are not."""
+        for table in SCHEMAS:
+            self.parts(table)
+        return [(table, part) for table in SCHEMAS for part in sorted(self._in_folder(table))]
+
+    def check(self, table: str, part: Part) -> None:
+        """Look at every byte of a file. One that has no checksums can only be read on trial."""
+        sums = self._sums_of(table, part)
+        if sums:
+            self._use(part.name(table), lambda file: inventory.check_whole(file, sums))
+        else:
+            self.read(table, part)
+
+    def check_lists_of_no_file(self) -> None:
+        """Any other list is checked along with its files."""
+        for part, listed in self._lists.items():
+            if not listed.tables:
+                self._sums_of("", part)
+
+    def _use(self, name: str, use: Callable[[Any], T]) -> T | None:
+        """None if the file is damaged."""
+        try:
+            file = self._storage.open(name)
+        except FileNotFoundError:
+            self._damage.add(name, MISSING)
+            return None
+        try:
+            with file:
+                return use(file)
+        except (pa.ArrowException, OSError, KeyError, ValueError) as error:
+            if str(error).startswith("s3://") or getattr(error, "errno", None) == errno.ESTALE:
+                raise  # the store's trouble, not damage
+            self._damage.add(name, error)
+            return None
+
+    def _in_folder(self, table: str) -> set[Part]:
+        if table not in self._present:
+            found = layout.parts(self._storage, table)
+            self._present[table] = {part for part in found if part.last <= self._sealed}
+        return self._present[table]
+
+    def _sums_of(self, table: str, part: Part) -> Sums | None:
+        listed = self._lists.get(part)
+        if listed is None:
+            return None
+        if part not in self._sums:
+            try:
+                self._sums[part] = listed.read(self._storage)
+            except (ValueError, FileNotFoundError) as error:
+                self._damage.add(listed.name, error)
+                self._sums[part] = {}
+        return self._sums[part].get(table)
+
+    @cached_property
+    def _lists(self) -> dict[Part, FileList]:
+        found = inventory.file_lists(self._storage)
+        lists = {each.part: each for each in found if each.part.last <= self._sealed}
+        if self._listed_from is not None:
+            if EMPTY not in lists:
+                self._report_lost_list(EMPTY)
+            for first, last in layout.gaps(lists, self._listed_from, self._sealed):
+                present = {part for table in SCHEMAS for part in self._in_folder(table)}
+                unlisted = [part for part in sorted(present) if first < part.last <= last]
+                for part in unlisted or [Part(first, last)]:
+                    self._report_lost_list(part)
+        shares = {(part.first, part.last, part.share) for part in lists}
+        for first, last, count in {(part.first, part.last, part.shares) for part in lists}:
+            for share in range(count + 1):
+                if (first, last, share) not in shares:
+                    self._report_lost_list(self._share(first, last, share, count))
+        return lists
+
+    def _share(self, first: int, last: int, share: int, shares: int) -> Part:
+        """With its steps, if one of its files is left."""
+        present = (part for table in SCHEMAS for part in self._in_folder(table))
+        own = (part for part in present if (part.first, part.share) == (first, share))
+        return next(own, Part(first, last, share=share, shares=shares))
+
+    def _report_lost_list(self, part: Part) -> None:
+        tables = [table for table in SCHEMAS if part in self._in_folder(table)]
+        self._damage.add(FileList.of(part, tables).name, MISSING)

@@ -1,0 +1,1 @@
+"""Writes a run, and keeps other writers out of it."""

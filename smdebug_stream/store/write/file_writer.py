@@ -1,0 +1,122 @@
+"""Builds one set of public files from the log's records.
+
+It works a slice at a time, in a scratch folder, so that memory stays small and no reader sees a
+file before it is whole.
+"""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...events.catalog import Catalog
+from ...events.records import CatalogRecord, Record
+from ..arrow import to_tables
+from ..arrow.schemas import SCHEMAS
+from ..files import inventory
+from ..files.inventory import Sums
+from ..files.layout import Part
+from ..files.storage import Storage
+
+WRITER = "0"
+SLICE_BYTES = 8 << 20
+# A batch is the least that a reader can take from a file.
+BATCH_ROWS = 8192
+TENSOR_BATCH_BYTES = 1 << 20
+_OPTIONS = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+_QUICK_OPTIONS = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+"""A shard's `stats` come out a quarter larger, in a third of the time. Digests are packed."""
+
+
+def empty_file(table: str) -> bytes:
+    sink = pa.BufferOutputStream()
+    pa.ipc.new_file(sink, SCHEMAS[table], options=_OPTIONS).close()
+    return bytes(sink.getvalue())
+
+
+class _Draft(NamedTuple):
+    """One table's file, while it is being written."""
+
+    path: Path
+    file: Any
+    writer: Any
+
+
+class Sealer:
+    """`add` records, and then `publish` or `discard` it, once. After an error, discard it."""
+
+    def __init__(self, storage: Storage, catalog: Catalog, owner: str = WRITER) -> None:
+        """A run has one sealer at a time for each `owner`. All but the writer's are for shares."""
+        self._owner = owner
+        self._storage = storage
+        self._catalog = catalog
+        self.bytes = 0
+        """Of all that was added."""
+        self._slice: list[to_tables.Placed] = []
+        self._slice_bytes = 0
+        self._folder: Path | None = None
+        self._drafts: dict[str, _Draft] = {}
+        self._extreme_steps: set[int] = set()
+        """The lowest and highest of each table in each slice."""
+
+    def add(self, position: int, record: Record, size: int) -> None:
+        if isinstance(record, CatalogRecord):  # at once: the shards' shares may be sealed first
+            for entry in record.entries:
+                self._catalog.intern(entry)
+        self._slice.append((position, record))
+        self._slice_bytes += size
+        self.bytes += size
+        if self._slice_bytes >= SLICE_BYTES:
+            self._write_slice()
+
+    def publish(self, first: int, last: int, share: int = 0, shares: int = 0) -> None:
+        """The catalog goes first, so that no reader meets a row whose entry it can't find.
+
+        The list of the files goes last.
+        """
+        self._write_slice()
+        steps = self._extreme_steps or {0}
+        part = Part(first, last, min(steps), max(steps), share, shares)
+        sums = {}
+        for table in sorted(self._drafts, key=lambda name: name != "catalog"):
+            draft = self._drafts[table]
+            draft.writer.close()
+            draft.file.close()
+            with draft.path.open("rb") as written:
+                sums[table] = Sums.of(written)
+            self._storage.move_in(draft.path, part.name(table))
+        inventory.write(self._storage, part, sums)
+        self.discard()
+
+    def discard(self) -> None:
+        self._drafts.clear()
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _write_slice(self) -> None:
+        for name, table in to_tables.to_tables(self._slice, self._catalog).items():
+            batch_rows = BATCH_ROWS
+            if name in ("tensors", "digests"):
+                batch_rows = max(len(table) * TENSOR_BATCH_BYTES // table.nbytes, 1)
+            self._draft(name).writer.write_table(table, batch_rows)
+            if "step" in table.column_names:
+                extremes = pc.min_max(table["step"]).as_py().values()
+                self._extreme_steps.update(step for step in extremes if step is not None)
+        self._slice = []
+        self._slice_bytes = 0
+
+    def _draft(self, table: str) -> _Draft:
+        if table not in self._drafts:
+            if self._folder is None:
+                self._folder = self._storage.scratch(self._owner)
+            path = self._folder / table
+            file = pa.OSFile(str(path), "wb")
+            is_bulk = table == "digests" or (self._owner != WRITER and table == "stats")
+            options = _QUICK_OPTIONS if is_bulk else _OPTIONS
+            writer = pa.ipc.new_file(file, SCHEMAS[table], options=options)
+            self._drafts[table] = _Draft(path, file, writer)
+        return self._drafts[table]

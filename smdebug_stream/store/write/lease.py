@@ -1,0 +1,258 @@
+"""Gives a run to one host, keeps every other writer out, and lets the job's other tasks find it.
+
+The holder rewrites its `Claim` every few seconds. A host that wants the run watches the latest:
+
+    its holder has left, or was a process of this host that is gone    the run is FREE
+    it changes                                                         the run is LIVE
+    nothing has changed yet                                            UNKNOWN, and then FREE
+
+No two clocks are compared, so skew decides nothing. A suspended host looks like a dead one. What
+it writes when it wakes is kept out of the run by fencing.py.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import errno
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from msgspec.structs import replace
+
+from ...errors import Error
+from ...rank.transport.spool import try_lock
+from ..files import fencing, layout
+from ..files.storage import Storage
+from . import claim as claims
+from .claim import Claim, Launch
+from .writer import check_location, check_room
+
+RENEW_SECONDS = 2.0
+LAPSE_SECONDS = 10.0
+"""How long a claim must stand still before its holder counts as dead."""
+LOOK_SECONDS = 0.25
+LAST_WRITE_SECONDS = 2.0
+ALONE = Launch()
+
+
+class _Life(enum.Enum):
+    FREE = enum.auto()
+    LIVE = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+class _Lookout:
+    """What a run's folder holds, and whether anyone is writing it."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self.claim: Claim | None = None
+        self._changed_at: float | None = None
+        self._has_changed = False
+        self.look()
+
+    def look(self) -> None:
+        # A claim is made before all else and read after it, so a run is never seen without it.
+        self.present = self._storage.names()
+        self.manifest = layout.find_manifest(self._storage)
+        before, self.claim = self.claim, claims.latest(self._storage)
+        if self._changed_at is None or self.claim != before:
+            self._has_changed = self._changed_at is not None
+            self._changed_at = time.monotonic()
+
+    def life(self) -> _Life:
+        has_lapsed = time.monotonic() - (self._changed_at or 0) > LAPSE_SECONDS
+        if self.claim is None or self.claim.state != "held" or has_lapsed:
+            return _Life.FREE
+        return _Life.LIVE if self._has_changed and self.claim.holder else _Life.UNKNOWN
+
+
+class Lease:
+    def __init__(self, storage: Storage, folder: Path) -> None:
+        """`folder` is this host's own for the run. It has a lock, and its last holder's name."""
+        self.storage = storage
+        self.holder = os.urandom(8).hex()
+        self.met: Claim | None = None
+        """The claim that `take` found another task of the job to hold."""
+        self.may_have_unnamed_tasks = False
+        """Set it before `take`, so that no other host sees the claim without it."""
+        self.is_run_removed = False
+        self._say: Callable[[str], None] = lambda text: None
+        self._folder = folder
+        self._keepsake = folder / "holder"
+        self._lock: BinaryIO | None = None
+        self._claim: Claim | None = None
+        self._changing = threading.Lock()
+        self._write_now = threading.Event()
+        self._thread = threading.Thread(target=self._keep_renewing, name="lease", daemon=True)
+
+    @property
+    def launch_id(self) -> str:
+        return self._claim.launch.id if self._claim else ""
+
+    def take(
+        self,
+        resume: bool,
+        launch: Launch = ALONE,
+        *,
+        wait: float | None = 0.0,
+        say: Callable[[str], None] = lambda text: None,
+    ) -> bool:
+        """False if it is left to another task of the job. Raises `Error` if the job is refused.
+
+        Other tasks get `wait` seconds to take it first. With None, it is always left to them.
+        """
+        where = self.storage.location
+        check_location(where)
+        self._say = say
+        deadline = time.monotonic() + (wait or 0) + 3 * LAPSE_SECONDS
+        try:
+            while True:
+                try:
+                    return self._take(resume, launch, wait)
+                except OSError as error:
+                    if error.errno != errno.ESTALE or time.monotonic() > deadline:
+                        why = error.strerror or error
+                        raise Error(f"can't write a run to {where}: {why}") from None
+                time.sleep(LOOK_SECONDS)  # an NFS client's cache may be out of date for seconds
+        finally:
+            if self._claim is None:
+                self._unlock()
+
+    def announce(self, **fields: Any) -> None:
+        """Change these fields of the claim, for other hosts to read. It doesn't wait."""
+        with self._changing:
+            if self._claim and self._claim.state == "held":
+                self._claim = replace(self._claim, **fields)
+        self._write_now.set()
+
+    def release(self, job_succeeded: bool = False) -> None:
+        """Once nothing more is written. It may be called again."""
+        if self._claim and self._claim.state == "held":
+            self.announce(state="succeeded" if job_succeeded else "left")
+            self._thread.join(LAST_WRITE_SECONDS)
+        self._unlock()
+
+    def _take(self, resume: bool, launch: Launch, wait: float | None) -> bool:
+        lookout = _Lookout(self.storage)
+        began = time.monotonic()
+        has_spoken = False
+        while True:
+            claim, life, waited = lookout.claim, lookout.life(), time.monotonic() - began
+            is_due = wait is not None and waited >= wait
+            has_lock = is_due and self._try_to_lock()
+            if has_lock and claim and self._was_this_hosts(claim):
+                life = _Life.FREE
+
+            is_kin = _is_of_the_same_job(claim, launch, resume) if life is not _Life.FREE else False
+            is_sure = life is _Life.LIVE or (launch.is_unique and not resume)
+            if is_kin and is_sure:
+                self.met = claim
+                return False
+            may_be_kin = is_kin or (is_kin is None and waited < LAPSE_SECONDS)
+            if not may_be_kin:
+                if is_due and not has_lock and (not launch.id or waited > 2 * LAPSE_SECONDS):
+                    raise Error(
+                        f"{self.storage.location} is being written by another smdebug-stream"
+                        " process; choose another folder"
+                    )
+                self._refuse_unless_it_may_follow(lookout, life, launch, resume)
+
+            if life is _Life.FREE:
+                if wait is None:
+                    return False
+                if has_lock and self._claim_the_next(claim, launch):
+                    return True
+            elif not has_spoken and not may_be_kin:
+                has_spoken = True
+                self._say(
+                    f"{self.storage.location} is not finished; looking for up to"
+                    f" {LAPSE_SECONDS:g} s whether it is live"
+                )
+            time.sleep(LOOK_SECONDS)
+            lookout.look()
+
+    def _refuse_unless_it_may_follow(
+        self, lookout: _Lookout, life: _Life, launch: Launch, resume: bool
+    ) -> None:
+        claim = lookout.claim
+        continues = resume or bool(claim and claim.is_of_an_earlier_start_of(launch))
+        check_room(self.storage.location, lookout.present, lookout.manifest, continues)
+        if claim and life is _Life.LIVE:
+            who = f"process {claim.pid} on {claim.host}"
+            raise Error(
+                f"{self.storage.location} is still being written, by {who};"
+                " wait for that job to end, or choose another folder"
+            )
+
+    def _claim_the_next(self, last: Claim | None, launch: Launch) -> bool:
+        claim = Claim(
+            number=last.number + 1 if last else 0,
+            holder=self.holder,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            launch=launch,
+            unnamed_tasks="maybe" if self.may_have_unnamed_tasks else "none",
+        )
+        try:
+            self.storage.create(claim.name, claim.encode())
+        except FileExistsError:  # perhaps by our own request, which was sent twice
+            if claims.read(self.storage, claim.number).holder != self.holder:
+                return False
+        self._claim = claim
+        with contextlib.suppress(OSError):
+            self._keepsake.write_text(self.holder)
+        self._thread.start()
+        return True
+
+    def _try_to_lock(self) -> bool:
+        if self._lock is None:
+            self._folder.mkdir(mode=0o700, exist_ok=True)
+            self._lock = (self._folder / "host.lock").open("wb")
+        return try_lock(self._lock)
+
+    def _unlock(self) -> None:
+        if self._lock:
+            self._lock.close()
+            self._lock = None
+
+    def _was_this_hosts(self, claim: Claim) -> bool:
+        return self._keepsake.exists() and self._keepsake.read_text() == claim.holder
+
+    def _keep_renewing(self) -> None:
+        is_held = True
+        while is_held:
+            self._write_now.wait(RENEW_SECONDS)
+            self._write_now.clear()
+            with self._changing:
+                assert self._claim
+                claim = self._claim = replace(self._claim, renewals=self._claim.renewals + 1)
+            is_held = claim.state == "held"
+            with contextlib.suppress(OSError):  # the writer reports the store's trouble
+                self._renew(claim)
+
+    def _renew(self, claim: Claim) -> None:
+        if claims.read(self.storage, claim.number).holder == self.holder:
+            self.storage.put(claim.name, claim.encode())
+        elif not self.is_run_removed and not self.storage.names(fencing.MANIFESTS):
+            self.is_run_removed = True
+            self._say(f"{self.storage.location} has been removed, so nothing more is stored")
+
+
+def _is_of_the_same_job(claim: Claim | None, launch: Launch, resume: bool) -> bool | None:
+    """Whether another task of this launch made it. None if that can't be told yet."""
+    if claim is None:
+        return False
+    if not claim.holder:
+        return None
+    if claim.is_by_another_task_of(launch):
+        return True
+    if resume or claim.host == socket.gethostname():
+        return False
+    return {"none": False, "maybe": None, "awaited": True}[claim.unnamed_tasks]

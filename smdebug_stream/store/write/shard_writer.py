@@ -1,0 +1,116 @@
+"""How a shard's pieces become its *share* of a seal.
+
+A shard drafts its share as it writes the pieces, while their rows are at hand. But sealing needs
+nothing but the pieces, so the writer or another shard can make the same files for one that is gone.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from ...events.catalog import Catalog
+from ...protocol.commit_metadata import Piece
+from .. import pieces
+from ..files import fencing, layout
+from ..files.damage import MISSING
+from ..files.storage import Storage
+from ..pieces import PlacedStep
+from .file_writer import Sealer
+
+
+class Share(NamedTuple):
+    shard: int
+    pieces: list[Piece]
+    first: int
+    last: int
+    number: int
+    of: int
+
+
+def largest(written: Iterable[Piece]) -> int:
+    sizes: Counter[int] = Counter()
+    for piece in written:
+        sizes[piece.shard] += piece.size
+    return max(sizes.values(), default=0)
+
+
+def divide(written: Sequence[Piece], first: int, last: int) -> list[Share]:
+    shards = sorted({piece.shard for piece in written})
+    return [
+        Share(shard, [own for own in written if own.shard == shard], first, last, at, len(shards))
+        for at, shard in enumerate(shards, 1)
+    ]
+
+
+def seal_from_pieces(storage: Storage, share: Share, catalog: Catalog) -> dict[str, str]:
+    """Publish a share's files. Returns what is wrong with each piece that had to be left out."""
+    lost = {}
+    sealer = Sealer(storage, catalog, f"share{share.number}")
+    try:
+        for piece in share.pieces:
+            try:
+                records = pieces.read(storage, piece)
+            except FileNotFoundError:
+                lost[piece.name] = MISSING
+            except ValueError as error:
+                lost[piece.name] = str(error)
+            else:
+                for position, record in records:
+                    sealer.add(position, record, record.rows.nbytes)
+        state = fencing.newest(storage, fencing.STATES) if lost else None
+        if state and layout.parse_json(state[1])["sealed"] >= share.last:  # another has done it
+            return {}
+        sealer.publish(share.first, share.last, share.number, share.of)
+    finally:
+        sealer.discard()
+    return lost
+
+
+class ShardWriter:
+    """Its methods may be called on any thread, and again after an error."""
+
+    def __init__(self, storage: Storage, catalog: Catalog, shard: int) -> None:
+        self._storage = storage
+        self._catalog = catalog
+        self._shard = shard
+        self._lock = threading.Lock()
+        self._draft = self._new_draft()
+        self._drafted: list[Piece] = []
+
+    def write(self, stem: str, records: Iterable[PlacedStep]) -> Piece:
+        with self._lock:
+            try:
+                piece = pieces.write(self._storage, stem, self._shard, self._drafting(records))
+            except OSError:
+                self._start_over()
+                raise
+            self._drafted.append(piece)
+            return piece
+
+    def seal(self, share: Share) -> dict[str, str]:
+        """As `seal_from_pieces`."""
+        with self._lock:
+            try:
+                if share.pieces != self._drafted:
+                    return seal_from_pieces(self._storage, share, self._catalog)
+                self._draft.publish(share.first, share.last, share.number, share.of)
+                return {}
+            finally:
+                if share.shard == self._shard:
+                    self._start_over()
+
+    def _drafting(self, records: Iterable[PlacedStep]) -> Iterator[PlacedStep]:
+        for position, record in records:
+            yield position, record
+            self._draft.add(position, record, record.rows.nbytes)
+
+    def _start_over(self) -> None:
+        self._draft.discard()
+        self._draft = self._new_draft()
+        self._drafted = []
+
+    def _new_draft(self) -> Sealer:
+        return Sealer(self._storage, self._catalog, f"shard{self._shard}")

@@ -1,0 +1,334 @@
+"""Writes a run.
+
+To **commit** is to put one segment in the log. That one write makes its records count, in all
+tables at once. To **seal** is to turn the log so far into public files, in three moves:
+
+1. Publish the files, and their list. Each shard does so with its own pieces. A `Snapshot` passes
+   over them until the next move.
+2. Write the state, which says how far the public files reach.
+3. Delete the segments.
+
+A segment's name says whether a seal follows it. So a writer that recovers from a crash at any point
+takes the log again, makes the same files under the same names, and no reader sees a row twice.
+
+A new writer takes a fencing token, reads the run, and writes a state that says how much of its
+predecessors' logs it has inherited. Whatever they write later is not read. A writer seals only
+segments that its successor is sure to inherit, so it can publish no file that the successor won't.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from ...errors import Error
+from ...events.catalog import Catalog, TensorInfo
+from ...protocol import codec, wire
+from ...protocol.commit_metadata import Checkpoint, Ledger, LedgerNote, MergeNews, Piece
+from ...protocol.wire import Kind
+from .. import problems
+from ..arrow.schemas import SCHEMAS
+from ..checkpoints import Shelf
+from ..files import fencing, inventory, layout
+from ..files.fencing import Replaced, Token
+from ..files.inventory import Sums
+from ..files.layout import EMPTY, Segment
+from ..files.storage import LOG, Storage
+from ..snapshot import Snapshot
+from . import claim as claims
+from . import shard_writer
+from .file_writer import Sealer, empty_file
+from .shard_writer import Share
+
+SEAL_BYTES = 256 << 20
+SHARD_SEAL_BYTES = 128 << 20
+SEAL_SHARE_OF_AGE = 0.25
+"""A young run's files appear soon, and a long run doesn't make too many."""
+SHORTEST_SEAL = 5.0
+LONGEST_SEAL = 300.0
+_UNDELETED = "the run is whole, but its log, a second copy of its data, can't be deleted: {}"
+
+
+@dataclass
+class Recovered:
+    """What the bus needs to carry on from the end of the log."""
+
+    position: int
+    ledger: Ledger
+    checkpoints: dict[str, Checkpoint]
+    catalog: list[TensorInfo]
+
+
+class Writer:
+    """After an error it must be discarded. A new one recovers from what was written."""
+
+    def __init__(self, storage: Storage, holder: str = "", previous: Token | None = None) -> None:
+        """Replaces the run's writer. Raises `Replaced` unless the run is of this lease's `holder`.
+
+        One that starts over after an error gives its `previous` token.
+        """
+        self._storage = storage
+        manifest = layout.read_manifest(storage)
+        if holder and manifest.get("holder", holder) != holder:
+            raise Replaced(storage.location)
+        self.token = fencing.take_token(storage, manifest.get("claim", 0), previous)
+        self._manifest = layout.read_manifest(storage)
+        snapshot = Snapshot(storage)
+        self._check_token()
+        self._sealed = snapshot.sealed
+        self._sealed_at = time.time()
+        self.position = snapshot.sealed
+        """The end of what is committed."""
+        state = snapshot.state
+        self.ledger: Ledger = wire.typed(state.get("ledger", {}), Ledger)
+        self._shelf = Shelf(storage, self.token)
+        self._checkpoints = self._shelf.take(state.get("checkpoints", {}))
+        self.delegate: Callable[[list[Share]], dict[str, str] | None] = lambda _: None
+        """Has the shards do as `seal_from_pieces` does. It returns None if they are not running."""
+        self._pieces: list[Piece] = []
+        self.is_sealing = False
+        listed_from = state.get("listed_from")
+        self._listed_from = self._sealed if listed_from is None else listed_from
+        self._lost = {
+            name: problem
+            for name, problem in snapshot.damage.files.items()
+            if name.startswith((layout.OLD_STATE, fencing.STATES, f"{layout.OLD_LOG}/", LOG))
+        }
+        """Damaged files that a seal replaces. The state keeps their names."""
+        self._catalog = Catalog(snapshot.sealed_entries)
+        self._sealer = Sealer(storage, self._catalog)
+        self._segments = [each.name for each in snapshot.segments if each.last <= self._sealed]
+        """Those that the next seal deletes."""
+        self.undeleted = ""
+        """Why segments were left behind, if any were. Readers pass over them."""
+        self._inherited = {segment.writer: segment.last for segment, _ in snapshot.log}
+        self._first_state: dict[str, Any] | None = state | {"lost": self._lost}
+        with contextlib.suppress(OSError):  # on a full disk the bus must still start, for its rules
+            self._take_over()
+        for segment, messages in snapshot.log:
+            self._take(segment, messages)
+
+    def recovered(self) -> Recovered:
+        catalog = Snapshot(self._storage).catalog
+        return Recovered(self.position, self.ledger, self._checkpoints, catalog.entries)
+
+    def commit(
+        self,
+        messages: list[bytes],
+        last: int,
+        ledger: Ledger,
+        seal: bool = False,
+        news: MergeNews | None = None,
+        written: Sequence[Piece] = (),
+    ) -> None:
+        """`last` is the position after these messages. With `seal`, it seals even if not due."""
+        self._take_over()
+        self._check_token()  # a run that has been removed is not made again
+        seals = seal or self._seal_is_due(written)
+        segment = Segment(self.position, last, seals, str(self.token))
+        note = LedgerNote(ledger=ledger, news=news, pieces=list(written))
+        self._storage.put(segment.name, layout.with_checksum(*messages, note.encode(seq=last)))
+        self._check_token()
+        self._take_note(note)
+        self._take(segment, messages)
+
+    def finish(self) -> None:
+        self._empty_the_log()
+        self._update_manifest({"finished": time.time(), "end": self.position})
+
+    def reopen(self, fields: dict[str, Any]) -> None:
+        """Make a run ready for more, with these fields in its manifest. Its rules start afresh."""
+        self._empty_the_log()
+        self.ledger = Ledger(merge=self.ledger.merge, origin=self.position)
+        self._checkpoints = {
+            lane: Checkpoint(lane=lane, position=self.position, earlier=last.state or last.earlier)
+            for lane, last in self._checkpoints.items()
+        }
+        self._write_state()
+        self._update_manifest(fields)
+
+    def discard(self) -> None:
+        self._sealer.discard()
+
+    def _check_token(self) -> None:
+        fencing.check(self._storage, self.token)
+
+    def _take_over(self) -> None:
+        """Put the manifest and the state under this writer's token, unless that has been done."""
+        if self._first_state is not None:
+            layout.write_manifest(self._storage, self.token, self._manifest)
+            self._put_state(self._first_state)
+            self._first_state = None
+
+    def _update_manifest(self, fields: dict[str, Any]) -> None:
+        self._manifest |= fields
+        layout.write_manifest(self._storage, self.token, self._manifest)
+        self._check_token()
+
+    def _empty_the_log(self) -> None:
+        self._take_over()
+        if self.position > self._sealed:
+            # An empty segment takes up a position, so that its name is its own.
+            ledger = msgspec.structs.replace(self.ledger, merge=None)
+            self.commit([], self.position + 1, ledger, seal=True)
+        self._sealer.discard()
+        left_over = {*self._segments, *layout.in_the_log(self._storage)}
+        self._check_token()  # after the listing, so none of them is a successor's
+        try:
+            self._storage.delete(sorted(left_over))
+        except OSError as error:
+            self._manifest = problems.with_more(self._manifest, [_UNDELETED.format(error)])
+
+    def _seal_is_due(self, written: Sequence[Piece]) -> bool:
+        if shard_writer.largest([*self._pieces, *written]) >= SHARD_SEAL_BYTES:
+            return True
+        now = time.time()
+        interval = (now - self._manifest.get("started", 0.0)) * SEAL_SHARE_OF_AGE
+        interval = min(max(interval, SHORTEST_SEAL), LONGEST_SEAL)
+        return now - self._sealed_at >= interval or self._sealer.bytes >= SEAL_BYTES
+
+    def _take(self, segment: Segment, messages: list[bytes]) -> None:
+        """Follow up on a segment that is in the log, whether it is new or being recovered."""
+        for message in messages:
+            packet = wire.decode(message)
+            if packet.kind != Kind.STATE:
+                self._sealer.add(packet.seq, codec.decode(packet), len(message))
+            elif "ledger" in packet.meta:
+                self._take_note(packet.read(LedgerNote))
+            else:
+                checkpoint: Checkpoint = packet.read(Checkpoint)
+                self._checkpoints[checkpoint.lane] = checkpoint
+        self.position = segment.last
+        self._segments.append(segment.name)
+        if segment.seals:
+            self.is_sealing = True
+            self._seal()
+            self.is_sealing = False
+
+    def _take_note(self, note: LedgerNote) -> None:
+        merge = note.ledger.merge or self.ledger.merge
+        if note.news:
+            merge = note.news.applied_to(merge)
+        self.ledger = msgspec.structs.replace(note.ledger, merge=merge)
+        self._pieces += note.pieces
+
+    def _seal(self) -> None:
+        self._take_over()
+        divided = shard_writer.divide(self._pieces, self._sealed, self.position)
+        lost = self.delegate(divided) if divided else {}
+        self._lost |= lost or {}
+        for share in divided if lost is None else ():
+            self._lost |= shard_writer.seal_from_pieces(self._storage, share, self._catalog)
+        self._sealer.publish(self._sealed, self.position, shares=len(divided))
+        self._segments += [piece.name for piece in self._pieces]
+        self._pieces = []
+        self._sealer = Sealer(self._storage, self._catalog)
+        self._sealed = self.position
+        self._sealed_at = time.time()
+        self._write_state()
+        self._delete_segments()
+        self._segments = []
+
+    def _delete_segments(self) -> None:
+        """An outage raises, like any failed write. Only a store that takes writes is refusing."""
+        with contextlib.suppress(OSError):
+            self._storage.delete(self._segments)
+            return
+        self._write_state()
+        try:
+            self._storage.delete(self._segments)
+        except OSError as error:  # `finish` tries again
+            self.undeleted = _UNDELETED.format(error)
+
+    def _write_state(self) -> None:
+        state = {
+            "sealed": self._sealed,
+            "entries": len(self._catalog),
+            "listed_from": self._listed_from,
+            "lost": self._lost,
+            "ledger": self.ledger,
+            "checkpoints": self._shelf.put(self._checkpoints),
+        }
+        self._put_state(wire.untyped(state))
+        self._shelf.tidy()
+
+    def _put_state(self, state: dict[str, Any]) -> None:
+        inherited = {who: end for who, end in self._inherited.items() if end > state["sealed"]}
+        data = layout.encode_json(state | {"inherited": inherited})
+        fencing.put(self._storage, fencing.STATES, self.token, data)
+        self._check_token()
+
+
+def prepare(storage: Storage, rules: list[dict[str, Any]], resume: bool, holder: str = "") -> bool:
+    """Make a new run, or reopen one, for the `holder` of its lease. Returns whether it is new."""
+    check_location(storage.location)
+    try:
+        present = storage.names()
+        manifest = layout.find_manifest(storage)
+        check_room(storage.location, present, manifest, resume)
+        claim = claims.latest(storage)
+        if holder and claim and claim.holder != holder:
+            raise Replaced(storage.location)
+        number = max(claim.number if claim else 0, (manifest or {}).get("claim", 0))
+        owner = {"holder": holder, "claim": number}
+        fields = {"format": layout.FORMAT, "started": time.time(), "finished": None, "rules": rules}
+        token = fencing.take_token(storage, number)
+        if manifest is None:
+            _create(storage, token, fields | owner)
+        else:
+            layout.write_manifest(storage, token, manifest | owner)
+            layout.write_format_file(storage)
+            _start_tables(storage)
+            Writer(storage, holder, token).reopen(fields)
+    except OSError as error:
+        raise Error(f"can't write a run to {storage.location}: {error.strerror or error}") from None
+    return manifest is None
+
+
+def check_location(where: str) -> None:
+    """A run's location goes into messages, alerts and requests, which hold only UTF-8."""
+    try:
+        where.encode()
+    except UnicodeEncodeError:
+        raise Error(
+            f"can't write a run to {where!a}: that path is not UTF-8; give --out one that is"
+        ) from None
+
+
+def check_room(
+    where: str, present: list[str], manifest: dict[str, Any] | None, resume: bool
+) -> None:
+    """A new run's folder may hold other things, but none under the name of a public folder."""
+    if manifest is None:
+        taken = sorted(set(present) & {*SCHEMAS, layout.CHECKSUMS})
+        if taken:
+            raise Error(f"{where} has a {taken[0]!r} of its own; choose another folder")
+    elif not resume:
+        advice = "choose another folder, or continue it with --resume"
+        raise Error(f"{where} already holds a run; {advice}")
+
+
+def _create(storage: Storage, token: Token, fields: dict[str, Any]) -> None:
+    """In this order, so that no reader takes a file that is still to come for a lost one."""
+    layout.write_format_file(storage)
+    identity = {"id": os.urandom(8).hex(), "created": fields["started"]}
+    layout.write_manifest(storage, token, identity | fields)
+    fencing.put(storage, fencing.STATES, token, layout.encode_json({"sealed": 0, "entries": 0}))
+    _start_tables(storage)
+
+
+def _start_tables(storage: Storage) -> None:
+    """Give each table its empty file. They hold nothing, so they are made anew for each attempt."""
+    sums = {}
+    for table in SCHEMAS:
+        data = empty_file(table)
+        storage.put(EMPTY.name(table), data)
+        sums[table] = Sums.of(io.BytesIO(data))
+    inventory.write(storage, EMPTY, sums)

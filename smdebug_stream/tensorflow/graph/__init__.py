@@ -1,0 +1,1 @@
+"""Carries tensors from TensorFlow's graphs and eager code to the recorder."""

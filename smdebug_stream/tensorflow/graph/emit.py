@@ -1,0 +1,173 @@
+"""Records a list of items in a block, once their tensors have been computed.
+
+On a CPU, one callback gets the tensors themselves and measures them. With a GPU that would copy
+them all to the host. So there the graph measures them, one callback gets only their statistics,
+and a second one gets the tensors at the few steps at which something wants them whole.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from ...events.rows import Array
+from ...rank import arrays
+from ...rank.recorder import Recorder
+from ...rank.step.block import DISCARD, Block, Unstored
+from ...rank.step.tap import Tap
+from . import callback, statistics
+from .items import SCALE, Item
+
+Slots = list[tuple[Item, int]]
+"""The items that were recorded, each with its slot in the block."""
+Begin = Callable[[], Block | None]
+Finish = Callable[[Block, Slots], None]
+Measure = Callable[[int, int, bool], int]
+"""Adds a row to the block, and gives its slot. It takes the row's entry in the catalog, the
+tensor's number, and whether the tensor gets a fingerprint."""
+
+
+@dataclass
+class _Order:
+    """One call of `emit`, as it is kept for step time."""
+
+    items: list[tuple[Item, int]]
+    """Each without its tensor, which would keep the graph alive, and with that tensor's number.
+    Items may share a tensor: a model's output is also its last layer's."""
+    begin: Begin
+    finish: Finish
+
+
+class _Form(NamedTuple):
+    shape: Any
+    dtype: str
+
+
+class Emitter:
+    on_device: bool | None = None
+    """Whether to measure tensors where they are. By default, if there is a GPU."""
+
+    def __init__(self, recorder: Recorder, tap: Tap, group_of: Callable[[Item], str]) -> None:
+        self._recorder = recorder
+        self._tap = tap
+        self._group_of = group_of
+
+    # Python time
+
+    def emit(self, items: list[Item], begin: Begin, finish: Finish = lambda *_: None) -> None:
+        """At step time, record the items in the block that `begin` gives, then call `finish`."""
+        items = [item for item in items if self._is_wanted(item)]
+        tensors = list({id(item.tensor): item.tensor for item in items}.values())
+        numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
+        numbered = [(replace(item, tensor=None), numbers[id(item.tensor)]) for item in items]
+        order = _Order(numbered, begin, finish)
+        if self.on_device is None:
+            self.on_device = bool(tf.config.get_visible_devices("GPU"))
+        if self.on_device and tensors:
+            self._emit_rows(order, tensors)
+        else:
+            self.call(functools.partial(self._take_values, order), tensors)
+
+    def call(self, handler: callback.Handler, tensors: list[Any]) -> Any:
+        return callback.call(self._recorder, handler, tensors)
+
+    def _is_wanted(self, item: Item) -> bool:
+        turned_off = self._recorder.capture.every.get(item.collection) == 0
+        return not turned_off or any(self._tap.wants(each.role, each) for each in item.origins)
+
+    def _emit_rows(self, order: _Order, tensors: list[Any]) -> None:
+        hashed = {number for item, number in order.items if _is_hashed(item)}
+        rows = [statistics.row(tensor, number in hashed) for number, tensor in enumerate(tensors)]
+        dtypes = [tensor.dtype.name for tensor in tensors]
+        shapes = [tf.shape(tensor) for tensor in tensors]
+        take_rows = functools.partial(self._take_rows, order, dtypes)
+        wanted_whole = self.call(take_rows, [tf.stack(rows), *shapes])
+
+        def keep() -> None:
+            self.call(functools.partial(self._keep, order), tensors)
+
+        tf.cond(wanted_whole, keep, lambda: None)
+
+    # Step time
+
+    def _take_values(self, order: _Order, values: list[Array]) -> None:
+        block = order.begin()
+        if block is None:
+            return
+
+        def measure(entry: int, number: int, hashed: bool) -> int:
+            return block.add_array(entry, values[number], hashed)
+
+        forms = [_Form(value.shape, value.dtype.name) for value in values]
+        slots = self._record(block, order, forms, measure)
+        self._keep(order, values)
+        order.finish(block, slots)
+
+    def _take_rows(self, order: _Order, dtypes: list[str], values: list[Array]) -> bool:
+        """Returns whether anything wants the tensors whole."""
+        block = order.begin()
+        if block is None:
+            return False
+        rows, *shapes = values
+
+        def measure(entry: int, number: int, hashed: bool) -> int:
+            slot = block.slot(entry)
+            block.rows[slot] = rows[number].view(np.float64)
+            return slot
+
+        forms = [_Form(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+        order.finish(block, self._record(block, order, forms, measure))
+        return bool(block.wanted) or self._tap.open
+
+    def _record(self, block: Block, order: _Order, forms: list[_Form], measure: Measure) -> Slots:
+        slots: Slots = []
+        measured: dict[tuple[int, bool], int] = {}  # slots, so that a tensor is read only once
+        for item, number in order.items:
+            form = forms[number]
+            if item.counts_samples and len(form.shape):
+                block.samples += int(form.shape[0])
+            entry = self._entry(block, item, form)
+            if entry == DISCARD and item.name != SCALE:  # the scale's row is used, and not sent
+                continue
+            hashed = _is_hashed(item)
+            if (number, hashed) in measured:
+                slot = block.add_same(entry, measured[number, hashed])
+            else:
+                slot = measured[number, hashed] = measure(entry, number, hashed)
+                if item.whole_shape:
+                    zeros = math.prod(item.whole_shape) - int(np.prod(form.shape, dtype=np.int64))
+                    block.pending.append(Unstored(slot, zeros))
+            slots.append((item, slot))
+        return slots
+
+    def _entry(self, block: Block, item: Item, form: _Form) -> int:
+        if item.collection not in block.collections:
+            return DISCARD
+        shape = item.whole_shape or form.shape
+        replicas = self._group_of(item)
+        names = self._recorder.names
+        return names.entry(item.name, shape, form.dtype, replicas=replicas, **item.info)
+
+    def _keep(self, order: _Order, values: list[Array]) -> None:
+        """Give the whole tensors to whatever wants them."""
+        block = self._recorder.side or self._recorder.train
+        if block is None:
+            return
+        for item, number in order.items:
+            if item.whole_shape:
+                continue
+            if item.collection in block.collections:
+                arrays.keep(self._recorder, block, item.name, values[number])
+            if self._tap.open:
+                for origin in item.origins:
+                    self._tap.offer(origin.role, origin, values[number])
+
+
+def _is_hashed(item: Item) -> bool:
+    return item.name.startswith(arrays.HASHED)

@@ -1,0 +1,1 @@
+"""Works out what every view shows: the verdict, incidents, blind spots and lost time."""

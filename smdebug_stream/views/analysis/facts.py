@@ -1,0 +1,225 @@
+"""What a verdict rests on. It is read from a stored run, and kept up from a live one's items.
+
+Taking an item a second time changes nothing, so the two sources may overlap.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...events.catalog import TensorInfo
+from ...events.ranks import from_label
+from ...events.records import Alert, Event
+from ...events.step import Step, catalog_of, group_labels_of
+from ...store.inspection import Inspection
+from ...store.run import Run
+
+FEEDING_THE_RULES = "feeding the rules"
+"""An error there holds the rules up until it is over, and loses nothing."""
+_OF_A_BOOSTER = frozenset(("feature_importance", "trees"))
+_OF_A_CROSS_VALIDATION = frozenset(("losses", "scalars"))
+"""It has no booster to look into. It has these, and a metric whose name begins as below."""
+_TRAINING_METRIC = "scalars/train-"
+_EVENTS = ("join", "exit", "note", "fault", "dropped", "coverage", "other_optimizers")
+_COLUMNS = ["attempt", "mode", "step", "rank", "world", "late", "missing", "clock", "data_group"]
+
+
+def without_unfinished(run: Run, rows: pa.Table) -> pa.Table:
+    """Of a table's rows for training steps, those of the steps that their ranks came through."""
+    key = ["attempt", "step", "rank"]
+    signals = run.table("signals", [*key, "unfinished"])
+    unfinished = signals.filter(signals["unfinished"]).select(key)
+    return rows.join(unfinished, key, join_type="left anti") if len(unfinished) else rows
+
+
+@dataclass
+class Attempt:
+    """Only training steps count."""
+
+    world: int = 0
+    steps: int = 0
+    first: int = 0
+    latest: int = -1
+    joined: set[int] = field(default_factory=set)
+    exited: set[int] = field(default_factory=set)
+    last_step: dict[int, int] = field(default_factory=dict)
+    """Of each rank that sent one."""
+    first_missed: dict[int, int] = field(default_factory=dict)
+    """By rank, the first step that the rules judged without it."""
+
+    def miss(self, ranks: Iterable[int], step: int) -> None:
+        for rank in ranks:
+            self.first_missed[rank] = min(step, self.first_missed.get(rank, step))
+
+
+class Facts:
+    def __init__(self) -> None:
+        self.finished = False
+        self.damaged: dict[str, str] = {}
+        """By file, what is wrong with it."""
+        self.unchecked_files = 0
+        self.has_checksums = True
+        self.skipped_steps = False
+        """Whether a live view was too slow for some of its items."""
+        self.attempts: dict[int, Attempt] = defaultdict(Attempt)
+        self.alerts: dict[str, Alert] = {}
+        self.coverage: dict[str, dict[int, list[Mapping[str, Any]]]] = defaultdict(dict)
+        """By rule and attempt, what the runner said of it as the run ended."""
+        self.rules: list[str] = []
+        """Those that the run was started with, as far as their names are stored."""
+        self.notes: dict[str, None] = {}
+        """What the ranks said that they can't see. A set that keeps its order."""
+        self.absent_tasks = ""
+        """That some of the job's tasks never reached the bus, and the likely cause."""
+        self.faults: dict[str, str] = {}
+        """The monitor's own errors, by what it was doing."""
+        self.dropped: dict[tuple[int, int, float, str], int] = {}
+        """How many frames were dropped, by rank, attempt, time and cause."""
+        self.collections: set[str] = set()
+        """Those with a tensor that is not empty."""
+        self.has_shards = False
+        self.has_groups = False
+        self.has_no_peers = False
+        """Whether all its ranks are known to work on the same data, as a pipeline's do."""
+        self.has_other_optimizers = False
+        """Whether some weights belong to another optimizer than the one that counts the steps."""
+        self.why_unwatched = ""
+        """What to do, from a process that may have trained unseen."""
+        self.on_gpu = False
+        self._has_training_metric = False
+        self._entries_taken = 0
+
+    @classmethod
+    def of(cls, run: Inspection, seconds: float) -> Facts:
+        """`seconds` limits the checking of the files that it doesn't read."""
+        facts = cls()
+        facts.finished = run.finished
+        facts.rules = [rule["name"] for rule in run.manifest.get("rules", ()) if not rule["path"]]
+        steps = run.table("steps", _COLUMNS)
+        trained = steps.filter(pc.equal(steps["mode"], "train"))
+        facts._take_table(without_unfinished(run, trained))
+        facts._take_catalog(run.catalog)
+        facts.alerts = {alert.id: alert for alert in run.alerts()}
+        for event in run.events(*_EVENTS):
+            facts.take(event)
+        facts.unchecked_files = run.check(seconds)
+        facts.has_checksums = run.has_checksums
+        facts.damaged = run.damage.files
+        return facts
+
+    @property
+    def steps(self) -> int:
+        return sum(attempt.steps for attempt in self.attempts.values())
+
+    @property
+    def one_rank(self) -> bool:
+        return all(attempt.world <= 1 for attempt in self.attempts.values())
+
+    @property
+    def one_batch(self) -> bool:
+        """Whether there is no data parallelism to check."""
+        return self.one_rank or self.has_no_peers
+
+    @property
+    def is_booster(self) -> bool:
+        if self.collections & _OF_A_BOOSTER:
+            return "gradients" not in self.collections
+        return self._has_training_metric and self.collections <= _OF_A_CROSS_VALIDATION
+
+    def forget_the_rules(self) -> None:
+        """For a replay, whose own rules' alerts and coverage take their place."""
+        self.alerts.clear()
+        self.coverage.clear()
+        self.rules = []
+        self.faults.pop("running rules", None)
+        self.faults.pop(FEEDING_THE_RULES, None)
+
+    def take(self, item: Step | Alert | Event) -> None:
+        if isinstance(item, Alert):
+            self.alerts[item.id] = item
+        elif isinstance(item, Event):
+            self._take_event(item)
+        elif item.mode == "train":
+            self._take_step(item)
+
+    def _take_event(self, event: Event) -> None:
+        data = event.data
+        match event:
+            case Event(kind="join", rank=int(rank)):
+                attempt = self.attempts[event.attempt]
+                attempt.joined.add(rank)
+                attempt.world = data["world"]
+            case Event(kind="exit", rank=int(rank)):
+                self.attempts[event.attempt].exited.add(rank)
+            case Event(kind="note") if data.get("about") == "unseen":
+                self.notes[str(data.get("text"))] = None
+            case Event(kind="note") if data.get("about") == "hosts":
+                self.absent_tasks = str(data.get("text"))
+            case Event(kind="note") if data.get("about") == "unwatched":
+                self.why_unwatched = str(data.get("text"))
+            case Event(kind="fault") if not data.get("over"):
+                self.faults[str(data.get("where"))] = str(data.get("error"))
+            case Event(kind="fault") if data.get("where") == FEEDING_THE_RULES:
+                self.faults.pop(FEEDING_THE_RULES, None)
+            case Event(kind="dropped"):
+                key = event.rank or 0, event.attempt, event.time, str(data.get("why"))
+                self.dropped[key] = data.get("frames", 1)
+            case Event(kind="other_optimizers"):
+                self.has_other_optimizers = True
+            case Event(kind="coverage"):
+                for rule, entry in data.items():
+                    self.coverage[rule].setdefault(event.attempt, []).append(entry)
+
+    def _take_step(self, step: Step) -> None:
+        attempt = self.attempts[step.attempt]
+        if step.step <= attempt.latest:
+            return
+        attempt.world = step.world_size
+        attempt.first = attempt.first if attempt.steps else step.step
+        attempt.latest = step.step
+        attempt.steps += 1
+        attempt.last_step.update(dict.fromkeys(step.ranks.tolist(), step.step))
+        attempt.miss(step.missing, step.step)
+        self.has_groups = self.has_groups or bool(step.data_groups)
+        self._take_groups(group_labels_of(step))
+        self._take_catalog(catalog_of(step))
+
+    def _take_groups(self, labels: Iterable[str]) -> None:
+        self.has_no_peers = not self.has_groups and (self.has_no_peers or any(labels))
+
+    def _take_catalog(self, entries: list[TensorInfo]) -> None:
+        """A run's catalog only grows."""
+        for entry in entries[self._entries_taken :]:
+            if 0 not in entry.shape:
+                self.collections.add(entry.name.partition("/")[0])
+            self.has_shards |= bool(entry.shards)
+            self._has_training_metric |= entry.name.startswith(_TRAINING_METRIC)
+        self._entries_taken = max(self._entries_taken, len(entries))
+
+    def _take_table(self, trained: pa.Table) -> None:
+        def grouped(table: pa.Table, keys: list[str], *sums: tuple[str, str]) -> list[Any]:
+            return list(table.group_by(["attempt", *keys]).aggregate(list(sums)).to_pylist())
+
+        totals = ("step", "count_distinct"), ("step", "min"), ("step", "max"), ("world", "max")
+        for row in grouped(trained, [], *totals):
+            attempt = self.attempts[row["attempt"]]
+            attempt.steps = row["step_count_distinct"]
+            attempt.first = row["step_min"]
+            attempt.latest = row["step_max"]
+            attempt.world = row["world_max"]
+        for row in grouped(trained, ["rank"], ("step", "max")):
+            self.attempts[row["attempt"]].last_step[row["rank"]] = row["step_max"]
+        for row in grouped(trained, ["missing"], ("step", "min")):
+            self.attempts[row["attempt"]].miss(from_label(row["missing"]), row["step_min"])
+        for row in grouped(trained.filter(trained["late"]), ["rank"], ("step", "min")):
+            self.attempts[row["attempt"]].miss([row["rank"]], row["step_min"])
+        groups = pc.unique(trained["data_group"]).to_pylist()
+        self.has_groups = any(len(from_label(label)) > 1 for label in groups)
+        self._take_groups(groups)
+        self.on_gpu = any(clock != "host" for clock in pc.unique(trained["clock"]).to_pylist())

@@ -1,0 +1,136 @@
+"""The latest state of a run, as `watch` and the Prometheus endpoint show it. It is bounded."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, deque
+
+import numpy as np
+
+from ...events.records import PHASES, Alert, Event, Metric
+from ...events.rows import Array
+from ...events.step import Step
+from .verdict import LiveVerdict
+
+TENSORS = ("losses/*", "gradients/*")
+"""What `LiveState` needs of each step."""
+HISTORY_STEPS = 400
+PHASE_STEPS = 20
+PACE_STEPS = 50
+MOST_ALERTS = 200
+MOST_METRICS = 10_000
+
+
+def has_gradients(step: Step) -> bool:
+    return step.select("gradients/*").names.size > 0
+
+
+def gradient_norm(step: Step) -> float:
+    """Of the whole model. NaN if there are no gradients, or if one is not finite."""
+    gradients = (step.digest.merged if step.digest else step).select("gradients/*").across_ranks()
+    if not gradients.l2.size or gradients.non_finite.any():
+        return math.nan
+    return float(np.hypot.reduce(np.nan_to_num(gradients.l2)))
+
+
+def mean_loss(step: Step) -> float:
+    """Over the ranks that have one. NaN if any of those is not finite."""
+    if "losses/loss" not in step:
+        return math.nan
+    present = step["losses/loss"].present
+    return float(step.loss[present].mean()) if present.any() else math.nan
+
+
+class LiveState:
+    def __init__(self, run: str | None = None) -> None:
+        self.verdict = LiveVerdict(run)
+        self.step: Step | None = None
+        """The latest training step."""
+        self.losses: deque[float] = deque(maxlen=HISTORY_STEPS)
+        self.norms: deque[float] = deque(maxlen=HISTORY_STEPS)
+        self.open: dict[str, Alert] = {}
+        """By id, the alerts that are neither resolved nor from before the job restarted."""
+        self.fired: Counter[tuple[str, str]] = Counter()
+        """How many alerts have fired, by rule and severity."""
+        self.metrics: dict[tuple[str, int | None], float] = {}
+        """The latest values, by name and rank."""
+        self.later_scalars: dict[str, dict[int | None, float]] = {}
+        """The latest values that were saved after their steps, by name and rank."""
+        self.system: dict[str, dict[str, float]] = {}
+        """Each host's latest samples."""
+        self.exits: dict[int, str] = {}
+        """How each rank ended, if it has."""
+        self.idle = 0.0
+        """Seconds since any rank made progress."""
+        self._step_times: deque[tuple[int, float]] = deque(maxlen=PACE_STEPS)
+        self._phases: deque[Array] = deque(maxlen=PHASE_STEPS)
+
+    def take(self, item: object) -> None:
+        self.verdict.take(item)
+        match item:
+            case Step(mode="train"):
+                self._take_step(item)
+            case Alert(state="resolved"):
+                self.open.pop(str(item.evidence.get("resolves")), None)
+            case Alert():
+                self.fired[item.rule, item.severity] += 1
+                if len(self.open) < MOST_ALERTS:
+                    self.open[item.id] = item
+            case Metric():
+                key = item.name, item.rank
+                if key in self.metrics or len(self.metrics) < MOST_METRICS:
+                    self.metrics[key] = item.value
+            case Event(kind="scalars"):
+                for name, value in item.data.items():
+                    if name in self.later_scalars or len(self.later_scalars) < MOST_METRICS:
+                        self.later_scalars.setdefault(name, {})[item.rank] = value
+            case Event(kind="system"):
+                self.system[item.data["host"]] = item.data["samples"]
+            case Event(kind="exit", rank=int(rank)):
+                self.exits[rank] = str(item.data.get("how"))
+            case Event(kind="tick"):
+                self.idle = item.data.get("idle") or 0.0
+
+    def _take_step(self, step: Step) -> None:
+        last = self.step
+        if last and (last.attempt, last.world_size) != (step.attempt, step.world_size):
+            self._phases.clear()
+            self._step_times.clear()
+            self.exits.clear()
+            self.later_scalars.clear()
+        self.open = {
+            id: alert
+            for id, alert in self.open.items()
+            if alert.attempt >= step.attempt or alert.rule == "monitor"
+        }
+        self.step = step
+        self.idle = 0.0
+        self.losses.append(mean_loss(step))
+        self.norms.append(gradient_norm(step))
+        self._step_times.append((step.step, step.time))
+        phases = np.full((step.world_size, len(PHASES)), np.nan)
+        phases[step.ranks] = np.column_stack([step.phases[phase] for phase in PHASES])
+        self._phases.append(phases)
+
+    @property
+    def steps_per_second(self) -> float:
+        first, began = self._step_times[0]
+        last, ended = self._step_times[-1]
+        return (last - first) / (ended - began) if ended > began else math.nan
+
+    @property
+    def phases(self) -> Array:
+        """[rank, phase]: mean seconds over the last steps. NaN for a rank that was in none."""
+        recent = np.array(self._phases)
+        with np.errstate(invalid="ignore"):
+            return np.asarray(np.nansum(recent, axis=0) / np.isfinite(recent).sum(axis=0))
+
+    @property
+    def blamed(self) -> dict[int, Alert]:
+        """By rank, the oldest open alert above `info` that blames it."""
+        blamed: dict[int, Alert] = {}
+        for alert in self.open.values():
+            if alert.severity != "info" and alert.rule != "monitor":
+                for rank in alert.ranks:
+                    blamed.setdefault(rank, alert)
+        return blamed

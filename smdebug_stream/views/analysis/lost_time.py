@@ -1,0 +1,191 @@
+"""Where a job's wall time went, from its first process's start to its last one's end.
+
+Each second is in one part. A step's time is the mean over its ranks, and is split in this order:
+
+    monitoring                 the monitor's own work, with the wait for the rank that had most
+    evaluation, checkpoints    the longest that any rank took, since the others wait for it
+    training                   computing, and the exchange as the last rank to come saw it
+    input                      the wait that all ranks had
+    stragglers                 the rest: some ranks waited, and others did not
+
+What an attempt's first step takes beyond a usual one is start-up, and the same excess of a step
+that hung is the hang's. The time between two launches of `run` is not the job's.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...events.records import PHASES, Event
+from ...events.rows import Array
+from ...store.attempts import line_up
+from ...store.inspection import Inspection
+from .. import wording
+from .facts import Facts, without_unfinished
+
+TRAINING = "training"
+STRAGGLERS = "waiting for stragglers"
+INPUT = "waiting for input"
+EVALUATION = "evaluation"
+CHECKPOINTS = "checkpoints"
+MONITORING = "monitoring"
+HANGS = "hangs"
+START_UP = "start-up"
+REPEATED = "steps repeated after a restart"
+SHUT_DOWN = "shutting down"
+LEAST_SHARE_LISTED = 0.005
+LONGEST_START = 1800
+"""Seconds. A process that was older when it began to train, as a notebook, had other work."""
+_KEY = ["attempt", "step"]
+
+Parts = dict[str, float]
+"""Seconds, the largest first."""
+
+
+def account(run: Inspection, facts: Facts) -> Parts:
+    """Empty if no step took any time."""
+    rows = run.table("steps", [*_KEY, "mode", "rank", "start", "duration", "cost", *PHASES])
+    is_training = pc.equal(rows["mode"], "train")
+    side = rows.filter(pc.invert(is_training))
+    steps = _by_step(run, without_unfinished(run, rows.filter(is_training)), side)
+    events = run.events("join", "exit", "end")
+    attempts = sorted({*steps["attempt"].tolist(), *facts.attempts})
+    trained = [attempt for attempt in attempts if attempt in steps["attempt"]]
+    kept_steps = {stretch.attempt: stretch.steps for stretch in line_up(run.table)}
+    total: Counter[str] = Counter()
+    previous_end = None
+    for attempt in attempts:
+        own = {name: column[steps["attempt"] == attempt] for name, column in steps.items()}
+        began, ended = _extent([each for each in events if each.attempt == attempt], own)
+        joined = min((each.time for each in events if each.attempt == attempt), default=began)
+        if previous_end and not any(_is_end_between(each, previous_end, joined) for each in events):
+            began = previous_end
+        previous_end = ended
+        if attempt not in trained:
+            total.update({START_UP: ended - began})
+            continue
+        kept = int(np.isin(own["step"], kept_steps.get(attempt, ())).sum())
+        hung, hangs_at_the_end = _hangs(facts, attempt)
+        total.update(_within_steps(own, kept, hung))
+        total.update({START_UP: max(own["start"][0] - began, 0)})
+        after = max(ended - own["end"][-1], 0)
+        evaluating = min(_evaluation_after(side, attempt, own["step"][-1]), after)
+        total.update({EVALUATION: evaluating})
+        total.update({HANGS if hangs_at_the_end else SHUT_DOWN: after - evaluating})
+    if not steps["duration"].any():
+        return {}
+    return {part: float(seconds) for part, seconds in total.most_common() if seconds > 0}
+
+
+def describe(parts: Parts) -> list[str]:
+    """A line on all parts, and one on the largest that is not training."""
+    whole = sum(parts.values())
+    if not whole:
+        return []
+    shares = [
+        f"{part} {seconds / whole:.0%}"
+        for part, seconds in parts.items()
+        if seconds >= LEAST_SHARE_LISTED * whole
+    ]
+    lines = [f"time: {wording.duration(whole)}, of which {', '.join(shares)}"]
+    losses = [(part, seconds) for part, seconds in parts.items() if part != TRAINING]
+    if losses and LEAST_SHARE_LISTED * whole <= losses[0][1] < whole:
+        part, seconds = losses[0]
+        lines.append(
+            f"time: with no {part}, the job would take {wording.duration(seconds)} less "
+            f"({whole / (whole - seconds):.2f} times as fast)"
+        )
+    return lines
+
+
+def _by_step(run: Inspection, rows: pa.Table, side: pa.Table) -> dict[str, Array]:
+    """Columns with a value for each training step, in order. `side` has the other modes."""
+    of_a_rank = [*_KEY, "rank"]
+    rows = rows.join(side.group_by(of_a_rank).aggregate([("cost", "sum")]), of_a_rank)
+    seconds = {phase: rows[phase].to_numpy() for phase in PHASES}
+    start, duration = rows["start"].to_numpy(), rows["duration"].to_numpy()
+    cost = rows["cost"].to_numpy() + rows["cost_sum"].fill_null(0).to_numpy()
+    in_no_phase = np.maximum(duration - sum(seconds.values()), 0)
+    # The rest of the cost ran beside a GPU's work, or is in the phases of a run of release 0.1.
+    ours = np.minimum(cost, in_no_phase)
+    columns = {
+        "start": (start, "mean"),
+        "end": (start + duration, "mean"),
+        "duration": (duration, "mean"),
+        "work": (seconds["forward"] + seconds["backward"] + seconds["optimizer"], "mean"),
+        "sync": (seconds["sync"], "min"),
+        "input": (seconds["input"], "min"),
+        "evaluation": (in_no_phase - ours, "max"),
+        "ours": (ours, "mean"),
+        "most_ours": (ours, "max"),
+    }
+    table = pa.table({key: rows[key] for key in _KEY} | {n: c for n, (c, _) in columns.items()})
+    merged = table.group_by(_KEY).aggregate([(name, how) for name, (_, how) in columns.items()])
+    saves = run.table("signals", [*_KEY, "save_seconds"])
+    saves = saves.filter(pc.greater(saves["save_seconds"], 0))
+    merged = merged.join(saves.group_by(_KEY).aggregate([("save_seconds", "max")]), _KEY)
+    merged = merged.sort_by([(key, "ascending") for key in _KEY])
+    found = {name: merged[f"{name}_{how}"].to_numpy() for name, (_, how) in columns.items()}
+    found["saving"] = merged["save_seconds_max"].fill_null(0).to_numpy()
+    return found | {key: merged[key].to_numpy() for key in _KEY}
+
+
+def _within_steps(steps: dict[str, Array], kept: int, hung: list[int]) -> dict[str, float]:
+    """Steps from the place `kept` on were done again by a later attempt."""
+    left = steps["duration"].copy()
+    parts: dict[str, Array] = {}
+
+    def take(part: str, seconds: Array) -> None:
+        taken = np.clip(seconds, 0, left)
+        parts[part] = parts.get(part, 0) + taken
+        left[:] -= taken
+
+    places = np.arange(len(left))
+    take(REPEATED, left * (places >= kept))
+    take(MONITORING, steps["ours"])
+    take(EVALUATION, steps["evaluation"])
+    take(CHECKPOINTS, steps["saving"])
+    excess = left - np.median(steps["duration"] - steps["ours"])
+    take(START_UP, excess * (places == 0))
+    take(HANGS, excess * np.isin(steps["step"], hung))
+    take(TRAINING, steps["work"] + steps["sync"])
+    take(INPUT, steps["input"] - steps["saving"] - parts[START_UP] - parts[HANGS])
+    take(MONITORING, steps["most_ours"] - steps["ours"])
+    take(STRAGGLERS, left.copy())
+    return {part: seconds.sum() for part, seconds in parts.items()}
+
+
+def _extent(events: list[Event], steps: dict[str, Array]) -> tuple[float, float]:
+    ages = [event.data.get("age", 0) for event in events]
+    times = [
+        event.time - (age if age < LONGEST_START else 0)
+        for event, age in zip(events, ages, strict=True)
+        if event.kind != "end" and event.time
+    ]
+    times += [*steps["start"][:1], *steps["end"][-1:]]
+    return min(times, default=0.0), max(times, default=0.0)
+
+
+def _is_end_between(event: Event, earlier: float, later: float) -> bool:
+    return event.kind == "end" and earlier <= event.time <= later
+
+
+def _hangs(facts: Facts, attempt: int) -> tuple[list[int], bool]:
+    """The steps that hung, and whether the attempt ended in a hang."""
+    alerts = [
+        alert
+        for alert in facts.alerts.values()
+        if (alert.rule, alert.attempt) == ("hang", attempt) and alert.severity != "info"
+    ]
+    steps = [alert.step for alert in alerts if alert.state == "firing"]
+    return steps, bool(alerts) and alerts[-1].state == "firing"
+
+
+def _evaluation_after(side: pa.Table, attempt: int, last_step: int) -> float:
+    is_after = pc.and_(pc.equal(side["attempt"], attempt), pc.greater(side["step"], last_step))
+    by_rank = side.filter(is_after).group_by("rank").aggregate([("duration", "sum")])
+    return float(pc.max(by_rank["duration_sum"]).as_py() or 0)

@@ -1,0 +1,172 @@
+"""One incident's whole story, as titled sections of plain lines."""
+
+from __future__ import annotations
+
+import glob
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from ...errors import Error
+from ...events.assembler import Assembler
+from ...events.changes import RECENT_STEPS, ChangeTracker
+from ...events.one_line import on_one_line
+from ...events.ranks import in_words
+from ...events.records import Alert, DigestRecord, StepRecord
+from ...events.step import Step
+from ...store.inspection import Inspection
+from ...store.run import Run
+from .. import wording
+from . import reproducer
+from .verdict import Incident
+
+MOST_RANKS, MOST_ITEMS, MOST_FRAMES = 8, 12, 6
+LONGEST_VALUE = 200
+STEPS_FOLLOWED = 3
+SHORTEST_ID = 4
+_TOLD_APART = ("origin", "stacks", "exits", "calls", "resolves", "changes")
+_TABLES_OF_STEPS = ("stats", "steps", "scheduling", "budget", "signals", "events", "digests")
+_COLUMNS = ("nan_count", "inf_count", "min", "max", "mean", "l2")
+
+Section = tuple[str, list[str]]
+
+
+def choose(incidents: list[Incident], wanted: str) -> Incident:
+    """By its number in the summary, or by the start of its id or of one of its alerts'."""
+    numbered = {str(number): each for number, each in enumerate(incidents, 1)}
+    if incident := numbered.get(wanted or "1"):
+        return incident
+    for incident in incidents if len(wanted) >= SHORTEST_ID else ():
+        ids = [incident.lead.incident, *(alert.id for alert in incident.alerts)]
+        if any(each.startswith(wanted.lower()) for each in ids):
+            return incident
+    known = [
+        f"{number} ({each.lead.rule}, {each.lead.incident})" for number, each in numbered.items()
+    ]
+    raise Error(f"no incident is called {wanted!r}; there are {', '.join(known[:MOST_ITEMS])}")
+
+
+def tell(run: Inspection, incident: Incident, incidents: list[Incident]) -> list[Section]:
+    """No title or line holds a line break."""
+    lead = incident.lead
+    place = f"{incidents.index(incident) + 1} of {len(incidents)}"
+    title = f"Incident {lead.incident} ({place}): {lead.severity} {lead.rule}"
+    sections = [
+        (title, incident.message.split("\n")),
+        ("What changed", _changes(run, lead)),
+        ("Where it was born", list(_origin(lead.evidence.get("origin", {})))),
+        (f"{lead.tensor} at step {lead.step}", _beside_its_peers(run, lead)),
+        ("What followed", [*_spread(run, lead), *_later_alerts(incident)]),
+        ("Where the ranks were", list(_stacks(incident))),
+        ("Evidence", [*_numbers(lead), *_saved(run, lead)]),
+        ("The batch", list(reproducer.about_the_batch(run, lead))),
+    ]
+    return [(on_one_line(title), [*map(on_one_line, lines)]) for title, lines in sections if lines]
+
+
+def _changes(run: Inspection, lead: Alert) -> list[str]:
+    """In the training steps up to the one at which the rule first found the fault."""
+    began = lead.evidence.get("since_step")
+    last = began if isinstance(began, int) else lead.step
+    steps = range(max(last + 1 - 2 * RECENT_STEPS, 0), last + 1)
+    tracker, assembler = ChangeTracker(), Assembler(run.catalog)
+    for _, record in run.snapshot.records(steps=steps, names=_TABLES_OF_STEPS, form="digest"):
+        if isinstance(record, StepRecord | DigestRecord) and record.key.step in steps:
+            step = assembler.feed(record) if record.key.attempt == lead.attempt else None
+            if isinstance(step, Step):
+                tracker.follow(step)
+    return [change.text for change in tracker.changes()]
+
+
+def _origin(origin: Mapping[str, Any]) -> Iterator[str]:
+    if not origin:
+        return
+    yield f"{origin['file']}:{origin['line']}"
+    if origin.get("code"):
+        yield f"    {origin['code']}"
+    way = "the derivative of " if origin["phase"] == "backward" else ""
+    layer = origin.get("module") or "the model itself"
+    kind = f" ({origin['module_type']})" if "module_type" in origin else ""
+    yield f"in {way}`{origin['operator']}`, in {layer}{kind}"
+    if origin["samples"]:
+        yield f"samples: {', '.join(map(str, origin['samples']))}"
+
+
+def _beside_its_peers(run: Run, lead: Alert) -> list[str]:
+    if not lead.tensor:
+        return []
+    rows = _rows_of(run, lead, lead.step, glob.escape(lead.tensor), ["rank", *_COLUMNS]).to_pylist()
+    rows.sort(key=lambda row: (row["rank"] not in lead.ranks, row["rank"]))
+    cells = [["rank", "NaN", "infinite", *_COLUMNS[2:]]]
+    for row in rows[:MOST_RANKS]:
+        cells.append([str(row["rank"]), *(f"{row[name]:,.5g}" for name in _COLUMNS)])
+    lines = ["".join(f"{cell:>13}" for cell in row) for row in cells]
+    return lines if rows else []
+
+
+def _spread(run: Run, lead: Alert) -> Iterator[str]:
+    """Which collection first had non-finite values on which ranks."""
+    if lead.rule != "non_finite":
+        return
+    reached: set[tuple[str, int]] = set()
+    for step in range(lead.step, lead.step + STEPS_FOLLOWED):
+        rows = _rows_of(run, lead, step, None, ["rank", "tensor", "order", *_COLUMNS[:2]])
+        bad = rows.filter(pc.greater(pc.add(rows["nan_count"], rows["inf_count"]), 0))
+        news: dict[str, list[int]] = {}
+        for row in bad.sort_by("order").select(["tensor", "rank"]).to_pylist():
+            place = row["tensor"].partition("/")[0], row["rank"]
+            if place not in reached and place[0] != "layer_inputs":
+                reached.add(place)
+                news.setdefault(place[0], []).append(place[1])
+        if news:
+            told = [f"{collection} of {in_words(ranks)}" for collection, ranks in news.items()]
+            yield f"step {step}: not finite in {'; '.join(told)}"
+
+
+def _later_alerts(incident: Incident) -> Iterator[str]:
+    for alert in [each for each in incident.alerts if each is not incident.lead][:MOST_ITEMS]:
+        yield f"step {alert.step}: {wording.level(alert)} {alert.rule}: {wording.verdict(alert)}"
+
+
+def _stacks(incident: Incident) -> Iterator[str]:
+    groups = [
+        group
+        for alert in incident.alerts
+        for key in ("stacks", "calls", "exits")
+        for group in alert.evidence.get(key, ())
+        if isinstance(group, dict) and group.get("stack")
+    ]
+    ranks_of: dict[tuple[str, ...], set[int]] = {}
+    for group in groups:
+        ranks = ranks_of.setdefault(tuple(group["stack"][-MOST_FRAMES:]), set())
+        ranks.update(group.get("ranks", [group.get("rank", 0)]))
+    for stack, ranks in list(ranks_of.items())[:MOST_RANKS]:
+        yield f"{in_words(ranks)}:"
+        yield from (f"    {line}" for line in stack)
+
+
+def _numbers(lead: Alert) -> Iterator[str]:
+    for key, value in list(lead.evidence.items())[:MOST_ITEMS]:
+        if key not in _TOLD_APART:
+            text = (
+                f"{value:.6g}"
+                if isinstance(value, float)
+                else json.dumps(value, ensure_ascii=False)
+            )
+            yield f"{key}: {text:.{LONGEST_VALUE}}"
+
+
+def _saved(run: Run, lead: Alert) -> Iterator[str]:
+    for rank, tensors in run.evidence(lead.incident, origin=True).items() if lead.saves else ():
+        for name, value in list(tensors.items())[:MOST_ITEMS]:
+            yield f"saved on rank {rank}: {name}, {value.dtype} {list(np.shape(value))}"
+
+
+def _rows_of(run: Run, lead: Alert, step: int, tensors: str | None, columns: list[str]) -> Any:
+    rows = run.table("stats", ["attempt", "mode", "batch", *columns], tensors=tensors, steps=step)
+    for key in ("attempt", "mode", "batch"):
+        rows = rows.filter(pc.equal(rows[key], getattr(lead, key)))
+    return rows

@@ -1,0 +1,1 @@
+"""Turns a run's tables into charts, for the page and the report."""

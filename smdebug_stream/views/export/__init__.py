@@ -1,0 +1,1 @@
+"""Views that other tools open: the report, a trace, TensorBoard and Prometheus."""

@@ -1,0 +1,134 @@
+"""A run's latest state as Prometheus metrics. docs/views.md lists them."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from ...events.catalog import matches
+from ...events.records import PHASES
+from ...events.step import Step
+from ...protocol import network
+from ..analysis.live import PACE_STEPS, PHASE_STEPS, LiveState
+from ..analysis.verdict import STATES
+
+PREFIX = "smdebug_stream_"
+STATISTICS = ("mean", "std", "l2", "nan_count", "inf_count")
+MOST_BLAMED_RANKS = 64
+NO_RANK = ""
+
+
+def _gauge(name: str, text: str, value: float) -> GaugeMetricFamily:
+    return GaugeMetricFamily(PREFIX + name, text, float(value))
+
+
+def _gauges(name: str, text: str, labels: list[str], values: Mapping[Any, Any]) -> Any:
+    """Each key of `values` is a tuple, with one value for each label."""
+    family = GaugeMetricFamily(PREFIX + name, text, labels=labels)
+    for key, value in values.items():
+        family.add_metric([str(label) for label in key], float(value))
+    return family
+
+
+class Exporter:
+    """One thread calls `take`, and the server's threads call `collect`."""
+
+    def __init__(self, state: LiveState, tensors: tuple[str, ...]) -> None:
+        self._state = state
+        self._tensors = tensors
+        self._lock = threading.Lock()
+
+    def serve(self, host: str, port: int) -> int:
+        """Returns the port."""
+        registry = CollectorRegistry()
+        registry.register(self)  # type: ignore[arg-type]
+        try:
+            server, _ = start_http_server(port, host, registry)
+        except OSError as error:
+            raise network.cant_listen(host, port, error) from None
+        return int(server.server_port)
+
+    def take(self, item: object) -> None:
+        with self._lock:
+            self._state.take(item)
+
+    def collect(self) -> list[Any]:
+        with self._lock:
+            families = [*self._verdict(), *self._alerts(), self._rule_metrics(), self._system()]
+            step = self._state.step
+            if step is not None:
+                families += [*self._progress(step), *self._ranks(step), self._statistics(step)]
+            return families
+
+    def _verdict(self) -> Iterator[Any]:
+        verdict = self._state.verdict.now()
+        states = {(state,): state == verdict.state for state in STATES}
+        yield _gauges("verdict", "1 for the state that the run is in.", ["state"], states)
+        yield _gauge("blind_spots", "Things that could not be seen.", len(verdict.blind_spots))
+        yield _gauge("damaged_files", "Files that are lost or changed.", len(verdict.damaged))
+
+    def _alerts(self) -> Iterator[Any]:
+        labels = ["rule", "severity"]
+        fired = CounterMetricFamily(PREFIX + "alerts", "Alerts that have fired.", labels=labels)
+        for rule_and_severity, count in self._state.fired.items():
+            fired.add_metric(rule_and_severity, count)
+        yield fired
+
+        firing: Counter[tuple[str, str, int | str]] = Counter()
+        for alert in self._state.open.values():
+            for rank in alert.ranks[:MOST_BLAMED_RANKS] or (NO_RANK,):
+                firing[alert.rule, alert.severity, rank] += 1
+        text = "Open alerts, by the rank that they blame."
+        yield _gauges("open_alerts", text, [*labels, "rank"], firing)
+
+    def _rule_metrics(self) -> Any:
+        values = {
+            (name, NO_RANK if rank is None else rank): value
+            for (name, rank), value in self._state.metrics.items()
+        }
+        text = "The latest value of each rule's metric."
+        return _gauges("rule_metric", text, ["name", "rank"], values)
+
+    def _system(self) -> Any:
+        values = {
+            (host, name): value
+            for host, samples in self._state.system.items()
+            for name, value in samples.items()
+        }
+        return _gauges("system", "The latest sample of each host.", ["host", "name"], values)
+
+    def _progress(self, step: Step) -> Iterator[Any]:
+        pace = self._state.steps_per_second
+        yield _gauge("step", "The latest training step.", step.step)
+        yield _gauge("attempt", "How often the job has restarted.", step.attempt)
+        yield _gauge("step_timestamp_seconds", "When the latest step ended.", step.time)
+        yield _gauge("steps_per_second", f"Over the last {PACE_STEPS} steps.", pace)
+        yield _gauge("gradient_norm", "Of the whole model.", self._state.norms[-1])
+
+    def _ranks(self, step: Step) -> Iterator[Any]:
+        losses = {(rank,): loss for rank, loss in zip(step.ranks, step.loss, strict=True)}
+        yield _gauges("loss", "Each rank's training loss.", ["rank"], losses)
+        times = {
+            (rank, phase): seconds
+            for rank, row in enumerate(self._state.phases)
+            for phase, seconds in zip(PHASES, row, strict=True)
+        }
+        text = f"The mean of the last {PHASE_STEPS} steps."
+        yield _gauges("phase_seconds", text, ["rank", "phase"], times)
+
+    def _statistics(self, step: Step) -> Any:
+        whole = step.select(*self._tensors).across_ranks()
+        values = {
+            (tensor, statistic): value
+            for statistic in STATISTICS
+            for tensor, value in zip(whole.names, getattr(whole, statistic), strict=False)
+        }
+        for name, by_rank in self._state.later_scalars.items():
+            if matches(name, self._tensors):
+                values.setdefault((name, "mean"), sum(by_rank.values()) / len(by_rank))
+        return _gauges("tensor", "Statistics across the ranks.", ["tensor", "statistic"], values)

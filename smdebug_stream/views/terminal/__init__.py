@@ -1,0 +1,1 @@
+"""Views for a terminal: the summary, `watch`, and the list of rules."""

@@ -1,0 +1,140 @@
+"""The few lines that end a run.
+
+They give the verdict, the incidents, what was checked, what could not be seen, how the job and the
+monitor fared, and where the time went.
+"""
+
+from __future__ import annotations
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...events.records import Event
+from ...protocol.capture import OUTPUT_PERIODS
+from ...store import problems
+from ...store.inspection import Inspection
+from ...store.run import Run
+from .. import wording
+from ..analysis import blind_spots, coverage, lost_time
+from ..analysis.facts import Facts
+from ..analysis.verdict import CHECKING_SECONDS, judge
+from ..wording import count, number
+
+MOST_INCIDENTS = 10
+_COLUMNS = ["mode", "step", "late", "cost", "duration"]
+
+
+def describe(run: Run, verbose: bool = False) -> list[str]:
+    """With `verbose`, it also names the rules that don't apply to this job."""
+    inspection = Inspection(run.location)
+    facts = Facts.of(inspection, CHECKING_SECONDS)
+    verdict = judge(facts)
+    headline, *caveats = verdict.lines
+    lines = [headline]
+    for incident in verdict.incidents[:MOST_INCIDENTS]:
+        lead = incident.lead
+        state = f" ({incident.ending})" if incident.is_over else ""
+        lines.append(f"{lead.severity} {lead.rule}{state}: {incident.finding}")
+        if "origin" in lead.evidence and lead.rule == "non_finite":
+            lines.append(f"  {wording.message(lead).splitlines()[-1]}")
+    if len(verdict.incidents) > MOST_INCIDENTS:
+        lines.append(f"and {count(len(verdict.incidents) - MOST_INCIDENTS, 'more incident')}")
+    lines += [*caveats, *checks(inspection, facts, verbose)]
+    if not facts.damaged:
+        lines += lost_time.describe(lost_time.account(inspection, facts))
+    return [*lines, f"stored in {run.location}"]
+
+
+def checks(run: Inspection, facts: Facts, verbose: bool) -> list[str]:
+    """Lines on what was checked, the job's end, and the monitor's health.
+
+    No rule of a damaged or unfinished run is called passed, since its alert may be lost, or still
+    to come.
+    """
+    steps = run.table("steps", _COLUMNS)
+    trained = steps.filter(pc.equal(steps["mode"], "train"))
+    events = run.events("note", "job", "stop")
+    lines = []
+    if facts.steps and facts.finished and not facts.damaged:
+        lines = coverage.describe(facts, verbose, blind_spots.has_lost_steps(facts))
+    lines += [f"not kept: {text}" for text in facts.notes if blind_spots.is_about_extras(text)]
+    lines += [f"job: {text}" for text in _ending(events)]
+    listed = problems.listed_in(run.manifest)
+    budget = run.table("budget", ["mode", "step", "outputs_every", "device_cost"])
+    budget = budget.filter(pc.equal(budget["mode"], "train"))
+    lines.append(f"monitor: {_health(facts, trained, budget, listed)}")
+    lines += [f"monitor: {text}" for text in _rotation(budget)]
+    lines += [f"monitor: {text}" for text in listed]
+    notes = [event.data for event in events if event.kind == "note"]
+    on_cost = {str(note.get("text")) for note in notes if note.get("about") == "cost"}
+    lines += [f"monitor: {text}" for text in sorted(on_cost)]
+    if not facts.has_checksums:
+        lines.append("files: some were stored with no checksums, so damage may go unnoticed")
+    if facts.unchecked_files:
+        unread = count(facts.unchecked_files, "file")
+        lines.append(f"files: there was no time to look for damage in {unread}; `report` does")
+    return lines
+
+
+def _rotation(budget: pa.Table) -> list[str]:
+    periods = sorted(set(pc.unique(budget["outputs_every"]).to_pylist()) - {1})
+    if not periods:
+        return []
+    steps = f"{periods[0]} to {periods[-1]}" if len(periods) > 1 else periods[0]
+    text = f"for the sake of capture.budget, each layer's output was read every {steps} steps"
+    if periods[-1] == OUTPUT_PERIODS[-1]:
+        text += "; that is the least often, so the budget may not have been kept"
+    return [text]
+
+
+def _ending(events: list[Event]) -> list[str]:
+    texts = []
+    stops = [event.data for event in events if event.kind == "stop"]
+    if stops:
+        step = stops[-1]["step"]
+        how = " by signals" if stops[-1]["force"] else "" if step is None else f" after step {step}"
+        texts.append(f"stopped{how}, for {stops[-1]['reason']}")
+    # Each host reports a status. The last that is unlike those before it is shown.
+    statuses = list(dict.fromkeys(event.data["status"] for event in events if event.kind == "job"))
+    if statuses:
+        status = statuses[-1]
+        texts.append(f"exit status {status}" if status >= 0 else f"ended by signal {-status}")
+    return texts
+
+
+def _count_of_problems(facts: Facts, listed: list[str]) -> str:
+    """Those `listed` in the manifest have lines of their own. Some have an alert as well."""
+    alerted = [
+        alert.message
+        for alert in facts.alerts.values()
+        if alert.rule == "monitor" and alert.state == "firing" and alert.severity != "info"
+    ]
+    only_listed = [text for text in listed if not any(text in message for message in alerted)]
+    # The `monitor` rule may itself be off, or held up.
+    in_alerts = max(len(alerted), len(facts.faults) + bool(facts.dropped)) + len(facts.damaged)
+    if in_alerts:
+        return f"{count(in_alerts + len(only_listed), 'problem')} (see `alerts`)"
+    if only_listed:
+        return count(len(only_listed), "problem")
+    return "no problems" if facts.finished else "still running, or killed before the run's end"
+
+
+def _health(facts: Facts, trained: pa.Table, budget: pa.Table, listed: list[str]) -> str:
+    parts = [_count_of_problems(facts, listed)]
+    late = pc.sum(trained["late"]).as_py()
+    if late:
+        parts.append(f"{count(late, 'report')} came too late for the rules, and are stored")
+    warmed_up = pc.greater(trained["step"], 0)
+    steady = trained.filter(pc.and_(warmed_up, pc.greater(trained["duration"], 0)))
+    if len(steady):
+        cost_ms = pc.approximate_median(steady["cost"]).as_py() * 1000
+        step_ms = pc.approximate_median(steady["duration"]).as_py() * 1000
+        share = cost_ms / step_ms
+        took = f"{number(cost_ms, 2)} ms of a {step_ms:,.1f} ms step ({share:.1%})"
+        parts.append(f"its hooks took {took}")
+        if (on_device := pc.mean(budget["device_cost"]).as_py()) is not None:
+            device_ms = on_device * 1000
+            parts.append(
+                f"on the GPU it took {number(device_ms, 2)} ms ({device_ms / step_ms:.1%})"
+            )
+    return "; ".join(parts)

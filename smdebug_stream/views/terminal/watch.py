@@ -1,0 +1,121 @@
+"""The three ways in which `watch` shows a run: a screen, plain lines, and JSON."""
+
+from __future__ import annotations
+
+import json
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ...errors import Error
+from ...events.records import Alert, plain
+from ...events.step import Step
+from .. import console
+from ..analysis.live import LiveState, gradient_norm, has_gradients
+from ..analysis.verdict import LiveVerdict, Verdict
+from ..wording import number
+
+REDRAW_SECONDS = 0.25
+LINE_SECONDS = 2.0
+STEP_FIELDS = ("attempt", "mode", "step", "batch", "time", "ranks", "loss")
+Items = Iterator[Any]
+"""What a subscription gives, and None whenever it has been quiet for a moment."""
+
+
+class _Teller:
+    """Tells the verdict when a live run shows something new that is not seen, and at the end."""
+
+    def __init__(self, live: LiveVerdict, tell: Callable[[Verdict], None]) -> None:
+        self._live = live
+        self._tell = tell
+        self._told: list[str] = []
+        self._next_look = 0.0
+
+    def beside(self, items: Items) -> Items:
+        try:
+            for item in items:
+                yield item
+                self._look()
+        except Error:  # the run has gone silent
+            self._tell(self._live.now())
+            raise
+        self._live.end()
+
+    def _look(self) -> None:
+        if time.monotonic() < self._next_look:
+            return
+        self._next_look = time.monotonic() + LINE_SECONDS
+        verdict = self._live.now()
+        if not verdict.finished and verdict.gaps != self._told:
+            self._told = verdict.gaps
+            self._tell(verdict)
+
+
+def as_json(items: Items, live: LiveVerdict) -> None:
+    def tell(verdict: Verdict) -> None:
+        print(json.dumps({"type": "verdict", **verdict.to_dict()}), flush=True)
+
+    for item in _Teller(live, tell).beside(items):
+        live.take(item)
+        if isinstance(item, Alert):
+            print(json.dumps({"type": "alert", **item.to_dict()}), flush=True)
+        elif isinstance(item, Step):
+            fields = {name: getattr(item, name) for name in STEP_FIELDS}
+            fields["gradient_norm"] = gradient_norm(item)
+            fields["phases"] = item.phases
+            print(json.dumps(plain({"type": "step", **fields})), flush=True)
+    tell(live.now())
+
+
+def as_lines(items: Items, state: LiveState) -> None:
+    """Each alert, a line for every few seconds of training, one for the last step, the verdict."""
+    shown: Step | None = None
+    for item in _Teller(state.verdict, _print_verdict).beside(items):
+        state.take(item)
+        if isinstance(item, Alert):
+            print(console.alert_text(item, sys.stdout), flush=True)
+        elif state.step and (shown is None or state.step.time - shown.time >= LINE_SECONDS):
+            shown = state.step
+            _print_progress(state, shown)
+    if state.step and state.step is not shown:
+        _print_progress(state, state.step)
+    _print_verdict(state.verdict.now())
+
+
+def _print_verdict(verdict: Verdict) -> None:
+    print(console.printable("\n".join(verdict.lines)), flush=True)
+
+
+def _print_progress(state: LiveState, step: Step) -> None:
+    """What is not known is left out, so that "nan" always means a value that is not finite."""
+    numbers = []
+    if "losses/loss" in step:
+        numbers.append(f"loss {state.losses[-1]:.4g}")
+    if has_gradients(step):
+        numbers.append(f"gradient norm {state.norms[-1]:.4g}")
+    if not math.isnan(state.steps_per_second):
+        numbers.append(f"{number(state.steps_per_second)} steps/s")
+    print(f"step {step.step}: {', '.join(numbers) or 'no loss or gradients'}", flush=True)
+
+
+def on_screen(items: Items, state: LiveState, title: str) -> None:
+    from rich.live import Live
+
+    from .dashboard import draw
+
+    with Live(auto_refresh=False, vertical_overflow="crop") as live:
+
+        def redraw(ended: bool) -> None:
+            width, height = live.console.size
+            live.update(draw(state, title, ended, width, height), refresh=True)
+
+        next_redraw = 0.0
+        for item in items:
+            state.take(item)
+            if time.monotonic() >= next_redraw:
+                redraw(ended=False)
+                next_redraw = time.monotonic() + REDRAW_SECONDS
+        state.verdict.end()
+        redraw(ended=True)
