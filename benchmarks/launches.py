@@ -117,7 +117,7 @@ class Tally:
         self._launches: list[Any] = []
         self._copies: list[int] = []
         kernels.launcher = lambda device, stream: self._launch
-        upload, download = streams.Stream.upload, streams.Download.__init__
+        upload, download = streams.DeviceStream.upload, streams.Download.__init__
 
         def uploading(stream: Any, values: Any) -> Any:
             self._copies.append(values.nbytes)
@@ -127,7 +127,7 @@ class Tally:
             self._copies.append(tensor.nbytes)
             download(own, tensor, stream)
 
-        streams.Stream.upload = uploading
+        streams.DeviceStream.upload = uploading
         streams.Download.__init__ = downloading
 
     def _launch(self, *arguments: Any) -> None:

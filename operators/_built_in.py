@@ -11,7 +11,7 @@ from typing import Any, Literal
 from smdebug_stream import Alert, Metric, Need, Operator, Step
 
 Severity = Literal["info", "warning", "critical"]
-MOST_LISTED = 50
+MAX_LISTED = 50
 """Names or steps in an alert's evidence."""
 
 

@@ -23,7 +23,7 @@ SMDEBUG_COLLECTIONS = {
 }
 SAMPLE = 4096
 """Values of each tensor, for the rules that look at a distribution or at changes."""
-MOST_MASKS = 4
+MAX_MASKS = 4
 """Sets of names whose choice is remembered. Each mode of a job may have its own."""
 
 
@@ -68,7 +68,7 @@ class Selecting(BuiltIn):
             return step.select(*default)
         names = tuple(step.names)
         if names not in self._masks:
-            if len(self._masks) == MOST_MASKS:
+            if len(self._masks) == MAX_MASKS:
                 del self._masks[next(iter(self._masks))]
             self._masks[names] = chosen(step.stats, self._selectors)
         return step.select(*step.names[self._masks[names]])

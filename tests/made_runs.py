@@ -11,7 +11,7 @@ from smdebug_stream.events.assembler import Assembler
 from smdebug_stream.events.catalog import Catalog
 from smdebug_stream.events.records import CatalogRecord
 from smdebug_stream.protocol import codec
-from smdebug_stream.protocol.commit_metadata import Ledger
+from smdebug_stream.protocol.commit_metadata import CommitMetadata
 from smdebug_stream.rules import config
 from smdebug_stream.rules.pipeline import Pipeline
 from smdebug_stream.store.files.storage import LocalStorage
@@ -77,8 +77,8 @@ def store(where, items, finish=True, rules=()):
     out = writer.Writer(storage)
     for number, positions in enumerate(np.array_split(range(len(records)), SEGMENTS), 1):
         messages = [codec.encode(records[at], at) for at in positions.tolist()]
-        ledger = Ledger(closed=finish and number == SEGMENTS)
-        out.commit(messages, int(positions[-1]) + 1, ledger, seal=finish and number % 2 == 0)
+        metadata = CommitMetadata(closed=finish and number == SEGMENTS)
+        out.commit(messages, int(positions[-1]) + 1, metadata, flush=finish and number % 2 == 0)
     if finish:
         out.finish()
     else:

@@ -8,7 +8,7 @@ import torch
 from support import assert_statistics, expected_statistics
 
 from smdebug_stream.events import rows as R
-from smdebug_stream.pytorch.tensors.reader import Probe
+from smdebug_stream.pytorch.tensors.reader import TensorReader
 from smdebug_stream.rank.kernels import fingerprint as F
 from smdebug_stream.rank.kernels import numpy_reducer
 from smdebug_stream.rank.step.block import Block
@@ -24,14 +24,14 @@ class Notes:
     def note(self, text, kind="unseen"):
         self.notes.append(text)
 
-    def shield(self, where):
+    def error_guard(self, where):
         return contextlib.nullcontext()
 
 
 def make_probe(path):
     """The "device" path is the Triton kernel if that can be used, and else torch's operations."""
 
-    class ForcedProbe(Probe):
+    class ForcedProbe(TensorReader):
         on_host = () if path == "device" else ("cpu",)
 
     recorder = Notes()

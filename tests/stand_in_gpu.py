@@ -19,7 +19,7 @@ import torch
 
 from smdebug_stream.pytorch import guard
 from smdebug_stream.pytorch.tensors import streams
-from smdebug_stream.pytorch.tensors.reader import Probe
+from smdebug_stream.pytorch.tensors.reader import TensorReader
 
 CYCLES_A_SECOND = 2e9
 MEMORY = 80 * 10**9
@@ -173,5 +173,5 @@ def stand_in_gpu():
         _pinned_like=gpu._pinned_like,
         _swap_capture_mode=gpu._swap_capture_mode,
     )
-    with in_streams, mock.patch.object(Probe, "on_host", ()):
+    with in_streams, mock.patch.object(TensorReader, "on_host", ()):
         yield gpu

@@ -9,7 +9,7 @@ import numpy as np
 
 from ._passes import Pass
 
-MOST_STEPS, MOST_BATCHES, FEWEST_STEPS = 512, 32_768, 4
+MAX_STEPS, MAX_BATCHES, FEWEST_STEPS = 512, 32_768, 4
 """That are remembered."""
 REPEATS_FOR_EACH_RANK = 10
 """Ranks that sample freely from a pool would by then have met a batch of their own again."""
@@ -42,7 +42,7 @@ class SeenBatches:
     def add(self, world: int, ranks: np.ndarray, marks: np.ndarray, group_of: np.ndarray) -> None:
         """`group_of` has a number for each rank of the world."""
         if self.marks.shape[1:] != (world,):
-            length = int(np.clip(MOST_BATCHES // world, FEWEST_STEPS, MOST_STEPS))
+            length = int(np.clip(MAX_BATCHES // world, FEWEST_STEPS, MAX_STEPS))
             self.marks = np.zeros((length, world), np.uint64)
             self.second_hand = np.zeros(world, int)
         ordered = np.sort(marks)

@@ -6,7 +6,7 @@ from typing import Any
 
 from smdebug_stream import Event, Step
 
-MOST_WAITING = 8
+MAX_WAITING = 8
 """Of one rank."""
 
 Pass = dict[str, Any]
@@ -18,7 +18,7 @@ Waiting = dict[str, list[Pass]]
 def keep(waiting: Waiting, event: Event) -> None:
     if event.kind == "loader":
         own = waiting.get(str(event.rank), [])
-        waiting[str(event.rank)] = [*own, {**event.data, "step": event.step or 0}][-MOST_WAITING:]
+        waiting[str(event.rank)] = [*own, {**event.data, "step": event.step or 0}][-MAX_WAITING:]
 
 
 def take(waiting: Waiting, step: Step) -> dict[int, list[Pass]]:

@@ -14,7 +14,7 @@ from . import _passes
 from ._overlap import SeenBatches, unlike_setting
 
 NO_BATCH = 0
-MOST_GROUPS_LISTED = 20
+MAX_GROUPS_LISTED = 20
 
 
 @dataclass(kw_only=True)
@@ -118,7 +118,7 @@ class DuplicateData(BuiltIn):
             key="batches",
             ranks=ranks,
             phase="input",
-            evidence={setting: dict(list(values.items())[:MOST_GROUPS_LISTED])},
+            evidence={setting: dict(list(values.items())[:MAX_GROUPS_LISTED])},
         )
 
     def _report_overlap(self, step: Step, ranks: list[int], tensor: str) -> Alert:
@@ -148,7 +148,7 @@ class DuplicateData(BuiltIn):
             ranks=blamed,
             tensor=tensor,
             phase="input",
-            evidence={"sharing": twins[:MOST_GROUPS_LISTED]},
+            evidence={"sharing": twins[:MAX_GROUPS_LISTED]},
         )
 
 

@@ -13,7 +13,7 @@ LIBRARY = re.compile(r"site-packages|dist-packages|/lib/python3|^<")
 OF_ONE_SIZE = ("all_reduce", "broadcast")
 """In the others, ranks may rightly put in different amounts."""
 IN_THE_EXCHANGE = ("backward", "sync")
-MOST_CALLS_LISTED = 3
+MAX_CALLS_LISTED = 3
 
 Beat = dict[str, Any]
 """The data of a rank's latest heartbeat, with its `step` and `time`."""
@@ -50,7 +50,7 @@ class Mismatch(NamedTuple):
     def describe(self) -> str:
         parts = [
             f"{Operator.name_ranks(ranks)} in {call_in_words(beat)}"
-            for ranks, beat in self.calls[:MOST_CALLS_LISTED]
+            for ranks, beat in self.calls[:MAX_CALLS_LISTED]
         ]
         collective = self.calls[0][1]["collective"]
         where = f"as collective {collective['number']} of group {collective['group']}"

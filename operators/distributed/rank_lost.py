@@ -24,8 +24,8 @@ CARRIED_ON_STEPS = 10
 """A job that trains this many steps, from SIGNAL_SECONDS after a signal, has got over it."""
 LEAVING_SECONDS = 600
 """How long after a signal a job may still be saving its work, in order to leave."""
-MOST_SIGNALS = 100
-MOST_EXITS_LISTED = 20
+MAX_SIGNALS = 100
+MAX_EXITS_LISTED = 20
 LONGEST_ERROR = 300
 
 Exit = dict[str, Any]
@@ -90,7 +90,7 @@ class RankLost(BuiltIn):
             if event.data.get("how") in ("interrupted", "stopped"):
                 self._excuse_from(event.time - SIGNAL_SECONDS)
         elif event.kind == "signal" and event.data.get("signal") != "SIGCONT":
-            self.signal_times = [*self.signal_times, event.time][-MOST_SIGNALS:]
+            self.signal_times = [*self.signal_times, event.time][-MAX_SIGNALS:]
         elif event.kind == "stop":
             self._excuse_from(event.time - SIGNAL_SECONDS)
         elif event.kind == "job" and event.data["status"] == 0:
@@ -171,7 +171,7 @@ class RankLost(BuiltIn):
             step=step,
             ranks=blamed,
             phase=first.get("phase"),
-            evidence={"exits": sorted(self.exits, key=by_time)[:MOST_EXITS_LISTED]},
+            evidence={"exits": sorted(self.exits, key=by_time)[:MAX_EXITS_LISTED]},
             scope=Scope(began=min(step, first_missed)),
         )
 

@@ -21,7 +21,7 @@ ADVICE = {
     "ranks only, such as merging an adapter or loading a checkpoint, or for faulty memory.",
 }
 PHASE = {"start": None, "frozen": None, "exchange": "sync", "update": "optimizer"}
-MOST_TENSORS_LISTED = 20
+MAX_TENSORS_LISTED = 20
 
 
 class _Split(NamedTuple):
@@ -151,7 +151,7 @@ class ReplicaDivergence(BuiltIn):
             phase=PHASE[cause],
             evidence={
                 "cause": cause,
-                "tensors": weights.names[columns[:MOST_TENSORS_LISTED]],
+                "tensors": weights.names[columns[:MAX_TENSORS_LISTED]],
                 "l2": norms,
                 "ranks_alike": split.counts,
             },

@@ -15,7 +15,7 @@ from ._waiting import Beat, find_mismatch, hear, line_of_call
 
 REGULAR_STEPS = 3
 """Ranks must have run the same passes for so long, before a difference means anything."""
-MOST_SKIPPED = 3
+MAX_SKIPPED = 3
 """In one step. A rank that runs more forward passes than that by itself is evaluating."""
 SETTLE_TICKS = 2
 """Seconds for which the other ranks' news is awaited."""
@@ -116,7 +116,7 @@ class StepMismatch(BuiltIn):
         ran_one_batch_twice = (counts[:, BATCHES] <= usual[BATCHES]) & (
             counts[:, BACKWARD] >= usual[BACKWARD]
         )
-        for row in np.flatnonzero((extra > 0) & (extra <= MOST_SKIPPED) & ~ran_one_batch_twice):
+        for row in np.flatnonzero((extra > 0) & (extra <= MAX_SKIPPED) & ~ran_one_batch_twice):
             if not self.skipped:
                 passes = [own[[FORWARD, BACKWARD]].astype(int) for own in (counts[row], usual)]
                 self.first_skip = {"step": step.step, "passes": np.ravel(passes).tolist()}

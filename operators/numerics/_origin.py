@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
-MOST_SAMPLES_NAMED = 5
+MAX_SAMPLES_NAMED = 5
 
 
 def in_words(origin: Mapping[str, Any], rank: int) -> str:
@@ -20,8 +20,8 @@ def in_words(origin: Mapping[str, Any], rank: int) -> str:
     else:
         text += " made them"
     if samples := origin["samples"]:
-        named = ", ".join(map(str, samples[:MOST_SAMPLES_NAMED]))
-        more = " and more" if len(samples) > MOST_SAMPLES_NAMED else ""
+        named = ", ".join(map(str, samples[:MAX_SAMPLES_NAMED]))
+        more = " and more" if len(samples) > MAX_SAMPLES_NAMED else ""
         text += f", in sample{'s' * (len(samples) > 1)} {named}{more} of rank {rank}'s batch"
     return f"{text}: {origin['code']}" if origin.get("code") else f"{text}."
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from smdebug_stream import Alert, Event, Scope, Step
 
-from .._built_in import MOST_LISTED
+from .._built_in import MAX_LISTED
 from .._digests import by_tensor
 from .._reach import unheld_weights
 from .._signals import NOT_SHOWN, shows_its_loop
@@ -89,6 +89,6 @@ class LostUpdates(CountsStillness):
             key="weights",
             tensor=names[0],
             phase="optimizer",
-            evidence={"tensors": names[:MOST_LISTED]},
+            evidence={"tensors": names[:MAX_LISTED]},
             scope=Scope(began=0, tensors=names, spared_tensors=unheld_weights(step)),
         )

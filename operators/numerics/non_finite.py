@@ -35,7 +35,7 @@ BEFORE_A_LAYER = (
 NO_OUTPUTS = "No layer's output was read then. Check that batch, the forward pass and the loss."
 NEAR_OVERFLOW = 1e4
 """An infinity beside finite values this large is no mask, though it may once have been masked."""
-MOST_ORIGINS = 64
+MAX_ORIGINS = 64
 MANY_SKIPS = 22
 FAR = 2**16
 """After so many skips, a scale that is at 1, or this far below one that worked, is no cause."""
@@ -95,7 +95,7 @@ class NonFinite(BuiltIn):
         self.require(max_skips=(1, inf))
 
     def on_event(self, event: Event) -> None:
-        if event.kind == "origin" and len(self.origins) < MOST_ORIGINS:
+        if event.kind == "origin" and len(self.origins) < MAX_ORIGINS:
             self.origins.append({**event.data, "rank": event.rank, "step": event.step or 0})
 
     def on_step(self, step: Step) -> Iterator[Alert]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from smdebug_stream import Alert, Scope, Step
 
-from .._built_in import MOST_LISTED, BuiltIn
+from .._built_in import MAX_LISTED, BuiltIn
 from .._digests import by_tensor
 from .._reach import beyond_dead_layers, unheld_weights
 from .._wording import and_more
@@ -71,6 +71,6 @@ class DeadLayers(BuiltIn):
             key="layers",
             tensor=names[0],
             phase="forward",
-            evidence={"zero_share": dict(zip(names[:MOST_LISTED], zero_shares, strict=False))},
+            evidence={"zero_share": dict(zip(names[:MAX_LISTED], zero_shares, strict=False))},
             scope=Scope(tensors=names, spared_tensors=spared),
         )

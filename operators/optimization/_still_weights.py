@@ -9,7 +9,7 @@ import numpy as np
 
 from smdebug_stream import Alert, Event, Scope, Step
 
-from .._built_in import MOST_LISTED
+from .._built_in import MAX_LISTED
 from .._digests import by_tensor
 from .._stillness import UNDECIDED, CountsStillness
 from .._wording import and_more
@@ -102,6 +102,6 @@ class StillWeights(CountsStillness):
             severity=severity,
             tensor=names[0],
             phase="optimizer",
-            evidence={"tensors": names[:MOST_LISTED]},
+            evidence={"tensors": names[:MAX_LISTED]},
             scope=Scope(began=self.last_step - steps.max(), tensors=names),
         )

@@ -8,7 +8,7 @@ import numpy as np
 
 from smdebug_stream import Alert, Scope, Stats, Step
 
-from .._built_in import MOST_LISTED, BuiltIn
+from .._built_in import MAX_LISTED, BuiltIn
 from .._digests import by_tensor
 from .._reach import unheld_weights
 from .._wording import and_more
@@ -101,7 +101,7 @@ class VanishingGradient(BuiltIn):
             key="gradients",
             tensor=vanished[0],
             phase="backward",
-            evidence={"tensors": vanished[:MOST_LISTED], "abs_mean": earliest, "largest": largest},
+            evidence={"tensors": vanished[:MAX_LISTED], "abs_mean": earliest, "largest": largest},
             scope=Scope(tensors=vanished, spared_tensors=spared + unheld_weights(step)),
         )
 

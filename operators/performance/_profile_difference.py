@@ -12,29 +12,29 @@ Row = Mapping[str, Any]
 """One of its `functions`."""
 
 
-class Difference(NamedTuple):
+class ProfileDifference(NamedTuple):
     seconds: float
     """More in each step, over all lines of the function."""
     row: Row
     """The line with the most of them."""
 
 
-def largest_difference(slow: Profile, usual: Profile) -> Difference | None:
+def largest_difference(slow: Profile, usual: Profile) -> ProfileDifference | None:
     """Times are compared line by line, or a loop's wait on one rank would cancel its work."""
     theirs = {_place(row): row["seconds"] / usual["steps"] for row in usual.get("functions", ())}
     by_function = defaultdict(list)
     for row in slow.get("functions", ()):
         extra = row["seconds"] / slow["steps"] - theirs.get(_place(row), 0)
         if extra > 0:
-            by_function[row["function"], row["file"]].append(Difference(extra, row))
+            by_function[row["function"], row["file"]].append(ProfileDifference(extra, row))
     totals = [
-        Difference(sum(map(_seconds, lines)), max(lines, key=_seconds).row)
+        ProfileDifference(sum(map(_seconds, lines)), max(lines, key=_seconds).row)
         for lines in by_function.values()
     ]
     return max(totals, key=_seconds, default=None)
 
 
-def _seconds(difference: Difference) -> float:
+def _seconds(difference: ProfileDifference) -> float:
     return difference.seconds
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 from smdebug_stream import Alert, Step
 
 from .._across_ranks import longest_time
-from .._built_in import MOST_LISTED, BuiltIn, Severity
+from .._built_in import MAX_LISTED, BuiltIn, Severity
 from .._wording import in_ms
 
 WARM_UP = 2
@@ -76,7 +76,7 @@ class StepOutlier(BuiltIn):
             key=step.mode,
             severity=self.severity,
             evidence={
-                "steps": [number for _, number, _ in outliers[-MOST_LISTED:]],
+                "steps": [number for _, number, _ in outliers[-MAX_LISTED:]],
                 "mean_seconds": mean,
             },
         )

@@ -14,7 +14,7 @@ from .._across_ranks import joined
 from .._built_in import BuiltIn
 from .._choosing_tensors import by_regex, is_chosen
 
-MOST_CLASSES = 2000
+MAX_CLASSES = 2000
 NO_CLASS = -1
 
 
@@ -58,7 +58,7 @@ class Classifier(BuiltIn):
         predictions = classes(outputs[-1])
         if len(labels) != len(predictions):
             return None
-        known = (labels >= 0) & (np.maximum(labels, predictions) < MOST_CLASSES)
+        known = (labels >= 0) & (np.maximum(labels, predictions) < MAX_CLASSES)
         self._add(labels[known], predictions[known].clip(0))
         if self.matrix.sum() < samples:
             return None

@@ -10,7 +10,7 @@ import numpy as np
 from smdebug_stream import Alert, Need, Scope, Step
 
 from .._across_ranks import of_first_rank
-from .._built_in import MOST_LISTED
+from .._built_in import MAX_LISTED
 from .._choosing_tensors import SAMPLE, Selecting
 from .._wording import and_more
 
@@ -47,7 +47,7 @@ class UnchangedValues(Selecting):
                 f"as of step {step.step}",
                 key="chosen",
                 tensor=still[0],
-                evidence={"tensors": still[:MOST_LISTED]},
+                evidence={"tensors": still[:MAX_LISTED]},
                 scope=Scope(began=step.step + 1 - longest, tensors=still),
             )
 

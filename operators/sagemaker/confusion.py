@@ -10,7 +10,7 @@ from smdebug_stream import Alert, Step
 from ._confusion_matrix import Classifier
 
 SAMPLES_IN_VERDICT = 100
-MOST_CLASSES_LISTED = 20
+MAX_CLASSES_LISTED = 20
 
 
 @dataclass(kw_only=True)
@@ -55,5 +55,5 @@ class Confusion(Classifier):
                 f"it recognises {recall.min():.0%} of class {recall.argmin()}, "
                 f"and {mixed.max():.0%} of what it calls class {predicted} is class {label}",
                 key="matrix",
-                evidence={"matrix": matrix[:MOST_CLASSES_LISTED, :MOST_CLASSES_LISTED]},
+                evidence={"matrix": matrix[:MAX_CLASSES_LISTED, :MAX_CLASSES_LISTED]},
             )

@@ -11,7 +11,7 @@ from smdebug_stream import Alert, Step
 
 from .._choosing_tensors import Selecting
 
-MOST_STALLS = 5
+MAX_STALLS = 5
 NOISE_SIGMAS = 3
 """A rise must pass this many standard errors, and a fall half as many."""
 
@@ -85,5 +85,5 @@ class LossNotDecreasing(Selecting):
             series.update(best=mean, stalls=0)
         else:
             series["stalls"] += 1
-        if mean - last > least_rise or series["stalls"] >= MOST_STALLS:
+        if mean - last > least_rise or series["stalls"] >= MAX_STALLS:
             series["problem"] = f"its mean is {mean:.4g}, and has been {best:.4g}"

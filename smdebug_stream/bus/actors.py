@@ -11,36 +11,36 @@ from .settings import BusSettings
 from .shards.shard import Shard
 
 
-class Ticket(Protocol):
+class ArchiveRequest(Protocol):
     """For what a call returns. Another actor may be given it, and fetch that by itself."""
 
     def future(self) -> Future[Any]: ...
 
 
-class Actor(Protocol):
-    def submit(self, method: str, *arguments: Any) -> Ticket: ...
+class ActorHandle(Protocol):
+    def submit(self, method: str, *arguments: Any) -> ArchiveRequest: ...
 
     def end(self) -> None: ...
 
 
 class StartedShard(NamedTuple):
-    actor: Actor
+    actor: ActorHandle
     host: str
     """Empty for the merge actor's own."""
     port: int
 
 
-class Crew(Protocol):
+class ActorLauncher(Protocol):
     async def start_shard(self, number: int, epoch: str) -> StartedShard: ...
 
-    def archive(self) -> Actor: ...
+    def archive(self) -> ActorHandle: ...
 
 
-async def call(actor: Actor, method: str, *arguments: Any) -> Any:
+async def call(actor: ActorHandle, method: str, *arguments: Any) -> Any:
     return await asyncio.wrap_future(actor.submit(method, *arguments).future())
 
 
-class LocalCrew:
+class LocalActorLauncher:
     """Its actors share the merge actor's loop."""
 
     def __init__(self, settings: BusSettings) -> None:
@@ -51,7 +51,7 @@ class LocalCrew:
         shard = Shard(self._settings, number, epoch)
         return StartedShard(_Local(shard), "", await shard.open(self._settings.host))
 
-    def archive(self) -> Actor:
+    def archive(self) -> ActorHandle:
         return self._archive
 
 
@@ -59,7 +59,7 @@ class _Local:
     def __init__(self, target: Any) -> None:
         self._target = target
 
-    def submit(self, method: str, *arguments: Any) -> Ticket:
+    def submit(self, method: str, *arguments: Any) -> ArchiveRequest:
         work = getattr(self._target, method)(*arguments)
         return _Promise(asyncio.run_coroutine_threadsafe(work, asyncio.get_running_loop()))
 

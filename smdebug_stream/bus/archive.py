@@ -13,7 +13,7 @@ from ..store.files.storage import storage_at
 from ..store.snapshot import Form, Snapshot
 from .stream.buffer import Page, page_of
 
-MOST_READERS, READER_SECONDS = 8, 30.0
+MAX_READERS, READER_SECONDS = 8, 30.0
 """How many places in the store are held for readers, and how long. Each holds a file's records."""
 
 _Placed = Iterator[tuple[int, bytes]]
@@ -33,7 +33,7 @@ class Archive:
             place = page.after, form
             self._readers[place] = source
             asyncio.get_running_loop().call_later(READER_SECONDS, self._readers.pop, place, None)
-            if len(self._readers) > MOST_READERS:
+            if len(self._readers) > MAX_READERS:
                 del self._readers[next(iter(self._readers))]
         return page
 
@@ -43,7 +43,7 @@ class Archive:
         def look() -> int:
             snapshot = Snapshot(storage_at(self._out))
             starts = (part.first for part in snapshot.parts("steps") if part.max_step >= step)
-            return next(starts, snapshot.sealed)
+            return next(starts, snapshot.flushed)
 
         return await asyncio.to_thread(look)
 

@@ -13,8 +13,8 @@ from ..events.records import CatalogRecord
 from ..protocol import codec, wire
 from ..protocol.messages import Delivered, FeedNotice, SubscriberHello
 from ..protocol.wire import Kind
-from .actors import Ticket
-from .coordinator import Hub
+from .actors import ArchiveRequest
+from .coordinator import Coordinator
 from .ingest.connection import Connection
 from .stream.buffer import PAGE_RECORDS, Page
 
@@ -26,31 +26,35 @@ PAUSE_SECONDS = 0.002
 """Between pages, so that records that come together are sent together."""
 
 
-async def serve_subscriber(hub: Hub, connection: Connection, hello: SubscriberHello) -> None:
-    position = await _where_to_begin(hub, hello)
-    connection.send(hub.welcome(position=position, committed=hub.stream.committed).encode())
+async def serve_subscriber(
+    coordinator: Coordinator, connection: Connection, hello: SubscriberHello
+) -> None:
+    position = await _where_to_begin(coordinator, hello)
+    connection.send(
+        coordinator.welcome(position=position, committed=coordinator.stream.committed).encode()
+    )
     kinds = set(hello.kinds)
     if Kind.STEP in kinds:
         kinds |= {Kind.CATALOG, Kind.DIGEST}
-        connection.send(codec.encode(CatalogRecord(hub.sequencer.catalog.entries)))
-    await _Feed(hub, connection, kinds, position, hello).run()
+        connection.send(codec.encode(CatalogRecord(coordinator.sequencer.catalog.entries)))
+    await _Feed(coordinator, connection, kinds, position, hello).run()
 
 
-async def _where_to_begin(hub: Hub, hello: SubscriberHello) -> int:
-    stream = hub.stream
-    asked = hello.position if hello.epoch in ("", hub.epoch) else hello.durable
+async def _where_to_begin(coordinator: Coordinator, hello: SubscriberHello) -> int:
+    stream = coordinator.stream
+    asked = hello.position if hello.epoch in ("", coordinator.epoch) else hello.durable
     position = stream.end if asked is None else min(max(asked, 0), stream.end)
     if hello.from_origin:
-        position = max(position, hub.run.origin)
+        position = max(position, coordinator.run.origin)
     if hello.first_step and position < stream.first:
         first_file = await _from_the_archive(
-            hub.crew.archive().submit("position_of", hello.first_step)
+            coordinator.actor_launcher.archive().submit("position_of", hello.first_step)
         )
         position = max(position, first_file)
     return position
 
 
-async def _from_the_archive(ticket: Ticket) -> Any:
+async def _from_the_archive(ticket: ArchiveRequest) -> Any:
     try:
         return await asyncio.wrap_future(ticket.future())
     except Exception as error:  # the subscriber will connect again
@@ -60,7 +64,7 @@ async def _from_the_archive(ticket: Ticket) -> Any:
 class _Feed:
     def __init__(
         self,
-        hub: Hub,
+        coordinator: Coordinator,
         connection: Connection,
         kinds: set[int],
         position: int,
@@ -68,8 +72,8 @@ class _Feed:
     ) -> None:
         self._takes_digests = hello.digests or Kind.STEP not in kinds
         self._notices_only = hello.notices_only
-        self._hub = hub
-        self._stream = hub.stream
+        self._coordinator = coordinator
+        self._stream = coordinator.stream
         self._connection = connection
         self._kinds = kinds
         self._position = position
@@ -79,8 +83,8 @@ class _Feed:
 
     async def run(self) -> None:
         may_skip = False
-        while not (self._hub.run.finished and self._position >= self._stream.end):
-            if self._notices_only and self._position >= self._hub.sequencer.notices_from:
+        while not (self._coordinator.run.finished and self._position >= self._stream.end):
+            if self._notices_only and self._position >= self._coordinator.sequencer.notices_from:
                 await self._send_notices()
                 continue
             await self._stream.wait(self._has_news, 1.0)
@@ -97,12 +101,12 @@ class _Feed:
 
     def _has_news(self) -> bool:
         stream = self._stream
-        if self._hub.run.finished or not self._is_in_memory():
+        if self._coordinator.run.finished or not self._is_in_memory():
             return True
         if self._wants_every_step:
             return stream.end > self._position
         return (
-            self._hub.sequencer.urgent_for_hosts > self._position
+            self._coordinator.sequencer.urgent_for_hosts > self._position
             or stream.end - self._position >= PAGE_RECORDS
             or stream.total_bytes - self._bytes_when_level > PILE_BYTES
         )
@@ -114,16 +118,16 @@ class _Feed:
         self._position = first
 
     def _notices_before(self, end: int) -> list[bytes]:
-        notices = self._hub.sequencer.notices
+        notices = self._coordinator.sequencer.notices
         unsent = (message for position, message in notices if self._position <= position < end)
         return [message for message in unsent if wire.kind_of(message) in self._kinds]
 
     async def _send_notices(self) -> None:
-        sequencer = self._hub.sequencer
+        sequencer = self._coordinator.sequencer
 
         def has_news() -> bool:
             is_unsent = bool(sequencer.notices) and sequencer.notices[-1][0] >= self._position
-            return is_unsent or self._hub.run.finished
+            return is_unsent or self._coordinator.run.finished
 
         await sequencer.noticed.wait(has_news, NOTICE_SECONDS)
         if self._position >= sequencer.notices_from:
@@ -132,7 +136,7 @@ class _Feed:
             await self._send(notices)
 
     async def _send_page(self) -> None:
-        given = await self._hub.pages.starting_at(self._position, self._takes_digests)
+        given = await self._coordinator.pages.starting_at(self._position, self._takes_digests)
         page = given if isinstance(given, Page) else await _from_the_archive(given)
         self._position = page.after
         if self._position >= self._stream.end:
@@ -140,6 +144,6 @@ class _Feed:
         await self._send([each for each in page.messages if wire.kind_of(each) in self._kinds])
 
     async def _send(self, messages: list[bytes]) -> None:
-        receipt = Delivered(committed=self._stream.committed).encode(seq=self._position)
-        self._connection.send(b"".join([*messages, receipt]))
+        ack = Delivered(committed=self._stream.committed).encode(seq=self._position)
+        self._connection.send(b"".join([*messages, ack]))
         await self._connection.flush()

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import enum
 
-from ..protocol.commit_metadata import Ledger
+from ..protocol.commit_metadata import CommitMetadata
 
 
 class Stage(enum.Enum):
@@ -31,14 +31,14 @@ _MAY_BECOME = {
 
 
 class Lifecycle:
-    def __init__(self, ledger: Ledger) -> None:
-        self.origin = ledger.origin
+    def __init__(self, metadata: CommitMetadata) -> None:
+        self.origin = metadata.origin
         """The position at which the run was last resumed."""
-        self.ended_at = ledger.ended_at
+        self.ended_at = metadata.ended_at
         """The position after the "end" event, once there is one."""
-        if ledger.closed:
+        if metadata.closed:
             self.stage = Stage.CLOSED
-        elif ledger.ended_at is not None:
+        elif metadata.ended_at is not None:
             self.stage = Stage.DRAINING
         else:
             self.stage = Stage.OPEN

@@ -6,17 +6,17 @@ from collections.abc import Awaitable, Callable
 
 from ..events.catalog import TensorInfo
 from ..events.records import Event, TensorChunk
-from ..events.shard_steps import Bundle
+from ..events.shard_steps import ShardStep
 from ..events.tensors import OFFERED
 from ..protocol.frames import Frame, TensorFrame
 from ..protocol.messages import Identity, Welcome
 from ..protocol.wire import WireError
 from .control.evidence import Evidence
-from .control.progress import Progress
+from .control.progress import BusProgress
 from .control.stop_round import StopRound
-from .ingest.acknowledgements import Receipts
+from .ingest.acknowledgements import Acknowledgements
 from .ingest.connection import Connection
-from .ingest.peers import Peer, Peers, Receipt
+from .ingest.peers import Ack, Peer, Peers
 from .lifecycle import Lifecycle
 from .merge.machine import Merge
 from .merge.members import Member, RankConflict
@@ -24,13 +24,13 @@ from .shards.deliveries import Admission
 from .stream.buffer import Stream
 from .stream.sequencer import Sequencer
 
-MOST_ENTRIES = 2_000_000
-MOST_PROCESSES = 1_000_000
+MAX_ENTRIES = 2_000_000
+MAX_PROCESSES = 1_000_000
 SIDE_BYTES = 32 << 20
 """Large tensors wait while this much is not yet stored, so that they never hold up statistics."""
 
 
-class HubIntake:
+class LocalSink:
     """Once the run has ended, frames are ignored."""
 
     def __init__(
@@ -41,10 +41,10 @@ class HubIntake:
         merge: Merge,
         sequencer: Sequencer,
         peers: Peers,
-        receipts: Receipts,
+        acks: Acknowledgements,
         evidence: Evidence,
         stop_round: StopRound,
-        progress: Progress,
+        progress: BusProgress,
         welcome: Callable[[], Welcome],
     ) -> None:
         self.connected = peers.here
@@ -53,7 +53,7 @@ class HubIntake:
         self._merge = merge
         self._sequencer = sequencer
         self._peers = peers
-        self._receipts = receipts
+        self._acks = acks
         self._evidence = evidence
         self._stop_round = stop_round
         self._progress = progress
@@ -66,12 +66,12 @@ class HubIntake:
         members = self._merge.members
         if not self._run.open and who.incarnation not in members:
             raise WireError("the run has finished")
-        if len(members) >= MOST_PROCESSES:
-            raise WireError(f"a run may have at most {MOST_PROCESSES} processes")
+        if len(members) >= MAX_PROCESSES:
+            raise WireError(f"a run may have at most {MAX_PROCESSES} processes")
 
     def admit_to_a_shard(self, who: Identity) -> Admission:
-        member, receipt = self._admit(who)
-        return member.attempt, member.through, set(member.beyond), member.ended, receipt
+        member, ack = self._admit(who)
+        return member.attempt, member.through, set(member.beyond), member.ended, ack
 
     async def join(self, who: Identity, connection: Connection) -> Peer:
         return self.connected.add(Peer(connection, *self._admit(who)))
@@ -82,8 +82,8 @@ class HubIntake:
     def indices_of(self, entries: list[TensorInfo]) -> list[int]:
         if not self._run.open:
             return [0] * len(entries)
-        if len(self._sequencer.catalog) + len(entries) > MOST_ENTRIES:
-            raise WireError(f"a run's catalog may have at most {MOST_ENTRIES} entries")
+        if len(self._sequencer.catalog) + len(entries) > MAX_ENTRIES:
+            raise WireError(f"a run's catalog may have at most {MAX_ENTRIES} entries")
         return self._sequencer.intern(entries)
 
     async def intern(self, entries: list[TensorInfo]) -> list[int]:
@@ -103,7 +103,7 @@ class HubIntake:
             else:
                 self._sequencer.publish(record)
 
-    def offer_bundles(self, bundles: list[Bundle], frames_from_spools: int) -> None:
+    def offer_bundles(self, bundles: list[ShardStep], frames_from_spools: int) -> None:
         self._progress.frames_from_spools += frames_from_spools
         if self._run.open:
             self._sequencer.publish(*self._merge.offer_bundles(bundles))
@@ -123,13 +123,13 @@ class HubIntake:
     def fault(self, where: str, error: str) -> None:
         self._sequencer.fault(where, error)
 
-    def _admit(self, who: Identity) -> tuple[Member, Receipt]:
+    def _admit(self, who: Identity) -> tuple[Member, Ack]:
         self.check_may_join(who)
         try:
             self._sequencer.publish(*self._merge.join(who, self._peers))
         except RankConflict as conflict:
             raise WireError(str(conflict)) from None
-        return self._merge.members[who.incarnation], self._receipts.of(who.incarnation)
+        return self._merge.members[who.incarnation], self._acks.of(who.incarnation)
 
     async def _wait(self, peer: Peer, has_room: Callable[[], bool]) -> None:
         while not has_room():

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from .actors import Crew, Ticket
+from .actors import ActorLauncher, ArchiveRequest
 from .stream.buffer import Page, Stream
 
 
 class Pages:
-    def __init__(self, stream: Stream, crew: Crew) -> None:
+    def __init__(self, stream: Stream, actor_launcher: ActorLauncher) -> None:
         self._stream = stream
-        self._crew = crew
+        self._actor_launcher = actor_launcher
 
-    async def starting_at(self, position: int, takes_digests: bool) -> Page | Ticket:
+    async def starting_at(self, position: int, takes_digests: bool) -> Page | ArchiveRequest:
         stream = self._stream
         until = stream.first
         if position >= stream.first:
@@ -23,4 +23,4 @@ class Pages:
                 return page
             until = position + 1
         form = "digest" if takes_digests else "whole"
-        return self._crew.archive().submit("page", position, until, form)
+        return self._actor_launcher.archive().submit("page", position, until, form)

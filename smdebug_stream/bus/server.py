@@ -4,50 +4,52 @@ from __future__ import annotations
 
 from ..protocol.messages import HostRequest, PublisherHello, SubscriberHello
 from ..protocol.wire import Packet, WireError
-from .coordinator import Hub
+from .coordinator import Coordinator
 from .fanout import serve_subscriber
 from .ingest.connection import Connection
-from .ingest.listener import Door
+from .ingest.listener import Listener
 from .ingest.publishers import Ingest
 from .requests import serve_host
 from .shards.relay import relay
 
 
 class Server:
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
-        self._ingest = Ingest(hub.intake, hub.settings.capture)
-        self._door = Door(hub.settings, self._serve, hub.tick, hub.sequencer.fault)
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+        self._ingest = Ingest(coordinator.sink, coordinator.settings.capture)
+        self._listener = Listener(
+            coordinator.settings, self._serve, coordinator.tick, coordinator.sequencer.fault
+        )
 
     async def start(self) -> Server:
-        await self._door.open(self._hub.settings.host, self._hub.settings.port)
+        await self._listener.open(self._coordinator.settings.host, self._coordinator.settings.port)
         return self
 
     def close(self) -> None:
-        self._door.close()
+        self._listener.close()
 
     async def _serve(self, connection: Connection, role: str, hello: Packet) -> None:
         match role:
             case "publisher":
                 await self._serve_publisher(connection, hello)
             case "subscriber":
-                await serve_subscriber(self._hub, connection, hello.read(SubscriberHello))
+                await serve_subscriber(self._coordinator, connection, hello.read(SubscriberHello))
             case "host":
-                await serve_host(self._hub, connection, hello.read(HostRequest))
+                await serve_host(self._coordinator, connection, hello.read(HostRequest))
             case _:
                 raise WireError("the role must be one of publisher, subscriber, host")
 
     async def _serve_publisher(self, connection: Connection, packet: Packet) -> None:
-        hub = self._hub
+        coordinator = self._coordinator
         hello: PublisherHello = packet.read(PublisherHello)
         who = hello.identity
         if who.rank >= who.world:
             raise WireError(f"the rank must be below the world size, {who.world}, not {who.rank}")
-        hub.intake.check_may_join(who)
-        shard = await hub.fleet.address_for(who)
+        coordinator.sink.check_may_join(who)
+        shard = await coordinator.shard_manager.address_for(who)
         if shard is None:
             await self._ingest.serve(connection, hello)
         elif hello.can_move:
-            connection.send(hub.welcome(shard=shard).encode())
+            connection.send(coordinator.welcome(shard=shard).encode())
         else:
-            await relay(connection, packet, shard, hub.settings)
+            await relay(connection, packet, shard, coordinator.settings)

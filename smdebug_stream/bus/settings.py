@@ -14,11 +14,11 @@ class BusSettings:
     host: str
     port: int
     token: str = field(repr=False)
-    lanes: dict[str, list[RuleSpec]]
+    rule_workers: dict[str, list[RuleSpec]]
     """The rules of each operator actor."""
     explains: dict[str, dict[str, list[str]]]
     """For each lane, its rules' `explains`. The merge actor never runs a user's file."""
-    digest_lanes: list[str]
+    digest_rule_workers: list[str]
     """Those whose rules all take digests."""
     capture: Capture
     owner: int

@@ -15,10 +15,10 @@ from ..protocol.commit_metadata import Piece
 from ..protocol.frames import in_place_of
 from ..protocol.messages import Identity
 from ..store.write.shard_writer import Share
-from .actors import Crew, StartedShard, call
+from .actors import ActorLauncher, StartedShard, call
 from .error_log import ErrorLog, describe
 from .ingest.peers import Outpost, Peers
-from .local_ingest import HubIntake
+from .local_ingest import LocalSink
 from .settings import BusSettings
 from .shards.deliveries import Call, Delivery
 from .stream.sequencer import Sequencer
@@ -59,13 +59,13 @@ def shard_of(who: Identity, asked_for: int | None) -> int | None:
     return who.rank // block
 
 
-class Fleet:
+class ShardManager:
     def __init__(
         self,
         settings: BusSettings,
-        crew: Crew,
+        actor_launcher: ActorLauncher,
         epoch: str,
-        intake: HubIntake,
+        sink: LocalSink,
         peers: Peers,
         sequencer: Sequencer,
         on_lost: Callable[[str], None],
@@ -73,10 +73,10 @@ class Fleet:
         self.can_take: Callable[[], bool] = lambda: True
         self.is_reading = True
         self._asked_for = settings.shards
-        self._crew = crew
+        self._actor_launcher = actor_launcher
         self._epoch = epoch
-        self._intake = intake
-        self._errors = ErrorLog(intake.fault)
+        self._sink = sink
+        self._errors = ErrorLog(sink.fault)
         self._peers = peers
         self._sequencer = sequencer
         self._placements = sequencer.placements
@@ -132,7 +132,7 @@ class Fleet:
                 problem = piece
         return problem
 
-    async def seal(self, shares: list[Share]) -> dict[str, str] | str | None:
+    async def flush(self, shares: list[Share]) -> dict[str, str] | str | None:
         """As `Writer.delegate`, or the store's problem. A share may be of an earlier epoch's."""
         running = [post for post in self._posts.values() if post.started.done()]
         if not running:
@@ -143,7 +143,7 @@ class Fleet:
             own_shares[post if post in running else running[share.shard % len(running)]].append(
                 share
             )
-        results = await asyncio.gather(*(self._seal(*each) for each in own_shares.items()))
+        results = await asyncio.gather(*(self._flush(*each) for each in own_shares.items()))
         lost: dict[str, str] = {}
         for result in (result for own in results for result in own):
             if isinstance(result, str):
@@ -197,8 +197,8 @@ class Fleet:
             raise ShardLost
         return task.result()
 
-    async def _seal(self, post: _Post, shares: list[Share]) -> list[dict[str, str] | str]:
-        return [await self._write(post, "seal", share) for share in shares]
+    async def _flush(self, post: _Post, shares: list[Share]) -> list[dict[str, str] | str]:
+        return [await self._write(post, "flush", share) for share in shares]
 
     async def _write(self, post: _Post, method: str, order: Any) -> Any:
         """The shard's tables need the names of the tensors."""
@@ -207,7 +207,7 @@ class Fleet:
         return await self._call(post, method, order, entries)
 
     async def _collect_from(self, post: _Post) -> None:
-        shard = await self._crew.start_shard(post.number, self._epoch)
+        shard = await self._actor_launcher.start_shard(post.number, self._epoch)
         post.started.set_result(shard)
         answers: list[Any] = []
         while True:
@@ -219,8 +219,8 @@ class Fleet:
             post.has_post.clear()
             outpost = post.outpost
             commands, outpost.commands = outpost.commands, []
-            receipts, outpost.receipts = outpost.receipts, []
-            await call(post.started.result().actor, "tell", commands, receipts)
+            acks, outpost.acks = outpost.acks, []
+            await call(post.started.result().actor, "tell", commands, acks)
 
     def _take(self, post: _Post, delivery: Delivery) -> list[Any]:
         """Returns the answers to its questions."""
@@ -228,7 +228,7 @@ class Fleet:
         post.is_short_of_room = delivery.is_short_of_room
         post.outpost.surveys = delivery.surveys
         self._pass_on(delivery.before)
-        self._intake.offer_bundles(delivery.bundles, delivery.frames_from_spools)
+        self._sink.offer_bundles(delivery.bundles, delivery.frames_from_spools)
         self._pass_on(delivery.after)
         for incarnation, is_connected in delivery.presence.items():
             self._peers.note(incarnation, post.outpost if is_connected else None)
@@ -238,17 +238,17 @@ class Fleet:
         """A frame that fails is dropped. In a new epoch it would only come and fail again."""
         for method, arguments in calls:
             try:
-                getattr(self._intake, method)(*arguments)
+                getattr(self._sink, method)(*arguments)
             except Exception as error:
                 self._errors.add("reading from a shard", error)
                 if method == "offer":
                     incarnation, frame, _ = arguments
-                    self._intake.offer(incarnation, in_place_of(frame.seq), False)
+                    self._sink.offer(incarnation, in_place_of(frame.seq), False)
 
     def _answer(self, post: _Post, question: Call) -> Any:
         method, (subject,) = question
         try:
-            answer = getattr(self._intake, method)(subject)
+            answer = getattr(self._sink, method)(subject)
         except Exception as error:  # the shard raises it, for that publisher alone
             return error
         if isinstance(subject, Identity):  # at once, so that it misses no receipt

@@ -10,7 +10,7 @@ from typing import TextIO
 
 from ..errors import Error
 
-MOST_SHARDS = 256
+MAX_SHARDS = 256
 
 
 def add_run(parser: argparse.ArgumentParser) -> None:
@@ -112,8 +112,8 @@ def add_hosting(parser: argparse.ArgumentParser) -> None:
 
 
 def _shard_count(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and 1 <= int(text) <= MOST_SHARDS):
-        raise argparse.ArgumentTypeError(f"give a number from 1 to {MOST_SHARDS}, not {text!r:.40}")
+    if not (text.isascii() and text.isdigit() and 1 <= int(text) <= MAX_SHARDS):
+        raise argparse.ArgumentTypeError(f"give a number from 1 to {MAX_SHARDS}, not {text!r:.40}")
     return int(text)
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 KINDS = ("python", "cprofile", "pyinstrument", "framework", "smddp")
 POLL_SECONDS = 0.5
-MOST_FUNCTIONS = 10
+MAX_FUNCTIONS = 10
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -83,7 +83,7 @@ def _show(profile: Event) -> None:
     if data.get("spans"):
         outcome += f"; {data['spans']:,} spans are stored, for `trace`"
     print(printable_line(f"rank {profile.rank}: {outcome}"))
-    for row in data.get("functions", [])[:MOST_FUNCTIONS]:
+    for row in data.get("functions", [])[:MAX_FUNCTIONS]:
         ms_a_step = row["seconds"] / steps * 1000
         place = f"{row['function']} ({row['file']}:{row['line']}) {row['inside']}"
         print(printable_line(f"{ms_a_step:10.1f} ms a step  {place}").rstrip())

@@ -34,7 +34,7 @@ ADVICE = {
 }
 ROUNDING = 1e-12
 """Two kernels may add up the same values in another order."""
-MOST_GROWING = 3
+MAX_GROWING = 3
 LEAST_GROWTH = 2
 
 
@@ -230,7 +230,5 @@ def _growth(a: Step, b: Step, ranks: Array | None) -> tuple[tuple[str, float], .
     floor = max(_errors(a, b, "weights", ranks).sizes.max(initial=0), float(np.finfo("f4").eps))
     with np.errstate(invalid="ignore"):
         factors = np.nan_to_num(sizes / np.maximum.accumulate([floor, *sizes[:-1]]), posinf=0)
-    largest = [
-        each for each in np.argsort(-factors)[:MOST_GROWING] if factors[each] >= LEAST_GROWTH
-    ]
+    largest = [each for each in np.argsort(-factors)[:MAX_GROWING] if factors[each] >= LEAST_GROWTH]
     return tuple((str(errors.names[in_order[each]]), float(factors[each])) for each in largest)

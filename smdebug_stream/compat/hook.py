@@ -179,7 +179,7 @@ class CollectingHook(HookSettings):
             return
         if training_phase:
             kwargs["training_phase"] = training_phase
-        with recorder.shield("recording a span"):
+        with recorder.error_guard("recording a span"):
             began = timestamp or time.time()
             recorder.profiler.add_span(op_name or training_phase, began, duration, kwargs)
 
@@ -214,7 +214,7 @@ class CollectingHook(HookSettings):
         recorder = self._recorder
         if recorder is None:  # monitoring is turned off
             return
-        with recorder.shield("setting up the hook"):
+        with recorder.error_guard("setting up the hook"):
             saver = self._saver = _savers.get(recorder) or _new_saver(recorder, self._plan)
             folders = saver.progress.folders
             if self._folder and folders and self._folder not in folders:

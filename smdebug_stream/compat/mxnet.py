@@ -54,11 +54,11 @@ class Hook(CollectingHook):
 
     def _tell_recorder(self, block: gluon.Block) -> None:
         if self._recorder and self._recorder.active:
-            with self._recorder.shield("registering a block"):
+            with self._recorder.error_guard("registering a block"):
                 self._recorder.adapter(MXNetAdapter).layers.register(block)
 
     def _attach(self, recorder: Recorder, saver: Saver) -> None:
-        saver.listen(recorder.adapter(MXNetAdapter).tap, _Listener(saver))
+        saver.listen(recorder.adapter(MXNetAdapter).tap, _GluonListener(saver))
 
     def _add(self, block: Block, entry: int, value: Any) -> None:
         super()._add(block, entry, _on_host(value))
@@ -71,7 +71,7 @@ def _on_host(value: Any) -> Any:
     return value.asnumpy() if hasattr(value, "asnumpy") else value
 
 
-class _Listener:
+class _GluonListener:
     def __init__(self, saver: Saver) -> None:
         self._saver = saver
         self._counts = Counter[str]()

@@ -87,17 +87,17 @@ class Hook(CollectingHook):
     def _tell_recorder(self, module: Module, is_model: bool) -> None:
         recorder = self._recorder
         if recorder and recorder.active:
-            with recorder.shield("registering a module"):
+            with recorder.error_guard("registering a module"):
                 if is_model:
                     recorder.adapter(TorchAdapter).models.register(module)
                 _listener_of(recorder).register(module, self._plan)
 
     def _attach(self, recorder: Recorder, saver: Saver) -> None:
-        saver.listen(recorder.adapter(TorchAdapter).tap, _Listener(saver))
+        saver.listen(recorder.adapter(TorchAdapter).tap, _TorchListener(saver))
 
     def _add(self, block: Block, entry: int, value: Any) -> None:
         if isinstance(value, torch.Tensor) and self._recorder:
-            self._recorder.adapter(TorchAdapter).probe.measure_saved(block, entry, value)
+            self._recorder.adapter(TorchAdapter).reader.measure_saved(block, entry, value)
         else:
             super()._add(block, entry, value)
 
@@ -105,7 +105,7 @@ class Hook(CollectingHook):
         return hold(value) if isinstance(value, torch.Tensor) else super()._copy(value)
 
 
-class _Listener:
+class _TorchListener:
     def __init__(self, saver: Saver) -> None:
         self._saver = saver
         self._roots: WeakKeyDictionary[Module, str] = WeakKeyDictionary()
@@ -172,9 +172,9 @@ class _Listener:
             self._saver.offer(name, functools.partial(hold, tensor))
 
 
-def _listener_of(recorder: Recorder) -> _Listener:
+def _listener_of(recorder: Recorder) -> _TorchListener:
     listener = recorder.adapter(TorchAdapter).tap.listener
-    assert isinstance(listener, _Listener), "making a hook puts one there"
+    assert isinstance(listener, _TorchListener), "making a hook puts one there"
     return listener
 
 

@@ -131,7 +131,7 @@ class KerasHook(CollectingHook):
 
     def _attach(self, recorder: Recorder, saver: Saver) -> None:
         self._adapter = recorder.adapter(TensorFlowAdapter)
-        saver.listen(self._adapter.tap, _Listener(saver, self._adapter))
+        saver.listen(self._adapter.tap, _KerasListener(saver, self._adapter))
 
     def _save(self, collection: str, name: str, value: Any) -> None:
         self._when_computed(value, functools.partial(super()._save, collection, name))
@@ -155,7 +155,7 @@ for _name in ("wrap_tape", "wrap_optimizer", "save_scalar", "save_loss", "save_t
     setattr(KerasHook, _name, tf.autograph.experimental.do_not_convert(getattr(KerasHook, _name)))
 
 
-class _Listener:
+class _KerasListener:
     def __init__(self, saver: Saver, adapter: TensorFlowAdapter) -> None:
         self._saver = saver
         self._adapter = adapter

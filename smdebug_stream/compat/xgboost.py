@@ -106,7 +106,7 @@ class Hook(CollectingHook, RecordingCallback):
 
     def _attach(self, recorder: Recorder, saver: Saver) -> None:
         self._adapter = recorder.adapter(XGBoostAdapter)
-        saver.listen(self._adapter.tap, _Listener(saver))
+        saver.listen(self._adapter.tap, _XGBoostListener(saver))
 
 
 def _matrix(data: Any) -> Any:
@@ -130,7 +130,7 @@ _STEMS = {
 """For each costly thing that the adapter can compute, how the names of its values begin."""
 
 
-class _Listener:
+class _XGBoostListener:
     def __init__(self, saver: Saver) -> None:
         self._saver = saver
 

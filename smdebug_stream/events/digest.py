@@ -20,7 +20,7 @@ from .stats import Stats
 from .step import Step, groups_among, missing_among
 
 
-class _Digest:
+class _MergedDigest:
     def __init__(self, record: DigestRecord, catalog: Catalog) -> None:
         self._catalog = catalog
         self._merged = record.merged
@@ -117,7 +117,7 @@ class Digested(Step):
         catalog: Catalog,
         tensors: dict[tuple[str, int], Array] | None = None,
     ) -> None:
-        self.digest: _Digest = _Digest(record, catalog)
+        self.digest: _MergedDigest = _MergedDigest(record, catalog)
         super().__init__(self.digest.without_ranks, catalog, tensors)
 
     @cached_property

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 MAX_RANKS = 65_536
-_MOST_LISTED = 4
+_MAX_LISTED = 4
 _LONGEST_LIST = 60
 
 
@@ -39,7 +39,7 @@ def in_words(ranks: Iterable[int]) -> str:
         return "no rank"
     if len(listed) == 1:
         return f"rank {listed[0]}"
-    if len(listed) <= _MOST_LISTED:
+    if len(listed) <= _MAX_LISTED:
         return f"ranks {', '.join(map(str, listed))}"
     runs = to_label(listed).replace(",", ", ")
     return f"ranks {runs}" if len(runs) <= _LONGEST_LIST else f"{len(listed)} ranks"

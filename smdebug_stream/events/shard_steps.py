@@ -72,7 +72,7 @@ class Excerpt(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.msgpack.decode(memoryview(data), type=cls)
 
 
-class Abridged(NamedTuple):
+class ShardSummary(NamedTuple):
     excerpt: bytes
     """Packed. The sequencer passes it on as it is."""
     totals: Array
@@ -81,7 +81,7 @@ class Abridged(NamedTuple):
     """How many of the ranks have each."""
 
 
-class Bundle(NamedTuple):
+class ShardStep(NamedTuple):
     shard: int
     number: int
     """The shard holds the rows under this number, until it is told their position."""
@@ -90,7 +90,7 @@ class Bundle(NamedTuple):
     seqs: list[int]
     """Each rank's number for its frame."""
     time: float
-    content: Whole | Abridged
+    content: Whole | ShardSummary
 
 
 def rows_in(data: bytes) -> Array:

@@ -8,15 +8,15 @@ from msgspec import Meta, Struct
 
 from .field_types import Count, Finite, Name
 
-MOST_LISTED = 256
+MAX_LISTED = 256
 """Learning rates, or models."""
-_Names = Annotated[tuple[Name, ...], Meta(max_length=MOST_LISTED)]
+_Names = Annotated[tuple[Name, ...], Meta(max_length=MAX_LISTED)]
 
 
 class Signals(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """Of one rank at one training step. What its framework doesn't show is None, or empty."""
 
-    learning_rates: Annotated[tuple[float, ...], Meta(max_length=MOST_LISTED)] = ()
+    learning_rates: Annotated[tuple[float, ...], Meta(max_length=MAX_LISTED)] = ()
     """Of each group of parameters, in all optimizers that have stepped since the last step."""
     kept_gradients: bool | None = None
     """Whether every backward pass of the step added to a gradient that was there before."""

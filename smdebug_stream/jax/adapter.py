@@ -18,7 +18,7 @@ import jax
 import numpy as np
 
 from ..events.ranks import to_label
-from ..events.signals import MOST_LISTED
+from ..events.signals import MAX_LISTED
 from ..rank import arrays
 from ..rank.recorder import Recorder
 from ..rank.step.block import DISCARD, Block
@@ -40,7 +40,7 @@ class Leaf(NamedTuple):
 
 
 @dataclass(eq=False)
-class Update:
+class TracedUpdate:
     """One traced call of `update`."""
 
     optimizer: Any
@@ -83,14 +83,14 @@ class JaxAdapter:
     def close(self) -> None:
         """Compiled steps go on calling `take`, which does nothing."""
 
-    def expect(self, update: Update) -> None:
+    def expect(self, update: TracedUpdate) -> None:
         """On the script's thread, as a step is traced."""
         recorder = self._recorder
         if not any(known is update.optimizer for known in self._optimizers):
             self._optimizers.append(update.optimizer)
         number = [id(known) for known in self._optimizers].index(id(update.optimizer))
         update.prefix = f"optimizer{number + 1}." if number else ""
-        recorder.pulse.thread = threading.get_ident()
+        recorder.heartbeat.thread = threading.get_ident()
         recorder.session.close_at_exit()
         if update.spans_processes:
             recorder.data_group = to_label(range(recorder.world))
@@ -98,7 +98,7 @@ class JaxAdapter:
         if update.is_reduced:
             self.note(device_rows.NO_FINGERPRINTS)
 
-    def take(self, update: Update, numbers: dict[str, Any], *values: Any) -> None:
+    def take(self, update: TracedUpdate, numbers: dict[str, Any], *values: Any) -> None:
         """`numbers` are from the optimizer's state, by field of `Signals`."""
         recorder = self._recorder
         with self._lock, recorder.timed("following JAX"):
@@ -116,13 +116,13 @@ class JaxAdapter:
                 if update.calls == update.devices:
                     self._end(update)
 
-    def _end(self, update: Update) -> None:
+    def _end(self, update: TracedUpdate) -> None:
         update.calls = 0
         update.copies.clear()
         if self._recorder.counter.optimizer_stepped(id(update.optimizer), PATIENCE):
             self._recorder.end_step()
 
-    def _record(self, block: Block, update: Update, leaf: Leaf, value: Any) -> None:
+    def _record(self, block: Block, update: TracedUpdate, leaf: Leaf, value: Any) -> None:
         collection, _, path = leaf.name.partition("/")
         name = f"{collection}/{update.prefix}{path}"
         shape = leaf.shape if update.is_reduced else value.shape
@@ -146,7 +146,7 @@ class JaxAdapter:
             block.entries[slot] = DISCARD
         update.copies[entry].add(row)
 
-    def _groups(self, update: Update, leaf: Leaf, is_part: bool) -> dict[str, Any]:
+    def _groups(self, update: TracedUpdate, leaf: Leaf, is_part: bool) -> dict[str, Any]:
         if not update.spans_processes:
             return {"replicas": self._recorder.declared_group}
         everyone = self._recorder.data_group
@@ -158,6 +158,6 @@ class JaxAdapter:
 def _add_signals(block: Block, numbers: dict[str, Any], is_first_optimizer: bool) -> None:
     rates = np.asarray(numbers.get("learning_rates", ()), float).tolist()
     rates = [*block.signals.get("learning_rates", ()), *rates]
-    block.signals["learning_rates"] = tuple(rates[:MOST_LISTED])
+    block.signals["learning_rates"] = tuple(rates[:MAX_LISTED])
     if is_first_optimizer and "optimizer_steps" in numbers:
         block.signals["optimizer_steps"] = max(int(np.max(numbers["optimizer_steps"])), 0)

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import optax
 
-from ..events.signals import MOST_LISTED
+from ..events.signals import MAX_LISTED
 from ..rank import process
 from . import device_rows
-from .adapter import JaxAdapter, Leaf, Update
+from .adapter import JaxAdapter, Leaf, TracedUpdate
 
 NO_WEIGHTS = "Under JAX, `update` was given no `params`, so no weights are recorded."
 NO_LOSS = "Under JAX, `update` was given no `value`, so no loss is recorded."
@@ -34,7 +34,7 @@ def watch(optimizer: optax.GradientTransformation) -> optax.GradientTransformati
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
         result = inner.update(updates, state, params, **extra_args)
         if recorder.active:
-            with recorder.shield("following JAX"):
+            with recorder.error_guard("following JAX"):
                 loss = extra_args.get("value")
                 _show(adapter, inner, params, updates, loss, _numbers_in(state, result[1]))
         return result
@@ -50,7 +50,7 @@ def _numbers_in(before: Any, after: Any) -> dict[str, Any]:
         found = optax.tree_utils.tree_get_all_with_path(state, key)
         scalars = [each for _, each in found if isinstance(each, jax.Array) and not each.ndim]
         if scalars:
-            numbers[signal] = jax.numpy.stack(scalars[:MOST_LISTED])
+            numbers[signal] = jax.numpy.stack(scalars[:MAX_LISTED])
     return numbers
 
 
@@ -75,7 +75,9 @@ def _show(
         for name, array in arrays.items()
     )
     is_reduced = device_rows.are_needed()
-    update = Update(optimizer, leaves, _local_devices(mesh), _spans_processes(mesh), is_reduced)
+    update = TracedUpdate(
+        optimizer, leaves, _local_devices(mesh), _spans_processes(mesh), is_reduced
+    )
     adapter.expect(update)
     sent = [device_rows.of(each) if is_reduced else each for each in arrays.values()]
     # Each device calls back with its own part, and nothing waits for that.

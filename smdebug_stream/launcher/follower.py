@@ -18,7 +18,7 @@ from ..store.write.lease import Lease
 from ..views import console
 from .bus_client import Client
 from .discovery.bus_finder import BusFinder
-from .discovery.placement import Placement
+from .discovery.placement import TaskPlacement
 from .finishing import JOB_PATIENCE
 from .job import lossy_stderr
 from .launch import Launched
@@ -44,7 +44,9 @@ def of_the_bus_at(address: str, command: list[str]) -> int:
     return launched.leave()
 
 
-def of_another_task(command: list[str], capture: Capture, lease: Lease, place: Placement) -> int:
+def of_another_task(
+    command: list[str], capture: Capture, lease: Lease, place: TaskPlacement
+) -> int:
     out = lease.storage.location
     link = _in_a_new_folder(Link(address=NOWHERE, token=""), capture)
     finder = BusFinder(link, place, lease.storage, lease.met)

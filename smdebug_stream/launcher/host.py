@@ -38,7 +38,7 @@ from .tensorboard_export import TensorBoardExport
 PEER_SECONDS = 45.0
 """How long a finishing run waits for ranks on other hosts."""
 LAST_ALERTS_SECONDS = 2.0
-MOST_SPOOLS_NAMED = 400
+MAX_SPOOLS_NAMED = 400
 """A request must fit in a hello. The rest are named when these are gone."""
 
 
@@ -46,7 +46,7 @@ class Company(NamedTuple):
     """Who else sends to the bus: ranks on other hosts, and the job's other tasks."""
 
     seconds: float = PEER_SECONDS
-    guests: int = 0
+    followers: int = 0
     why_absent: str = ""
 
 
@@ -172,16 +172,22 @@ class Host:
 
     def _settings(self, config: Config) -> BusSettings:
         listen = self._listen
-        lanes = registry.lanes(config.rules)
-        made = {lane: registry.make_all(specs) for lane, specs in lanes.items()}
+        rule_workers = registry.rule_workers(config.rules)
+        made = {
+            rule_worker: registry.make_all(specs) for rule_worker, specs in rule_workers.items()
+        }
         return BusSettings(
             out=self.out,
             host=listen.host,
             port=self._port.number,
             token=listen.token or secrets.token_urlsafe(24),
-            lanes=lanes,
-            explains={lane: registry.effects_of(rules) for lane, rules in made.items()},
-            digest_lanes=[lane for lane, rules in made.items() if registry.take_digests(rules)],
+            rule_workers=rule_workers,
+            explains={
+                rule_worker: registry.effects_of(rules) for rule_worker, rules in made.items()
+            },
+            digest_rule_workers=[
+                rule_worker for rule_worker, rules in made.items() if registry.take_digests(rules)
+            ],
             shards=config.shards,
             capture=config.capture,
             owner=os.getpid(),
@@ -216,7 +222,7 @@ class Host:
                 break
             stall.note(status)
             waits_for_peers = isinstance(request, FinishRun) and request.wait_for_peers
-            if waits_for_peers and status and (status.ranks or status.awaited_guests):
+            if waits_for_peers and status and (status.ranks or status.awaited_followers):
                 stall.excuse()
             is_up = status is not None and status.ready
             if not is_up and self.supervisor.on_ray and stall.seconds > patience / 2:
@@ -240,9 +246,9 @@ class Host:
             return AskStatus()
         spools = self.client.agent.unsent(with_running=waited < LINGER_SECONDS)
         return FinishRun(
-            spools=spools[:MOST_SPOOLS_NAMED],
+            spools=spools[:MAX_SPOOLS_NAMED],
             wait_for_peers=waited < company.seconds,
-            guests=company.guests,
+            followers=company.followers,
             why_absent=company.why_absent,
         )
 

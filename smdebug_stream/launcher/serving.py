@@ -10,10 +10,10 @@ from ..store.run import Run
 from ..store.write.lease import Lease
 from ..views import console
 from ..views.terminal import summary
-from .discovery.announcement import ASK_FOR_A_TOKEN, Invitation
+from .discovery.announcement import ASK_FOR_A_TOKEN, Announcement
 from .discovery.hidden_hosts import HiddenHosts
 from .discovery.listening import Listen
-from .discovery.placement import Placement
+from .discovery.placement import TaskPlacement
 from .finishing import JOB_PATIENCE
 from .host import PEER_SECONDS, Company, Host
 from .launch import Launched
@@ -27,7 +27,7 @@ def run(
     command: list[str],
     config: Config,
     lease: Lease,
-    place: Placement,
+    place: TaskPlacement,
     ray_address: str | None,
     verbose: bool,
 ) -> int:
@@ -75,11 +75,11 @@ class _Others:
     def __init__(self, host: Host, lease: Lease) -> None:
         self._host = host
         self._lease = lease
-        self._guests = 0
-        self._invitation: Invitation | None = None
+        self._followers = 0
+        self._invitation: Announcement | None = None
         self._hidden: HiddenHosts | None = None
 
-    def expect(self, place: Placement) -> str | None:
+    def expect(self, place: TaskPlacement) -> str | None:
         """Returns the bus's address for the ranks that the command starts on other hosts."""
         if place.is_alone:
             agent = self._host.client.agent
@@ -93,7 +93,7 @@ class _Others:
             return None
         return Company(
             seconds=PEER_SECONDS if succeeded else PEER_SECONDS_AFTER_A_FAILURE,
-            guests=self._guests,
+            followers=self._followers,
             why_absent=self._invitation.why_absent(),
         )
 
@@ -106,13 +106,13 @@ class _Others:
         if self._invitation:
             self._invitation.withdraw()
 
-    def _open_up(self, place: Placement) -> None:
+    def _open_up(self, place: TaskPlacement) -> None:
         self._host.listen_everywhere()
         self._invite(place)
 
-    def _invite(self, place: Placement) -> Invitation:
-        self._guests = place.tasks - 1
-        self._invitation = Invitation(place, self._host.link, self._lease)
+    def _invite(self, place: TaskPlacement) -> Announcement:
+        self._followers = place.tasks - 1
+        self._invitation = Announcement(place, self._host.link, self._lease)
         if self._invitation.lacks_a_token:
             console.say(f"only this host's ranks are watched. To watch all, {ASK_FOR_A_TOKEN}")
         return self._invitation

@@ -19,7 +19,7 @@ import psutil
 
 from ..protocol import wire
 from ..protocol.channel import Channel, Refused
-from ..protocol.link import Link
+from ..protocol.link import Link, try_lock
 from ..protocol.messages import Identity, PublisherHello, Reply, SpoolHeader, Stored
 from ..protocol.wire import Kind
 from ..rank.lifecycle.ray_actors import goodbye_file
@@ -115,7 +115,7 @@ class Agent:
 
     def _wait_for_its_process(self, file: BinaryIO, path: Path, who: Identity) -> float:
         """When the spool's process ended."""
-        if spool.try_lock(file, fcntl.LOCK_SH):
+        if try_lock(file, fcntl.LOCK_SH):
             return path.stat().st_mtime
         self._running[path] = who
         fcntl.lockf(file, fcntl.LOCK_SH)

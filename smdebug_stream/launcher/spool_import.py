@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ..errors import Error
 from ..protocol import wire
+from ..protocol.link import try_lock
 from ..rank.transport import spool
 from ..rules import config as configuration
 from ..rules.config import Config
@@ -69,6 +70,6 @@ def _spools_in(source: Path) -> list[Path]:
         with file.open("rb") as opened:
             if opened.read(4) != wire.MAGIC:
                 raise Error(f"{file} is not a spool")
-            if not spool.try_lock(opened, fcntl.LOCK_SH):
+            if not try_lock(opened, fcntl.LOCK_SH):
                 raise Error(f"{file} is still being written by a running process")
     return files

@@ -9,9 +9,8 @@ import sys
 import threading
 
 from ..errors import Error
-from ..protocol.link import TOKEN, link_path
+from ..protocol.link import TOKEN, link_path, try_lock
 from ..rank.lifecycle.own_bus import FINISHING, USERS, hosts_are_apart, is_deleted
-from ..rank.transport.spool import try_lock
 from ..rules import config
 from ..store.run import Run
 from ..views import console

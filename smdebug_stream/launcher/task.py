@@ -13,13 +13,13 @@ from ..store.write.lease import Lease
 from ..views import console
 from . import follower, serving
 from .discovery import placement
-from .discovery.placement import Placement
+from .discovery.placement import TaskPlacement
 from .host import lease_for
 from .job import lossy_stderr
 
 HEAD_START_SECONDS = 3.0
 """Task 0 serves unless it is this late. Its log is the one that people read, and it ends last."""
-MOST_DEFAULT_FOLDERS = 10_000
+MAX_DEFAULT_FOLDERS = 10_000
 
 
 def run(
@@ -48,7 +48,7 @@ def default_out() -> str:
     return stem if not os.path.exists(stem) else f"{stem}-{os.getpid()}"
 
 
-def _take(lease: Lease, place: Placement, resume: bool) -> bool:
+def _take(lease: Lease, place: TaskPlacement, resume: bool) -> bool:
     lease.may_have_unnamed_tasks = place.is_alone
     wait: float | None = HEAD_START_SECONDS
     if place.launch.task in (0, None):
@@ -58,10 +58,10 @@ def _take(lease: Lease, place: Placement, resume: bool) -> bool:
     return lease.take(resume, place.launch, wait=wait, say=console.say)
 
 
-def _take_a_default_folder(place: Placement) -> tuple[Lease, bool]:
+def _take_a_default_folder(place: TaskPlacement) -> tuple[Lease, bool]:
     """Hosts' clocks differ, so it has the job's name, and the first number that it may have."""
     name = re.sub(r"[^A-Za-z0-9]+", "-", place.launch.job or "job")
-    for number in range(1, MOST_DEFAULT_FOLDERS):
+    for number in range(1, MAX_DEFAULT_FOLDERS):
         lease = lease_for(f"runs/{name}-{number}")
         try:
             return lease, _take(lease, place, resume=False)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from .messages import Message
 from .wire import Kind
 
 
-class Ledger(Struct, frozen=True, kw_only=True):
+class CommitMetadata(Struct, frozen=True, kw_only=True):
     """What has gone into the stream before some position. Every commit ends with one."""
 
     merge: dict[str, Any] | None = None
@@ -27,7 +27,7 @@ class Ledger(Struct, frozen=True, kw_only=True):
     """No record will follow."""
 
 
-class MergeNews(Struct, frozen=True, kw_only=True):
+class MergeDelta(Struct, frozen=True, kw_only=True):
     """What has changed in the merge's state. With many ranks, all of it would be megabytes.
 
     That state's `members` are lists of an identity and an attempt, and then the last four below.
@@ -70,13 +70,13 @@ class Piece(Struct, frozen=True):
     least_world: int
 
 
-class LedgerNote(Message, frozen=True, kw_only=True, omit_defaults=True):
+class CommitMarker(Message, frozen=True, kw_only=True, omit_defaults=True):
     """If the ledger has no `merge`, that is the last one's, with the `news`."""
 
     wire_kind = Kind.STATE
 
-    ledger: Ledger
-    news: MergeNews | None = None
+    metadata: CommitMetadata = field(name="ledger")
+    news: MergeDelta | None = None
     pieces: list[Piece] = []
     """They count with this commit."""
 
@@ -86,7 +86,7 @@ class Checkpoint(Message, frozen=True, kw_only=True):
 
     wire_kind = Kind.STATE
 
-    lane: str
+    rule_worker: str = field(name="lane")
     position: int
     state: str | None = None
     """As the runner saves it. None is the state of new rules."""

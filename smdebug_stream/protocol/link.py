@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import fcntl
 import hashlib
 import json
 import os
 import stat
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 
 from ..errors import Error
 from . import network, sagemaker, wire
@@ -37,6 +39,15 @@ def canonical(location: str | os.PathLike[str]) -> str:
         if text[:5].lower() == "s3://"
         else str(Path(text).expanduser().resolve())
     )
+
+
+def try_lock(file: BinaryIO | int, kind: int = fcntl.LOCK_EX) -> bool:
+    """Lock a file unless another process has. Returns whether this one holds the lock."""
+    try:
+        fcntl.lockf(file, kind | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
 
 
 def private_folder(key: str) -> Path:

@@ -136,7 +136,7 @@ class Welcome(Message, frozen=True, kw_only=True):
     """Counts, of which some rise as long as a finishing run is getting somewhere."""
     ranks: list[int] = []
     """Those that are running."""
-    awaited_guests: int = 0
+    awaited_followers: int = 0
     """The job's other tasks that have not said goodbye, and are still heard."""
 
 
@@ -427,7 +427,7 @@ class FinishRun(_Request, frozen=True, kw_only=True, tag="finish"):
     """The incarnations whose spools this host still holds. The run waits for them."""
     wait_for_peers: bool
     """It also waits for ranks that are running on other hosts, and for the guests."""
-    guests: int = 0
+    followers: int = 0
     """How many other tasks the job has."""
     why_absent: str = ""
     """The likely cause, should any of them never have come."""
@@ -436,7 +436,7 @@ class FinishRun(_Request, frozen=True, kw_only=True, tag="finish"):
 class Attend(_Request, frozen=True, kw_only=True, tag="attend"):
     """A *guest*, a task of the job that doesn't serve the bus, says so every few seconds."""
 
-    guest: Name
+    follower: Name
     launch: str = ""
     leaves: bool = False
 

@@ -19,11 +19,11 @@ from ..events.catalog import Catalog, TensorInfo
 from ..events.ranks import from_label
 from ..events.records import Report
 from ..events.rows import Array
-from ..events.shard_steps import REPORTED, SUMMED_UP, Abridged, Excerpt
+from ..events.shard_steps import REPORTED, SUMMED_UP, Excerpt, ShardSummary
 
-MOST_CLASSES = 8
+MAX_CLASSES = 8
 """In one excerpt: so many with non-finite values, and as many without."""
-MOST_ODD_REPLICAS = 4
+MAX_ODD_REPLICAS = 4
 RANKS_AT_ONCE = 64
 """Their rows stay in the processor's cache."""
 LOSS, INPUTS, WEIGHTS, LOCAL_GRADIENTS, _ = range(len(SUMMED_UP))
@@ -31,7 +31,7 @@ _OTHER = len(SUMMED_UP)
 _reported = attrgetter(*REPORTED.names or ())
 
 
-class Abridger:
+class Summarizer:
     """It knows of the run's catalog only the entries that it is told."""
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class Abridger:
             is_known_copy = entry.replicas not in ("", entry.shards)
             self._is_replica[index] = self._kind[index] == WEIGHTS and is_known_copy
 
-    def abridge(self, reports: list[Report], blocks: list[Array]) -> Abridged:
+    def summarize(self, reports: list[Report], blocks: list[Array]) -> ShardSummary:
         """`blocks` has each report's rows."""
         ranks = _Ranks(len(blocks))
         by_name = T.none(len(self._codes))
@@ -87,7 +87,7 @@ class Abridger:
             specimen_rows=np.concatenate(specimens).tobytes(),
         )
         shown = list(in_order)
-        return Abridged(excerpt.pack(), by_name[:, shown], holders[shown])
+        return ShardSummary(excerpt.pack(), by_name[:, shown], holders[shown])
 
     def _alike(self, blocks: list[Array]) -> Iterator[tuple[list[int], Array]]:
         """Some of the blocks that have the same names in the same order, and those names."""
@@ -139,7 +139,7 @@ class _Ranks:
         _, firsts, class_of = np.unique(self._class, return_index=True, return_inverse=True)
         worst_first = firsts[np.lexsort((firsts, -self._bad_tensors[firsts]))]
         is_bad = self._bad_tensors[worst_first] > 0
-        kept = [*worst_first[is_bad][:MOST_CLASSES], *worst_first[~is_bad][:MOST_CLASSES]]
+        kept = [*worst_first[is_bad][:MAX_CLASSES], *worst_first[~is_bad][:MAX_CLASSES]]
         like = np.where(np.isin(firsts, kept), firsts, -1)[class_of]
         largest = self._totals[T.SUM, :, LOSS], self._totals[R.L2, :, LOCAL_GRADIENTS]
         for place in self._odd_replicas() + [int(each.argmax()) for each in largest]:
@@ -154,10 +154,10 @@ class _Ranks:
         ):
             versions[kin].setdefault(mark, place)
         odd = [place for own in versions.values() if len(own) > 1 for place in own.values()]
-        return odd[:MOST_ODD_REPLICAS]
+        return odd[:MAX_ODD_REPLICAS]
 
 
-def merge(parts: Sequence[Abridged], catalog: Catalog) -> Array:
+def merge(parts: Sequence[ShardSummary], catalog: Catalog) -> Array:
     """Each tensor's row over all ranks. Replicas count once, but their fingerprints add up."""
     totals = np.concatenate([part.totals for part in parts], axis=1)
     names = catalog.codes("name")[0][totals[R.ENTRY].astype(np.int64)]

@@ -39,7 +39,7 @@ from .record.unused import UnusedParameters
 from .replay.tracer import Tracer
 from .skipping import Skipping
 from .steps import Steps
-from .tensors.reader import Probe
+from .tensors.reader import TensorReader
 from .update import Update
 
 
@@ -57,28 +57,28 @@ class TorchAdapter:
         self._budget = Budget()
         self.tap = Tap()
         self.models = models = Models(recorder)
-        self.probe = probe = Probe(recorder)
-        self._parameters = parameters = Parameters(recorder, models, probe)
+        self.reader = reader = TensorReader(recorder)
+        self._parameters = parameters = Parameters(recorder, models, reader)
         loop = Loop()
-        self._tracer = tracer = Tracer(recorder, models, probe)
-        gradients = Gradients(recorder, parameters, probe)
+        self._tracer = tracer = Tracer(recorder, models, reader)
+        gradients = Gradients(recorder, parameters, reader)
         skipping = Skipping(recorder, models)
         self._steps = steps = Steps(
             self, recorder, loop, models, parameters, gradients, tracer, skipping
         )
 
         loaders = Loaders(recorder)
-        signals = LoopSignals(models, probe, loaders, UnusedParameters(recorder, models))
+        signals = LoopSignals(models, reader, loaders, UnusedParameters(recorder, models))
         rotation = Rotation(models)
-        activations = Activations(recorder, probe, rotation)
+        activations = Activations(recorder, reader, rotation)
         compiled = CompiledOutputs(recorder, loop, models, steps, activations)
         forward = ForwardPass(
             recorder, loop, models, steps, activations, rotation, signals, self.tap
         )
         backward = BackwardPass(
-            recorder, loop, models, steps, parameters, gradients, probe, signals, self.tap
+            recorder, loop, models, steps, parameters, gradients, reader, signals, self.tap
         )
-        update = Update(recorder, loop, models, steps, parameters, gradients, probe, signals)
+        update = Update(recorder, loop, models, steps, parameters, gradients, reader, signals)
         self._collectives = Collectives()
         self._handlers: dict[str, guard.Handler] = {
             "call": forward.on_call,
@@ -115,7 +115,7 @@ class TorchAdapter:
         guard.connect(self._recorder, self._handlers)
         self._recorder.on_restart += [self._steps.forget_step, self.models.regroup]
         self._recorder.on_begin.append(self._open_account)
-        self._recorder.pulse.pending_collective = self._pending_collective
+        self._recorder.heartbeat.pending_collective = self._pending_collective
         hooks.install()
         for resolver in RESOLVERS:
             resolver.patch()
@@ -126,7 +126,7 @@ class TorchAdapter:
         block.account = self._budget.open_account(is_training, recorder.capture, recorder.clock)
 
     def _pending_collective(self, idle: float) -> Collective | None:
-        with self._recorder.shield("looking for a pending collective"):
+        with self._recorder.error_guard("looking for a pending collective"):
             return self._collectives.pending(idle)
         return None
 
@@ -136,7 +136,7 @@ class TorchAdapter:
     def flush(self) -> None:
         self._steps.end_if_updated_unseen()
         if block := self._recorder.train:
-            with self._recorder.shield("tracing non-finite values"):
+            with self._recorder.error_guard("tracing non-finite values"):
                 self._tracer.step_is_abandoned(block)
 
     def close(self) -> None:

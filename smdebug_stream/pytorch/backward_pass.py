@@ -9,7 +9,7 @@ import torch
 
 from ..rank.recorder import Recorder
 from ..rank.step.block import DISCARD, Block
-from ..rank.step.phases import Moment
+from ..rank.step.phases import Timestamp
 from ..rank.step.tap import Tap
 from . import guard
 from .loop import Loop
@@ -20,7 +20,7 @@ from .record.gradients import Gradients
 from .record.loop_signals import LoopSignals
 from .record.parameters import Parameters
 from .steps import Steps
-from .tensors.reader import Probe, leaves
+from .tensors.reader import TensorReader, leaves
 
 
 class BackwardPass:
@@ -32,7 +32,7 @@ class BackwardPass:
         steps: Steps,
         parameters: Parameters,
         gradients: Gradients,
-        probe: Probe,
+        reader: TensorReader,
         signals: LoopSignals,
         tap: Tap,
     ) -> None:
@@ -42,14 +42,14 @@ class BackwardPass:
         self._steps = steps
         self._parameters = parameters
         self._gradients = gradients
-        self._probe = probe
+        self._reader = reader
         self._signals = signals
         self._tap = tap
         self._loss_is_scaled = False
         self._arrived = signals.unused.arrived
         self._expected = 0
         """How many gradients the last pass finished."""
-        self._last_gradient: Moment | None = None
+        self._last_gradient: Timestamp | None = None
         """When the latest was finished. Under DDP, the rest of the pass is waiting."""
 
     def on_scale(self, scaler: Any, /, *_: Any, **__: Any) -> None:
@@ -113,7 +113,7 @@ class BackwardPass:
         if "losses" not in block.collections or block.loss_named or entry == DISCARD:
             return
         losses = [(entry, root) for _, root in leaves(roots) if root.numel() == 1]
-        slots = self._probe.measure_all(block, losses, hashed=False)
+        slots = self._reader.measure_all(block, losses, hashed=False)
         block.loss += slots
         if self._loss_is_scaled:
             self._gradients.unscale(block, slots)
@@ -131,7 +131,7 @@ class BackwardPass:
         if self._models.ddps:
             self._last_gradient = recorder.timeline.now(self._last_gradient)
             if len(self._arrived) == (self._expected or self._parameters.hooked):
-                recorder.pulse.phase = "sync"  # should the rank hang now, it is in the exchange
+                recorder.heartbeat.phase = "sync"  # should the rank hang now, it is in the exchange
 
     def on_arriving_gradient(self, parameter: Parameter, gradient: torch.Tensor | None) -> None:
         """One pass's gradient of a sharded parameter, before its library has seen it."""
@@ -146,10 +146,10 @@ class BackwardPass:
     ) -> None:
         if block is not self._recorder.train:
             return
-        slot = self._probe.measure(block, entry, gradient)
+        slot = self._reader.measure(block, entry, gradient)
         if slot is not None:
             self._gradients.unscale(block, [slot])
-            self._probe.keep(block, name, entry, gradient)
+            self._reader.keep(block, name, entry, gradient)
 
     def on_backward_end(self, /, *_: Any, **__: Any) -> None:
         loop, recorder = self._loop, self._recorder
@@ -167,7 +167,7 @@ class BackwardPass:
             recorder.enter("sync", self._last_gradient)
         self._last_gradient = None
         recorder.enter("optimizer")
-        recorder.pulse.phase = "input"
+        recorder.heartbeat.phase = "input"
         self._steps.tracer.backward_ends(recorder.train)
         if self._has_exchanged(ddps):
             self._gradients.read_final()

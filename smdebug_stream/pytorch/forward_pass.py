@@ -52,7 +52,7 @@ class ForwardPass:
         self._signals = signals
         self._tracer = steps.tracer
         self._tap = tap
-        self._pulse = recorder.pulse
+        self._heartbeat = recorder.heartbeat
         self._output_slots = range(0)
         """Of the last layer in `calls` to return. A wrapper passes that output on."""
         self._has_batch_size = False
@@ -64,7 +64,7 @@ class ForwardPass:
             self._on_outermost_call(module, args)
             return
         caller = calls[-1].kind
-        if caller == "opaque" or get_ident() != self._pulse.thread:
+        if caller == "opaque" or get_ident() != self._heartbeat.thread:
             return
         if layer := self._models.layer(module):
             calls.append(layer)
@@ -73,7 +73,7 @@ class ForwardPass:
                 self._pass_over_inner_layers()
 
     def on_return(self, module: Module, args: Any, keywords: Any, output: Any = _RAISED) -> None:
-        if get_ident() != self._pulse.thread:
+        if get_ident() != self._heartbeat.thread:
             return
         loop = self._loop
         calls = loop.calls
@@ -149,8 +149,8 @@ class ForwardPass:
         """Whether this is the thread to follow. Between steps, one that may train takes over."""
         recorder = self._recorder
         if recorder.train is None and (torch.is_grad_enabled() or recorder.who is None):
-            self._pulse.thread = get_ident()
-        return self._pulse.thread == get_ident()
+            self._heartbeat.thread = get_ident()
+        return self._heartbeat.thread == get_ident()
 
     def _enter_model(self, module: Module, layer: Layer, args: tuple[Any, ...]) -> None:
         self._steps.end_if_updated_unseen()
@@ -215,8 +215,8 @@ class ForwardPass:
         self._recorder.enter("forward")
         if block.mode != "train":
             self._recorder.side_rests()
-            self._pulse.progress()
-            self._pulse.phase = "input"
+            self._heartbeat.progress()
+            self._heartbeat.phase = "input"
 
     # Losses. A training step's comes from its backward pass.
 

@@ -110,9 +110,9 @@ def gradient_hook(parameter: Any) -> Callable[..., None]:
     return torch.utils.hooks.unserializable_hook(smdebug_stream_hook)
 
 
-def shield(where: str) -> contextlib.AbstractContextManager[Any]:
+def error_guard(where: str) -> contextlib.AbstractContextManager[Any]:
     """For our code that torch runs outside any event."""
-    return _recorder.shield(where) if _recorder else contextlib.suppress(Exception)
+    return _recorder.error_guard(where) if _recorder else contextlib.suppress(Exception)
 
 
 def tensor_hook(event: str, *first: Any) -> Callable[..., None]:
@@ -170,7 +170,7 @@ def _handle(event: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) ->
         return
     handler = _handlers[event]
     # Another thread's events hold up no step, unless autograd runs them.
-    is_in_step = get_ident() == recorder.pulse.thread or torch._C._current_graph_task_id() != -1
+    is_in_step = get_ident() == recorder.heartbeat.thread or torch._C._current_graph_task_id() != -1
     is_timed = is_in_step and recorder.own_time.start()
     try:
         if streams.HAS_CUDA and streams.is_capturing():

@@ -79,7 +79,7 @@ class Steps:
             recorder.stop_if_due()
         if recorder.train is not None:
             return recorder.begin_train(self._adapter)
-        with recorder.shield("finding the models"):
+        with recorder.error_guard("finding the models"):
             if self._models.stale:
                 self.search()
             is_on_host = recorder.clock.name != CudaClock.name
@@ -103,7 +103,7 @@ class Steps:
 
     def _prepare(self, block: Block) -> None:
         self._loop.called.clear()
-        with self._recorder.shield("beginning a step"):
+        with self._recorder.error_guard("beginning a step"):
             self.skipping.step_begins()
             self._gradients.step_begins()
             self._parameters.step_begins(block)
@@ -138,7 +138,7 @@ class Steps:
             lacking = "inputs" if self._loop.has_taps else "inputs and layer outputs"
             self._recorder.note(f"No call of the model was seen, so {lacking} are not recorded.")
         if block := self._recorder.train:
-            with self._recorder.shield("skipping a step"):
+            with self._recorder.error_guard("skipping a step"):
                 self.skipping.step_ends(scaler_has_skipped=skipped)
             skipped |= block.signals.get("update_withheld", False)
         self.forget_step()
@@ -147,7 +147,7 @@ class Steps:
     def forget_step(self) -> None:
         self._postponed_skip = None
         self._gradients.unread = False
-        with self._recorder.shield("ending a step"):
+        with self._recorder.error_guard("ending a step"):
             self._loop.step_ended()
             self.unseen.forget()
             self.tracer.forget()
@@ -160,11 +160,11 @@ class Steps:
         """It may be a whole step, unseen. That is progress, once the device has run it."""
         recorder = self._recorder
         timeline = Timeline(CudaClock(streams.cuda.current_device()), recorder.own_time)
-        recorder.pulse.expect(Work(recorder.step, recorder.pulse.mode, timeline))
+        recorder.heartbeat.expect(Work(recorder.step, recorder.heartbeat.mode, timeline))
 
     def end_if_updated_unseen(self) -> None:
         """End the step if its weights have been updated with no hook called."""
-        with self._recorder.shield("looking for an update"):
+        with self._recorder.error_guard("looking for an update"):
             if updaters := self.unseen.take():
                 self._end_unseen(updaters)
 
@@ -175,7 +175,7 @@ class Steps:
             self.optimizer_begins(optimizer)
             ends |= self.count(optimizer)
         if ends:
-            with self._recorder.shield("reading the gradients"):
+            with self._recorder.error_guard("reading the gradients"):
                 self._gradients.read_final()
             self.end()
 

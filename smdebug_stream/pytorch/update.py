@@ -18,7 +18,7 @@ from .record.loop_signals import LoopSignals
 from .record.other_optimizers import OtherOptimizers
 from .record.parameters import Parameters
 from .steps import Steps, optimizer_depth
-from .tensors.reader import Probe
+from .tensors.reader import TensorReader
 
 
 class Update:
@@ -30,7 +30,7 @@ class Update:
         steps: Steps,
         parameters: Parameters,
         gradients: Gradients,
-        probe: Probe,
+        reader: TensorReader,
         signals: LoopSignals,
     ) -> None:
         self._recorder = recorder
@@ -39,7 +39,7 @@ class Update:
         self._steps = steps
         self._parameters = parameters
         self._gradients = gradients
-        self._probe = probe
+        self._reader = reader
         self._signals = signals
         self._step_before_scaler = 0
         self._others = OtherOptimizers(recorder, models)
@@ -53,7 +53,7 @@ class Update:
             return
         recorder = self._recorder
         self._steps.unseen.forget()
-        with recorder.shield("reading the optimizer"):
+        with recorder.error_guard("reading the optimizer"):
             self._models.meet_optimizer(optimizer)
             self._steps.optimizer_begins(optimizer)
             if recorder.train is None and recorder.counter.may_count(optimizer):
@@ -70,7 +70,7 @@ class Update:
         recorder = self._recorder
         self._signals.unused.check()
         if recorder.counter.may_count(optimizer):
-            optimizer_state.read(optimizer, block, self._probe)
+            optimizer_state.read(optimizer, block, self._reader)
         if not any(resolver.exchanges_in_step(optimizer) for resolver in RESOLVERS):
             self._gradients.read_final()
         only_waits = any(resolver.exchanges_updates(optimizer) for resolver in RESOLVERS)
@@ -98,7 +98,9 @@ class Update:
         """A GradScaler always calls a fused optimizer, and tells it in a tensor to do nothing."""
         found_inf = getattr(optimizer, "found_inf", None)
         if isinstance(found_inf, torch.Tensor):
-            block.skipped_if += self._probe.measure_all(block, [(DISCARD, found_inf)], hashed=False)
+            block.skipped_if += self._reader.measure_all(
+                block, [(DISCARD, found_inf)], hashed=False
+            )
 
     def on_scaler_step(self, /, *_: Any, **__: Any) -> None:
         self._step_before_scaler = self._recorder.step

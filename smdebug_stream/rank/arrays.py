@@ -14,7 +14,7 @@ from .step.recent_batches import RING_BYTES
 
 HASHED = ("weights/", "inputs/")
 """The collections that get a fingerprint."""
-MOST_KEPT_INPUTS = 1024
+MAX_KEPT_INPUTS = 1024
 _USER_DEFINED = 2
 """A value of `dtype.isbuiltin`."""
 
@@ -39,7 +39,7 @@ def keep_input(
     kept = block.batch_copy
     if nbytes + sum(each.nbytes for each in kept.values()) > room:
         recorder.note(f"Input batches over {room >> 20} MB are not kept whole as evidence.")
-    elif len(kept) < MOST_KEPT_INPUTS:
+    elif len(kept) < MAX_KEPT_INPUTS:
         key = name
         repeat = 0
         while key in kept:

@@ -12,7 +12,7 @@ from typing import Any
 from . import patching
 
 FIELDS = ("save_seconds", "load_seconds")
-MOST_THREADS = 1000
+MAX_THREADS = 1000
 
 _seconds: dict[tuple[str, int], float] = defaultdict(float)
 """By field of `Signals`, and by thread."""
@@ -43,7 +43,7 @@ def _timed(field: str, original: patching.Function) -> patching.Function:
             return original(*args, **kwargs)
         finally:
             _thread.is_timing = False
-            if len(_seconds) < MOST_THREADS:
+            if len(_seconds) < MAX_THREADS:
                 _seconds[field, threading.get_ident()] += time.perf_counter() - began
 
     return wrapper

@@ -36,13 +36,13 @@ class Commands:
                 return Reply(promise=self.gate.promise())
             case messages.StopAt():
                 self.gate.commit(command.step, command.reason)
-                if (farewell := self.session.farewell) and farewell.stopped_exit:
-                    farewell.stopped_exit.grace = command.grace
+                if (exit_handler := self.session.exit_handler) and exit_handler.stopped_exit:
+                    exit_handler.stopped_exit.grace = command.grace
             case messages.SendTensor():
                 self.tensors.ask(command)
             case messages.SendBatch():
                 self.publisher.send_batch(command)
             case messages.StartProfile():
-                with self.notes.shield("taking a request for a profile"):
+                with self.notes.error_guard("taking a request for a profile"):
                     self.profiler.request(command.window, command.request, command.automatic)
         return None

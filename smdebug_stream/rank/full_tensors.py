@@ -23,9 +23,9 @@ from .step.tensor_names import Names
 from .transport.sender import Sender
 
 INLINE_BYTES = 32 << 20
-MOST_WAITING_BYTES = 1 << 30
+MAX_WAITING_BYTES = 1 << 30
 """While copies of this size wait for the second sender, steps that begin take no more."""
-MOST_ASKED = 16
+MAX_ASKED = 16
 CLOSING_SECONDS = 120.0
 SAMPLE_CELL_BYTES = 4
 Build = Callable[[], Iterable[Outgoing]]
@@ -57,11 +57,11 @@ class FullTensors:
 
     def ask(self, request: SendTensor) -> None:
         """On the sender's thread: an alert wants a tensor."""
-        if len(self._asked) < MOST_ASKED:
+        if len(self._asked) < MAX_ASKED:
             self._asked.append(request)
 
     def has_room(self) -> bool:
-        if sum(self._waiting_bytes.copy().values()) < MOST_WAITING_BYTES:
+        if sum(self._waiting_bytes.copy().values()) < MAX_WAITING_BYTES:
             return True
         self._notes.note(
             "Full tensors came faster than they could be sent, so some steps lack them."

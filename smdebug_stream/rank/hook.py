@@ -80,7 +80,7 @@ class BaseHook:
         try:
             yield
         finally:
-            with recorder.shield("recording a span"):
+            with recorder.error_guard("recording a span"):
                 seconds = time.time() - began
                 for key, value in args.items():
                     if not isinstance(value, int | float):
@@ -128,7 +128,7 @@ class BaseHook:
         old = self._recorder
         if old is None or not old.gave_way or self._is_closed or self._folder is None:
             return False
-        with old.shield(f"going on with {self._folder}"):
+        with old.error_guard(f"going on with {self._folder}"):
             self._recorder = process.recorder(self._folder, framework=self._framework)
         if self._recorder is None or self._recorder is old:
             return False

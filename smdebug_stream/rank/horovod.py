@@ -26,7 +26,7 @@ class Restartable(Protocol):
 
     def restart(self, step: int) -> None: ...
 
-    def shield(self, where: str) -> contextlib.AbstractContextManager[None]: ...
+    def error_guard(self, where: str) -> contextlib.AbstractContextManager[None]: ...
 
 
 _first_steps: weakref.WeakKeyDictionary[Restartable, int] = weakref.WeakKeyDictionary()
@@ -60,7 +60,7 @@ def _noting_first_step(original: patching.Function) -> patching.Function:
 def _restarting(original: patching.Function) -> patching.Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         for recorder, step in list(_first_steps.items()):
-            with recorder.shield("following a reset of Elastic Horovod"):
+            with recorder.error_guard("following a reset of Elastic Horovod"):
                 recorder.restart(step)
         return original(*args, **kwargs)
 

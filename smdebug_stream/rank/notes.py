@@ -11,7 +11,7 @@ from ..job_log import log
 from ..masking import masked
 from .step.block import BlockFull, Unseen
 
-MOST_NOTES = 100
+MAX_NOTES = 100
 LASTING_FAULTS = 200
 """So many errors in one place are no accident, and the summary says that values are missing."""
 LONGEST_ERROR = 2000
@@ -25,7 +25,7 @@ class Notes:
 
     def note(self, text: str, kind: str = "unseen") -> None:
         """Say something in the run's summary: by default, under "not seen"."""
-        if text not in self._said and len(self._said) < MOST_NOTES:
+        if text not in self._said and len(self._said) < MAX_NOTES:
             self._said.add(text)
             self.emit("note", {"text": text, "about": kind})
 
@@ -49,7 +49,7 @@ class Notes:
             )
 
     @contextlib.contextmanager
-    def shield(self, where: str) -> Iterator[None]:
+    def error_guard(self, where: str) -> Iterator[None]:
         """An error inside this block is reported, and never reaches the script."""
         try:
             yield

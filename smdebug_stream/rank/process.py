@@ -25,7 +25,7 @@ from ..job_log import log
 from ..protocol.link import TOKEN, Link, canonical, disabled
 from .lifecycle import own_bus
 from .lifecycle.identity import who_am_i
-from .lifecycle.session import State
+from .lifecycle.session import SessionState
 from .recorder import Recorder
 from .step.block import Block
 from .step.step_counter import StepCounter
@@ -57,7 +57,7 @@ def recorder(
     with _lock:
         if disabled():
             return None
-        if _only is not None and _only.session.state is not State.CLOSED:
+        if _only is not None and _only.session.state is not SessionState.CLOSED:
             return _only
         _drop_closed()
         if not _open and not own_bus.hosts_are_apart() and (link := Link.from_environment()):
@@ -136,7 +136,7 @@ def _give_way(folder: str, to: str) -> None:
 
 def _drop_closed() -> None:
     for folder, run in list(_open.items()):
-        if run.recorder.session.state is State.CLOSED:
+        if run.recorder.session.state is SessionState.CLOSED:
             del _open[folder]
 
 
@@ -149,7 +149,7 @@ def _latest_folder(framework: str) -> str | None:
 def _share_progress(_: Block) -> None:
     """A run is not hung while the process trains for another."""
     for run in list(_open.values()):
-        run.recorder.pulse.progress()
+        run.recorder.heartbeat.progress()
 
 
 def _after_fork() -> None:

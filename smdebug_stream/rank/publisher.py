@@ -13,8 +13,8 @@ from ..protocol import wire
 from ..protocol.messages import Outgoing, SendBatch, StepHead
 from . import checkpoints
 from .full_tensors import FullTensors
-from .lifecycle.heartbeat import Pulse, Work
-from .lifecycle.session import Session, State
+from .lifecycle.heartbeat import HeartbeatSource, Work
+from .lifecycle.session import Session, SessionState
 from .notes import Notes
 from .step.block import Block
 from .step.descheduling import Descheduling
@@ -25,12 +25,17 @@ from .step.recent_batches import BatchRing, Suspicion, chunks
 
 class Publisher:
     def __init__(
-        self, session: Session, pulse: Pulse, tensors: FullTensors, loss_entry: int, notes: Notes
+        self,
+        session: Session,
+        heartbeat: HeartbeatSource,
+        tensors: FullTensors,
+        loss_entry: int,
+        notes: Notes,
     ) -> None:
         self.before_publish: list[Callable[[Block], None]] = []
         self._session = session
-        self._shield = notes.shield
-        self._pulse = pulse
+        self._error_guard = notes.error_guard
+        self._heartbeat = heartbeat
         self._tensors = tensors
         self._ring = BatchRing()
         self._suspicion = Suspicion(loss_entry)
@@ -43,21 +48,21 @@ class Publisher:
         After an error, the step is sent with what it has. Without it the job would seem to hang.
         """
         sender = self._session.sender
-        if sender is None or self._session.state is not State.JOINED:
+        if sender is None or self._session.state is not SessionState.JOINED:
             return
         for action in self.before_publish:
-            with self._shield("finishing a step"):
+            with self._error_guard("finishing a step"):
                 action(block)
         if not fields.get("follows"):
-            with self._shield("reading the process's counters"):
+            with self._error_guard("reading the process's counters"):
                 fields["descheduled"] = self._descheduling.take()
                 if block.mode == "train":
-                    block.signals |= self._memory.read() | checkpoints.take(self._pulse.thread)
-        self._pulse.progress()
+                    block.signals |= self._memory.read() | checkpoints.take(self._heartbeat.thread)
+        self._heartbeat.progress()
         is_on_a_device = not isinstance(timeline.clock, HostClock)
         if is_on_a_device:
-            self._pulse.expect(Work(block.step, block.mode, timeline))
-        with self._shield("sending whole tensors"):
+            self._heartbeat.expect(Work(block.step, block.mode, timeline))
+        with self._error_guard("sending whole tensors"):
             if block.batch_copy:
                 self._ring.keep(block.where, block.batch_copy)
             self._tensors.publish(block)
@@ -76,7 +81,7 @@ class Publisher:
     def _frames(self, block: Block, timeline: Timeline, fields: dict[str, Any]) -> list[Outgoing]:
         rows, skipped, signals = no_rows(), block.skipped, NO_SIGNALS
         frames: list[Outgoing] = []
-        with self._shield("finishing a step's statistics"):
+        with self._error_guard("finishing a step's statistics"):
             rows, skipped = block.finish()
             signals = block.finish_signals()
             if block.batch_copy and self._suspicion.is_raised_by(rows, block.mode == "train"):

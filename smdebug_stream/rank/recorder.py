@@ -35,7 +35,7 @@ from .lifecycle.identity import is_elastic_horovod
 from .recording import Recording
 from .step.between_steps import LooseValues
 from .step.block import USUAL_ROWS, Block
-from .step.phases import Clock, HostClock, Moment, OwnTime, Timeline
+from .step.phases import Clock, HostClock, OwnTime, Timeline, Timestamp
 
 SPARE_ROWS = 8
 PATTERNS_CHECKED_AT = 20
@@ -64,7 +64,7 @@ class Recorder(Recording):
         """The adapter that began the latest training step."""
         self._is_unprotected = False
         self._loose = LooseValues()
-        self._side_rests_since: Moment | None = None
+        self._side_rests_since: Timestamp | None = None
         self._rows_needed: dict[str, int] = {}
         """For each mode, by its last block."""
         if is_elastic_horovod():
@@ -92,15 +92,15 @@ class Recorder(Recording):
             self.clock = clock
             self.timeline = self._train_timeline = self._new_timeline()
 
-    def enter(self, phase: str, at: Moment | None = None) -> None:
+    def enter(self, phase: str, at: Timestamp | None = None) -> None:
         """A phase begins now, or began at an earlier moment, which `timeline.now` gave."""
-        self.pulse.phase = phase
+        self.heartbeat.phase = phase
         self._side_rests_since = None
         self.timeline.enter(phase, at)
 
     @contextlib.contextmanager
     def timed(self, where: str) -> Iterator[None]:
-        """Like `shield`, for work that holds up the job. Its time counts as the monitor's."""
+        """Like `error_guard`, for work that holds up the job. Its time counts as the monitor's."""
         has_started = self.own_time.start()
         try:
             yield
@@ -118,7 +118,7 @@ class Recorder(Recording):
     def expect_step(self, trainer: Adapter) -> None:
         """Call on the training thread, before a graph runs that opens its step from another."""
         self._trainer = trainer
-        self.pulse.thread = threading.get_ident()
+        self.heartbeat.thread = threading.get_ident()
         self.profiler.block_begins(trainer.framework, "train", self.step, 0)
 
     def begin_train(self, trainer: Adapter | None = None) -> Block:
@@ -141,8 +141,8 @@ class Recorder(Recording):
         timeline.end()
         self.train = None
         self.timeline = self._train_timeline = self._new_timeline()
-        self.pulse.phase = "input"
-        with self.shield("profiling a step"):
+        self.heartbeat.phase = "input"
+        with self.error_guard("profiling a step"):
             self.profiler.step_ends(block.step)
         self.counter.advance()
         self._loose.step_ended(block)
@@ -167,11 +167,11 @@ class Recorder(Recording):
             return
         self.stop_due = False
         weights_finite = False
-        with self.shield("checking the weights"):
+        with self.error_guard("checking the weights"):
             weights_finite = self._trainer is None or self._trainer.weights_finite()
         stopped = TrainingStopped(self.step - 1, self.gate.reason, weights_finite)
-        if self.who and self.session.farewell:
-            self.session.farewell.stopped()
+        if self.who and self.session.exit_handler:
+            self.session.exit_handler.stopped()
             log.warning("smdebug_stream: rank %d: %s", self.who.rank, stopped)
         raise stopped
 
@@ -187,7 +187,7 @@ class Recorder(Recording):
         """Leave this attempt. The next block joins a new one, whose first step is `step`."""
         if not self.active:
             return
-        with self.shield("ending an attempt"):
+        with self.error_guard("ending an attempt"):
             self.end_side()
             self._publish_following()
             for action in self.on_restart:
@@ -197,7 +197,7 @@ class Recorder(Recording):
         self.train = None
         self.stop_due = self._is_unprotected = False
         self.timeline = self._train_timeline = self._new_timeline()
-        self.pulse.phase = "input"
+        self.heartbeat.phase = "input"
         self._loose = LooseValues()
 
     # Side batches
@@ -206,7 +206,7 @@ class Recorder(Recording):
         """Open the next batch of evaluation or prediction."""
         self.end_side()
         self.side = self._open(mode, self.counter.next_batch(mode))
-        self.pulse.mode = mode
+        self.heartbeat.mode = mode
         self._train_timeline.enter("")
         self.timeline = self._new_timeline("forward")
         return self.side
@@ -215,7 +215,7 @@ class Recorder(Recording):
         """Its work may be over. If training comes next, the time from now is that step's input."""
         self._side_rests_since = self.timeline.now()
 
-    def end_side(self, at: Moment | None = None) -> None:
+    def end_side(self, at: Timestamp | None = None) -> None:
         """Now, or at an earlier moment."""
         self._side_rests_since = None
         block = self.side
@@ -223,7 +223,7 @@ class Recorder(Recording):
             return
         timeline = self.timeline
         self.side = None
-        self.pulse.mode = "train"
+        self.heartbeat.mode = "train"
         self.timeline = self._train_timeline
         timeline.end(at)
         self.enter("input", at)
@@ -239,7 +239,7 @@ class Recorder(Recording):
         self._trainer = trainer
         self._train_timeline = self.timeline
         self.counter.take_back_batch(block.mode)
-        block.mode = self.pulse.mode = "train"
+        block.mode = self.heartbeat.mode = "train"
         block.batch = 0
         self._announce(block)
         return block
@@ -263,8 +263,8 @@ class Recorder(Recording):
         block = None
         if mode == "train":
             block = self._loose.take_early()
-            if self.session.farewell:
-                self.session.farewell.carry_on()
+            if self.session.exit_handler:
+                self.session.exit_handler.carry_on()
         if block is None:
             capacity = self._rows_needed.get(mode, USUAL_ROWS)
             block = Block(mode, self.step, batch, frozenset(), capacity)
@@ -276,10 +276,10 @@ class Recorder(Recording):
     def _announce(self, block: Block) -> None:
         """Let each part say what it wants of the block."""
         block.collections = self.capture.due(block.index)
-        if threading.get_ident() == self.pulse.thread:  # not from inside a TensorFlow graph
-            with self.shield("profiling a step"):
+        if threading.get_ident() == self.heartbeat.thread:  # not from inside a TensorFlow graph
+            with self.error_guard("profiling a step"):
                 self.profiler.block_begins(self.framework, block.mode, block.step, block.batch)
-        with self.shield("beginning a step"):
+        with self.error_guard("beginning a step"):
             self.tensors.want(block)
             for action in self.on_begin:
                 action(block)
@@ -297,7 +297,7 @@ class Recorder(Recording):
         self.publisher.publish(block, timeline, follows=follows, data_group=group, cost=cost)
 
     def _heartbeat(self) -> Heartbeat:
-        return self.pulse.read(self.step, self.timeline)
+        return self.heartbeat.read(self.step, self.timeline)
 
     def _finish(self) -> None:
         super()._finish()
@@ -309,8 +309,8 @@ class Recorder(Recording):
 
     def _publish_unfinished(self) -> None:
         """The step in which the script has raised may show why."""
-        block, farewell = self.train, self.session.farewell
-        if block and block.entries and farewell and farewell.reason()["how"] == "exception":
+        block, exit_handler = self.train, self.session.exit_handler
+        if block and block.entries and exit_handler and exit_handler.reason()["how"] == "exception":
             self.train = None
             block.signals["unfinished"] = True
             self._publish(block, self.timeline)

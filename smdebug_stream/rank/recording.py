@@ -7,7 +7,7 @@
 | `names` | The catalog of tensors |
 | `publisher`, `tensors` | Sending a block's statistics, and its full tensors |
 | `profiler` | Spans, system samples and detailed windows |
-| `pulse`, `gate` | What a heartbeat says, and where the rank stops |
+| `heartbeat`, `gate` | What a heartbeat says, and where the rank stops |
 
 `Recorder` adds the steps themselves.
 """
@@ -27,9 +27,9 @@ from .commands import Commands
 from .full_tensors import FullTensors
 from .kernels import best_reducer, numpy_reducer
 from .lifecycle import ray_actors
-from .lifecycle.heartbeat import Pulse
+from .lifecycle.heartbeat import HeartbeatSource
 from .lifecycle.identity import who_am_i
-from .lifecycle.session import Session, State
+from .lifecycle.session import Session, SessionState
 from .lifecycle.stop_gate import StopGate
 from .notes import Notes
 from .profiler.rank_profiler import Profiler
@@ -49,14 +49,14 @@ class Recording:
         self._notes = Notes(self.emit)
         self.note = self._notes.note
         self.fault = self._notes.fault
-        self.shield = self._notes.shield
+        self.error_guard = self._notes.error_guard
 
         self.names = Names(link.capture.exclude)
-        self.pulse = Pulse()
+        self.heartbeat = HeartbeatSource()
         self.gate = StopGate()
         self.tensors = FullTensors(self.session, self._notes, self.names)
         self.publisher = Publisher(
-            self.session, self.pulse, self.tensors, self.names.loss, self._notes
+            self.session, self.heartbeat, self.tensors, self.names.loss, self._notes
         )
         self.profiler = Profiler(link, link.capture.profile, lambda: self.step, self._notes)
 
@@ -78,7 +78,7 @@ class Recording:
         patching.report_missing(self.note)
         checkpoints.watch()
         if "ray" in sys.modules:
-            actor = ray_actors.Actor(self.session, self.pulse)
+            actor = ray_actors.RayActorExit(self.session, self.heartbeat)
             self.before_publish.append(lambda _: actor.withdraw_goodbye())
             self.on_close.append(actor.close)
 
@@ -134,9 +134,9 @@ class Recording:
             self.session, self._notes, self.gate, self.publisher, self.tensors, self.profiler
         )
         who = self.session.join(self.names.catalog, self._heartbeat, commands.obey)
-        self.pulse.progress()
-        if self.session.state is State.JOINED:
-            with self.shield("starting the profiler"):
+        self.heartbeat.progress()
+        if self.session.state is SessionState.JOINED:
+            with self.error_guard("starting the profiler"):
                 self.profiler.start(who)
         if best_reducer() is numpy_reducer.measure:
             self.note(NO_NUMBA, "cost")
@@ -144,36 +144,36 @@ class Recording:
     def _leave_attempt(self) -> None:
         """What the bus had asked of this rank lapses with its attempt."""
         self.profiler.close_windows()
-        self.session.leave(self.pulse.phase)
+        self.session.leave(self.heartbeat.phase)
         self.tensors.close()
         self.gate = StopGate()
         self.data_group = ""
 
     def _heartbeat(self) -> Heartbeat:
         """On the sender's thread."""
-        return self.pulse.read(self.step)
+        return self.heartbeat.read(self.step)
 
     def close(self) -> None:
         if self._is_closing or self.session.is_inherited:
             return
         self._is_closing = True
-        with self.shield("closing"):
+        with self.error_guard("closing"):
             if self.active:
                 self._finish()
-        with self.shield("closing the profiler"):
+        with self.error_guard("closing the profiler"):
             self.profiler.close()
-        self.session.close(self.pulse.phase)
-        with self.shield("closing"):
+        self.session.close(self.heartbeat.phase)
+        with self.error_guard("closing"):
             self.tensors.close()
         while self.on_close:
-            with self.shield("closing"):
+            with self.error_guard("closing"):
                 self.on_close.pop()()
 
     def _close_at_once(self) -> None:
         """Send only what is queued. The script may be leaving since its framework is stuck."""
         if not self._is_closing and not self.session.is_inherited:
             self._is_closing = True
-            self.session.close(self.pulse.phase)
+            self.session.close(self.heartbeat.phase)
 
     def _finish(self) -> None:
         """Send what is still open."""

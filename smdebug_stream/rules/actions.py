@@ -133,12 +133,12 @@ class Webhook(Action):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Call(Action):
+class CallAction(Action):
     type = "call"
     function: str
     """`package.module:name` or `file.py:name`. It is given the `Alert`."""
 
-    def beside(self, folder: Path) -> Call:
+    def beside(self, folder: Path) -> CallAction:
         in_file = self.function.rpartition(":")[0].endswith(".py")
         return replace(self, function=str(folder.resolve() / self.function)) if in_file else self
 
@@ -245,5 +245,5 @@ class StopTrainingJob(Action):
 
 
 ACTIONS: dict[str, type[Action]] = {
-    kind.type: kind for kind in (Stop, Webhook, Call, Sns, StopTrainingJob)
+    kind.type: kind for kind in (Stop, Webhook, CallAction, Sns, StopTrainingJob)
 }

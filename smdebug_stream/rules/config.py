@@ -15,7 +15,7 @@ from ..events.tensors import Need
 from ..protocol.capture import COLLECTIONS, Capture
 from ..protocol.profiling import Profiling
 from . import binding, registry, toml_file
-from .actions import ACTIONS, Action, Call, Stop
+from .actions import ACTIONS, Action, CallAction, Stop
 from .registry import RuleSpec
 
 CONFIG = "SMDEBUG_STREAM_CONFIG"
@@ -184,7 +184,7 @@ def _action(fields: dict[str, Any], where: str, specs: list[RuleSpec], folder: P
     others = {key: value for key, value in fields.items() if key.lower() != "type"}
     action = binding.bind(kind, others, where)
     action = replace(action, on=tuple(_trigger(name, specs, f"{where}.on") for name in action.on))
-    if isinstance(action, Call):
+    if isinstance(action, CallAction):
         action = action.beside(folder)
     action.check(where)
     return action

@@ -16,18 +16,18 @@ from ..events.records import Alert, plain
 from ..events.step import Step
 from ..masking import masked
 from .incidents.findings import (
-    MOST_OPEN,
-    MOST_REMEMBERED,
+    MAX_OPEN,
+    MAX_REMEMBERED,
     RELAPSE_STEPS,
     AtEvent,
     AtStep,
-    Claim,
     Finding,
+    FindingDetails,
     Resolved,
 )
 from .operator import IMPLICIT, Operator, ScopedAlert
 
-MOST_DUE = 4 * MOST_OPEN
+MAX_DUE = 4 * MAX_OPEN
 """Claims in one finding. It leaves room for those that are open, and for effects of other rules."""
 
 
@@ -92,7 +92,7 @@ class Patience(Struct):
         claim = _claim(rule, alert, alert.step, {})
         if not alert.key.startswith(IMPLICIT):
             self.raised[alert.key] = None
-        if len(self.raised) > MOST_REMEMBERED:
+        if len(self.raised) > MAX_REMEMBERED:
             del self.raised[next(iter(self.raised))]
         return [AtEvent(position=position, rule=rule, attempt=attempt, claim=claim)]
 
@@ -124,8 +124,10 @@ class Patience(Struct):
             if not streak.claimed or streak.quiet >= longest_open:
                 del self.streaks[key]
 
-    def _extend_streaks(self, rule: Operator, step: Step, found: dict[str, Alert]) -> list[Claim]:
-        due: list[Claim] = []
+    def _extend_streaks(
+        self, rule: Operator, step: Step, found: dict[str, Alert]
+    ) -> list[FindingDetails]:
+        due: list[FindingDetails] = []
         for key, alert in found.items():
             streak = self.streaks.setdefault(key, Streak(step.mode))
             if not streak.length:
@@ -133,12 +135,12 @@ class Patience(Struct):
                 streak.since = int(step.step)
             streak.length += 1
             streak.quiet = 0
-            if streak.length < rule.fire_after or len(due) == MOST_DUE:
+            if streak.length < rule.fire_after or len(due) == MAX_DUE:
                 continue
             evidence = {}
             if rule.fire_after > 1:
                 evidence["since_step"] = streak.since
-            if len(found) > MOST_OPEN:
+            if len(found) > MAX_OPEN:
                 evidence["conditions_found"] = len(found)
             due.append(_claim(rule.name, alert, streak.since, evidence))
             streak.claimed, streak.ranks = True, due[-1].alert.ranks
@@ -149,7 +151,7 @@ def _lacks(step: Step, ranks: Sequence[int]) -> bool:
     return bool(step.missing) and not set(step.missing).isdisjoint(ranks)
 
 
-def _claim(rule: str, alert: Alert, since: int, evidence: dict[str, int]) -> Claim:
+def _claim(rule: str, alert: Alert, since: int, evidence: dict[str, int]) -> FindingDetails:
     """The alert is checked here, where a bad one harms only its own rule."""
     given = {field.name: getattr(alert, field.name) for field in fields(Alert)}
     given |= {"rule": rule, "evidence": {**evidence, **alert.evidence}}
@@ -158,4 +160,4 @@ def _claim(rule: str, alert: Alert, since: int, evidence: dict[str, int]) -> Cla
     checked = msgspec.convert(given, Alert, strict=False)
     scope = alert.scope if isinstance(alert, ScopedAlert) else None
     began = since if scope is None or scope.began is None else scope.began
-    return Claim(checked, int(began), scope)
+    return FindingDetails(checked, int(began), scope)

@@ -14,29 +14,45 @@ from .runner import MakeRules, Runner
 
 
 class Pipeline:
-    def __init__(self, lanes: Mapping[str, MakeRules], strict: bool = False) -> None:
-        self._runners = {lane: Runner(make_rules, strict) for lane, make_rules in lanes.items()}
-        explains = {lane: registry.effects_of(make_rules()) for lane, make_rules in lanes.items()}
-        self.digest_lanes = {lane for lane in lanes if registry.take_digests(lanes[lane]())}
-        self.needs_whole_steps = len(self.digest_lanes) < len(lanes)
+    def __init__(self, rule_workers: Mapping[str, MakeRules], strict: bool = False) -> None:
+        self._runners = {
+            rule_worker: Runner(make_rules, strict)
+            for rule_worker, make_rules in rule_workers.items()
+        }
+        explains = {
+            rule_worker: registry.effects_of(make_rules())
+            for rule_worker, make_rules in rule_workers.items()
+        }
+        self.digest_rule_workers = {
+            rule_worker
+            for rule_worker in rule_workers
+            if registry.take_digests(rule_workers[rule_worker]())
+        }
+        self.needs_whole_steps = len(self.digest_rule_workers) < len(rule_workers)
         self._stage = IncidentStage(explains)
         self._position = 0
 
     @classmethod
     def of(cls, specs: Iterable[RuleSpec]) -> Pipeline:
         """With the lanes of a live run, so that ids and incidents come out the same."""
-        lanes = registry.lanes(specs)
-        return cls({lane: functools.partial(registry.make_all, lanes[lane]) for lane in lanes})
+        rule_workers = registry.rule_workers(specs)
+        return cls(
+            {
+                rule_worker: functools.partial(registry.make_all, rule_workers[rule_worker])
+                for rule_worker in rule_workers
+            }
+        )
 
     def feed(self, item: Step | Event, digest: Step | None = None) -> list[Alert | Metric | Event]:
         """All that the item gives: alerts, metrics, and for an `end` the coverage."""
         alerts: list[Alert] = []
         records: list[Metric | Event] = []
-        for lane, runner in self._runners.items():
+        for rule_worker, runner in self._runners.items():
             results = runner.feed(
-                digest if digest and lane in self.digest_lanes else item, self._position
+                digest if digest and rule_worker in self.digest_rule_workers else item,
+                self._position,
             )
-            alerts += self._stage.offer(lane, results.findings, through=self._position + 1)
+            alerts += self._stage.offer(rule_worker, results.findings, through=self._position + 1)
             records += results.records
         self._position += 1
         return [*alerts, *records]

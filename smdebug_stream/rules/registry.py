@@ -42,7 +42,7 @@ class RuleSpec:
         return known[binding.choose(self.name, known, "rule", self.path)]
 
     @property
-    def lane(self) -> str:
+    def rule_worker(self) -> str:
         """Rules of one lane share an actor. Nobody else's rule can delay the built-in ones."""
         if self.path:
             return self.path
@@ -69,10 +69,10 @@ def digest(source: str) -> str:
     return hashlib.sha256(source.encode()).hexdigest() if source else ""
 
 
-def lanes(specs: Iterable[RuleSpec]) -> dict[str, list[RuleSpec]]:
+def rule_workers(specs: Iterable[RuleSpec]) -> dict[str, list[RuleSpec]]:
     grouped: dict[str, list[RuleSpec]] = {}
     for spec in specs:
-        grouped.setdefault(spec.lane, []).append(spec)
+        grouped.setdefault(spec.rule_worker, []).append(spec)
     return grouped
 
 

@@ -38,7 +38,7 @@ MakeRules = Callable[[], Sequence[Operator]]
 
 
 @dataclass
-class Results:
+class RuleOutput:
     """What one record of the stream gave."""
 
     position: int
@@ -61,7 +61,7 @@ class Coverage(Struct):
     """Whether an attempt ended on a condition that had not yet lasted `fire_after` steps."""
 
 
-class Progress(Struct):
+class RuleProgress(Struct):
     """What the runner keeps of an attempt, apart from the rules' own state."""
 
     steps: int = 0
@@ -70,18 +70,18 @@ class Progress(Struct):
     patience: dict[str, Patience] = {}
 
 
-class Checkpoint(Struct):
+class RunnerState(Struct):
     coverage: dict[str, Coverage]
-    progress: dict[int, Progress]
+    progress: dict[int, RuleProgress]
     rule_states: dict[int, dict[str, str]]
     bequests: dict[str, str] = {}
 
 
 @dataclass
-class Attempt:
+class AttemptRules:
     number: int
     rules: Sequence[Operator]
-    progress: Progress
+    progress: RuleProgress
     _by_method: dict[str, list[Operator]] = field(default_factory=dict)
 
     def with_method(self, method: str) -> list[Operator]:
@@ -93,7 +93,7 @@ class Attempt:
         return self.progress.patience.setdefault(rule, Patience())
 
 
-class Monitor(Operator):
+class RunnerMonitor(Operator):
     """Speaks for the runner itself."""
 
 
@@ -102,14 +102,14 @@ class Runner:
         """With `strict`, a rule's error is raised instead of being reported."""
         self._make_rules = make_rules
         self._strict = strict
-        self._attempts: dict[int, Attempt] = {}
+        self._attempts: dict[int, AttemptRules] = {}
         self._coverage: dict[str, Coverage] = {}
         self._bequests: dict[str, str] = {}
         """For the rules that have an `on_restart`, their state in the last attempt that trained."""
 
-    def feed(self, item: Step | Event, position: int) -> Results:
+    def feed(self, item: Step | Event, position: int) -> RuleOutput:
         """`position` is that of the item's record in the stream."""
-        results = Results(position)
+        results = RuleOutput(position)
         kind = item.kind if isinstance(item, Event) else "step"
         if kind == "coverage":
             return results
@@ -127,7 +127,7 @@ class Runner:
 
     def save(self) -> str | None:
         """All state as JSON, or None if some rule can't give its own."""
-        checkpoint = Checkpoint(self._coverage, {}, {}, self._bequests)
+        checkpoint = RunnerState(self._coverage, {}, {}, self._bequests)
         try:
             for number, attempt in self._attempts.items():
                 checkpoint.progress[number] = attempt.progress
@@ -144,7 +144,7 @@ class Runner:
             return None
 
     def load(self, text: str) -> None:
-        checkpoint = msgspec.json.decode(text, type=Checkpoint)
+        checkpoint = msgspec.json.decode(text, type=RunnerState)
         self._coverage = checkpoint.coverage
         self._bequests = checkpoint.bequests
         for number, progress in checkpoint.progress.items():
@@ -155,19 +155,19 @@ class Runner:
 
     def inherit(self, text: str) -> None:
         """Take from what was saved before the run was resumed only what `on_restart` needs."""
-        checkpoint = msgspec.json.decode(text, type=Checkpoint)
+        checkpoint = msgspec.json.decode(text, type=RunnerState)
         self._bequests = checkpoint.bequests
         for number, progress in sorted(checkpoint.progress.items()):
             if progress.steps:
                 self._bequests |= checkpoint.rule_states[number]
 
-    def _bequeath(self, attempt: Attempt, at: Step | Event, results: Results) -> None:
+    def _bequeath(self, attempt: AttemptRules, at: Step | Event, results: RuleOutput) -> None:
         for rule in self._working(attempt):
             if attempt.progress.steps and _overrides(rule, "on_restart"):
                 with self._contained(attempt, rule, at, results):
                     self._bequests[rule.name] = rule_state.encode(rule.save_state() or {})
 
-    def _hand_over(self, attempt: Attempt, first: Step, results: Results) -> None:
+    def _hand_over(self, attempt: AttemptRules, first: Step, results: RuleOutput) -> None:
         """Not as an attempt begins, since the last one's steps may still be closing then."""
         for number in sorted(self._attempts):
             if number < attempt.number:
@@ -177,15 +177,15 @@ class Runner:
                 with self._contained(attempt, rule, first, results):
                     rule.on_restart(rule_state.decode(self._bequests[rule.name]))
 
-    def _begin_attempt(self, number: int) -> Attempt:
+    def _begin_attempt(self, number: int) -> AttemptRules:
         rules = self._make_rules()
         for rule in rules:
             self._coverage.setdefault(rule.name, Coverage())
         unmatched = {rule.name: list(rule.patterns) for rule in rules if rule.patterns}
-        self._attempts[number] = Attempt(number, rules, Progress(unmatched=unmatched))
+        self._attempts[number] = AttemptRules(number, rules, RuleProgress(unmatched=unmatched))
         return self._attempts[number]
 
-    def _end_attempt(self, number: int, time: float, results: Results) -> None:
+    def _end_attempt(self, number: int, time: float, results: RuleOutput) -> None:
         attempt = self._attempts.pop(number)
         end = Event(kind="end", time=time, attempt=number)
         self._run_all(attempt, "on_end", end, results)
@@ -197,7 +197,7 @@ class Runner:
                 self._coverage[rule].undecided = True
             results.findings.append(Finished(position=results.position, rule=rule, attempt=number))
 
-    def _end_run(self, end: Event, results: Results) -> None:
+    def _end_run(self, end: Event, results: RuleOutput) -> None:
         for number in sorted(self._attempts):
             self._end_attempt(number, end.time, results)
         data = msgspec.to_builtins(self._coverage)
@@ -205,7 +205,7 @@ class Runner:
             Event(kind="coverage", time=end.time, attempt=end.attempt, data=data)
         )
 
-    def _feed_step(self, step: Step, results: Results) -> None:
+    def _feed_step(self, step: Step, results: RuleOutput) -> None:
         attempt = self._attempts.get(step.attempt)
         if attempt is None:
             return
@@ -221,7 +221,7 @@ class Runner:
         if attempt.progress.steps == PATTERN_STEPS:
             _report_unmatched(attempt, step, results)
 
-    def _feed_event(self, event: Event, results: Results) -> None:
+    def _feed_event(self, event: Event, results: RuleOutput) -> None:
         for number, attempt in self._attempts.items():
             if number == event.attempt:
                 self._run_all(attempt, "on_event", event, results)
@@ -231,10 +231,12 @@ class Runner:
                 copy = replace(event, attempt=number, data=data)
                 self._run_all(attempt, "on_event", copy, results)
 
-    def _working(self, attempt: Attempt) -> list[Operator]:
+    def _working(self, attempt: AttemptRules) -> list[Operator]:
         return [rule for rule in attempt.rules if not self._coverage[rule.name].failed]
 
-    def _run_all(self, attempt: Attempt, method: str, item: Step | Event, results: Results) -> None:
+    def _run_all(
+        self, attempt: AttemptRules, method: str, item: Step | Event, results: RuleOutput
+    ) -> None:
         is_step = isinstance(item, Step)
         for rule in attempt.with_method(method):
             coverage = self._coverage[rule.name]
@@ -257,7 +259,7 @@ class Runner:
 
     @contextlib.contextmanager
     def _contained(
-        self, attempt: Attempt, rule: Operator, item: Step | Event, results: Results
+        self, attempt: AttemptRules, rule: Operator, item: Step | Event, results: RuleOutput
     ) -> Iterator[None]:
         try:
             yield
@@ -266,18 +268,18 @@ class Runner:
 
     def _contain(
         self,
-        attempt: Attempt,
+        attempt: AttemptRules,
         rule: Operator,
         item: Step | Event,
         error: BaseException,
-        results: Results,
+        results: RuleOutput,
     ) -> None:
         if self._strict:
             raise error
         self._set_aside(rule, results)
         _remark(attempt, _failure(rule, item, error), results)
 
-    def _set_aside(self, rule: Operator, results: Results) -> None:
+    def _set_aside(self, rule: Operator, results: RuleOutput) -> None:
         """Its open alerts can never be resolved, so they must stop explaining other findings."""
         self._coverage[rule.name].failed = True
         for number in self._attempts:
@@ -286,12 +288,12 @@ class Runner:
 
 
 def _take(
-    attempt: Attempt,
+    attempt: AttemptRules,
     rule: Operator,
     item: Step | Event,
     yielded: list[Alert | Metric],
     has_abstained: bool,
-    results: Results,
+    results: RuleOutput,
 ) -> list[Finding]:
     """Add what a rule has yielded to `results`, and return the new findings."""
     alerts = [each for each in yielded if isinstance(each, Alert)]
@@ -340,16 +342,18 @@ def _checked(given: Any) -> list[Alert | Metric]:
     return yielded
 
 
-def _remark(attempt: Attempt, alert: Alert, results: Results) -> None:
-    patience = attempt.patience(Monitor.name)
-    results.findings += patience.at_event(Monitor.name, attempt.number, alert, results.position)
+def _remark(attempt: AttemptRules, alert: Alert, results: RuleOutput) -> None:
+    patience = attempt.patience(RunnerMonitor.name)
+    results.findings += patience.at_event(
+        RunnerMonitor.name, attempt.number, alert, results.position
+    )
 
 
-def _report_unmatched(attempt: Attempt, at: Step | Event, results: Results) -> None:
+def _report_unmatched(attempt: AttemptRules, at: Step | Event, results: RuleOutput) -> None:
     for rule, patterns in attempt.progress.unmatched.items():
         for pattern in patterns:
             text = f"the pattern {pattern!r} of the rule {rule} matches no tensor so far"
-            _remark(attempt, Monitor().alert(at, text, severity="info", key=text), results)
+            _remark(attempt, RunnerMonitor().alert(at, text, severity="info", key=text), results)
     attempt.progress.unmatched = {}
 
 
@@ -359,7 +363,7 @@ def _failure(rule: Operator, at: Step | Event, error: BaseException) -> Alert:
     ]
     own = [frame for frame in frames if frame.name.startswith("on_")]
     place = f" at {own[0].filename}:{own[0].lineno}" if own else ""
-    return Monitor().alert(
+    return RunnerMonitor().alert(
         at,
         f"the rule {rule.name} raised an error and is set aside; the others go on\n"
         f"{masked(repr(error)):.500}{place}",

@@ -14,14 +14,14 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-MOST_MEGABYTES = 1
-MOST_LEVELS = 50
-MOST_DIGITS = 100
-TOO_DEEP = f"keys, tables and lists may nest at most {MOST_LEVELS} deep"
-TOO_LARGE = f"a whole number may have at most {MOST_DIGITS} digits"
+MAX_MEGABYTES = 1
+MAX_LEVELS = 50
+MAX_DIGITS = 100
+TOO_DEEP = f"keys, tables and lists may nest at most {MAX_LEVELS} deep"
+TOO_LARGE = f"a whole number may have at most {MAX_DIGITS} digits"
 
 _KEY_PART = r"""[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*'"""
-_DEEP_KEY = re.compile(rf"(?:\.[ \t]*(?:{_KEY_PART})[ \t]*){{{MOST_LEVELS}}}")
+_DEEP_KEY = re.compile(rf"(?:\.[ \t]*(?:{_KEY_PART})[ \t]*){{{MAX_LEVELS}}}")
 """The parser's time and memory grow with the square of a key's parts, so it must not see one."""
 
 
@@ -43,14 +43,14 @@ def read(path: str) -> dict[str, Any]:
 
 
 def _text(path: str) -> str:
-    most_bytes = MOST_MEGABYTES << 20
+    most_bytes = MAX_MEGABYTES << 20
     try:
         with open(path, "rb") as file:
             raw = file.read(most_bytes + 1)
     except OSError as error:
         raise Error(f"can't be read: {error.strerror}") from None
     if len(raw) > most_bytes:
-        raise Error(f"a configuration may have at most {MOST_MEGABYTES} MB")
+        raise Error(f"a configuration may have at most {MAX_MEGABYTES} MB")
     is_wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = raw.decode("utf-16" if is_wide else "utf-8-sig")
@@ -60,11 +60,11 @@ def _text(path: str) -> str:
 
 
 def _check_limits(value: Any, keys: tuple[str, ...]) -> None:
-    if len(keys) > MOST_LEVELS:
+    if len(keys) > MAX_LEVELS:
         raise Error(TOO_DEEP)
     if isinstance(value, dict | list):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         for key, item in items:
             _check_limits(item, (*keys, str(key)))
-    elif isinstance(value, int) and abs(value) >= 10**MOST_DIGITS:
+    elif isinstance(value, int) and abs(value) >= 10**MAX_DIGITS:
         raise Error(f"{'.'.join(keys)}: {TOO_LARGE}")

@@ -17,7 +17,7 @@ from .files.storage import Storage
 LARGEST_IN_STATE = 1 << 20
 
 
-class Shelf:
+class CheckpointStore:
     def __init__(self, storage: Storage, token: Token) -> None:
         self._storage = storage
         self._token = token
@@ -27,28 +27,30 @@ class Shelf:
     def take(self, listed: Mapping[str, Any]) -> dict[str, Checkpoint]:
         """A lane whose file is lost has none, and so is fed the run again."""
         found = {}
-        for lane, entry in listed.items():
+        for rule_worker, entry in listed.items():
             if "file" not in entry:
-                found[lane] = wire.typed(entry, Checkpoint)
+                found[rule_worker] = wire.typed(entry, Checkpoint)
                 continue
             with contextlib.suppress(ValueError):
-                found[lane] = wire.typed(layout.read_json(self._storage, entry["file"]), Checkpoint)
-                self._files[found[lane]] = entry["file"]
+                found[rule_worker] = wire.typed(
+                    layout.read_json(self._storage, entry["file"]), Checkpoint
+                )
+                self._files[found[rule_worker]] = entry["file"]
         return found
 
     def put(self, checkpoints: Mapping[str, Checkpoint]) -> dict[str, Any]:
         """Returns what the state is to hold."""
         listed: dict[str, Any] = {}
-        for lane, checkpoint in checkpoints.items():
+        for rule_worker, checkpoint in checkpoints.items():
             if len(checkpoint.state or checkpoint.earlier or "") <= LARGEST_IN_STATE:
-                listed[lane] = checkpoint
+                listed[rule_worker] = checkpoint
                 continue
             if checkpoint not in self._files:
                 data = layout.encode_json(wire.untyped(checkpoint))
                 name = f"{layout.CHECKPOINTS}/{self._token}.{zlib.crc32(data):08x}.json"
                 self._storage.put(name, data)
                 self._files[checkpoint] = name
-            listed[lane] = {"file": self._files[checkpoint]}
+            listed[rule_worker] = {"file": self._files[checkpoint]}
         for old in self._files.keys() - set(checkpoints.values()):
             self._unused.append(self._files.pop(old))
         return listed

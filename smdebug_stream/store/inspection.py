@@ -36,7 +36,7 @@ class Inspection(Run):
         # The manifest is read first. If it says that the run is finished, all files are there.
         self.manifest = layout.read_manifest(self._storage, self.damage)
         self.snapshot = Snapshot(self._storage, self.damage)
-        if self.finished and self.snapshot.sealed < self.manifest.get("end", 0):
+        if self.finished and self.snapshot.flushed < self.manifest.get("end", 0):
             self.damage.add(self.snapshot.state_name, "it is from before the run's end")
 
     @property
@@ -50,7 +50,7 @@ class Inspection(Run):
     @property
     def has_checksums(self) -> bool:
         """Whether all of its public files have."""
-        return not self.snapshot.sealed or self.snapshot.state.get("listed_from") == 0
+        return not self.snapshot.flushed or self.snapshot.state.get("listed_from") == 0
 
     def check(self, seconds: float = math.inf) -> int:
         """Look for each file, and then at its bytes. Returns how many there was no time for."""

@@ -1,8 +1,8 @@
 """A consistent view of a run that may be growing.
 
-The records before the position `sealed` are read from the public files, and the rest from the log.
+The records before the position `flushed` are read from the public files, and the rest from the log.
 The log is read at once, since the writer deletes it as it seals. Public files never change, so they
-are read when they are wanted, and any that reach past `sealed` are passed over. So are the shards'
+are read when they are wanted, and any that reach past `flushed` are passed over. So are the shards'
 pieces of the log, which are large. If those have been sealed meanwhile, the new files serve.
 """
 
@@ -52,23 +52,23 @@ class Snapshot:
             # In this order, a seal in between can only make the state newer than the list.
             self.segments = segments = layout.segments(storage, with_old)
             self.state = self._read_state()
-            self.sealed: int = self.state["sealed"]
+            self.flushed: int = self.state["sealed"]
             if not with_old and (self.state_name == layout.OLD_STATE or "" in (self._ends or ())):
                 with_old = True
                 continue
-            unsealed = self._those_that_count(segments)
-            has_gaps = any(layout.gaps(unsealed, self.sealed, self.sealed))
+            unflushed = self._those_that_count(segments)
+            has_gaps = any(layout.gaps(unflushed, self.flushed, self.flushed))
             if has_gaps and layout.segments(storage, with_old)[: len(segments)] != segments:
                 continue  # the listing caught the writer at work
             try:
-                self.log = [(segment, self._read_segment(segment)) for segment in unsealed]
+                self.log = [(segment, self._read_segment(segment)) for segment in unflushed]
                 break
             except FileNotFoundError:
                 continue
         else:
             raise Error(f"{storage.location} kept changing while it was being read")
 
-        self.files = PublicFiles(storage, self.sealed, self.state.get("listed_from"), self.damage)
+        self.files = PublicFiles(storage, self.flushed, self.state.get("listed_from"), self.damage)
         self.parts = self.files.parts
         self.read = self.files.read
         for name, problem in self.state.get("lost", {}).items():
@@ -79,12 +79,12 @@ class Snapshot:
     def end(self) -> int:
         """The position after the last record."""
         if not self.log:
-            return self.sealed
+            return self.flushed
         last_segment, _ = self.log[-1]
         return last_segment.last
 
     @cached_property
-    def sealed_entries(self) -> list[TensorInfo]:
+    def flushed_entries(self) -> list[TensorInfo]:
         """The catalog as far as the public files reach."""
         rows: list[to_tables.Row] = []
         for part in self.parts("catalog"):
@@ -99,7 +99,7 @@ class Snapshot:
 
     @cached_property
     def catalog(self) -> Catalog:
-        entries = list(self.sealed_entries)
+        entries = list(self.flushed_entries)
         for _, record in self.tail([Kind.CATALOG]):
             assert isinstance(record, CatalogRecord)
             entries += record.entries
@@ -137,8 +137,8 @@ class Snapshot:
     ) -> Iterator[to_tables.Placed]:
         # The files of one share of a seal have the same `Part` in every table.
         parts = sorted({part for name in names for part in self.parts(name) if part.last > start})
-        for _, of_one_seal in groupby(parts, key=lambda part: part.first):
-            wanted = [part for part in of_one_seal if part.may_hold(steps)]
+        for _, of_one_flush in groupby(parts, key=lambda part: part.first):
+            wanted = [part for part in of_one_flush if part.may_hold(steps)]
             own: Iterator[to_tables.Placed] = iter(())
             for part in (part for part in wanted if not part.share):
                 found = {name: self.read(name, part) for name in names if part in self.parts(name)}
@@ -183,7 +183,7 @@ class Snapshot:
                 continue
             except FileNotFoundError:
                 later = Snapshot(self.storage, self.damage)
-                if later.sealed < segment.last:
+                if later.flushed < segment.last:
                     self.damage.add(piece.name, MISSING)
                     continue
                 yield from sharded_steps.in_place_of(later.files, segment, steps, given)
@@ -203,8 +203,10 @@ class Snapshot:
         In formats 1 and 2 only its length tells such a one from the retry, which has more records.
         """
         ends = self._ends
-        unsealed = [each for each in segments if each.first >= self.sealed]
-        valid = [each for each in unsealed if ends is None or each.last <= ends.get(each.writer, 0)]
+        unflushed = [each for each in segments if each.first >= self.flushed]
+        valid = [
+            each for each in unflushed if ends is None or each.last <= ends.get(each.writer, 0)
+        ]
         return list({each.first: each for each in valid}.values())
 
     def _locate_state(self) -> tuple[str, str, bytes | None]:
@@ -236,8 +238,8 @@ class Snapshot:
             self.damage.add(self.state_name, error)
         parts = [part for table in SCHEMAS for part in layout.parts(self.storage, table)]
         listed = [each.part for each in inventory.file_lists(self.storage) if each.part != EMPTY]
-        sealed = max((part.last for part in listed or parts), default=0)
-        return {"sealed": sealed, "listed_from": listed[0].first if listed else None}
+        flushed = max((part.last for part in listed or parts), default=0)
+        return {"sealed": flushed, "listed_from": listed[0].first if listed else None}
 
     def _read_segment(self, segment: Segment) -> list[bytes]:
         """A whole segment has a message at least: its ledger."""
@@ -251,7 +253,7 @@ class Snapshot:
     def _mend_log(self) -> None:
         """Make up the catalog's entries that were in a lost segment, as later steps need them."""
         present = [segment for segment, _ in self.log]
-        for first, last in layout.gaps(present, self.sealed, self.sealed):
+        for first, last in layout.gaps(present, self.flushed, self.flushed):
             writer = next(each.writer for each in present if each.first == last)
             writer = next((who for who, end in (self._ends or {}).items() if end >= last), writer)
             missing = Segment(first, last, False, writer)
@@ -261,7 +263,7 @@ class Snapshot:
         lost = next((index for index, (_, messages) in enumerate(self.log) if not messages), None)
         if lost is None:
             return
-        known = len(self.sealed_entries)
+        known = len(self.flushed_entries)
         needed = 0
         of_shards = (placed for some in self.tail_of_shards() for placed in some)
         for _, record in chain(self.tail([Kind.CATALOG, Kind.STEP]), of_shards):

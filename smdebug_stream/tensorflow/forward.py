@@ -8,7 +8,7 @@ A *model* here is any layer that is called from outside all others. Each thread 
 | noting | the layers' names | a list | a model is called that may be training or evaluating |
 | ignoring | the layers' names | None | any other model is called |
 
-When a noted model returns under a tape, its items wait in the pass for a gradient (`graph/passes.py`).
+When a noted model returns under a tape, its items wait in the pass for a gradient.
 When one returns that is evaluating or predicting, they are recorded at once.
 """
 

@@ -17,7 +17,7 @@ from ..rank import patching
 from . import patches
 from .graph import context
 from .logs import record_logs
-from .shared import Loop
+from .shared import KerasLoop
 from .watcher import Watcher
 
 
@@ -88,7 +88,7 @@ def _run_loop(
     if mode == "train":
         watcher.safely(patches.wrap_all_tapes)
         watcher.safely(watcher.updates.on_fit, model)
-    watcher.shared.loops.append(Loop(mode, model))
+    watcher.shared.loops.append(KerasLoop(mode, model))
     try:
         return call(model, *args, **kwargs)
     finally:

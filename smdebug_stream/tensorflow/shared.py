@@ -16,14 +16,14 @@ from .replicas import Replicas
 from .steps import Steps
 
 
-class Loop(NamedTuple):
+class KerasLoop(NamedTuple):
     """A call of Keras's `fit`, `train_on_batch`, `evaluate` or `predict` that is under way."""
 
     mode: str
     model: Any
 
 
-_loops: list[Loop] = []
+_loops: list[KerasLoop] = []
 """Of the process, since a recording may begin inside one."""
 
 

@@ -17,11 +17,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ..events.rows import Array
-from ..events.signals import MOST_LISTED
+from ..events.signals import MAX_LISTED
 from ..rank.adapter import Adapter
 from ..rank.recorder import Recorder
 from ..rank.step.block import DISCARD, Block
-from ..rank.step.phases import Moment
+from ..rank.step.phases import Timestamp
 from .graph.emit import Slots
 from .graph.items import SCALE
 from .replicas import Replicas
@@ -31,7 +31,7 @@ PATIENCE = 3
 
 
 @dataclass
-class _Progress:
+class _StepProgress:
     """What has happened in one training step."""
 
     block: Block | None = None
@@ -44,7 +44,7 @@ class Steps:
         self._recorder = recorder
         self._adapter = adapter
         self._replicas = replicas
-        self._progress = _Progress()
+        self._progress = _StepProgress()
 
     def expect(self) -> None:
         """Call from the training thread before a graph runs, which calls the rest from others."""
@@ -52,7 +52,7 @@ class Steps:
 
     # Which block to record in
 
-    def begin(self, forward_began: Moment | None = None) -> Block:
+    def begin(self, forward_began: Timestamp | None = None) -> Block:
         """Open the training step, unless it is open."""
         if self._recorder.train is None:
             self._replicas.tell_recorder()
@@ -112,18 +112,18 @@ class Steps:
         if block is None:
             return
         skipped = may_skip and not self._progress_of(block).updated
-        with self._recorder.shield("reading the optimizer"):
+        with self._recorder.error_guard("reading the optimizer"):
             rates = block.signals.get("learning_rates", ())
-            if "rate" in numbers and numbers["rate"].size == 1 and len(rates) < MOST_LISTED:
+            if "rate" in numbers and numbers["rate"].size == 1 and len(rates) < MAX_LISTED:
                 block.signals["learning_rates"] = (*rates, float(numbers["rate"].item()))
             if counts and "steps" in numbers:
                 block.signals["optimizer_steps"] = max(int(numbers["steps"]) - (not skipped), 0)
         if counts:
             self._recorder.end_step(skipped)
 
-    def _progress_of(self, block: Block) -> _Progress:
+    def _progress_of(self, block: Block) -> _StepProgress:
         if self._progress.block is not block:
-            self._progress = _Progress(block)
+            self._progress = _StepProgress(block)
         return self._progress
 
 

@@ -40,7 +40,7 @@ class Updates:
         inner = getattr(optimizer, "inner_optimizer", None)
         if inner is not None:
             self._inner.add(id(inner))
-        with shared.recorder.shield("finding the replicas"):
+        with shared.recorder.error_guard("finding the replicas"):
             if inner is not None:
                 shared.replicas.learn_from(inner)
             shared.replicas.learn_from(optimizer)
@@ -49,7 +49,7 @@ class Updates:
             return False
         if not shared.can_see():
             return False
-        with shared.recorder.shield("recording the weights"):
+        with shared.recorder.error_guard("recording the weights"):
             shared.passes.current().forget_forward()
             if weights := shared.unsent_weights(variables):  # their tape was not followed
                 shared.emitter.emit(weights, shared.steps.begin, shared.steps.drop_repeated_weights)
@@ -74,7 +74,7 @@ class Updates:
         if not context.is_last_replica():
             return
         self.count += 1
-        with shared.recorder.shield("reading the optimizer"):
+        with shared.recorder.error_guard("reading the optimizer"):
             if state := self._optimizer_state(optimizer):
                 shared.emitter.emit(state, shared.steps.training)
         identity = id(optimizer)  # a graph that held the optimizer itself would keep it alive
@@ -83,7 +83,7 @@ class Updates:
         written = [names.value_of(variable) for variable in variables[:1] + variables[-1:]]
         with tf.control_dependencies(written):
             numbers: dict[str, Any] = {}
-            with shared.recorder.shield("reading the optimizer"):
+            with shared.recorder.error_guard("reading the optimizer"):
                 numbers = _numbers_of(optimizer)
 
             def end(values: list[Array]) -> None:

@@ -22,7 +22,7 @@ from smdebug_stream.pytorch.record.loop_signals import LoopSignals
 from smdebug_stream.pytorch.record.parameters import Parameters
 from smdebug_stream.pytorch.replay.tracer import Tracer
 from smdebug_stream.pytorch.skipping import Skipping
-from smdebug_stream.pytorch.tensors.reader import Probe
+from smdebug_stream.pytorch.tensors.reader import TensorReader
 from smdebug_stream.pytorch.update import Update
 from smdebug_stream.rank import process
 from smdebug_stream.rank.full_tensors import FullTensors
@@ -31,7 +31,7 @@ from smdebug_stream.rank.step.budget import Budget
 from smdebug_stream.rank.step.memory import Memory
 
 HANDLERS = ForwardPass, BackwardPass, Update
-PARTS = Activations, Gradients, Loaders, LoopSignals, Tracer, Parameters, Probe, Skipping
+PARTS = Activations, Gradients, Loaders, LoopSignals, Tracer, Parameters, TensorReader, Skipping
 OF_EVERY_ADAPTER = Block, Budget, FullTensors, Memory
 STEPS_EACH = 2
 

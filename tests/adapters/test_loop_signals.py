@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 
 from smdebug_stream.pytorch import Hook
-from smdebug_stream.pytorch.tensors.reader import Probe
+from smdebug_stream.pytorch.tensors.reader import TensorReader
 
 
 @pytest.fixture
@@ -110,7 +110,7 @@ def test_a_fault_is_named_and_a_habit_is_not(trained, loop, habit, alerts):
 
 @pytest.mark.parametrize("on_host", [("cpu",), ()], ids=["kernel", "device path"])
 def test_the_signals_are_stored(trained, monkeypatch, on_host):
-    monkeypatch.setattr(Probe, "on_host", on_host)
+    monkeypatch.setattr(TensorReader, "on_host", on_host)
 
     def loop():
         model = net()
@@ -185,7 +185,7 @@ def test_a_loader_that_repeats_its_order(trained, habit, repeats):
 
 @pytest.mark.parametrize("on_host", [("cpu",), ()], ids=["kernel", "device path"])
 def test_counts_and_moments_are_stored(trained, monkeypatch, tmp_path, on_host):
-    monkeypatch.setattr(Probe, "on_host", on_host)
+    monkeypatch.setattr(TensorReader, "on_host", on_host)
     ratios = []
 
     def loop():

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 import smdebug_stream as ss
 from smdebug_stream.pytorch import Hook
 from smdebug_stream.pytorch.adapter import TorchAdapter
-from smdebug_stream.pytorch.tensors.reader import Probe
+from smdebug_stream.pytorch.tensors.reader import TensorReader
 
 UNKNOWN = [torch.float4_e2m1fn_x2, torch.bits8, torch.bits16, torch.bits4x2, torch.uint4]
 CASTS = ("to", "float", "double", "_foreach_copy_", "copy_", "isfinite", "clone")
@@ -56,7 +56,7 @@ class Packing(nn.Linear):
 
 @pytest.mark.parametrize("on_host", [("cpu",), ()], ids=["kernel", "device path"])
 def test_full_tensors_and_a_replay_pass_over_them(bus, monkeypatch, on_host):
-    monkeypatch.setattr(Probe, "on_host", on_host)
+    monkeypatch.setattr(TensorReader, "on_host", on_host)
     config = "[capture]\nkeep_batches = true\ntrace_origin = true\ntensors = [{pattern = '*'}]"
     running = bus(config=config)
     with running.as_rank(), Hook() as hook:

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import smdebug_stream as ss
 from smdebug_stream.pytorch import Hook
-from smdebug_stream.pytorch.tensors.reader import Probe
+from smdebug_stream.pytorch.tensors.reader import TensorReader
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def notes_of(hook):
 
 @pytest.mark.parametrize("on_host", [("cpu",), ()], ids=["kernel", "device path"])
 def test_every_collection_holds_the_right_values(watch, monkeypatch, on_host):
-    monkeypatch.setattr(Probe, "on_host", on_host)
+    monkeypatch.setattr(TensorReader, "on_host", on_host)
     with watch("[capture.every]\noptimizer = 1\noutput_gradients = 1") as hook:
         model, x = mlp(), torch.randn(16, 4)
         optimizer = torch.optim.Adam(model.parameters())

@@ -24,7 +24,7 @@ from torch import nn
 
 from smdebug_stream.pytorch import Hook
 from smdebug_stream.pytorch.replay import side_effects
-from smdebug_stream.pytorch.replay.rerun import Call, Conditions, deadline_from_now, replay
+from smdebug_stream.pytorch.replay.rerun import Conditions, ModuleCall, deadline_from_now, replay
 
 FILE, NETWORK = "was given up before it wrote a file", "was given up before it used the network"
 PROCESS = "was given up before it started or signalled a process"
@@ -43,7 +43,7 @@ class Net(nn.Linear):
 
 def replayed(act):
     model = Net(act)
-    call = Call(
+    call = ModuleCall(
         module=lambda: model,
         path="",
         args=(torch.ones(2, 2),),

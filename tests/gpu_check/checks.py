@@ -19,7 +19,7 @@ from .monitor import monitored
 WIDTH = 8 if IS_REHEARSAL else 1024
 PAST_32_BITS = 9000 if IS_REHEARSAL else 2**31 + 9000
 ALL_OUTPUTS = "[capture.every]\noutputs = 1\n"
-MOST_BYTES = 64 << 20
+MAX_BYTES = 64 << 20
 HANG_SECONDS = 3
 
 
@@ -152,7 +152,7 @@ def side_streams():
         values = job.batch.clone()
         job.batch.zero_()
         previous = cuda.current_stream()
-        for number in range(device_statistics.MOST_LANES + 2):
+        for number in range(device_statistics.MAX_LANES + 2):
             stream = cuda.Stream()
             stream.wait_stream(previous)
             with cuda.stream(stream):
@@ -183,7 +183,7 @@ def memory():
         by_kernel = peak() - plain
     with without_triton(), monitored(ALL_OUTPUTS):
         by_torch = peak() - plain
-    assert max(by_kernel, by_torch) <= MOST_BYTES, (by_kernel, by_torch)
+    assert max(by_kernel, by_torch) <= MAX_BYTES, (by_kernel, by_torch)
     return "" if IS_REHEARSAL else f"{by_kernel / 1e6:.1f} MB; {by_torch / 1e6:.1f} without Triton"
 
 

@@ -16,7 +16,7 @@ from .monitor import monitored
 
 TENSORS, TENSOR_BYTES, REPEATS = (2, 8192, 1) if IS_REHEARSAL else (64, 16 << 20, 20)
 LEAST_SHARE_OF_COPY = 0.8
-MOST_RATIO = 1.02
+MAX_RATIO = 1.02
 MODELS = {"gpt2": ("GPT-2 small", GPT2_SMALL, 128), "llama": ("Llama 1.1B", LLAMA_1B, 32)}
 """Each has a title, a shape, and the steps to time."""
 FULL_BATCH = 8
@@ -110,8 +110,8 @@ def training(name, mode):
         f"{title}, {mode}, {len(tokens)} × {shape.length:,}",
         f"{watched / plain:.3f}x of {plain * 1000:.1f} ms;"
         f" the plain run's halves differ by {abs(halves[0] - halves[1]) / plain:.1%}",
-        f"{MOST_RATIO}x",
-        watched <= MOST_RATIO * plain,
+        f"{MAX_RATIO}x",
+        watched <= MAX_RATIO * plain,
     )
     show_speed("By its own measure", own_measure(seen.run), "2% each", None)
 

@@ -18,7 +18,7 @@ class Rank:
     def train(self, rank):
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(len(NEXT)))
         recorder = process.recorder()
-        recorder.pulse.thread = threading.get_ident()
+        recorder.heartbeat.thread = threading.get_ident()
         recorder.end_step()
 
     def nothing(self, rank):

@@ -24,11 +24,11 @@ RELU = {"outputs/act": {"module_type": "ReLU"}}
 
 def digested(step):
     record, catalog = step._record, step._catalog
-    abridger = summarize.Abridger()
-    abridger.learn(range(len(catalog)), catalog.entries)
+    summarizer = summarize.Summarizer()
+    summarizer.learn(range(len(catalog)), catalog.entries)
     blocks = np.split(record.rows, np.cumsum(record.counts)[:-1])
     parts = [
-        abridger.abridge([record.reports[at] for at in own], [blocks[at] for at in own])
+        summarizer.summarize([record.reports[at] for at in own], [blocks[at] for at in own])
         for own in SHARDS
     ]
     digest = DigestRecord(

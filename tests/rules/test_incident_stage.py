@@ -9,14 +9,14 @@ import pytest
 
 import smdebug_stream as ss
 from smdebug_stream.rules import registry
-from smdebug_stream.rules.incidents.findings import MOST_REMEMBERED, Finding
+from smdebug_stream.rules.incidents.findings import MAX_REMEMBERED, Finding
 from smdebug_stream.rules.incidents.stage import (
-    MOST_PAST_CAUSES,
-    MOST_WAITING,
+    MAX_PAST_CAUSES,
+    MAX_WAITING,
     IncidentStage,
     StageState,
 )
-from smdebug_stream.rules.patience import MOST_DUE
+from smdebug_stream.rules.patience import MAX_DUE
 from smdebug_stream.rules.pipeline import Pipeline
 from smdebug_stream.rules.runner import Runner
 from smdebug_stream.testing import make_step, run_rules
@@ -57,23 +57,27 @@ def findings_of(rules, stream):
     return msgspec.json.decode(msgspec.json.encode(found), type=list[list[Finding]])
 
 
-class Lanes:
+class RuleWorkers:
     """Lanes that a test moves on one at a time, each with the findings of the same stream."""
 
-    def __init__(self, stream, **lanes):
-        self.explains = {lane: registry.effects_of(rules) for lane, rules in lanes.items()}
+    def __init__(self, stream, **rule_workers):
+        self.explains = {
+            rule_worker: registry.effects_of(rules) for rule_worker, rules in rule_workers.items()
+        }
         self.stage = IncidentStage(self.explains)
-        self.findings = {lane: findings_of(rules, stream) for lane, rules in lanes.items()}
-        self.cursors = dict.fromkeys(lanes, 0)
+        self.findings = {
+            rule_worker: findings_of(rules, stream) for rule_worker, rules in rule_workers.items()
+        }
+        self.cursors = dict.fromkeys(rule_workers, 0)
 
-    def move(self, lane, through):
-        fresh = self.findings[lane][self.cursors[lane] : through]
-        self.cursors[lane] = through
-        return self.stage.offer(lane, [each for at in fresh for each in at], through=through)
+    def move(self, rule_worker, through):
+        fresh = self.findings[rule_worker][self.cursors[rule_worker] : through]
+        self.cursors[rule_worker] = through
+        return self.stage.offer(rule_worker, [each for at in fresh for each in at], through=through)
 
     def restart_stage(self):
-        ledger = msgspec.json.encode(self.stage.state())
-        self.stage = IncidentStage(self.explains, msgspec.json.decode(ledger, type=StageState))
+        metadata = msgspec.json.encode(self.stage.state())
+        self.stage = IncidentStage(self.explains, msgspec.json.decode(metadata, type=StageState))
 
 
 def fired(alerts):
@@ -106,19 +110,27 @@ def test_alerts_do_not_depend_on_how_the_lanes_interleave_or_on_restarts():
     for seed in range(60):
         rng = random.Random(seed)
         rules = [random_rule(rng, name, names, length) for name in names]
-        by_lane = {"x": rules[:3], "y": rules[3:5], "z": rules[5:]}
+        by_rule_worker = {"x": rules[:3], "y": rules[3:5], "z": rules[5:]}
         in_step = Pipeline(
-            {lane: lambda own=own: copy.deepcopy(own) for lane, own in by_lane.items()}, strict=True
+            {
+                rule_worker: lambda own=own: copy.deepcopy(own)
+                for rule_worker, own in by_rule_worker.items()
+            },
+            strict=True,
         )
         expected = [a for item in stream for a in in_step.feed(item) if isinstance(a, ss.Alert)]
 
-        lanes, alerts = Lanes(stream, **by_lane), []
-        while behind := [lane for lane, at in lanes.cursors.items() if at < len(stream)]:
-            lane = rng.choice(behind)
-            through = min(lanes.cursors[lane] + rng.choice([0, 1, 1, 3, 30]), len(stream))
-            alerts += lanes.move(lane, through)
+        rule_workers, alerts = RuleWorkers(stream, **by_rule_worker), []
+        while behind := [
+            rule_worker for rule_worker, at in rule_workers.cursors.items() if at < len(stream)
+        ]:
+            rule_worker = rng.choice(behind)
+            through = min(
+                rule_workers.cursors[rule_worker] + rng.choice([0, 1, 1, 3, 30]), len(stream)
+            )
+            alerts += rule_workers.move(rule_worker, through)
             if rng.random() < 0.2:
-                lanes.restart_stage()
+                rule_workers.restart_stage()
 
         for name in names:
             own = [alert for alert in alerts if alert.rule == name]
@@ -131,24 +143,26 @@ def test_alerts_do_not_depend_on_how_the_lanes_interleave_or_on_restarts():
 def test_a_finding_waits_only_for_lanes_that_could_explain_it():
     built_in = [rule("alone", [1]), rule("middle", [7], ("last",)), rule("last", [2, 8])]
     users = [rule("root", [], ("middle",))]
-    lanes = Lanes(STEPS, built_in=built_in, users=users, idle=[rule("unrelated")])
-    assert fired(lanes.move("built_in", 10)) == [("alone", 1), ("last", 2)]
-    assert fired(lanes.move("users", 7)) == []
-    assert fired(lanes.move("users", 8)) == [("middle", 7), ("last", 8)]
+    rule_workers = RuleWorkers(STEPS, built_in=built_in, users=users, idle=[rule("unrelated")])
+    assert fired(rule_workers.move("built_in", 10)) == [("alone", 1), ("last", 2)]
+    assert fired(rule_workers.move("users", 7)) == []
+    assert fired(rule_workers.move("users", 8)) == [("middle", 7), ("last", 8)]
 
 
 def test_a_rule_in_one_lane_explains_one_in_another_even_when_it_is_far_ahead():
-    lanes = Lanes(STEPS, a=[rule("cause", [2, 3], ("effect",))], b=[rule("effect", range(2, 9))])
-    assert fired(lanes.move("a", 10)) == [("cause", 2)]
-    assert fired(lanes.move("b", 10)) == [("effect", 4)]
+    rule_workers = RuleWorkers(
+        STEPS, a=[rule("cause", [2, 3], ("effect",))], b=[rule("effect", range(2, 9))]
+    )
+    assert fired(rule_workers.move("a", 10)) == [("cause", 2)]
+    assert fired(rule_workers.move("b", 10)) == [("effect", 4)]
 
 
 def test_a_retired_lane_delays_and_hides_nothing_until_it_comes_back():
     cause = rule("cause", range(10), ("effect",))
-    lanes = Lanes(STEPS, a=[cause], b=[rule("effect", [1, 2, 3, 7])])
-    assert fired(lanes.move("a", 3) + lanes.move("b", 5)) == [("cause", 0)]
-    assert fired(lanes.stage.retire("a")) == [("effect", 3)]
-    assert lanes.move("a", 6) + lanes.move("b", 10) + lanes.move("a", 10) == []
+    rule_workers = RuleWorkers(STEPS, a=[cause], b=[rule("effect", [1, 2, 3, 7])])
+    assert fired(rule_workers.move("a", 3) + rule_workers.move("b", 5)) == [("cause", 0)]
+    assert fired(rule_workers.stage.retire("a")) == [("effect", 3)]
+    assert rule_workers.move("a", 6) + rule_workers.move("b", 10) + rule_workers.move("a", 10) == []
 
 
 def test_causes_are_ordered_by_the_graph_and_not_by_how_much_they_explain():
@@ -200,19 +214,22 @@ def test_a_rule_with_nothing_to_say_sends_nothing_and_one_with_much_sends_little
     assert not any(findings_of([quiet], stream)[220:])
     loud = rule("loud", {0: [{"key": str(number)} for number in range(500)]})
     [[finding]] = findings_of([loud], STEPS[:1])
-    assert len(finding.due) == len(finding.holding) == MOST_DUE
+    assert len(finding.due) == len(finding.holding) == MAX_DUE
 
 
 def test_state_is_bounded_behind_a_lane_that_never_comes():
-    length = MOST_WAITING + 500
+    length = MAX_WAITING + 500
     stream = [tick(number) for number in range(length)]
     raising = {number: [{"key": str(number)}] for number in range(length)}
     flapping = {number: [{"ends": "k"}, {"key": "k"}] for number in range(length)}
     rules = [rule("effect", ticks=raising), rule("flaps", (), ("absent",), flapping)]
-    lanes = Lanes(stream, a=rules, b=[rule("absent", explains=("effect",))])
-    assert sum(alert.rule == "effect" for alert in lanes.move("a", length)) == 500
-    state = lanes.stage.state().lanes["a"].rules
-    assert len(state["effect"].waiting) == MOST_WAITING
-    assert len(state["flaps"].causes) == MOST_PAST_CAUSES + 1
-    lanes.stage.retire("b")
-    assert len(lanes.stage.state().lanes["a"].rules["effect"].attempts[0].open) == MOST_REMEMBERED
+    rule_workers = RuleWorkers(stream, a=rules, b=[rule("absent", explains=("effect",))])
+    assert sum(alert.rule == "effect" for alert in rule_workers.move("a", length)) == 500
+    state = rule_workers.stage.state().rule_workers["a"].rules
+    assert len(state["effect"].waiting) == MAX_WAITING
+    assert len(state["flaps"].causes) == MAX_PAST_CAUSES + 1
+    rule_workers.stage.retire("b")
+    assert (
+        len(rule_workers.stage.state().rule_workers["a"].rules["effect"].attempts[0].open)
+        == MAX_REMEMBERED
+    )

@@ -146,7 +146,7 @@ def test_a_step_that_was_suspended_does_not_raise_the_limit(heard_first):
 def test_time_in_suspension_is_not_idle_time(monkeypatch):
     clock = iter([0, 1, 2, 3602, 3603, 3603.5, 3604])
     monkeypatch.setattr(heartbeat, "monotonic", lambda: next(clock))
-    pulse = heartbeat.Pulse()
-    assert [pulse.read(0).idle for _ in range(4)] == [1, 2, 5, 6]
-    pulse.progress()
-    assert pulse.read(0).idle == 0.5
+    source = heartbeat.HeartbeatSource()
+    assert [source.read(0).idle for _ in range(4)] == [1, 2, 5, 6]
+    heartbeat.progress()
+    assert source.read(0).idle == 0.5

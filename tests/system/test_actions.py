@@ -194,7 +194,7 @@ def test_an_incident_is_told_once_again_if_worse_and_when_over(server):
 def test_a_stuck_callable_times_out_without_holding_up_the_caller(tmp_path):
     (tmp_path / "stuck.py").write_text("import time\ndef tell(alert):\n    time.sleep(60)\n")
     began = time.monotonic()
-    action = actions.Call(function=f"{tmp_path}/stuck.py:tell", timeout=0.1, retries=0)
+    action = actions.CallAction(function=f"{tmp_path}/stuck.py:tell", timeout=0.1, retries=0)
     assert act(action, alert()) == ["the call action failed: no answer within 0.1 s"]
     assert time.monotonic() - began < 30
 
@@ -209,7 +209,7 @@ def test_a_slow_callable_runs_once_for_each_alert_and_never_beside_itself(monkey
         calls.append(f"ended {alert.id}")
 
     monkeypatch.setattr(actions, "slow", slow, raising=False)
-    action = actions.Call(function=f"{actions.__name__}:slow", timeout=0.02)
+    action = actions.CallAction(function=f"{actions.__name__}:slow", timeout=0.02)
     act(action, alert("a"), alert("b", incident="b"))
     wait_until(lambda: "ended b" in calls)
     assert calls == ["began a", "ended a", "began b", "ended b"]
@@ -221,7 +221,7 @@ def test_a_try_that_never_ends_does_not_keep_later_alerts_back_for_ever(monkeypa
     monkeypatch.setattr(
         actions, "stuck", lambda a: (calls.append(a.id), over.wait()), raising=False
     )
-    action = actions.Call(function=f"{actions.__name__}:stuck", timeout=0.02)
+    action = actions.CallAction(function=f"{actions.__name__}:stuck", timeout=0.02)
     assert len(act(action, alert("a"), alert("b", incident="b"))) == 1
     wait_until(lambda: calls == ["a", "b"], 10)
     over.set()
@@ -336,7 +336,9 @@ def test_actions_that_fail_or_hang_after_the_runs_last_record_are_in_its_summary
 
 
 def test_idle_actions_have_not_failed_when_there_is_no_time_to_wait_for_them():
-    dispatcher = dispatch.Dispatcher([actions.Call(function="os:getcwd")] * 20, "runs/a", print)
+    dispatcher = dispatch.Dispatcher(
+        [actions.CallAction(function="os:getcwd")] * 20, "runs/a", print
+    )
     assert dispatcher.close(timeout=0) and dispatcher.failures == []
 
 

@@ -13,9 +13,9 @@ from support import FakeRank, alarms, assert_stored_once, close_all, wait_until
 import smdebug_stream as ss
 from smdebug_stream.bus import archive, rule_workers
 from smdebug_stream.bus.ingest import publishers
-from smdebug_stream.bus.local_ingest import HubIntake
+from smdebug_stream.bus.local_ingest import LocalSink
 from smdebug_stream.bus.runtime import rule_actor
-from smdebug_stream.bus.shards.step_buffer import Holding
+from smdebug_stream.bus.shards.step_buffer import StepBuffer
 from smdebug_stream.bus.stream import buffer
 from smdebug_stream.protocol import wire
 from smdebug_stream.protocol.messages import Outgoing, StepHead
@@ -81,7 +81,7 @@ def test_a_store_outage_is_not_charged_to_the_rules(bus, monkeypatch, tmp_path, 
 
     def while_away(*_):
         tries.append(None)
-        if len(tries) > rule_workers.MOST_CRASHES + 1:
+        if len(tries) > rule_workers.MAX_CRASHES + 1:
             is_back.set()
         return not is_back.is_set()
 
@@ -116,13 +116,13 @@ def test_a_store_outage_is_not_charged_to_the_rules(bus, monkeypatch, tmp_path, 
 
 
 def test_rules_that_keep_ending_their_process_are_still_retired(bus, monkeypatch):
-    def attach_as_new_processes(settings, lane, call, stop):
+    def attach_as_new_processes(settings, rule_worker, call, stop):
         merge = wait_until(lambda: call("epoch") and rule_actor.MergeHandle.once_started(call))
-        while merge.attach(lane, is_new=True):
+        while merge.attach(rule_worker, is_new=True):
             pass
 
     monkeypatch.setattr(
-        "smdebug_stream.bus.runtime.thread_engine.run_lane", attach_as_new_processes
+        "smdebug_stream.bus.runtime.thread_engine.run_rule_worker", attach_as_new_processes
     )
     [fault] = faults(train(bus(), 1))
     assert fault.startswith("the built-in rules keep crashing")
@@ -133,9 +133,9 @@ def test_rules_that_keep_ending_their_process_are_still_retired(bus, monkeypatch
     [
         (None, publishers, "parse_frame", ValueError("ours")),
         (None, publishers, "check_label", OSError("ours")),
-        (None, HubIntake, "_admit", KeyError("ours")),
-        (2, Holding, "add", MemoryError("ours")),
-        (2, HubIntake, "indices_of", KeyError("ours")),
+        (None, LocalSink, "_admit", KeyError("ours")),
+        (2, StepBuffer, "add", MemoryError("ours")),
+        (2, LocalSink, "indices_of", KeyError("ours")),
     ],
 )
 def test_a_rank_comes_back_from_an_error_of_the_bus_and_loses_nothing(
@@ -167,7 +167,7 @@ def test_a_frame_that_always_fails_is_dropped_and_counted(bus, monkeypatch, shar
 def test_a_shards_frame_that_the_merge_actor_fails_on_ends_no_epoch(bus, monkeypatch):
     running = bus(shards=2)
     fail(
-        monkeypatch, HubIntake, "offer", KeyError(), lambda _, __, frame, ___: frame.kind == "note"
+        monkeypatch, LocalSink, "offer", KeyError(), lambda _, __, frame, ___: frame.kind == "note"
     )
     rank = running.rank(0, 1)
     rank.sender.put(event("note", {}))
@@ -180,7 +180,7 @@ def test_a_shards_frame_that_the_merge_actor_fails_on_ends_no_epoch(bus, monkeyp
 def test_a_rank_that_can_never_be_served_is_refused_in_the_end(bus, monkeypatch, caplog):
     monkeypatch.setattr(publishers, "CONNECTION_TRIES", 3)
     running = bus()
-    failures = fail(monkeypatch, HubIntake, "_admit", KeyError("ours"), lambda *_: True)
+    failures = fail(monkeypatch, LocalSink, "_admit", KeyError("ours"), lambda *_: True)
     run = train(running, 1, world=1)
     assert len(failures) == 3 and "rank 0 is not monitored" in caplog.text
     assert "KeyError('ours')" in alarms(run)[0].message
@@ -220,7 +220,7 @@ def test_each_frame_that_cannot_be_sent_is_counted_and_the_rest_arrive(bus, monk
 def test_events_that_find_no_room_before_a_rank_joins_are_counted(bus, monkeypatch):
     import smdebug_stream.xgboost as smd
 
-    monkeypatch.setattr("smdebug_stream.rank.lifecycle.session.MOST_EARLY_EVENTS", 3)
+    monkeypatch.setattr("smdebug_stream.rank.lifecycle.session.MAX_EARLY_EVENTS", 3)
     running = bus()
     with running.as_rank(), smd.Hook() as hook:
         for number in range(5):

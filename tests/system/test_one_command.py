@@ -180,11 +180,11 @@ def test_hosts_that_cannot_meet_still_train_and_say_why(cluster, tmp_path):
     for rank, log in enumerate(logs_of(apart)):
         assert f"not seen: No step came from rank {1 - rank}. 1 of the job's 2 tasks" in log
         assert "may not share --out" in log and "set SMDEBUG_STREAM_TOKEN" in log
-    server, guest = logs_of(strangers)
+    server, follower = logs_of(strangers)
     assert "No step came from rank 1" in server and "SMDEBUG_STREAM_TOKEN may differ" in server
-    assert "steps of rank 1 are missing" in guest and "the token is wrong" in guest
+    assert "steps of rank 1 are missing" in follower and "the token is wrong" in follower
 
-    command = guest.rpartition("To add them: ")[2].split()
+    command = follower.rpartition("To add them: ")[2].split()
     cluster.output("node2", *command)
     assert_stored_once(ss.open_run(tmp_path / "run"), 2, 20)
 

@@ -55,7 +55,7 @@ def stored_steps(out):
 
 
 def test_with_shards_a_run_holds_what_it_holds_without(bus, tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "SHARD_SEAL_BYTES", 4000)
+    monkeypatch.setattr(writer, "SHARD_FLUSH_BYTES", 4000)
     monkeypatch.setattr(checkpoints, "LARGEST_IN_STATE", 10)
     found = []
     for shards in (1, 3):
@@ -91,9 +91,9 @@ def test_with_shards_a_run_holds_what_it_holds_without(bus, tmp_path, monkeypatc
     assert any(".2of2." in name for name in inspection.damage.files)
 
 
-@pytest.mark.parametrize("method", ["collect", "store", "seal"])
+@pytest.mark.parametrize("method", ["collect", "store", "flush"])
 def test_a_shard_that_fails_loses_and_repeats_nothing(bus, monkeypatch, method):
-    monkeypatch.setattr(writer, "SHARD_SEAL_BYTES", 1)
+    monkeypatch.setattr(writer, "SHARD_FLUSH_BYTES", 1)
     running, work, failures = bus(shards=2), getattr(shard.Shard, method), []
 
     async def fail_afterwards(self, *arguments):

@@ -62,10 +62,10 @@ def test_which_one_is_pending(entries, number):
 def test_a_long_pause_does_not_put_off_the_search_for_long(monkeypatch, step, seconds):
     clock = iter(range(1000))
     monkeypatch.setattr(heartbeat, "monotonic", lambda: next(clock))
-    pulse = heartbeat.Pulse()
-    pulse.pending_collective = lambda idle: idle
+    source = heartbeat.HeartbeatSource()
+    source.pending_collective = lambda idle: idle
     for _ in range(500):
-        pulse.read(step)
-    pulse.progress()
-    looked_at = [pulse.read(step + 1).collective for _ in range(25)]
+        source.read(step)
+    source.progress()
+    looked_at = [source.read(step + 1).collective for _ in range(25)]
     assert next(filter(None, looked_at)) == seconds

@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from smdebug_stream.bus.ingest import read_batching
-from smdebug_stream.bus.ingest.connection import LITTLE_BYTES, READ_BYTES, Connection, Reading
+from smdebug_stream.bus.ingest.connection import LITTLE_BYTES, READ_BYTES, Connection, ReadState
 from smdebug_stream.protocol import wire
 from smdebug_stream.protocol.wire import Kind, WireError
 
@@ -26,7 +26,7 @@ def talk_to(connection, talk):
 
 
 def new_connection():
-    return Connection(wire.MAX_FRAME_BYTES, Reading(), lambda _: None)
+    return Connection(wire.MAX_FRAME_BYTES, ReadState(), lambda _: None)
 
 
 def test_a_connection_that_reads_little_leaves_the_rest_with_the_system():
@@ -99,7 +99,7 @@ def test_a_loop_pauses_only_after_many_messages_and_when_none_waits(monkeypatch,
     monkeypatch.setattr(read_batching.time, "sleep", paused.append)
 
     async def one_in_each_round():
-        own = read_batching.Pacer()
+        own = read_batching.ReadBatcher()
         for _ in range(rounds):
             own.note_arrival()
             await asyncio.sleep(0)

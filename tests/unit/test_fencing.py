@@ -14,7 +14,7 @@ import smdebug_stream as ss
 from smdebug_stream.bus.runtime import writer_actor
 from smdebug_stream.events.records import CatalogRecord
 from smdebug_stream.protocol import codec
-from smdebug_stream.protocol.commit_metadata import Checkpoint, Ledger
+from smdebug_stream.protocol.commit_metadata import Checkpoint, CommitMetadata
 from smdebug_stream.store import checkpoints, pieces, problems
 from smdebug_stream.store.files import layout
 from smdebug_stream.store.files.storage import LocalStorage
@@ -32,7 +32,7 @@ MADE = make_step(0, {"outputs/a": [[1.0, 2.0]]})
 def quick(monkeypatch):
     monkeypatch.setattr("smdebug_stream.store.files.storage._sync", lambda path: None)
     monkeypatch.setattr(checkpoints, "LARGEST_IN_STATE", 1)
-    monkeypatch.setattr(writer, "SHORTEST_SEAL", 300)
+    monkeypatch.setattr(writer, "SHORTEST_FLUSH", 300)
 
 
 class Suspended(LocalStorage):
@@ -66,7 +66,7 @@ def claim(storage, number, holder):
     storage.create(made.name, made.encode())
 
 
-def commit(storage, out, step, seal):
+def commit(storage, out, step, flush):
     """Odd steps go through a shard's piece. Each commit has a rule's checkpoint too."""
     at, messages, written = out.position, [], []
     if not at:
@@ -77,8 +77,8 @@ def commit(storage, out, step, seal):
         written.append(pieces.write(storage, f"epoch-0-{step}", 0, [(at, record)]))
     else:
         messages.append(codec.encode(record, at))
-    messages.append(Checkpoint(lane="rules", position=at, state=f"at {step}").encode(seq=at))
-    out.commit(messages, at + 1, Ledger(), seal, written=written)
+    messages.append(Checkpoint(rule_worker="rules", position=at, state=f"at {step}").encode(seq=at))
+    out.commit(messages, at + 1, CommitMetadata(), flush, written=written)
 
 
 def steps_of(path):
@@ -97,17 +97,19 @@ def replace_a_writer(path, changes, by_another_host):
             writer.prepare(new.storage, [], resume=True, holder=holder)
         new.out = writer.Writer(new.storage, holder)
         for step in (100, 101, 102, 103):
-            commit(new.storage, new.out, step, seal=step == 101)
+            commit(new.storage, new.out, step, flush=step == 101)
         new.steps, new.manifest = steps_of(path), layout.read_manifest(new.storage)
 
     storage = LocalStorage(str(path))
     claim(storage, 0, "old")
     writer.prepare(storage, [], resume=False, holder="old")
     old = writer.Writer(storage, "old")
-    old._storage = old._shelf._storage = old._sealer._storage = Suspended(path, changes, take_over)
+    old._storage = old._checkpoint_store._storage = old._file_writer._storage = Suspended(
+        path, changes, take_over
+    )
     try:
         for step in range(4):
-            commit(storage, old, step, seal=step in (1, 2))
+            commit(storage, old, step, flush=step in (1, 2))
             acknowledged.append(step)
         old.finish()
     except (ss.Error, OSError):
@@ -121,7 +123,7 @@ def replace_a_writer(path, changes, by_another_host):
     assert steps_of(path) == new.steps
     assert new.steps[: len(acknowledged)] == acknowledged and new.steps[-4:] == [100, 101, 102, 103]
     assert layout.read_manifest(storage) == new.manifest and new.manifest["holder"] == holder
-    commit(new.storage, new.out, 104, seal=True)
+    commit(new.storage, new.out, 104, flush=True)
     assert writer.Writer(storage, holder).recovered().checkpoints["rules"].state == "at 104"
 
     writer.Writer(storage, holder).finish()
@@ -152,17 +154,17 @@ def test_a_host_that_stood_still_as_it_began_does_not_take_the_run_back(tmp_path
             claim(storage, 1, "new")
             writer.prepare(storage, [], resume=True, holder="new")
             new.append(writer.Writer(storage, "new"))
-            commit(storage, new[0], 100, seal=True)
+            commit(storage, new[0], 100, flush=True)
 
         suspended = Suspended(path, changes, take_over)
         try:
             writer.prepare(suspended, [], resume=True, holder="old")
-            commit(storage, writer.Writer(suspended, "old"), 0, seal=False)
+            commit(storage, writer.Writer(suspended, "old"), 0, flush=False)
         except ss.Error:
             assert new
         if not new:
             break
-        commit(storage, new[0], 102, seal=True)
+        commit(storage, new[0], 102, flush=True)
         assert steps_of(path) == [100, 102] and layout.read_manifest(storage)["holder"] == "new"
     assert changes > 25
 
@@ -171,9 +173,9 @@ def test_a_state_that_lands_twice_does_not_turn_the_run_back(tmp_path):
     storage = LocalStorage(str(tmp_path))
     writer.prepare(storage, [], resume=False)
     out = writer.Writer(storage)
-    commit(storage, out, 0, seal=True)
+    commit(storage, out, 0, flush=True)
     [early] = [(path, path.read_bytes()) for path in tmp_path.glob("**/state*/*")]
-    commit(storage, out, 2, seal=True)
+    commit(storage, out, 2, flush=True)
     early[0].write_bytes(early[1])
     assert steps_of(tmp_path) == [0, 2]
 
@@ -192,20 +194,22 @@ def test_the_actor_of_a_replaced_writer_does_not_start_over(tmp_path, monkeypatc
         if len(told) == 2:
             stop.set()
 
-    merge = types.SimpleNamespace(seal=None, next_commit=next_commit, report_writing=report_writing)
+    merge = types.SimpleNamespace(
+        flush=None, next_commit=next_commit, report_writing=report_writing
+    )
     monkeypatch.setattr(writer_actor.MergeHandle, "starting", lambda *_: merge)
     monkeypatch.setattr(writer_actor, "RETRY_SECONDS", 0)
     writer_actor.WriterLoop(types.SimpleNamespace(out=str(tmp_path), holder=""), None, stop).run()
     assert "another writer has continued" in told[1] and "nothing more is stored" in told[1]
     [out] = new
-    commit(storage, out, 0, seal=True)
+    commit(storage, out, 0, flush=True)
     assert steps_of(tmp_path) == [0]
 
 
 def test_a_writer_recovers_on_a_full_disk_and_stores_once_there_is_room(tmp_path, monkeypatch):
     storage = LocalStorage(str(tmp_path))
     writer.prepare(storage, [], resume=False)
-    commit(storage, writer.Writer(storage), 0, seal=False)
+    commit(storage, writer.Writer(storage), 0, flush=False)
     put = storage.put
 
     def only_empty_files(name, data):
@@ -218,7 +222,7 @@ def test_a_writer_recovers_on_a_full_disk_and_stores_once_there_is_room(tmp_path
         for _ in range(5):
             out = writer.Writer(storage)
         assert out.recovered().position == 2 and len(list(tmp_path.glob("*/state/*"))) == 2
-    commit(storage, out, 2, seal=False)
+    commit(storage, out, 2, flush=False)
     assert steps_of(tmp_path) == [0, 2]
 
 

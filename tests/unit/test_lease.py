@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import smdebug_stream as ss
-from smdebug_stream.protocol.commit_metadata import Ledger
+from smdebug_stream.protocol.commit_metadata import CommitMetadata
 from smdebug_stream.store.files.storage import LocalStorage
 from smdebug_stream.store.write import claim, lease, writer
 from smdebug_stream.store.write.claim import Launch
@@ -138,7 +138,7 @@ def test_a_host_that_was_only_suspended_writes_no_more(storage, begin, monkeypat
     asleep = writer.Writer(storage, first.holder)
     die(first, storage)
     begin("b")
-    for write in (lambda: asleep.commit([], 1, Ledger()), asleep.finish):
+    for write in (lambda: asleep.commit([], 1, CommitMetadata()), asleep.finish):
         with pytest.raises(ss.Error, match="another writer has continued"):
             write()
     with pytest.raises(ss.Error, match="another writer has continued"):

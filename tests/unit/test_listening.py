@@ -7,7 +7,7 @@ import pytest
 from support import free_port
 
 import smdebug_stream as ss
-from smdebug_stream.bus.control.followers import Guests
+from smdebug_stream.bus.control.followers import Followers
 from smdebug_stream.launcher.discovery.listening import Listen
 from smdebug_stream.protocol.messages import Attend
 
@@ -25,9 +25,9 @@ def test_a_port_is_reserved_once_though_nothing_listens_on_it_yet():
 
 
 def test_a_task_of_another_job_is_no_guest():
-    guests = Guests("job 1")
+    followers = Followers("job 1")
     with pytest.raises(ValueError, match="another job"):
-        guests.hear(Attend(guest="a", launch="job 2"))
-    guests.hear(Attend(guest="b", launch="job 1"))
-    guests.hear(Attend(guest="only its script knows"))
-    assert guests.present() == 2
+        followers.hear(Attend(follower="a", launch="job 2"))
+    followers.hear(Attend(follower="b", launch="job 1"))
+    followers.hear(Attend(follower="only its script knows"))
+    assert followers.present() == 2

@@ -55,7 +55,7 @@ def remove(location):
 
 class Server:
     def __init__(self, place):
-        self._site = app._Site(Finder([str(place)]), "token")
+        self._site = app._Routes(Finder([str(place)]), "token")
 
     def ask(self, what, run="a", **fields):
         query = urlencode({"run": run, **fields}).encode()

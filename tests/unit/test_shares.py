@@ -69,9 +69,9 @@ def test_a_share_is_the_same_whoever_seals_it(tmp_path, monkeypatch, slice_bytes
     written.append(writer.write("c", [placed(2), placed(3)]))
     [share] = shard_writer.divide(written, 10, 14)
 
-    assert writer.seal(share) == {}
+    assert writer.flush(share) == {}
     by_the_shard = public_files(storage)
-    assert shard_writer.seal_from_pieces(storage, share, CATALOG) == {}
+    assert shard_writer.flush_from_pieces(storage, share, CATALOG) == {}
     assert public_files(storage) == by_the_shard
     means = pyarrow.dataset.dataset(tmp_path / "stats", format="arrow").to_table()["mean"]
     sent = np.concatenate([placed(step)[1].rows[:, R.MEAN] for step in range(4)])

@@ -127,7 +127,7 @@ def test_device_calls_grow_neither_with_small_tensors_nor_with_a_large_ones_size
 
 def test_without_triton_a_large_tensor_gets_less_and_the_run_says_so(monkeypatch):
     monkeypatch.setattr(torch_reader, "WIDENED_CELLS", 100_000)
-    monkeypatch.setattr(torch_reader, "MOST_RESULTS", 2)
+    monkeypatch.setattr(torch_reader, "MAX_RESULTS", 2)
     values = torch.randn(600, 500, generator=torch.Generator().manual_seed(0)).relu()
     tensors = [values, values.bfloat16().T, values.double(), (values * 50).byte(), values > 0]
     notes = []

@@ -14,7 +14,7 @@ import smdebug_stream as ss
 from smdebug_stream.events import rows as R
 from smdebug_stream.events.records import CatalogRecord
 from smdebug_stream.protocol import codec
-from smdebug_stream.protocol.commit_metadata import Ledger
+from smdebug_stream.protocol.commit_metadata import CommitMetadata
 from smdebug_stream.store import snapshot
 from smdebug_stream.store.files import batches, inventory, layout
 from smdebug_stream.store.files.storage import LocalStorage
@@ -32,13 +32,13 @@ def messages_of(steps, tensors=3):
     return [codec.encode(record, position) for position, record in enumerate(records)]
 
 
-def write(storage, messages, per_segment=5, seal_every=2, finish=True):
+def write(storage, messages, per_segment=5, flush_every=2, finish=True):
     """Carries on from wherever the run ends."""
     out = writer.Writer(storage)
     for first in range(out.position, len(messages), per_segment):
         batch = messages[first : first + per_segment]
         number = first // per_segment + 1
-        out.commit(batch, first + len(batch), Ledger(), seal=number % seal_every == 0)
+        out.commit(batch, first + len(batch), CommitMetadata(), flush=number % flush_every == 0)
     if finish:
         out.finish()
 
@@ -119,7 +119,7 @@ class GoesDownAtADelete(LocalStorage):
 def test_a_delete_that_fails_once_is_no_refusal(tmp_path):
     storage = new_run(tmp_path)
     out = writer.Writer(GoesDownAtADelete(tmp_path, calls=1))
-    out.commit(messages_of(4), 5, Ledger(), seal=True)
+    out.commit(messages_of(4), 5, CommitMetadata(), flush=True)
     assert not out.undeleted and not layout.segments(storage)
 
 
@@ -127,8 +127,8 @@ def test_an_outage_that_begins_at_a_delete_is_a_failed_write_and_leaves_nothing_
     storage = new_run(tmp_path)
     messages = messages_of(9)
     with pytest.raises(OSError, match="no answer"):
-        write(GoesDownAtADelete(tmp_path, calls=100), messages, seal_every=1)
-    write(storage, messages, seal_every=1, finish=False)
+        write(GoesDownAtADelete(tmp_path, calls=100), messages, flush_every=1)
+    write(storage, messages, flush_every=1, finish=False)
     assert not layout.segments(storage) and count_rows_from_outside(tmp_path) == 9 * 6
 
 
@@ -136,7 +136,7 @@ def test_a_write_that_lands_after_its_retry_is_ignored(tmp_path):
     messages = messages_of(9)
     storage = new_run(tmp_path)
     late = layout.Segment(0, 4, False, str(writer.Writer(storage).token))
-    writer.Writer(storage).commit(messages, 10, Ledger())
+    writer.Writer(storage).commit(messages, 10, CommitMetadata())
     storage.put(late.name, layout.with_checksum(*messages[:4]))
     assert [step.step for step in ss.open_run(tmp_path).steps()] == list(range(9))
 
@@ -179,7 +179,7 @@ def test_every_table_has_the_same_rows_in_the_log_as_in_its_files(tmp_path):
     step = make_step(0, {"losses/loss": [1.0, 2.0]}, descheduled=[0.25, 0.5])
     records = [CatalogRecord(step._catalog.entries), step._record]
     out = writer.Writer(new_run(tmp_path))
-    out.commit([codec.encode(record, at) for at, record in enumerate(records)], 2, Ledger())
+    out.commit([codec.encode(record, at) for at, record in enumerate(records)], 2, CommitMetadata())
     run = ss.open_run(tmp_path)
     logged = {name: run.table(name) for name in snapshot.SCHEMAS}
     out.finish()
@@ -202,12 +202,12 @@ def test_a_days_run_makes_hundreds_of_files(tmp_path, monkeypatch):
     out = writer.Writer(new_run(tmp_path))
     for at, message in enumerate(messages_of(1440)):
         clock.now += 60
-        out.commit([message], at + 1, Ledger())
+        out.commit([message], at + 1, CommitMetadata())
     assert 250 < len(list(tmp_path.glob("stats/*"))) < 350
 
 
 def test_one_tensor_or_some_steps_are_read_without_the_rest(tmp_path, monkeypatch):
-    write(new_run(tmp_path), messages_of(600, tensors=200), per_segment=200, seal_every=1)
+    write(new_run(tmp_path), messages_of(600, tensors=200), per_segment=200, flush_every=1)
     run = ss.open_run(tmp_path)
     cells = []
     validated = batches._valid

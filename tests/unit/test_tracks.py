@@ -7,7 +7,7 @@ from made_runs import store
 import smdebug_stream as ss
 from smdebug_stream.testing import make_step
 from smdebug_stream.views.charts import model_tree, rank_order, tracks
-from smdebug_stream.views.charts.binning import Bins, Grid, Span
+from smdebug_stream.views.charts.binning import Bins, Grid, StepRange
 from smdebug_stream.views.charts.grids import Readings
 
 
@@ -38,7 +38,7 @@ def run(tmp_path_factory):
     ],
 )
 def test_a_track_is_the_same_from_the_store_and_from_a_live_step(run, track, last):
-    steps, values = tracks.joined(list(track.read(Readings(run, 3), Span(0, 5, 0))))
+    steps, values = tracks.joined(list(track.read(Readings(run, 3), StepRange(0, 5, 0))))
     assert steps.tolist() == list(range(6))
     np.testing.assert_allclose(values, [track.of_step(step) for step in run.steps()])
     np.testing.assert_allclose(values[-1], last)

@@ -14,7 +14,7 @@ from tensorboardX import FileWriter
 import smdebug_stream as ss
 from smdebug_stream.cli import main
 from smdebug_stream.launcher.discovery import token_file
-from smdebug_stream.protocol.commit_metadata import Ledger
+from smdebug_stream.protocol.commit_metadata import CommitMetadata
 from smdebug_stream.rank.profiler.windows import Window, Windows
 from smdebug_stream.store import problems
 from smdebug_stream.store.files.storage import LocalStorage
@@ -105,7 +105,7 @@ def test_a_log_that_cannot_be_deleted_is_reported(tmp_path, monkeypatch):
 
     monkeypatch.setattr(os, "unlink", refuse_segments)
     out = writer.Writer(storage)
-    out.commit([], out.position + 1, Ledger(closed=True), seal=True)
+    out.commit([], out.position + 1, CommitMetadata(closed=True), flush=True)
     out.finish()
     [problem] = problems.listed_in(Inspection(tmp_path).manifest)
     assert "can't be deleted" in problem and "not permitted" in problem

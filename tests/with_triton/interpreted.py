@@ -112,8 +112,8 @@ def test_many_tensors_take_one_launch(launches):
 
 
 def test_a_full_workspace_is_merged_and_used_again(launches, monkeypatch):
-    monkeypatch.setattr(triton_reducer, "MOST_TENSORS", 3)
-    monkeypatch.setattr(triton_reducer, "MOST_PARTS", 4)
+    monkeypatch.setattr(triton_reducer, "MAX_TENSORS", 3)
+    monkeypatch.setattr(triton_reducer, "MAX_PARTS", 4)
     monkeypatch.setattr(triton_reducer, "FEWEST_BLOCKS", 1)
     tensors = [torch.randn(2 * BLOCK + 5 + extra) for extra in range(4)]
     for tensor, row in zip(tensors, one_by_one(tensors)[0], strict=True):
@@ -123,10 +123,10 @@ def test_a_full_workspace_is_merged_and_used_again(launches, monkeypatch):
 
 def test_the_parts_of_any_launch_fit_the_workspace():
     for total in (10**6, 10**8, 10**10, 10**12):
-        for tensors in (1, 300, triton_reducer.MOST_TENSORS):
+        for tensors in (1, 300, triton_reducer.MAX_TENSORS):
             count = total // tensors + 1
             blocks = triton_reducer._blocks_a_chunk(count * tensors)
-            assert tensors * triton_reducer._chunks(count, blocks) <= triton_reducer.MOST_PARTS
+            assert tensors * triton_reducer._chunks(count, blocks) <= triton_reducer.MAX_PARTS
 
 
 def one_by_one(tensors, before=lambda number: None):

@@ -15,7 +15,7 @@ from ..stream.sequencer import Sequencer
 OFFERED_BYTES = 256 << 20
 CHUNK_OVERHEAD = 1024
 """About what a chunk takes in memory beside its data."""
-MOST_RANKS_ASKED = 4
+MAX_RANKS_ASKED = 4
 PROFILED_STEPS = 10
 
 COMMAND_SECONDS = 0.2
@@ -81,7 +81,7 @@ class Evidence:
 
 
 def _asked(alert: Alert, what: str) -> list[int]:
-    return alert.saves.get(what, [])[:MOST_RANKS_ASKED]
+    return alert.saves.get(what, [])[:MAX_RANKS_ASKED]
 
 
 def _size(chunk: TensorChunk) -> int:

@@ -10,7 +10,7 @@ ARRIVAL_TICKS = 3
 SILENT_TICKS = 10
 
 
-class Guests:
+class Followers:
     def __init__(self, launch: str) -> None:
         self._launch = launch
         self._ticks = 0
@@ -24,12 +24,12 @@ class Guests:
         """Two jobs may have one token, and by chance one port."""
         if request.launch and self._launch and request.launch != self._launch:
             raise WireError("it belongs to another job")
-        self._heard_at[request.guest] = self._ticks
+        self._heard_at[request.follower] = self._ticks
         if request.leaves:
-            self._left.add(request.guest)
+            self._left.add(request.follower)
 
     def present(self) -> int:
-        staying = (at for guest, at in self._heard_at.items() if guest not in self._left)
+        staying = (at for follower, at in self._heard_at.items() if follower not in self._left)
         return sum(self._ticks - at < SILENT_TICKS for at in staying)
 
     def absent(self, expected: int) -> int:

@@ -9,7 +9,7 @@ SLOWEST_WRITING = 4 << 20
 
 
 @dataclass
-class Progress:
+class BusProgress:
     frames_from_spools: int = 0
     writing_fails: bool = False
     _busy_ticks: int = 0

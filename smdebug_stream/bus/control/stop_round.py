@@ -21,7 +21,7 @@ from ...protocol.messages import PromiseStep, RankCommand, StopAt, StopJob
 PROMISE_TICKS = 6
 
 
-class State(enum.Enum):
+class StopState(enum.Enum):
     IDLE = enum.auto()
     ASKING = enum.auto()
     DECIDED = enum.auto()
@@ -35,16 +35,16 @@ class StopRound:
     ) -> None:
         self._tell = tell
         self._publish_event = publish_event
-        self._state = State.IDLE
+        self._state = StopState.IDLE
         self._request: StopJob | None = None
         self._ranks: set[int] = set()
         self._promises: dict[int, int] = {}
         self._times_asked = 0
 
     def begin(self, request: StopJob, live_ranks: set[int]) -> None:
-        if self._state is not State.IDLE:
+        if self._state is not StopState.IDLE:
             return
-        self._state = State.ASKING
+        self._state = StopState.ASKING
         self._request = request
         self._ranks = live_ranks
         if request.force or not self._ranks:
@@ -53,7 +53,7 @@ class StopRound:
             self.tick()
 
     def tick(self) -> None:
-        if self._state is not State.ASKING:
+        if self._state is not StopState.ASKING:
             return
         if self._times_asked == PROMISE_TICKS:
             self._decide(None)
@@ -63,7 +63,7 @@ class StopRound:
             self._tell(rank, PromiseStep())
 
     def promise(self, rank: int, step: int) -> None:
-        if self._state is not State.ASKING:
+        if self._state is not StopState.ASKING:
             return
         self._promises[rank] = step
         if self._promises.keys() >= self._ranks:
@@ -71,7 +71,7 @@ class StopRound:
 
     def _decide(self, step: int | None) -> None:
         assert self._request
-        self._state = State.DECIDED
+        self._state = StopState.DECIDED
         reason = plain(self._request.reason)
         for rank in self._ranks:
             self._tell(rank, StopAt(step=step, reason=reason, grace=self._request.grace))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from ..merge.machine import Merge
-from .peers import Peers, Receipt
+from .peers import Ack, Peers
 
 
-class Receipts:
+class Acknowledgements:
     """Receipts are drawn up when the writer takes a commit, and count once it has stored it."""
 
     def __init__(self, merge: Merge, peers: Peers, position: int) -> None:
@@ -14,12 +14,12 @@ class Receipts:
         self._merge = merge
         self._peers = peers
         self._drawn_up_at = -1
-        self._drafts: dict[str, Receipt] = {}
+        self._drafts: dict[str, Ack] = {}
         self._stored = self._drafts
         self.writer_takes(position)
         self.writer_stored(position)
 
-    def of(self, incarnation: str) -> Receipt:
+    def of(self, incarnation: str) -> Ack:
         return self._stored.get(incarnation, (0, False))
 
     def writer_takes(self, position: int) -> None:

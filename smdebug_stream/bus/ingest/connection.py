@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
 
 from ...protocol import wire
-from .read_batching import Pacer
+from .read_batching import ReadBatcher
 
 READ_BYTES = 256 << 10
 LITTLE_BYTES = 512
@@ -19,19 +19,21 @@ Take = Callable[[bytes], Unfinished]
 """Deals with a message. What it returns is awaited before it is given the next."""
 
 
-class Reading:
+class ReadState:
     """What the connections of one loop share."""
 
     def __init__(self, size: int = READ_BYTES) -> None:
         self.room = memoryview(bytearray(size))
-        self.pacer = Pacer()
+        self.pacer = ReadBatcher()
 
 
 class Connection(asyncio.BufferedProtocol):
     """It stops reading while bytes wait that nobody has asked for, so a peer with a backlog can't
     starve the others."""
 
-    def __init__(self, limit: int, reading: Reading, on_open: Callable[[Connection], None]) -> None:
+    def __init__(
+        self, limit: int, reading: ReadState, on_open: Callable[[Connection], None]
+    ) -> None:
         self._reading = reading
         self._room = reading.room
         self._on_open = on_open

@@ -16,11 +16,11 @@ from ...protocol.messages import Credentials, Refusal
 from ...protocol.wire import Kind, Packet, WireError
 from ..error_log import ErrorLog, ReportFault, describe
 from ..settings import BusSettings
-from .connection import Connection, Reading
+from .connection import Connection, ReadState
 
 HELLO_BYTES = 16 << 10
 HELLO_SECONDS = 5.0
-MOST_STRANGERS = 8192
+MAX_STRANGERS = 8192
 """Connections that have not yet shown the token. Past this, the oldest is closed."""
 BACKLOG = 4096
 
@@ -28,7 +28,7 @@ Serve = Callable[[Connection, str, Packet], Awaitable[None]]
 """Gets a connection, its role and its hello. A `WireError` refuses the peer."""
 
 
-class Door:
+class Listener:
     def __init__(
         self,
         settings: BusSettings,
@@ -55,7 +55,7 @@ class Door:
             _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         tls = tls_context(settings.tls_cert, settings.tls_key) if settings.tls_cert else None
-        reading = Reading()
+        reading = ReadState()
         where: dict[str, Any] = {"host": host, "port": port}
         if host == network.ALL_INTERFACES:  # asyncio's own socket would refuse IPv4
             where = {"sock": network.bind(host, port)}
@@ -130,7 +130,7 @@ class Door:
 
     async def _hello(self, connection: Connection) -> Packet:
         self._strangers[connection] = None
-        if len(self._strangers) > MOST_STRANGERS:
+        if len(self._strangers) > MAX_STRANGERS:
             oldest = next(iter(self._strangers))
             del self._strangers[oldest]
             oldest.close()

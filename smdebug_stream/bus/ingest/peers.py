@@ -31,7 +31,7 @@ REMINDER_TICKS = 7
 """A receipt is sent again this often, which shows the publisher that the bus is alive."""
 STACK_LINES, STACK_LINE_LENGTH = 100, 500
 
-Receipt = tuple[int, bool]
+Ack = tuple[int, bool]
 """A process's last frame on disk that has none missing before it, and whether its end is there."""
 
 
@@ -39,17 +39,17 @@ Receipt = tuple[int, bool]
 class Peer:
     connection: Connection
     member: Member
-    receipt: Receipt
+    ack: Ack
     idle: float = 0.0
     step: int = 0
     ticks_unheard: int = 0
     ticks_untold: int = REMINDER_TICKS
     _stored: Heartbeat | None = None
 
-    def acknowledge(self, receipt: Receipt) -> None:
-        self.receipt, self.ticks_untold = receipt, 0
-        through, ended = receipt
-        self.connection.send_unless_stalled(_receipt_message(through, ended))
+    def acknowledge(self, ack: Ack) -> None:
+        self.ack, self.ticks_untold = ack, 0
+        through, ended = ack
+        self.connection.send_unless_stalled(_ack_message(through, ended))
 
     def hear(self, beat: Heartbeat, now: float) -> Event | None:
         """Take a heartbeat. Returns its event, if it is one to store."""
@@ -77,7 +77,7 @@ class Peer:
 
 
 @functools.lru_cache(maxsize=256)
-def _receipt_message(through: int, ended: bool) -> bytes:
+def _ack_message(through: int, ended: bool) -> bytes:
     """Ranks that keep pace get the same."""
     return Stored(ended=ended).encode(seq=through)
 
@@ -138,7 +138,7 @@ class Connected(dict[str, Peer]):
         for peer in self.values():
             peer.ticks_untold += 1
             if peer.ticks_untold >= REMINDER_TICKS:
-                peer.acknowledge(peer.receipt)
+                peer.acknowledge(peer.ack)
             peer.ticks_unheard += is_reading
             if peer.ticks_unheard >= IDLE_TICKS:
                 peer.connection.close()
@@ -164,7 +164,7 @@ class Outpost:
 
     surveys: dict[int, Survey] = field(default_factory=dict)
     commands: list[tuple[str, bytes]] = field(default_factory=list)
-    receipts: list[tuple[str, Receipt]] = field(default_factory=list)
+    acks: list[tuple[str, Ack]] = field(default_factory=list)
     wake: Callable[[], None] = lambda: None
     """Called when there is something to tell."""
 
@@ -203,14 +203,14 @@ class Peers:
             outpost.commands.append((incarnation, command.encode()))
             outpost.wake()
 
-    def acknowledge(self, receipts: Iterable[tuple[str, Receipt]]) -> None:
-        for each in receipts:
+    def acknowledge(self, acks: Iterable[tuple[str, Ack]]) -> None:
+        for each in acks:
             if outpost := self._elsewhere.get(each[0]):
-                outpost.receipts.append(each)
+                outpost.acks.append(each)
             elif peer := self.here.get(each[0]):
                 peer.acknowledge(each[1])
         for outpost in self.outposts:
-            if outpost.receipts:
+            if outpost.acks:
                 outpost.wake()
 
     def furthest_step(self) -> int:

@@ -57,7 +57,7 @@ FRAME_TRIES, CONNECTION_TRIES = 5, 40
 _OUT_OF_ORDER = f"a rank's catalog must come in order, and have at most {MAX_TENSORS} tensors"
 
 
-class Intake(Protocol):
+class FrameSink(Protocol):
     """Where it all goes. Those that raise `WireError` refuse the publisher."""
 
     connected: Connected
@@ -86,42 +86,42 @@ class Intake(Protocol):
 
 
 class Ingest:
-    def __init__(self, intake: Intake, capture: Capture) -> None:
-        self._intake = intake
-        self._catalogs = _Catalogs(intake, capture)
-        self._failures = _Failures(intake)
+    def __init__(self, sink: FrameSink, capture: Capture) -> None:
+        self._sink = sink
+        self._catalogs = _Catalogs(sink, capture)
+        self._failures = _Failures(sink)
 
     async def serve(self, connection: Connection, hello: PublisherHello) -> None:
-        intake, who = self._intake, hello.identity
+        sink, who = self._sink, hello.identity
         if hello.from_spool:
             await self._wait_for_own_connection_to_end(who)
         connection.read_little()  # or a thousand catalogs would wait here for their ranks to join
-        connection.send(intake.welcome().encode())
+        connection.send(sink.welcome().encode())
         offset: float = (await connection.receive_within(CLOCK_SECONDS)).read(ClockOffset).offset
 
         peer = None
         try:
             on_our_clock = msgspec.structs.replace(who, started=who.started + offset)
-            peer = await intake.join(on_our_clock, connection)
+            peer = await sink.join(on_our_clock, connection)
             connection.read_freely()
-            publisher = _Publisher(intake, self._catalogs, self._failures, hello, peer, offset)
+            publisher = _PublisherSession(sink, self._catalogs, self._failures, hello, peer, offset)
             await connection.pass_to(publisher.take)
         except (EOFError, _SendAgain):
             pass
         except WireError as error:
-            intake.fault(f"reading from rank {who.rank}", str(error)[:500])
+            sink.fault(f"reading from rank {who.rank}", str(error)[:500])
             raise
         except Exception as error:
             if not self._failures.may_connect_again(who, error):
                 raise WireError(f"it keeps having an error: {describe(error)}") from None
         finally:
             if peer:
-                intake.leave(peer)
+                sink.leave(peer)
 
     async def _wait_for_own_connection_to_end(self, who: Identity) -> None:
         """What the process itself sent last may not have been read yet."""
         deadline = time.monotonic() + HANDOVER_SECONDS
-        while who.incarnation in self._intake.connected and time.monotonic() < deadline:
+        while who.incarnation in self._sink.connected and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
 
 
@@ -132,8 +132,8 @@ class _SendAgain(Exception):
 class _Failures:
     """Reports errors in serving publishers, and counts them across each one's connections."""
 
-    def __init__(self, intake: Intake) -> None:
-        self._errors = ErrorLog(intake.fault)
+    def __init__(self, sink: FrameSink) -> None:
+        self._errors = ErrorLog(sink.fault)
         self._of_connections: Counter[str] = Counter()
         self._of_frames: dict[str, tuple[int, int]] = {}
         """By incarnation, the number of the frame that failed last, and how often it did."""
@@ -157,7 +157,7 @@ class _Failures:
         return tries < FRAME_TRIES
 
 
-class _Page(NamedTuple):
+class _CatalogPage(NamedTuple):
     """Of a rank's catalog."""
 
     start: int
@@ -168,13 +168,15 @@ class _Page(NamedTuple):
 class _Catalogs:
     """Most ranks send the same pages, byte for byte, so each is read once."""
 
-    def __init__(self, intake: Intake, capture: Capture) -> None:
-        self._intake = intake
+    def __init__(self, sink: FrameSink, capture: Capture) -> None:
+        self._sink = sink
         self._exclude = capture.exclude
-        self._pages: deque[tuple[bytes, asyncio.Task[_Page]]] = deque(maxlen=REMEMBERED_PAGES)
+        self._pages: deque[tuple[bytes, asyncio.Task[_CatalogPage]]] = deque(
+            maxlen=REMEMBERED_PAGES
+        )
         """To compare a message with all of these is quicker than to hash it."""
 
-    def read(self, message: bytes) -> asyncio.Task[_Page]:
+    def read(self, message: bytes) -> asyncio.Task[_CatalogPage]:
         for known, page in self._pages:
             if known == message and not (page.done() and page.exception()):
                 return page
@@ -186,7 +188,7 @@ class _Catalogs:
         """A rank that began before it had heard from the bus sends what the run must not hold."""
         return matches(name.removeprefix(SAMPLES), self._exclude)
 
-    async def _read_anew(self, message: bytes) -> _Page:
+    async def _read_anew(self, message: bytes) -> _CatalogPage:
         page: CatalogPage = wire.decode(message).read(CatalogPage)
         if page.start + len(page.entries) > MAX_TENSORS:
             raise WireError(_OUT_OF_ORDER)
@@ -196,23 +198,23 @@ class _Catalogs:
         is_kept = np.array([not self.is_excluded(entry.name) for entry in page.entries], bool)
         indices = np.full(len(is_kept), LEFT_OUT)
         kept = list(itertools.compress(page.entries, is_kept))
-        indices[is_kept] = await self._intake.intern(kept)
-        return _Page(page.start, indices)
+        indices[is_kept] = await self._sink.intern(kept)
+        return _CatalogPage(page.start, indices)
 
 
-class _Publisher:
+class _PublisherSession:
     """One connection's messages, after its handshake."""
 
     def __init__(
         self,
-        intake: Intake,
+        sink: FrameSink,
         catalogs: _Catalogs,
         failures: _Failures,
         hello: PublisherHello,
         peer: Peer,
         offset: float,
     ) -> None:
-        self._intake = intake
+        self._sink = sink
         self._catalogs = catalogs
         self._failures = failures
         self._who = hello.identity
@@ -238,7 +240,7 @@ class _Publisher:
         else:
             try:
                 frame = self._frame(packet)
-                if room := self._intake.room_for(self._peer, frame):
+                if room := self._sink.room_for(self._peer, frame):
                     return self._offer_after(room, frame)
                 self._offer(frame)
             except Exception as error:
@@ -248,12 +250,12 @@ class _Publisher:
     def _heartbeat(self, packet: Packet) -> None:
         try:
             if event := self._peer.hear(packet.read(Heartbeat), time.time()):
-                self._intake.publish(event)
+                self._sink.publish(event)
         except Exception as error:  # another comes in a second
             self._failures.report(self._who, error)
 
     def _offer(self, frame: Frame) -> None:
-        self._intake.offer(self._who.incarnation, frame, self._from_spool)
+        self._sink.offer(self._who.incarnation, frame, self._from_spool)
 
     async def _offer_after(self, room: Awaitable[None], frame: Frame) -> None:
         try:
@@ -267,10 +269,10 @@ class _Publisher:
             raise _SendAgain
         self._offer(in_place_of(seq))
 
-    async def _extend_catalog_once_read(self, page: asyncio.Task[_Page]) -> None:
+    async def _extend_catalog_once_read(self, page: asyncio.Task[_CatalogPage]) -> None:
         self._extend_catalog(await asyncio.shield(page))
 
-    def _extend_catalog(self, page: _Page) -> None:
+    def _extend_catalog(self, page: _CatalogPage) -> None:
         known = len(self._entries)
         if page.start > known:
             raise WireError(_OUT_OF_ORDER)
@@ -279,9 +281,9 @@ class _Publisher:
 
     def _reply(self, reply: Reply) -> None:
         if reply.promise is not None:
-            self._intake.promise(self._who.rank, reply.promise)
+            self._sink.promise(self._who.rank, reply.promise)
         elif reply.ended is not None:
-            self._intake.vanish(self._who.incarnation, reply.ended + self._clock_offset)
+            self._sink.vanish(self._who.incarnation, reply.ended + self._clock_offset)
 
     def _frame(self, packet: Packet) -> Frame:
         frame = parse_frame(packet, self._who.rank, self._entries, self._clock_offset)

@@ -17,7 +17,7 @@ BUSY_ARRIVALS, BUSY_SECONDS = 32, 0.05
 PAUSE_SECONDS = 0.005
 
 
-class Pacer:
+class ReadBatcher:
     def __init__(self) -> None:
         self._arrivals = deque([-math.inf], maxlen=BUSY_ARRIVALS)
         self._has_news = False

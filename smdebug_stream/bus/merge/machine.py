@@ -33,13 +33,13 @@ import numpy as np
 from msgspec import Struct
 
 from ...events.records import Event, Record, StepKey, StepRecord
-from ...events.shard_steps import Bundle
+from ...events.shard_steps import ShardStep
 from ...protocol import wire
-from ...protocol.commit_metadata import MergeNews
+from ...protocol.commit_metadata import MergeDelta
 from ...protocol.frames import EventFrame, Frame, StepFrame, TensorFrame
 from ...protocol.messages import Identity
-from .members import Member, Roll
-from .watermark import Attempt, Mark
+from .members import Member, Membership
+from .watermark import AttemptWatermarks, Mark
 
 LONGEST_TICK = 2.0
 """A longer pause between two calls of `advance` counts as this long."""
@@ -53,7 +53,7 @@ class Gathered(NamedTuple):
 
     world: int
     part: Literal["main", "late"]
-    bundles: list[Bundle]
+    bundles: list[ShardStep]
 
 
 Merged = Record | Gathered
@@ -65,18 +65,18 @@ class _SavedAttempt(NamedTuple):
     """By mode, its last closed step."""
 
 
-class _State(Struct):
+class _MergeState(Struct):
     members: list[Member] = []
     attempts: list[_SavedAttempt] = []
 
 
 class Merge:
     def __init__(self, state: dict[str, Any] | None = None, byte_cap: int = BYTE_CAP) -> None:
-        saved: _State = wire.typed(state or {}, _State)
+        saved: _MergeState = wire.typed(state or {}, _MergeState)
         self.members: dict[str, Member] = {}
         """By incarnation."""
-        self._attempts = [Attempt(each.world, each.closed) for each in saved.attempts]
-        self._rolls = [Roll(each.world) for each in self._attempts]
+        self._attempts = [AttemptWatermarks(each.world, each.closed) for each in saved.attempts]
+        self._rolls = [Membership(each.world) for each in self._attempts]
         self.changes = 0
         """It rises whenever `state()` may have changed."""
         self.comings_and_goings = 0
@@ -106,11 +106,11 @@ class Merge:
     def state(self) -> dict[str, Any]:
         return self.news(known=0).applied_to(None)
 
-    def news(self, known: int) -> MergeNews:
+    def news(self, known: int) -> MergeDelta:
         """For someone who has the state from when there were so many members."""
         members = list(self.members.values())
         attempts = [_SavedAttempt(each.world, each.closed()) for each in self._attempts]
-        return MergeNews(
+        return MergeDelta(
             attempts=wire.untyped(attempts),
             known=known,
             joined=wire.untyped([[each.identity, each.attempt] for each in members[known:]]),
@@ -128,8 +128,8 @@ class Merge:
             self._admit(Member(who, self.attempt))
             return []
         if not self._rolls or not self._rolls[-1].has_room_for(who, connected):
-            self._attempts.append(Attempt(who.world))
-            self._rolls.append(Roll(who.world))
+            self._attempts.append(AttemptWatermarks(who.world))
+            self._rolls.append(Membership(who.world))
         self._admit(Member(who, self.attempt))
         data = {"world": who.world, "host": who.host, "pid": who.pid}
         if who.age:
@@ -157,7 +157,7 @@ class Merge:
             return [replace(frame.chunk, attempt=member.attempt, rank=member.identity.rank)]
         return []
 
-    def offer_bundles(self, bundles: Iterable[Bundle]) -> list[Merged]:
+    def offer_bundles(self, bundles: Iterable[ShardStep]) -> list[Merged]:
         """They must have all of each rank's steps up to its last among them, in order."""
         records: list[Merged] = []
         attempts = set()
@@ -278,7 +278,7 @@ class Merge:
                     records += self._close(number)
         return records
 
-    def _gathered(self, bundles: list[Bundle], part: Literal["main", "late"]) -> Gathered:
+    def _gathered(self, bundles: list[ShardStep], part: Literal["main", "late"]) -> Gathered:
         roll = self._rolls[bundles[0].key.attempt]
         for bundle in bundles:
             for rank, seq in zip(bundle.ranks, bundle.seqs, strict=True):

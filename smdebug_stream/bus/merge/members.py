@@ -48,7 +48,7 @@ class Member(Struct, array_like=True):
             self.beyond.remove(self.through)
 
 
-class Roll:
+class Membership:
     """The ranks of one attempt."""
 
     def __init__(self, world: int) -> None:

@@ -20,7 +20,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ...events.records import MODES
-from ...events.shard_steps import Bundle
+from ...events.shard_steps import ShardStep
 from ...protocol.frames import StepFrame
 
 Mark = tuple[int, int]
@@ -36,7 +36,7 @@ DEADLINES = {"train": 30.0, "eval": 10.0, "predict": 10.0}
 class OpenStep:
     opened: float
     frames: dict[int, StepFrame] = field(default_factory=dict)
-    bundles: list[Bundle] = field(default_factory=list)
+    bundles: list[ShardStep] = field(default_factory=list)
     """In place of frames, if the attempt's ranks send to shards."""
     follows: list[StepFrame] = field(default_factory=list)
     waiting_for: set[int] | None = None
@@ -95,7 +95,7 @@ class Watermark:
         return self.open.pop(self.closed)
 
 
-class Attempt:
+class AttemptWatermarks:
     def __init__(self, world: int, closed: dict[str, Mark] | None = None) -> None:
         self.world = world
         self.modes = {

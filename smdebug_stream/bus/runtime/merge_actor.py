@@ -9,9 +9,9 @@ from typing import Any
 
 from ...store.write.shard_writer import Share
 from ...store.write.writer import Recovered
-from ..actors import Crew, LocalCrew, Ticket
-from ..coordinator import Commit, Hub
-from ..rule_workers import Assignment, Results
+from ..actors import ActorLauncher, ArchiveRequest, LocalActorLauncher
+from ..coordinator import Commit, Coordinator
+from ..rule_workers import Assignment, WorkerResults
 from ..server import Server
 from ..settings import BusSettings
 from ..shard_manager import ShardLost
@@ -25,39 +25,41 @@ class MergeActor:
     """It is empty until the writer hands it what the store holds, and again after a crash,
     its own or a shard's."""
 
-    def __init__(self, settings: BusSettings, crew: Crew | None = None) -> None:
+    def __init__(self, settings: BusSettings, actor_launcher: ActorLauncher | None = None) -> None:
         self._settings = settings
-        self._crew = crew or LocalCrew(settings)
-        self._hub: Hub | None = None
+        self._actor_launcher = actor_launcher or LocalActorLauncher(settings)
+        self._coordinator: Coordinator | None = None
         self._server: Server | None = None
         self._last_losses: deque[str] = deque(maxlen=2)
         """Why the last epochs ended."""
 
     async def epoch(self, wait: float = 0.0) -> str | None:
         deadline = asyncio.get_running_loop().time() + wait
-        while self._hub is None and asyncio.get_running_loop().time() < deadline:
+        while self._coordinator is None and asyncio.get_running_loop().time() < deadline:
             await asyncio.sleep(0.02)
-        return self._hub.epoch if self._hub else None
+        return self._coordinator.epoch if self._coordinator else None
 
     async def start(self, recovered: Recovered) -> str:
-        if self._hub is None:
-            hub = Hub(self._settings, recovered, self._crew, self._end_the_epoch)
-            if recovered.position > hub.run.origin:
-                hub.sequencer.event("recovered", {})
+        if self._coordinator is None:
+            coordinator = Coordinator(
+                self._settings, recovered, self._actor_launcher, self._end_the_epoch
+            )
+            if recovered.position > coordinator.run.origin:
+                coordinator.sequencer.event("recovered", {})
             if len(self._last_losses) == 2 and len(set(self._last_losses)) == 1:
-                hub.sequencer.fault("running a shard", f"again, {self._last_losses[0]}")
-            self._server = await Server(hub).start()
-            self._hub = hub
-            if hub.run.open:
-                hub.fleet.start_those_asked_for()
-        return self._hub.epoch
+                coordinator.sequencer.fault("running a shard", f"again, {self._last_losses[0]}")
+            self._server = await Server(coordinator).start()
+            self._coordinator = coordinator
+            if coordinator.run.open:
+                coordinator.shard_manager.start_those_asked_for()
+        return self._coordinator.epoch
 
     async def in_epoch(self, epoch: str, method: str, *arguments: Any) -> tuple[bool, Any]:
         """Whether that is still the epoch and, if so, what one of the methods below returns."""
-        if self._hub is None or self._hub.epoch != epoch:
+        if self._coordinator is None or self._coordinator.epoch != epoch:
             return False, None
         try:
-            return True, await getattr(self, f"_{method}")(self._hub, *arguments)
+            return True, await getattr(self, f"_{method}")(self._coordinator, *arguments)
         except ShardLost:
             return False, None
 
@@ -67,40 +69,48 @@ class MergeActor:
     def _end_the_epoch(self, why: str = "") -> None:
         if why:
             self._last_losses.append(why)
-        if self._hub and self._server:
+        if self._coordinator and self._server:
             self._server.close()
-            self._hub.fleet.dismiss()
-        self._hub = self._server = None
+            self._coordinator.shard_manager.dismiss()
+        self._coordinator = self._server = None
 
-    async def _attach(self, hub: Hub, lane: str, is_new: bool) -> Assignment | None:
-        return hub.lanes.attach(lane, is_new)
+    async def _attach(
+        self, coordinator: Coordinator, rule_worker: str, is_new: bool
+    ) -> Assignment | None:
+        return coordinator.rule_workers.attach(rule_worker, is_new)
 
-    async def _report_held_up(self, hub: Hub, lane: str, problem: str) -> bool:
-        return hub.lanes.hold_up(lane, problem)
+    async def _report_held_up(
+        self, coordinator: Coordinator, rule_worker: str, problem: str
+    ) -> bool:
+        return coordinator.rule_workers.hold_up(rule_worker, problem)
 
-    async def _exchange(self, hub: Hub, results: Results) -> Page | Ticket:
-        return await hub.exchange(results)
+    async def _exchange(
+        self, coordinator: Coordinator, results: WorkerResults
+    ) -> Page | ArchiveRequest:
+        return await coordinator.exchange(results)
 
     async def _next_commit(
-        self, hub: Hub, stored: int, members: int, linger: float
+        self, coordinator: Coordinator, stored: int, members: int, linger: float
     ) -> Commit | str:
-        return await hub.next_commit(stored, members, linger)
+        return await coordinator.next_commit(stored, members, linger)
 
-    async def _seal(self, hub: Hub, shares: list[Share]) -> dict[str, str] | str | None:
-        return await hub.fleet.seal(shares)
+    async def _flush(
+        self, coordinator: Coordinator, shares: list[Share]
+    ) -> dict[str, str] | str | None:
+        return await coordinator.shard_manager.flush(shares)
 
-    async def _report_writing(self, hub: Hub, problem: str | None) -> None:
-        hub.progress.writing_fails = problem is not None
+    async def _report_writing(self, coordinator: Coordinator, problem: str | None) -> None:
+        coordinator.progress.writing_fails = problem is not None
         if problem is None:
-            hub.sequencer.event("fault", {"where": "writing", "over": True})
+            coordinator.sequencer.event("fault", {"where": "writing", "over": True})
         else:
-            hub.sequencer.fault("writing", problem)
+            coordinator.sequencer.fault("writing", problem)
 
-    async def _report_fault(self, hub: Hub, where: str, problem: str) -> None:
-        hub.sequencer.fault(where, problem)
+    async def _report_fault(self, coordinator: Coordinator, where: str, problem: str) -> None:
+        coordinator.sequencer.fault(where, problem)
 
-    async def _mark_finished(self, hub: Hub) -> None:
-        hub.mark_finished()
+    async def _mark_finished(self, coordinator: Coordinator) -> None:
+        coordinator.mark_finished()
 
 
 class MergeAway(Exception):
@@ -130,21 +140,21 @@ class MergeHandle:
             raise MergeAway
         return cls(call, epoch)
 
-    def attach(self, lane: str, is_new: bool) -> Assignment | None:
-        return self._in_epoch("attach", lane, is_new)
+    def attach(self, rule_worker: str, is_new: bool) -> Assignment | None:
+        return self._in_epoch("attach", rule_worker, is_new)
 
-    def report_held_up(self, lane: str, problem: str) -> bool:
+    def report_held_up(self, rule_worker: str, problem: str) -> bool:
         """Whether that is news."""
-        return self._in_epoch("report_held_up", lane, problem)
+        return self._in_epoch("report_held_up", rule_worker, problem)
 
-    def exchange(self, results: Results) -> Page | Ticket:
+    def exchange(self, results: WorkerResults) -> Page | ArchiveRequest:
         return self._in_epoch("exchange", results)
 
     def next_commit(self, stored: int, members: int, linger: float) -> Commit:
         return _unless_a_problem(self._in_epoch("next_commit", stored, members, linger))
 
-    def seal(self, shares: list[Share]) -> dict[str, str] | None:
-        return _unless_a_problem(self._in_epoch("seal", shares))
+    def flush(self, shares: list[Share]) -> dict[str, str] | None:
+        return _unless_a_problem(self._in_epoch("flush", shares))
 
     def report_writing(self, problem: str | None) -> None:
         """None says that the store works again."""

@@ -23,8 +23,8 @@ from ..settings import BusSettings
 from . import merge_actor
 from .driver_engine import DriverOrder, do_without_pandas, take_over, tune_for_throughput
 from .merge_actor import CallMerge, MergeAway
-from .ray_launcher import RayCrew
-from .rule_actor import run_lane
+from .ray_launcher import RayActorLauncher
+from .rule_actor import run_rule_worker
 from .writer_actor import WriterLoop
 
 log = logging.getLogger("smdebug_stream")
@@ -50,10 +50,10 @@ def _set_up(actor: object, environment: dict[str, str]) -> None:
     tune_for_throughput()
 
 
-class MergeActor(merge_actor.MergeActor):
+class RayMergeActor(merge_actor.MergeActor):
     def __init__(self, settings: BusSettings, environment: dict[str, str]) -> None:
         _set_up(self, environment)
-        super().__init__(settings, RayCrew(settings, environment))
+        super().__init__(settings, RayActorLauncher(settings, environment))
 
 
 class _LoopingActor:
@@ -79,10 +79,10 @@ class WriterActor(_LoopingActor):
 
 class OperatorActor(_LoopingActor):
     def __init__(
-        self, settings: BusSettings, environment: dict[str, str], merge: Any, lane: str
+        self, settings: BusSettings, environment: dict[str, str], merge: Any, rule_worker: str
     ) -> None:
         _set_up(self, environment)
-        super().__init__(run_lane, settings, lane, _caller(merge), threading.Event())
+        super().__init__(run_rule_worker, settings, rule_worker, _caller(merge), threading.Event())
 
 
 def main() -> None:
@@ -102,7 +102,7 @@ def main() -> None:
 def _start_our_own_ray(order: DriverOrder) -> None:
     ray.init(
         address="local",
-        num_cpus=2 + len(order.settings.lanes),  # Ray starts this many workers ahead of need
+        num_cpus=2 + len(order.settings.rule_workers),  # Ray starts this many workers ahead of need
         num_gpus=0,
         include_dashboard=False,
         object_store_memory=OBJECT_STORE_BYTES,
@@ -134,14 +134,16 @@ def _start_actors(order: DriverOrder) -> list[Any]:
     settings = order.settings
     # The merge actor hands these on, to the shards and the archive.
     for_the_store = order.environment_for(needs_aws=settings.out.startswith("s3://"))
-    merge = start(MergeActor, "merge", here, settings, for_the_store)
+    merge = start(RayMergeActor, "merge", here, settings, for_the_store)
     actors = [merge, start(WriterActor, "writer", here, settings, for_the_store, merge)]
     without_token = dataclasses.replace(settings, token="")
-    for lane, rules in settings.lanes.items():
-        reads_s3 = lane == BUILT_IN and any("s3://" in str(rule.parameters) for rule in rules)
-        arguments = without_token, order.environment_for(needs_aws=reads_s3), merge, lane
+    for rule_worker, rules in settings.rule_workers.items():
+        reads_s3 = rule_worker == BUILT_IN and any(
+            "s3://" in str(rule.parameters) for rule in rules
+        )
+        arguments = without_token, order.environment_for(needs_aws=reads_s3), merge, rule_worker
         place = here if reads_s3 else None
-        actors.append(start(OperatorActor, f"operators {lane}", place, *arguments))
+        actors.append(start(OperatorActor, f"operators {rule_worker}", place, *arguments))
     return actors
 
 

@@ -10,7 +10,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ...protocol.network import is_loopback
-from ..actors import Actor, StartedShard, Ticket, call
+from ..actors import ActorHandle, ArchiveRequest, StartedShard, call
 from ..archive import Archive
 from ..settings import BusSettings
 from ..shards.shard import Shard
@@ -46,13 +46,13 @@ class ArchiveActor(Archive):
         super().__init__(out)
 
 
-class RayCrew:
+class RayActorLauncher:
     def __init__(self, settings: BusSettings, environment: dict[str, str]) -> None:
         self._settings = settings
         self._environment = environment
         self._home = ray.get_runtime_context().get_node_id()
         self._here = NodeAffinitySchedulingStrategy(self._home, soft=False)
-        self._archive: Actor | None = None
+        self._archive: ActorHandle | None = None
 
     async def start_shard(self, number: int, epoch: str) -> StartedShard:
         """On any node that ranks can reach and that can reach the run, or else on this one."""
@@ -69,7 +69,7 @@ class RayCrew:
         assert started
         return started
 
-    def archive(self) -> Actor:
+    def archive(self) -> ActorHandle:
         if self._archive is None:
             options = {"scheduling_strategy": self._here, "max_restarts": -1}
             self._archive = self._start(ArchiveActor, options, self._settings.out)
@@ -85,7 +85,7 @@ class RayCrew:
                 actor.end()
         return address and StartedShard(actor, *address)
 
-    def _start(self, actor: type, options: dict[str, Any], *arguments: Any) -> Actor:
+    def _start(self, actor: type, options: dict[str, Any], *arguments: Any) -> ActorHandle:
         remote: Any = ray.remote(actor)
         return _OnRay(remote.options(num_cpus=0, **options).remote(self._environment, *arguments))
 
@@ -94,7 +94,7 @@ class _OnRay:
     def __init__(self, handle: Any) -> None:
         self._handle = handle
 
-    def submit(self, method: str, *arguments: Any) -> Ticket:
+    def submit(self, method: str, *arguments: Any) -> ArchiveRequest:
         """Ray pickles a tuple whole. It would go through a list, and wrap each item by itself."""
         whole = (tuple(each) if type(each) is list else each for each in arguments)
         return getattr(self._handle, method).remote(*whole)

@@ -16,9 +16,9 @@ from ...protocol import codec, wire
 from ...rules.incidents.findings import Finding
 from ...rules.registry import make_all
 from ...rules.runner import Runner
-from ..actors import Ticket
+from ..actors import ArchiveRequest
 from ..error_log import describe
-from ..rule_workers import Assignment, Results, for_rules
+from ..rule_workers import Assignment, WorkerResults, for_rules
 from ..settings import BusSettings
 from ..stream.buffer import Page
 from .merge_actor import CallMerge, MergeAway, MergeHandle
@@ -37,47 +37,51 @@ LONGEST_ROUND = 1.0
 """Slow rules come back this often, in the middle of a page, so that they are not taken as stuck."""
 
 
-def run_lane(settings: BusSettings, lane: str, call: CallMerge, stop: threading.Event) -> None:
+def run_rule_worker(
+    settings: BusSettings, rule_worker: str, call: CallMerge, stop: threading.Event
+) -> None:
     is_new = True
     pause = FIRST_PAUSE
     while not stop.is_set():
         try:
             merge = MergeHandle.once_started(call)
-            assignment = merge.attach(lane, is_new)
+            assignment = merge.attach(rule_worker, is_new)
             is_new = False
             if assignment is None:
                 return
             try:
-                _LaneRun(settings, assignment).follow(merge, stop)
+                _RuleWorkerRun(settings, assignment).follow(merge, stop)
             except MergeAway:
                 raise
             except Exception as error:  # no rule's, since the runner contains those
-                is_news = _report(merge, lane, error)
+                is_news = _report(merge, rule_worker, error)
                 pause = FIRST_PAUSE if is_news else min(2 * pause, LONGEST_PAUSE)
                 stop.wait(pause)
         except MergeAway:
             stop.wait(0.1)
         except Exception:
-            log.exception("smdebug_stream: an error in the actor of %s", lane)
+            log.exception("smdebug_stream: an error in the actor of %s", rule_worker)
             stop.wait(FIRST_PAUSE)
 
 
-def _report(merge: MergeHandle, lane: str, error: Exception) -> bool:
+def _report(merge: MergeHandle, rule_worker: str, error: Exception) -> bool:
     """Say that the lane is held up. Returns whether that is news."""
-    is_news = merge.report_held_up(lane, describe(error))
+    is_news = merge.report_held_up(rule_worker, describe(error))
     if is_news:
-        log.warning("smdebug_stream: the actor of %s is held up", lane, exc_info=error)
+        log.warning("smdebug_stream: the actor of %s is held up", rule_worker, exc_info=error)
     return is_news
 
 
-class _LaneRun:
+class _RuleWorkerRun:
     """A lane's rules, from a checkpoint on, within one epoch."""
 
     def __init__(self, settings: BusSettings, assignment: Assignment) -> None:
         self._start = assignment.checkpoint
         self._cursor = assignment.cursor
         self._assembler = Assembler(assignment.catalog)
-        self._runner = Runner(functools.partial(make_all, settings.lanes[self._start.lane]))
+        self._runner = Runner(
+            functools.partial(make_all, settings.rule_workers[self._start.rule_worker])
+        )
         if self._start.state:
             self._runner.load(self._start.state)
         elif self._start.earlier:
@@ -86,7 +90,7 @@ class _LaneRun:
         self._world = 0
 
     def follow(self, merge: MergeHandle, stop: threading.Event) -> None:
-        results = Results(self._start.lane, self._start.position, [], [])
+        results = WorkerResults(self._start.rule_worker, self._start.position, [], [])
         while not stop.is_set():
             page = merge.exchange(results)
             if not isinstance(page, Page):
@@ -97,21 +101,21 @@ class _LaneRun:
                 stop.wait(began + SHORTEST_ROUND - time.monotonic())
 
     def _read_back(
-        self, ticket: Ticket, position: int, merge: MergeHandle, stop: threading.Event
+        self, ticket: ArchiveRequest, position: int, merge: MergeHandle, stop: threading.Event
     ) -> Page:
         """A page from the store. If that fails, an empty one, so that it is asked for again."""
         future = ticket.future()
         while not concurrent.futures.wait([future], ARCHIVE_SECONDS).done:
             slow = TimeoutError(f"the store has not answered for {ARCHIVE_SECONDS:g} s")
-            _report(merge, self._start.lane, slow)
+            _report(merge, self._start.rule_worker, slow)
         try:
             return for_rules(future.result())
         except Exception as error:
-            _report(merge, self._start.lane, error)
+            _report(merge, self._start.rule_worker, error)
             stop.wait(FIRST_PAUSE)
             return Page([], position)
 
-    def _judge(self, page: Page, deadline: float) -> Results:
+    def _judge(self, page: Page, deadline: float) -> WorkerResults:
         findings: list[Finding] = []
         records: list[Metric | Event] = []
         position = page.after
@@ -129,7 +133,9 @@ class _LaneRun:
             if time.monotonic() > deadline:
                 position = packet.seq + 1
                 break
-        return Results(self._start.lane, position, findings, records, self._state_if_due())
+        return WorkerResults(
+            self._start.rule_worker, position, findings, records, self._state_if_due()
+        )
 
     def _state_if_due(self) -> str | None:
         """Full tensors that wait for their step are in no checkpoint, so one waits for them."""

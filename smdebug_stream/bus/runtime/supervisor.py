@@ -24,9 +24,9 @@ from .driver_folder import DriverFolder
 
 ENGINE = "_SMDEBUG_STREAM_ENGINE"
 """Set to "threads" by tests of other things than Ray."""
-MOST_FAILED_STARTS = 3
+MAX_FAILED_STARTS = 3
 """Engines in a row that end before the bus has answered."""
-MOST_CRASHES = 6
+MAX_CRASHES = 6
 """Engines in a row that end within `STEADY_SECONDS`."""
 STEADY_SECONDS = 300.0
 START_SECONDS = 120.0
@@ -160,7 +160,7 @@ class Supervisor:
         was_steady = time.monotonic() - self._began > STEADY_SECONDS
         self._crashes = 1 if was_steady else self._crashes + 1
         self._failed_starts = 0 if self._has_answered else self._failed_starts + 1
-        if self._failed_starts < MOST_FAILED_STARTS and self._crashes < MOST_CRASHES:
+        if self._failed_starts < MAX_FAILED_STARTS and self._crashes < MAX_CRASHES:
             self._restart()
         elif self.on_ray:
             what = "keeps dying" if self._has_answered else "can't be started"

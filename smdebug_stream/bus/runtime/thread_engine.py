@@ -15,7 +15,7 @@ from typing import Any
 from ..settings import BusSettings
 from .driver_engine import DriverOrder, take_over
 from .merge_actor import MergeActor, MergeAway
-from .rule_actor import run_lane
+from .rule_actor import run_rule_worker
 from .writer_actor import WriterLoop
 
 STOPPING_SECONDS = 10.0
@@ -30,8 +30,8 @@ class ThreadEngine:
         self._stop = threading.Event()
         _start("merge", self._run_loop)
         self._writer = _start("writer", WriterLoop(settings, self._call, self._stop).run)
-        for lane in settings.lanes:
-            _start(lane, run_lane, settings, lane, self._call, self._stop)
+        for rule_worker in settings.rule_workers:
+            _start(rule_worker, run_rule_worker, settings, rule_worker, self._call, self._stop)
 
     def alive(self) -> bool:
         return not self._stop.is_set()

@@ -41,7 +41,7 @@ class WriterLoop:
             try:
                 self._write_to_the_end()
             except MergeAway:
-                if self._writer and self._writer.is_sealing:
+                if self._writer and self._writer.is_flushing:
                     self._discard_the_writer()
                 self._stop.wait(0.1)
             except Replaced as error:
@@ -57,14 +57,14 @@ class WriterLoop:
         writer = self._writer = self._writer or Writer(storage, self._holder, self._token)
         self._token = writer.token
         merge = self._merge = MergeHandle.starting(self._call, writer.recovered)
-        writer.delegate = merge.seal
-        while not writer.ledger.closed:
-            members = len((writer.ledger.merge or {}).get("members", ()))
+        writer.delegate = merge.flush
+        while not writer.metadata.closed:
+            members = len((writer.metadata.merge or {}).get("members", ()))
             commit = merge.next_commit(writer.position, members, storage.commit_seconds)
             if commit.last > writer.position:
-                seal = commit.ledger.closed
+                flush = commit.metadata.closed
                 writer.commit(
-                    commit.messages, commit.last, commit.ledger, seal, commit.news, commit.pieces
+                    commit.messages, commit.last, commit.metadata, flush, commit.news, commit.pieces
                 )
                 self._recover(merge)
             if writer.undeleted and not self._told_of_undeleted:

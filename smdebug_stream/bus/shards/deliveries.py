@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from ...events.shard_steps import Bundle
-from ..ingest.peers import Receipt, Survey
+from ...events.shard_steps import ShardStep
+from ..ingest.peers import Ack, Survey
 
 Call = tuple[str, tuple[Any, ...]]
 """The name of a method of the merge actor's intake, and its arguments."""
@@ -17,7 +17,7 @@ class Delivery:
     """It is taken in this order. So a rank's steps follow its events, and precede its exit."""
 
     before: list[Call] = field(default_factory=list)
-    bundles: list[Bundle] = field(default_factory=list)
+    bundles: list[ShardStep] = field(default_factory=list)
     after: list[Call] = field(default_factory=list)
     presence: dict[str, bool] = field(default_factory=dict)
     """Whether each process that has come or gone is connected now."""
@@ -29,12 +29,12 @@ class Delivery:
     is_short_of_room: bool = False
 
 
-Admission = tuple[int, int, set[int], float | None, Receipt]
+Admission = tuple[int, int, set[int], float | None, Ack]
 """A process's `attempt`, `through`, `beyond` and `ended`, and its receipt. The shard has the rest
 of its `Member`, which would take five times as long to send."""
 
 
-class Placement(NamedTuple):
+class StepPlacement(NamedTuple):
     """Where some of a shard's bundles are in the stream, and what it can't know of that record."""
 
     bundles: list[int]

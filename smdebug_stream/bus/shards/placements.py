@@ -10,17 +10,17 @@ from ...events import rows as R
 from ...events.catalog import Catalog
 from ...events.ranks import to_label
 from ...events.records import DigestRecord, StepRecord
-from ...events.shard_steps import Abridged, Whole
+from ...events.shard_steps import ShardSummary, Whole
 from ...events.step import join_ranks
 from ...protocol import summarize
 from ...protocol.commit_metadata import Piece
 from ..merge.machine import Gathered
-from .deliveries import Placement
+from .deliveries import StepPlacement
 
 
 class Placements:
     def __init__(self) -> None:
-        self.unwritten: dict[int, list[Placement]] = {}
+        self.unwritten: dict[int, list[StepPlacement]] = {}
         """By shard."""
         self.left_to_shards: set[int] = set()
         """The positions of records that are in the stream, but that the writer must not store."""
@@ -34,7 +34,7 @@ class Placements:
         for bundle in step.bundles:
             numbers[bundle.shard].append(bundle.number)
         for shard, own in numbers.items():
-            placement = Placement(own, position, time, step.part, missing)
+            placement = StepPlacement(own, position, time, step.part, missing)
             self.unwritten.setdefault(shard, []).append(placement)
         record = _record_of(step, time, catalog)
         if isinstance(record, StepRecord):
@@ -65,15 +65,15 @@ def _missing(step: Gathered) -> str:
 def _record_of(step: Gathered, time: float, catalog: Catalog) -> StepRecord | DigestRecord:
     key = step.bundles[0].key
     contents = [bundle.content for bundle in step.bundles]
-    abridged = [each for each in contents if isinstance(each, Abridged)]
-    if abridged and step.part == "main":
-        merged = summarize.merge(abridged, catalog)
-        excerpts = [each.excerpt for each in abridged]
+    summarized = [each for each in contents if isinstance(each, ShardSummary)]
+    if summarized and step.part == "main":
+        merged = summarize.merge(summarized, catalog)
+        excerpts = [each.excerpt for each in summarized]
         return DigestRecord(key=key, time=time, world=step.world, merged=merged, excerpts=excerpts)
 
     def record(whole: Whole) -> StepRecord:
         return StepRecord(key=key, time=time, world=step.world, part=step.part, **whole._asdict())
 
-    if abridged:  # no rule sees what came late, so it only takes up a position
+    if summarized:  # no rule sees what came late, so it only takes up a position
         return record(Whole([], np.zeros(0, np.int64), R.no_rows()))
     return join_ranks([record(each) for each in contents if isinstance(each, Whole)])

@@ -10,7 +10,7 @@ import ssl
 
 from ...protocol import network, wire
 from ...protocol.wire import Kind, Packet
-from ..ingest.connection import Connection, Reading
+from ..ingest.connection import Connection, ReadState
 from ..settings import BusSettings
 
 _ROOM_BYTES = 4096
@@ -21,7 +21,7 @@ async def relay(
 ) -> None:
     host, port = address
     _, shard = await asyncio.get_running_loop().create_connection(
-        lambda: Connection(wire.MAX_FRAME_BYTES, Reading(_ROOM_BYTES), lambda _: None),
+        lambda: Connection(wire.MAX_FRAME_BYTES, ReadState(_ROOM_BYTES), lambda _: None),
         host or network.reached_at(settings.host),
         port,
         ssl=_trusting(settings.tls_cert) if settings.tls_cert else None,

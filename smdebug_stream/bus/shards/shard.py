@@ -15,13 +15,13 @@ from ...store.files import layout
 from ...store.files.storage import storage_at
 from ...store.write.shard_writer import ShardWriter, Share
 from ..ingest.connection import Connection
-from ..ingest.listener import Door
-from ..ingest.peers import Receipt
+from ..ingest.listener import Listener
+from ..ingest.peers import Ack
 from ..ingest.publishers import Ingest
 from ..settings import BusSettings
-from .deliveries import Delivery, Placement
-from .shard_ingest import ShardIntake
-from .step_buffer import Holding
+from .deliveries import Delivery, StepPlacement
+from .shard_ingest import ShardSink
+from .step_buffer import StepBuffer
 
 QUIET_SECONDS = 3.0
 """With nothing to deliver, it still answers this often, to show that it is alive."""
@@ -32,7 +32,7 @@ ABANDONED_TICKS = 10
 
 
 class Shard:
-    """`store` and `seal` return a text if the store fails them. They may be called again."""
+    """`store` and `flush` return a text if the store fails them. They may be called again."""
 
     def __init__(self, settings: BusSettings, number: int, epoch: str) -> None:
         self._settings = settings
@@ -40,16 +40,16 @@ class Shard:
         self._storage = storage_at(settings.out)
         self._catalog = Catalog()
         self._writer = ShardWriter(self._storage, self._catalog, number)
-        self._holding = Holding(number)
-        self._intake = ShardIntake(settings, self._holding, epoch)
-        self._ingest = Ingest(self._intake, settings.capture)
-        self._door = Door(settings, self._serve, self._tick)
+        self._buffer = StepBuffer(number)
+        self._sink = ShardSink(settings, self._buffer, epoch)
+        self._ingest = Ingest(self._sink, settings.capture)
+        self._listener = Listener(settings, self._serve, self._tick)
         self._ticks_uncalled = 0
         self._is_reading = True
 
     async def open(self, host: str) -> int:
         """Returns its port."""
-        return await self._door.open(host, 0)
+        return await self._listener.open(host, 0)
 
     async def can_reach_the_run(self) -> bool:
         """Another node may have a folder of the same name."""
@@ -57,49 +57,49 @@ class Shard:
         return manifest is not None and manifest.get("holder") == self._settings.holder
 
     def close(self) -> None:
-        self._door.close()
+        self._listener.close()
 
     async def collect(self, answers: Sequence[Any], take: bool, is_reading: bool) -> Delivery:
         """Unless the merge actor can `take` more, it gets only the state of things."""
         self._ticks_uncalled = 0
         self._is_reading = is_reading
-        self._intake.hear(answers)
-        has_many = len(self._intake.connected) + len(answers) >= MANY
+        self._sink.hear(answers)
+        has_many = len(self._sink.connected) + len(answers) >= MANY
         await asyncio.sleep(ROUND_OF_MANY if has_many or not take else SHORTEST_ROUND)
-        delivery = await self._intake.delivery(QUIET_SECONDS) if take else Delivery()
-        delivery.surveys = self._intake.connected.surveys()
-        delivery.is_short_of_room = self._holding.is_full
+        delivery = await self._sink.delivery(QUIET_SECONDS) if take else Delivery()
+        delivery.surveys = self._sink.connected.surveys()
+        delivery.is_short_of_room = self._buffer.is_full
         return delivery
 
     async def tell(
-        self, commands: Sequence[tuple[str, bytes]], receipts: Sequence[tuple[str, Receipt]]
+        self, commands: Sequence[tuple[str, bytes]], acks: Sequence[tuple[str, Ack]]
     ) -> None:
-        connected = self._intake.connected
+        connected = self._sink.connected
         for incarnation, message in commands:
             if peer := connected.get(incarnation):
                 peer.connection.send_unless_stalled(message)
-        for incarnation, receipt in receipts:
-            self._intake.receipts[incarnation] = receipt
+        for incarnation, ack in acks:
+            self._sink.acks[incarnation] = ack
             if peer := connected.get(incarnation):
-                peer.acknowledge(receipt)
+                peer.acknowledge(ack)
 
     async def store(
-        self, placements: Sequence[Placement], new_entries: Sequence[TensorInfo]
+        self, placements: Sequence[StepPlacement], new_entries: Sequence[TensorInfo]
     ) -> Piece | str:
         self._learn(new_entries)
-        records = self._holding.records(placements)
+        records = self._buffer.records(placements)
         try:
             piece = await asyncio.to_thread(self._writer.write, next(self._stems), records)
         except OSError as error:
             return str(error)
-        self._holding.release(placements)
-        self._intake.room.notify()
+        self._buffer.release(placements)
+        self._sink.room.notify()
         return piece
 
-    async def seal(self, share: Share, new_entries: Sequence[TensorInfo]) -> dict[str, str] | str:
+    async def flush(self, share: Share, new_entries: Sequence[TensorInfo]) -> dict[str, str] | str:
         self._learn(new_entries)
         try:
-            return await asyncio.to_thread(self._writer.seal, share)
+            return await asyncio.to_thread(self._writer.flush, share)
         except OSError as error:
             return str(error)
 
@@ -115,4 +115,4 @@ class Shard:
     def _tick(self) -> None:
         self._ticks_uncalled += 1
         if self._ticks_uncalled < ABANDONED_TICKS:
-            self._intake.connected.tick(self._is_reading)
+            self._sink.connected.tick(self._is_reading)

@@ -12,28 +12,28 @@ from ...events.records import Event
 from ...protocol.frames import EventFrame, Frame, StepFrame, TensorFrame
 from ...protocol.messages import Identity, Welcome
 from ..ingest.connection import Connection
-from ..ingest.peers import Connected, Peer, Receipt
+from ..ingest.peers import Ack, Connected, Peer
 from ..merge.members import Member
 from ..settings import BusSettings
 from ..waiters import Waiters
 from .deliveries import Admission, Delivery
-from .step_buffer import Holding
+from .step_buffer import StepBuffer
 
 GATHERING_SECONDS = 0.5
 """What has come waits this long for the shard's other ranks, since each delivery has a cost."""
-MOST_CALLS, MOST_BYTES = 20_000, 32 << 20
+MAX_CALLS, MAX_BYTES = 20_000, 32 << 20
 """In one delivery. Past these, publishers wait for the next."""
 
 
-class ShardIntake:
-    def __init__(self, settings: BusSettings, holding: Holding, epoch: str) -> None:
+class ShardSink:
+    def __init__(self, settings: BusSettings, buffer: StepBuffer, epoch: str) -> None:
         self.connected = Connected()
         self.room = Waiters()
         """Notified when some has been made."""
-        self.receipts: dict[str, Receipt] = {}
+        self.acks: dict[str, Ack] = {}
         """The latest. One may overtake the answer to its process's joining."""
         self._settings = settings
-        self._holding = holding
+        self._buffer = buffer
         self._epoch = epoch
         self._members: dict[str, Member] = {}
         """Copies, in which a frame counts as taken once it has come here."""
@@ -52,7 +52,7 @@ class ShardIntake:
         if self._has_news:
             await self._news.wait(lambda: self._is_urgent, GATHERING_SECONDS)
         delivery, self._next = self._next, Delivery()
-        delivery.bundles = self._holding.bundle()
+        delivery.bundles = self._buffer.bundle()
         self._asked, self._asking = self._asking, []
         self._has_news = self._is_urgent = False
         self._next_bytes = 0
@@ -73,13 +73,13 @@ class ShardIntake:
 
     async def join(self, who: Identity, connection: Connection) -> Peer:
         admission: Admission = await self._ask("admit_to_a_shard", who)
-        attempt, through, beyond, ended, receipt = admission
+        attempt, through, beyond, ended, ack = admission
         member = Member(who, attempt, through, beyond, ended)
         member = self._members.setdefault(who.incarnation, member)
-        receipt = max(receipt, self.receipts.get(who.incarnation, receipt))
+        ack = max(ack, self.acks.get(who.incarnation, ack))
         self._live_ranks += member.is_rank and who.incarnation not in self.connected
         self._next.presence[who.incarnation] = True
-        return self.connected.add(Peer(connection, member, receipt))
+        return self.connected.add(Peer(connection, member, ack))
 
     def leave(self, peer: Peer) -> None:
         if self.connected.remove(peer):
@@ -90,7 +90,7 @@ class ShardIntake:
     async def intern(self, entries: list[TensorInfo]) -> list[int]:
         if new := [entry for entry in entries if entry not in self._indices]:
             indices = await self._ask("indices_of", new)
-            self._holding.abridger.learn(indices, new)
+            self._buffer.summarizer.learn(indices, new)
             self._indices.update(zip(new, indices, strict=True))
         return [self._indices[entry] for entry in entries]
 
@@ -108,15 +108,15 @@ class ShardIntake:
         elif is_repeat:
             return
         elif isinstance(frame, StepFrame) and not frame.follows:
-            self._holding.add(member, frame)
+            self._buffer.add(member, frame)
         elif isinstance(frame, StepFrame):
             self._next.after.append(call)
         else:
             self._next.before.append(call)
             self._next_bytes += len(frame.chunk.data) if isinstance(frame, TensorFrame) else 0
         member.take(frame.seq)  # last, or after an error it would be taken for a repeat
-        has_whole_step = self._holding.largest_group >= max(self._live_ranks, 1)
-        self._note_news(is_urgent=has_whole_step or self._next_bytes >= MOST_BYTES)
+        has_whole_step = self._buffer.largest_group >= max(self._live_ranks, 1)
+        self._note_news(is_urgent=has_whole_step or self._next_bytes >= MAX_BYTES)
 
     def vanish(self, incarnation: str, time: float) -> None:
         self._members[incarnation].ended = time
@@ -127,7 +127,7 @@ class ShardIntake:
         self._pass_on("promise", rank, step, is_urgent=True)
 
     def publish(self, event: Event) -> None:
-        if len(self._next.before) < 2 * MOST_CALLS:  # heartbeats wait for no room
+        if len(self._next.before) < 2 * MAX_CALLS:  # heartbeats wait for no room
             self._pass_on("publish", event)
 
     def fault(self, where: str, error: str) -> None:
@@ -154,9 +154,9 @@ class ShardIntake:
 
     def _has_room(self, peer: Peer, frame: Frame) -> bool:
         if isinstance(frame, StepFrame) and not frame.follows:
-            return self._holding.has_room_for(peer.member.attempt, frame.step)
+            return self._buffer.has_room_for(peer.member.attempt, frame.step)
         calls = len(self._next.before) + len(self._next.after)
-        return calls < MOST_CALLS and self._next_bytes < MOST_BYTES
+        return calls < MAX_CALLS and self._next_bytes < MAX_BYTES
 
     async def _wait_for_room(self, peer: Peer, frame: Frame) -> None:
         while not self._has_room(peer, frame):

@@ -11,22 +11,22 @@ import numpy as np
 
 from ...events import rows as R
 from ...events.records import StepKey, StepRecord
-from ...events.shard_steps import WHOLE_RANKS, Abridged, Bundle, Whole
+from ...events.shard_steps import WHOLE_RANKS, ShardStep, ShardSummary, Whole
 from ...protocol.frames import StepFrame
-from ...protocol.summarize import Abridger
+from ...protocol.summarize import Summarizer
 from ...store.pieces import PlacedStep
 from ...store.write.file_writer import SLICE_BYTES
 from ..merge.members import Member
-from .deliveries import Placement
+from .deliveries import StepPlacement
 
 BYTE_CAP = 256 << 20
 """Past this, ranks that are ahead of the oldest steps are not read, and so they spool."""
 SPARED_STEPS = 2
 
 
-class Holding:
+class StepBuffer:
     def __init__(self, shard: int) -> None:
-        self.abridger = Abridger()
+        self.summarizer = Summarizer()
         self.largest_group = 0
         """How many frames wait for a bundle, of the step that has the most."""
         self._shard = shard
@@ -56,13 +56,13 @@ class Holding:
         self._bytes += frame.rows.nbytes
         self._frames_of_step[member.attempt, frame.step] += 1
 
-    def bundle(self) -> list[Bundle]:
+    def bundle(self) -> list[ShardStep]:
         """All that has come since the last call, in the order in which a rank sends it."""
         groups, self._unbundled = self._unbundled, defaultdict(list)
         self.largest_group = 0
         return [self._bundle(key, groups[key]) for key in sorted(groups, key=lambda key: key.order)]
 
-    def records(self, placements: Sequence[Placement]) -> Iterator[PlacedStep]:
+    def records(self, placements: Sequence[StepPlacement]) -> Iterator[PlacedStep]:
         """For a piece. Each is made when it is asked for, which may be on another thread."""
         steps = []
         for placement in placements:
@@ -72,25 +72,25 @@ class Holding:
             steps.append(_records_of(frames, placement, key, self._worlds[key.attempt]))
         return itertools.chain.from_iterable(steps)
 
-    def release(self, placements: Sequence[Placement]) -> None:
+    def release(self, placements: Sequence[StepPlacement]) -> None:
         for number in (number for placement in placements for number in placement.bundles):
             key, frames = self._bundled.pop(number)
             self._bytes -= sum(frame.rows.nbytes for frame in frames)
             self._frames_of_step[key.attempt, key.step] -= len(frames)
         self._frames_of_step = +self._frames_of_step  # without those that are down to zero
 
-    def _bundle(self, key: StepKey, frames: list[StepFrame]) -> Bundle:
+    def _bundle(self, key: StepKey, frames: list[StepFrame]) -> ShardStep:
         frames.sort(key=_rank_of)
         reports = [frame.report for frame in frames]
         blocks = [frame.rows for frame in frames]
-        content: Whole | Abridged
+        content: Whole | ShardSummary
         if self._worlds[key.attempt] > WHOLE_RANKS:
-            content = self.abridger.abridge(reports, blocks)
+            content = self.summarizer.summarize(reports, blocks)
         else:
             content = Whole(reports, np.array(list(map(len, blocks))), np.concatenate(blocks))
         number = next(self._numbers)
         self._bundled[number] = key, frames
-        return Bundle(
+        return ShardStep(
             shard=self._shard,
             number=number,
             key=key,
@@ -102,7 +102,7 @@ class Holding:
 
 
 def _records_of(
-    frames: list[StepFrame], placement: Placement, key: StepKey, world: int
+    frames: list[StepFrame], placement: StepPlacement, key: StepKey, world: int
 ) -> Iterator[PlacedStep]:
     """As many as each fill a sealer's slice. So their rows are still in the processor's cache."""
     slices = sum(frame.rows.nbytes for frame in frames) // SLICE_BYTES

@@ -21,7 +21,7 @@ KEPT_RECORDS, KEPT_BYTES = 4096, 32 << 20
 """Of what is on disk already."""
 KEPT_FOR_RULES = 8
 """That many times more is kept for rules that lag, which reading it back would slow further."""
-MOST_UNCOMMITTED = 256 << 20
+MAX_UNCOMMITTED = 256 << 20
 """While more than this waits for the store, the bus stops reading, and the ranks spool."""
 PAGE_RECORDS, PAGE_BYTES = 256, 16 << 20
 
@@ -44,7 +44,7 @@ class Stream:
 
     @property
     def congested(self) -> bool:
-        return self.uncommitted_bytes > MOST_UNCOMMITTED
+        return self.uncommitted_bytes > MAX_UNCOMMITTED
 
     def append(self, message: bytes) -> None:
         self._messages.append(message)

@@ -11,7 +11,7 @@ from ...events.catalog import Catalog, TensorInfo
 from ...events.records import Alert, CatalogRecord, DigestRecord, Event, StepRecord
 from ...masking import masked
 from ...protocol import codec
-from ...protocol.commit_metadata import Checkpoint, LedgerNote
+from ...protocol.commit_metadata import Checkpoint, CommitMarker
 from ..lifecycle import Lifecycle
 from ..merge.machine import Gathered, Merge, Merged
 from ..shards.placements import Placements
@@ -20,7 +20,7 @@ from .buffer import Stream
 
 ROUTINE_EVENTS = ("tick", "spans", "system")
 """These wake nobody. They go with the next record that does, or within a second."""
-MOST_NOTICES = 1000
+MAX_NOTICES = 1000
 
 
 class Sequencer:
@@ -86,12 +86,12 @@ class Sequencer:
             self.publish(CatalogRecord(self.catalog.entries[known:]))
         return indices
 
-    def keep(self, state: Checkpoint | LedgerNote) -> None:
+    def keep(self, state: Checkpoint | CommitMarker) -> None:
         """Have the writer store some state. It takes a position, but no reader sees it."""
         self._stream.append(state.encode(seq=self._stream.end))
 
     def _give_notice(self, position: int, message: bytes) -> None:
         self.notices.append((position, message))
-        if len(self.notices) > MOST_NOTICES:
+        if len(self.notices) > MAX_NOTICES:
             self.notices_from = self.notices.popleft()[0] + 1
         self.noticed.notify()

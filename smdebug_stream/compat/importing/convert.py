@@ -20,7 +20,7 @@ from ...events.records import CatalogRecord, Event, Record, Report, StepKey, Ste
 from ...events.rows import Array
 from ...events.step import Step
 from ...protocol import codec
-from ...protocol.commit_metadata import Ledger
+from ...protocol.commit_metadata import CommitMetadata
 from ...rank.arrays import HASHED
 from ...rank.step.block import Block
 from ...rank.step.tensor_names import Names
@@ -93,12 +93,12 @@ class _BatchedWriter:
 
     def commit_if_full(self) -> None:
         if self._bytes > COMMIT_BYTES:
-            self._writer.commit(self._messages, self._position, Ledger())
+            self._writer.commit(self._messages, self._position, CommitMetadata())
             self._messages = []
             self._bytes = 0
 
     def finish(self) -> None:
-        self._writer.commit(self._messages, self._position, Ledger(closed=True), seal=True)
+        self._writer.commit(self._messages, self._position, CommitMetadata(closed=True), flush=True)
         self._writer.finish()
 
 

@@ -20,7 +20,7 @@ from ...events.step import Step
 from ...rules.operator import Operator
 from ..exceptions import NOT_SAVED, NoMoreData, StepNotYetAvailable
 from ..modes import ModeKeys
-from ..saving.index import SAVED, Item
+from ..saving.index import SAVED, SavedTensor
 from ..trial.base import Trial
 
 KEPT_BYTES = 512 << 20
@@ -48,7 +48,7 @@ class LiveTrial(Trial):
             _, oldest = self._values.popitem(last=False)
             self._bytes -= _size(oldest)
 
-    def _load(self, item: Item) -> Array | None:
+    def _load(self, item: SavedTensor) -> Array | None:
         tensors = self._values.get(item.key, {})
         return tensors.get(item.saved["stored"], {}).get(item.rank)
 

@@ -59,7 +59,7 @@ def unpack(packed: Mapping[str, Any]) -> Array:
     return np.array(packed["cells"], object).astype(packed["dtype"]).reshape(packed["shape"])
 
 
-class Item(NamedTuple):
+class SavedTensor(NamedTuple):
     """One tensor of one worker at one step."""
 
     key: StepKey
@@ -76,7 +76,7 @@ class SavedStep:
     scheduled: bool = False
     parts_left: dict[int, int] = field(default_factory=dict)
     """By rank. It is below zero while only large tensors have come, and not the main part."""
-    tensors: dict[str, dict[int, Item]] = field(default_factory=dict)
+    tensors: dict[str, dict[int, SavedTensor]] = field(default_factory=dict)
     """By name and rank."""
 
 
@@ -166,7 +166,7 @@ class Index:
         self.by_mode.setdefault(step.mode, {})[step.mode_step] = number
         self.worker_names[rank] = part.get("worker") or f"worker_{rank}"
         for name, saved in part["tensors"].items():
-            step.tensors.setdefault(name, {})[rank] = Item(key, rank, saved)
+            step.tensors.setdefault(name, {})[rank] = SavedTensor(key, rank, saved)
             self.steps_of.setdefault(name, set()).add(number)
 
         announced = part.get("parts", 0)

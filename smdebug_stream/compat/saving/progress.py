@@ -22,7 +22,7 @@ def no_steps() -> dict[ModeKeys, int]:
 
 
 @dataclass(eq=False, kw_only=True)
-class Progress:
+class SaverProgress:
     link: Link
     location: str
     """Of the run. It is empty until the bus has been asked, if another process started that."""
@@ -43,37 +43,37 @@ class Progress:
     """The training steps that earlier savers have put in `mode_steps`."""
 
 
-class _Session(Protocol):
+class _SessionLike(Protocol):
     link: Link
 
 
-class _Recording(Protocol):
+class _RecorderLike(Protocol):
     """What is needed of a recorder, which a process that only reads never imports."""
 
     location: str
     goes_on: bool
 
     @property
-    def session(self) -> _Session: ...
+    def session(self) -> _SessionLike: ...
 
 
-_all: list[Progress] = []
-_by_folder: dict[str, Progress] = {}
+_all: list[SaverProgress] = []
+_by_folder: dict[str, SaverProgress] = {}
 os.register_at_fork(after_in_child=_all.clear)
 
 
-def of(recorder: _Recording) -> Progress:
+def of(recorder: _RecorderLike) -> SaverProgress:
     """For a new saver."""
     same_run = [each for each in _all if recorder.location and each.location == recorder.location]
     if recorder.goes_on and same_run:
         return same_run[-1]
     for each in same_run:
         _all.remove(each)
-    _all.append(Progress(link=recorder.session.link, location=recorder.location))
+    _all.append(SaverProgress(link=recorder.session.link, location=recorder.location))
     return _all[-1]
 
 
-def name(progress: Progress, folder: str) -> None:
+def name(progress: SaverProgress, folder: str) -> None:
     """A hook for this folder saves through it."""
     progress.folders.add(folder)
     _by_folder[folder] = progress
@@ -90,6 +90,6 @@ def run_of(folder: str) -> str:
     return folder if found.location in ("", canonical(folder)) else found.location
 
 
-def writing_to(location: str, writers: Container[str]) -> list[Progress]:
+def writing_to(location: str, writers: Container[str]) -> list[SaverProgress]:
     """Those that are known to send to this run, or that are among the writers it has heard of."""
     return [each for each in _all if each.location == location or each.writer in writers]

@@ -33,15 +33,15 @@ from ..config.plan import Plan, Recipe
 from ..exceptions import InvalidCollectionConfiguration
 from ..modes import ModeKeys
 from . import index
-from .progress import Progress
+from .progress import SaverProgress
 from .saved_step import Saving
 
-MOST_TENSORS = 50_000
+MAX_TENSORS = 50_000
 """In one step."""
 DOING = "saving smdebug's collections"
 
 
-class Listener(tap.Listener, Protocol):
+class SaverListener(tap.TapListener, Protocol):
     """Takes the tensors of one framework's tap, and offers them under smdebug's names."""
 
     def begin(self, block: Block) -> None:
@@ -51,7 +51,7 @@ class Listener(tap.Listener, Protocol):
 class Saver:
     """There is one for a recorder, whatever the number of hooks."""
 
-    def __init__(self, recorder: Recorder, progress: Progress, plan: Plan) -> None:
+    def __init__(self, recorder: Recorder, progress: SaverProgress, plan: Plan) -> None:
         self.recorder = recorder
         self.progress = progress
         self.plans: dict[str, Plan] = {}
@@ -59,7 +59,7 @@ class Saver:
         self.plan = plan
         """The one for the present step."""
         self.now = Saving(progress.writer)
-        self._listeners: dict[tap.Tap, Listener] = {}
+        self._listeners: dict[tap.Tap, SaverListener] = {}
         self._header: dict[str, Any] = {}
         """The one that was sent last."""
         self._has_saved = False
@@ -91,10 +91,10 @@ class Saver:
                 self._finish()
 
     def _flush_for_a_reader(self) -> None:
-        if threading.get_ident() == self.recorder.pulse.thread:
+        if threading.get_ident() == self.recorder.heartbeat.thread:
             self.flush()
 
-    def listen(self, at: tap.Tap, listener: Listener) -> None:
+    def listen(self, at: tap.Tap, listener: SaverListener) -> None:
         """Open an adapter's tap at the steps that are due. The first listener at a tap stays."""
         at.listener = self._listeners.setdefault(at, listener)
         self._set_taps()
@@ -103,7 +103,7 @@ class Saver:
         """Save a tensor, if a collection that is due wants it."""
         now = self.now
         recipe = self.plan.recipe(name, now.due)
-        if recipe is None or len(now.unsent) >= MOST_TENSORS:
+        if recipe is None or len(now.unsent) >= MAX_TENSORS:
             return
         now.unsent[name] = copy(), recipe
         now.scheduled = True
@@ -121,7 +121,7 @@ class Saver:
     # The recorder calls these
 
     def _begin(self, block: Block) -> None:
-        with self.recorder.shield(DOING):
+        with self.recorder.error_guard(DOING):
             if block is not self.now.block:  # it comes again if a batch turns out to be training
                 self._open(block)
             if self.now.due:
@@ -130,13 +130,13 @@ class Saver:
 
     def _publish(self, block: Block) -> None:
         if block is self.now.block and self.now.due:
-            with self.recorder.shield(DOING):
+            with self.recorder.error_guard(DOING):
                 self._send_tensors()
 
     def _close(self) -> None:
         self.progress.flush = None
         self.progress.steps_counted = self.recorder.step
-        with self.recorder.shield(DOING):
+        with self.recorder.error_guard(DOING):
             self._finish()
             self.now.due = []
             self._set_taps()

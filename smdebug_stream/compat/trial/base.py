@@ -20,7 +20,7 @@ from ..exceptions import (
     TensorUnavailable,
 )
 from ..modes import ModeKeys
-from ..saving.index import Index, Item, SavedStep
+from ..saving.index import Index, SavedStep, SavedTensor
 from .tensor import GLOBAL, Tensor
 
 POLL_SECONDS = 0.25
@@ -204,7 +204,7 @@ class Trial:
     def _wait(self, step: int, mode: ModeKeys) -> None:
         time.sleep(POLL_SECONDS)
 
-    def _load(self, item: Item) -> Array | None:
+    def _load(self, item: SavedTensor) -> Array | None:
         """A tensor that is stored apart from the index, if it is there."""
         raise NotImplementedError
 

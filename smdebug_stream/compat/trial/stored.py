@@ -18,7 +18,7 @@ from ...store.files.storage import storage_at
 from ...store.run import Run
 from ..exceptions import MissingCollectionFiles, SMDebugNotImplementedError
 from ..saving import progress
-from ..saving.index import SAVED, Item
+from ..saving.index import SAVED, SavedTensor
 from .base import POLL_SECONDS, StepRange, Trial
 
 REST_PER_READ = 2
@@ -59,7 +59,7 @@ class StoredTrial(Trial):
             if sum(self._events_by_writer[each.writer] for each in lacking) > before:
                 deadline = time.monotonic() + OWN_WRITES_SECONDS
 
-    def _sent_from_here(self) -> dict[progress.Progress, int]:
+    def _sent_from_here(self) -> dict[progress.SaverProgress, int]:
         """How many events each saver of this process has sent to the run."""
         sent = {}
         for each in progress.writing_to(self._run.location, self._events_by_writer):
@@ -71,7 +71,7 @@ class StoredTrial(Trial):
                 sent[each] = each.events_sent
         return sent
 
-    def _lacking(self, sent: dict[progress.Progress, int]) -> list[progress.Progress]:
+    def _lacking(self, sent: dict[progress.SaverProgress, int]) -> list[progress.SaverProgress]:
         return [each for each in sent if self._events_by_writer[each.writer] < sent[each]]
 
     def _read(self) -> None:
@@ -92,7 +92,7 @@ class StoredTrial(Trial):
         first, end = self.range_steps or (None, None)
         return (first or 0) <= step and (end is None or step < end)
 
-    def _load(self, item: Item) -> Array | None:
+    def _load(self, item: SavedTensor) -> Array | None:
         key = item.key
         try:
             return self._run.tensor(

@@ -10,12 +10,12 @@ from ...events.rows import Array
 from ..config.reductions import ABSOLUTE, NORMS, REDUCTIONS, checked, reduce
 from ..exceptions import InvalidWorker, ShapeUnavailableForStep, TensorUnavailableForStep
 from ..modes import ModeKeys
-from ..saving.index import Index, Item, SavedStep, unpack
+from ..saving.index import Index, SavedStep, SavedTensor, unpack
 
 GLOBAL = ModeKeys.GLOBAL
 
 
-class Source(Protocol):
+class TensorSource(Protocol):
     """What a tensor needs of its trial."""
 
     name: str
@@ -26,13 +26,13 @@ class Source(Protocol):
 
     def _step(self, step: int, mode: ModeKeys) -> SavedStep: ...
 
-    def _load(self, item: Item) -> Array | None: ...
+    def _load(self, item: SavedTensor) -> Array | None: ...
 
 
 class Tensor:
     """Where no worker is named, the lowest that saved the step is meant."""
 
-    def __init__(self, name: str, trial: Source) -> None:
+    def __init__(self, name: str, trial: TensorSource) -> None:
         self.name = name
         self.trial = trial
 
@@ -99,13 +99,13 @@ class Tensor:
         operation = ABSOLUTE + reduction_name if abs else reduction_name
         return reduce(self.value(step_num, mode, worker), operation)
 
-    def _by_rank(self, step: int, mode: ModeKeys) -> dict[int, Item]:
+    def _by_rank(self, step: int, mode: ModeKeys) -> dict[int, SavedTensor]:
         items = self.trial._step(step, mode).tensors.get(self.name)
         if not items:
             raise TensorUnavailableForStep(self.name, step, mode)
         return items
 
-    def _item(self, step: int, mode: ModeKeys, worker: str | None) -> Item:
+    def _item(self, step: int, mode: ModeKeys, worker: str | None) -> SavedTensor:
         items = self._by_rank(step, mode)
         names = self.trial._index.worker_names
         ranks = [rank for rank in items if worker is None or names[rank] == worker]

@@ -14,15 +14,15 @@ from ...protocol import network
 from ...protocol.link import TOKEN, Link, split_address
 from ...store.write.lease import Lease
 from . import token_file
-from .placement import Placement
+from .placement import TaskPlacement
 
-MOST_ADDRESSES = 15
+MAX_ADDRESSES = 15
 """Of IPv4, and as many of IPv6."""
 ASK_FOR_A_TOKEN = f"set {TOKEN} to the same secret on every host"
 
 
-class Invitation:
-    def __init__(self, placement: Placement, link: Link, lease: Lease) -> None:
+class Announcement:
+    def __init__(self, placement: TaskPlacement, link: Link, lease: Lease) -> None:
         self._placement = placement
         self._token = link.token
         self._port = split_address(link.address)[1]
@@ -73,7 +73,7 @@ def _own_names() -> list[str]:
     for family in socket.AF_INET, socket.AF_INET6:
         own = [ipaddress.ip_address(entry.address) for entry in entries if entry.family == family]
         usable = [str(each) for each in own if not each.is_loopback and not each.is_link_local]
-        names += usable[:MOST_ADDRESSES]
+        names += usable[:MAX_ADDRESSES]
     return names
 
 

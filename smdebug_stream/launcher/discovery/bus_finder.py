@@ -23,7 +23,7 @@ from ...store.write import claim as claims
 from ...store.write.claim import Claim
 from . import token_file
 from .announcement import ASK_FOR_A_TOKEN
-from .placement import Placement
+from .placement import TaskPlacement
 
 ATTEND_SECONDS = 2.0
 SEARCH_SECONDS = 0.5
@@ -32,7 +32,7 @@ ANSWER_SECONDS = 2.0
 
 class BusFinder:
     def __init__(
-        self, link: Link, placement: Placement, storage: Storage, met: Claim | None
+        self, link: Link, placement: TaskPlacement, storage: Storage, met: Claim | None
     ) -> None:
         """`met` is the claim of the task that serves, if one has been seen."""
         self.trouble = "no other task of the job has started one"
@@ -43,7 +43,7 @@ class BusFinder:
         self._placement = placement
         self._storage = storage
         self._claim = met
-        self._attend = Attend(guest=os.urandom(8).hex(), launch=placement.launch.id)
+        self._attend = Attend(follower=os.urandom(8).hex(), launch=placement.launch.id)
         self._over = threading.Event()
         threading.Thread(target=self._keep_attending, name="finder", daemon=True).start()
 
@@ -51,7 +51,7 @@ class BusFinder:
         self._over.set()
         if not self.trouble:
             with contextlib.suppress(Refused):
-                ask(self._link, Attend(guest=self._attend.guest, leaves=True), ANSWER_SECONDS)
+                ask(self._link, Attend(follower=self._attend.follower, leaves=True), ANSWER_SECONDS)
 
     def _keep_attending(self) -> None:
         while not self._over.is_set():

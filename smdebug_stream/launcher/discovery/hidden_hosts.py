@@ -19,11 +19,11 @@ import psutil
 from ...errors import Error
 from ...store.write.lease import Lease
 from . import placement
-from .placement import Placement
+from .placement import TaskPlacement
 
 LOOK_SECONDS = 1.0
 LONGEST_LOOK_SECONDS = 600.0
-MOST_PROCESSES = 100
+MAX_PROCESSES = 100
 
 
 class HiddenHosts:
@@ -31,7 +31,7 @@ class HiddenHosts:
         self,
         lease: Lease,
         has_ranks: Callable[[], bool],
-        on_found: Callable[[Placement], None],
+        on_found: Callable[[TaskPlacement], None],
     ) -> None:
         self._lease = lease
         self._has_ranks = has_ranks
@@ -46,7 +46,7 @@ class HiddenHosts:
 
     def _look(self) -> None:
         deadline = time.monotonic() + LONGEST_LOOK_SECONDS
-        last: Placement | None = None
+        last: TaskPlacement | None = None
         is_open = False
         while not self._over.wait(LOOK_SECONDS) and not self._has_ranks():
             if is_open:
@@ -60,17 +60,17 @@ class HiddenHosts:
             last = found
         self._lease.announce(unnamed_tasks="none")
 
-    def _open(self, found: Placement) -> None:
+    def _open(self, found: TaskPlacement) -> None:
         with self._acting:
             if not self._over.is_set():
                 self._lease.announce(unnamed_tasks="awaited")
                 self._on_found(found)
 
 
-def _incomplete_launch() -> Placement | None:
+def _incomplete_launch() -> TaskPlacement | None:
     """One of several hosts, of which the job's own processes are not all the tasks."""
-    by_launch: dict[str, dict[int | None, Placement]] = defaultdict(dict)
-    for process in psutil.Process().children(recursive=True)[:MOST_PROCESSES]:
+    by_launch: dict[str, dict[int | None, TaskPlacement]] = defaultdict(dict)
+    for process in psutil.Process().children(recursive=True)[:MAX_PROCESSES]:
         with contextlib.suppress(psutil.Error, Error):
             found = placement.find(process.cmdline(), process.environ())
             if found.several_hosts and not found.one_log:  # mpirun starts the others by itself

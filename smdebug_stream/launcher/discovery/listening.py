@@ -11,7 +11,7 @@ from ...bus.ingest.listener import tls_context
 from ...errors import Error
 from ...protocol import network, sagemaker
 from ...protocol.link import DEFAULT_PORT, TOKEN, shared_token
-from .placement import Placement
+from .placement import TaskPlacement
 
 
 class ReservedPort:
@@ -53,7 +53,7 @@ class Listen:
         return cls(host=network.everywhere(), port=DEFAULT_PORT, token=token)
 
     @classmethod
-    def for_a_placement(cls, place: Placement) -> Listen:
+    def for_a_placement(cls, place: TaskPlacement) -> Listen:
         if place.is_alone:
             return cls()
         host = network.everywhere() if place.several_hosts else network.LOOPBACK

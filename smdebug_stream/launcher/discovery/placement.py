@@ -33,7 +33,7 @@ _MPI_VARIABLES = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Placement:
+class TaskPlacement:
     launch: Launch = Launch()
     tasks: int = 1
     several_hosts: bool = False
@@ -52,7 +52,7 @@ class Placement:
         return self.tasks == 1 and not self.several_hosts
 
 
-def find(command: list[str], variables: Variables) -> Placement:
+def find(command: list[str], variables: Variables) -> TaskPlacement:
     """The innermost launcher comes first: mpirun in a Slurm job has Slurm's variables too."""
     words = launcher_flags.words_of(command)
     found = (
@@ -78,7 +78,7 @@ def _master_in(variables: Variables) -> str:
     return variables.get("MASTER_ADDR", "").strip("[]")
 
 
-def _started_by_torchrun(variables: Variables) -> Placement | None:
+def _started_by_torchrun(variables: Variables) -> TaskPlacement | None:
     if "TORCHELASTIC_RUN_ID" not in variables:
         return None
     found = _told_its_rank(variables)
@@ -90,13 +90,13 @@ def _started_by_torchrun(variables: Variables) -> Placement | None:
     return dataclasses.replace(found, launch=launch, one_log=True)
 
 
-def _started_by_mpirun(variables: Variables) -> Placement | None:
+def _started_by_mpirun(variables: Variables) -> TaskPlacement | None:
     for names in _MPI_VARIABLES:
         rank, size, local_size = (_number(variables.get(name)) for name in names)
         if rank is None or not size or size == 1 or not local_size:
             continue
         namespace = variables.get("PMIX_NAMESPACE", "")
-        return Placement(
+        return TaskPlacement(
             launch=Launch(id=f"mpi {namespace or size}", task=rank),
             tasks=size,
             several_hosts=local_size < size,
@@ -106,12 +106,12 @@ def _started_by_mpirun(variables: Variables) -> Placement | None:
     return None
 
 
-def _started_by_srun(variables: Variables) -> Placement | None:
+def _started_by_srun(variables: Variables) -> TaskPlacement | None:
     tasks = _number(variables.get("SLURM_STEP_NUM_TASKS")) or 1
     if tasks == 1:
         return None
     step = f"step {variables.get('SLURM_STEP_ID')}"
-    return Placement(
+    return TaskPlacement(
         launch=Launch(id=step, is_unique=True, task=_number(variables.get("SLURM_PROCID"))),
         tasks=tasks,
         several_hosts=variables.get("SLURM_STEP_NUM_NODES") != "1",
@@ -126,15 +126,15 @@ def _first_of(slurm_hosts: str) -> str:
     return lowest.partition(",")[0]
 
 
-def _a_sagemaker_host(variables: Variables) -> Placement | None:
+def _a_sagemaker_host(variables: Variables) -> TaskPlacement | None:
     cluster = sagemaker.cluster(variables)
     if cluster is None:
         return None
     launch = Launch(id="sagemaker", task=cluster.hosts.index(cluster.here))
-    return Placement(launch=launch, tasks=len(cluster.hosts), several_hosts=True)
+    return TaskPlacement(launch=launch, tasks=len(cluster.hosts), several_hosts=True)
 
 
-def _a_torchrun_node(words: list[str], variables: Variables) -> Placement | None:
+def _a_torchrun_node(words: list[str], variables: Variables) -> TaskPlacement | None:
     """torchrun takes each flag from a variable too, which is how a PyTorchJob gives them."""
     given = {
         name.removeprefix("PET_").lower(): value
@@ -157,10 +157,12 @@ def _a_torchrun_node(words: list[str], variables: Variables) -> Placement | None
     )
     if "nnodes" in given:
         launch = _of_a_kubernetes_job(launch, host)
-    return Placement(launch=launch, tasks=max(counts[0], 2), several_hosts=True, first_host=host)
+    return TaskPlacement(
+        launch=launch, tasks=max(counts[0], 2), several_hosts=True, first_host=host
+    )
 
 
-def _a_tensorflow_worker(variables: Variables) -> Placement | None:
+def _a_tensorflow_worker(variables: Variables) -> TaskPlacement | None:
     try:
         config = json.loads(variables["TF_CONFIG"])
         tasks = [
@@ -179,12 +181,12 @@ def _a_tensorflow_worker(variables: Variables) -> Placement | None:
     if "KUBERNETES_SERVICE_HOST" in variables:
         launch = _of_a_kubernetes_job(launch, hosts[0])
     several_hosts = not all(map(is_loopback, hosts))
-    return Placement(
+    return TaskPlacement(
         launch=launch, tasks=len(tasks), several_hosts=several_hosts, first_host=hosts[0]
     )
 
 
-def _told_its_rank(variables: Variables) -> Placement | None:
+def _told_its_rank(variables: Variables) -> TaskPlacement | None:
     """As scripts for `init_process_group` are, and Lightning's nodes."""
     world = _number(variables.get("WORLD_SIZE")) or 1
     task = _number(variables.get("RANK", variables.get("NODE_RANK")))
@@ -199,7 +201,7 @@ def _told_its_rank(variables: Variables) -> Placement | None:
         several_hosts = local_world < world
     else:
         several_hosts = not is_loopback(host)
-    return Placement(launch=launch, tasks=world, several_hosts=several_hosts, first_host=host)
+    return TaskPlacement(launch=launch, tasks=world, several_hosts=several_hosts, first_host=host)
 
 
 def _of_a_kubernetes_job(launch: Launch, first_host: str) -> Launch:
@@ -210,13 +212,15 @@ def _of_a_kubernetes_job(launch: Launch, first_host: str) -> Launch:
     return replace(launch, id=f"{name} {launch.id}", job=f"kubernetes {name}", is_retried=True)
 
 
-def _alone(words: list[str], variables: Variables) -> Placement:
+def _alone(words: list[str], variables: Variables) -> TaskPlacement:
     here = socket.gethostname()
     for host in launcher_flags.of_horovodrun(words):
         if host not in ("localhost", "127.0.0.1", "::1", here):
-            return Placement(several_hosts=True, other_host=host)
+            return TaskPlacement(several_hosts=True, other_host=host)
     has_several_nodes = (_number(variables.get("SLURM_JOB_NUM_NODES")) or 1) > 1
-    return Placement(several_hosts=has_several_nodes and "SLURM_STEP_NUM_TASKS" not in variables)
+    return TaskPlacement(
+        several_hosts=has_several_nodes and "SLURM_STEP_NUM_TASKS" not in variables
+    )
 
 
 def _in_its_job(launch: Launch, variables: Variables) -> Launch:

@@ -16,7 +16,7 @@ import sys
 import threading
 from typing import Any
 
-MOST_WAITING = 10_000
+MAX_WAITING = 10_000
 LAST_WORDS_SECONDS = 2.0
 
 
@@ -37,7 +37,7 @@ class _Lossy(io.RawIOBase):
         return os.isatty(self._descriptor)
 
     def write(self, data: bytes) -> int:  # type: ignore[override]
-        if self._waiting.qsize() < MOST_WAITING:
+        if self._waiting.qsize() < MAX_WAITING:
             self._waiting.put(bytes(data))
         return len(data)
 

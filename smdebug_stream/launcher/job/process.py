@@ -32,7 +32,7 @@ KILL_SECONDS = 10.0
 REAP_SECONDS = 5.0
 
 
-class State(enum.Enum):
+class JobState(enum.Enum):
     RUNNING = enum.auto()
     ASKED = enum.auto()
     TERMINATED = enum.auto()
@@ -42,7 +42,7 @@ class State(enum.Enum):
 class Job:
     def __init__(self) -> None:
         self.running = False
-        self._state = State.RUNNING
+        self._state = JobState.RUNNING
         self._deadline = math.inf
         """When the next state is due."""
         self._signalled: set[psutil.Process] = set()
@@ -51,7 +51,7 @@ class Job:
     @property
     def stopped(self) -> bool:
         """Whether an alert stopped it."""
-        return self._state is not State.RUNNING
+        return self._state is not JobState.RUNNING
 
     def run(
         self,
@@ -76,31 +76,31 @@ class Job:
         self.running = False
         relay.job_has_ended()
         # A shell dies of SIGTERM at once, and the ranks under it may need SIGKILL.
-        while self._state is State.TERMINATED and any(map(_is_alive, self._signalled)):
+        while self._state is JobState.TERMINATED and any(map(_is_alive, self._signalled)):
             self._escalate(rank_pids)
             time.sleep(POLL_SECONDS)
         return process.returncode
 
     def stop_within(self, seconds: float) -> None:
         """From any thread."""
-        if self.running and self._state in (State.RUNNING, State.ASKED):
+        if self.running and self._state in (JobState.RUNNING, JobState.ASKED):
             self._deadline = min(self._deadline, time.monotonic() + seconds)
-            if self._state is State.RUNNING:
-                self._state = State.ASKED
+            if self._state is JobState.RUNNING:
+                self._state = JobState.ASKED
 
     def interruptions(self) -> int:
         """How often we have been asked to end, since the job did."""
         return self._relay.interruptions() if self._relay else 0
 
     def _escalate(self, roots: Callable[[], list[int]]) -> None:
-        if time.monotonic() < self._deadline or self._state is State.RUNNING:
+        if time.monotonic() < self._deadline or self._state is JobState.RUNNING:
             return
-        if self._state is State.ASKED:
-            self._state = State.TERMINATED
+        if self._state is JobState.ASKED:
+            self._state = JobState.TERMINATED
             self._deadline = time.monotonic() + KILL_SECONDS
             number = signal.SIGTERM
         else:
-            self._state = State.KILLED
+            self._state = JobState.KILLED
             number = signal.SIGKILL
         self._signalled |= _families(roots())
         for process in self._signalled:

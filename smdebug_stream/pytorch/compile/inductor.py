@@ -47,7 +47,7 @@ _tapped: weakref.WeakKeyDictionary[Any, set[Node]] = weakref.WeakKeyDictionary()
 """For each function that is being written, the nodes that have a tap."""
 
 
-class Site(NamedTuple):
+class TapSite(NamedTuple):
     """What is known of a tap as it is written."""
 
     trains: bool
@@ -70,7 +70,7 @@ def _with_names(original: patching.Function) -> patching.Function:
     def wrapper(self: Any, gm: Any, *args: Any, **kwargs: Any) -> None:
         original(self, gm, *args, **kwargs)
         self.smdebug_stream = VERSION
-        with guard.shield("naming the layers of a compiled graph"):
+        with guard.error_guard("naming the layers of a compiled graph"):
             parts = gm.modules() if isinstance(gm, GraphModule) else ()
             graphs = [part.graph for part in parts if isinstance(part, GraphModule)]
             layers = [_innermost(node)[1:] for graph in graphs for node in graph.nodes]
@@ -82,20 +82,20 @@ def _with_names(original: patching.Function) -> patching.Function:
 def _with_taps(original: patching.Function) -> patching.Function:
     def wrapper(self: Any, scheduled: Any, *args: Any, **kwargs: Any) -> Any:
         call = None
-        with guard.shield("tapping a compiled graph"):
-            call = _Call.of(scheduled.node)
+        with guard.error_guard("tapping a compiled graph"):
+            call = _TapCall.of(scheduled.node)
             if call:
                 call.tap_input()
         result = original(self, scheduled, *args, **kwargs)
         if call:
-            with guard.shield("tapping a compiled graph"):
+            with guard.error_guard("tapping a compiled graph"):
                 call.tap_result()
         return result
 
     return wrapper
 
 
-class _Call:
+class _TapCall:
     """A product with a weight, about to be written."""
 
     def __init__(self, graph: Any, kernel: Any, weight: Node) -> None:
@@ -107,7 +107,7 @@ class _Call:
         self._input_at, _, self._bias_at = _PLACES[self._node.target]
 
     @classmethod
-    def of(cls, kernel: Any) -> _Call | None:
+    def of(cls, kernel: Any) -> _TapCall | None:
         from torch._inductor import config
         from torch._inductor.virtualized import V
 
@@ -133,7 +133,7 @@ class _Call:
         if not has_left_it or not own_call or source.op == "placeholder":
             return
         shared = len(commonprefix([own_path, path]))
-        site = Site(self._trains, "", module_type, len(own_path) - shared, path[shared:])
+        site = TapSite(self._trains, "", module_type, len(own_path) - shared, path[shared:])
         self._write(source, site, self._kernel.inputs[self._input_at].codegen_reference())
 
     def tap_result(self) -> None:
@@ -142,9 +142,9 @@ class _Call:
         if has_addend:
             bias = _argument_behind(self._node.args[self._bias_at or 0])
             addend = "bias" if bias and bias.meta["val"].dim() == 1 else "other"
-        self._write(self._node, Site(self._trains, addend), self._kernel.get_name())
+        self._write(self._node, TapSite(self._trains, addend), self._kernel.get_name())
 
-    def _write(self, node: Node, site: Site, value: str) -> None:
+    def _write(self, node: Node, site: TapSite, value: str) -> None:
         lines = self._code.lines
         if self._code not in _tapped:
             lines.insert(0, _FIND_TAP)

@@ -17,7 +17,7 @@ from ..model.models import Models
 from ..record.activations import Activations
 from ..steps import Steps
 from ..tensors.reader import local
-from .inductor import Site
+from .inductor import TapSite
 
 NOT_TAPPED = "Layer outputs inside torch.compile are not recorded."
 RELUS_FUSED = "Some ReLU layers are fused away by torch.compile and can't be checked."
@@ -47,7 +47,7 @@ class CompiledOutputs:
         recorder.before_publish.append(self._review)
 
     def on_tap(self, weight: int, site: tuple[Any, ...], tensor: torch.Tensor) -> None:
-        """`weight` is an id, and `site` has the fields of a `Site`."""
+        """`weight` is an id, and `site` has the fields of a `TapSite`."""
         self._loop.runs_compiled_code = True
         block = self._block(trains=site[0])
         if block is None:
@@ -57,7 +57,7 @@ class CompiledOutputs:
             self._targets, self._by_weight, self._by_path = {}, {}, {}
         key = weight, site
         if key not in self._targets:
-            self._targets[key] = self._find(weight, Site(*site))
+            self._targets[key] = self._find(weight, TapSite(*site))
         if target := self._targets[key]:
             layer, suffix = target
             calls = self._loop.calls
@@ -87,7 +87,7 @@ class CompiledOutputs:
 
     def _block(self, trains: bool) -> Block | None:
         loop = self._loop
-        if loop.backward_depth or get_ident() != self._recorder.pulse.thread:
+        if loop.backward_depth or get_ident() != self._recorder.heartbeat.thread:
             return None
         if loop.calls:
             return loop.block
@@ -102,7 +102,7 @@ class CompiledOutputs:
         self._recorder.enter("forward")
         return block
 
-    def _find(self, weight: int, site: Site) -> Target:
+    def _find(self, weight: int, site: TapSite) -> Target:
         if weight not in self._by_weight:  # FSDP makes each whole weight as it is first needed
             self._index()
         owner = self._by_weight.get(weight)
@@ -116,7 +116,7 @@ class CompiledOutputs:
             return owner, ":sum"
         return owner, "" if has_bias == (site.addend == "bias") else ":product"
 
-    def _giver(self, owner: Layer, site: Site) -> Target:
+    def _giver(self, owner: Layer, site: TapSite) -> Target:
         parts = owner.path.split(".")
         path = ".".join([*parts[: len(parts) - site.up], *site.down])
         layer = self._by_path.get(path) if site.up <= len(parts) else None

@@ -14,7 +14,7 @@ from typing import Any, Literal
 import torch
 from torch.nn import Module
 
-from ..parallel.resolver import Getter, Shard, ShardsByPlace
+from ..parallel.resolver import Getter, ShardsByPlace, TensorShard
 
 Kind = Literal["layer", "wrapper", "ddp", "opaque"]
 
@@ -45,7 +45,7 @@ class Parameter:
     has_own_gradient: bool = False
     """Whether its replicas stay equal with no exchange of gradients."""
     sharded_over: str = ""
-    shard: Shard | None = None
+    shard: TensorShard | None = None
     """Without one, a sharded parameter's gradient is reduced before any hook can see it."""
     optimized: bool
     entries: dict[Any, int] = field(default_factory=dict)
@@ -57,7 +57,7 @@ class Parameter:
 
 def own_parameters(
     module: Module, shards: ShardsByPlace
-) -> Iterator[tuple[str, Getter, Shard | None]]:
+) -> Iterator[tuple[str, Getter, TensorShard | None]]:
     """Those that are not a child's, with their names."""
     for name, parameter in module._parameters.items():
         if shard := shards.get((id(module), name)):

@@ -1,7 +1,7 @@
 """The models that are being trained, as tables of their layers and parameters.
 
 The tables are *stale* from when an optimizer, a wrapper or a model appears until the next `search`.
-A search takes the modules of `module_registry.py`, picks the models with `selection.py`, and names their
+A search picks the models among the registered modules with `selection.py`, and names their
 parts with `naming.py`. It happens a few times in a job, not at each step.
 """
 
@@ -23,7 +23,7 @@ from . import module_registry, selection, wrappers
 from .layers import Layer, Parameter
 from .naming import Prefixes, Walk, tensors_of
 
-MOST_SEARCHES = 50
+MAX_SEARCHES = 50
 """A search collects garbage. A script that makes optimizers without end gets no more than these."""
 _Thing = TypeVar("_Thing")
 
@@ -97,9 +97,9 @@ class Models:
     def search(self, called: Module | None = None) -> None:
         """`called` is the module whose forward pass is beginning."""
         self.stale = False
-        if self._searches >= MOST_SEARCHES:
+        if self._searches >= MAX_SEARCHES:
             self._recorder.note(
-                f"Models made after the first {MOST_SEARCHES} optimizers are not recorded."
+                f"Models made after the first {MAX_SEARCHES} optimizers are not recorded."
             )
             return
         self._searches += 1

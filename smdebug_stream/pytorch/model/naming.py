@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from ...rank.recorder import Recorder
 from ..parallel import RESOLVERS
-from ..parallel.resolver import Scope, ShardsByPlace
+from ..parallel.resolver import ParallelScope, ShardsByPlace
 from ..tensors.dtypes import CODES_UNREAD, holds_codes
 from . import wrappers
 from .layers import Getter, Kind, Layer, Parameter, own_parameters
@@ -58,7 +58,7 @@ class Walk:
         self._seen_parameters: set[int] = set()
 
     def add_model(self, model: Module, prefix: str) -> None:
-        scope = Scope(replicas=self._recorder.declared_group)
+        scope = ParallelScope(replicas=self._recorder.declared_group)
         is_sharded = any(id(module) in self._shard_owners for module in model.modules())
         for resolver in () if is_sharded else RESOLVERS:
             scope = resolver.scope_of_model(model, scope, self._world)
@@ -89,7 +89,7 @@ class Walk:
                         parameter.replicas = replicas
                         parameter.has_own_gradient = resolver.exchanges_updates(optimizer)
 
-    def _add_module(self, module: Module, path: str, outer: Scope, is_model: bool) -> None:
+    def _add_module(self, module: Module, path: str, outer: ParallelScope, is_model: bool) -> None:
         if id(module) in self.layers:
             return
         scope = outer
@@ -120,7 +120,7 @@ class Walk:
             return "opaque"
         return "wrapper" if wrappers.wrapped_child(module) else "layer"
 
-    def _add_parameters(self, module: Module, layer: Layer, scope: Scope) -> None:
+    def _add_parameters(self, module: Module, layer: Layer, scope: ParallelScope) -> None:
         for name, get, shard in own_parameters(module, self._shards):
             key = id(get())
             if key in self._seen_parameters:  # a tied weight counts once

@@ -14,7 +14,7 @@ from .deepspeed import DeepSpeed
 from .dtensor import DTensor
 from .fsdp import FsdpWrapper, FullyShard
 from .horovod import Horovod
-from .pipeline import Pipeline
+from .pipeline import PipelineParallel
 from .resolver import Resolver
 from .smddp import Smddp
 
@@ -36,7 +36,7 @@ def _guarded(resolver: Resolver, name: str) -> Callable[..., Any]:
         try:
             return getattr(resolver, name)(*arguments)
         except Exception:
-            with guard.shield(f"following {type(resolver).__name__} ({name})"):
+            with guard.error_guard(f"following {type(resolver).__name__} ({name})"):
                 raise
         return getattr(Resolver, name)(resolver, *arguments)
 
@@ -45,5 +45,5 @@ def _guarded(resolver: Resolver, name: str) -> Callable[..., Any]:
 
 RESOLVERS: tuple[Resolver, ...] = tuple(
     _Guarded(kind())
-    for kind in (Ddp, Smddp, FsdpWrapper, FullyShard, DTensor, Pipeline, DeepSpeed, Horovod)
+    for kind in (Ddp, Smddp, FsdpWrapper, FullyShard, DTensor, PipelineParallel, DeepSpeed, Horovod)
 )

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ...rank import patching
 from ..guard import around
 from . import ranks
-from .resolver import Resolver, Scope
+from .resolver import ParallelScope, Resolver
 
 
 class Ddp(Resolver):
@@ -28,7 +28,7 @@ class Ddp(Resolver):
             return False
         return not (module.gradient_as_bucket_view or module.static_graph or module.mixed_precision)
 
-    def scope_inside(self, module: Module, outer: Scope, world: int) -> Scope:
+    def scope_inside(self, module: Module, outer: ParallelScope, world: int) -> ParallelScope:
         if not isinstance(module, DistributedDataParallel):
             return outer
         group = ranks.of_process_group(module.process_group)

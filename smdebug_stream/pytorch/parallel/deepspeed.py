@@ -22,7 +22,7 @@ from torch.nn import Module
 from ...rank import patching
 from ..guard import around
 from . import ranks
-from .resolver import Resolver, Scope, Shard, ShardsByPlace
+from .resolver import ParallelScope, Resolver, ShardsByPlace, TensorShard
 
 _RUNTIME = "deepspeed.runtime."
 _GROUPS = ("bit16_groups", "fp16_groups", "bf16_groups")
@@ -39,7 +39,7 @@ class DeepSpeed(Resolver):
     def wrapped_child(self, module: Module) -> str:
         return "module" if _is_engine(module) else ""
 
-    def scope_inside(self, module: Any, outer: Scope, world: int) -> Scope:
+    def scope_inside(self, module: Any, outer: ParallelScope, world: int) -> ParallelScope:
         if not _is_engine(module):
             return outer
         experts = {id(each) for each in module.parameters() if not getattr(each, "allreduce", True)}
@@ -109,14 +109,16 @@ def _getter(module: Module, name: str) -> Callable[[], Any]:
     return lambda: owner._parameters.get(name) if (owner := reference()) is not None else None
 
 
-def _shard(engine: Any, parameter: Any, get: Callable[[], Any]) -> Shard | None:
+def _shard(engine: Any, parameter: Any, get: Callable[[], Any]) -> TensorShard | None:
     if hasattr(parameter, "ds_tensor"):
         group = ranks.of_process_group(parameter.ds_process_group)
         gradient = functools.partial(_gradient_slice, weakref.ref(engine), get)
-        return Shard(get, group, get, lambda: _own_part(get(), get().ds_tensor), gradient, group)
+        return TensorShard(
+            get, group, get, lambda: _own_part(get(), get().ds_tensor), gradient, group
+        )
     if hasattr(parameter, "_hp_mapping"):
         group = ranks.of_process_group(parameter._dp_group)
-        return Shard(get, "", get, None, lambda: _gradient_fragment(get()), group)
+        return TensorShard(get, "", get, None, lambda: _gradient_fragment(get()), group)
     return None
 
 

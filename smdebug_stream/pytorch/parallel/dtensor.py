@@ -14,7 +14,7 @@ from ...events.ranks import to_label
 from ...rank import patching
 from ..guard import around
 from . import ranks
-from .resolver import Resolver, Scope
+from .resolver import ParallelScope, Resolver
 
 DATA_AXES = frozenset(("dp", "ddp", "data", "batch", "data_parallel", "dp_replicate", "replicate"))
 EXPERT_AXES = frozenset(("ep", "expert", "experts"))
@@ -25,7 +25,7 @@ class DTensor(Resolver):
     def patch(self) -> None:
         patching.apply("torch.collective_wait", around(before="wait", always="wait_end"))
 
-    def scope_of_model(self, model: Any, outer: Scope, world: int) -> Scope:
+    def scope_of_model(self, model: Any, outer: ParallelScope, world: int) -> ParallelScope:
         """It is asked only if no other library shards the model."""
         meshes = {each.device_mesh for each in model.parameters() if _is_dtensor(each)}
         if len(meshes) != 1 or outer.replicas:

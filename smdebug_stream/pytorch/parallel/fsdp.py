@@ -12,7 +12,7 @@ from torch.nn import Module
 from ...rank import patching
 from ..guard import around
 from . import ranks
-from .resolver import Resolver, Scope, Shard, ShardsByPlace
+from .resolver import ParallelScope, Resolver, ShardsByPlace, TensorShard
 
 _WRAPPED = "_fsdp_wrapped_module"
 
@@ -23,7 +23,7 @@ class FsdpWrapper(Resolver):
     def wrapped_child(self, module: Module) -> str:
         return _WRAPPED if _WRAPPED in module._modules else ""
 
-    def scope_inside(self, module: Module, outer: Scope, world: int) -> Scope:
+    def scope_inside(self, module: Module, outer: ParallelScope, world: int) -> ParallelScope:
         if _WRAPPED not in module._modules:
             return outer
         group = ranks.of_process_group(module.process_group)
@@ -51,7 +51,7 @@ class FullyShard(Resolver):
             label = ranks.along(mesh, range(mesh.ndim))
             for record in group.fsdp_params:
                 place = record._module_info
-                shard = Shard(
+                shard = TensorShard(
                     _getter(record, "sharded_param"), label, _getter(record, "_unsharded_param")
                 )
                 found[id(place.module), place.param_name] = shard

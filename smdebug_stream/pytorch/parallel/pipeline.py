@@ -9,7 +9,7 @@ from ..guard import around
 from .resolver import Resolver
 
 
-class Pipeline(Resolver):
+class PipelineParallel(Resolver):
     def patch(self) -> None:
         patching.apply("torch.pipeline_wait", around(before="wait", always="wait_end"))
         patching.apply("torch.pipeline_stage", around(before="stage"))

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scope:
+class ParallelScope:
     """What the wrappers around a module say of its parameters. Groups are labels, such as "0-7"."""
 
     replicas: str = ""
@@ -28,7 +28,7 @@ class Scope:
 Getter = Callable[[], torch.Tensor | None]
 
 
-class Shard(NamedTuple):
+class TensorShard(NamedTuple):
     """A parameter whose values or gradient a library splits over ranks."""
 
     get: Getter
@@ -44,7 +44,7 @@ class Shard(NamedTuple):
     gradient_group: str = ""
 
 
-ShardsByPlace = dict[tuple[int, str], Shard]
+ShardsByPlace = dict[tuple[int, str], TensorShard]
 """By the id of the module that owns the parameter, and its name there."""
 
 
@@ -68,10 +68,10 @@ class Resolver:
         """Whether this wrapper exchanges copies, and writes them back only as the pass ends."""
         return False
 
-    def scope_inside(self, module: Module, outer: Scope, world: int) -> Scope:
+    def scope_inside(self, module: Module, outer: ParallelScope, world: int) -> ParallelScope:
         return outer
 
-    def scope_of_model(self, model: Module, outer: Scope, world: int) -> Scope:
+    def scope_of_model(self, model: Module, outer: ParallelScope, world: int) -> ParallelScope:
         """What follows from the model as a whole."""
         return outer
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from torch.nn import Module
 
 from ...events.ranks import to_label
-from .resolver import Resolver, Scope
+from .resolver import ParallelScope, Resolver
 
 
 class Smddp(Resolver):
@@ -20,7 +20,7 @@ class Smddp(Resolver):
     def exchanges_in_backward(self, module: Module) -> bool:
         return _is_wrapper(module)
 
-    def scope_inside(self, module: Module, outer: Scope, world: int) -> Scope:
+    def scope_inside(self, module: Module, outer: ParallelScope, world: int) -> ParallelScope:
         if not _is_wrapper(module):
             return outer
         everyone = to_label(range(world))

@@ -18,7 +18,7 @@ from ...rank.step.recent_batches import RING_BYTES
 from .. import guard
 from ..model.layers import Layer
 from ..tensors import streams
-from ..tensors.reader import Probe, dtype_name, hold, leaves, local
+from ..tensors.reader import TensorReader, dtype_name, hold, leaves, local
 from .rotation import Rotation
 
 KEPT_FROM_A_GPU = 16 << 20
@@ -28,9 +28,9 @@ Measured = tuple[Callable[[], Any], int, Block, int]
 
 
 class Activations:
-    def __init__(self, recorder: Recorder, probe: Probe, rotation: Rotation) -> None:
+    def __init__(self, recorder: Recorder, reader: TensorReader, rotation: Rotation) -> None:
         self._recorder = recorder
-        self._probe = probe
+        self._reader = reader
         self._last: Measured | None = None
         self._has_turn = rotation.has_turn
 
@@ -54,8 +54,8 @@ class Activations:
         )
         if entry == DISCARD or "inputs" not in block.collections:
             return
-        if self._probe.measure(block, entry, tensor, hashed=True) is not None:
-            self._probe.keep(block, name, entry, tensor)
+        if self._reader.measure(block, entry, tensor, hashed=True) is not None:
+            self._reader.keep(block, name, entry, tensor)
             size = tensor.numel() * tensor.element_size()
             copy = functools.partial(hold, tensor)
             room = RING_BYTES if streams.gpu_of(tensor) is None else KEPT_FROM_A_GPU
@@ -84,7 +84,7 @@ class Activations:
             return
         floats = (tensor for _, tensor in leaves(arguments) if tensor.is_floating_point())
         tensor = next(floats, None)
-        slot = None if tensor is None else self._probe.measure(block, DISCARD, tensor)
+        slot = None if tensor is None else self._reader.measure(block, DISCARD, tensor)
         if tensor is not None and slot is not None and block.has_non_finite_since(slot):
             block.entries[slot] = self._entry("layer_inputs", layer, "", tensor)
 
@@ -99,11 +99,11 @@ class Activations:
             return
         is_wanted = block.wanted and block.wanted(self._name(entry))
         if is_due or is_wanted:
-            self._probe.measure(block, entry, buffer, takes_turns=is_due)
+            self._reader.measure(block, entry, buffer, takes_turns=is_due)
         if is_due:
             block.account.host_for_outputs += time.perf_counter() - began
         if is_wanted:
-            self._probe.keep(block, self._name(entry), entry, buffer)
+            self._reader.keep(block, self._name(entry), entry, buffer)
 
     def _record_outputs(self, block: Block, layer: Layer, output: Any) -> None:
         if type(output) is torch.Tensor and not block.wanted:  # the usual case, in short
@@ -116,7 +116,7 @@ class Activations:
             if entry != DISCARD:
                 self._measure_once(block, entry, tensor, not layer.is_model)
                 if block.wanted:
-                    self._probe.keep(block, self._name(entry), entry, tensor)
+                    self._reader.keep(block, self._name(entry), entry, tensor)
 
     def _record_wanted_outputs(
         self, block: Block, layer: Layer, output: Any, wanted: Callable[[str], bool]
@@ -126,7 +126,7 @@ class Activations:
             entry = self._entry("outputs", layer, suffix, tensor)
             if entry != DISCARD and wanted(self._name(entry)):
                 self._measure_once(block, entry, tensor, takes_turns=False)
-                self._probe.keep(block, self._name(entry), entry, tensor)
+                self._reader.keep(block, self._name(entry), entry, tensor)
 
     def _hook_outputs(self, block: Block, layer: Layer, output: Any) -> None:
         for suffix, tensor in leaves(output):
@@ -144,7 +144,7 @@ class Activations:
         if isinstance(value, torch.Tensor):
             block.drop_loss()
             entry = self._recorder.names.loss
-            block.loss += self._probe.measure_all(block, [(entry, value)], hashed=False)
+            block.loss += self._reader.measure_all(block, [(entry, value)], hashed=False)
 
     def forget_last(self) -> None:
         self._last = None
@@ -154,7 +154,7 @@ class Activations:
     ) -> None:
         """A container returns the very tensor that its last layer did."""
         if type(tensor) is not torch.Tensor or tensor.is_inference():  # no version to go by
-            self._probe.measure(block, entry, tensor, takes_turns=takes_turns)
+            self._reader.measure(block, entry, tensor, takes_turns=takes_turns)
             return
         version = tensor._version
         if self._last is not None:
@@ -162,7 +162,7 @@ class Activations:
             if last_tensor() is tensor and last_version == version and last_block is block:
                 block.add_same(entry, last_slot)
                 return
-        slot = self._probe.measure(block, entry, tensor, takes_turns=takes_turns)
+        slot = self._reader.measure(block, entry, tensor, takes_turns=takes_turns)
         if slot is not None and tensor.dim():  # a model may return its loss ahead of its logits
             self._last = weakref.ref(tensor), version, block, slot
 

@@ -25,7 +25,7 @@ from ...rank import patching
 from ...rank.lifecycle.heartbeat import OUR_FOLDER
 from ..tensors import streams
 
-MOST_SIZES = 8
+MAX_SIZES = 8
 MAX_LINE_LENGTH = 500
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _LIBRARY = re.compile(r"site-packages|dist-packages|/lib/python3|^<")
@@ -87,7 +87,7 @@ def oldest_pending(entries: list[Entry], idle: float) -> Collective | None:
         group=str(entry["process_group"][0]),
         number=entry["collective_seq_id"],
         kind=entry["profiling_name"].partition(":")[2],
-        size=sum(map(math.prod, entry["input_sizes"][:MOST_SIZES])),
+        size=sum(map(math.prod, entry["input_sizes"][:MAX_SIZES])),
         line=masked(_line_of_call(entry))[-MAX_LINE_LENGTH:],
         timeout=timeout,
         deadline=round(idle + timeout - age, 1),

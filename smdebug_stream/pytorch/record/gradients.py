@@ -19,15 +19,15 @@ from ...rank.recorder import Recorder
 from ...rank.step.block import DISCARD, Block
 from .. import guard
 from ..model.layers import Parameter
-from ..tensors.reader import Probe
+from ..tensors.reader import TensorReader
 from .parameters import Pairs, Parameters
 
 
 class Gradients:
-    def __init__(self, recorder: Recorder, parameters: Parameters, probe: Probe) -> None:
+    def __init__(self, recorder: Recorder, parameters: Parameters, reader: TensorReader) -> None:
         self._recorder = recorder
         self._parameters = parameters
-        self._probe = probe
+        self._reader = reader
         self.unread = False
         """Whether they have changed since they were last read as final."""
         self._scale_slot: int | None = None
@@ -45,12 +45,12 @@ class Gradients:
         """`leaves_them_alone` says that the exchange writes to no gradient until the pass ends."""
         self._waiting, self._versions = Pairs([], []), []
         is_safe = leaves_them_alone and not self._have_changed_waiting
-        self.may_wait = is_safe and self._probe.uses_a_device()
+        self.may_wait = is_safe and self._reader.uses_a_device()
 
     def use_scale(self, block: Block, scale: torch.Tensor) -> None:
         """The scale is measured like any tensor, so that nothing waits for its device."""
         if self._scale_slot is None:
-            self._scale_slot = self._probe.measure(block, DISCARD, scale)
+            self._scale_slot = self._reader.measure(block, DISCARD, scale)
 
     def unscale(self, block: Block, slots: list[int]) -> None:
         if self._scale_slot is not None:

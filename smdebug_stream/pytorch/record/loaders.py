@@ -31,7 +31,7 @@ _RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSamp
 
 
 @dataclass(eq=False)
-class Pass:
+class LoaderEpoch:
     token: int
     """The id of its sampler's iterator, since a loader with lasting workers reuses its own."""
     length: int | None
@@ -46,14 +46,14 @@ class Pass:
 class Loaders:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._passes = weakref.WeakKeyDictionary[Any, Pass]()
+        self._passes = weakref.WeakKeyDictionary[Any, LoaderEpoch]()
         """By the loader's iterator."""
-        self._drawn = Counter[Pass]()
+        self._drawn = Counter[LoaderEpoch]()
         """The batches that no step has taken."""
         self._have_been_evaluated = False
         self._datasets: deque[tuple[Callable[[], Any], int]] = deque(maxlen=DATASETS_REMEMBERED)
         self._numbers = itertools.count()
-        self._latest: list[Pass] = []
+        self._latest: list[LoaderEpoch] = []
         """Those that last drew for a training step. One may still hold a batch back."""
         self._indices = StepIndices()
         recorder.before_publish.append(self._indices.add_to)
@@ -98,7 +98,7 @@ class Loaders:
                 order = _order_of(taken.first_samples)
                 self._recorder.emit("loader", taken.description | {"order": order})
 
-    def _begin_pass(self, iterator: Any) -> Pass:
+    def _begin_pass(self, iterator: Any) -> LoaderEpoch:
         samplers = list(_with_inner(iterator._index_sampler))
         description: dict[str, Any] = {
             "dataset": self._number_of(iterator._dataset),
@@ -112,7 +112,7 @@ class Loaders:
         # Another sampler may find its length by sampling, which would change the job's numbers.
         is_plain = all(type(each).__module__.startswith(data.__name__) for each in samplers)
         has_length = is_plain and hasattr(last, "__len__")
-        return Pass(
+        return LoaderEpoch(
             id(iterator._sampler_iter), len(samplers[0]) if has_length else None, description
         )
 

@@ -16,13 +16,13 @@ from torch.nn.modules.dropout import _DropoutNd
 from torch.optim import Optimizer
 
 from ...events import rows as R
-from ...events.signals import MOST_LISTED
+from ...events.signals import MAX_LISTED
 from ...rank.step.block import DISCARD, Block
 from ..model import wrappers
 from ..model.layers import Layer
 from ..model.models import Models
 from ..tensors import streams
-from ..tensors.reader import Probe, local
+from ..tensors.reader import TensorReader, local
 from .loaders import Loaders
 from .other_weights import OtherWeights
 from .unused import UnusedParameters
@@ -39,15 +39,15 @@ Modules = list[Callable[[], Module | None]]
 
 class LoopSignals:
     def __init__(
-        self, models: Models, probe: Probe, loaders: Loaders, unused: UnusedParameters
+        self, models: Models, reader: TensorReader, loaders: Loaders, unused: UnusedParameters
     ) -> None:
         self.unused = unused
-        self.other_weights = OtherWeights(probe)
+        self.other_weights = OtherWeights(reader)
         self._loaders = loaders
         self._in_16_bits: tuple[Any, bool | None] = None, None
         """When and of which optimizer it was last asked, and the answer."""
         self._models = models
-        self._probe = probe
+        self._reader = reader
         self._rates: dict[int, list[float | None]] = {}
         """By the id of each optimizer that has stepped since the last step ended."""
         self._had_gradients = False
@@ -75,14 +75,14 @@ class LoopSignals:
             self._sample_gradient(block, counting)
 
     def optimizer_begins(self, optimizer: Optimizer) -> None:
-        if len(self._rates) <= MOST_LISTED:
+        if len(self._rates) <= MAX_LISTED:
             groups = optimizer.param_groups
             self._rates[id(optimizer)] = [_number(group.get("lr")) for group in groups]
         self._had_gradients |= _has_gradients(optimizer)
 
     def step_ends(self, block: Block, counting: Optimizer) -> None:
         rates = [rate for of_optimizer in self._rates.values() for rate in of_optimizer]
-        if None not in rates and len(rates) <= MOST_LISTED:
+        if None not in rates and len(rates) <= MAX_LISTED:
             block.signals["learning_rates"] = tuple(rates)
         # A closure makes them only once the optimizer has begun.
         block.signals["optimizer_had_gradients"] = self._had_gradients or _has_gradients(counting)
@@ -98,7 +98,7 @@ class LoopSignals:
 
     def engine_begins(self, block: Block, engine: Any) -> None:
         """An engine, such as DeepSpeed's, is about to step the optimizer that it keeps."""
-        groups = list(getattr(engine.optimizer, "param_groups", ()))[:MOST_LISTED]
+        groups = list(getattr(engine.optimizer, "param_groups", ()))[:MAX_LISTED]
         rates = tuple(_number(group.get("lr")) for group in groups)
         if None not in rates:
             block.signals["learning_rates"] = rates
@@ -106,7 +106,7 @@ class LoopSignals:
         self._read_device_memory(block)
 
     def _read_device_memory(self, block: Block) -> None:
-        gpu = self._probe.gpu()
+        gpu = self._reader.gpu()
         if gpu is not None and block.step % STEPS_BETWEEN_MEMORY_READINGS == 0:
             held, total = streams.memory_of(gpu)
             block.signals |= {"device_memory": held, "device_memory_left": max(total - held, 0)}
@@ -121,14 +121,14 @@ class LoopSignals:
         smallest: Any = min(holders, key=torch.Tensor.numel)
         # The gradient of a master copy, which is in no model, is overwritten and not added to.
         if any(each.get() is smallest for each in reversed(self._models.parameters)):
-            slot = self._probe.measure(block, DISCARD, smallest.grad)
+            slot = self._reader.measure(block, DISCARD, smallest.grad)
             if slot is not None:
                 block.derived.append(functools.partial(_note_if_kept, slot))
 
     def _read_modes(self, block: Block) -> None:
         if self._layers is not self._models.layers:
             self._layers = self._models.layers
-            self._with_modes = dict(islice(_with_modes(self._layers), MOST_LISTED))
+            self._with_modes = dict(islice(_with_modes(self._layers), MAX_LISTED))
         earlier = block.signals.get("in_train_mode", ())
         training, evaluating = [], []
         for name, modules in self._with_modes.items():
@@ -172,7 +172,7 @@ def _number(rate: Any) -> float | None:
 
 def _updates_in_16_bits(optimizer: Optimizer) -> bool | None:
     """Other optimizers than torch's may keep master weights, or what has rounded away."""
-    if not any(tensor.dtype in _16_BITS for tensor in islice(_trained_by(optimizer), MOST_LISTED)):
+    if not any(tensor.dtype in _16_BITS for tensor in islice(_trained_by(optimizer), MAX_LISTED)):
         return False
     package = type(optimizer).__module__.split(".")[:2]
     return True if package == ["torch", "optim"] else None

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from ...events import rows as R
 from ...events.field_types import MAX_COUNT
 from ...rank.step.block import DISCARD, Block
-from ..tensors.reader import Probe, local
+from ..tensors.reader import TensorReader, local
 
 CONSIDERED = 8
 """Parameters at each end of the model. The smallest of them is read."""
@@ -23,14 +23,14 @@ Sample = tuple[int, int, float]
 """The slots of a gradient and of its second moment, and the decay of that moment."""
 
 
-def read(optimizer: Optimizer, block: Block, probe: Probe) -> None:
+def read(optimizer: Optimizer, block: Block, reader: TensorReader) -> None:
     state = next((own for own in optimizer.state.values() if isinstance(own, dict) and own), None)
     block.signals["optimizer_had_state"] = state is not None
     if state is None:
         return
     count = state.get("step")
     if isinstance(count, torch.Tensor) and count.numel() == 1 and not count.is_cpu:
-        slots = probe.measure_all(block, [(DISCARD, count)], hashed=False)
+        slots = reader.measure_all(block, [(DISCARD, count)], hashed=False)
         block.derived += [functools.partial(_count_in, slot) for slot in slots]
     elif isinstance(count, int | float) or (isinstance(count, torch.Tensor) and count.numel() == 1):
         _note_count(float(count), block.signals)
@@ -38,12 +38,16 @@ def read(optimizer: Optimizer, block: Block, probe: Probe) -> None:
     if not are_still_scaled:
         first, last = optimizer.param_groups[0], optimizer.param_groups[-1]
         ends = (first, first["params"][:CONSIDERED]), (last, last["params"][-CONSIDERED:])
-        samples = [_sample(optimizer, *end, block, probe) for end in ends]
+        samples = [_sample(optimizer, *end, block, reader) for end in ends]
         block.derived.append(functools.partial(_over_moments, list(filter(None, samples))))
 
 
 def _sample(
-    optimizer: Optimizer, group: dict[str, Any], tensors: Iterable[Any], block: Block, probe: Probe
+    optimizer: Optimizer,
+    group: dict[str, Any],
+    tensors: Iterable[Any],
+    block: Block,
+    reader: TensorReader,
 ) -> Sample | None:
     betas = group.get("betas")
     if not isinstance(betas, tuple | list) or len(betas) != 2 or not isinstance(betas[1], float):
@@ -53,7 +57,7 @@ def _sample(
     for tensor in sorted(usable, key=torch.Tensor.numel):
         gradient, moment = tensor.grad, optimizer.state.get(tensor, {}).get("exp_avg_sq")
         if isinstance(moment, torch.Tensor) and not gradient.is_sparse:
-            slots = probe.measure(block, DISCARD, gradient), probe.measure(block, DISCARD, moment)
+            slots = reader.measure(block, DISCARD, gradient), reader.measure(block, DISCARD, moment)
             return None if slots[0] is None or slots[1] is None else (slots[0], slots[1], betas[1])
     return None
 

@@ -12,21 +12,21 @@ from ...events import rows as R
 from ...events.field_types import MAX_COUNT
 from ...rank.step.block import DISCARD, Block
 from ..tensors.addresses import PLAIN
-from ..tensors.reader import Probe
+from ..tensors.reader import TensorReader
 
-MOST_READ = 2
+MAX_READ = 2
 LARGEST = 1 << 16
 """Values of a parameter that is read."""
 
 
 class OtherWeights:
-    def __init__(self, probe: Probe) -> None:
-        self._probe = probe
+    def __init__(self, reader: TensorReader) -> None:
+        self._reader = reader
         self._called: list[tuple[weakref.ref[Module], str]] = []
         """Modules, each with the name of its parameter."""
 
     def on_call(self, stranger: Module) -> None:
-        if len(self._called) < MOST_READ:
+        if len(self._called) < MAX_READ:
             for name, tensor in stranger._parameters.items():
                 if tensor is not None and type(tensor) in PLAIN and tensor.numel() <= LARGEST:
                     self._called.append((weakref.ref(stranger), name))
@@ -38,7 +38,7 @@ class OtherWeights:
         owners = [(module, name) for known, name in called if (module := known()) is not None]
         tensors = [module._parameters.get(name) for module, name in owners]
         items = [(DISCARD, tensor) for tensor in tensors if tensor is not None]
-        if items and (slots := self._probe.measure_all(block, items, hashed=True)):
+        if items and (slots := self._reader.measure_all(block, items, hashed=True)):
             block.derived.append(functools.partial(_note_mark, slots))
 
 

@@ -18,7 +18,7 @@ from ..parallel import RESOLVERS
 from ..tensors import streams
 from ..tensors.addresses import dtype_of
 from ..tensors.dtypes import is_finite
-from ..tensors.reader import Probe, dtype_name, local
+from ..tensors.reader import TensorReader, dtype_name, local
 
 _requires_grad = attrgetter("requires_grad")
 _local_slot = attrgetter("local_slot")
@@ -41,10 +41,10 @@ class Pairs(NamedTuple):
 
 
 class Parameters:
-    def __init__(self, recorder: Recorder, models: Models, probe: Probe) -> None:
+    def __init__(self, recorder: Recorder, models: Models, reader: TensorReader) -> None:
         self._recorder = recorder
         self._models = models
-        self._probe = probe
+        self._reader = reader
         self.hooked = 0
         """How many have a hook that raises the event "gradient"."""
         self._last_entries: dict[str, tuple[Any, list[int]]] = {}
@@ -122,8 +122,8 @@ class Parameters:
         if entry == DISCARD:
             return None
         if block.wanted:
-            self._probe.keep(block, f"local_gradients/{parameter.path}", entry, gradient)
-        return self._probe.measure(block, entry, gradient)
+            self._reader.keep(block, f"local_gradients/{parameter.path}", entry, gradient)
+        return self._reader.measure(block, entry, gradient)
 
     def record_gradients(self, block: Block, alone: bool) -> list[int]:
         """A rank that is `alone` has no exchange, so its local gradients are not read again."""
@@ -169,8 +169,8 @@ class Parameters:
                 if isinstance(value, torch.Tensor):
                     name = f"optimizer/{parameter.path}:{key}"
                     entry = self._recorder.names.entry(name, local(value).shape, dtype_name(value))
-                    self._probe.measure(block, entry, value)
-                    self._probe.keep(block, name, entry, value)
+                    self._reader.measure(block, entry, value)
+                    self._reader.keep(block, name, entry, value)
 
     def all_finite(self) -> bool:
         tensors = _with_own_values(self._tensors()).tensors
@@ -182,7 +182,7 @@ class Parameters:
             tensor = parameter.get()
             if tensor is not None and not is_lazy(tensor):
                 own = streams.gpu_of(local(tensor))
-                return self._probe.gpu() if own is None else own
+                return self._reader.gpu() if own is None else own
         return None
 
     def _tensors(self) -> Pairs:
@@ -197,11 +197,11 @@ class Parameters:
         entries = self._entries(collection, parameters, tensors)
         if block.wanted:
             for entry, parameter, tensor in zip(entries, parameters, tensors, strict=True):
-                self._probe.keep(block, f"{collection}/{parameter.path}", entry, tensor)
+                self._reader.keep(block, f"{collection}/{parameter.path}", entry, tensor)
         if DISCARD in entries:
             is_kept = [entry != DISCARD for entry in entries]
             entries, tensors = list(compress(entries, is_kept)), list(compress(tensors, is_kept))
-        return self._probe.measure_many(block, entries, tensors, hashed)
+        return self._reader.measure_many(block, entries, tensors, hashed)
 
     def _entries(
         self, collection: str, parameters: list[Parameter], tensors: list[torch.Tensor]

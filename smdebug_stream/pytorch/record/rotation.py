@@ -1,4 +1,4 @@
-"""Says which layers' outputs a block reads, when they take turns. `rank/step/budget.py` says why."""
+"""Says which layers' outputs a block reads, when they take turns. `budget.py` says why."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ from ...rank.recorder import Recorder
 from ..model.layers import Parameter
 from ..model.models import Models
 
-MOST_NAMED = 20
+MAX_NAMED = 20
 
 
 class UnusedParameters:
@@ -34,7 +34,7 @@ class UnusedParameters:
             for parameter in self._models.parameters
             if parameter not in arrived and id(parameter.get()) in awaited
         ]
-        self._recorder.emit("unused", {"parameters": names[:MOST_NAMED], "count": len(names)})
+        self._recorder.emit("unused", {"parameters": names[:MAX_NAMED], "count": len(names)})
 
 
 def _is_unfinished(ddp: object) -> bool:

@@ -26,7 +26,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ...rank.lifecycle.heartbeat import OUR_FOLDER
 from ..tensors.dtypes import KNOWN
 
-MOST_SAMPLES = 100
+MAX_SAMPLES = 100
 _TORCHS_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
 FINITE, INFINITE, NAN = range(3)
@@ -62,7 +62,7 @@ class Birth(NamedTuple):
     """What an element-wise operator got, where its result first is not finite."""
 
 
-class Watching(TorchDispatchMode):
+class NonFiniteMode(TorchDispatchMode):
     def __init__(self, batch: int, deadline: float, caller: tuple[str, int]) -> None:
         """`caller` is the script's line that called the model. It stands for torch's own layers."""
         super().__init__()
@@ -214,7 +214,7 @@ def _samples(is_bad: torch.Tensor, batch: int) -> list[int]:
         is_bad = is_bad.transpose(0, 1)
     elif sizes[0] % batch:
         return []
-    return is_bad.reshape(batch, -1).any(1).nonzero().flatten()[:MOST_SAMPLES].tolist()
+    return is_bad.reshape(batch, -1).any(1).nonzero().flatten()[:MAX_SAMPLES].tolist()
 
 
 def _operands(func: Any, args: Any, is_bad: torch.Tensor) -> list[float]:

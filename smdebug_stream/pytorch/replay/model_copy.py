@@ -37,7 +37,7 @@ def can_stand_in_for(module: Module) -> bool:
     return True
 
 
-class StandIn:
+class ModelCopy:
     def __init__(self, module: Module, path: str) -> None:
         layers = list(_layers(module, path, set()))
         self._copies = {id(layer): object.__new__(type(layer)) for _, layer in layers}

@@ -20,8 +20,8 @@ from torch.utils._pytree import tree_map_only
 from .. import guard
 from ..tensors.dtypes import KNOWN, is_finite
 from ..tensors.reader import leaves
-from .dispatch_mode import Birth, GivenUp, LayerCall, Watching
-from .model_copy import StandIn, can_stand_in_for
+from .dispatch_mode import Birth, GivenUp, LayerCall, NonFiniteMode
+from .model_copy import ModelCopy, can_stand_in_for
 from .side_effects import without_side_effects
 
 LONGEST_SECONDS = 10.0
@@ -44,7 +44,7 @@ class Conditions(NamedTuple):
 
 
 @dataclass(slots=True, kw_only=True)
-class Call:
+class ModuleCall:
     module: Callable[[], Module | None]
     path: str
     args: tuple[Any, ...]
@@ -67,15 +67,15 @@ class Outcome(NamedTuple):
     """It completes "the replay …"."""
 
 
-def replay(call: Call, backward: bool, deadline: float) -> Outcome:
+def replay(call: ModuleCall, backward: bool, deadline: float) -> Outcome:
     module = call.module()
     if module is None or not can_stand_in_for(module):
         return Outcome(problem="needs weights that this rank doesn't have whole")
-    watching = Watching(call.batch, deadline, call.caller)
+    watching = NonFiniteMode(call.batch, deadline, call.caller)
     watching.outermost = sys._getframe()
     try:
         with _unnoticed(call.conditions), torch.set_grad_enabled(backward):
-            stand_in = StandIn(module, call.path)
+            stand_in = ModelCopy(module, call.path)
             results = without_side_effects(lambda: _run(stand_in, call, watching, backward))
             birth = watching.birth_in(results)
             is_clean = all(map(is_finite, results))
@@ -94,7 +94,9 @@ def deadline_from_now() -> float:
     return time.monotonic() + LONGEST_SECONDS
 
 
-def _run(stand_in: StandIn, call: Call, watching: Watching, backward: bool) -> list[torch.Tensor]:
+def _run(
+    stand_in: ModelCopy, call: ModuleCall, watching: NonFiniteMode, backward: bool
+) -> list[torch.Tensor]:
     """Returns the outputs, or with `backward` the gradients."""
     sources = list(stand_in.trained)
 
@@ -129,11 +131,11 @@ def _run(stand_in: StandIn, call: Call, watching: Watching, backward: bool) -> l
     return [each for each in gradients if each is not None and not each.is_sparse]
 
 
-def _enter(watching: Watching, path: str, layer: Module, args: Any, keywords: Any) -> None:
+def _enter(watching: NonFiniteMode, path: str, layer: Module, args: Any, keywords: Any) -> None:
     watching.calls.append(LayerCall(path, layer, args, keywords))
 
 
-def _leave(watching: Watching, *_: Any) -> None:
+def _leave(watching: NonFiniteMode, *_: Any) -> None:
     watching.calls.pop()
 
 

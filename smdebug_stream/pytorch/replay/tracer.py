@@ -33,31 +33,31 @@ from ..model.layers import Layer, Parameter
 from ..model.models import Models
 from ..parallel import RESOLVERS
 from ..tensors.dtypes import KNOWN, is_finite
-from ..tensors.reader import Probe, hold, leaves, local
+from ..tensors.reader import TensorReader, hold, leaves, local
 from .dispatch_mode import Birth, LayerCall, scripts_line
-from .rerun import Call, Conditions, Outcome, deadline_from_now, replay
+from .rerun import Conditions, ModuleCall, Outcome, deadline_from_now, replay
 
 QUIET_STEPS = 20
-MOST_CALLS = 8
+MAX_CALLS = 8
 """That are kept for one backward pass."""
-MOST_STRANGERS = 3
-MOST_TRIALS = 16
+MAX_STRANGERS = 3
+MAX_TRIALS = 16
 """Replays of a sharded model's layers that no harm has followed. Each layer gets one."""
 SAVED_BYTES = 64 << 20
 LONGEST_LINE = 160
 
 
 class Tracer:
-    def __init__(self, recorder: Recorder, models: Models, probe: Probe) -> None:
+    def __init__(self, recorder: Recorder, models: Models, reader: TensorReader) -> None:
         self._recorder = recorder
         self._models = models
-        self._probe = probe
-        self._calls: list[Call] = []
-        self._strangers: deque[Call] = deque(maxlen=MOST_STRANGERS)
-        self._running: Call | None = None
-        self._units: dict[str, Call] = {}
+        self._reader = reader
+        self._calls: list[ModuleCall] = []
+        self._strangers: deque[ModuleCall] = deque(maxlen=MAX_STRANGERS)
+        self._running: ModuleCall | None = None
+        self._units: dict[str, ModuleCall] = {}
         """Of a sharded model, by path."""
-        self._trial: tuple[Call, Outcome] | None = None
+        self._trial: tuple[ModuleCall, Outcome] | None = None
         """A sharded layer's replay, which counts only if the loss turns out not to be finite."""
         self._tried: set[str] = set()
         self._armed_from = 0
@@ -66,7 +66,7 @@ class Tracer:
 
     def _is_on(self, block: Block) -> bool:
         setting = self._recorder.capture.trace_origin
-        is_wanted = self._probe.gpu() is None if setting is None else setting
+        is_wanted = self._reader.gpu() is None if setting is None else setting
         return is_wanted and block.mode == "train" and block.step >= self._armed_from
 
     # Keeping calls
@@ -74,13 +74,13 @@ class Tracer:
     def on_call(self, block: Block, layer: Layer, args: tuple[Any, ...]) -> None:
         """The script calls a model. Its samples have not been counted yet."""
         self._running = None
-        if self._is_on(block) and len(self._calls) < MOST_CALLS and torch.is_grad_enabled():
+        if self._is_on(block) and len(self._calls) < MAX_CALLS and torch.is_grad_enabled():
             is_micro_batch = layer.is_model and not layer.path
-            self._running = Call(
+            self._running = ModuleCall(
                 module=layer.module,
                 path=layer.path,
                 args=args,
-                conditions=Conditions.now(self._probe.gpu(), with_random_states=True),
+                conditions=Conditions.now(self._reader.gpu(), with_random_states=True),
                 caller=scripts_line() or ("", 0),
                 batch=_batch_of(args),
                 first_sample=block.samples if is_micro_batch else 0,
@@ -112,7 +112,7 @@ class Tracer:
         if self._running is None or module is None or block.awaited:
             return
         is_unit = any(resolver.gathers_weights(module) for resolver in RESOLVERS)
-        is_new = layer.path not in self._tried and len(self._tried) < MOST_TRIALS
+        is_new = layer.path not in self._tried and len(self._tried) < MAX_TRIALS
         is_suspect = is_new and not self._trial and block.has_non_finite_since(first_slot)
         if is_unit or is_suspect:
             call = self._within(self._running, module, layer.path, args, keywords)
@@ -126,8 +126,10 @@ class Tracer:
                     self._trial = call, outcome
                     self._save(block, outcome.birth.place.call)  # while its weights are whole
 
-    def _within(self, outer: Call, module: Module, path: str, args: Any, keywords: Any) -> Call:
-        return Call(
+    def _within(
+        self, outer: ModuleCall, module: Module, path: str, args: Any, keywords: Any
+    ) -> ModuleCall:
+        return ModuleCall(
             module=weakref.ref(module),
             path=path,
             args=args,
@@ -149,7 +151,7 @@ class Tracer:
         if block.awaited:  # on a device, which only the setting lets us wait for
             is_harmed = bool(self._calls) and not _is_finite(roots)
         else:
-            is_harmed = block.has_non_finite(block.loss[-MOST_CALLS:])
+            is_harmed = block.has_non_finite(block.loss[-MAX_CALLS:])
         if is_harmed:
             self._trace_forward(block)
 
@@ -190,7 +192,7 @@ class Tracer:
         suspects = [call for call in self._calls if not call.came_out_finite]
         self._trace(block, [*suspects, *self._strangers], backward=False)
 
-    def _trace(self, block: Block, calls: list[Call], backward: bool) -> None:
+    def _trace(self, block: Block, calls: list[ModuleCall], backward: bool) -> None:
         if calls and self._is_on(block) and not self._came_with_them(block):
             deadline = deadline_from_now()
             tried = []
@@ -207,7 +209,7 @@ class Tracer:
     def _came_with_them(self, block: Block) -> bool:
         return block.began_with_nans(self._recorder.names.catalog)
 
-    def _tell(self, block: Block, call: Call, outcome: Outcome, backward: bool) -> None:
+    def _tell(self, block: Block, call: ModuleCall, outcome: Outcome, backward: bool) -> None:
         self._armed_from = block.step + QUIET_STEPS
         self._tried.clear()
         data: dict[str, Any] = {"phase": "backward" if backward else "forward"}
@@ -239,7 +241,7 @@ class Tracer:
             }
 
 
-def _describe(birth: Birth, call: Call) -> dict[str, Any]:
+def _describe(birth: Birth, call: ModuleCall) -> dict[str, Any]:
     place = birth.place
     data: dict[str, Any] = {"operator": place.operator, "file": place.file, "line": place.line}
     data["code"] = masked(linecache.getline(place.file, place.line).strip())[:LONGEST_LINE]

@@ -31,7 +31,7 @@ def address_of(tensor: Tensor) -> int:
         return 0
 
 
-class Columns(NamedTuple):
+class TensorAddresses(NamedTuple):
     """Of several tensors on one device, each of which has an `address_of` and some cells."""
 
     device: int
@@ -41,7 +41,7 @@ class Columns(NamedTuple):
     dtypes: list[torch.dtype]
 
 
-def columns_of(tensors: Sequence[Tensor]) -> Columns | None:
+def columns_of(tensors: Sequence[Tensor]) -> TensorAddresses | None:
     """None unless all are ordinary. It is for speed: no loop here is Python's."""
     try:
         if not PLAIN.issuperset(map(type, tensors)) or not all(map(Tensor.is_contiguous, tensors)):
@@ -56,4 +56,4 @@ def columns_of(tensors: Sequence[Tensor]) -> Columns | None:
     device, *others = set(map(Tensor.get_device, tensors))
     if others or not all(counts):
         return None
-    return Columns(device, addresses, counts, list(map(dtype_of, tensors)))
+    return TensorAddresses(device, addresses, counts, list(map(dtype_of, tensors)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from . import streams
-from .streams import Mark
+from .streams import DeviceEvent
 
 
 class CudaClock:
@@ -14,20 +14,20 @@ class CudaClock:
     def __init__(self, index: int) -> None:
         """`index` is the device's."""
         self._index = index
-        self._latest: Mark | None = None
+        self._latest: DeviceEvent | None = None
 
-    def stamp(self, reuse: Mark | None = None) -> Mark:
+    def stamp(self, reuse: DeviceEvent | None = None) -> DeviceEvent:
         if self._latest and streams.is_capturing():  # a new mark would join the script's graph
             return self._latest
         stream = streams.current(self._index)
         if reuse:
             reuse.move(stream)
             return reuse
-        self._latest = Mark(stream, timed=True)
+        self._latest = DeviceEvent(stream, timed=True)
         return self._latest
 
-    def passed(self, stamp: Mark) -> bool:
+    def passed(self, stamp: DeviceEvent) -> bool:
         return stamp.passed()
 
-    def between(self, first: Mark, last: Mark) -> float:
+    def between(self, first: DeviceEvent, last: DeviceEvent) -> float:
         return streams.seconds_in([(first, last)])

@@ -18,20 +18,20 @@ import torch
 
 from ...rank.step.block import Pending
 from . import streams
-from .addresses import Columns
-from .streams import Stream
+from .addresses import TensorAddresses
+from .streams import DeviceStream
 from .torch_reader import LEFT_OUT, TorchReader
 from .triton_reader import Item, TritonReader
 
-MOST_LANES = 4
+MAX_READERS_BY_STREAM = 4
 """On one device. It bounds our memory there, however many streams the script uses."""
 LONGEST_REASON = 200
 NO_TRITON = "The Triton kernel can't be used, so slower operations of torch take its place: {}"
 ROWS_LOST = "The Triton kernel failed, and some tensors of that step are not recorded."
 
 
-class Lane:
-    def __init__(self, stream: Stream) -> None:
+class StreamReaders:
+    def __init__(self, stream: DeviceStream) -> None:
         self.stream = stream
         self.triton: TritonReader | None = None
         self.torch = TorchReader(stream)
@@ -47,7 +47,7 @@ class DeviceStatistics:
         """The index of the first on which a tensor was read."""
         self._note = note
         self._uses_triton = True
-        self._lanes: dict[Stream, Lane] = {}
+        self._readers_by_stream: dict[DeviceStream, StreamReaders] = {}
         """The one that was opened first comes first."""
         self._sent: list[Pending] = []
         self._lock = threading.RLock()
@@ -62,7 +62,11 @@ class DeviceStatistics:
             self._add_on(index, tensors, slots, hashed)
 
     def add_columns(
-        self, tensors: Sequence[torch.Tensor], slots: Sequence[int], columns: Columns, hashed: bool
+        self,
+        tensors: Sequence[torch.Tensor],
+        slots: Sequence[int],
+        columns: TensorAddresses,
+        hashed: bool,
     ) -> None:
         """Like `add`, and quicker, for ordinary tensors of types that the kernel reads."""
         self._add_on(columns.device, tensors, slots, hashed, columns)
@@ -73,11 +77,11 @@ class DeviceStatistics:
         """Like `add`, and quicker, for a tensor whose cells lie side by side at `address`."""
         stream = streams.current(tensor.get_device())
         with self._lock:
-            lane = self._lanes.get(stream)
-            if lane and lane.triton and self._uses_triton and stream.is_on_current_device():
-                batch = lane.triton.batch
+            readers = self._readers_by_stream.get(stream)
+            if readers and readers.triton and self._uses_triton and stream.is_on_current_device():
+                batch = readers.triton.batch
                 if batch.room:
-                    lane.is_used = True
+                    readers.is_used = True
                     try:
                         batch.read_one(slot, address, count, kind, hashed)
                         return
@@ -89,11 +93,11 @@ class DeviceStatistics:
         with self._lock:
             try:
                 streams.refuse_capture()
-                for lane in self._lanes.values():
-                    self._empty(lane)
+                for readers in self._readers_by_stream.values():
+                    self._empty(readers)
                 return self._sent
             except BaseException:
-                self._lanes.clear()  # or what is left in them would land in the next block's slots
+                self._readers_by_stream.clear()  # or their rest would land in the next block
                 raise
             finally:
                 self._sent = []
@@ -104,64 +108,66 @@ class DeviceStatistics:
         tensors: Sequence[torch.Tensor],
         slots: Sequence[int],
         hashed: bool,
-        columns: Columns | None = None,
+        columns: TensorAddresses | None = None,
     ) -> None:
         with self._lock:
-            lane = self._lane_of(streams.current(index))
-            lane.is_used = True
-            with nullcontext() if lane.stream.is_on_current_device() else lane.stream.entered():
-                done = self._read_with_triton(lane, tensors, slots, hashed, columns)
+            readers = self._readers_of(streams.current(index))
+            readers.is_used = True
+            with (
+                nullcontext() if readers.stream.is_on_current_device() else readers.stream.entered()
+            ):
+                done = self._read_with_triton(readers, tensors, slots, hashed, columns)
                 if len(done) < len(slots):
                     items = zip(tensors, slots, strict=True)
-                    lane.torch.read([item for item in items if item[1] not in done], hashed)
-            if lane.torch.has_left_out:
+                    readers.torch.read([item for item in items if item[1] not in done], hashed)
+            if readers.torch.has_left_out:
                 self._note(LEFT_OUT)
 
     def _read_with_triton(
         self,
-        lane: Lane,
+        readers: StreamReaders,
         tensors: Sequence[torch.Tensor],
         slots: Sequence[int],
         hashed: bool,
-        columns: Columns | None,
+        columns: TensorAddresses | None,
     ) -> set[int]:
         """Returns the slots of those that it has read."""
         done: set[int] = set()
         if self._uses_triton:
             try:
-                lane.triton = lane.triton or TritonReader(lane.stream)
+                readers.triton = readers.triton or TritonReader(readers.stream)
                 if columns:
-                    lane.triton.read_columns(columns, slots, hashed, done)
+                    readers.triton.read_columns(columns, slots, hashed, done)
                 else:
-                    lane.triton.read(zip(tensors, slots, strict=True), hashed, done)
+                    readers.triton.read(zip(tensors, slots, strict=True), hashed, done)
             except Exception as error:
                 self._give_up_triton(error)
         return done
 
-    def _lane_of(self, stream: Stream) -> Lane:
-        if stream not in self._lanes:
-            others = [other for other in self._lanes if other.device == stream.device]
-            if len(others) >= MOST_LANES:
-                self._empty(self._lanes.pop(others[0]))
-            self._lanes[stream] = Lane(stream)
+    def _readers_of(self, stream: DeviceStream) -> StreamReaders:
+        if stream not in self._readers_by_stream:
+            others = [other for other in self._readers_by_stream if other.device == stream.device]
+            if len(others) >= MAX_READERS_BY_STREAM:
+                self._empty(self._readers_by_stream.pop(others[0]))
+            self._readers_by_stream[stream] = StreamReaders(stream)
             if stream.on_gpu and self.gpu is None:
                 self.gpu = stream.index
-        return self._lanes[stream]
+        return self._readers_by_stream[stream]
 
-    def _empty(self, lane: Lane) -> None:
-        if not lane.is_used:
+    def _empty(self, readers: StreamReaders) -> None:
+        if not readers.is_used:
             return
-        lane.is_used = False
-        with lane.stream.entered():
-            if lane.triton:
+        readers.is_used = False
+        with readers.stream.entered():
+            if readers.triton:
                 try:
-                    self._sent += lane.triton.send_home()
+                    self._sent += readers.triton.send_home()
                 except Exception as error:
                     self._give_up_triton(error)
                     self._note(ROWS_LOST)
                 if not self._uses_triton:
-                    lane.triton = None
-            self._sent += lane.torch.send_home()
+                    readers.triton = None
+            self._sent += readers.torch.send_home()
 
     def _give_up_triton(self, error: Exception) -> None:
         if self._uses_triton:

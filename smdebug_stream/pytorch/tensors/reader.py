@@ -16,12 +16,12 @@ from ...rank.recorder import Recorder
 from ...rank.step.block import DISCARD, Block, Held, Unseen, Unstored
 from ...rank.step.budget import timed_by
 from . import streams, triton_reader
-from .addresses import PLAIN, Columns, address_of, columns_of
+from .addresses import PLAIN, TensorAddresses, address_of, columns_of
 from .device_statistics import DeviceStatistics
 from .dtypes import KNOWN
 from .torch_reader import wide_type
 
-MOST_LEAVES = 32
+MAX_LEAVES = 32
 """Of each list, mapping or dataclass in a module's arguments or result."""
 DEEPEST_LEAVES = 4
 
@@ -47,7 +47,7 @@ def leaves(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, to
     if isinstance(value, torch.Tensor):
         yield path, value
     elif depth < DEEPEST_LEAVES:
-        for key, item in islice(_members(value), MOST_LEAVES):
+        for key, item in islice(_members(value), MAX_LEAVES):
             yield from leaves(item, f"{path}:{key}", depth + 1)
 
 
@@ -92,7 +92,7 @@ def _exporter(on_host: Callable[[], torch.Tensor]) -> Callable[[], R.Array]:
     return export
 
 
-class Probe:
+class TensorReader:
     on_host: tuple[str, ...] = ("cpu",)
     """The device types whose memory is read directly."""
 
@@ -168,7 +168,7 @@ class Probe:
         block: Block,
         entries: Sequence[int],
         tensors: Sequence[torch.Tensor],
-        columns: Columns,
+        columns: TensorAddresses,
         hashed: bool,
     ) -> range | None:
         """The quick way, if one kernel reads them all."""
@@ -272,8 +272,8 @@ class Probe:
     def _send_home(self, block: Block | None) -> None:
         if block is not None and block is self._device_block:
             self._device_block = None
-            shield = self._recorder.shield("fetching statistics from a device")
-            with shield, timed_by(block.account.device_for_rest):
+            error_guard = self._recorder.error_guard("fetching statistics from a device")
+            with error_guard, timed_by(block.account.device_for_rest):
                 block.pending[:0] = self._device.send_home()  # before what builds on those rows
 
 

@@ -2,9 +2,9 @@
 
 - Work goes into the stream that the script is using at that point, and so comes in order with
   the script's own. No stream is made to wait for another.
-- The training thread never waits. Results come home by an asynchronous copy, and a `Mark` tells
+- The training thread never waits. Results come home by an async copy, and a `DeviceEvent` tells
   the sender's thread when they have.
-- While the script captures a CUDA graph, the hooks do nothing (see `pytorch/guard.py`). By default, asking
+- While the script captures a CUDA graph, the hooks do nothing. By default, asking
   about an event on *any* thread would spoil the capture too, so `_beside_captures` comes first.
 - torch records an event in a stream as it frees pinned memory. On another thread, that could land
   in a capture. So pinned memory is let go only where we could also begin a copy.
@@ -29,11 +29,11 @@ GPU = "cuda"
 """The type of device whose work is queued."""
 HAS_CUDA = torch.backends.cuda.is_built()
 IN_A_GRAPH = "Steps inside a CUDA graph are not recorded."
-MOST_STREAMS = 1024
+MAX_STREAMS = 1024
 _RELAXED = 2
 """The driver's CU_STREAM_CAPTURE_MODE_RELAXED."""
 
-_known: dict[tuple[int, int], Stream] = {}
+_known: dict[tuple[int, int], DeviceStream] = {}
 _spent: deque[torch.Tensor] = deque()
 """Pinned tensors that wait to be let go."""
 
@@ -53,19 +53,19 @@ def gpu_of(tensor: torch.Tensor) -> int | None:
     return tensor.get_device() if tensor.device.type == GPU else None
 
 
-def current(index: int) -> Stream:
+def current(index: int) -> DeviceStream:
     """This thread's stream on the device with this index. The host's index is -1."""
     key = index, _handle(index)
     stream = _known.get(key)
     if stream is None:
-        if len(_known) >= MOST_STREAMS:
+        if len(_known) >= MAX_STREAMS:
             _known.clear()
         device = torch.device("cuda", index) if index >= 0 else torch.device("cpu")
-        stream = _known[key] = Stream(device, *key)
+        stream = _known[key] = DeviceStream(device, *key)
     return stream
 
 
-class Stream:
+class DeviceStream:
     """Where a device's work is queued. On the host, work is done when the call returns."""
 
     def __init__(self, device: torch.device, index: int, handle: int) -> None:
@@ -92,14 +92,14 @@ class Stream:
         return staged.to(self.device, non_blocking=True)
 
 
-class Mark:
+class DeviceEvent:
     """A point in a GPU's stream, which the device passes once the work before it is done."""
 
-    def __init__(self, stream: Stream, timed: bool = False) -> None:
+    def __init__(self, stream: DeviceStream, timed: bool = False) -> None:
         self._event = cuda.Event(enable_timing=timed)
         self.move(stream)
 
-    def move(self, stream: Stream) -> None:
+    def move(self, stream: DeviceStream) -> None:
         """To the present end of a stream of the same device."""
         self._index = stream.index
         self._has_passed = False
@@ -118,7 +118,7 @@ class Mark:
                 self._event.synchronize()
 
 
-def seconds_in(spans: Sequence[tuple[Mark, Mark]]) -> float:
+def seconds_in(spans: Sequence[tuple[DeviceEvent, DeviceEvent]]) -> float:
     """The total time between these timed marks, all of which have been passed."""
     if not spans:
         return 0.0
@@ -129,13 +129,13 @@ def seconds_in(spans: Sequence[tuple[Mark, Mark]]) -> float:
 class Download:
     """A copy of a tensor that is on its way to the host. The stream must be the current one."""
 
-    def __init__(self, tensor: torch.Tensor, stream: Stream) -> None:
-        self._mark: Mark | None = None
+    def __init__(self, tensor: torch.Tensor, stream: DeviceStream) -> None:
+        self._mark: DeviceEvent | None = None
         if stream.on_gpu:
             _spent.clear()
             self._host = _pinned_like(tensor)
             self._host.copy_(tensor, non_blocking=True)
-            self._mark = Mark(stream)
+            self._mark = DeviceEvent(stream)
         else:
             self._host = tensor.to("cpu", copy=True)
 

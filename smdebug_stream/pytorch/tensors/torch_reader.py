@@ -17,15 +17,15 @@ import torch
 
 from ...events import rows as R
 from ...rank.kernels import fingerprint as F
-from .streams import Download, Stream
+from .streams import DeviceStream, Download
 
 LARGEST_SMALL = 1 << 18
 BUCKET_BYTES = 2 << 20
 LINE = 2 * F.BLOCK
 WIDENED_CELLS = 1 << 22
 """A large tensor that torch can't reduce as it is, such as one of integers, is widened in parts."""
-MOST_VIEWS = 20_000
-MOST_RESULTS = 256
+MAX_VIEWS = 20_000
+MAX_RESULTS = 256
 """Of buckets, or of large tensors, that wait on the device for the block to end."""
 SMALLEST_SCALE = 1e-300
 LOW_HALF = 0xFFFFFFFF
@@ -45,7 +45,7 @@ _SUMMED_AS = {
 """On a GPU, torch widens these as it reads them."""
 
 
-class Piece(NamedTuple):
+class TensorSlice(NamedTuple):
     """A tensor in a bucket."""
 
     slot: int
@@ -81,11 +81,11 @@ def _cut_into_lines(pieces: R.Array) -> R.Array:
 
 
 class Bucket:
-    def __init__(self, stream: Stream, dtype: torch.dtype) -> None:
+    def __init__(self, stream: DeviceStream, dtype: torch.dtype) -> None:
         self.used = 0
         self.size = BUCKET_BYTES // dtype.itemsize
         self._stream = stream
-        self._pieces: list[Piece] = []
+        self._pieces: list[TensorSlice] = []
         self._views: dict[tuple[int, torch.Size], torch.Tensor] = {}
         """By place and shape. They are the same at each step, and making one is an operation."""
         self._targets: list[torch.Tensor] = []
@@ -100,11 +100,11 @@ class Bucket:
     def room(self) -> int:
         return self.size - self.used
 
-    def put(self, tensor: torch.Tensor, piece: Piece) -> None:
+    def put(self, tensor: torch.Tensor, piece: TensorSlice) -> None:
         """Give the tensor a place. `copy_in` copies it there."""
         key = self.used, tensor.shape
         if key not in self._views:
-            if len(self._views) > MOST_VIEWS:
+            if len(self._views) > MAX_VIEWS:
                 self._views.clear()
             with torch.inference_mode(False):
                 place = self._cells[self.used : self.used + piece.length]
@@ -171,7 +171,7 @@ class Bucket:
 class Lines:
     """The results of small tensors, on their way to the host."""
 
-    def __init__(self, reduced: list[Reduced], stream: Stream) -> None:
+    def __init__(self, reduced: list[Reduced], stream: DeviceStream) -> None:
         self._lines = np.concatenate([each.lines for each in reduced])
         self._download = Download(torch.cat([each.results for each in reduced]), stream)
         self.ready = self._download.ready
@@ -223,10 +223,10 @@ def _parts_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         yield from _parts_of(half)
 
 
-class Sums:
+class PendingSums:
     """The results of large tensors, on their way to the host. All were of one type."""
 
-    def __init__(self, summed: list[Summed], stream: Stream) -> None:
+    def __init__(self, summed: list[Summed], stream: DeviceStream) -> None:
         self._slots = np.array([each.slot for each in summed])
         self._counts = np.array([each.length for each in summed], float)
         by_column = zip(*(each.results for each in summed), strict=True)
@@ -255,14 +255,14 @@ class Sums:
 
 
 class TorchReader:
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: DeviceStream) -> None:
         self.has_left_out = False
         """Whether it has met a large tensor."""
         self._stream = stream
         self._buckets: dict[torch.dtype, Bucket] = {}
         self._reduced: list[Reduced] = []
         self._summed: dict[torch.dtype, list[Summed]] = {}
-        self._sent: list[Lines | Sums] = []
+        self._sent: list[Lines | PendingSums] = []
 
     def read(self, items: Sequence[tuple[torch.Tensor, int]], hashed: bool) -> None:
         with torch.no_grad():
@@ -273,10 +273,10 @@ class TorchReader:
                     self._read_large(tensor, slot)
             for bucket in self._buckets.values():
                 bucket.copy_in()
-            if len(self._reduced) + sum(map(len, self._summed.values())) >= MOST_RESULTS:
+            if len(self._reduced) + sum(map(len, self._summed.values())) >= MAX_RESULTS:
                 self._send_results()
 
-    def send_home(self) -> list[Lines | Sums]:
+    def send_home(self) -> list[Lines | PendingSums]:
         with torch.no_grad():
             self._reduced += [bucket.reduce() for bucket in self._buckets.values() if bucket.used]
             self._send_results()
@@ -286,7 +286,7 @@ class TorchReader:
     def _send_results(self) -> None:
         reduced, self._reduced = self._reduced, []
         summed, self._summed = self._summed, {}
-        self._sent += [Sums(own, self._stream) for own in summed.values()]
+        self._sent += [PendingSums(own, self._stream) for own in summed.values()]
         if reduced:
             self._sent.append(Lines(reduced, self._stream))
 
@@ -297,7 +297,7 @@ class TorchReader:
         bucket = self._buckets[dtype]
         if bucket.room < tensor.numel():
             self._reduced.append(bucket.reduce())
-        bucket.put(tensor, Piece(slot, 0, tensor.numel(), hashed))
+        bucket.put(tensor, TensorSlice(slot, 0, tensor.numel(), hashed))
 
     def _read_large(self, tensor: torch.Tensor, slot: int) -> None:
         self.has_left_out = True

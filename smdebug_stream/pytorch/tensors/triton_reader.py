@@ -12,8 +12,8 @@ import torch
 
 from ...events import rows as R
 from ...rank.kernels import load_triton, reducer
-from .addresses import Columns
-from .streams import Download, Stream
+from .addresses import TensorAddresses
+from .streams import DeviceStream, Download
 
 KINDS = {
     torch.float32: reducer.FLOAT32,
@@ -29,7 +29,7 @@ KINDS = {
     torch.uint8: reducer.UINT8,
     torch.bool: reducer.UINT8,
 }
-MOST_TABLES = 8
+MAX_TABLES = 8
 
 Item = tuple[torch.Tensor, int]
 """A tensor that has values, and its slot in the block."""
@@ -50,7 +50,7 @@ class Rows:
 class Tables:
     """The latest stay on the device, since those of weights and gradients come at each step."""
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: DeviceStream) -> None:
         self._stream = stream
         self._latest: dict[bytes, torch.Tensor] = {}
 
@@ -60,7 +60,7 @@ class Tables:
         if tensor is None:
             tensor = self._stream.upload(np.frombuffer(data, np.uint8).copy())
         self._latest[data] = tensor
-        if len(self._latest) > MOST_TABLES:
+        if len(self._latest) > MAX_TABLES:
             del self._latest[next(iter(self._latest))]
         return tensor.data_ptr()
 
@@ -68,7 +68,7 @@ class Tables:
 class TritonReader:
     """Making it raises if Triton can't be used. So may any call, and `read` says how far it got."""
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: DeviceStream) -> None:
         self._stream = stream
         self._kernel: Any = load_triton(for_host_memory=stream.device.type == "cpu")
         self._launch = self._kernel.launcher(stream.index, stream.handle)
@@ -90,7 +90,7 @@ class TritonReader:
             if kind is None or not address or tensor.is_neg():
                 continue
             shape = () if tensor.is_contiguous() else _shape_of(tensor, in_order=hashed)
-            if len(shape) <= kernel.MOST_DIMENSIONS:
+            if len(shape) <= kernel.MAX_DIMENSIONS:
                 layout = kernel.STRIDED if shape else kernel.layout_at([address])
                 groups[kind, layout].append((slot, address, tensor.numel(), shape))
         for (kind, layout), group in groups.items():
@@ -99,7 +99,7 @@ class TritonReader:
             self._read_alike(alike, hashed, done)
 
     def read_columns(
-        self, columns: Columns, slots: Sequence[int], hashed: bool, done: set[int]
+        self, columns: TensorAddresses, slots: Sequence[int], hashed: bool, done: set[int]
     ) -> None:
         """Like `read`, for ordinary tensors of the `KINDS`."""
         dtypes = dict.fromkeys(columns.dtypes)

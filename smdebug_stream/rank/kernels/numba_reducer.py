@@ -27,8 +27,8 @@ _SMALLEST_SCALE = 1e-300
 _FAST = {"reassoc", "contract", "nsz"}
 
 # Plain sums give the variance only while the squared mean is under so many times the variance.
-_MOST_MEAN_FOR_FLOAT32 = 1e6
-_MOST_MEAN_FOR_BFLOAT16 = 64
+_MAX_MEAN_FOR_FLOAT32 = 1e6
+_MAX_MEAN_FOR_BFLOAT16 = 64
 _LEAST_BFLOAT16 = 1e-12
 """Its squares are summed as float32, where those of smaller values would underflow."""
 
@@ -141,10 +141,10 @@ def _quickly(address: int, count: int, kind: int, hashed: bool, row: Any) -> Any
     row[L2] = math.sqrt(squares)
 
     if halves:
-        is_exact = mean * mean < variance * _MOST_MEAN_FOR_BFLOAT16
+        is_exact = mean * mean < variance * _MAX_MEAN_FOR_BFLOAT16
         is_exact = is_exact and max(-low, high) > _LEAST_BFLOAT16
     else:
-        is_exact = mean * mean < variance * _MOST_MEAN_FOR_FLOAT32
+        is_exact = mean * mean < variance * _MAX_MEAN_FOR_FLOAT32
     return digest, math.isfinite(magnitudes + squares) and (is_exact or is_constant)
 
 

@@ -23,7 +23,7 @@ INT8 = tl.constexpr(reducer.INT8)
 ALIGNED, UNALIGNED, STRIDED = map(tl.constexpr, range(3))
 """The layouts. In the first two the cells lie side by side, and only the first is vectorised."""
 ALIGNMENT = tl.constexpr(16)
-MOST_DIMENSIONS = tl.constexpr(4)
+MAX_DIMENSIONS = tl.constexpr(4)
 """Of a strided tensor. Its *shape* is a size and a stride for each, innermost first."""
 
 _HALF_QUIET_NAN = tl.constexpr(0x7F80)
@@ -61,12 +61,12 @@ def load(pointer, shape, index, mask, LAYOUT: tl.constexpr):
     """The cells at these places of the tensor's row-major order."""
     if LAYOUT == STRIDED:
         offset = tl.zeros_like(index)
-        for dimension in tl.static_range(MOST_DIMENSIONS - 1):
+        for dimension in tl.static_range(MAX_DIMENSIONS - 1):
             size = tl.load(shape + 2 * dimension)
             outer = index // size
             offset += (index - outer * size) * tl.load(shape + 2 * dimension + 1)
             index = outer
-        index = offset + index * tl.load(shape + 2 * MOST_DIMENSIONS - 1)
+        index = offset + index * tl.load(shape + 2 * MAX_DIMENSIONS - 1)
     return tl.load(pointer + index, mask=mask, other=0)
 
 

@@ -20,23 +20,23 @@ from .triton_cells import (
     ALIGNED,
     ALIGNMENT,
     FLOAT32,
-    MOST_DIMENSIONS,
+    MAX_DIMENSIONS,
     load,
     pointer_to,
     values_of,
     words_of,
 )
 
-MOST_TENSORS = tl.constexpr(2048)
-MOST_PARTS = tl.constexpr(1 << 16)
+MAX_TENSORS = tl.constexpr(2048)
+MAX_PARTS = tl.constexpr(1 << 16)
 WIDTH = tl.constexpr(R.WIDTH)
-SPANS_AT = tl.constexpr(MOST_TENSORS.value * R.WIDTH)
-PARTS_AT = tl.constexpr(SPANS_AT.value + 2 * MOST_TENSORS.value)
-WORKSPACE_CELLS = PARTS_AT.value + MOST_PARTS.value * R.WIDTH
+SPANS_AT = tl.constexpr(MAX_TENSORS.value * R.WIDTH)
+PARTS_AT = tl.constexpr(SPANS_AT.value + 2 * MAX_TENSORS.value)
+WORKSPACE_CELLS = PARTS_AT.value + MAX_PARTS.value * R.WIDTH
 """Of 8 bytes each."""
 
 FIRST_PROGRAM, ADDRESS, CELLS, SHAPE = map(tl.constexpr, range(4))
-TABLE_WIDTH = tl.constexpr(SHAPE.value + 2 * MOST_DIMENSIONS.value)
+TABLE_WIDTH = tl.constexpr(SHAPE.value + 2 * MAX_DIMENSIONS.value)
 """A *table* has these columns of int64, and a line for each tensor of one launch."""
 
 ENTRY, COUNT, NANS, INFS, ZEROS = map(tl.constexpr, (R.ENTRY, *R.COUNTS.values()))
@@ -54,8 +54,8 @@ _SMALLEST_SCALE = tl.constexpr(1e-300)
 
 # Plain sums give the variance only while the squared mean is under so many times the variance,
 # and while the largest value's square is far from underflow.
-_MOST_MEAN_IN_FLOAT64, _LEAST_IN_FLOAT64 = tl.constexpr(1e6), tl.constexpr(1e-100)
-_MOST_MEAN_IN_FLOAT32, _LEAST_IN_FLOAT32 = tl.constexpr(16.0), tl.constexpr(1e-12)
+_MAX_MEAN_IN_FLOAT64, _LEAST_IN_FLOAT64 = tl.constexpr(1e6), tl.constexpr(1e-100)
+_MAX_MEAN_IN_FLOAT32, _LEAST_IN_FLOAT32 = tl.constexpr(16.0), tl.constexpr(1e-12)
 
 
 @triton.jit
@@ -128,11 +128,11 @@ def _quickly(
     # Most GPUs are slow at float64, and values of 16 bits add up almost exactly without it.
     if BITS <= 16:
         SUM: tl.constexpr = tl.float32
-        MOST_MEAN: tl.constexpr = _MOST_MEAN_IN_FLOAT32
+        MAX_MEAN: tl.constexpr = _MAX_MEAN_IN_FLOAT32
         LEAST: tl.constexpr = _LEAST_IN_FLOAT32
     else:
         SUM: tl.constexpr = tl.float64
-        MOST_MEAN: tl.constexpr = _MOST_MEAN_IN_FLOAT64
+        MAX_MEAN: tl.constexpr = _MAX_MEAN_IN_FLOAT64
         LEAST: tl.constexpr = _LEAST_IN_FLOAT64
     VALUE: tl.constexpr = tl.float32 if BITS <= 16 or KIND == FLOAT32 else tl.float64
 
@@ -176,7 +176,7 @@ def _quickly(
     mean_square = tl.sum(squares.to(tl.float64), 0) / count
     variance = mean_square - mean * mean
     is_constant = low == high
-    is_exact = (mean * mean < variance * MOST_MEAN) & (_scale_of(low, high) > _double(LEAST))
+    is_exact = (mean * mean < variance * MAX_MEAN) & (_scale_of(low, high) > _double(LEAST))
     is_trusted = (l1 + mean_square < _INF) & (is_exact | is_constant)
     zero_count = tl.sum(zeros, 0)
     digest = seed

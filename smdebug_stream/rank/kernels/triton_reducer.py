@@ -22,9 +22,9 @@ from .fingerprint import BLOCK, KEYS
 from .triton_kernels import WORKSPACE_CELLS, merge, scan_many, scan_one
 
 IS_INTERPRETED = not isinstance(merge, triton.JITFunction)
-MOST_TENSORS: int = triton_kernels.MOST_TENSORS.value
-MOST_PARTS: int = triton_kernels.MOST_PARTS.value
-MOST_DIMENSIONS: int = triton_cells.MOST_DIMENSIONS.value
+MAX_TENSORS: int = triton_kernels.MAX_TENSORS.value
+MAX_PARTS: int = triton_kernels.MAX_PARTS.value
+MAX_DIMENSIONS: int = triton_cells.MAX_DIMENSIONS.value
 ALIGNMENT: int = triton_cells.ALIGNMENT.value
 ALIGNED: int = triton_cells.ALIGNED.value
 UNALIGNED: int = triton_cells.UNALIGNED.value
@@ -32,11 +32,11 @@ STRIDED: int = triton_cells.STRIDED.value
 
 FULL_GRID = 1024
 """About as many programs as a large GPU runs at once."""
-FEWEST_BLOCKS, MOST_BLOCKS = 8, 64
+FEWEST_BLOCKS, MAX_BLOCKS = 8, 64
 """Of a chunk. With fewer, its closing sums weigh too much. With more, float32 sums drift."""
-_ROOM_FOR_CHUNKS = MOST_PARTS - 2 * MOST_TENSORS
+_ROOM_FOR_CHUNKS = MAX_PARTS - 2 * MAX_TENSORS
 """Each tensor may also end in a short chunk, and in cells that fill no block."""
-_NO_DIMENSIONS = (1, 0) * MOST_DIMENSIONS
+_NO_DIMENSIONS = (1, 0) * MAX_DIMENSIONS
 _ADDRESS, _SHAPE = 1, 3
 """Columns of a table. A tensor's first program comes before its address, and its cells after."""
 _REMEMBERED = 16
@@ -120,7 +120,7 @@ def _interpret(kernel: Any, programs: int, integers: Any, constants: Any) -> Non
 
 
 class Batch:
-    """Reads up to `MOST_TENSORS` tensors, each as it is at that point of the stream.
+    """Reads up to `MAX_TENSORS` tensors, each as it is at that point of the stream.
 
     After `merge`, their rows open the workspace, in the order of `slots`. If a launch fails, the
     tensors before it can still be merged.
@@ -134,7 +134,7 @@ class Batch:
         `workspace` is the address of `WORKSPACE_CELLS` cells of 8 bytes, and `keys` that of `KEYS`.
         """
         self.slots: list[int] = []
-        self.room = MOST_TENSORS
+        self.room = MAX_TENSORS
         """For so many more."""
         self._launch = launch
         self._constant = constant
@@ -151,7 +151,7 @@ class Batch:
     def read_one(self, slot: int, address: int, count: int, kind: int, hashed: bool) -> None:
         """There must be `room` for it. It is called for each layer's output, so it is kept flat."""
         blocks, programs = _cut_up(count)
-        if self._parts + programs > MOST_PARTS:
+        if self._parts + programs > MAX_PARTS:
             self.merge()
         slots = self.slots
         integers = self._workspace, self._keys, address, count, blocks, len(slots), self._parts
@@ -165,7 +165,7 @@ class Batch:
         """In one launch."""
         kind, layout, slots, addresses, counts, shapes = tensors
         if len(slots) > self.room:
-            raise ValueError(f"a batch holds {MOST_TENSORS} tensors at most")
+            raise ValueError(f"a batch holds {MAX_TENSORS} tensors at most")
         if len(slots) == 1 and not shapes:
             self.read_one(slots[0], addresses[0], counts[0], kind, hashed)
             return
@@ -174,7 +174,7 @@ class Batch:
         rows[:, _ADDRESS] = addresses
         for row, shape in zip(rows, shapes, strict=True) if shapes else ():
             row[_SHAPE : _SHAPE + 2 * len(shape)] = np.ravel(shape)
-        if self._parts + programs > MOST_PARTS:
+        if self._parts + programs > MAX_PARTS:
             self.merge()
         table = self._constant(rows.tobytes())
         places = len(self.slots), self._parts
@@ -207,16 +207,16 @@ def _blocks_a_chunk(count: int) -> int:
     blocks = count // BLOCK
     if blocks <= FULL_GRID * FEWEST_BLOCKS:
         return FEWEST_BLOCKS
-    if blocks <= FULL_GRID * MOST_BLOCKS:
+    if blocks <= FULL_GRID * MAX_BLOCKS:
         return -(-blocks // FULL_GRID)
-    return max(MOST_BLOCKS, -(-blocks // _ROOM_FOR_CHUNKS))
+    return max(MAX_BLOCKS, -(-blocks // _ROOM_FOR_CHUNKS))
 
 
 def _chunks(count: int, blocks: int) -> int:
     return -(-(count // BLOCK) // blocks) + (count % BLOCK > 0)
 
 
-@functools.lru_cache(maxsize=MOST_TENSORS)
+@functools.lru_cache(maxsize=MAX_TENSORS)
 def _cut_up(count: int) -> tuple[int, int]:
     """For one tensor by itself: the blocks of a chunk, and the chunks."""
     blocks = _blocks_a_chunk(count)

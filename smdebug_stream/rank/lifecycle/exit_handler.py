@@ -22,14 +22,14 @@ from . import stopped_exit
 from .heartbeat import OUR_FOLDER
 
 LONGEST_ERROR = 2000
-MOST_FRAMES = 30
+MAX_FRAMES = 30
 EARLY_IN_THE_EXIT = 100
 """Multiprocessing runs the finalizers of higher priority first."""
 
-_pending: set[Farewell] = set()
+_pending: set[ExitHandler] = set()
 
 
-class Farewell:
+class ExitHandler:
     def __init__(self, close: Callable[[], None], close_at_once: Callable[[], None]) -> None:
         _pending.add(self)
         self.close_at_once = close_at_once
@@ -74,7 +74,7 @@ class Farewell:
             self._reason = {
                 "how": "exception",
                 "error": text[:LONGEST_ERROR],
-                "stack": masked(_stack_of(error)[-MOST_FRAMES:]),
+                "stack": masked(_stack_of(error)[-MAX_FRAMES:]),
                 "at": time.time(),
             }
 
@@ -92,8 +92,8 @@ def _tell_all(error: BaseException) -> None:
     """The process is about to end with a status other than 0."""
     if stopped_exit.due:
         stopped_exit.due.has_own_status = True
-    for farewell in list(_pending):
-        farewell.raised(error)
+    for exit_handler in list(_pending):
+        exit_handler.raised(error)
 
 
 def _noting_status(original: patching.Function) -> patching.Function:
@@ -114,8 +114,8 @@ def _saying_goodbye(original: patching.Function) -> patching.Function:
         try:
             if status:
                 _tell_all(sys.exc_info()[1] or SystemExit(status))
-            for farewell in list(_pending):
-                farewell.close_at_once()
+            for exit_handler in list(_pending):
+                exit_handler.close_at_once()
             if stopped_exit.finish():
                 status = STOPPED_STATUS
         finally:

@@ -28,10 +28,10 @@ UNUSUAL = 1.5
 """Times the last idle stretch, from which the heartbeat also says which collective is pending."""
 ALWAYS_UNUSUAL = 20.0
 """Seconds. After these it says so in any case, in time for `hang`."""
-MOST_FRAMES = 60
+MAX_FRAMES = 60
 LONGEST_ERROR = 500
 SHORTEST_INTERVAL = 1e-3
-MOST_QUEUED = 2048
+MAX_QUEUED = 2048
 """More than a stream can hold."""
 OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
@@ -44,7 +44,7 @@ class Work(NamedTuple):
     timeline: Timeline
 
 
-class Pulse:
+class HeartbeatSource:
     """The training thread writes to it, and the sender's thread reads it."""
 
     def __init__(self) -> None:
@@ -61,7 +61,7 @@ class Pulse:
         self._progress_at = self._read_at = monotonic()
         self._cpu_seconds = process_time()
         self._idle = 0.0
-        self._queued: deque[Work] = deque(maxlen=MOST_QUEUED)
+        self._queued: deque[Work] = deque(maxlen=MAX_QUEUED)
 
     def progress(self) -> None:
         self._progress_at = monotonic()
@@ -123,7 +123,7 @@ class Pulse:
         """The training thread's calls, innermost last."""
         lines: list[str] = []
         frame = sys._current_frames().get(self.thread)
-        while frame is not None and len(lines) < MOST_FRAMES:
+        while frame is not None and len(lines) < MAX_FRAMES:
             code = frame.f_code
             if not code.co_filename.startswith(OUR_FOLDER):
                 lines.append(f"{code.co_filename}:{frame.f_lineno} in {code.co_name}")

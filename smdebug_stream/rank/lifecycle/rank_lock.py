@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from ..transport.spool import try_lock
+from ...protocol.link import try_lock
 from . import identity
 
 
@@ -31,7 +31,7 @@ def is_importing_parents_script() -> bool:
     return getattr(multiprocessing.current_process(), "_inheriting", False)
 
 
-class Claims:
+class RankLock:
     def __init__(self, spool: str) -> None:
         self._folder = Path(spool)
         self._rank_lock: int | None = None

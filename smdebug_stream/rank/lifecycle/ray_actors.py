@@ -17,42 +17,42 @@ from typing import Any
 
 from ...protocol.messages import Identity
 from .. import patching
-from .heartbeat import Pulse
-from .session import Session, State
+from .heartbeat import HeartbeatSource
+from .session import Session, SessionState
 
-_actors: set[Actor] = set()
+_actors: set[RayActorExit] = set()
 
 
 def goodbye_file(spools: str, who: Identity) -> Path:
     return Path(spools, f"{who.incarnation}.goodbye")
 
 
-class Actor:
+class RayActorExit:
     """Follows Ray's tasks for one recording."""
 
-    def __init__(self, session: Session, pulse: Pulse) -> None:
+    def __init__(self, session: Session, heartbeat: HeartbeatSource) -> None:
         self._session = session
-        self._pulse = pulse
+        self._heartbeat = heartbeat
         self._file: Path | None = None
         _actors.add(self)
-        patching.apply("ray.task_start", functools.partial(_telling, Actor.task_starts))
-        patching.apply("ray.task_end", functools.partial(_telling, Actor.task_ends))
-        patching.apply("ray.task_error", functools.partial(_telling, Actor.task_fails))
+        patching.apply("ray.task_start", functools.partial(_telling, RayActorExit.task_starts))
+        patching.apply("ray.task_end", functools.partial(_telling, RayActorExit.task_ends))
+        patching.apply("ray.task_error", functools.partial(_telling, RayActorExit.task_fails))
 
     def task_starts(self) -> None:
-        if self._pulse.thread == threading.get_ident():
+        if self._heartbeat.thread == threading.get_ident():
             self.withdraw_goodbye()
 
     def task_ends(self) -> None:
         """Ray Train's tasks only ask after a thread that trains."""
         other_threads = sys._current_frames().keys() - {threading.get_ident()}
-        if self._pulse.thread not in other_threads:
+        if self._heartbeat.thread not in other_threads:
             self._leave_goodbye()
 
     def task_fails(self) -> None:
-        error, farewell = sys.exc_info()[1], self._session.farewell
-        if error and farewell and self._pulse.thread == threading.get_ident():
-            farewell.raised(error)
+        error, exit_handler = sys.exc_info()[1], self._session.exit_handler
+        if error and exit_handler and self._heartbeat.thread == threading.get_ident():
+            exit_handler.raised(error)
             self._leave_goodbye()
 
     def withdraw_goodbye(self) -> None:
@@ -66,14 +66,16 @@ class Actor:
 
     def _leave_goodbye(self) -> None:
         session = self._session
-        if session.who and session.state is State.JOINED and session.link.agent:
+        if session.who and session.state is SessionState.JOINED and session.link.agent:
             self._file = goodbye_file(session.link.spool, session.who)
             draft = self._file.with_suffix(".draft")
-            draft.write_bytes(session.goodbye(self._pulse.phase).encode())
+            draft.write_bytes(session.goodbye(self._heartbeat.phase).encode())
             draft.replace(self._file)
 
 
-def _telling(handler: Callable[[Actor], None], original: patching.Function) -> patching.Function:
+def _telling(
+    handler: Callable[[RayActorExit], None], original: patching.Function
+) -> patching.Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         for actor in list(_actors):
             with contextlib.suppress(Exception):

@@ -29,15 +29,15 @@ from ...protocol.messages import EventHead, Heartbeat, Identity, Outgoing, RankC
 from ..step.step_counter import StepCounter
 from ..transport.sender import Sender, event
 from . import rank_lock
-from .exit_handler import Farewell
+from .exit_handler import ExitHandler
 from .identity import who_am_i
 from .stopped_exit import StoppedExit
 
-MOST_EARLY_EVENTS = 1000
+MAX_EARLY_EVENTS = 1000
 EVENTS_WITH_FREE_TEXT = ("note", "fault", "origin", "profile")
 
 
-class State(enum.Enum):
+class SessionState(enum.Enum):
     WAITING = enum.auto()
     JOINED = enum.auto()
     SILENT = enum.auto()
@@ -46,14 +46,14 @@ class State(enum.Enum):
 
 
 TRANSITIONS = {
-    (State.WAITING, "took the rank"): State.JOINED,
-    (State.WAITING, "found the rank taken"): State.SILENT,
-    (State.WAITING, "is a loader's worker"): State.SILENT,
-    (State.WAITING, "closed"): State.CLOSED,
-    (State.JOINED, "is a forked child"): State.SILENT,
-    (State.JOINED, "left its attempt"): State.WAITING,
-    (State.JOINED, "closed"): State.CLOSED,
-    (State.SILENT, "closed"): State.CLOSED,
+    (SessionState.WAITING, "took the rank"): SessionState.JOINED,
+    (SessionState.WAITING, "found the rank taken"): SessionState.SILENT,
+    (SessionState.WAITING, "is a loader's worker"): SessionState.SILENT,
+    (SessionState.WAITING, "closed"): SessionState.CLOSED,
+    (SessionState.JOINED, "is a forked child"): SessionState.SILENT,
+    (SessionState.JOINED, "left its attempt"): SessionState.WAITING,
+    (SessionState.JOINED, "closed"): SessionState.CLOSED,
+    (SessionState.SILENT, "closed"): SessionState.CLOSED,
 }
 """Anything else leaves the state as it is. A child that is forked while WAITING may yet join."""
 
@@ -70,16 +70,16 @@ class Session:
         self.link = link
         self.capture = link.capture
         """What to record. The bus may replace it."""
-        self.state = State.WAITING
+        self.state = SessionState.WAITING
         self.active = True
         """Whether it is WAITING or JOINED. Every hook reads this first."""
         self.who: Identity | None = None
         self.sender: Sender | None = None
-        self.farewell: Farewell | None = None
+        self.exit_handler: ExitHandler | None = None
         self._counter = counter
         self._close = close
         self._close_at_once = close_at_once
-        self._claims = rank_lock.Claims(link.spool)
+        self._claims = rank_lock.RankLock(link.spool)
         self._early: list[Outgoing] = []
         self._early_dropped = 0
         self._pid = os.getpid()
@@ -97,16 +97,16 @@ class Session:
         message = event(kind, data, self._counter.step)
         if sender := self.sender:
             sender.put(message)
-        elif len(self._early) < MOST_EARLY_EVENTS:
+        elif len(self._early) < MAX_EARLY_EVENTS:
             self._early.append(message)
         else:
             self._early_dropped += 1
 
     def may_join(self, has_trained: bool) -> bool:
         """Whether it is time to. A helper must not take the rank's place: see `rank_lock.py`."""
-        if self.state is State.WAITING and rank_lock.is_loader_worker():
+        if self.state is SessionState.WAITING and rank_lock.is_loader_worker():
             self._move("is a loader's worker")
-        if self.state is not State.WAITING or rank_lock.is_importing_parents_script():
+        if self.state is not SessionState.WAITING or rank_lock.is_importing_parents_script():
             return False
         return has_trained or not self._claims.may_be_helper()
 
@@ -138,7 +138,7 @@ class Session:
     def leave(self, phase: str) -> None:
         """Say goodbye to this attempt. The process lives on, and may join the next as any rank."""
         sender = self.sender
-        if sender is None or self.state is not State.JOINED:
+        if sender is None or self.state is not SessionState.JOINED:
             return
         self._move("left its attempt")
         self._has_left = True
@@ -147,14 +147,14 @@ class Session:
         self._claims.release_rank()
 
     def close_at_exit(self) -> None:
-        if self.farewell is None or self.is_inherited:
-            self.farewell = Farewell(self._close, self._close_at_once)
+        if self.exit_handler is None or self.is_inherited:
+            self.exit_handler = ExitHandler(self._close, self._close_at_once)
             self._pid = os.getpid()
 
     def goodbye(self, phase: str) -> EventHead:
         """The "exit" event: why the process ends, and in which phase of its step."""
-        assert self.farewell
-        reason: dict[str, Any] = self.farewell.reason() | {"phase": phase}
+        assert self.exit_handler
+        reason: dict[str, Any] = self.exit_handler.reason() | {"phase": phase}
         when = reason.pop("at", time.time())
         return EventHead(kind="exit", time=when, step=self._counter.step, data=reason)
 
@@ -162,8 +162,8 @@ class Session:
         self._move("closed")
         if self.sender:
             self.sender.close(Outgoing(self.goodbye(phase)))
-        if self.farewell:
-            self.farewell.cancel()
+        if self.exit_handler:
+            self.exit_handler.cancel()
         self._claims.release()
 
     def forget(self) -> None:
@@ -171,18 +171,18 @@ class Session:
         self._move("is a forked child")
         if self.sender:
             self.sender.forget()
-        if self.state is not State.CLOSED:
+        if self.state is not SessionState.CLOSED:
             self._claims.forget()
 
     def _prepare_for_a_stop(self) -> None:
-        farewell, is_under_run = self.farewell, LINK in os.environ
-        if farewell and not farewell.stopped_exit and self.active and not is_under_run:
+        exit_handler, is_under_run = self.exit_handler, LINK in os.environ
+        if exit_handler and not exit_handler.stopped_exit and self.active and not is_under_run:
             with contextlib.suppress(OSError):  # the sender has told of a disk that can't be used
-                farewell.stopped_exit = StoppedExit(self.link)
+                exit_handler.stopped_exit = StoppedExit(self.link)
 
     def _move(self, happening: str) -> None:
         self.state = TRANSITIONS.get((self.state, happening), self.state)
-        self.active = self.state in (State.WAITING, State.JOINED)
+        self.active = self.state in (SessionState.WAITING, SessionState.JOINED)
 
     def _report_conflict(self, who: Identity) -> None:
         text = (

@@ -18,9 +18,8 @@ from pathlib import Path
 
 from ...errors import STOPPED_STATUS, Error
 from ...protocol.channel import ask
-from ...protocol.link import Link
+from ...protocol.link import Link, try_lock
 from ...protocol.messages import AskStatus, StopAt
-from ..transport.spool import try_lock
 
 LOCK_POLL_SECONDS, BUS_POLL_SECONDS = 0.05, 0.5
 

@@ -17,8 +17,8 @@ from typing import Any
 
 from ...protocol.profiling import Window
 from .. import patching
-from .session import Result, Session, Unavailable
-from .spans import Span
+from .session import ProfilerSession, Result, Unavailable
+from .spans import RecordedSpan
 from .timelines import TraceEvents
 
 _IN_USE = "the script's own profiler is running"
@@ -26,11 +26,11 @@ NANOSECONDS = 1e9
 PICOSECONDS = 1e12
 
 
-def for_the_framework(framework: str, window: Window, stem: Path) -> Session:
+def for_the_framework(framework: str, window: Window, stem: Path) -> ProfilerSession:
     if framework == "torch":
-        return Torch(window, stem)
+        return TorchProfiler(window, stem)
     if framework == "tensorflow":
-        return TensorFlow(window, stem)
+        return TensorFlowProfiler(window, stem)
     raise Unavailable("only PyTorch and TensorFlow have such a profiler")
 
 
@@ -47,7 +47,7 @@ def _first(action: Callable[..., None]) -> patching.Wrap:
     return wrap
 
 
-class Exclusive(Session):
+class Exclusive(ProfilerSession):
     """A session that gives way to the script's."""
 
     running: Exclusive | None = None
@@ -71,7 +71,7 @@ class Exclusive(Session):
                 warnings.warn(f"smdebug_stream: its profiler did not stop: {error!r}", stacklevel=2)
 
 
-class Torch(Exclusive):
+class TorchProfiler(Exclusive):
     _theirs: weakref.WeakSet[Any] = weakref.WeakSet()
     """The script's sessions that have begun, also while their schedule waits."""
 
@@ -117,7 +117,7 @@ class Torch(Exclusive):
         return Result(spans=(span._replace(args=None) for span in spans), file=self._file)
 
 
-class TensorFlow(Exclusive):
+class TensorFlowProfiler(Exclusive):
     def __init__(self, window: Window, stem: Path) -> None:
         super().__init__(window, stem)
         tf = sys.modules["tensorflow"]
@@ -137,7 +137,7 @@ class TensorFlow(Exclusive):
         file = next(self.stem.rglob("*.xplane.pb"))
         return Result(spans=self._spans(file.read_bytes()), file=file)
 
-    def _spans(self, data: bytes) -> Iterator[Span]:
+    def _spans(self, data: bytes) -> Iterator[RecordedSpan]:
         """The file has a *plane* for each device, and in it a *line* for each thread."""
         from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
@@ -149,7 +149,7 @@ class TensorFlow(Exclusive):
                 if base < origin / 2:  # newer versions count from the start, older ones from 1970
                     base += origin
                 for event in line.events:
-                    yield Span(
+                    yield RecordedSpan(
                         name=plane.event_metadata[event.metadata_id].name,
                         category="tensorflow",
                         start=base + event.offset_ps / PICOSECONDS,
@@ -166,7 +166,7 @@ class TensorFlow(Exclusive):
         return origin
 
 
-class Smddp(Session):
+class SmddpProfiler(ProfilerSession):
     def __init__(self, window: Window, stem: Path) -> None:
         super().__init__(window, stem)
         if not hasattr(sys.modules.get("smdistributed.dataparallel"), "start_profiler"):

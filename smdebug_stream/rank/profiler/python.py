@@ -17,11 +17,11 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from ...protocol.profiling import Window
-from .session import Result, Session, Unavailable
+from .session import ProfilerSession, Result, Unavailable
 
 SAMPLE_SECONDS = 0.004
-MOST_FUNCTIONS = 40
-MOST_FRAMES = 200
+MAX_FUNCTIONS = 40
+MAX_FRAMES = 200
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _STANDARD = re.escape(sysconfig.get_path("stdlib"))
 _LIBRARY = re.compile(rf"site-packages|dist-packages|^<(?!string|stdin|ipython)|^{_STANDARD}")
@@ -55,7 +55,7 @@ def ranked(samples: Iterable[tuple[Blamed, float]]) -> list[dict[str, Any]]:
     totals: dict[Blamed, float] = defaultdict(float)
     for place, seconds in samples:
         totals[place] += seconds
-    slowest = sorted(totals.items(), key=lambda item: -item[1])[:MOST_FUNCTIONS]
+    slowest = sorted(totals.items(), key=lambda item: -item[1])[:MAX_FUNCTIONS]
     return [
         {**frame._asdict(), "inside": inside, "seconds": round(seconds, 6)}
         for (frame, inside), seconds in slowest
@@ -68,7 +68,7 @@ def _require_the_hook() -> None:
         raise Unavailable("another Python profiler is running")
 
 
-class Sampled(Session):
+class Sampled(ProfilerSession):
     """Looks at the stack from another thread. It installs nothing, so it disturbs no profiler."""
 
     def __init__(self, window: Window, stem: Path) -> None:
@@ -102,7 +102,7 @@ class Sampled(Session):
 def _stack_of(thread: int) -> list[Frame]:
     stack: list[Frame] = []
     frame = sys._current_frames().get(thread)
-    while frame is not None and len(stack) < MOST_FRAMES:
+    while frame is not None and len(stack) < MAX_FRAMES:
         code = frame.f_code
         name = getattr(code, "co_qualname", code.co_name)
         stack.append(Frame(name, code.co_filename, frame.f_lineno or 0))
@@ -110,7 +110,7 @@ def _stack_of(thread: int) -> list[Frame]:
     return stack
 
 
-class Traced(Session):
+class Traced(ProfilerSession):
     """cProfile. A built-in function's time, such as a sleep's, counts as its caller's."""
 
     def __init__(self, window: Window, stem: Path) -> None:
@@ -141,7 +141,7 @@ class Traced(Session):
         return Result(ranked(samples), file=file)
 
 
-class Instrumented(Session):
+class Instrumented(ProfilerSession):
     def __init__(self, window: Window, stem: Path) -> None:
         super().__init__(window, stem)
         try:

@@ -18,14 +18,14 @@ from ...protocol.link import Link, canonical
 from ...protocol.messages import Identity
 from ...protocol.profiling import Profiling, Window
 from . import data_loader
-from .frameworks import Torch
+from .frameworks import TorchProfiler
 from .reporter import Outlet, Reporter
-from .spans import BRIEF, Span, small
+from .spans import BRIEF, RecordedSpan, small
 from .windows import Windows
 
 TENSORBOARD_REQUEST = "tensorboard.json"
 """In the host's spool folder, where the host's client looks for it."""
-MOST_SECONDS = 1e11
+MAX_SECONDS = 1e11
 """A start or a duration above this is in another unit than seconds."""
 
 
@@ -43,9 +43,9 @@ class Profiler:
         self._is_over = False
         self._last_wait_step = -1
         self.configure(settings)
-        with outlet.shield("attaching the profiler"):
+        with outlet.error_guard("attaching the profiler"):
             data_loader.listen(self._loader_returned)
-            Torch.watch_the_script()
+            TorchProfiler.watch_the_script()
 
     # On any thread
 
@@ -70,9 +70,9 @@ class Profiler:
         """A span of the user's. `start` is in seconds since 1970."""
         if self._is_over or not self._settings.spans:
             return
-        if not (0 <= start < MOST_SECONDS and 0 <= duration < MOST_SECONDS):
+        if not (0 <= start < MAX_SECONDS and 0 <= duration < MAX_SECONDS):
             return
-        span = Span(
+        span = RecordedSpan(
             name=str(name),
             category="user",
             start=float(start),
@@ -90,7 +90,7 @@ class Profiler:
                 "No TensorBoard files are written from this host: use `smdebug-stream export`."
             )
             return
-        with self._outlet.shield("asking for TensorBoard's files"):
+        with self._outlet.error_guard("asking for TensorBoard's files"):
             draft = Path(self._link.spool, f"{os.getpid()}.draft")
             draft.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             folder = canonical(directory) if directory else ""
@@ -108,7 +108,7 @@ class Profiler:
     def block_begins(self, framework: str, mode: str, step: int, batch: int) -> None:
         """`framework` is the one that trains, since a script may import several."""
         if (self._windows.open or self._windows.waiting) and self._rank is not None:
-            with self._outlet.shield("opening a profile's window"):
+            with self._outlet.error_guard("opening a profile's window"):
                 self._windows.advance(self._rank, framework, step, mode, batch)
 
     def step_ends(self, step: int) -> None:
@@ -136,5 +136,7 @@ class Profiler:
                 return
             self._last_wait_step = step
         if self._settings.spans:
-            span = Span(f"DataLoader {name}", "dataloader", began, duration, step, args=args)
+            span = RecordedSpan(
+                f"DataLoader {name}", "dataloader", began, duration, step, args=args
+            )
             self._reporter.spans.add(span)

@@ -16,9 +16,9 @@ from typing import Any, Protocol
 from ...masking import masked
 from ...protocol.messages import Identity
 from ...protocol.profiling import Profiling
-from .frameworks import Smddp
+from .frameworks import SmddpProfiler
 from .session import Result
-from .spans import Collections, Span, SpanBuffer
+from .spans import GcSpans, RecordedSpan, SpanBuffer
 from .system import HostSampler
 from .timelines import GrowingTrace
 from .windows import Opened
@@ -28,7 +28,7 @@ EVENTS_A_SECOND = 100
 RANKS_FOR_A_SECOND = 1024
 """With more, hosts are sampled that much less often than once a second."""
 SPANS_AN_EVENT = 1000
-MOST_IN_A_WINDOW = 200_000
+MAX_IN_A_WINDOW = 200_000
 STEPS_REMEMBERED = 4096
 LONGEST_PROBLEM = 500
 
@@ -50,7 +50,7 @@ class Outlet(Protocol):
 
     def note(self, text: str) -> None: ...
 
-    def shield(self, where: str) -> AbstractContextManager[None]: ...
+    def error_guard(self, where: str) -> AbstractContextManager[None]: ...
 
 
 class Reporter:
@@ -65,7 +65,7 @@ class Reporter:
         self._spool = spool
         self._step = step
         self._outlet = outlet
-        self._collections: Collections | None = None
+        self._collections: GcSpans | None = None
         self._closed_windows: deque[Opened] = deque()
         self._traces: dict[str, GrowingTrace] = {}
         self._thread: threading.Thread | None = None
@@ -80,14 +80,14 @@ class Reporter:
         self._who = who
         if self._thread:
             return
-        self._collections = Collections()
+        self._collections = GcSpans()
         self._thread = threading.Thread(
             target=self._run, name="smdebug-stream-profiler", daemon=True
         )
         self._thread.start()
 
     def window_opened(self, opened: Opened) -> None:
-        if isinstance(opened.session, Smddp):
+        if isinstance(opened.session, SmddpProfiler):
             self._follow(str(opened.session.file), "smddp")
 
     def window_closed(self, opened: Opened) -> None:
@@ -124,9 +124,9 @@ class Reporter:
             is_last = self._is_ending
             sampling = sampler if self.settings.system_seconds else None
             if sampling:
-                with self._outlet.shield("sampling the host"):
+                with self._outlet.error_guard("sampling the host"):
                     self._sample_if_due(sampling, who, is_last)
-            with self._outlet.shield("sending spans"):
+            with self._outlet.error_guard("sending spans"):
                 self._send_what_is_due(who, is_last)
             if is_last:
                 break
@@ -160,7 +160,9 @@ class Reporter:
         spans = self.spans.take()
         pauses = list(self._collections.pauses()) if self._collections else []
         if self.settings.spans:
-            spans += [Span("garbage collection", "gc", start, length) for start, length in pauses]
+            spans += [
+                RecordedSpan("garbage collection", "gc", start, length) for start, length in pauses
+            ]
         self._send(spans)
         if self.spans.overflowed:
             self._outlet.note("There were too many spans, and some were left out.")
@@ -185,7 +187,7 @@ class Reporter:
                 data |= self._send_result(opened.session.result(), bool(opened.window.folder))
         except Exception as error:
             data["problem"] = masked(repr(error))[:LONGEST_PROBLEM]
-        if isinstance(opened.session, Smddp):
+        if isinstance(opened.session, SmddpProfiler):
             self._read_traces(to_the_end=True)
             self._traces.pop(str(opened.session.file), None)
         opened.tidy()
@@ -198,15 +200,15 @@ class Reporter:
     def _send_result(self, result: Result, file_is_kept: bool) -> dict[str, Any]:
         """Sends a window's spans, and returns what its event says of the result."""
         spans = iter(result.spans)
-        sent = self._send(islice(spans, MOST_IN_A_WINDOW))
+        sent = self._send(islice(spans, MAX_IN_A_WINDOW))
         data: dict[str, Any] = {"functions": result.functions, "spans": sent}
         if result.file and file_is_kept:
             data["file"] = str(result.file)
         if next(spans, None):
-            data["problem"] = f"only its first {MOST_IN_A_WINDOW:,} spans are kept"
+            data["problem"] = f"only its first {MAX_IN_A_WINDOW:,} spans are kept"
         return data
 
-    def _send(self, spans: Iterable[Span]) -> int:
+    def _send(self, spans: Iterable[RecordedSpan]) -> int:
         """Returns how many there were."""
         ends = self.step_ends.copy()
         placed = (self._with_step(span, ends).to_json() for span in spans)
@@ -216,7 +218,7 @@ class Reporter:
             sent += len(batch)
         return sent
 
-    def _with_step(self, span: Span, ends: StepEnds) -> Span:
+    def _with_step(self, span: RecordedSpan, ends: StepEnds) -> RecordedSpan:
         """A span with no step belongs to the first that ended after it began."""
         if span.step is not None:
             return span

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...protocol.profiling import Window
-from .spans import Span
+from .spans import RecordedSpan
 
 
 class Unavailable(Exception):
@@ -18,11 +18,11 @@ class Unavailable(Exception):
 @dataclass
 class Result:
     functions: list[dict[str, Any]] = field(default_factory=list)
-    spans: Iterable[Span] = ()
+    spans: Iterable[RecordedSpan] = ()
     file: Path | None = None
 
 
-class Session:
+class ProfilerSession:
     """It is made, and so started, and later stopped on the training thread."""
 
     cut_short = False

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 
 from ...events.records import plain
 
-MOST_WAITING = 20_000
+MAX_WAITING = 20_000
 BRIEF = 0.001
 """Seconds. A wait or a collection under this is of no interest."""
-MOST_ARGUMENTS = 16
+MAX_ARGUMENTS = 16
 LONGEST_KEY = 50
 LONGEST_NAME = 200
 
 
-class Span(NamedTuple):
+class RecordedSpan(NamedTuple):
     name: str
     category: str
     start: float
@@ -41,7 +41,7 @@ class Span(NamedTuple):
 def small(args: Mapping[str, Any]) -> dict[str, Any]:
     """A few numbers and short texts. Nothing keeps the user's objects alive."""
     kept = {}
-    for key, value in list(args.items())[:MOST_ARGUMENTS]:
+    for key, value in list(args.items())[:MAX_ARGUMENTS]:
         is_number = isinstance(value, int | float)
         kept[str(key)[:LONGEST_KEY]] = value if is_number else str(value)[:LONGEST_NAME]
     return plain(kept)
@@ -51,20 +51,20 @@ class SpanBuffer:
     """Any thread may add."""
 
     def __init__(self) -> None:
-        self._waiting: deque[Span] = deque()
+        self._waiting: deque[RecordedSpan] = deque()
         self.overflowed = False
 
-    def add(self, span: Span) -> None:
-        if len(self._waiting) < MOST_WAITING:
+    def add(self, span: RecordedSpan) -> None:
+        if len(self._waiting) < MAX_WAITING:
             self._waiting.append(span)
         else:
             self.overflowed = True
 
-    def take(self) -> list[Span]:
+    def take(self) -> list[RecordedSpan]:
         return [self._waiting.popleft() for _ in range(len(self._waiting))]
 
 
-class Collections:
+class GcSpans:
     """Times garbage collections with a callback that runs no Python code.
 
     Python code there would be the first to run after a long collection. A signal's handler would
@@ -76,7 +76,7 @@ class Collections:
     """
 
     def __init__(self) -> None:
-        self._stamps: deque[float] = deque(maxlen=MOST_WAITING)
+        self._stamps: deque[float] = deque(maxlen=MAX_WAITING)
         """When each began, and minus when each ended."""
         self._previous = 0.0
         now = iter(time.time, None)

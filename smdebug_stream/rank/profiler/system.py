@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import psutil
 
+from ...protocol.link import try_lock
 from ...protocol.messages import Identity
-from ..transport.spool import try_lock
 from .gpus import Gpus
 
 

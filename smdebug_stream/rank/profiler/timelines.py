@@ -9,10 +9,10 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .spans import Span
+from .spans import RecordedSpan
 
 PIECE_BYTES = 1 << 20
-MOST_NESTED = 65
+MAX_NESTED = 65
 MICROSECONDS = 1e6
 _BETWEEN_EVENTS = re.compile(r"[\s\[\],]*")
 Event = dict[str, Any]
@@ -32,9 +32,9 @@ class TraceEvents:
         self._origin = origin
         self._names: dict[Any, str] = {}
         """Of places, and of whole processes."""
-        self._open: dict[Place, deque[Event]] = defaultdict(lambda: deque(maxlen=MOST_NESTED))
+        self._open: dict[Place, deque[Event]] = defaultdict(lambda: deque(maxlen=MAX_NESTED))
 
-    def spans(self, events: Iterable[Event]) -> Iterator[Span]:
+    def spans(self, events: Iterable[Event]) -> Iterator[RecordedSpan]:
         for event in events:
             kind = event.get("ph")
             args = event.get("args") or {}
@@ -58,11 +58,13 @@ class TraceEvents:
         elif about == "process_name" and "name" in args:
             self._names[place[0]] = str(args["name"]).strip()
 
-    def _span(self, event: Event, length: float, place: Place, args: dict[str, Any]) -> Span:
+    def _span(
+        self, event: Event, length: float, place: Place, args: dict[str, Any]
+    ) -> RecordedSpan:
         if self._origin is None:
             raise ValueError("it does not say when it began")
         process = place[0]
-        return Span(
+        return RecordedSpan(
             name=str(event.get("name", "")),
             category=self._category,
             start=self._origin + float(event["ts"]) / MICROSECONDS,
@@ -83,7 +85,7 @@ class GrowingTrace:
         self._category = category
         self._start_over(inode=0)
 
-    def read(self) -> list[Span] | None:
+    def read(self) -> list[RecordedSpan] | None:
         """The spans in the next piece of the file, or None if it has no new event."""
         try:
             text = self._next_piece()

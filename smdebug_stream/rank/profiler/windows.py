@@ -22,12 +22,12 @@ from pathlib import Path
 from typing import Any
 
 from ...protocol.profiling import Window
-from .session import Session, Unavailable
+from .session import ProfilerSession, Unavailable
 
 LONGEST_FOR_AN_ALERT = 30.0
 """Seconds after which a window that nobody asked for ends with its step."""
-MOST_WAITING = 1000
-MOST_BATCHES = 100
+MAX_WAITING = 1000
+MAX_BATCHES = 100
 """Of evaluation, inside a window. Training may be over, and a profiler's memory grows."""
 
 
@@ -43,7 +43,7 @@ class Opened:
     steps: int = 0
     began: float = 0.0
     seconds: float = 0.0
-    session: Session | None = None
+    session: ProfilerSession | None = None
     scratch: Path | None = None
     problem: str = ""
 
@@ -98,14 +98,14 @@ class Windows:
 
     def request(self, window: Window, request: str = "", automatic: bool = False) -> None:
         """From any thread. The same request twice is one."""
-        if (window, request) not in self._known and len(self.waiting) < MOST_WAITING:
+        if (window, request) not in self._known and len(self.waiting) < MAX_WAITING:
             self._known.add((window, request))
             self.waiting.append(Opened(window, request, automatic))
 
     def advance(self, rank: int, framework: str, step: int, mode: str, batch: int) -> None:
         now = time.time()
         for opened in self.open.copy():
-            if opened.is_over(step, now) or batch >= MOST_BATCHES:
+            if opened.is_over(step, now) or batch >= MAX_BATCHES:
                 self._close(opened, step, now)
         if mode != "train":
             return
@@ -174,7 +174,7 @@ def _unused_stem(folder: Path, name: str) -> Path:
     return folder / stem
 
 
-def _start(framework: str, window: Window, stem: Path) -> Session:
+def _start(framework: str, window: Window, stem: Path) -> ProfilerSession:
     from . import frameworks, python  # cProfile and pstats are imported only if a window opens
 
     if window.kind == "framework":
@@ -183,6 +183,6 @@ def _start(framework: str, window: Window, stem: Path) -> Session:
         "python": python.Sampled,
         "cprofile": python.Traced,
         "pyinstrument": python.Instrumented,
-        "smddp": frameworks.Smddp,
+        "smddp": frameworks.SmddpProfiler,
     }
     return kinds[window.kind](window, stem)

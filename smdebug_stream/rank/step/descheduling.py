@@ -11,9 +11,9 @@ import os
 import threading
 
 SCHEDSTAT = "/proc/thread-self/schedstat"
-MOST_BYTES = 128
+MAX_BYTES = 128
 NANOSECONDS = 1e9
-MOST_THREADS = 8
+MAX_THREADS = 8
 """TensorFlow ends its steps on any thread of a pool. Those that have ended one are added up."""
 
 
@@ -25,7 +25,7 @@ class _ThreadCounter:
         self._last = self._read()
 
     def _read(self) -> int:
-        return int(os.pread(self._file.fileno(), MOST_BYTES, 0).split()[1])
+        return int(os.pread(self._file.fileno(), MAX_BYTES, 0).split()[1])
 
     def take(self) -> float:
         before = self._last
@@ -59,7 +59,7 @@ class Descheduling:
 
     def _watch_this_thread(self) -> None:
         thread = threading.get_native_id()
-        if not self._available or thread in self._threads or len(self._threads) >= MOST_THREADS:
+        if not self._available or thread in self._threads or len(self._threads) >= MAX_THREADS:
             return
         try:
             self._threads[thread] = _ThreadCounter()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from ...events.records import PHASES
 from ...protocol import phase_marks
 
-MOST_MARKS = 100_000
+MAX_MARKS = 100_000
 
 
 class Clock(Protocol):
@@ -64,7 +64,7 @@ class OwnTime:
         return self._total + (time.perf_counter() - self.began if self._is_running else 0.0)
 
 
-class Moment(NamedTuple):
+class Timestamp(NamedTuple):
     stamp: Any
     """Of a `Clock`."""
     own_seconds: float
@@ -89,20 +89,20 @@ class Timeline:
     def phase(self) -> str:
         return self._marks[-1][0]
 
-    def now(self, reuse: Moment | None = None) -> Moment:
+    def now(self, reuse: Timestamp | None = None) -> Timestamp:
         """A moment that is no longer needed may be handed back in `reuse`."""
-        return Moment(self.clock.stamp(reuse and reuse.stamp), self._own_time.seconds)
+        return Timestamp(self.clock.stamp(reuse and reuse.stamp), self._own_time.seconds)
 
-    def enter(self, phase: str, at: Moment | None = None) -> None:
+    def enter(self, phase: str, at: Timestamp | None = None) -> None:
         """The empty phase is time that belongs to none, such as evaluation between two steps."""
-        if phase != self.phase and len(self._marks) < MOST_MARKS:
+        if phase != self.phase and len(self._marks) < MAX_MARKS:
             self._marks.append((phase, at or self.now()))
 
     def rename(self, phase: str) -> None:
         """The present phase has turned out to be another."""
         self._marks[-1] = phase, self._marks[-1][1]
 
-    def end(self, at: Moment | None = None) -> None:
+    def end(self, at: Timestamp | None = None) -> None:
         """Now, or at an earlier moment. Only the first call counts."""
         if not self._has_ended:
             self._has_ended = True

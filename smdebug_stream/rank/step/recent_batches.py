@@ -74,7 +74,7 @@ class Suspicion:
     """Over the usual loss, as a share of it."""
     LEAST_RISE_OVER_HIGHEST = 2.5
     """As a multiple of the highest recent loss's rise."""
-    MOST_ALLOWANCE = 8.0
+    MAX_ALLOWANCE = 8.0
     ALLOWANCE_A_STEP = 0.01
     KEPT_FOR_NANS = 2
 
@@ -82,7 +82,7 @@ class Suspicion:
         self._loss_entry = loss_entry
         self._losses: deque[float] = deque(maxlen=self.LOSSES_KEPT)
         self._was_broken = False
-        self._allowance = self.MOST_ALLOWANCE
+        self._allowance = self.MAX_ALLOWANCE
 
     def is_raised_by(self, rows: R.Array, training: bool) -> bool:
         """Whether NaNs or an infinite loss begin in this block, or its loss stands out."""
@@ -95,7 +95,7 @@ class Suspicion:
             unusual = self._stands_out(value)
             self._losses.append(value)
 
-        self._allowance = min(self._allowance + self.ALLOWANCE_A_STEP, self.MOST_ALLOWANCE)
+        self._allowance = min(self._allowance + self.ALLOWANCE_A_STEP, self.MAX_ALLOWANCE)
         reserve = 0 if broken else self.KEPT_FOR_NANS
         if unusual and self._allowance >= 1 + reserve:
             self._allowance -= 1

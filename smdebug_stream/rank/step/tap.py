@@ -20,7 +20,7 @@ from __future__ import annotations
 from typing import Any, Protocol
 
 
-class Listener(Protocol):
+class TapListener(Protocol):
     def wants(self, role: str, source: Any) -> bool:
         """Whether such a value is worth preparing. It may be asked while the tap is closed."""
 
@@ -30,7 +30,7 @@ class Listener(Protocol):
 
 class Tap:
     def __init__(self) -> None:
-        self.listener: Listener | None = None
+        self.listener: TapListener | None = None
         self.open = False
         """Whether anything is taken in this block. Reading it is all that a closed tap costs."""
 

@@ -23,7 +23,7 @@ from ...protocol.link import Link
 from ...protocol.messages import EventHead, Heartbeat, Identity, Outgoing
 from .outbox import Outbox
 from .spool import Spool
-from .uplink import RETRY_SECONDS, OnCommand, State, Uplink
+from .uplink import RETRY_SECONDS, OnCommand, Uplink, UplinkState
 
 MAX_QUEUED = 20_000
 _READY_POLL_SECONDS = 0.002
@@ -44,7 +44,7 @@ def event(kind: str, data: dict[str, Any], step: int | None = None) -> Outgoing:
     return Outgoing(EventHead(kind=kind, step=step, data=data))
 
 
-class _Job(NamedTuple):
+class _QueuedFrames(NamedTuple):
     ready: Callable[[], bool] | None
     build: Callable[[], Iterable[Outgoing]]
     frames: int = 1
@@ -66,7 +66,7 @@ class Sender:
         self._spool = _open_spool(link, who)
         self._outbox = Outbox(self._spool, [] if catalog is None else catalog)
         self._uplink = Uplink(link, who, self._outbox, status, on_command, self._wake)
-        self._jobs: deque[_Job] = deque()
+        self._jobs: deque[_QueuedFrames] = deque()
         self._close_by: float | None = None
         self._last_words: list[Outgoing] = []
         self._dropped = dict.fromkeys((_NO_ROOM, _TOO_MANY, _FAILED, _NOT_READY), 0)
@@ -80,13 +80,13 @@ class Sender:
         self._thread.start()
 
     def put(self, *frames: Outgoing) -> None:
-        self._queue(_Job(None, lambda: frames, len(frames)))
+        self._queue(_QueuedFrames(None, lambda: frames, len(frames)))
 
     def put_later(
         self, build: Callable[[], Iterable[Outgoing]], ready: Callable[[], bool] | None = None
     ) -> None:
         """Have the sender's thread call `build`, in its turn and once `ready()` is true."""
-        self._queue(_Job(ready, build))
+        self._queue(_QueuedFrames(ready, build))
 
     def close(self, *last_words: Outgoing, timeout: float = 5.0) -> None:
         """Hand what is left to this host's agent or, if there is none, wait a while for the bus."""
@@ -105,7 +105,7 @@ class Sender:
         self._close_by = 0.0
         self._release()
 
-    def _queue(self, job: _Job) -> None:
+    def _queue(self, job: _QueuedFrames) -> None:
         if len(self._jobs) >= MAX_QUEUED:
             self._dropped[_TOO_MANY] += job.frames
         elif self._close_by is None:
@@ -144,10 +144,10 @@ class Sender:
         if not self._outbox.full or now > self._told_at + _TELL_SECONDS:
             self._tell_dropped(now)
 
-        if self._uplink.state is State.DOWN and not self._waits_for_an_earlier_attempt():
+        if self._uplink.state is UplinkState.DOWN and not self._waits_for_an_earlier_attempt():
             self._uplink.dial(now)
         self._uplink.serve(now)
-        if self._uplink.state is not State.UP or self._outbox.overdue(now):
+        if self._uplink.state is not UplinkState.UP or self._outbox.overdue(now):
             self._outbox.spill()
 
         if close_by is not None and (now > close_by or self._has_handed_over()):
@@ -167,7 +167,9 @@ class Sender:
         if self._jobs:
             return False
         agent_will_send = self._link.agent and self._spool is not None
-        return agent_will_send or self._outbox.delivered or self._uplink.state is State.REFUSED
+        return (
+            agent_will_send or self._outbox.delivered or self._uplink.state is UplinkState.REFUSED
+        )
 
     def _take_jobs(self, now: float) -> None:
         for _ in range(len(self._jobs)):

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ...protocol import wire
+from ...protocol.link import try_lock
 from ...protocol.messages import Identity, SpoolHeader
 
 SUFFIX = ".spool"
@@ -20,14 +21,6 @@ REFUSED_SUFFIX = ".refused"
 """A spool that the bus would not take is kept under this."""
 _mine: set[Path] = set()
 """Closing any descriptor of a file drops this process's lock on it, so these are never probed."""
-
-
-def try_lock(file: BinaryIO | int, kind: int = fcntl.LOCK_EX) -> bool:
-    try:
-        fcntl.lockf(file, kind | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return False
-    return True
 
 
 def abandoned(folder: Path) -> list[Path]:

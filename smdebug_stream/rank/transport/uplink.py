@@ -31,7 +31,7 @@ SILENCE_SECONDS = 15.0
 OnCommand = Callable[[RankCommand], Reply | None]
 
 
-class State(enum.Enum):
+class UplinkState(enum.Enum):
     DOWN = enum.auto()
     DIALLING = enum.auto()
     ANSWERED = enum.auto()
@@ -50,7 +50,7 @@ class Uplink:
         wake: Callable[[], None],
     ) -> None:
         """`wake` asks the sender's thread to call `serve` soon."""
-        self.state = State.DOWN
+        self.state = UplinkState.DOWN
         self._link = link
         self._who = who
         self._outbox = outbox
@@ -66,16 +66,16 @@ class Uplink:
 
     def descriptors(self) -> tuple[list[int], list[int]]:
         """What to wait on: for reading, and for writing."""
-        if self.state is not State.UP or self._channel is None:
+        if self.state is not UplinkState.UP or self._channel is None:
             return [], []
         own = [self._channel.fileno()]
         return own, own if self._unwritten else []
 
     def dial(self, now: float) -> None:
         """Begin to connect, unless the last try was a moment ago."""
-        if self.state is not State.DOWN or now < self._next_dial:
+        if self.state is not UplinkState.DOWN or now < self._next_dial:
             return
-        self.state = State.DIALLING
+        self.state = UplinkState.DIALLING
         self._next_dial = now + RETRY_SECONDS
         try:
             threading.Thread(target=self._connect, name="smdebug-stream-dial", daemon=True).start()
@@ -84,13 +84,13 @@ class Uplink:
 
     def serve(self, now: float) -> None:
         """Read what the bus has sent, and write what the socket will take."""
-        if self.state not in (State.ANSWERED, State.UP):
+        if self.state not in (UplinkState.ANSWERED, UplinkState.UP):
             return
         channel = self._channel
         assert channel
         try:
-            if self.state is State.ANSWERED:
-                self.state = State.UP
+            if self.state is UplinkState.ANSWERED:
+                self.state = UplinkState.UP
                 self._outbox.rewind()
                 self._on_command(Configure(capture=channel.welcome.capture))
             self._read(channel, now)
@@ -102,13 +102,13 @@ class Uplink:
             self.hang_up()
 
     def hang_up(self) -> None:
-        if self.state is State.UP and self._channel:
+        if self.state is UplinkState.UP and self._channel:
             self._channel.close()
             self._channel = None
             self._unwritten = memoryview(b"")
             self._replies.clear()
             self._outbox.rewind()
-            self.state = State.DOWN
+            self.state = UplinkState.DOWN
 
     def release(self) -> None:
         """Close the socket for good, and one that is still being dialled."""
@@ -122,16 +122,16 @@ class Uplink:
         except Refused as error:
             self._give_up(error)
         except (OSError, ValueError):
-            self.state = State.DOWN
+            self.state = UplinkState.DOWN
         else:
-            self.state = State.ANSWERED
+            self.state = UplinkState.ANSWERED
             if self._released:
                 self._channel.close()
             self._wake()
 
     def _give_up(self, error: Refused) -> None:
         log.warning("smdebug_stream: rank %d is not monitored: %s", self._who.rank, error)
-        self.state = State.REFUSED
+        self.state = UplinkState.REFUSED
 
     def _read(self, channel: Channel, now: float) -> None:
         while packet := channel.receive():

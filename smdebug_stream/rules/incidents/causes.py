@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 
 from ..operator import Scope
-from .findings import Claim
+from .findings import FindingDetails
 
 Turn = tuple[int, int]
 """When a finding is judged: its position in the stream, then its rule's place in the graph."""
@@ -31,7 +31,7 @@ class Cause(Struct):
     def is_open_at(self, turn: Turn) -> bool:
         return self.opened <= turn and (self.closed is None or turn < self.closed)
 
-    def can_explain(self, effect: Claim) -> bool:
+    def can_explain(self, effect: FindingDetails) -> bool:
         """A cause that gave no scope is taken at its rule's word."""
         if self.scope is None:
             return True

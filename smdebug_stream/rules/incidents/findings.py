@@ -14,13 +14,13 @@ from ..operator import Scope
 
 RELAPSE_STEPS = 100
 """A rule that fires again within this many steps continues its incident."""
-MOST_OPEN = 8
+MAX_OPEN = 8
 """Conditions of one rule that steps may have open. Others wait, and are counted in the evidence."""
-MOST_REMEMBERED = 1000
+MAX_REMEMBERED = 1000
 """Conditions of one rule that events may have open. Past this, the oldest is never resolved."""
 
 
-class Claim(Struct, frozen=True):
+class FindingDetails(Struct, frozen=True):
     """An alert that a rule asks for. It has no id and no incident yet."""
 
     alert: Alert
@@ -41,7 +41,7 @@ class AtStep(_Finding, frozen=True, kw_only=True):
     mode: str
     step: int
     time: float
-    due: list[Claim]
+    due: list[FindingDetails]
     """Conditions that have lasted long enough to be reported, whether they have been or not."""
     holding: list[str]
     """The keys of the conditions that hold, of those that have ever been due."""
@@ -51,7 +51,7 @@ class AtStep(_Finding, frozen=True, kw_only=True):
 class AtEvent(_Finding, frozen=True, kw_only=True):
     """A condition that an event raised."""
 
-    claim: Claim
+    claim: FindingDetails
 
 
 class Resolved(_Finding, frozen=True, kw_only=True):
@@ -70,7 +70,7 @@ class Finished(_Finding, frozen=True, kw_only=True):
 Finding = AtStep | AtEvent | Resolved | Finished
 
 
-def claims_in(finding: Finding) -> list[Claim]:
+def claims_in(finding: Finding) -> list[FindingDetails]:
     if isinstance(finding, AtStep):
         return finding.due
     return [finding.claim] if isinstance(finding, AtEvent) else []

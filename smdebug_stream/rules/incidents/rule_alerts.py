@@ -4,7 +4,7 @@ A condition is closed or open:
 
     state    finding                                   then     alert
     closed   due at a step                             open     firing
-    closed   due, but explained or MOST_OPEN are open  closed
+    closed   due, but explained or MAX_OPEN are open  closed
     closed   raised at an event, with a key            open     firing, in its cause's incident
     closed   raised at an event, with no key           closed   firing, in its cause's incident
     open     due or raised again                       open
@@ -25,9 +25,9 @@ from msgspec import Struct
 from ...events.records import Alert
 from ..operator import IMPLICIT, Scope
 from .causes import Cause
-from .findings import MOST_OPEN, MOST_REMEMBERED, RELAPSE_STEPS, AtStep, Claim
+from .findings import MAX_OPEN, MAX_REMEMBERED, RELAPSE_STEPS, AtStep, FindingDetails
 
-MOST_AT_EVENTS = 100
+MAX_AT_EVENTS = 100
 """After this many alerts at events, those with no key are dropped."""
 FLAPS = 8
 """After this many alerts in an incident, a condition must be gone for RELAPSE_STEPS to end."""
@@ -35,7 +35,7 @@ ID_DIGITS = 12
 BY_EVENT = ""
 """In place of a mode: no step ends the condition."""
 
-FindCause = Callable[[Claim], Cause | None]
+FindCause = Callable[[FindingDetails], Cause | None]
 
 
 class Condition(Struct):
@@ -66,17 +66,17 @@ class Incidents(Struct):
             key = claim.alert.key
             if key in self.open:
                 self.open[key].scope = claim.scope
-            elif len(self.open) < MOST_OPEN and not find_cause(claim):
+            elif len(self.open) < MAX_OPEN and not find_cause(claim):
                 alert = self._fire(claim.alert)
                 self.open[key] = Condition(alert, finding.mode, claim.began, claim.scope)
                 alerts.append(alert)
         return alerts
 
-    def at_event(self, claim: Claim, find_cause: FindCause) -> list[Alert]:
+    def at_event(self, claim: FindingDetails, find_cause: FindCause) -> list[Alert]:
         """An event comes only once, so its alert is given even if it is an effect."""
         alert = claim.alert
         has_key = not alert.key.startswith(IMPLICIT)
-        if alert.key in self.open or (not has_key and self.fired_at_events >= MOST_AT_EVENTS):
+        if alert.key in self.open or (not has_key and self.fired_at_events >= MAX_AT_EVENTS):
             return []
         self.fired_at_events += 1
         if cause := find_cause(claim):
@@ -86,7 +86,7 @@ class Incidents(Struct):
             alert = self._fire(alert)
         if has_key:
             self.open[alert.key] = Condition(alert, BY_EVENT, claim.began, claim.scope)
-        if len(self.open) > MOST_REMEMBERED:
+        if len(self.open) > MAX_REMEMBERED:
             del self.open[next(iter(self.open))]
         return [alert]
 

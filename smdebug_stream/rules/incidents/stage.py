@@ -26,12 +26,12 @@ from msgspec import Struct
 
 from ...events.records import Alert
 from .causes import Cause, Graph, Turn
-from .findings import AtEvent, AtStep, Claim, Finding, Finished, Resolved, claims_in
+from .findings import AtEvent, AtStep, Finding, FindingDetails, Finished, Resolved, claims_in
 from .rule_alerts import Incidents
 
-MOST_WAITING = 2000
+MAX_WAITING = 2000
 """Claims of one rule that may wait for another lane."""
-MOST_PAST_CAUSES = 256
+MAX_PAST_CAUSES = 256
 """Causes of one rule that are over, and are kept for a lane that is behind."""
 
 Explains = Mapping[str, Mapping[str, Sequence[str]]]
@@ -45,7 +45,7 @@ class RuleState(Struct):
     causes: list[Cause] = []
 
 
-class LaneState(Struct):
+class RuleWorkerState(Struct):
     through: int = 0
     """It has offered its findings for all positions before this one."""
     retired: bool = False
@@ -54,25 +54,31 @@ class LaneState(Struct):
 
 
 class StageState(Struct):
-    lanes: dict[str, LaneState] = {}
+    rule_workers: dict[str, RuleWorkerState] = msgspec.field(default_factory=dict, name="lanes")
 
 
 class IncidentStage:
     def __init__(self, explains: Explains, state: StageState | None = None) -> None:
         """`state` is what `state()` gave, in a stage with the same lanes."""
-        saved = _copy(state).lanes if state else {}
-        self._lanes = {lane: saved.get(lane, LaneState()) for lane in explains}
-        self._lane_of = {rule: self._lanes[lane] for lane in explains for rule in explains[lane]}
+        saved = _copy(state).rule_workers if state else {}
+        self._rule_workers = {
+            rule_worker: saved.get(rule_worker, RuleWorkerState()) for rule_worker in explains
+        }
+        self._rule_worker_of = {
+            rule: self._rule_workers[rule_worker]
+            for rule_worker in explains
+            for rule in explains[rule_worker]
+        }
         self._graph = Graph(
             {rule: effects for rules in explains.values() for rule, effects in rules.items()}
         )
 
-    def offer(self, lane: str, findings: Iterable[Finding], *, through: int) -> list[Alert]:
+    def offer(self, rule_worker: str, findings: Iterable[Finding], *, through: int) -> list[Alert]:
         """Take a lane's further findings, which are all that it has before position `through`.
 
         Call it with no findings too: other lanes' findings may be waiting for this one to move on.
         """
-        own = self._lanes[lane]
+        own = self._rule_workers[rule_worker]
         for finding in findings:
             rule = own.rules.setdefault(finding.rule, RuleState())
             rule.waiting.append(finding)
@@ -82,17 +88,21 @@ class IncidentStage:
             own.retired = False
         return self._judge_all_ready()
 
-    def retire(self, lane: str) -> list[Alert]:
+    def retire(self, rule_worker: str) -> list[Alert]:
         """Stop waiting for a lane: it has crashed or is stuck, or the run is closing."""
-        self._lanes[lane].retired = True
+        self._rule_workers[rule_worker].retired = True
         return self._judge_all_ready()
 
     def state(self) -> StageState:
         """A copy, which later calls leave alone."""
-        return _copy(StageState(self._lanes))
+        return _copy(StageState(self._rule_workers))
 
     def _judge_all_ready(self) -> list[Alert]:
-        rules = [rule for lane in self._lanes.values() for rule in lane.rules.values()]
+        rules = [
+            rule
+            for rule_worker in self._rule_workers.values()
+            for rule in rule_worker.rules.values()
+        ]
         alerts: list[Alert] = []
         while ready := [rule for rule in rules if rule.waiting and self._is_ready(rule)]:
             first = min(ready, key=lambda rule: self._turn(rule.waiting[0]))
@@ -109,16 +119,16 @@ class IncidentStage:
         incidents = rule.attempts.get(finding.attempt)
         already_open = incidents.open if incidents else {}
         may_fire = any(claim.alert.key not in already_open for claim in claims_in(finding))
-        if not may_fire or rule.waiting_size > MOST_WAITING:
+        if not may_fire or rule.waiting_size > MAX_WAITING:
             return True
         return all(self._has_spoken(cause, finding) for cause in self._graph.causes(finding.rule))
 
     def _has_spoken(self, rule: str, before: Finding) -> bool:
         """Whether all that a rule has to say before a finding's turn has been judged."""
-        lane = self._lane_of[rule]
-        if lane.through <= before.position and not lane.retired:
+        rule_worker = self._rule_worker_of[rule]
+        if rule_worker.through <= before.position and not rule_worker.retired:
             return False
-        waiting = lane.rules[rule].waiting if rule in lane.rules else []
+        waiting = rule_worker.rules[rule].waiting if rule in rule_worker.rules else []
         return not waiting or self._turn(waiting[0]) >= self._turn(before)
 
     def _judge_next(self, rule: RuleState) -> list[Alert]:
@@ -127,7 +137,7 @@ class IncidentStage:
         incidents = rule.attempts.setdefault(finding.attempt, Incidents())
         turn = self._turn(finding)
 
-        def find_cause(claim: Claim) -> Cause | None:
+        def find_cause(claim: FindingDetails) -> Cause | None:
             return self._cause_of(claim, finding)
 
         match finding:
@@ -146,33 +156,33 @@ class IncidentStage:
             _update_causes(rule.causes, incidents, finding.attempt, turn)
         return alerts
 
-    def _cause_of(self, claim: Claim, finding: Finding) -> Cause | None:
+    def _cause_of(self, claim: FindingDetails, finding: Finding) -> Cause | None:
         turn = self._turn(finding)
         for name in self._graph.causes(finding.rule):
-            lane = self._lane_of[name]
-            if name not in lane.rules or lane.through <= finding.position:
+            rule_worker = self._rule_worker_of[name]
+            if name not in rule_worker.rules or rule_worker.through <= finding.position:
                 continue
-            for cause in lane.rules[name].causes:
+            for cause in rule_worker.rules[name].causes:
                 is_current = cause.attempt == finding.attempt and cause.is_open_at(turn)
                 if is_current and cause.can_explain(claim):
                     return cause
         return None
 
     def _forget_past_causes(self) -> None:
-        for lane in self._lanes.values():
-            for name, rule in lane.rules.items():
+        for rule_worker in self._rule_workers.values():
+            for name, rule in rule_worker.rules.items():
                 if not any(cause.closed for cause in rule.causes):
                     continue
                 needed_from = min(map(self._next_position, self._graph.effects[name]))
                 past = [c for c in rule.causes if c.closed and c.closed[0] >= needed_from]
-                kept = set(map(id, past[-MOST_PAST_CAUSES:]))
+                kept = set(map(id, past[-MAX_PAST_CAUSES:]))
                 rule.causes = [c for c in rule.causes if not c.closed or id(c) in kept]
 
     def _next_position(self, rule: str) -> int:
         """The earliest at which a rule may still have a finding to be judged."""
-        lane = self._lane_of[rule]
-        waiting = lane.rules[rule].waiting if rule in lane.rules else []
-        return waiting[0].position if waiting else lane.through
+        rule_worker = self._rule_worker_of[rule]
+        waiting = rule_worker.rules[rule].waiting if rule in rule_worker.rules else []
+        return waiting[0].position if waiting else rule_worker.through
 
 
 def _update_causes(causes: list[Cause], incidents: Incidents, attempt: int, turn: Turn) -> None:

@@ -48,7 +48,7 @@ def to_records(tables: Mapping[str, pa.Table]) -> Iterator[Placed]:
     def rows(name: str) -> Iterator[tuple[int, Row]]:
         return listed(name, tables.get(name))
 
-    stats = _Stats(tables.get("stats"))
+    stats = _StatsRows(tables.get("stats"))
     spans = _grouped(listed("spans", without_phases(tables.get("spans"))))
     samples = _grouped(rows("system"))
     signals = ((position, _with_signals(row)) for position, row in rows("signals"))
@@ -76,7 +76,7 @@ def _grouped(rows: Iterable[tuple[int, Row]]) -> dict[int, list[Row]]:
     return groups
 
 
-class _Stats:
+class _StatsRows:
     """The rows of `stats`, which are stored by tensor, back in the order in which they came."""
 
     def __init__(self, table: pa.Table | None) -> None:
@@ -118,7 +118,7 @@ def _report(row: Row) -> Report:
 
 
 def _steps(
-    rows: Iterable[tuple[int, Row]], further_rows: Iterable[tuple[int, Row]], stats: _Stats
+    rows: Iterable[tuple[int, Row]], further_rows: Iterable[tuple[int, Row]], stats: _StatsRows
 ) -> Iterator[Placed]:
     """`further_rows` have the fields of a report that `steps` has no columns for."""
     further: dict[tuple[int, int], Row] = defaultdict(dict)
@@ -141,7 +141,7 @@ def _steps(
         yield position, record
 
 
-def _follow_part(position: int, event: Row, stats: _Stats) -> StepRecord:
+def _follow_part(position: int, event: Row, stats: _StatsRows) -> StepRecord:
     reports = [Report(event["rank"])]
     values, counts = stats.at(position, reports)
     return StepRecord(
@@ -157,7 +157,7 @@ def _follow_part(position: int, event: Row, stats: _Stats) -> StepRecord:
 
 def _events(
     rows: Iterable[tuple[int, Row]],
-    stats: _Stats,
+    stats: _StatsRows,
     spans: Mapping[int, list[Row]],
     samples: Mapping[int, list[Row]],
 ) -> Iterator[Placed]:

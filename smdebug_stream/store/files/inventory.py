@@ -33,14 +33,14 @@ SWEEP_BYTES = 256 * BLOCK_BYTES
 _NAME = re.compile(rf"{layout.PART}\.([a-z_+]*)\.json")
 
 
-class Sums(NamedTuple):
+class Checksums(NamedTuple):
     """Of one file."""
 
     size: int
     blocks: str
 
     @classmethod
-    def of(cls, file: BinaryIO) -> Sums:
+    def of(cls, file: BinaryIO) -> Checksums:
         blocks = [_checksum(block) for block in iter(lambda: file.read(BLOCK_BYTES), b"")]
         return cls(file.tell(), "".join(blocks))
 
@@ -57,13 +57,13 @@ class FileList(NamedTuple):
     def name(self) -> str:
         return f"{layout.CHECKSUMS}/{self.part.stem}.{'+'.join(self.tables)}.json"
 
-    def read(self, storage: Storage) -> dict[str, Sums]:
+    def read(self, storage: Storage) -> dict[str, Checksums]:
         """By table. Raises `ValueError` if the list is damaged."""
         content = layout.parse_json(storage.get(self.name))
-        return {table: Sums(*sums) for table, sums in content["files"].items()}
+        return {table: Checksums(*sums) for table, sums in content["files"].items()}
 
 
-def write(storage: Storage, part: Part, files: Mapping[str, Sums]) -> None:
+def write(storage: Storage, part: Part, files: Mapping[str, Checksums]) -> None:
     storage.put(FileList.of(part, files).name, layout.encode_json({"files": files}))
 
 
@@ -76,7 +76,7 @@ def file_lists(storage: Storage) -> list[FileList]:
     return found
 
 
-def checked(file: Any, sums: Sums) -> Any:
+def checked(file: Any, sums: Checksums) -> Any:
     """A file for Arrow that raises `ValueError` instead of giving a wrong byte."""
     blocks = _CheckedFile(file, sums)
     if sums.size <= CHECKED_AT_ONCE_BYTES:
@@ -84,7 +84,7 @@ def checked(file: Any, sums: Sums) -> Any:
     return pa.PythonFile(blocks, mode="r")
 
 
-def check_whole(file: Any, sums: Sums) -> None:
+def check_whole(file: Any, sums: Checksums) -> None:
     """Raises `ValueError` if any byte is wrong."""
     blocks = _CheckedFile(file, sums)
     while blocks.read(SWEEP_BYTES):
@@ -98,7 +98,7 @@ def _checksum(block: bytes | memoryview) -> str:
 class _CheckedFile(io.RawIOBase):
     """Each read is widened to whole blocks, which are checked."""
 
-    def __init__(self, file: Any, sums: Sums) -> None:
+    def __init__(self, file: Any, sums: Checksums) -> None:
         self._file = file
         self._sums = sums
         self._at = 0

@@ -101,13 +101,13 @@ class Segment(NamedTuple):
 
     first: int
     last: int
-    seals: bool
+    flushes: bool
     writer: str
     """Its writer's token. Empty in formats 1 and 2."""
 
     @property
     def name(self) -> str:
-        span, ending = f"{self.first:012}-{self.last:012}", "seal" if self.seals else "log"
+        span, ending = f"{self.first:012}-{self.last:012}", "seal" if self.flushes else "log"
         if self.writer:
             return f"{LOG}/{span}.{self.writer}.{ending}"
         return f"{OLD_LOG}/{span}.{ending}"

@@ -15,7 +15,7 @@ from . import inventory, layout
 from .batches import Contents, read_batches
 from .damage import MISSING, Damage
 from .filters import Filter
-from .inventory import FileList, Sums
+from .inventory import Checksums, FileList
 from .layout import EMPTY, Part
 from .storage import Storage
 
@@ -23,20 +23,20 @@ T = TypeVar("T")
 
 
 class PublicFiles:
-    """Those before the position `sealed`.
+    """Those before the position `flushed`.
 
     From the position `listed_from` on, they are in the inventory. With None, none of them need be.
     """
 
     def __init__(
-        self, storage: Storage, sealed: int, listed_from: int | None, damage: Damage
+        self, storage: Storage, flushed: int, listed_from: int | None, damage: Damage
     ) -> None:
         self._storage = storage
-        self._sealed = sealed
+        self._flushed = flushed
         self._listed_from = listed_from
         self._damage = damage
         self._present: dict[str, set[Part]] = {}
-        self._sums: dict[Part, dict[str, Sums]] = {}
+        self._sums: dict[Part, dict[str, Checksums]] = {}
         self._parts: dict[str, list[Part]] = {}
         self._contents: dict[str, Contents] = defaultdict(dict)
         """By the file's name."""
@@ -111,10 +111,10 @@ class PublicFiles:
     def _in_folder(self, table: str) -> set[Part]:
         if table not in self._present:
             found = layout.parts(self._storage, table)
-            self._present[table] = {part for part in found if part.last <= self._sealed}
+            self._present[table] = {part for part in found if part.last <= self._flushed}
         return self._present[table]
 
-    def _sums_of(self, table: str, part: Part) -> Sums | None:
+    def _sums_of(self, table: str, part: Part) -> Checksums | None:
         listed = self._lists.get(part)
         if listed is None:
             return None
@@ -129,11 +129,11 @@ class PublicFiles:
     @cached_property
     def _lists(self) -> dict[Part, FileList]:
         found = inventory.file_lists(self._storage)
-        lists = {each.part: each for each in found if each.part.last <= self._sealed}
+        lists = {each.part: each for each in found if each.part.last <= self._flushed}
         if self._listed_from is not None:
             if EMPTY not in lists:
                 self._report_lost_list(EMPTY)
-            for first, last in layout.gaps(lists, self._listed_from, self._sealed):
+            for first, last in layout.gaps(lists, self._listed_from, self._flushed):
                 present = {part for table in SCHEMAS for part in self._in_folder(table)}
                 unlisted = [part for part in sorted(present) if first < part.last <= last]
                 for part in unlisted or [Part(first, last)]:

@@ -24,7 +24,7 @@ from .scratch import fresh_folder
 READ_WHOLE_BYTES = 8 << 20
 """Larger files are read by ranges."""
 SMALLEST_RANGE_BYTES = 64 << 10
-MOST_DELETES_A_REQUEST = 1000
+MAX_DELETES_A_REQUEST = 1000
 LOCK_SECONDS = 30.0
 LOCK_PAUSE = 0.5
 _PROBE = f"{PRIVATE}/probe"
@@ -191,8 +191,8 @@ class S3Storage:
     def delete(self, names: list[str]) -> None:
         """S3 answers 200 also when it refuses, and lists the refusals in its answer."""
         refusals = []
-        for start in range(0, len(names), MOST_DELETES_A_REQUEST):
-            some = names[start : start + MOST_DELETES_A_REQUEST]
+        for start in range(0, len(names), MAX_DELETES_A_REQUEST):
+            some = names[start : start + MAX_DELETES_A_REQUEST]
             request = {"Objects": [{"Key": self._prefix + name} for name in some], "Quiet": True}
             with self._errors(some[0]):
                 answer = self._client.delete_objects(Bucket=self._bucket, Delete=request)

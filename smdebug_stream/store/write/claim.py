@@ -49,7 +49,7 @@ class Claim(Struct, frozen=True, kw_only=True):
     """Where other hosts may reach the bus."""
     has_token_file: bool = False
     unnamed_tasks: Literal["none", "maybe", "awaited"] = "none"
-    """Whether the job has tasks that no launch id tells apart. See `launcher/discovery/hidden_hosts.py`."""
+    """Whether the job has tasks that no launch id tells apart. See `hidden_hosts.py`."""
 
     @property
     def name(self) -> str:

@@ -18,7 +18,7 @@ from ...events.records import CatalogRecord, Record
 from ..arrow import to_tables
 from ..arrow.schemas import SCHEMAS
 from ..files import inventory
-from ..files.inventory import Sums
+from ..files.inventory import Checksums
 from ..files.layout import Part
 from ..files.storage import Storage
 
@@ -46,7 +46,7 @@ class _Draft(NamedTuple):
     writer: Any
 
 
-class Sealer:
+class FileWriter:
     """`add` records, and then `publish` or `discard` it, once. After an error, discard it."""
 
     def __init__(self, storage: Storage, catalog: Catalog, owner: str = WRITER) -> None:
@@ -87,7 +87,7 @@ class Sealer:
             draft.writer.close()
             draft.file.close()
             with draft.path.open("rb") as written:
-                sums[table] = Sums.of(written)
+                sums[table] = Checksums.of(written)
             self._storage.move_in(draft.path, part.name(table))
         inventory.write(self._storage, part, sums)
         self.discard()

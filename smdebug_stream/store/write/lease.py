@@ -26,7 +26,7 @@ from typing import Any, BinaryIO
 from msgspec.structs import replace
 
 from ...errors import Error
-from ...rank.transport.spool import try_lock
+from ...protocol.link import try_lock
 from ..files import fencing, layout
 from ..files.storage import Storage
 from . import claim as claims

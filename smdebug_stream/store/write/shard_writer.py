@@ -18,7 +18,7 @@ from ..files import fencing, layout
 from ..files.damage import MISSING
 from ..files.storage import Storage
 from ..pieces import PlacedStep
-from .file_writer import Sealer
+from .file_writer import FileWriter
 
 
 class Share(NamedTuple):
@@ -45,10 +45,10 @@ def divide(written: Sequence[Piece], first: int, last: int) -> list[Share]:
     ]
 
 
-def seal_from_pieces(storage: Storage, share: Share, catalog: Catalog) -> dict[str, str]:
+def flush_from_pieces(storage: Storage, share: Share, catalog: Catalog) -> dict[str, str]:
     """Publish a share's files. Returns what is wrong with each piece that had to be left out."""
     lost = {}
-    sealer = Sealer(storage, catalog, f"share{share.number}")
+    file_writer = FileWriter(storage, catalog, f"share{share.number}")
     try:
         for piece in share.pieces:
             try:
@@ -59,13 +59,13 @@ def seal_from_pieces(storage: Storage, share: Share, catalog: Catalog) -> dict[s
                 lost[piece.name] = str(error)
             else:
                 for position, record in records:
-                    sealer.add(position, record, record.rows.nbytes)
+                    file_writer.add(position, record, record.rows.nbytes)
         state = fencing.newest(storage, fencing.STATES) if lost else None
         if state and layout.parse_json(state[1])["sealed"] >= share.last:  # another has done it
             return {}
-        sealer.publish(share.first, share.last, share.number, share.of)
+        file_writer.publish(share.first, share.last, share.number, share.of)
     finally:
-        sealer.discard()
+        file_writer.discard()
     return lost
 
 
@@ -90,12 +90,12 @@ class ShardWriter:
             self._drafted.append(piece)
             return piece
 
-    def seal(self, share: Share) -> dict[str, str]:
-        """As `seal_from_pieces`."""
+    def flush(self, share: Share) -> dict[str, str]:
+        """As `flush_from_pieces`."""
         with self._lock:
             try:
                 if share.pieces != self._drafted:
-                    return seal_from_pieces(self._storage, share, self._catalog)
+                    return flush_from_pieces(self._storage, share, self._catalog)
                 self._draft.publish(share.first, share.last, share.number, share.of)
                 return {}
             finally:
@@ -112,5 +112,5 @@ class ShardWriter:
         self._draft = self._new_draft()
         self._drafted = []
 
-    def _new_draft(self) -> Sealer:
-        return Sealer(self._storage, self._catalog, f"shard{self._shard}")
+    def _new_draft(self) -> FileWriter:
+        return FileWriter(self._storage, self._catalog, f"shard{self._shard}")

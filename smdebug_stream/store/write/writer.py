@@ -31,28 +31,28 @@ import msgspec
 from ...errors import Error
 from ...events.catalog import Catalog, TensorInfo
 from ...protocol import codec, wire
-from ...protocol.commit_metadata import Checkpoint, Ledger, LedgerNote, MergeNews, Piece
+from ...protocol.commit_metadata import Checkpoint, CommitMarker, CommitMetadata, MergeDelta, Piece
 from ...protocol.wire import Kind
 from .. import problems
 from ..arrow.schemas import SCHEMAS
-from ..checkpoints import Shelf
+from ..checkpoints import CheckpointStore
 from ..files import fencing, inventory, layout
 from ..files.fencing import Replaced, Token
-from ..files.inventory import Sums
+from ..files.inventory import Checksums
 from ..files.layout import EMPTY, Segment
 from ..files.storage import LOG, Storage
 from ..snapshot import Snapshot
 from . import claim as claims
 from . import shard_writer
-from .file_writer import Sealer, empty_file
+from .file_writer import FileWriter, empty_file
 from .shard_writer import Share
 
-SEAL_BYTES = 256 << 20
-SHARD_SEAL_BYTES = 128 << 20
-SEAL_SHARE_OF_AGE = 0.25
+FLUSH_BYTES = 256 << 20
+SHARD_FLUSH_BYTES = 128 << 20
+FLUSH_SHARE_OF_AGE = 0.25
 """A young run's files appear soon, and a long run doesn't make too many."""
-SHORTEST_SEAL = 5.0
-LONGEST_SEAL = 300.0
+SHORTEST_FLUSH = 5.0
+LONGEST_FLUSH = 300.0
 _UNDELETED = "the run is whole, but its log, a second copy of its data, can't be deleted: {}"
 
 
@@ -61,7 +61,7 @@ class Recovered:
     """What the bus needs to carry on from the end of the log."""
 
     position: int
-    ledger: Ledger
+    metadata: CommitMetadata
     checkpoints: dict[str, Checkpoint]
     catalog: list[TensorInfo]
 
@@ -82,29 +82,29 @@ class Writer:
         self._manifest = layout.read_manifest(storage)
         snapshot = Snapshot(storage)
         self._check_token()
-        self._sealed = snapshot.sealed
-        self._sealed_at = time.time()
-        self.position = snapshot.sealed
+        self._flushed = snapshot.flushed
+        self._flushed_at = time.time()
+        self.position = snapshot.flushed
         """The end of what is committed."""
         state = snapshot.state
-        self.ledger: Ledger = wire.typed(state.get("ledger", {}), Ledger)
-        self._shelf = Shelf(storage, self.token)
-        self._checkpoints = self._shelf.take(state.get("checkpoints", {}))
+        self.metadata: CommitMetadata = wire.typed(state.get("ledger", {}), CommitMetadata)
+        self._checkpoint_store = CheckpointStore(storage, self.token)
+        self._checkpoints = self._checkpoint_store.take(state.get("checkpoints", {}))
         self.delegate: Callable[[list[Share]], dict[str, str] | None] = lambda _: None
-        """Has the shards do as `seal_from_pieces` does. It returns None if they are not running."""
+        """Has the shards do as `flush_from_pieces` does. Returns None if they are not running."""
         self._pieces: list[Piece] = []
-        self.is_sealing = False
+        self.is_flushing = False
         listed_from = state.get("listed_from")
-        self._listed_from = self._sealed if listed_from is None else listed_from
+        self._listed_from = self._flushed if listed_from is None else listed_from
         self._lost = {
             name: problem
             for name, problem in snapshot.damage.files.items()
             if name.startswith((layout.OLD_STATE, fencing.STATES, f"{layout.OLD_LOG}/", LOG))
         }
         """Damaged files that a seal replaces. The state keeps their names."""
-        self._catalog = Catalog(snapshot.sealed_entries)
-        self._sealer = Sealer(storage, self._catalog)
-        self._segments = [each.name for each in snapshot.segments if each.last <= self._sealed]
+        self._catalog = Catalog(snapshot.flushed_entries)
+        self._file_writer = FileWriter(storage, self._catalog)
+        self._segments = [each.name for each in snapshot.segments if each.last <= self._flushed]
         """Those that the next seal deletes."""
         self.undeleted = ""
         """Why segments were left behind, if any were. Readers pass over them."""
@@ -117,23 +117,23 @@ class Writer:
 
     def recovered(self) -> Recovered:
         catalog = Snapshot(self._storage).catalog
-        return Recovered(self.position, self.ledger, self._checkpoints, catalog.entries)
+        return Recovered(self.position, self.metadata, self._checkpoints, catalog.entries)
 
     def commit(
         self,
         messages: list[bytes],
         last: int,
-        ledger: Ledger,
-        seal: bool = False,
-        news: MergeNews | None = None,
+        metadata: CommitMetadata,
+        flush: bool = False,
+        news: MergeDelta | None = None,
         written: Sequence[Piece] = (),
     ) -> None:
-        """`last` is the position after these messages. With `seal`, it seals even if not due."""
+        """`last` is the position after these messages. With `flush`, it seals even if not due."""
         self._take_over()
         self._check_token()  # a run that has been removed is not made again
-        seals = seal or self._seal_is_due(written)
-        segment = Segment(self.position, last, seals, str(self.token))
-        note = LedgerNote(ledger=ledger, news=news, pieces=list(written))
+        flushes = flush or self._flush_is_due(written)
+        segment = Segment(self.position, last, flushes, str(self.token))
+        note = CommitMarker(metadata=metadata, news=news, pieces=list(written))
         self._storage.put(segment.name, layout.with_checksum(*messages, note.encode(seq=last)))
         self._check_token()
         self._take_note(note)
@@ -146,16 +146,18 @@ class Writer:
     def reopen(self, fields: dict[str, Any]) -> None:
         """Make a run ready for more, with these fields in its manifest. Its rules start afresh."""
         self._empty_the_log()
-        self.ledger = Ledger(merge=self.ledger.merge, origin=self.position)
+        self.metadata = CommitMetadata(merge=self.metadata.merge, origin=self.position)
         self._checkpoints = {
-            lane: Checkpoint(lane=lane, position=self.position, earlier=last.state or last.earlier)
-            for lane, last in self._checkpoints.items()
+            rule_worker: Checkpoint(
+                rule_worker=rule_worker, position=self.position, earlier=last.state or last.earlier
+            )
+            for rule_worker, last in self._checkpoints.items()
         }
         self._write_state()
         self._update_manifest(fields)
 
     def discard(self) -> None:
-        self._sealer.discard()
+        self._file_writer.discard()
 
     def _check_token(self) -> None:
         fencing.check(self._storage, self.token)
@@ -174,11 +176,11 @@ class Writer:
 
     def _empty_the_log(self) -> None:
         self._take_over()
-        if self.position > self._sealed:
+        if self.position > self._flushed:
             # An empty segment takes up a position, so that its name is its own.
-            ledger = msgspec.structs.replace(self.ledger, merge=None)
-            self.commit([], self.position + 1, ledger, seal=True)
-        self._sealer.discard()
+            metadata = msgspec.structs.replace(self.metadata, merge=None)
+            self.commit([], self.position + 1, metadata, flush=True)
+        self._file_writer.discard()
         left_over = {*self._segments, *layout.in_the_log(self._storage)}
         self._check_token()  # after the listing, so none of them is a successor's
         try:
@@ -186,52 +188,52 @@ class Writer:
         except OSError as error:
             self._manifest = problems.with_more(self._manifest, [_UNDELETED.format(error)])
 
-    def _seal_is_due(self, written: Sequence[Piece]) -> bool:
-        if shard_writer.largest([*self._pieces, *written]) >= SHARD_SEAL_BYTES:
+    def _flush_is_due(self, written: Sequence[Piece]) -> bool:
+        if shard_writer.largest([*self._pieces, *written]) >= SHARD_FLUSH_BYTES:
             return True
         now = time.time()
-        interval = (now - self._manifest.get("started", 0.0)) * SEAL_SHARE_OF_AGE
-        interval = min(max(interval, SHORTEST_SEAL), LONGEST_SEAL)
-        return now - self._sealed_at >= interval or self._sealer.bytes >= SEAL_BYTES
+        interval = (now - self._manifest.get("started", 0.0)) * FLUSH_SHARE_OF_AGE
+        interval = min(max(interval, SHORTEST_FLUSH), LONGEST_FLUSH)
+        return now - self._flushed_at >= interval or self._file_writer.bytes >= FLUSH_BYTES
 
     def _take(self, segment: Segment, messages: list[bytes]) -> None:
         """Follow up on a segment that is in the log, whether it is new or being recovered."""
         for message in messages:
             packet = wire.decode(message)
             if packet.kind != Kind.STATE:
-                self._sealer.add(packet.seq, codec.decode(packet), len(message))
+                self._file_writer.add(packet.seq, codec.decode(packet), len(message))
             elif "ledger" in packet.meta:
-                self._take_note(packet.read(LedgerNote))
+                self._take_note(packet.read(CommitMarker))
             else:
                 checkpoint: Checkpoint = packet.read(Checkpoint)
-                self._checkpoints[checkpoint.lane] = checkpoint
+                self._checkpoints[checkpoint.rule_worker] = checkpoint
         self.position = segment.last
         self._segments.append(segment.name)
-        if segment.seals:
-            self.is_sealing = True
-            self._seal()
-            self.is_sealing = False
+        if segment.flushes:
+            self.is_flushing = True
+            self._flush()
+            self.is_flushing = False
 
-    def _take_note(self, note: LedgerNote) -> None:
-        merge = note.ledger.merge or self.ledger.merge
+    def _take_note(self, note: CommitMarker) -> None:
+        merge = note.metadata.merge or self.metadata.merge
         if note.news:
             merge = note.news.applied_to(merge)
-        self.ledger = msgspec.structs.replace(note.ledger, merge=merge)
+        self.metadata = msgspec.structs.replace(note.metadata, merge=merge)
         self._pieces += note.pieces
 
-    def _seal(self) -> None:
+    def _flush(self) -> None:
         self._take_over()
-        divided = shard_writer.divide(self._pieces, self._sealed, self.position)
+        divided = shard_writer.divide(self._pieces, self._flushed, self.position)
         lost = self.delegate(divided) if divided else {}
         self._lost |= lost or {}
         for share in divided if lost is None else ():
-            self._lost |= shard_writer.seal_from_pieces(self._storage, share, self._catalog)
-        self._sealer.publish(self._sealed, self.position, shares=len(divided))
+            self._lost |= shard_writer.flush_from_pieces(self._storage, share, self._catalog)
+        self._file_writer.publish(self._flushed, self.position, shares=len(divided))
         self._segments += [piece.name for piece in self._pieces]
         self._pieces = []
-        self._sealer = Sealer(self._storage, self._catalog)
-        self._sealed = self.position
-        self._sealed_at = time.time()
+        self._file_writer = FileWriter(self._storage, self._catalog)
+        self._flushed = self.position
+        self._flushed_at = time.time()
         self._write_state()
         self._delete_segments()
         self._segments = []
@@ -249,15 +251,15 @@ class Writer:
 
     def _write_state(self) -> None:
         state = {
-            "sealed": self._sealed,
+            "sealed": self._flushed,
             "entries": len(self._catalog),
             "listed_from": self._listed_from,
             "lost": self._lost,
-            "ledger": self.ledger,
-            "checkpoints": self._shelf.put(self._checkpoints),
+            "ledger": self.metadata,
+            "checkpoints": self._checkpoint_store.put(self._checkpoints),
         }
         self._put_state(wire.untyped(state))
-        self._shelf.tidy()
+        self._checkpoint_store.tidy()
 
     def _put_state(self, state: dict[str, Any]) -> None:
         inherited = {who: end for who, end in self._inherited.items() if end > state["sealed"]}
@@ -330,5 +332,5 @@ def _start_tables(storage: Storage) -> None:
     for table in SCHEMAS:
         data = empty_file(table)
         storage.put(EMPTY.name(table), data)
-        sums[table] = Sums.of(io.BytesIO(data))
+        sums[table] = Checksums.of(io.BytesIO(data))
     inventory.write(storage, EMPTY, sums)

@@ -15,11 +15,11 @@ from . import context
 
 SCALE = "scale"
 """The name of an item that holds the loss scale."""
-MOST_LEAVES = 32
+MAX_LEAVES = 32
 """Of one list or dict of tensors, so many are recorded."""
-MOST_DEPTH = 4
+MAX_DEPTH = 4
 """Lists and dicts are followed so deep."""
-MOST_DENSIFIED = 1 << 22
+MAX_DENSIFIED = 1 << 22
 """The sparse gradient of a variable with more elements is measured without being made dense.
 It can't then be saved in full."""
 
@@ -62,9 +62,9 @@ def leaves(value: Any, suffix: str = "", depth: int = 0) -> Iterator[tuple[str, 
         value = tf.constant(value)
     if context.is_here(value):
         yield suffix, value
-    elif isinstance(value, Mapping | tuple | list) and depth < MOST_DEPTH:
+    elif isinstance(value, Mapping | tuple | list) and depth < MAX_DEPTH:
         members = value.items() if isinstance(value, Mapping) else enumerate(value)
-        for key, member in itertools.islice(members, MOST_LEAVES):
+        for key, member in itertools.islice(members, MAX_LEAVES):
             yield from leaves(member, f"{suffix}:{key}", depth + 1)
 
 
@@ -95,7 +95,7 @@ def gradient_item(name: str, gradient: Any, variable: Any, **fields: Any) -> Ite
         return Item(name, tf.convert_to_tensor(gradient), **fields)
     # A sparse gradient may list a row several times, and means their sum.
     shape = tuple(variable.shape)
-    if math.prod(shape) <= MOST_DENSIFIED:
+    if math.prod(shape) <= MAX_DENSIFIED:
         dense = tf.math.unsorted_segment_sum(gradient.values, gradient.indices, shape[0])
         return Item(name, dense, **fields)
     rows, places = tf.unique(gradient.indices)

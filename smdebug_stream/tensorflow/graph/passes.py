@@ -14,22 +14,22 @@ from typing import Any
 
 import tensorflow as tf
 
-from ...rank.step.phases import Moment
+from ...rank.step.phases import Timestamp
 from . import context
 from .items import Item
 
-MOST_CALLS = 16
+MAX_CALLS = 16
 """Of models in one pass. Past it, each call takes the place of the last."""
 _ATTRIBUTE = "_smdebug_stream_passes"
 
 
 @dataclass
-class Pass:
+class TapedPass:
     """What one replica has computed since its last gradient."""
 
     calls: list[list[Item]] = field(default_factory=list)
     """The inputs and outputs of each model that was called."""
-    began: Moment | None = None
+    began: Timestamp | None = None
     """When the first of them was called, if that was eagerly."""
     scale: Any = None
     """The loss scale, from when it is applied until the gradient is there."""
@@ -37,7 +37,7 @@ class Pass:
     """The paths of the variables that have been recorded since the last update."""
 
     def add_call(self, items: list[Item]) -> None:
-        del self.calls[MOST_CALLS - 1 :]
+        del self.calls[MAX_CALLS - 1 :]
         self.calls.append(items)
 
     def forget_forward(self) -> None:
@@ -49,9 +49,9 @@ class Passes:
     """A graph's passes are kept on the graph, so that they live no longer than it does."""
 
     def __init__(self) -> None:
-        self._eager: dict[int, Pass] = {}
+        self._eager: dict[int, TapedPass] = {}
 
-    def current(self) -> Pass:
+    def current(self) -> TapedPass:
         """That of this replica, in the graph that is being traced or in eager code."""
         by_replica = self._eager
         if not tf.executing_eagerly():
@@ -59,4 +59,4 @@ class Passes:
             if not hasattr(graph, _ATTRIBUTE):
                 setattr(graph, _ATTRIBUTE, {})
             by_replica = getattr(graph, _ATTRIBUTE)
-        return by_replica.setdefault(context.replica_index(), Pass())
+        return by_replica.setdefault(context.replica_index(), TapedPass())

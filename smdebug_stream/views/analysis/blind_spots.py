@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from ...events.ranks import in_words
 from . import coverage
-from .facts import FEEDING_THE_RULES, Attempt, Facts
+from .facts import FEEDING_THE_RULES, AttemptFacts, Facts
 
 SETTLING_STEPS = 3
 """A job that is still running may take this long to show its tensors and its groups."""
-MOST_RULES_NAMED = 5
+MAX_RULES_NAMED = 5
 HOW_TO_BE_SEEN = (
     "A process is watched once it makes an optimizer or a booster,"
     " if it keeps the PYTHONPATH it was given."
@@ -124,7 +124,7 @@ def _unheard_ranks(facts: Facts) -> Iterator[BlindSpot]:
             )
 
 
-def _missed_steps(attempt: Attempt) -> dict[int, int]:
+def _missed_steps(attempt: AttemptFacts) -> dict[int, int]:
     """A rank that was heard to its end had no part in the steps after its last."""
     return {
         rank: step
@@ -211,5 +211,5 @@ def _idle_rules(facts: Facts) -> Iterator[BlindSpot]:
     for outcome, (missing, advice) in troubles.items():
         rules = [standing.rule for standing in standings if standing.outcome == outcome]
         if rules:
-            names = ", ".join(rules) if len(rules) <= MOST_RULES_NAMED else f"{len(rules)} rules"
+            names = ", ".join(rules) if len(rules) <= MAX_RULES_NAMED else f"{len(rules)} rules"
             yield BlindSpot(missing.format(names), advice)

@@ -11,7 +11,7 @@ from ..console import printable, printable_line
 from . import lost_time
 from .verdict import Incident, Verdict
 
-MOST_MESSAGE_LINES = 200
+MAX_MESSAGE_LINES = 200
 _LEVELS = {"damaged": "warning", "blind": "warning", "unfinished": "warning", "no_fault": "fine"}
 
 
@@ -23,14 +23,14 @@ class Heading(NamedTuple):
     caveats: list[str]
 
 
-class Message(NamedTuple):
+class AlertText(NamedTuple):
     level: str
     rule: str
     title: str
     details: list[str]
 
 
-class Share(NamedTuple):
+class TimeShare(NamedTuple):
     part: str
     time: str
     share: float
@@ -69,12 +69,12 @@ def particulars(incident: Incident) -> dict[str, str]:
     return {label: printable_line(str(value)) for label, value in known.items() if value}
 
 
-def message(alert: Alert) -> Message:
-    title, *details = printable(wording.message(alert)).split("\n")[:MOST_MESSAGE_LINES]
-    return Message(wording.level(alert), printable(alert.rule), title, details)
+def message(alert: Alert) -> AlertText:
+    title, *details = printable(wording.message(alert)).split("\n")[:MAX_MESSAGE_LINES]
+    return AlertText(wording.level(alert), printable(alert.rule), title, details)
 
 
-def incident_message(incident: Incident) -> Message:
+def incident_message(incident: Incident) -> AlertText:
     level = "warning" if incident.is_over else incident.lead.severity
     return message(incident.lead)._replace(level=level, title=sentence(printable(incident.title)))
 
@@ -85,11 +85,11 @@ def remarks(alerts: list[Alert], incidents: list[Incident]) -> list[Alert]:
     return [alert for alert in alerts if alert.state == "firing" and alert.incident not in shown]
 
 
-def wall_time(parts: lost_time.Parts) -> tuple[list[Share], list[str]]:
+def wall_time(parts: lost_time.Parts) -> tuple[list[TimeShare], list[str]]:
     """Its parts, and what the largest loss would give back."""
     whole = sum(parts.values())
     shares = [
-        Share(part, wording.duration(seconds), seconds / whole, part == lost_time.TRAINING)
+        TimeShare(part, wording.duration(seconds), seconds / whole, part == lost_time.TRAINING)
         for part, seconds in parts.items()
         if seconds >= lost_time.LEAST_SHARE_LISTED * whole
     ]

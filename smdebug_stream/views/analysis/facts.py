@@ -39,7 +39,7 @@ def without_unfinished(run: Run, rows: pa.Table) -> pa.Table:
 
 
 @dataclass
-class Attempt:
+class AttemptFacts:
     """Only training steps count."""
 
     world: int = 0
@@ -67,7 +67,7 @@ class Facts:
         self.has_checksums = True
         self.skipped_steps = False
         """Whether a live view was too slow for some of its items."""
-        self.attempts: dict[int, Attempt] = defaultdict(Attempt)
+        self.attempts: dict[int, AttemptFacts] = defaultdict(AttemptFacts)
         self.alerts: dict[str, Alert] = {}
         self.coverage: dict[str, dict[int, list[Mapping[str, Any]]]] = defaultdict(dict)
         """By rule and attempt, what the runner said of it as the run ended."""

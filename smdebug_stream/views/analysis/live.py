@@ -17,8 +17,8 @@ TENSORS = ("losses/*", "gradients/*")
 HISTORY_STEPS = 400
 PHASE_STEPS = 20
 PACE_STEPS = 50
-MOST_ALERTS = 200
-MOST_METRICS = 10_000
+MAX_ALERTS = 200
+MAX_METRICS = 10_000
 
 
 def has_gradients(step: Step) -> bool:
@@ -74,15 +74,15 @@ class LiveState:
                 self.open.pop(str(item.evidence.get("resolves")), None)
             case Alert():
                 self.fired[item.rule, item.severity] += 1
-                if len(self.open) < MOST_ALERTS:
+                if len(self.open) < MAX_ALERTS:
                     self.open[item.id] = item
             case Metric():
                 key = item.name, item.rank
-                if key in self.metrics or len(self.metrics) < MOST_METRICS:
+                if key in self.metrics or len(self.metrics) < MAX_METRICS:
                     self.metrics[key] = item.value
             case Event(kind="scalars"):
                 for name, value in item.data.items():
-                    if name in self.later_scalars or len(self.later_scalars) < MOST_METRICS:
+                    if name in self.later_scalars or len(self.later_scalars) < MAX_METRICS:
                         self.later_scalars.setdefault(name, {})[item.rank] = value
             case Event(kind="system"):
                 self.system[item.data["host"]] = item.data["samples"]

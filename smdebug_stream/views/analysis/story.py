@@ -23,7 +23,7 @@ from .. import wording
 from . import reproducer
 from .verdict import Incident
 
-MOST_RANKS, MOST_ITEMS, MOST_FRAMES = 8, 12, 6
+MAX_RANKS, MAX_ITEMS, MAX_FRAMES = 8, 12, 6
 LONGEST_VALUE = 200
 STEPS_FOLLOWED = 3
 SHORTEST_ID = 4
@@ -46,7 +46,7 @@ def choose(incidents: list[Incident], wanted: str) -> Incident:
     known = [
         f"{number} ({each.lead.rule}, {each.lead.incident})" for number, each in numbered.items()
     ]
-    raise Error(f"no incident is called {wanted!r}; there are {', '.join(known[:MOST_ITEMS])}")
+    raise Error(f"no incident is called {wanted!r}; there are {', '.join(known[:MAX_ITEMS])}")
 
 
 def tell(run: Inspection, incident: Incident, incidents: list[Incident]) -> list[Section]:
@@ -101,7 +101,7 @@ def _beside_its_peers(run: Run, lead: Alert) -> list[str]:
     rows = _rows_of(run, lead, lead.step, glob.escape(lead.tensor), ["rank", *_COLUMNS]).to_pylist()
     rows.sort(key=lambda row: (row["rank"] not in lead.ranks, row["rank"]))
     cells = [["rank", "NaN", "infinite", *_COLUMNS[2:]]]
-    for row in rows[:MOST_RANKS]:
+    for row in rows[:MAX_RANKS]:
         cells.append([str(row["rank"]), *(f"{row[name]:,.5g}" for name in _COLUMNS)])
     lines = ["".join(f"{cell:>13}" for cell in row) for row in cells]
     return lines if rows else []
@@ -127,7 +127,7 @@ def _spread(run: Run, lead: Alert) -> Iterator[str]:
 
 
 def _later_alerts(incident: Incident) -> Iterator[str]:
-    for alert in [each for each in incident.alerts if each is not incident.lead][:MOST_ITEMS]:
+    for alert in [each for each in incident.alerts if each is not incident.lead][:MAX_ITEMS]:
         yield f"step {alert.step}: {wording.level(alert)} {alert.rule}: {wording.verdict(alert)}"
 
 
@@ -141,15 +141,15 @@ def _stacks(incident: Incident) -> Iterator[str]:
     ]
     ranks_of: dict[tuple[str, ...], set[int]] = {}
     for group in groups:
-        ranks = ranks_of.setdefault(tuple(group["stack"][-MOST_FRAMES:]), set())
+        ranks = ranks_of.setdefault(tuple(group["stack"][-MAX_FRAMES:]), set())
         ranks.update(group.get("ranks", [group.get("rank", 0)]))
-    for stack, ranks in list(ranks_of.items())[:MOST_RANKS]:
+    for stack, ranks in list(ranks_of.items())[:MAX_RANKS]:
         yield f"{in_words(ranks)}:"
         yield from (f"    {line}" for line in stack)
 
 
 def _numbers(lead: Alert) -> Iterator[str]:
-    for key, value in list(lead.evidence.items())[:MOST_ITEMS]:
+    for key, value in list(lead.evidence.items())[:MAX_ITEMS]:
         if key not in _TOLD_APART:
             text = (
                 f"{value:.6g}"
@@ -161,7 +161,7 @@ def _numbers(lead: Alert) -> Iterator[str]:
 
 def _saved(run: Run, lead: Alert) -> Iterator[str]:
     for rank, tensors in run.evidence(lead.incident, origin=True).items() if lead.saves else ():
-        for name, value in list(tensors.items())[:MOST_ITEMS]:
+        for name, value in list(tensors.items())[:MAX_ITEMS]:
             yield f"saved on rank {rank}: {name}, {value.dtype} {list(np.shape(value))}"
 
 

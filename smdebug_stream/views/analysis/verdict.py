@@ -32,8 +32,8 @@ from .facts import Facts
 STATES = ("incidents", "damaged", "blind", "unfinished", "no_fault")
 CHECKING_SECONDS = 2.0
 """For the checksums of files that a view doesn't read. `report` and `replay` take all they need."""
-MOST_FILES_NAMED = 3
-MOST_BLIND_SPOTS = 10
+MAX_FILES_NAMED = 3
+MAX_BLIND_SPOTS = 10
 NO_TRAINING = "no training was seen, so nothing can be said of this job's health"
 _RECORDS_OF_THE_JOB = ("catalog/", "events/", "steps/", "log/")
 _ON_DAMAGE = "Alerts may be lost too. Copy the run again from where it was written."
@@ -137,9 +137,9 @@ class Verdict:
         if not self.extent and self.finished and not self.damaged:
             lines.append(f"{NO_TRAINING}. {self.how_to_be_seen}")
         spots = self.blind_spots
-        lines += [f"not seen: {spot.missing} {spot.advice}" for spot in spots[:MOST_BLIND_SPOTS]]
-        if len(spots) > MOST_BLIND_SPOTS:
-            lines.append(f"not seen: {count(len(spots) - MOST_BLIND_SPOTS, 'more thing')}")
+        lines += [f"not seen: {spot.missing} {spot.advice}" for spot in spots[:MAX_BLIND_SPOTS]]
+        if len(spots) > MAX_BLIND_SPOTS:
+            lines.append(f"not seen: {count(len(spots) - MAX_BLIND_SPOTS, 'more thing')}")
         return [line.replace("\n", "\\n") for line in lines]
 
     @property
@@ -198,8 +198,8 @@ class Verdict:
 
     def _damage_line(self) -> str:
         named = [f"{name} ({problem})" for name, problem in self.damaged.items()]
-        if len(named) > MOST_FILES_NAMED:
-            named[MOST_FILES_NAMED:] = ["and " + count(len(named) - MOST_FILES_NAMED, "more file")]
+        if len(named) > MAX_FILES_NAMED:
+            named[MAX_FILES_NAMED:] = ["and " + count(len(named) - MAX_FILES_NAMED, "more file")]
         return f"damaged: {', '.join(named)}. {_ON_DAMAGE}"
 
 

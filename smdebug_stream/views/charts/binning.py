@@ -19,7 +19,7 @@ from ...store.run import Run
 PIECE_ROWS = 2_000_000
 
 
-class Span(NamedTuple):
+class StepRange(NamedTuple):
     """Some training steps, `last` included."""
 
     first: int
@@ -100,7 +100,7 @@ def indices(table: pa.Table, name: str, known: Sequence[str]) -> Array:
 def in_pieces(
     run: Run,
     table: str,
-    span: Span,
+    span: StepRange,
     rows_a_step: int,
     columns: Sequence[str],
     tensors: str | Sequence[str] | None = None,

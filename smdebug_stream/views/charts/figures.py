@@ -15,7 +15,7 @@ import numpy as np
 from ...events.records import PHASES
 from ...events.rows import Array
 from . import tracks
-from .binning import Bins, Grid, Span
+from .binning import Bins, Grid, StepRange
 from .tracks import Rows
 
 Figure = dict[str, Any]
@@ -34,11 +34,11 @@ SIZES = [[0, "#30306d"], [0.35, "#2f6f9f"], [0.7, "#4fbd8c"], [1, "#f4e96b"]]
 """No red, which is for what is not finite."""
 DIFFERENCES = [[0, "#2f7df6"], [0.5, "rgba(139, 148, 158, 0.12)"], [1, "#f59e0b"]]
 
-MOST_LINES = len(LINE_COLOURS)
-MOST_POINTS = 800
-MOST_COLUMNS = 400
-MOST_MARKED_POINTS = 60
-MOST_MARKS = 10
+MAX_LINES = len(LINE_COLOURS)
+MAX_POINTS = 800
+MAX_COLUMNS = 400
+MAX_MARKED_POINTS = 60
+MAX_MARKS = 10
 WIDE_RANGE = 100
 """Positive values whose largest is this many times their smallest get a logarithmic scale."""
 
@@ -55,13 +55,13 @@ def numbers(values: Array, kind: str = "f4") -> dict[str, str]:
     return {"dtype": kind, "bdata": data, "shape": ",".join(map(str, values.shape))}
 
 
-def over_steps(traces: list[Trace], span: Span, **layout: Any) -> Figure:
+def over_steps(traces: list[Trace], span: StepRange, **layout: Any) -> Figure:
     axis: dict[str, Any] = {
         "range": [span.first - 0.5, span.last + 0.5],
         "tickformat": ",d",
         "hoverformat": ",d",
     }
-    if span.last - span.first < MOST_LINES:
+    if span.last - span.first < MAX_LINES:
         axis["dtick"] = 1
     return {"data": traces, "layout": {"xaxis": axis, **layout}}
 
@@ -72,7 +72,7 @@ def marked(figure: Figure | None, marks: Sequence[tuple[int, str]]) -> Figure | 
         return None
     layout = figure["layout"]
     first, last = layout["xaxis"]["range"]
-    inside = [(step, label) for step, label in marks if first <= step <= last][:MOST_MARKS]
+    inside = [(step, label) for step, label in marks if first <= step <= last][:MAX_MARKS]
     style = {"color": RED, "width": 1, "dash": "dot"}
     upright = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": style}
     layout["shapes"] = [upright | {"x0": step, "x1": step} for step, _ in inside]
@@ -96,7 +96,7 @@ def line(grid: Grid, row: int, name: str, colour: str, **more: Any) -> Trace:
         "x": numbers(x, "f8"),
         "y": numbers(y),
         "name": text(name),
-        "mode": "lines" if len(x) > MOST_MARKED_POINTS else "lines+markers",
+        "mode": "lines" if len(x) > MAX_MARKED_POINTS else "lines+markers",
         "line": {"color": colour, "width": 1.4},
         "marker": {"size": 4},
         **more,
@@ -126,10 +126,10 @@ def crosses(grid: Grid) -> list[Trace]:
     return [trace | style | {"name": "not finite"}] if len(x) else []
 
 
-def grid_of(rows: Rows, span: Span, series: Sequence[Sequence[int]]) -> Grid:
+def grid_of(rows: Rows, span: StepRange, series: Sequence[Sequence[int]]) -> Grid:
     """With a row for each group of a track's series."""
     steps, values = tracks.within(rows, span)
-    grid = Grid(len(series), Bins(span.first, span.last, MOST_POINTS))
+    grid = Grid(len(series), Bins(span.first, span.last, MAX_POINTS))
     for row, group in enumerate(series if len(steps) else ()):
         for own in values[:, group].T:
             grid.add(row, steps[own != tracks.ABSENT], own[own != tracks.ABSENT])
@@ -138,12 +138,14 @@ def grid_of(rows: Rows, span: Span, series: Sequence[Sequence[int]]) -> Grid:
 
 def lined_ranks(world: int, blamed: Sequence[int]) -> list[int]:
     """Those that get a line of their own. The others share a band."""
-    if world <= MOST_LINES:
+    if world <= MAX_LINES:
         return list(range(world))
-    return [rank for rank in blamed if rank < world][:MOST_LINES]
+    return [rank for rank in blamed if rank < world][:MAX_LINES]
 
 
-def by_rank(grid: Grid, span: Span, lined: Sequence[int], blamed: Sequence[int]) -> Figure | None:
+def by_rank(
+    grid: Grid, span: StepRange, lined: Sequence[int], blamed: Sequence[int]
+) -> Figure | None:
     """The grid has a row for each lined rank, and may have one more, for the others."""
     if grid.is_empty:
         return None
@@ -156,12 +158,14 @@ def by_rank(grid: Grid, span: Span, lined: Sequence[int], blamed: Sequence[int])
     return over_steps(traces + crosses(grid), span, showlegend=True)
 
 
-def loss(rows: Rows, span: Span, lined: Sequence[int], blamed: Sequence[int]) -> Figure | None:
+def loss(rows: Rows, span: StepRange, lined: Sequence[int], blamed: Sequence[int]) -> Figure | None:
     series = [*([row] for row in range(len(lined))), [-2, -1]]
     return by_rank(grid_of(rows, span, series), span, lined, blamed)
 
 
-def curves(grid: Grid, span: Span, names: Sequence[str], may_be_log: bool = False) -> Figure | None:
+def curves(
+    grid: Grid, span: StepRange, names: Sequence[str], may_be_log: bool = False
+) -> Figure | None:
     if grid.is_empty:
         return None
     traces = [line(grid, row, name, LINE_COLOURS[row]) for row, name in enumerate(names)]
@@ -172,7 +176,7 @@ def curves(grid: Grid, span: Span, names: Sequence[str], may_be_log: bool = Fals
     return over_steps(traces + crosses(grid), span, showlegend=len(names) > 1, yaxis=scale)
 
 
-def overlay(grids: Sequence[Grid], span: Span, names: Sequence[str]) -> Figure | None:
+def overlay(grids: Sequence[Grid], span: StepRange, names: Sequence[str]) -> Figure | None:
     """Of two runs. The first is wider, so that it shows where they are alike."""
     if all(grid.is_empty for grid in grids):
         return None
@@ -212,12 +216,12 @@ def throughput(pace: Rows) -> tuple[Rows, str]:
     return (steps[seconds > 0], rate[seconds > 0, None]), unit
 
 
-def phases_over_time(pace: Rows, span: Span) -> Figure | None:
+def phases_over_time(pace: Rows, span: StepRange) -> Figure | None:
     """Of the steps that share a bar, the slowest."""
     steps, values = tracks.within(pace, span)
     if not len(steps) or not values[:, : len(PHASES)].any():
         return None
-    bins = Bins(span.first, span.last, MOST_COLUMNS // 2)
+    bins = Bins(span.first, span.last, MAX_COLUMNS // 2)
     slowest_first = np.argsort(-values[:, : len(PHASES)].sum(axis=1), kind="stable")
     shown, firsts = np.unique(bins.of(steps[slowest_first]), return_index=True)
     shared = {"type": "bar", "x": numbers(bins.middles[shown], "f8"), "width": bins.width}
@@ -230,7 +234,9 @@ def phases_over_time(pace: Rows, span: Span) -> Figure | None:
     return over_steps(traces, span, barmode="stack", showlegend=True)
 
 
-def heat(grid: Grid, span: Span, values: Array, usual: Array | None, unit: str) -> Figure | None:
+def heat(
+    grid: Grid, span: StepRange, values: Array, usual: Array | None, unit: str
+) -> Figure | None:
     """A row for each of the grid's. With `usual`, colours show the difference from that."""
     if grid.is_empty:
         return None

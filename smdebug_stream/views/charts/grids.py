@@ -14,7 +14,7 @@ from ...events.ranks import from_label
 from ...events.records import PHASES
 from ...events.rows import Array
 from ...store.run import Run
-from .binning import Bins, Grid, Span, column, in_pieces
+from .binning import Bins, Grid, StepRange, column, in_pieces
 
 LOSS = "losses/loss"
 STATISTICS = {
@@ -36,7 +36,7 @@ QUANTITIES = {
 }
 """What there is of each rank."""
 UNITS = dict.fromkeys(("work", *PHASES), "ms") | {"memory": "MB", "device_memory": "MB"}
-MOST_CELLS = 2_000_000
+MAX_CELLS = 2_000_000
 _COLUMNS = {"abs_mean": ["l1", "count"], "zeros": ["zero_count", "count"]}
 
 
@@ -63,7 +63,9 @@ class Readings:
     def names_in(self, collection: str) -> list[str]:
         return [name for name in self.names if name.startswith(f"{collection}/")]
 
-    def by_tensor(self, span: Span, names: Sequence[str], statistic: str, columns: int) -> Grid:
+    def by_tensor(
+        self, span: StepRange, names: Sequence[str], statistic: str, columns: int
+    ) -> Grid:
         """Over all ranks."""
         grid = Grid(len(names), _bins(span, columns, len(names)))
         row_of_entry = self._by_entry({name: row for row, name in enumerate(names)})
@@ -73,7 +75,7 @@ class Readings:
         return grid
 
     def tensor_by_rank(
-        self, span: Span, name: str, statistic: str, columns: int, row_of_rank: Array
+        self, span: StepRange, name: str, statistic: str, columns: int, row_of_rank: Array
     ) -> Grid:
         count = int(row_of_rank.max()) + 1
         grid = Grid(count, _bins(span, columns, count))
@@ -81,7 +83,7 @@ class Readings:
             grid.add(row_of_rank[ranks], steps, values)
         return grid
 
-    def by_rank(self, span: Span, quantity: str, columns: int) -> Grid:
+    def by_rank(self, span: StepRange, quantity: str, columns: int) -> Grid:
         if quantity == "loss":
             return self.tensor_by_rank(span, LOSS, "mean", columns, np.arange(self.world))
         grid = Grid(self.world, _bins(span, columns, self.world))
@@ -93,13 +95,13 @@ class Readings:
             grid.add(column(rows, "rank"), column(rows, "step"), values)
         return grid
 
-    def values_of(self, span: Span, name: str, statistic: str) -> Iterator[tuple[Array, ...]]:
+    def values_of(self, span: StepRange, name: str, statistic: str) -> Iterator[tuple[Array, ...]]:
         """Ranks, steps and values, some steps at a time."""
         columns = ["rank", *_columns_of(statistic)]
         for rows in in_pieces(self.run, "stats", span, self.world, columns, glob.escape(name)):
             yield column(rows, "rank"), column(rows, "step"), _statistic(rows, statistic)
 
-    def gradient_norms(self, span: Span) -> Iterator[tuple[Array, Array]]:
+    def gradient_norms(self, span: StepRange) -> Iterator[tuple[Array, Array]]:
         """Steps of one attempt, and the whole model's norm at each. Replicas count once."""
         names = self.names_in("gradients")
         is_gradient = self._by_entry(dict.fromkeys(names, 1)) > 0
@@ -120,7 +122,7 @@ class Readings:
             yield first + seen, norms[seen]
 
     def _over_ranks(
-        self, span: Span, names: Sequence[str], columns: Sequence[str]
+        self, span: StepRange, names: Sequence[str], columns: Sequence[str]
     ) -> Iterator[pa.Table]:
         """Attempts that have digests have each tensor merged already, in far fewer rows."""
         patterns = _patterns_for(names, self.names)
@@ -142,8 +144,8 @@ class Readings:
         return np.array([by_name.get(name, -1) for name in self.catalog["name"].to_pylist()], int)
 
 
-def _bins(span: Span, columns: int, rows: int) -> Bins:
-    return Bins(span.first, span.last, max(min(columns, MOST_CELLS // max(rows, 1)), 1))
+def _bins(span: StepRange, columns: int, rows: int) -> Bins:
+    return Bins(span.first, span.last, max(min(columns, MAX_CELLS // max(rows, 1)), 1))
 
 
 def _patterns_for(names: Sequence[str], known: Sequence[str]) -> list[str]:

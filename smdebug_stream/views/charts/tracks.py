@@ -15,7 +15,7 @@ from ...events.records import PHASES
 from ...events.rows import Array
 from ...events.step import Step
 from ..analysis.live import gradient_norm, has_gradients
-from .binning import Span, column, in_pieces
+from .binning import StepRange, column, in_pieces
 from .grids import LOSS, Readings
 
 ABSENT = -np.inf
@@ -28,7 +28,7 @@ Rows = tuple[Array, Array]
 
 
 class Track(NamedTuple):
-    read: Callable[[Readings, Span], Iterator[Rows]]
+    read: Callable[[Readings, StepRange], Iterator[Rows]]
     """For one attempt."""
     of_step: Callable[[Step], Sequence[float] | Array | None]
 
@@ -54,17 +54,17 @@ def loss(lined: Sequence[int]) -> Track:
             return None
         return table(step.ranks[present], np.zeros(present.sum()), step.loss[present])[1][0]
 
-    def read(readings: Readings, span: Span) -> Iterator[Rows]:
+    def read(readings: Readings, span: StepRange) -> Iterator[Rows]:
         return (table(*found) for found in readings.values_of(span, LOSS, "mean"))
 
     return Track(read, of_step)
 
 
-def _read_norm(readings: Readings, span: Span) -> Iterator[Rows]:
+def _read_norm(readings: Readings, span: StepRange) -> Iterator[Rows]:
     return ((steps, norms[:, None]) for steps, norms in readings.gradient_norms(span))
 
 
-def _read_rate(readings: Readings, span: Span) -> Iterator[Rows]:
+def _read_rate(readings: Readings, span: StepRange) -> Iterator[Rows]:
     for rows in in_pieces(readings.run, "signals", span, readings.world, ["learning_rates"]):
         rates = rows["learning_rates"].combine_chunks()
         steps = column(rows, "step")[rates.value_parent_indices().to_numpy()]
@@ -80,7 +80,7 @@ def _rate_of(step: Step) -> list[float] | None:
     return [np.max(rates)] if rates else None
 
 
-def _read_pace(readings: Readings, span: Span) -> Iterator[Rows]:
+def _read_pace(readings: Readings, span: StepRange) -> Iterator[Rows]:
     means = [*PHASES, "duration", "samples"]
     for rows in in_pieces(readings.run, "steps", span, readings.world, [*means, "data_group"]):
         numbers, row = np.unique(column(rows, "step"), return_inverse=True)
@@ -109,7 +109,7 @@ def joined(parts: Sequence[Rows]) -> Rows:
     return np.concatenate([each[0] for each in parts]), np.concatenate([each[1] for each in parts])
 
 
-def within(rows: Rows, span: Span) -> Rows:
+def within(rows: Rows, span: StepRange) -> Rows:
     steps, values = rows
     is_inside = (steps >= span.first) & (steps <= span.last)
     return steps[is_inside], values[is_inside]

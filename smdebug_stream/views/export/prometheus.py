@@ -19,7 +19,7 @@ from ..analysis.verdict import STATES
 
 PREFIX = "smdebug_stream_"
 STATISTICS = ("mean", "std", "l2", "nan_count", "inf_count")
-MOST_BLAMED_RANKS = 64
+MAX_BLAMED_RANKS = 64
 NO_RANK = ""
 
 
@@ -81,7 +81,7 @@ class Exporter:
 
         firing: Counter[tuple[str, str, int | str]] = Counter()
         for alert in self._state.open.values():
-            for rank in alert.ranks[:MOST_BLAMED_RANKS] or (NO_RANK,):
+            for rank in alert.ranks[:MAX_BLAMED_RANKS] or (NO_RANK,):
                 firing[alert.rule, alert.severity, rank] += 1
         text = "Open alerts, by the rank that they blame."
         yield _gauges("open_alerts", text, [*labels, "rank"], firing)

@@ -28,14 +28,14 @@ from ..console import printable
 from ..terminal import progress, summary
 from . import report_figures
 
-MOST_INCIDENTS = 30
-MOST_ALERTS = 10
-MOST_CHARACTERS = 6000
-MOST_EVIDENCE_ROWS = 40
-MOST_SAVED_TENSORS = 10
-MOST_PROFILES = 10
-MOST_FUNCTIONS = 10
-MOST_SYSTEM_ROWS = 2000
+MAX_INCIDENTS = 30
+MAX_ALERTS = 10
+MAX_CHARACTERS = 6000
+MAX_EVIDENCE_ROWS = 40
+MAX_SAVED_TENSORS = 10
+MAX_PROFILES = 10
+MAX_FUNCTIONS = 10
+MAX_SYSTEM_ROWS = 2000
 _PERCENTILES = {"min": 0, "median": 50, "p95": 95, "p99": 99, "max": 100}
 _NO_NETWORK = (
     "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval';"
@@ -98,7 +98,7 @@ def chart_script() -> str:
 
 
 def _text(value: Any) -> str:
-    return escape(printable(str(value)[:MOST_CHARACTERS]))
+    return escape(printable(str(value)[:MAX_CHARACTERS]))
 
 
 def _table(header: Iterable[Any], rows: Iterable[Iterable[Any]]) -> str:
@@ -117,7 +117,7 @@ def _header(name: str, heading: cards.Heading) -> Iterator[str]:
     yield f"<p>{_text(' · '.join(filter(None, [name, heading.aside])))}</p></header>"
 
 
-def _alert(message: cards.Message) -> str:
+def _alert(message: cards.AlertText) -> str:
     level, rule, title, rest = message
     label = f'<span class="tag {level}">{_text(level)} {_text(rule)}</span>'
     details = "<pre>" + "\n".join(map(_text, rest)) + "</pre>" if rest else ""
@@ -125,7 +125,7 @@ def _alert(message: cards.Message) -> str:
 
 
 def _incidents(run: Run, incidents: list[Incident]) -> Iterator[str]:
-    for incident in incidents[:MOST_INCIDENTS]:
+    for incident in incidents[:MAX_INCIDENTS]:
         lead = incident.lead
         yield f'<section class="incident {lead.severity}"><dl>'
         for label, value in cards.particulars(incident).items():
@@ -133,24 +133,24 @@ def _incidents(run: Run, incidents: list[Incident]) -> Iterator[str]:
         yield "</dl>"
         yield _alert(cards.incident_message(incident)._replace(level=lead.severity))
         others = [alert for alert in incident.alerts if alert is not lead]
-        yield from (_alert(cards.message(alert)) for alert in others[:MOST_ALERTS])
+        yield from (_alert(cards.message(alert)) for alert in others[:MAX_ALERTS])
         evidence = list(_evidence(run, lead))
         if evidence:
             yield _folded("Evidence", _table((), evidence))
         yield "</section>"
-    if len(incidents) > MOST_INCIDENTS:
-        yield f"<p>and {len(incidents) - MOST_INCIDENTS} more incidents</p>"
+    if len(incidents) > MAX_INCIDENTS:
+        yield f"<p>and {len(incidents) - MAX_INCIDENTS} more incidents</p>"
 
 
 def _evidence(run: Run, lead: Alert) -> Iterator[tuple[str, str]]:
     """The rule's numbers, and then the tensors that were saved."""
-    for key, value in list(lead.evidence.items())[:MOST_EVIDENCE_ROWS]:
+    for key, value in list(lead.evidence.items())[:MAX_EVIDENCE_ROWS]:
         yield key, json.dumps(value, ensure_ascii=False)
     if not lead.saves:
         return
     call = f"open_run(…).evidence({lead.incident!r})"
     for rank, saved in run.evidence(lead.incident).items():
-        for name, tensor in list(saved.items())[:MOST_SAVED_TENSORS]:
+        for name, tensor in list(saved.items())[:MAX_SAVED_TENSORS]:
             yield f"{name} of rank {rank}", f"{tensor.dtype} {list(tensor.shape)}, in {call}"
 
 
@@ -208,7 +208,7 @@ def _system(run: Run) -> Iterator[str]:
     yield _chart("System use", hint, report_figures.system(samples))
 
     groups = samples.group_by(["host", "name"], use_threads=False).aggregate([("value", "list")])
-    shown = groups.slice(0, MOST_SYSTEM_ROWS)
+    shown = groups.slice(0, MAX_SYSTEM_ROWS)
     rows = []
     for host, name, values in zip(shown["host"], shown["name"], shown["value_list"], strict=True):
         percentiles = np.percentile(values.values, list(_PERCENTILES.values()))
@@ -220,10 +220,10 @@ def _profiles(run: Run) -> Iterator[str]:
     profiles = [event for event in run.events("profile") if event.data.get("functions")]
     if profiles:
         yield "<h2>Python profiles</h2>"
-    for event in profiles[:MOST_PROFILES]:
+    for event in profiles[:MAX_PROFILES]:
         steps = max(event.data["steps"], 1)
         rows = []
-        for row in event.data["functions"][:MOST_FUNCTIONS]:
+        for row in event.data["functions"][:MAX_FUNCTIONS]:
             ms_a_step = f"{row['seconds'] / steps * 1000:.1f}"
             rows.append([ms_a_step, row["function"], f"{row['file']}:{row['line']}", row["inside"]])
         title = f"rank {event.rank}, {steps} steps from step {event.data['start']}"
@@ -234,4 +234,4 @@ def _remarks(run: Run, incidents: list[Incident]) -> Iterator[str]:
     remarks = cards.remarks(run.alerts(), incidents)
     if remarks:
         yield "<h2>Remarks</h2>"
-        yield from (_alert(cards.message(alert)) for alert in remarks[:MOST_INCIDENTS])
+        yield from (_alert(cards.message(alert)) for alert in remarks[:MAX_INCIDENTS])

@@ -12,13 +12,13 @@ from ...events.records import PHASES, Alert
 from ...events.rows import Array
 from ...store.run import Run
 from ..charts import figures, model_tree, rank_order, tracks
-from ..charts.binning import Bins, Grid, Span, column, indices
-from ..charts.figures import LINE_COLOURS, MOST_LINES, Figure, numbers
+from ..charts.binning import Bins, Grid, StepRange, column, indices
+from ..charts.figures import LINE_COLOURS, MAX_LINES, Figure, numbers
 from ..charts.grids import Readings
 
-MOST_ROWS = 64
+MAX_ROWS = 64
 LONGEST_LABEL = 60
-MOST_FEATURES = 20
+MAX_FEATURES = 20
 FEW_RANKS = 16
 """Up to this many, each rank gets a bar of its own."""
 SLOWEST_RANKS = 12
@@ -32,11 +32,11 @@ class Figures:
         self._marks = [(alert.step, alert.rule) for alert in leads]
         self._step = column(trained, "step")
         self._rank = column(trained, "rank")
-        self._span = Span(int(self._step.min()), int(self._step.max()))
+        self._span = StepRange(int(self._step.min()), int(self._step.max()))
         self._world = int(self._rank.max()) + 1
         self._readings = Readings(run, self._world)
         blamed = (rank for alert in leads for rank in alert.ranks if rank < self._world)
-        self._blamed = list(dict.fromkeys(blamed))[:MOST_LINES]
+        self._blamed = list(dict.fromkeys(blamed))[:MAX_LINES]
 
     def loss(self) -> Figure | None:
         lined = figures.lined_ranks(self._world, self._blamed)
@@ -46,8 +46,8 @@ class Figures:
     def waits(self) -> Figure | None:
         if not column(self._trained, "sync").any():
             return None
-        grid = self._readings.by_rank(self._span, "sync", figures.MOST_COLUMNS)
-        ranks = rank_order.outliers_first(grid, {}, self._blamed)[:MOST_ROWS]
+        grid = self._readings.by_rank(self._span, "sync", figures.MAX_COLUMNS)
+        ranks = rank_order.outliers_first(grid, {}, self._blamed)[:MAX_ROWS]
         usual = rank_order.usual(grid)
         shown = grid.grouped([[rank] for rank in ranks])
         figure = figures.heat(shown, self._span, shown.furthest_from(usual), usual, "ms")
@@ -58,9 +58,9 @@ class Figures:
         if not names:
             return None
         rows = [row for row in model_tree.rows(names) if not row.is_open]
-        groups = np.array_split(np.arange(len(rows)), min(len(rows), MOST_ROWS))
+        groups = np.array_split(np.arange(len(rows)), min(len(rows), MAX_ROWS))
         members = [[place for at in group for place in rows[at].members] for group in groups]
-        grid = self._readings.by_tensor(self._span, names, "l2", figures.MOST_COLUMNS)
+        grid = self._readings.by_tensor(self._span, names, "l2", figures.MAX_COLUMNS)
         grid = grid.grouped(members)
         labels = [
             rows[group[0]].path[-LONGEST_LABEL:] + " …" * (len(own) > 1)
@@ -94,8 +94,8 @@ class Figures:
         return _bars(labels, list(series), "ms a step")
 
     def scalars(self) -> Figure | None:
-        names = self._readings.names_in("scalars")[:MOST_LINES]
-        grid = self._readings.by_tensor(self._span, names, "mean", figures.MOST_POINTS)
+        names = self._readings.names_in("scalars")[:MAX_LINES]
+        grid = self._readings.by_tensor(self._span, names, "mean", figures.MAX_POINTS)
         labels = [name.removeprefix("scalars/") for name in names]
         if figure := figures.curves(grid, self._span, labels):
             figure["layout"]["showlegend"] = True
@@ -109,7 +109,7 @@ class Figures:
         if not len(saved):
             return None
         shares = self._run.tensor(name, pc.max(saved["step"]).as_py())
-        top = np.argsort(-shares)[:MOST_FEATURES]
+        top = np.argsort(-shares)[:MAX_FEATURES]
         labels = [f"feature {index}" for index in top]
         return _bars(labels, [("share", shares[top], LINE_COLOURS[0])], "share")
 
@@ -144,14 +144,14 @@ def system(samples: pa.Table) -> Figure | None:
     """The busiest host or GPU at each moment."""
     kinds = pc.replace_substring_regex(samples["name"], "/.*", "")  # gpu_percent/3 is a gpu_percent
     names = [name for name in pc.unique(kinds).to_pylist() if name.endswith("_percent")]
-    names = names[:MOST_LINES]
+    names = names[:MAX_LINES]
     if not names:
         return None
     samples = samples.append_column("kind", kinds).filter(pc.is_in(kinds, pa.array(names)))
     times = column(samples, "time")
     seconds = (times - times.min()).astype(np.int64)
-    span = Span(0, int(seconds.max()))
-    grid = Grid(len(names), Bins(0, span.last, figures.MOST_POINTS))
+    span = StepRange(0, int(seconds.max()))
+    grid = Grid(len(names), Bins(0, span.last, figures.MAX_POINTS))
     grid.add(indices(samples, "kind", names), seconds, column(samples, "value"))
     grid.low = grid.high
     if figure := figures.curves(grid, span, [name.removesuffix("_percent") for name in names]):

@@ -19,12 +19,12 @@ from ...events.step import Step
 from .. import wording
 from ..analysis.live import gradient_norm, has_gradients, mean_loss
 
-MOST_RANKS = 16
+MAX_RANKS = 16
 """With more, only the lowest, highest and mean loss are written."""
 STEPS_BETWEEN_NORMS = 10
 HISTOGRAM_BINS = 64
 FLUSH_SECONDS = 5.0
-MOST_QUEUED = 1000
+MAX_QUEUED = 1000
 
 
 class Board:
@@ -97,7 +97,7 @@ class Board:
             # Without it, the job's own file of the same second would have the same name.
             suffix = f".smdebug-stream-{os.urandom(4).hex()}"
             self._writers[mode] = FileWriter(
-                f"{self._folder}/{mode}", max_queue=MOST_QUEUED, filename_suffix=suffix
+                f"{self._folder}/{mode}", max_queue=MAX_QUEUED, filename_suffix=suffix
             )
         return self._writers[mode]
 
@@ -108,7 +108,7 @@ def _scalars_of(step: Step) -> dict[str, Any]:
         values["loss/mean"] = mean_loss(step)
         values["loss/min"] = step.loss.min()
         values["loss/max"] = step.loss.max()
-        if 1 < step.world_size <= MOST_RANKS:
+        if 1 < step.world_size <= MAX_RANKS:
             for rank, loss in zip(step.ranks, step.loss, strict=True):
                 values[f"loss/rank_{rank}"] = loss
     if has_gradients(step):

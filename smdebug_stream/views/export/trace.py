@@ -32,7 +32,7 @@ METADATA = "M"
 TraceEvent = dict[str, Any]
 
 
-class _Timeline:
+class _TraceEvents:
     """Turns rows into events. It numbers the processes and threads as they appear."""
 
     def __init__(self, origin: float) -> None:
@@ -125,7 +125,7 @@ def _events(run: Run, steps: range | None) -> Iterator[TraceEvent]:
         return
     start = pc.min(spans["start"]).as_py()
     end = pc.max(pc.add(spans["start"], spans["duration"])).as_py()
-    timeline = _Timeline(start)
+    timeline = _TraceEvents(start)
     for _, span in progress.track(
         to_tables.listed("spans", spans), "writing the trace", len(spans)
     ):

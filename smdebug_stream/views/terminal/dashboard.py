@@ -26,8 +26,8 @@ from ..console import printable
 BARS = "▁▂▃▄▅▆▇█"
 COLOURS = {"critical": "red", "warning": "yellow", "info": "cyan"}
 PHASE_COLOURS = dict(zip(PHASES, ("magenta", "blue", "cyan", "bright_black", "green"), strict=True))
-MOST_INCIDENTS = 3
-MOST_GAPS = 3
+MAX_INCIDENTS = 3
+MAX_GAPS = 3
 STALLED_SECONDS = 10
 
 # What the fixed parts of the screen take, in lines and columns. Curves and bars get the rest.
@@ -41,7 +41,7 @@ FEWEST_RANK_ROWS = 2
 
 def draw(state: LiveState, title: str, ended: bool, width: int, height: int) -> Group:
     alerts = sorted(state.open.values(), key=lambda alert: -SEVERITIES.index(alert.severity))
-    shown = alerts[:MOST_INCIDENTS]
+    shown = alerts[:MAX_INCIDENTS]
     heading = Text(printable(on_one_line(title)), "bold")
     verdict = list(_verdict(state.verdict.now()))
     step = state.step
@@ -84,15 +84,15 @@ def _verdict(verdict: Verdict) -> Iterator[Text]:
     elif verdict.state == "unfinished" and verdict.extent:
         yield Text("no incident so far; the run is not finished", "cyan")
     gaps = verdict.gaps
-    yield from (Text(printable(line), "bold yellow") for line in gaps[:MOST_GAPS])
-    if len(gaps) > MOST_GAPS:
-        yield Text(f"and {len(gaps) - MOST_GAPS} more: see `alerts`", "yellow")
+    yield from (Text(printable(line), "bold yellow") for line in gaps[:MAX_GAPS])
+    if len(gaps) > MAX_GAPS:
+        yield Text(f"and {len(gaps) - MAX_GAPS} more: see `alerts`", "yellow")
 
 
 def _incidents(alerts: list[Alert]) -> Iterator[Text | Panel]:
-    yield from map(_panel, alerts[:MOST_INCIDENTS])
-    if len(alerts) > MOST_INCIDENTS:
-        yield Text(f"and {len(alerts) - MOST_INCIDENTS} more", "dim")
+    yield from map(_panel, alerts[:MAX_INCIDENTS])
+    if len(alerts) > MAX_INCIDENTS:
+        yield Text(f"and {len(alerts) - MAX_INCIDENTS} more", "dim")
 
 
 def _panel(alert: Alert) -> Panel:

@@ -20,7 +20,7 @@ from ..analysis.facts import Facts
 from ..analysis.verdict import CHECKING_SECONDS, judge
 from ..wording import count, number
 
-MOST_INCIDENTS = 10
+MAX_INCIDENTS = 10
 _COLUMNS = ["mode", "step", "late", "cost", "duration"]
 
 
@@ -31,14 +31,14 @@ def describe(run: Run, verbose: bool = False) -> list[str]:
     verdict = judge(facts)
     headline, *caveats = verdict.lines
     lines = [headline]
-    for incident in verdict.incidents[:MOST_INCIDENTS]:
+    for incident in verdict.incidents[:MAX_INCIDENTS]:
         lead = incident.lead
         state = f" ({incident.ending})" if incident.is_over else ""
         lines.append(f"{lead.severity} {lead.rule}{state}: {incident.finding}")
         if "origin" in lead.evidence and lead.rule == "non_finite":
             lines.append(f"  {wording.message(lead).splitlines()[-1]}")
-    if len(verdict.incidents) > MOST_INCIDENTS:
-        lines.append(f"and {count(len(verdict.incidents) - MOST_INCIDENTS, 'more incident')}")
+    if len(verdict.incidents) > MAX_INCIDENTS:
+        lines.append(f"and {count(len(verdict.incidents) - MAX_INCIDENTS, 'more incident')}")
     lines += [*caveats, *checks(inspection, facts, verbose)]
     if not facts.damaged:
         lines += lost_time.describe(lost_time.account(inspection, facts))

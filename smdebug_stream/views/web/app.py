@@ -31,7 +31,7 @@ from .questions import Question, Unanswerable
 from .run_views import Answer
 from .watched import Watched
 
-MOST_WATCHED = 8
+MAX_WATCHED = 8
 CHARTS_KEPT = 16
 OF_ONE_RUN: dict[str, Callable[[Watched, Question], Answer]] = {
     "status": run_views.status,
@@ -45,7 +45,7 @@ OF_ONE_RUN: dict[str, Callable[[Watched, Question], Answer]] = {
 
 
 def make_app(places: Sequence[str], token: str, hosts: Collection[str] = ()) -> Starlette:
-    site = _Site(Finder(places), token)
+    site = _Routes(Finder(places), token)
     threading.Thread(target=site.read_ahead, daemon=True).start()
     layers = [
         Middleware(Guard, token=token, hosts=hosts),
@@ -54,7 +54,7 @@ def make_app(places: Sequence[str], token: str, hosts: Collection[str] = ()) -> 
     return Starlette(routes=[Route("/{path:path}", site.respond)], middleware=layers)
 
 
-class _Site:
+class _Routes:
     def __init__(self, finder: Finder, token: str) -> None:
         self._finder = finder
         self._token = token
@@ -121,7 +121,7 @@ class _Site:
             with self._lock:
                 self._watched.pop(location, None)
                 self._watched[location] = watched
-                if len(self._watched) > MOST_WATCHED:
+                if len(self._watched) > MAX_WATCHED:
                     del self._watched[next(iter(self._watched))]
         return watched
 

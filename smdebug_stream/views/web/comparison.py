@@ -12,7 +12,7 @@ from ...store.attempts import Stretch, line_up
 from .. import wording
 from ..analysis import cards
 from ..charts import figures, tracks
-from ..charts.binning import Span
+from ..charts.binning import StepRange
 from ..charts.tracks import Rows
 from ..console import printable
 from .questions import Question, Unanswerable
@@ -21,7 +21,7 @@ from .watched import IDLE_FACTOR, Watched
 
 PATIENCE_SECONDS = 0.5
 """After this the page is told to ask again."""
-MOST_KEPT = 32
+MAX_KEPT = 32
 
 
 class _Diff:
@@ -105,7 +105,7 @@ class Comparisons:
             known = self._diffs.get(key)
             if known is None or (may_renew and known.is_due_again(one, other)):
                 known = self._diffs[key] = _Diff(one, other, tolerance, self._turn)
-                if len(self._diffs) > MOST_KEPT:
+                if len(self._diffs) > MAX_KEPT:
                     del self._diffs[next(iter(self._diffs))]
             return known.result
 
@@ -128,18 +128,18 @@ def _stretches(watched: Watched) -> list[Stretch]:
     return moment.once("stretches", lambda: line_up(moment.run.table))
 
 
-def _whole_span(*runs: Watched) -> Span:
+def _whole_span(*runs: Watched) -> StepRange:
     stretches = [each for run in runs for each in _stretches(run)]
     if not stretches:
         raise Unanswerable("Neither run has a training step.")
     first = min(each.steps.start + each.shift for each in stretches)
-    return Span(first, max(each.steps.stop - 1 + each.shift for each in stretches))
+    return StepRange(first, max(each.steps.stop - 1 + each.shift for each in stretches))
 
 
 def _history(watched: Watched, track: str) -> Rows:
     parts = []
     for each in _stretches(watched):
-        kept = Span(each.steps.start, each.steps.stop - 1)
+        kept = StepRange(each.steps.start, each.steps.stop - 1)
         steps, values = tracks.within(watched.track(track, each.attempt, []), kept)
         parts.append((steps + each.shift, values))
     return tracks.joined(parts)

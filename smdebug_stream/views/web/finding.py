@@ -13,7 +13,7 @@ from ...store.files.storage import storage_at
 
 DEPTH = 2
 """Runs are looked for in a folder's folders, and in theirs."""
-MOST_RUNS, MOST_FOLDERS = 1000, 5000
+MAX_RUNS, MAX_FOLDERS = 1000, 5000
 FRESH_SECONDS = 3.0
 
 
@@ -48,14 +48,14 @@ class Finder:
                 below = location.removeprefix(place)
                 name = below[1:] if below and len(stems) == 1 else prefix + below
                 found[name.encode(errors="backslashreplace").decode()] = location
-        return dict(list(found.items())[:MOST_RUNS])
+        return dict(list(found.items())[:MAX_RUNS])
 
 
 def _runs_under(place: str) -> Iterator[str]:
     level = [place]
     for _ in range(DEPTH + 1):
         below = []
-        for location in level[:MOST_FOLDERS]:
+        for location in level[:MAX_FOLDERS]:
             try:
                 storage = storage_at(location)
                 names = storage.names() if storage.location == location else []  # not a link

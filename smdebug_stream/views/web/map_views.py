@@ -9,15 +9,15 @@ import numpy as np
 from ...events.rows import Array
 from ..analysis import cards
 from ..charts import figures, model_tree, rank_order
-from ..charts.binning import Grid, Span
+from ..charts.binning import Grid, StepRange
 from ..charts.grids import QUANTITIES, STATISTICS, UNITS
 from ..console import printable_line
-from .moment import Moment
+from .moment import RunSnapshot
 from .questions import Question, Unanswerable
 from .run_views import Answer, marks_of, span_of
 from .watched import Watched
 
-MOST_LAYER_ROWS = 300
+MAX_LAYER_ROWS = 300
 RANKS_A_PAGE = 24
 FIRST_CHOICES = ("gradients", "local_gradients", "weights", "outputs")
 
@@ -34,10 +34,10 @@ def layers(watched: Watched, asked: Question) -> Answer:
     collection = next((each for each in choices if each in readings.collections), "")
     names = readings.names_in(collection)
     rows = model_tree.rows(names, asked.toggled.split("\n"), asked.search)
-    shown = rows[:MOST_LAYER_ROWS]
+    shown = rows[:MAX_LAYER_ROWS]
     whole = moment.once(
         ("layers", span, collection, asked.statistic),
-        lambda: readings.by_tensor(span, names, asked.statistic, figures.MOST_COLUMNS),
+        lambda: readings.by_tensor(span, names, asked.statistic, figures.MAX_COLUMNS),
     )
     grid = whole.grouped([row.members for row in shown])
     values = grid.furthest_from(0.0)
@@ -68,7 +68,7 @@ def tensor(watched: Watched, asked: Question) -> Answer:
     grid = moment.once(
         ("tensor", span, asked.tensor, asked.statistic, *lined),
         lambda: moment.readings.tensor_by_rank(
-            span, asked.tensor, asked.statistic, figures.MOST_POINTS, row_of_rank
+            span, asked.tensor, asked.statistic, figures.MAX_POINTS, row_of_rank
         ),
     )
     figure = figures.by_rank(grid, span, lined, watched.blamed(span.attempt))
@@ -133,14 +133,14 @@ def ranks(watched: Watched, asked: Question) -> Answer:
     }
 
 
-def _by_rank(moment: Moment, span: Span, quantity: str) -> Grid:
+def _by_rank(moment: RunSnapshot, span: StepRange, quantity: str) -> Grid:
     if quantity not in QUANTITIES:
         raise Unanswerable(f"Choose one of {', '.join(QUANTITIES)}.")
     read = moment.readings.by_rank
-    return moment.once((quantity, span), lambda: read(span, quantity, figures.MOST_COLUMNS))
+    return moment.once((quantity, span), lambda: read(span, quantity, figures.MAX_COLUMNS))
 
 
-def _hosts(moment: Moment, attempt: int | None) -> dict[int, str]:
+def _hosts(moment: RunSnapshot, attempt: int | None) -> dict[int, str]:
     joins = (event for event in moment.run.events("join") if event.attempt == attempt)
     return {event.rank or 0: str(event.data.get("host", "")) for event in joins}
 

@@ -13,10 +13,10 @@ from ..charts.grids import Readings
 
 T = TypeVar("T")
 
-MOST_ANSWERS = 12
+MAX_ANSWERS = 12
 
 
-class Moment:
+class RunSnapshot:
     def __init__(self, location: str, checking_seconds: float) -> None:
         self.fingerprint = fingerprint(location)
         """Of its files. It is taken first, so that a change during the reading is not missed."""
@@ -38,7 +38,7 @@ class Moment:
         self._answers: dict[Hashable, tuple[threading.Lock, list[Any]]] = {}
         self._lock = threading.Lock()
 
-    def continues(self, earlier: Moment) -> bool:
+    def continues(self, earlier: RunSnapshot) -> bool:
         """Whether the run has only grown, and was not replaced, resumed or repaired."""
         mine, theirs = self.run, earlier.run
         return (
@@ -52,7 +52,7 @@ class Moment:
         with self._lock:
             lock, answer = self._answers.pop(key, (threading.Lock(), []))
             self._answers[key] = lock, answer
-            if len(self._answers) > MOST_ANSWERS:
+            if len(self._answers) > MAX_ANSWERS:
                 del self._answers[next(iter(self._answers))]
         with lock:
             if not answer:

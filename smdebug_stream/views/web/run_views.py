@@ -10,7 +10,7 @@ from .. import wording
 from ..analysis import cards, lost_time, story
 from ..analysis.verdict import Incident
 from ..charts import figures
-from ..charts.binning import Span
+from ..charts.binning import StepRange
 from ..charts.figures import Figure
 from ..charts.tracks import Rows
 from ..console import printable
@@ -19,7 +19,7 @@ from .questions import Chart, Question, Unanswerable
 from .watched import Watched
 
 Answer = dict[str, Any]
-MOST_LISTED = 30
+MAX_LISTED = 30
 FEW_STEPS = 10
 """Among more, the first step is left out of the phases. Its start-up would dwarf the rest."""
 SILENT_SECONDS = 90.0
@@ -41,7 +41,7 @@ def state_of(watched: Watched) -> str:
     return "running" if is_heard else "silent"
 
 
-def span_of(watched: Watched, asked: Question) -> Span:
+def span_of(watched: Watched, asked: Question) -> StepRange:
     """By default all steps of the worst incident's attempt or, while it runs, of the latest."""
     last_steps = watched.last_steps()
     if not last_steps:
@@ -53,17 +53,17 @@ def span_of(watched: Watched, asked: Question) -> Span:
         attempt = attempts[0] if attempts else max(last_steps)
     assert attempt is not None
     return narrowed(
-        Span(watched.now().facts.attempts[attempt].first, last_steps[attempt], attempt), asked
+        StepRange(watched.now().facts.attempts[attempt].first, last_steps[attempt], attempt), asked
     )
 
 
-def narrowed(whole: Span, asked: Question) -> Span:
+def narrowed(whole: StepRange, asked: Question) -> StepRange:
     first = min(max(whole.first, asked.first or 0), whole.last)
     last = whole.last if asked.last is None else max(min(asked.last, whole.last), first)
-    return Span(first, last, whole.attempt)
+    return StepRange(first, last, whole.attempt)
 
 
-def marks_of(watched: Watched, span: Span) -> list[tuple[int, str]]:
+def marks_of(watched: Watched, span: StepRange) -> list[tuple[int, str]]:
     leads = [incident.lead for incident in watched.verdict().incidents]
     return [(lead.step, lead.rule) for lead in leads if lead.attempt == span.attempt]
 
@@ -79,8 +79,8 @@ def status(watched: Watched, asked: Question) -> Answer:
         "state": state,
         "verdict": verdict.state,
         "heading": cards.heading(verdict, is_running=state == "running")._asdict(),
-        "incidents": [_incident(each) for each in verdict.incidents[:MOST_LISTED]],
-        "remarks": [cards.message(alert)._asdict() for alert in remarks[-MOST_LISTED:]],
+        "incidents": [_incident(each) for each in verdict.incidents[:MAX_LISTED]],
+        "remarks": [cards.message(alert)._asdict() for alert in remarks[-MAX_LISTED:]],
         "steps": facts.steps,
         "ranks": max((each.world for each in list(facts.attempts.values())), default=0),
         "began": watched.now().run.manifest.get("created"),
@@ -161,7 +161,7 @@ def _incident(incident: Incident) -> Answer:
     }
 
 
-def _latest(rows: Rows, span: Span) -> str:
+def _latest(rows: Rows, span: StepRange) -> str:
     steps, values = rows
     inside = values[steps <= span.last]
     if not len(inside):

@@ -1,6 +1,6 @@
 """One run as the server knows it. All open pages share this, and so one subscription to its bus.
 
-What is stored is read now and then, as one `Moment`. Steps and alerts that have come from the bus
+Stored data is read now and then, as a `RunSnapshot`. Steps and alerts that have come from the bus
 since then are kept beside it, until the store has them too.
 
 It stands for one launch of one run, as that grows. Once the files have changed in any other way it
@@ -25,9 +25,9 @@ from ...store.inspection import fingerprint
 from ..analysis.live import TENSORS
 from ..analysis.verdict import CHECKING_SECONDS, Verdict, judge
 from ..charts import figures, tracks
-from ..charts.binning import Span
+from ..charts.binning import StepRange
 from ..charts.tracks import Rows, Track
-from .moment import Moment
+from .moment import RunSnapshot
 
 REREAD_SECONDS = 2.0
 IDLE_FACTOR = 10
@@ -38,7 +38,7 @@ FIRST_CHECK_SECONDS, FULL_CHECK_SECONDS = 0.1, 60.0
 """For the checksums of its files. The verdict comes first, and is amended if they fail."""
 FULL_CHECK_AFTER_SECONDS = 5.0
 UNWATCHED_SECONDS = 30.0
-MOST_LIVE_STEPS = 50_000
+MAX_LIVE_STEPS = 50_000
 _VERSIONS = itertools.count()
 """One count for all runs, so that no page or cache takes a new run for the one before it."""
 
@@ -52,7 +52,7 @@ class _Kept:
         self._lock = threading.Lock()
         self._read = tracks.joined([]), -1
 
-    def up_to(self, moment: Moment) -> tuple[Rows, int]:
+    def up_to(self, moment: RunSnapshot) -> tuple[Rows, int]:
         """Its rows, and the step that they reach. That may be a later moment's."""
         last = moment.stored.get(self._attempt, -1)
         if last > self._read[1]:
@@ -60,7 +60,7 @@ class _Kept:
                 rows, through = self._read
                 if last > through:
                     first = max(through + 1, moment.facts.attempts[self._attempt].first)
-                    more = self._track.read(moment.readings, Span(first, last, self._attempt))
+                    more = self._track.read(moment.readings, StepRange(first, last, self._attempt))
                     self._read = tracks.joined([rows, *more]), last
         return self._read
 
@@ -70,7 +70,7 @@ class Watched:
         self.location = location
         self.id = self.version = self._stored_version = next(_VERSIONS)
         """The version rises whenever there is more to show."""
-        self._moment = Moment(location, FIRST_CHECK_SECONDS if keeps_up else CHECKING_SECONDS)
+        self._moment = RunSnapshot(location, FIRST_CHECK_SECONDS if keeps_up else CHECKING_SECONDS)
         self._lock = threading.RLock()
         self._asked_at = time.monotonic()
         self._is_tended = not keeps_up
@@ -93,7 +93,7 @@ class Watched:
             self._reread(asked_at)
         return self._is_outdated
 
-    def now(self) -> Moment:
+    def now(self) -> RunSnapshot:
         """Asking keeps it up to date for a while."""
         with self._lock:
             self._asked_at = time.monotonic()
@@ -177,7 +177,7 @@ class Watched:
 
     def _move_on(self) -> bool:
         """Take what has been stored since. Returns False if the run has done more than grow."""
-        moment = Moment(self.location, FIRST_CHECK_SECONDS)
+        moment = RunSnapshot(self.location, FIRST_CHECK_SECONDS)
         if not moment.continues(self._moment):
             return False
         for kept in list(self._kept.values()):  # here, so that no page waits for it
@@ -188,7 +188,7 @@ class Watched:
             self.version = self._stored_version = next(_VERSIONS)
         return True
 
-    def _carry_over(self, earlier: Moment, later: Moment) -> None:
+    def _carry_over(self, earlier: RunSnapshot, later: RunSnapshot) -> None:
         """What has come from the bus, and is not stored yet."""
         self._live_alerts = [
             each for each in self._live_alerts if each.id not in later.facts.alerts
@@ -219,12 +219,12 @@ class Watched:
                 self._live_alerts.append(item)
                 self._moment.facts.take(item)
         elif isinstance(item, Step) and item.mode == "train":
-            is_few = item.world_size <= figures.MOST_LINES
+            is_few = item.world_size <= figures.MAX_LINES
             lined = list(range(item.world_size)) if is_few else self.lined(item.attempt)
             values = {key: track.of_step(item) for key, track in _tracks(lined).values()}
             with self._lock:
                 self._moment.facts.take(item)
-                if len(self._live) < MOST_LIVE_STEPS:
+                if len(self._live) < MAX_LIVE_STEPS:
                     self._live[item.attempt, item.step] = values
         else:
             return
