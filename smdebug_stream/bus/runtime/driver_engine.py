@@ -47,7 +47,7 @@ FOR_THE_JOB_ALONE = (link.TOKEN, link.LINK, link.BUS, "RAY_NAMESPACE", "RAY_RUNT
 _MAIN = """
 import sys
 sys.path = list(filter(None, sys.path))
-from smdebug_stream.launcher.{module} import main
+from smdebug_stream.bus.runtime.{module} import main
 main()
 """
 
