@@ -1,8 +1,11 @@
 """Live debugging of distributed training: which rank, which step, which layer, and why."""
 
-# Every Python process of a job imports this file, so the names are imported on first use.
+# Every Python process of a job imports this file, so it imports nothing, not even `typing`.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
     from .client.comparing import Difference
     from .client.diff import Comparison, diff
     from .client.inbox import Gap
@@ -47,32 +50,52 @@ __all__ = [
 ]
 
 _MODULES = {
-    "client.diff": ("Comparison", "diff"),
-    "client.comparing": ("Difference",),
-    "client.inbox": ("Gap",),
-    "client.subscription": ("subscribe",),
-    "compat.exported": ("ReductionConfig", "SaveConfig", "SaveConfigMode", "modes"),
-    "errors": ("Error", "TrainingStopped"),
-    "events.changes": ("ChangeTracker",),
-    "events.records": ("Alert", "Event", "Metric"),
-    "events.signals": ("Signals",),
-    "events.stats": ("Stats",),
-    "events.step": ("Digest", "Step"),
-    "events.tensors": ("Need",),
-    "rules.operator": ("Operator", "Scope"),
-    "store.run": ("Run", "open_run"),
+    ".client.diff": ("Comparison", "diff"),
+    ".client.comparing": ("Difference",),
+    ".client.inbox": ("Gap",),
+    ".client.subscription": ("subscribe",),
+    ".compat.exported": ("ReductionConfig", "SaveConfig", "SaveConfigMode", "modes"),
+    ".errors": ("Error", "TrainingStopped"),
+    ".events.changes": ("ChangeTracker",),
+    ".events.records": ("Alert", "Event", "Metric"),
+    ".events.signals": ("Signals",),
+    ".events.stats": ("Stats",),
+    ".events.step": ("Digest", "Step"),
+    ".events.tensors": ("Need",),
+    ".rules.operator": ("Operator", "Scope"),
+    ".store.run": ("Run", "open_run"),
 }
 
-if not TYPE_CHECKING:
+PACKAGE_FOLDER = f"{__path__[0]}/"
+"""Where this package is installed. With its slash, it is a prefix of our own files' paths only."""
+
+
+def lazy_exports(
+    package: "dict[str, Any]", modules: "dict[str, tuple[str, ...]]", default: str = ""
+) -> "tuple[Callable[[str], object], Callable[[], list[str]]]":
+    """Make a package's `__getattr__` and `__dir__`, so that its names are imported on first use.
+
+    Args:
+        package: The package's `globals()`, whose `__all__` lists the names.
+        modules: For each module, by its relative name, the names that come from it.
+        default: The module from which the rest of `__all__` comes.
+    """
+    sources = {name: module for module, names in modules.items() for name in names}
 
     def __getattr__(name: str) -> object:
+        if name not in package["__all__"]:
+            raise AttributeError(f"module {package['__name__']!r} has no attribute {name!r}")
         import importlib
 
-        for module, names in _MODULES.items():
-            if name in names:
-                globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
-                return globals()[name]
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = importlib.import_module(sources.get(name, default), package["__name__"])
+        package[name] = getattr(module, name)
+        return package[name]
 
     def __dir__() -> list[str]:
-        return [*__all__, "__version__"]
+        return [*package["__all__"], *(name for name in package if name.startswith("__"))]
+
+    return __getattr__, __dir__
+
+
+if not TYPE_CHECKING:
+    __getattr__, __dir__ = lazy_exports(globals(), _MODULES)

@@ -81,6 +81,7 @@ print(*sorted(set(sys.modules) - before - {"__future__"}))
     assert output.split() == [
         "smdebug_stream",
         "smdebug_stream.autoattach",
+        "smdebug_stream.rank",
         "smdebug_stream.rank.patching",
         "smdebug_stream.rank.patching.after_import",
         "smdebug_stream.rank.patching.table",

@@ -15,11 +15,11 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from ... import PACKAGE_FOLDER
 from ...errors import STOPPED_STATUS, TrainingStopped
 from ...masking import masked
 from .. import patching
 from . import stopped_exit
-from .heartbeat import OUR_FOLDER
 
 LONGEST_ERROR = 2000
 MAX_FRAMES = 30
@@ -84,7 +84,7 @@ def _stack_of(error: BaseException) -> list[str]:
     return [
         f"{frame.filename}:{frame.lineno} in {frame.name}"
         for frame in frames
-        if not frame.filename.startswith(OUR_FOLDER)
+        if not frame.filename.startswith(PACKAGE_FOLDER)
     ]
 
 

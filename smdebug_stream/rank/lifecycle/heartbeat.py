@@ -7,7 +7,6 @@ marks to pass, the heartbeat gives *its* step and phase, and each block that it 
 
 from __future__ import annotations
 
-import os
 import sys
 import threading
 import traceback
@@ -16,6 +15,7 @@ from collections.abc import Callable
 from time import monotonic, process_time
 from typing import NamedTuple
 
+from ... import PACKAGE_FOLDER
 from ...masking import masked
 from ...protocol.messages import Collective, Heartbeat
 from ..step.phases import Timeline
@@ -33,7 +33,7 @@ LONGEST_ERROR = 500
 SHORTEST_INTERVAL = 1e-3
 MAX_QUEUED = 2048
 """More than a stream can hold."""
-OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+OUR_FOLDER = PACKAGE_FOLDER
 
 
 class Work(NamedTuple):
@@ -125,7 +125,7 @@ class HeartbeatSource:
         frame = sys._current_frames().get(self.thread)
         while frame is not None and len(lines) < MAX_FRAMES:
             code = frame.f_code
-            if not code.co_filename.startswith(OUR_FOLDER):
+            if not code.co_filename.startswith(PACKAGE_FOLDER):
                 lines.append(f"{code.co_filename}:{frame.f_lineno} in {code.co_name}")
             frame = frame.f_back
         return lines[::-1]

@@ -16,6 +16,7 @@ import sys
 import time
 from pathlib import Path
 
+from ... import PACKAGE_FOLDER
 from ...errors import Error
 from ...protocol import sagemaker
 from ...protocol.link import BUS, LINK, TOKEN, Link, canonical, link_path, live_link
@@ -92,7 +93,7 @@ class OwnBus:
 
     def _start(self, resume: bool) -> Link:
         (self._folder / FINISHING).unlink(missing_ok=True)
-        beside_the_package = str(Path(__file__).parents[3])
+        beside_the_package = str(Path(PACKAGE_FOLDER).parent)
         self._process = subprocess.Popen(
             [sys.executable, "-c", _MAIN, beside_the_package, self.location, str(int(resume))],
             stdin=subprocess.DEVNULL,

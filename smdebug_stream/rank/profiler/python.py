@@ -16,13 +16,13 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from ... import PACKAGE_FOLDER
 from ...protocol.profiling import Window
 from .session import ProfilerSession, Result, Unavailable
 
 SAMPLE_SECONDS = 0.004
 MAX_FUNCTIONS = 40
 MAX_FRAMES = 200
-_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _STANDARD = re.escape(sysconfig.get_path("stdlib"))
 _LIBRARY = re.compile(rf"site-packages|dist-packages|^<(?!string|stdin|ipython)|^{_STANDARD}")
 _TIMERS = {"cpu": time.thread_time, "off_cpu": lambda: time.perf_counter() - time.thread_time()}
@@ -42,7 +42,7 @@ Blamed = tuple[Frame, str]
 
 def blame(stack: list[Frame]) -> Blamed:
     """The stack is innermost first, and the innermost call of the script's own is blamed."""
-    theirs = [frame for frame in stack if not frame.file.startswith(_OURS)] or stack
+    theirs = [frame for frame in stack if not frame.file.startswith(PACKAGE_FOLDER)] or stack
     innermost = theirs[0]
     own = next((frame for frame in theirs if not _LIBRARY.search(frame.file)), innermost)
     if own is innermost:
