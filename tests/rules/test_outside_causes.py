@@ -148,5 +148,5 @@ def test_time_in_suspension_is_not_idle_time(monkeypatch):
     monkeypatch.setattr(heartbeat, "monotonic", lambda: next(clock))
     source = heartbeat.HeartbeatSource()
     assert [source.read(0).idle for _ in range(4)] == [1, 2, 5, 6]
-    heartbeat.progress()
+    source.progress()
     assert source.read(0).idle == 0.5
