@@ -10,10 +10,10 @@ from smdebug_stream.events import rows as R
 from smdebug_stream.events.assembler import Assembler
 from smdebug_stream.events.catalog import Catalog
 from smdebug_stream.events.records import CatalogRecord
-from smdebug_stream.protocol import codec
-from smdebug_stream.protocol.commit_metadata import CommitMetadata
 from smdebug_stream.rules import config
 from smdebug_stream.rules.pipeline import Pipeline
+from smdebug_stream.store import log_format
+from smdebug_stream.store.commit_metadata import CommitMetadata
 from smdebug_stream.store.files.storage import LocalStorage
 from smdebug_stream.store.write import writer
 from smdebug_stream.testing import make_step
@@ -76,9 +76,9 @@ def store(where, items, finish=True, rules=()):
 
     out = writer.Writer(storage)
     for number, positions in enumerate(np.array_split(range(len(records)), SEGMENTS), 1):
-        messages = [codec.encode(records[at], at) for at in positions.tolist()]
+        entries = [log_format.encode(records[at], at) for at in positions.tolist()]
         metadata = CommitMetadata(closed=finish and number == SEGMENTS)
-        out.commit(messages, int(positions[-1]) + 1, metadata, flush=finish and number % 2 == 0)
+        out.commit(entries, int(positions[-1]) + 1, metadata, flush=finish and number % 2 == 0)
     if finish:
         out.finish()
     else:

@@ -51,15 +51,6 @@ class _DigestHead(Struct):
     world: int
 
 
-def digest_body(record: DigestRecord) -> bytes:
-    return msgspec.msgpack.encode((record.merged.tobytes(), record.excerpts))
-
-
-def digest_from(key: StepKey, time: float, world: int, body: bytes) -> DigestRecord:
-    merged, excerpts = msgspec.msgpack.decode(body, type=tuple[bytes, list[bytes]])
-    return DigestRecord(key=key, time=time, world=world, merged=rows_in(merged), excerpts=excerpts)
-
-
 def encode(record: Record, position: int = 0) -> bytes:
     if isinstance(record, StepRecord):
         counts = record.counts.tolist()
@@ -69,7 +60,8 @@ def encode(record: Record, position: int = 0) -> bytes:
         return wire.encode(Kind.STEP, head, wire.pack_rows(record.rows), position)
     if isinstance(record, DigestRecord):
         place = _DigestHead(record.key, record.time, record.world)
-        return wire.encode(Kind.DIGEST, place, digest_body(record), position)
+        body = msgspec.msgpack.encode((record.merged.tobytes(), record.excerpts))
+        return wire.encode(Kind.DIGEST, place, body, position)
     if isinstance(record, TensorChunk):
         fields = {name: value for name, value in vars(record).items() if name != "data"}
         return wire.encode(Kind.TENSOR, fields, record.data, position)
@@ -90,7 +82,9 @@ def decode(packet: wire.Packet) -> Record:
         )
     if packet.kind == Kind.DIGEST:
         place: _DigestHead = packet.read(_DigestHead)
-        return digest_from(place.key, place.time, place.world, packet.body)
+        merged, excerpts = msgspec.msgpack.decode(packet.body, type=tuple[bytes, list[bytes]])
+        fields = msgspec.structs.asdict(place)
+        return DigestRecord(**fields, merged=rows_in(merged), excerpts=excerpts)
     if packet.kind == Kind.TENSOR:
         return replace(packet.read(TensorChunk), data=packet.body)
     if packet.kind not in _TYPE_OF:

@@ -8,11 +8,11 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from ..protocol import wire
-from ..protocol.commit_metadata import Checkpoint
+from .commit_metadata import Checkpoint
 from .files import layout
 from .files.fencing import Token
 from .files.storage import Storage
+from .log_format import from_builtins, to_builtins
 
 LARGEST_IN_STATE = 1 << 20
 
@@ -29,10 +29,10 @@ class CheckpointStore:
         found = {}
         for rule_worker, entry in listed.items():
             if "file" not in entry:
-                found[rule_worker] = wire.typed(entry, Checkpoint)
+                found[rule_worker] = from_builtins(entry, Checkpoint)
                 continue
             with contextlib.suppress(ValueError):
-                found[rule_worker] = wire.typed(
+                found[rule_worker] = from_builtins(
                     layout.read_json(self._storage, entry["file"]), Checkpoint
                 )
                 self._files[found[rule_worker]] = entry["file"]
@@ -46,7 +46,7 @@ class CheckpointStore:
                 listed[rule_worker] = checkpoint
                 continue
             if checkpoint not in self._files:
-                data = layout.encode_json(wire.untyped(checkpoint))
+                data = layout.encode_json(to_builtins(checkpoint))
                 name = f"{layout.CHECKPOINTS}/{self._token}.{zlib.crc32(data):08x}.json"
                 self._storage.put(name, data)
                 self._files[checkpoint] = name

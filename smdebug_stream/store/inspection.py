@@ -8,6 +8,7 @@ import os
 import time
 
 from ..events.catalog import TensorInfo
+from . import old_formats
 from .arrow.schemas import SCHEMAS
 from .files import fencing, layout
 from .files.damage import Damage
@@ -25,7 +26,7 @@ def fingerprint(location: str) -> str:
     storage = storage_at(location)
     versions = storage.versions(names)
     if not any(name.startswith(fencing.STATES) for name in versions):  # else these are the job's
-        versions |= storage.versions({layout.OLD_STATE, layout.OLD_LOG})
+        versions |= storage.versions({old_formats.STATE, old_formats.LOG})
     return hashlib.sha256(repr(sorted(versions.items())).encode()).hexdigest()
 
 

@@ -18,7 +18,7 @@ import pyarrow as pa
 from ..events import rows as R
 from ..events.records import Report, StepKey, StepRecord
 from ..events.step import join_ranks
-from ..protocol.commit_metadata import Piece
+from .commit_metadata import Piece
 from .files import layout
 from .files.storage import LOG, Storage
 

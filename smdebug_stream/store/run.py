@@ -15,10 +15,18 @@ import pyarrow.compute as pc
 from ..errors import Error
 from ..events import tensors
 from ..events.catalog import matches
-from ..events.records import Alert, Event, Metric, StepKey, StepRecord, TensorChunk
+from ..events.records import (
+    Alert,
+    CatalogRecord,
+    DigestRecord,
+    Event,
+    Metric,
+    StepKey,
+    StepRecord,
+    TensorChunk,
+)
 from ..events.rows import Array
 from ..events.step import Step, is_unfinished, join_parts
-from ..protocol.wire import Kind
 from . import attempts, sharded_steps
 from .arrow import from_tables, to_tables
 from .arrow.schemas import SCHEMAS
@@ -27,21 +35,21 @@ from .files.filters import Filter
 from .files.storage import storage_at
 from .snapshot import Snapshot
 
-_KINDS = {
-    "stats": [Kind.STEP],
-    "merged": [Kind.DIGEST],
-    "digests": [Kind.DIGEST],
-    "steps": [Kind.STEP],
-    "scheduling": [Kind.STEP],
-    "budget": [Kind.STEP],
-    "signals": [Kind.STEP],
-    "catalog": [Kind.CATALOG],
-    "events": [Kind.EVENT, Kind.STEP],
-    "alerts": [Kind.ALERT],
-    "metrics": [Kind.METRIC],
-    "tensors": [Kind.TENSOR],
-    "spans": [Kind.EVENT, Kind.STEP],
-    "system": [Kind.EVENT],
+_KINDS: dict[str, list[type]] = {
+    "stats": [StepRecord],
+    "merged": [DigestRecord],
+    "digests": [DigestRecord],
+    "steps": [StepRecord],
+    "scheduling": [StepRecord],
+    "budget": [StepRecord],
+    "signals": [StepRecord],
+    "catalog": [CatalogRecord],
+    "events": [Event, StepRecord],
+    "alerts": [Alert],
+    "metrics": [Metric],
+    "tensors": [TensorChunk],
+    "spans": [Event, StepRecord],
+    "system": [Event],
 }
 """The kinds of record in the log that give each table rows."""
 _TABLES_OF_A_STEP = ("stats", "steps", "scheduling", "budget", "signals", "events")

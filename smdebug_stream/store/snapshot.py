@@ -10,29 +10,28 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from itertools import chain, groupby
 from operator import itemgetter
-from typing import Any, Literal
+from typing import Any, Literal, cast, get_args
 
 from ..errors import Error
 from ..events import rows as R
 from ..events.catalog import Catalog, TensorInfo
 from ..events.ranks import MAX_RANKS
-from ..events.records import CatalogRecord, DigestRecord, StepRecord
+from ..events.records import CatalogRecord, DigestRecord, Record, StepRecord
 from ..events.shard_steps import WHOLE_RANKS
-from ..protocol import codec, wire
-from ..protocol.commit_metadata import Piece
-from ..protocol.wire import Kind
-from . import pieces, sharded_steps
+from . import log_format, old_formats, pieces, sharded_steps
 from .arrow import from_tables, to_tables
 from .arrow.schemas import SCHEMAS
+from .commit_metadata import CommitMarker, Piece
 from .files import fencing, inventory, layout
 from .files.damage import MISSING, Damage
 from .files.layout import EMPTY, Part, Segment
 from .files.public_files import PublicFiles
 from .files.storage import Storage
+from .log_format import LogEntry
 
 TRIES = 20
 """To read the log between two of the writer's seals."""
@@ -53,7 +52,7 @@ class Snapshot:
             self.segments = segments = layout.segments(storage, with_old)
             self.state = self._read_state()
             self.flushed: int = self.state["sealed"]
-            if not with_old and (self.state_name == layout.OLD_STATE or "" in (self._ends or ())):
+            if not with_old and (self.state_name == old_formats.STATE or "" in (self._ends or ())):
                 with_old = True
                 continue
             unflushed = self._those_that_count(segments)
@@ -100,15 +99,15 @@ class Snapshot:
     @cached_property
     def catalog(self) -> Catalog:
         entries = list(self.flushed_entries)
-        for _, record in self.tail([Kind.CATALOG]):
+        for _, record in self.tail([CatalogRecord]):
             assert isinstance(record, CatalogRecord)
             entries += record.entries
         return Catalog(entries)
 
-    def tail(self, kinds: Iterable[Kind] = tuple(Kind)) -> Iterator[to_tables.Placed]:
+    def tail(self, kinds: Collection[type]) -> Iterator[to_tables.Placed]:
         """The records of these kinds that are in the log, but for those in the shards' pieces."""
-        for _, messages in self.log:
-            yield from _decoded(messages, kinds)
+        for _, entries in self.log:
+            yield from _decoded(entries, kinds)
 
     def tail_of_shards(self, steps: range | None = None) -> Iterator[list[to_tables.Placed]]:
         """The rest, a few at a time. Each has only some of its step's ranks."""
@@ -147,9 +146,9 @@ class Snapshot:
             skipped = self._digested(wanted[0].first) if shares and form == "digest" else set()
             shared = sharded_steps.records(self.files, shares, start, steps, skipped)
             yield from heapq.merge(own, shared, key=itemgetter(0))
-        for segment, messages in self.log:
+        for segment, entries in self.log:
             if segment.last > start:
-                yield from self._of_segment(segment, messages, steps, form)
+                yield from self._of_segment(segment, entries, steps, form)
 
     def _digested(self, first: int) -> set[int]:
         """The positions of the digests in the seal that begins there."""
@@ -158,9 +157,9 @@ class Snapshot:
         return {position for column in found for position in column.to_pylist()}
 
     def _of_segment(
-        self, segment: Segment, messages: list[bytes], steps: range | None, form: Form
+        self, segment: Segment, entries: list[LogEntry], steps: range | None, form: Form
     ) -> Iterator[to_tables.Placed]:
-        own = list(_decoded(messages, Kind))
+        own = list(_decoded(entries, get_args(Record)))
         skipped = {
             at for at, record in own if form == "digest" and isinstance(record, DigestRecord)
         }
@@ -193,9 +192,9 @@ class Snapshot:
 
     @cached_property
     def _pieces(self) -> dict[Segment, list[Piece]]:
-        """A segment's last message is its ledger's note."""
-        notes = {segment: wire.decode(own[-1]).meta for segment, own in self.log if own}
-        return {at: wire.typed(note.get("pieces", []), list[Piece]) for at, note in notes.items()}
+        """The shards' files that each segment commits. Its last entry lists them."""
+        last = {segment: entries[-1].read() for segment, entries in self.log if entries}
+        return {at: item.pieces for at, item in last.items() if isinstance(item, CommitMarker)}
 
     def _those_that_count(self, segments: list[Segment]) -> list[Segment]:
         """The unsealed ones, but for any that landed after their writer was replaced.
@@ -215,7 +214,7 @@ class Snapshot:
             return found[0].name, str(found[0].token), found[1]
         manifest = layout.find_manifest(self.storage, self.damage)
         if manifest and manifest["format"] < layout.FORMAT:
-            return layout.OLD_STATE, "", layout.get(self.storage, layout.OLD_STATE)
+            return old_formats.STATE, "", layout.get(self.storage, old_formats.STATE)
         return f"{fencing.STATES}/", "", None
 
     def _read_state(self) -> dict[str, Any]:
@@ -241,11 +240,11 @@ class Snapshot:
         flushed = max((part.last for part in listed or parts), default=0)
         return {"sealed": flushed, "listed_from": listed[0].first if listed else None}
 
-    def _read_segment(self, segment: Segment) -> list[bytes]:
-        """A whole segment has a message at least: its ledger."""
+    def _read_segment(self, segment: Segment) -> list[LogEntry]:
+        """Empty only if it is damaged, since a whole segment has at least its commit marker."""
+        read = log_format.read_segment if segment.writer else old_formats.read_segment
         try:
-            data = layout.without_checksum(self.storage.get(segment.name))
-            return list(wire.Splitter().feed(data))
+            return read(layout.without_checksum(self.storage.get(segment.name)))
         except ValueError as error:
             self.damage.add(segment.name, error)
             return []
@@ -260,22 +259,22 @@ class Snapshot:
             self.damage.add(missing.name, MISSING)
             self.log.append((missing, []))
         self.log.sort()
-        lost = next((index for index, (_, messages) in enumerate(self.log) if not messages), None)
+        lost = next((index for index, (_, entries) in enumerate(self.log) if not entries), None)
         if lost is None:
             return
         known = len(self.flushed_entries)
         needed = 0
         of_shards = (placed for some in self.tail_of_shards() for placed in some)
-        for _, record in chain(self.tail([Kind.CATALOG, Kind.STEP]), of_shards):
+        for _, record in chain(self.tail([CatalogRecord, StepRecord]), of_shards):
             if isinstance(record, CatalogRecord):
                 known += len(record.entries)
             elif isinstance(record, StepRecord) and len(record.rows):
                 needed = max(needed, int(record.rows[:, R.ENTRY].max()) + 1)
         if needed > known:
-            segment, messages = self.log[lost]
+            segment, entries = self.log[lost]
             names = (f"unknown/{segment.first}.{index}" for index in range(needed - known))
             made_up = CatalogRecord([TensorInfo(name=name) for name in names])
-            messages.append(codec.encode(made_up, segment.first))
+            entries.append(log_format.encode(made_up, segment.first))
 
     def _mend_catalog(self, rows: list[to_tables.Row]) -> list[to_tables.Row]:
         """A lost part of the catalog is made up from the names in `stats`.
@@ -293,9 +292,5 @@ class Snapshot:
         return [known.get(entry, {"name": f"unknown/{entry}"}) for entry in range(count)]
 
 
-def _decoded(messages: list[bytes], kinds: Iterable[Kind]) -> Iterator[to_tables.Placed]:
-    wanted = set(kinds) - {Kind.STATE}
-    for message in messages:
-        if wire.read_header(message).kind in wanted:
-            packet = wire.decode(message)
-            yield packet.seq, codec.decode(packet)
+def _decoded(entries: list[LogEntry], kinds: Collection[type]) -> Iterator[to_tables.Placed]:
+    return ((each.position, cast(Record, each.read())) for each in entries if each.kind in kinds)

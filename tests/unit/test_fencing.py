@@ -13,9 +13,8 @@ import pytest
 import smdebug_stream as ss
 from smdebug_stream.bus.runtime import writer_actor
 from smdebug_stream.events.records import CatalogRecord
-from smdebug_stream.protocol import codec
-from smdebug_stream.protocol.commit_metadata import Checkpoint, CommitMetadata
-from smdebug_stream.store import checkpoints, pieces, problems
+from smdebug_stream.store import checkpoints, log_format, pieces, problems
+from smdebug_stream.store.commit_metadata import Checkpoint, CommitMetadata
 from smdebug_stream.store.files import layout
 from smdebug_stream.store.files.storage import LocalStorage
 from smdebug_stream.store.inspection import Inspection
@@ -68,17 +67,18 @@ def claim(storage, number, holder):
 
 def commit(storage, out, step, flush):
     """Odd steps go through a shard's piece. Each commit has a rule's checkpoint too."""
-    at, messages, written = out.position, [], []
+    at, entries, written = out.position, [], []
     if not at:
-        messages.append(codec.encode(CatalogRecord(MADE._catalog.entries), 0))
+        entries.append(log_format.encode(CatalogRecord(MADE._catalog.entries), 0))
         at = 1
     record = dataclasses.replace(MADE._record, key=MADE._record.key._replace(step=step))
     if step % 2:
         written.append(pieces.write(storage, f"epoch-0-{step}", 0, [(at, record)]))
     else:
-        messages.append(codec.encode(record, at))
-    messages.append(Checkpoint(rule_worker="rules", position=at, state=f"at {step}").encode(seq=at))
-    out.commit(messages, at + 1, CommitMetadata(), flush, written=written)
+        entries.append(log_format.encode(record, at))
+    checkpoint = Checkpoint(rule_worker="rules", position=at, state=f"at {step}")
+    entries.append(log_format.encode(checkpoint, at))
+    out.commit(entries, at + 1, CommitMetadata(), flush, written=written)
 
 
 def steps_of(path):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import smdebug_stream as ss
-from smdebug_stream.protocol.commit_metadata import CommitMetadata
+from smdebug_stream.store.commit_metadata import CommitMetadata
 from smdebug_stream.store.files.storage import LocalStorage
 from smdebug_stream.store.write import claim, lease, writer
 from smdebug_stream.store.write.claim import Launch

@@ -13,9 +13,8 @@ import pytest
 import smdebug_stream as ss
 from smdebug_stream.events import rows as R
 from smdebug_stream.events.records import CatalogRecord
-from smdebug_stream.protocol import codec
-from smdebug_stream.protocol.commit_metadata import CommitMetadata
-from smdebug_stream.store import snapshot
+from smdebug_stream.store import log_format, snapshot
+from smdebug_stream.store.commit_metadata import CommitMetadata
 from smdebug_stream.store.files import batches, inventory, layout
 from smdebug_stream.store.files.storage import LocalStorage
 from smdebug_stream.store.inspection import Inspection
@@ -23,20 +22,20 @@ from smdebug_stream.store.write import writer
 from smdebug_stream.testing import make_step
 
 
-def messages_of(steps, tensors=3):
+def entries_of(steps, tensors=3):
     """One catalog, then one record for each step."""
     made = make_step(0, {f"outputs/{i}": [[i, 1.0]] * 2 for i in range(tensors)})
     records = [CatalogRecord(made._catalog.entries)]
     for step in range(steps):
         records.append(dataclasses.replace(made._record, key=made._record.key._replace(step=step)))
-    return [codec.encode(record, position) for position, record in enumerate(records)]
+    return [log_format.encode(record, position) for position, record in enumerate(records)]
 
 
-def write(storage, messages, per_segment=5, flush_every=2, finish=True):
+def write(storage, entries, per_segment=5, flush_every=2, finish=True):
     """Carries on from wherever the run ends."""
     out = writer.Writer(storage)
-    for first in range(out.position, len(messages), per_segment):
-        batch = messages[first : first + per_segment]
+    for first in range(out.position, len(entries), per_segment):
+        batch = entries[first : first + per_segment]
         number = first // per_segment + 1
         out.commit(batch, first + len(batch), CommitMetadata(), flush=number % flush_every == 0)
     if finish:
@@ -72,12 +71,12 @@ class Crashing(LocalStorage):
 
 
 def test_a_crash_at_any_file_operation_loses_and_repeats_nothing(tmp_path):
-    messages = messages_of(22)
+    entries = entries_of(22)
     for files in itertools.count():
         path = tmp_path / str(files)
         storage = new_run(path)
         try:
-            write(Crashing(path, files), messages)
+            write(Crashing(path, files), entries)
         except OSError:
             pass
         else:
@@ -87,7 +86,7 @@ def test_a_crash_at_any_file_operation_loses_and_repeats_nothing(tmp_path):
         assert steps == list(range(len(steps)))
         published = set(path.glob("stats/*"))
 
-        write(storage, messages)
+        write(storage, entries)
         assert count_rows_from_outside(path) == 22 * 6
         assert published <= set(path.glob("stats/*"))
     assert files > 15
@@ -119,25 +118,25 @@ class GoesDownAtADelete(LocalStorage):
 def test_a_delete_that_fails_once_is_no_refusal(tmp_path):
     storage = new_run(tmp_path)
     out = writer.Writer(GoesDownAtADelete(tmp_path, calls=1))
-    out.commit(messages_of(4), 5, CommitMetadata(), flush=True)
+    out.commit(entries_of(4), 5, CommitMetadata(), flush=True)
     assert not out.undeleted and not layout.segments(storage)
 
 
 def test_an_outage_that_begins_at_a_delete_is_a_failed_write_and_leaves_nothing_behind(tmp_path):
     storage = new_run(tmp_path)
-    messages = messages_of(9)
+    entries = entries_of(9)
     with pytest.raises(OSError, match="no answer"):
-        write(GoesDownAtADelete(tmp_path, calls=100), messages, flush_every=1)
-    write(storage, messages, flush_every=1, finish=False)
+        write(GoesDownAtADelete(tmp_path, calls=100), entries, flush_every=1)
+    write(storage, entries, flush_every=1, finish=False)
     assert not layout.segments(storage) and count_rows_from_outside(tmp_path) == 9 * 6
 
 
 def test_a_write_that_lands_after_its_retry_is_ignored(tmp_path):
-    messages = messages_of(9)
+    entries = entries_of(9)
     storage = new_run(tmp_path)
     late = layout.Segment(0, 4, False, str(writer.Writer(storage).token))
-    writer.Writer(storage).commit(messages, 10, CommitMetadata())
-    storage.put(late.name, layout.with_checksum(*messages[:4]))
+    writer.Writer(storage).commit(entries, 10, CommitMetadata())
+    storage.put(late.name, layout.with_checksum(*(entry.data for entry in entries[:4])))
     assert [step.step for step in ss.open_run(tmp_path).steps()] == list(range(9))
 
 
@@ -145,7 +144,7 @@ def test_a_write_that_lands_after_its_retry_is_ignored(tmp_path):
     "damaged", ["stats/*0010-*", "steps/*0010-*", "catalog/*0010.*", "*/log/*.log", "*/state/*"]
 )
 def test_a_damaged_file_is_named_and_the_rest_still_opens(tmp_path, damaged):
-    write(new_run(tmp_path), messages_of(34), finish=False)
+    write(new_run(tmp_path), entries_of(34), finish=False)
     [path] = tmp_path.glob(damaged)
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.warns(UserWarning, match=path.name):
@@ -154,7 +153,7 @@ def test_a_damaged_file_is_named_and_the_rest_still_opens(tmp_path, damaged):
 
 
 def test_a_column_that_a_file_is_too_old_to_have_is_null(tmp_path, monkeypatch):
-    write(new_run(tmp_path), messages_of(4))
+    write(new_run(tmp_path), entries_of(4))
     grown = snapshot.SCHEMAS["steps"].insert(2, pyarrow.field("added", pyarrow.float64()))
     monkeypatch.setitem(snapshot.SCHEMAS, "steps", grown)
     run = ss.open_run(tmp_path)
@@ -165,7 +164,7 @@ def test_a_column_that_a_file_is_too_old_to_have_is_null(tmp_path, monkeypatch):
 
 
 def test_a_column_whose_name_is_damaged_is_not_taken_for_one_that_came_later(tmp_path):
-    write(new_run(tmp_path), messages_of(4))
+    write(new_run(tmp_path), entries_of(4))
     shutil.rmtree(tmp_path / "checksums")  # as in a run that has none
     [state] = tmp_path.glob("*/state/*")
     state.write_text(json.dumps({"sealed": 6}))
@@ -179,7 +178,9 @@ def test_every_table_has_the_same_rows_in_the_log_as_in_its_files(tmp_path):
     step = make_step(0, {"losses/loss": [1.0, 2.0]}, descheduled=[0.25, 0.5])
     records = [CatalogRecord(step._catalog.entries), step._record]
     out = writer.Writer(new_run(tmp_path))
-    out.commit([codec.encode(record, at) for at, record in enumerate(records)], 2, CommitMetadata())
+    out.commit(
+        [log_format.encode(record, at) for at, record in enumerate(records)], 2, CommitMetadata()
+    )
     run = ss.open_run(tmp_path)
     logged = {name: run.table(name) for name in snapshot.SCHEMAS}
     out.finish()
@@ -200,14 +201,14 @@ def test_a_days_run_makes_hundreds_of_files(tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "time", types.SimpleNamespace(time=lambda: clock.now))
     monkeypatch.setattr("smdebug_stream.store.files.storage._sync", lambda path: None)
     out = writer.Writer(new_run(tmp_path))
-    for at, message in enumerate(messages_of(1440)):
+    for at, entry in enumerate(entries_of(1440)):
         clock.now += 60
-        out.commit([message], at + 1, CommitMetadata())
+        out.commit([entry], at + 1, CommitMetadata())
     assert 250 < len(list(tmp_path.glob("stats/*"))) < 350
 
 
 def test_one_tensor_or_some_steps_are_read_without_the_rest(tmp_path, monkeypatch):
-    write(new_run(tmp_path), messages_of(600, tensors=200), per_segment=200, flush_every=1)
+    write(new_run(tmp_path), entries_of(600, tensors=200), per_segment=200, flush_every=1)
     run = ss.open_run(tmp_path)
     cells = []
     validated = batches._valid
@@ -242,7 +243,7 @@ def test_of_a_large_file_only_the_blocks_that_are_read_are_checked(tmp_path, mon
         rows = record.rows.copy()
         rows[:, list(R.MEASURES.values())] = random.random((len(rows), len(R.MEASURES)))
         records.append(dataclasses.replace(record, key=record.key._replace(step=step), rows=rows))
-    write(new_run(tmp_path), [codec.encode(each, at) for at, each in enumerate(records)], 500)
+    write(new_run(tmp_path), [log_format.encode(each, at) for at, each in enumerate(records)], 500)
     path = max(tmp_path.glob("stats/*"))
     whole = path.read_bytes()
     assert len(whole) > 4 * inventory.CHECKED_AT_ONCE_BYTES

@@ -26,7 +26,7 @@ from ...events.records import (
     TensorChunk,
 )
 from ...events.signals import Signals
-from ...protocol import codec, wire
+from ..log_format import from_builtins, to_digest
 from .phase_spans import without_phases
 from .schemas import SCHEMAS
 from .to_tables import Placed, Row, listed
@@ -39,7 +39,7 @@ def to_chunk(row: Row) -> TensorChunk:
 
 
 def to_entry(row: Row) -> TensorInfo:
-    return wire.typed(row, TensorInfo)
+    return from_builtins(row, TensorInfo)
 
 
 def to_records(tables: Mapping[str, pa.Table]) -> Iterator[Placed]:
@@ -66,7 +66,7 @@ def to_records(tables: Mapping[str, pa.Table]) -> Iterator[Placed]:
 
 def _digest(row: Row) -> DigestRecord:
     key = StepKey(*(row[name] for name in StepKey._fields))
-    return codec.digest_from(key, row["time"], row["world"], row["data"])
+    return to_digest(key, row["time"], row["world"], row["data"])
 
 
 def _grouped(rows: Iterable[tuple[int, Row]]) -> dict[int, list[Row]]:
@@ -108,7 +108,7 @@ def _catalogs(rows: Iterable[tuple[int, Row]]) -> Iterator[Placed]:
 
 def _with_signals(row: Row) -> Row:
     known = {name: value for name, value in row.items() if value is not None}
-    return {"rank": row["rank"], "signals": wire.typed(known, Signals)}
+    return {"rank": row["rank"], "signals": from_builtins(known, Signals)}
 
 
 def _report(row: Row) -> Report:

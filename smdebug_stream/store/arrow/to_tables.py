@@ -35,7 +35,7 @@ from ...events.records import (
     TensorChunk,
     plain,
 )
-from ...protocol import codec
+from ..log_format import digest_data
 from . import step_tables
 from .phase_spans import with_phases
 from .schemas import JSON_COLUMNS, SCHEMAS
@@ -107,7 +107,7 @@ def _rows(record: Record, catalog: Catalog) -> Rows:
             fields = {"kind": "follow", "time": record.time, "rank": record.reports[0].rank}
             yield "events", record.key._asdict() | fields | {"data": data}
     elif isinstance(record, DigestRecord):
-        yield "digests", record.key._asdict() | vars(record) | {"data": codec.digest_body(record)}
+        yield "digests", record.key._asdict() | vars(record) | {"data": digest_data(record)}
     elif isinstance(record, Event):
         yield from _rows_of_event(record)
     else:

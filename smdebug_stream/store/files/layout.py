@@ -39,15 +39,14 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ...errors import Error
-from .. import PRIVATE
+from .. import PRIVATE, old_formats
 from . import fencing
 from .damage import MISSING, WRONG_CHECKSUM, Damage
 from .fencing import MANIFESTS, STATES, Token
 from .storage import LOG, SCRATCH_PREFIX, Storage
 
-FORMAT, OLD_FORMATS = 3, (1, 2)
+FORMAT = 3
 FORMAT_FILE = "run.json"
-OLD_STATE, OLD_LOG = "state.json", "log"
 CHECKSUMS = "checksums"
 CLAIMS = f"{PRIVATE}/claims"
 CHECKPOINTS = f"{PRIVATE}/checkpoints"
@@ -56,7 +55,6 @@ CHECKSUM_BYTES = 4
 _JSON_HEAD = b'{"checksum": "crc32:%08x",'
 _JSON_HEAD_BYTES = len(_JSON_HEAD % 0)
 _FORMAT_FIELD = re.compile(rb'"format": \d')
-_OLD_MANIFEST_HEAD = re.compile(rb'\{\s*"format": [12],\s*"(id": "[0-9a-f]{16}"|finished": )')
 PART = r"(\d{12})-(\d{12})\.s(\d+)-(\d+)(?:\.(\d+)of(\d+))?"
 _PUBLIC = re.compile(rf"{PART}\.arrow")
 _SEGMENT = re.compile(
@@ -110,12 +108,16 @@ class Segment(NamedTuple):
         span, ending = f"{self.first:012}-{self.last:012}", "seal" if self.flushes else "log"
         if self.writer:
             return f"{LOG}/{span}.{self.writer}.{ending}"
-        return f"{OLD_LOG}/{span}.{ending}"
+        return f"{old_formats.LOG}/{span}.{ending}"
 
 
 def may_be_a_run(names: Collection[str]) -> bool:
     """Whether a folder that holds these names is worth opening."""
-    return PRIVATE in names or (CHECKSUMS in names and OLD_STATE in names) or FORMAT_FILE in names
+    return (
+        PRIVATE in names
+        or (CHECKSUMS in names and old_formats.STATE in names)
+        or FORMAT_FILE in names
+    )
 
 
 def parts(storage: Storage, table: str) -> list[Part]:
@@ -125,7 +127,7 @@ def parts(storage: Storage, table: str) -> list[Part]:
 
 def segments(storage: Storage, with_old: bool = False) -> list[Segment]:
     """All that are there, in order. The state says which of them count."""
-    names = [*storage.names(LOG), *(storage.names(OLD_LOG) if with_old else ())]
+    names = [*storage.names(LOG), *(storage.names(old_formats.LOG) if with_old else ())]
     return sorted(
         Segment(int(each["first"]), int(each["last"]), each["end"] == "seal", each["writer"] or "")
         for each in filter(None, map(_SEGMENT.fullmatch, names))
@@ -280,12 +282,14 @@ def _is_a_damaged_format_file(data: bytes) -> bool:
 
 def _begins_as_an_old_manifest(data: bytes) -> bool:
     """As the run.json of format 1 or 2 does. The first release's has no checksum."""
-    return _has_a_checksum(data) or bool(_OLD_MANIFEST_HEAD.match(data))
+    return _has_a_checksum(data) or bool(old_formats.MANIFEST_START.match(data))
 
 
 def _is_a_whole_old_manifest(data: bytes) -> bool:
     try:
-        return _begins_as_an_old_manifest(data) and parse_json(data)["format"] in OLD_FORMATS
+        return (
+            _begins_as_an_old_manifest(data) and parse_json(data)["format"] in old_formats.FORMATS
+        )
     except (ValueError, KeyError):
         return False
 
@@ -299,7 +303,8 @@ def _refuse_a_newer_format(where: str, data: bytes) -> None:
     version = content.get("format") if isinstance(content, dict) else None
     if type(version) is not int or version <= FORMAT:
         return
-    one_bit_off = [each for each in (*OLD_FORMATS, FORMAT) if (each ^ version).bit_count() == 1]
+    known = (*old_formats.FORMATS, FORMAT)
+    one_bit_off = [each for each in known if (each ^ version).bit_count() == 1]
     repaired = [_FORMAT_FIELD.sub(b'"format": %d' % each, data, count=1) for each in one_bit_off]
     is_damage = any(map(_has_right_checksum, repaired))
     if not is_damage:
@@ -317,7 +322,7 @@ def _stand_in(storage: Storage) -> dict[str, Any] | None:
     is_old = found is None and get(storage, FORMAT_FILE) != _format_file()
     state = {}
     with contextlib.suppress(ValueError):
-        state = parse_json(found[1]) if found else read_json(storage, OLD_STATE) or {}
+        state = parse_json(found[1]) if found else read_json(storage, old_formats.STATE) or {}
     if is_old and "sealed" not in state:
         return None
     return {

@@ -11,9 +11,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ...protocol import wire
 from ..files import layout
 from ..files.storage import Storage
+from ..log_format import from_builtins, to_builtins
 
 _NAME = re.compile(r"(\d{6,})\.json")
 
@@ -56,7 +56,7 @@ class Claim(Struct, frozen=True, kw_only=True):
         return f"{layout.CLAIMS}/{self.number:06}.json"
 
     def encode(self) -> bytes:
-        return layout.encode_json(wire.untyped(self))
+        return layout.encode_json(to_builtins(self))
 
     def is_by_another_task_of(self, launch: Launch) -> bool:
         is_this_task = launch.task is not None and launch.task == self.launch.task
@@ -80,7 +80,7 @@ def read(storage: Storage, number: int) -> Claim:
     unreadable = Claim(number=number)
     try:
         content = layout.read_json(storage, unreadable.name) or {}
-        claim: Claim = wire.typed(content | {"number": number}, Claim)
+        claim: Claim = from_builtins(content | {"number": number}, Claim)
     except ValueError:
         return unreadable
     return claim

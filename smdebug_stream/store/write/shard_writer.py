@@ -12,8 +12,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ...events.catalog import Catalog
-from ...protocol.commit_metadata import Piece
 from .. import pieces
+from ..commit_metadata import Piece
 from ..files import fencing, layout
 from ..files.damage import MISSING
 from ..files.storage import Storage

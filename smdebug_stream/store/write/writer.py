@@ -30,17 +30,16 @@ import msgspec
 
 from ...errors import Error
 from ...events.catalog import Catalog, TensorInfo
-from ...protocol import codec, wire
-from ...protocol.commit_metadata import Checkpoint, CommitMarker, CommitMetadata, MergeDelta, Piece
-from ...protocol.wire import Kind
-from .. import problems
+from .. import log_format, old_formats, problems
 from ..arrow.schemas import SCHEMAS
 from ..checkpoints import CheckpointStore
+from ..commit_metadata import Checkpoint, CommitMarker, CommitMetadata, MergeDelta, Piece
 from ..files import fencing, inventory, layout
 from ..files.fencing import Replaced, Token
 from ..files.inventory import Checksums
 from ..files.layout import EMPTY, Segment
 from ..files.storage import LOG, Storage
+from ..log_format import LogEntry, from_builtins, to_builtins
 from ..snapshot import Snapshot
 from . import claim as claims
 from . import shard_writer
@@ -87,7 +86,7 @@ class Writer:
         self.position = snapshot.flushed
         """The end of what is committed."""
         state = snapshot.state
-        self.metadata: CommitMetadata = wire.typed(state.get("ledger", {}), CommitMetadata)
+        self.metadata: CommitMetadata = from_builtins(state.get("ledger", {}), CommitMetadata)
         self._checkpoint_store = CheckpointStore(storage, self.token)
         self._checkpoints = self._checkpoint_store.take(state.get("checkpoints", {}))
         self.delegate: Callable[[list[Share]], dict[str, str] | None] = lambda _: None
@@ -99,7 +98,7 @@ class Writer:
         self._lost = {
             name: problem
             for name, problem in snapshot.damage.files.items()
-            if name.startswith((layout.OLD_STATE, fencing.STATES, f"{layout.OLD_LOG}/", LOG))
+            if name.startswith((old_formats.STATE, fencing.STATES, f"{old_formats.LOG}/", LOG))
         }
         """Damaged files that a seal replaces. The state keeps their names."""
         self._catalog = Catalog(snapshot.flushed_entries)
@@ -112,8 +111,8 @@ class Writer:
         self._first_state: dict[str, Any] | None = state | {"lost": self._lost}
         with contextlib.suppress(OSError):  # on a full disk the bus must still start, for its rules
             self._take_over()
-        for segment, messages in snapshot.log:
-            self._take(segment, messages)
+        for segment, entries in snapshot.log:
+            self._apply(segment, entries)
 
     def recovered(self) -> Recovered:
         catalog = Snapshot(self._storage).catalog
@@ -121,23 +120,25 @@ class Writer:
 
     def commit(
         self,
-        messages: list[bytes],
+        entries: list[LogEntry],
         last: int,
         metadata: CommitMetadata,
         flush: bool = False,
         news: MergeDelta | None = None,
         written: Sequence[Piece] = (),
     ) -> None:
-        """`last` is the position after these messages. With `flush`, it seals even if not due."""
+        """Write one segment, which ends before the position `last`. `flush` forces a flush."""
+        entries = [_converted(each) for each in entries]  # TRANSITION
         self._take_over()
         self._check_token()  # a run that has been removed is not made again
         flushes = flush or self._flush_is_due(written)
         segment = Segment(self.position, last, flushes, str(self.token))
-        note = CommitMarker(metadata=metadata, news=news, pieces=list(written))
-        self._storage.put(segment.name, layout.with_checksum(*messages, note.encode(seq=last)))
+        marker = CommitMarker(metadata=metadata, news=news, pieces=list(written))
+        stored = [entry.data for entry in (*entries, log_format.encode(marker, last))]
+        self._storage.put(segment.name, layout.with_checksum(*stored))
         self._check_token()
-        self._take_note(note)
-        self._take(segment, messages)
+        self._apply_marker(marker)
+        self._apply(segment, entries)
 
     def finish(self) -> None:
         self._empty_the_log()
@@ -196,17 +197,16 @@ class Writer:
         interval = min(max(interval, SHORTEST_FLUSH), LONGEST_FLUSH)
         return now - self._flushed_at >= interval or self._file_writer.bytes >= FLUSH_BYTES
 
-    def _take(self, segment: Segment, messages: list[bytes]) -> None:
-        """Follow up on a segment that is in the log, whether it is new or being recovered."""
-        for message in messages:
-            packet = wire.decode(message)
-            if packet.kind != Kind.STATE:
-                self._file_writer.add(packet.seq, codec.decode(packet), len(message))
-            elif "ledger" in packet.meta:
-                self._take_note(packet.read(CommitMarker))
+    def _apply(self, segment: Segment, entries: list[LogEntry]) -> None:
+        """Update the writer's state with a segment of the log, whether new or being recovered."""
+        for entry in entries:
+            item = entry.read()
+            if isinstance(item, CommitMarker):
+                self._apply_marker(item)
+            elif isinstance(item, Checkpoint):
+                self._checkpoints[item.rule_worker] = item
             else:
-                checkpoint: Checkpoint = packet.read(Checkpoint)
-                self._checkpoints[checkpoint.rule_worker] = checkpoint
+                self._file_writer.add(entry.position, item, len(entry.data))
         self.position = segment.last
         self._segments.append(segment.name)
         if segment.flushes:
@@ -214,12 +214,12 @@ class Writer:
             self._flush()
             self.is_flushing = False
 
-    def _take_note(self, note: CommitMarker) -> None:
-        merge = note.metadata.merge or self.metadata.merge
-        if note.news:
-            merge = note.news.applied_to(merge)
-        self.metadata = msgspec.structs.replace(note.metadata, merge=merge)
-        self._pieces += note.pieces
+    def _apply_marker(self, marker: CommitMarker) -> None:
+        merge = marker.metadata.merge or self.metadata.merge
+        if marker.news:
+            merge = marker.news.applied_to(merge)
+        self.metadata = msgspec.structs.replace(marker.metadata, merge=merge)
+        self._pieces += marker.pieces
 
     def _flush(self) -> None:
         self._take_over()
@@ -258,7 +258,7 @@ class Writer:
             "ledger": self.metadata,
             "checkpoints": self._checkpoint_store.put(self._checkpoints),
         }
-        self._put_state(wire.untyped(state))
+        self._put_state(to_builtins(state))
         self._checkpoint_store.tidy()
 
     def _put_state(self, state: dict[str, Any]) -> None:
@@ -266,6 +266,18 @@ class Writer:
         data = layout.encode_json(state | {"inherited": inherited})
         fencing.put(self._storage, fencing.STATES, self.token, data)
         self._check_token()
+
+
+def _converted(message: Any) -> LogEntry:  # TRANSITION
+    from ...protocol import codec, wire
+
+    if isinstance(message, LogEntry):
+        return message
+    packet = wire.decode(message)
+    if packet.kind != wire.Kind.STATE:
+        return log_format.encode(codec.decode(packet), packet.seq)
+    kind = CommitMarker if "ledger" in packet.meta else Checkpoint
+    return log_format.encode(packet.read(kind), packet.seq)
 
 
 def prepare(storage: Storage, rules: list[dict[str, Any]], resume: bool, holder: str = "") -> bool:
