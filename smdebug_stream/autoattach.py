@@ -25,11 +25,11 @@ def install() -> None:
     for framework in FRAMEWORKS:
         wrap = functools.partial(_then_attach, framework)
         patching.apply(f"autoattach.{framework}", wrap, only_if=_is_ours_to_watch)
-    when_imported("torch", _start_census)
+    when_imported("torch", _start_module_registry)
     when_imported("optax", _expect_watch)
 
 
-def _start_census(torch: ModuleType) -> None:
+def _start_module_registry(torch: ModuleType) -> None:
     """Models are made before the optimizer that attaches the monitor."""
     from .pytorch.model import module_registry
 

@@ -20,9 +20,9 @@ import numpy as np
 from ..events.ranks import to_label
 from ..events.signals import MAX_LISTED
 from ..rank import arrays
+from ..rank.adapter import Tap
 from ..rank.recorder import Recorder
 from ..rank.step.block import DISCARD, Block
-from ..rank.step.tap import Tap
 from . import device_rows
 
 UNSEEN = "Under JAX, inputs, layer outputs and the waits for other ranks are not recorded."

@@ -12,18 +12,22 @@ Its tap offers NDArrays:
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from ..rank import patching, process
+from mxnet import autograd, gluon, nd
+
+from ..rank import arrays, patching, process
+from ..rank.adapter import Adapter, Tap
+from ..rank.horovod import group_of
 from ..rank.recorder import Recorder
-from ..rank.step.tap import Tap
-from .layers import Layers
-from .tensors import Tensors
-from .trainers import Trainers
+from ..rank.step.block import Block
 
 _adapter: MXNetAdapter | None = None
 """The one that the wrappers call. They are put in place once, and stay."""
+
+_ACTIVATIONS = {"relu": "ReLU", "tanh": "Tanh", "sigmoid": "Sigmoid"}
 
 
 def attach() -> None:
@@ -38,9 +42,9 @@ class MXNetAdapter:
     def __init__(self, recorder: Recorder) -> None:
         self.tap = Tap()
         self.recorder = recorder
-        tensors = Tensors(recorder, self)
-        self.layers = Layers(recorder, tensors)
-        self.trainers = Trainers(recorder, tensors)
+        tensors = TensorRecorder(recorder, self)
+        self.layers = LayerHooks(recorder, tensors)
+        self.trainers = TrainerHooks(recorder, tensors)
 
     def attach(self) -> None:
         global _adapter
@@ -111,3 +115,229 @@ def _update(adapter: MXNetAdapter, call: Callable[[], Any], trainer: Any, args: 
         adapter.safely(adapter.trainers.on_update_end, trainer)
     adapter.safely(adapter.recorder.stop_if_due)  # a stop is no `Exception`, so it gets out
     return result
+
+
+def _is_loss(layer: Any) -> bool:
+    return isinstance(layer, gluon.loss.Loss)
+
+
+class LayerHooks:
+    def __init__(self, recorder: Recorder, tensors: TensorRecorder) -> None:
+        self._recorder = recorder
+        self._tensors = tensors
+        self._models: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._depth = 0
+        """How many calls are under way."""
+        self._block: Block | None = None
+        """Where the outermost of them is recorded. Each outermost call sets it anew."""
+
+    def register(self, layer: Any) -> None:
+        if not _is_loss(layer):
+            self._models.add(layer)
+
+    def on_call(self, layer: Any, args: tuple[Any, ...]) -> None:
+        self._depth += 1
+        if self._depth > 1:
+            return
+        self._block = None
+        if not self._models and autograd.is_recording():
+            self.register(layer)
+        if _is_loss(layer):
+            self._begin_loss(args)
+        elif layer in self._models:
+            self._begin_model(layer, args)
+
+    def on_return(self, layer: Any, args: tuple[Any, ...], output: Any) -> None:
+        """`output` is None if the layer has raised, and a symbol while it is being hybridized."""
+        self._depth = max(self._depth - 1, 0)
+        block = self._block
+        outputs = list(arrays_in(output))
+        is_open = block in (self._recorder.inference, self._recorder.train)
+        if block is None or not is_open or not outputs:
+            return
+        self._offer(layer, args, outputs)
+        if _is_loss(layer):
+            self._end_loss(block, outputs[0])
+            return
+        self._record_outputs(block, layer, outputs)
+        if self._depth == 0:  # only by now do parameters with deferred shapes exist
+            self._tensors.record_weights(block, layer.collect_params().values())
+
+    def _begin_model(self, model: Any, args: tuple[Any, ...]) -> None:
+        mode = self._recorder.forced_mode or ("train" if autograd.is_recording() else "eval")
+        block = self._block = self._tensors.begin(mode)
+        self._recorder.enter("forward")
+        for position, value in enumerate(arrays_in(args)):
+            self._tensors.record(block, f"inputs/{position}", value)
+            if position == 0:
+                block.samples += len(value)
+        is_hybridized = getattr(model, "_active", False)
+        if is_hybridized:
+            self._recorder.note("Layer outputs inside a hybridized block are not recorded.")
+
+    def _begin_loss(self, args: tuple[Any, ...]) -> None:
+        """Its arguments are the prediction and then the target."""
+        block = self._block = self._recorder.inference or self._recorder.train
+        if block is not None:
+            self._recorder.enter("forward")
+            for target in arrays_in(args[1:2]):
+                self._tensors.record(block, "inputs/target", target)
+
+    def _end_loss(self, block: Block, per_sample: Any) -> None:
+        if "losses" in block.collections and not block.loss_named:
+            mean = per_sample.asnumpy().astype(float).mean()
+            arrays.record(self._recorder, block, "losses/loss", mean)
+        self._recorder.enter("backward" if block.mode == "train" else "forward")
+
+    def _record_outputs(self, block: Block, layer: Any, outputs: list[Any]) -> None:
+        activation = getattr(layer, "_act_type", "")
+        kind = _ACTIVATIONS.get(activation, type(layer).__name__)
+        for position, value in enumerate(outputs):
+            suffix = f":{position}" if len(outputs) > 1 else ""
+            self._tensors.record(block, f"outputs/{layer.name}{suffix}", value, module_type=kind)
+
+    def _offer(self, layer: Any, args: tuple[Any, ...], outputs: list[Any]) -> None:
+        tap = self._tensors.tap
+        if tap.open:
+            for value in arrays_in(args):
+                tap.offer("input", layer, value)
+            for value in outputs:
+                tap.offer("output", layer, value)
+
+
+class TrainerHooks:
+    def __init__(self, recorder: Recorder, tensors: TensorRecorder) -> None:
+        self._recorder = recorder
+        self._tensors = tensors
+        self._unexchanged: dict[int, Any] = {}
+        """The parameters that the update under way has yet to exchange, by their index in it."""
+
+    def on_exchange(self, trainer: Any) -> None:
+        block = self._tensors.begin("train")
+        group = self._group(trainer)
+        self._recorder.data_group = group or self._recorder.data_group
+        self._tensors.replicas.update((parameter.name, group) for parameter in trainer._params)
+        self._tensors.record_weights(block, trainer._params)
+        for parameter in _trained(trainer).values():
+            on_each_device = parameter.list_grad()
+            for gradient in on_each_device:
+                self._tensors.record(block, f"local_gradients/{parameter.name}", gradient)
+            self._tensors.tap.offer("gradient", parameter, on_each_device[0])
+        self._recorder.enter("sync" if group else "optimizer")
+
+    def on_update(self, trainer: Any) -> None:
+        block = self._recorder.train
+        if block is None:
+            return
+        if _exchanges_in_update(trainer) and self._group(trainer):
+            self._unexchanged = _trained(trainer)
+            return
+        for parameter in _trained(trainer).values():
+            self._record_exchanged(block, parameter, by_horovod=_is_horovods(trainer))
+        self._recorder.enter("optimizer")
+
+    def on_exchanged(self, index: int | list[int]) -> None:
+        """Horovod's optimizer has exchanged these parameters' gradients, and will apply them."""
+        block = self._recorder.train
+        if block is None or not self._unexchanged:
+            return
+        for each in index if isinstance(index, list | tuple) else [index]:
+            if each in self._unexchanged:
+                self._record_exchanged(block, self._unexchanged.pop(each), by_horovod=True)
+        if not self._unexchanged:
+            self._recorder.enter("optimizer")
+
+    def on_update_end(self, trainer: Any) -> None:
+        self._unexchanged = {}
+        counts = self._recorder.counter.optimizer_stepped(trainer)
+        if counts and self._recorder.train is not None:
+            self._recorder.end_step()
+
+    def weights_finite(self) -> bool:
+        """Those of the trainer that counts the steps."""
+        trainer = self._recorder.counter.optimizer
+        parameters = _trained(trainer).values() if isinstance(trainer, gluon.Trainer) else []
+        return all(nd.contrib.isfinite(each.list_data()[0]).min() for each in parameters)
+
+    def _record_exchanged(self, block: Block, parameter: Any, by_horovod: bool) -> None:
+        """A key-value store may keep the sum to itself, and leave each rank's own gradient."""
+        replicas = self._tensors.replicas.get(parameter.name, "") if by_horovod else ""
+        name = f"gradients/{parameter.name}"
+        self._tensors.record(block, name, parameter.list_grad()[0], replicas=replicas)
+
+    def _group(self, trainer: Any) -> str:
+        """The ranks with which it exchanges, through Horovod or a key-value store, or ""."""
+        world = self._recorder.start().world
+        if world == 1:
+            return ""
+        for exchanger in (trainer, trainer._optimizer):
+            if _is_horovods(exchanger):
+                return group_of(getattr(exchanger, "_process_set", None), world)
+        return group_of(None, world) if "dist" in getattr(trainer._kvstore, "type", "") else ""
+
+
+def _exchanges_in_update(trainer: Any) -> bool:
+    """A key-value store that holds the optimizer has called it before the trainer's update."""
+    return _is_horovods(trainer._optimizer) and not trainer._update_on_kvstore
+
+
+def _trained(trainer: Any) -> dict[int, Any]:
+    """By the index under which the optimizer knows each."""
+    return {index: each for index, each in enumerate(trainer._params) if is_trained(each)}
+
+
+def _is_horovods(thing: Any) -> bool:
+    return any(cls.__module__.startswith("horovod.") for cls in type(thing).__mro__)
+
+
+def arrays_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, nd.NDArray):
+        yield value
+    elif isinstance(value, list | tuple):
+        for member in value:
+            yield from arrays_in(member)
+
+
+def is_trained(parameter: Any) -> bool:
+    return bool(parameter.grad_req != "null")
+
+
+class TensorRecorder:
+    def __init__(self, recorder: Recorder, adapter: Adapter) -> None:
+        self.tap = adapter.tap
+        self.replicas: dict[str, str] = {}
+        """By a parameter's name, the ranks with which its trainer exchanges."""
+        self._recorder = recorder
+        self._adapter = adapter
+        self._serial = -1
+        self._weights: set[str] = set()
+        """The parameters that the block with that serial number has met."""
+
+    def begin(self, mode: str) -> Block:
+        """The training step, which may be open already, or a new batch of another mode."""
+        if mode == "train":
+            return self._recorder.begin_train(self._adapter)
+        return self._recorder.begin_side(mode)
+
+    def record(self, block: Block, name: str, value: Any, **info: Any) -> None:
+        collection = name.partition("/")[0]
+        if collection in block.collections:
+            arrays.record(self._recorder, block, name, value.asnumpy(), **info)
+
+    def record_weights(self, block: Block, parameters: Iterable[Any]) -> None:
+        """Each counts as it was when the block first met it."""
+        if block.serial != self._serial:
+            self._serial = block.serial
+            self._weights.clear()
+        declared = self._recorder.declared_group
+        for parameter in parameters:
+            is_initialised = parameter._data is not None
+            if parameter.name in self._weights or not is_initialised:
+                continue
+            self._weights.add(parameter.name)
+            value = parameter.list_data()[0]
+            self.tap.offer("parameter", parameter, value)
+            if block.mode == "train" and is_trained(parameter):
+                name = f"weights/{parameter.name}"
+                group = declared or self.replicas.get(parameter.name, "")
+                self.record(block, name, value, requires_grad=True, replicas=group)

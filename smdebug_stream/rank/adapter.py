@@ -19,9 +19,38 @@ and imports nothing of `compat/`, which listens at its `tap`.
 
 from __future__ import annotations
 
-from typing import Protocol
+from typing import Any, Protocol
 
-from .step.tap import Tap
+
+class TapListener(Protocol):
+    def wants(self, role: str, source: Any) -> bool:
+        """Whether such a value is worth preparing. It may be asked while the tap is closed."""
+
+    def take(self, role: str, source: Any, value: Any) -> None:
+        """`value` is still the job's. Copy it to keep it, and never change it."""
+
+
+class Tap:
+    def __init__(self) -> None:
+        self.listener: TapListener | None = None
+        self.open = False
+        """Whether anything is taken in this block. Reading it is all that a closed tap costs."""
+
+    def set_open(self, is_open: bool) -> None:
+        self.open = is_open and self.listener is not None
+
+    def wants(self, role: str, source: Any = None) -> bool:
+        """Ask before computing a costly value, or before tracing one into a graph."""
+        return self.listener is not None and self.listener.wants(role, source)
+
+    def offer(self, role: str, source: Any, value: Any) -> None:
+        if self.open and self.listener is not None:
+            self.listener.take(role, source, value)
+
+    def offer_always(self, role: str, source: Any, value: Any) -> None:
+        """For a value so small and rare that it is worth offering while the tap is closed."""
+        if self.listener is not None:
+            self.listener.take(role, source, value)
 
 
 class Adapter(Protocol):

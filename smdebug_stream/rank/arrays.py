@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..events.rows import Array
+from .full_tensors import RING_BYTES
 from .recorder import Recorder
 from .step.block import DISCARD, Block, Held
-from .step.recent_batches import RING_BYTES
 
 HASHED = ("weights/", "inputs/")
 """The collections that get a fingerprint."""

@@ -44,7 +44,7 @@ class BaseHook:
     _folder: str | None = None
     """The one that it was made for, wherever the script has gone since."""
     _is_closed = False
-    _told_of_loss = False
+    _has_warned = False
 
     def __init__(
         self, out_dir: str | os.PathLike[str] | None = None, *, resume: bool = False
@@ -126,7 +126,7 @@ class BaseHook:
     def _take_run_back(self) -> bool:
         """Go on with a run that has given way to another folder's. Returns whether it did."""
         old = self._recorder
-        if old is None or not old.gave_way or self._is_closed or self._folder is None:
+        if old is None or not old.is_superseded or self._is_closed or self._folder is None:
             return False
         with old.error_guard(f"going on with {self._folder}"):
             self._recorder = process.recorder(self._folder, framework=self._framework)
@@ -137,8 +137,8 @@ class BaseHook:
 
     def _warn_if_lost(self, name: str) -> None:
         """Once, of a value that comes for a run that has given way."""
-        if self._recorder and self._recorder.gave_way and not self._told_of_loss:
-            self._told_of_loss = True
+        if self._recorder and self._recorder.is_superseded and not self._has_warned:
+            self._has_warned = True
             log.warning(
                 "smdebug_stream: %s is not saved in %s: a later hook has taken over."
                 " This one records again when it is given a model.",

@@ -12,9 +12,9 @@ from ..masking import masked
 from .step.block import BlockFull, Unseen
 
 MAX_NOTES = 100
-LASTING_FAULTS = 200
+PERSISTENT_FAULTS = 200
 """So many errors in one place are no accident, and the summary says that values are missing."""
-LONGEST_ERROR = 2000
+MAX_ERROR_LENGTH = 2000
 
 
 class Notes:
@@ -42,8 +42,8 @@ class Notes:
             log.warning(
                 "smdebug_stream: an error while %s; training goes on", where, exc_info=error
             )
-            self.emit("fault", {"where": where, "error": masked(repr(error))[:LONGEST_ERROR]})
-        if self._faults[where] == LASTING_FAULTS:
+            self.emit("fault", {"where": where, "error": masked(repr(error))[:MAX_ERROR_LENGTH]})
+        if self._faults[where] == PERSISTENT_FAULTS:
             self.note(
                 f"Errors while {where} went on and on, so some values are missing throughout."
             )

@@ -41,10 +41,10 @@ class _OwnRun:
     """Those of its hooks."""
 
 
-_only: Recorder | None = None
+_shared: Recorder | None = None
 _open: dict[str, _OwnRun] = {}
 """By folder. The one that got a hook last comes last."""
-_gave_way: dict[str, StepCounter] = {}
+_superseded: dict[str, StepCounter] = {}
 """By folder."""
 _lock = threading.RLock()
 
@@ -53,19 +53,19 @@ def recorder(
     out_dir: str | os.PathLike[str] | None = None, resume: bool = False, framework: str = ""
 ) -> Recorder | None:
     """The recorder, made if need be. None if monitoring is off, or nothing says where to send."""
-    global _only
+    global _shared
     with _lock:
         if disabled():
             return None
-        if _only is not None and _only.session.state is not SessionState.CLOSED:
-            return _only
+        if _shared is not None and _shared.session.state is not SessionState.CLOSED:
+            return _shared
         _drop_closed()
         if not _open and not own_bus.hosts_are_apart() and (link := Link.from_environment()):
-            _only = Recorder(link)
-            return _only
+            _shared = Recorder(link)
+            return _shared
         if out_dir is not None and own_bus.serves_other_hosts():
-            _only = _start(canonical(out_dir), resume)
-            return _only
+            _shared = _start(canonical(out_dir), resume)
+            return _shared
         folder = _latest_folder(framework) if out_dir is None else canonical(out_dir)
         return _own_recorder(folder, resume, framework) if folder else None
 
@@ -74,14 +74,14 @@ def close(recorder: Recorder) -> None:
     """End a recording for good, also one that has given way."""
     recorder.close()
     with _lock:
-        for folder, counter in list(_gave_way.items()):
+        for folder, counter in list(_superseded.items()):
             if counter is recorder.counter:
-                del _gave_way[folder]
+                del _superseded[folder]
 
 
 def advise_if_unwatched(advice: str) -> None:
     """As the process ends. The summary shows this only if no process has been seen to train."""
-    link = None if _only or _open or disabled() else Link.from_environment()
+    link = None if _shared or _open or disabled() else Link.from_environment()
     if link:
         sender = Sender(link, replace(who_am_i(), role="side"))
         sender.close(event("note", {"text": advice, "about": "unwatched"}))
@@ -89,25 +89,25 @@ def advise_if_unwatched(advice: str) -> None:
 
 def _own_recorder(folder: str, resume: bool, framework: str) -> Recorder:
     if own_bus.is_deleted(own_bus.location_for(folder)):  # as a notebook does, to start afresh
-        _gave_way.pop(folder, None)
+        _superseded.pop(folder, None)
         if deleted := _open.pop(folder, None):
             deleted.recorder.close()
     run = _open.pop(folder, None) or _OwnRun(_start(folder, resume))
     for other, rival in list(_open.items()):
         if framework in rival.frameworks:
-            _give_way(other, to=folder)
+            _supersede(other, to=folder)
     run.frameworks.add(framework)
     _open[folder] = run
     return run.recorder
 
 
 def _start(folder: str, resume: bool) -> Recorder:
-    earlier = _gave_way.get(folder)
+    earlier = _superseded.get(folder)
     bus = own_bus.OwnBus(own_bus.location_for(folder), resume or earlier is not None)
     made = Recorder(bus.link)
     made.location = bus.location
     if earlier:
-        del _gave_way[folder]
+        del _superseded[folder]
         made.goes_on = True
         made.counter.jump_to(earlier.step)
     if own_bus.hosts_are_apart():
@@ -118,13 +118,13 @@ def _start(folder: str, resume: bool) -> Recorder:
     return made
 
 
-def _give_way(folder: str, to: str) -> None:
+def _supersede(folder: str, to: str) -> None:
     ending = _open.pop(folder).recorder
     if ending.session.is_inherited:  # the parent goes on with it
         return
-    ending.gave_way = True
+    ending.is_superseded = True
     ending.close()
-    _gave_way[folder] = ending.counter
+    _superseded[folder] = ending.counter
     if ending.who is None:
         log.warning(
             "smdebug_stream: the hook for %s takes over from the one for %s, which has seen no"
@@ -155,8 +155,8 @@ def _share_progress(_: Block) -> None:
 def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()
-    _gave_way.clear()
-    for inherited in (_only, *(run.recorder for run in _open.values())):
+    _superseded.clear()
+    for inherited in (_shared, *(run.recorder for run in _open.values())):
         if inherited is not None:
             inherited.forget()
 

@@ -11,16 +11,13 @@ from ..events.signals import NO_SIGNALS
 from ..events.tensors import OFFERED
 from ..protocol import wire
 from ..protocol.messages import Outgoing, SendBatch, StepHead
-from . import checkpoints
-from .full_tensors import FullTensors
+from .full_tensors import BatchRing, FullTensors, SuspectBatches, chunks
 from .lifecycle.heartbeat import HeartbeatSource, Work
 from .lifecycle.session import Session, SessionState
 from .notes import Notes
 from .step.block import Block
-from .step.descheduling import Descheduling
-from .step.memory import Memory
 from .step.phases import HostClock, Timeline
-from .step.recent_batches import BatchRing, Suspicion, chunks
+from .step.process_stats import Descheduling, Memory, take_checkpoint_seconds
 
 
 class Publisher:
@@ -38,7 +35,7 @@ class Publisher:
         self._heartbeat = heartbeat
         self._tensors = tensors
         self._ring = BatchRing()
-        self._suspicion = Suspicion(loss_entry)
+        self._suspects = SuspectBatches(loss_entry)
         self._descheduling = Descheduling()
         self._memory = Memory()
 
@@ -57,7 +54,8 @@ class Publisher:
             with self._error_guard("reading the process's counters"):
                 fields["descheduled"] = self._descheduling.take()
                 if block.mode == "train":
-                    block.signals |= self._memory.read() | checkpoints.take(self._heartbeat.thread)
+                    thread = self._heartbeat.thread
+                    block.signals |= self._memory.read() | take_checkpoint_seconds(thread)
         self._heartbeat.progress()
         is_on_a_device = not isinstance(timeline.clock, HostClock)
         if is_on_a_device:
@@ -84,7 +82,7 @@ class Publisher:
         with self._error_guard("finishing a step's statistics"):
             rows, skipped = block.finish()
             signals = block.finish_signals()
-            if block.batch_copy and self._suspicion.is_raised_by(rows, block.mode == "train"):
+            if block.batch_copy and self._suspects.should_offer(rows, block.mode == "train"):
                 frames += chunks(block.batch_copy, block.where, OFFERED)
         times = timeline.report()
         head = StepHead(

@@ -27,13 +27,13 @@ from typing import TypeVar, cast
 
 from ..errors import TrainingStopped
 from ..job_log import log
+from ..protocol.capture import COLLECTIONS
 from ..protocol.link import Link
 from ..protocol.messages import Heartbeat
 from . import horovod
 from .adapter import Adapter
 from .lifecycle.identity import is_elastic_horovod
-from .recording import Recording
-from .step.between_steps import LooseValues
+from .recorder_base import RecorderBase
 from .step.block import USUAL_ROWS, Block
 from .step.phases import Clock, HostClock, OwnTime, Timeline, Timestamp
 
@@ -43,11 +43,11 @@ PATTERNS_CHECKED_AT = 20
 _Adapter = TypeVar("_Adapter", bound=Adapter)
 
 
-class Recorder(Recording):
+class Recorder(RecorderBase):
     def __init__(self, link: Link) -> None:
         super().__init__(link)
         self.train: Block | None = None
-        self.side: Block | None = None
+        self.inference: Block | None = None
         self.forced_mode: str | None = None
         """The mode that the user has set, in place of the adapter's guess."""
         self.own_time = OwnTime()
@@ -63,8 +63,8 @@ class Recorder(Recording):
         self._trainer: Adapter | None = None
         """The adapter that began the latest training step."""
         self._is_unprotected = False
-        self._loose = LooseValues()
-        self._side_rests_since: Timestamp | None = None
+        self._between_steps = BetweenSteps()
+        self._inference_idle_since: Timestamp | None = None
         self._rows_needed: dict[str, int] = {}
         """For each mode, by its last block."""
         if is_elastic_horovod():
@@ -84,18 +84,22 @@ class Recorder(Recording):
         """The one that began the latest training step."""
         return self._trainer.framework if self._trainer else ""
 
+    @property
+    def side(self) -> Block | None:
+        return self.inference
+
     # Phases
 
     def use_clock(self, clock: Clock) -> None:
         """It takes effect only between blocks."""
-        if clock.name != self.clock.name and self.train is None and self.side is None:
+        if clock.name != self.clock.name and self.train is None and self.inference is None:
             self.clock = clock
             self.timeline = self._train_timeline = self._new_timeline()
 
     def enter(self, phase: str, at: Timestamp | None = None) -> None:
         """A phase begins now, or began at an earlier moment, which `timeline.now` gave."""
         self.heartbeat.phase = phase
-        self._side_rests_since = None
+        self._inference_idle_since = None
         self.timeline.enter(phase, at)
 
     @contextlib.contextmanager
@@ -124,7 +128,7 @@ class Recorder(Recording):
     def begin_train(self, trainer: Adapter | None = None) -> Block:
         """Open the training step. Whatever evaluation came before it is over."""
         self._trainer = trainer or self._trainer
-        self.end_side(at=self._side_rests_since)
+        self.end_side(at=self._inference_idle_since)
         if self.train is None:
             self.train = self._open("train", 0)
         return self.train
@@ -145,7 +149,7 @@ class Recorder(Recording):
         with self.error_guard("profiling a step"):
             self.profiler.step_ends(block.step)
         self.counter.advance()
-        self._loose.step_ended(block)
+        self._between_steps.step_ended(block)
         self._publish(block, timeline)
         if block.step == PATTERNS_CHECKED_AT:
             self._report_unmatched()
@@ -198,31 +202,31 @@ class Recorder(Recording):
         self.stop_due = self._is_unprotected = False
         self.timeline = self._train_timeline = self._new_timeline()
         self.heartbeat.phase = "input"
-        self._loose = LooseValues()
+        self._between_steps = BetweenSteps()
 
     # Side batches
 
     def begin_side(self, mode: str) -> Block:
         """Open the next batch of evaluation or prediction."""
         self.end_side()
-        self.side = self._open(mode, self.counter.next_batch(mode))
+        self.inference = self._open(mode, self.counter.next_batch(mode))
         self.heartbeat.mode = mode
         self._train_timeline.enter("")
         self.timeline = self._new_timeline("forward")
-        return self.side
+        return self.inference
 
     def side_rests(self) -> None:
         """Its work may be over. If training comes next, the time from now is that step's input."""
-        self._side_rests_since = self.timeline.now()
+        self._inference_idle_since = self.timeline.now()
 
     def end_side(self, at: Timestamp | None = None) -> None:
         """Now, or at an earlier moment."""
-        self._side_rests_since = None
-        block = self.side
+        self._inference_idle_since = None
+        block = self.inference
         if block is None:
             return
         timeline = self.timeline
-        self.side = None
+        self.inference = None
         self.heartbeat.mode = "train"
         self.timeline = self._train_timeline
         timeline.end(at)
@@ -231,10 +235,10 @@ class Recorder(Recording):
 
     def side_was_training(self, trainer: Adapter) -> Block | None:
         """A backward pass has shown that the open batch was the start of a training step."""
-        block = self.side
+        block = self.inference
         if block is None or self.train is not None:
             return None
-        self.side = self._side_rests_since = None
+        self.inference = self._inference_idle_since = None
         self.train = block
         self._trainer = trainer
         self._train_timeline = self.timeline
@@ -248,11 +252,11 @@ class Recorder(Recording):
 
     def block_for(self, entry: int) -> Block:
         """Where a value that the user saves now belongs."""
-        if block := self.side or self.train:
+        if block := self.inference or self.train:
             return block
-        if self._loose.is_repeat(entry):
+        if self._between_steps.is_repeat(entry):
             self._publish_following()
-        return self._loose.block_for(entry)
+        return self._between_steps.block_for(entry)
 
     # Opening and publishing
 
@@ -262,9 +266,9 @@ class Recorder(Recording):
         self._publish_following()
         block = None
         if mode == "train":
-            block = self._loose.take_early()
+            block = self._between_steps.take_early()
             if self.session.exit_handler:
-                self.session.exit_handler.carry_on()
+                self.session.exit_handler.clear_reason()
         if block is None:
             capacity = self._rows_needed.get(mode, USUAL_ROWS)
             block = Block(mode, self.step, batch, frozenset(), capacity)
@@ -285,7 +289,7 @@ class Recorder(Recording):
                 action(block)
 
     def _publish_following(self) -> None:
-        if block := self._loose.take_following():
+        if block := self._between_steps.take_following():
             self._publish(block, self._new_timeline(), follows=True)
 
     def _publish(self, block: Block, timeline: Timeline, follows: bool = False) -> None:
@@ -318,3 +322,54 @@ class Recorder(Recording):
     def _report_unmatched(self) -> None:
         for pattern in self.names.unmatched([need.pattern for need in self.capture.tensors]):
             self.note(f"The pattern {pattern!r} matches no tensor so far.", "pattern")
+
+
+class BetweenSteps:
+    """Before the first step they belong to it. Later they follow the step that ended last.
+
+    A name that is saved again for the same step goes under the next `batch`, so that no row is
+    stored twice.
+    """
+
+    def __init__(self) -> None:
+        self._block: Block | None = None
+        """The one that is being filled."""
+        self._last: Block | None = None
+        """The training step that ended last."""
+        self._batch = 0
+        self._saved: set[int] | None = None
+        """The entries that this batch has. Most steps never need them, so they are found late."""
+
+    def step_ended(self, block: Block) -> None:
+        self._last = block
+        self._batch = 0
+        self._saved = None
+
+    def is_repeat(self, entry: int) -> bool:
+        return self._last is not None and entry in self._entries_saved()
+
+    def block_for(self, entry: int) -> Block:
+        """After a repeat, the caller has taken the block that was open."""
+        if self.is_repeat(entry):
+            self._batch += 1
+            self._saved = set()
+        if self._block is None:
+            step = self._last.step if self._last else 0
+            self._block = Block("train", step, self._batch, frozenset(COLLECTIONS))
+        self._entries_saved().add(entry)
+        return self._block
+
+    def _entries_saved(self) -> set[int]:
+        if self._saved is None:
+            self._saved = set(self._last.entries if self._last else ())
+        return self._saved
+
+    def take_early(self) -> Block | None:
+        return None if self._last else self._take()
+
+    def take_following(self) -> Block | None:
+        return self._take() if self._last else None
+
+    def _take(self) -> Block | None:
+        block, self._block = self._block, None
+        return block

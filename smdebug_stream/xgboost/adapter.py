@@ -21,8 +21,8 @@ from typing import Any
 import xgboost
 
 from ..rank import patching, process
+from ..rank.adapter import Tap
 from ..rank.recorder import Recorder
-from ..rank.step.tap import Tap
 from .rounds import Extras, Log, Round
 
 NEURAL_FRAMEWORKS = ("torch", "tensorflow", "mxnet")

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from ..rank import arrays
+from ..rank.adapter import Tap
 from ..rank.recorder import Recorder
 from ..rank.step.block import Block
-from ..rank.step.tap import Tap
 
 IMPORTANCES = ("weight", "gain", "cover", "total_gain", "total_cover")
 LINEAR_IMPORTANCES = ("weight",)

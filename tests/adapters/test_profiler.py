@@ -13,7 +13,7 @@ from support import JOBS, THREADS, alarms, cli, started, torchrun, wait_until
 import smdebug_stream as ss
 from smdebug_stream import operators
 from smdebug_stream.pytorch import Hook
-from smdebug_stream.rank.profiler.timelines import GrowingTrace
+from smdebug_stream.rank.profiler.spans import GrowingTrace
 from smdebug_stream.testing import make_step, run_rules
 
 

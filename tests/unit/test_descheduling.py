@@ -4,14 +4,14 @@ import threading
 
 import pytest
 
-from smdebug_stream.rank.step import descheduling
-from smdebug_stream.rank.step.descheduling import Descheduling
+from smdebug_stream.rank.step import process_stats
+from smdebug_stream.rank.step.process_stats import Descheduling
 
 
 @pytest.fixture
 def schedstat(tmp_path, monkeypatch):
     file = tmp_path / "schedstat"
-    monkeypatch.setattr(descheduling, "SCHEDSTAT", str(file))
+    monkeypatch.setattr(process_stats, "SCHEDSTAT", str(file))
     return file
 
 

@@ -7,8 +7,7 @@ import pynvml
 import pytest
 
 from smdebug_stream.protocol.messages import Identity
-from smdebug_stream.rank.profiler import gpus
-from smdebug_stream.rank.profiler.system import HostSampler
+from smdebug_stream.rank.profiler.system import UNKNOWN_ORDER, HostSampler
 from smdebug_stream.views.analysis.blind_spots import is_about_extras
 
 
@@ -127,4 +126,4 @@ def test_ranks_that_see_a_gpu_each_are_all_sampled_but_not_those_of_an_earlier_a
 def test_the_order_of_unlike_gpus_is_not_guessed(host):
     assert host(MIXED, "1", order="PCI_BUS_ID") == {0: 20} and host.notes == []
     assert host(MIXED, "1") == {0: 10, 1: 20}
-    assert host.notes == [gpus.UNKNOWN_ORDER] and is_about_extras(gpus.UNKNOWN_ORDER)
+    assert host.notes == [UNKNOWN_ORDER] and is_about_extras(UNKNOWN_ORDER)

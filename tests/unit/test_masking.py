@@ -6,7 +6,7 @@ from urllib.parse import quote
 import pytest
 
 from smdebug_stream.masking import masked
-from smdebug_stream.rank.notes import LONGEST_ERROR, Notes
+from smdebug_stream.rank.notes import MAX_ERROR_LENGTH, Notes
 
 VALUE = "p@ss w/rd\n'of' 20\\26"
 
@@ -89,5 +89,7 @@ def test_no_half_of_a_secret_is_left_where_a_text_is_cut(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "abcdefghijkl")
     sent = []
     notes = Notes(lambda _, data: sent.append(data))
-    notes.fault("testing", OSError("x" * (LONGEST_ERROR - len("OSError('abcdef")) + "abcdefghijkl"))
+    notes.fault(
+        "testing", OSError("x" * (MAX_ERROR_LENGTH - len("OSError('abcdef")) + "abcdefghijkl")
+    )
     assert sent[0]["error"].endswith("x***')")

@@ -8,7 +8,7 @@ import pytest
 
 from smdebug_stream.bus.control.stop_round import StopRound
 from smdebug_stream.protocol.messages import PromiseStep, StopAt, StopJob
-from smdebug_stream.rank.lifecycle.stop_gate import StopGate
+from smdebug_stream.rank.lifecycle.stopping import StopGate
 
 
 def begin_round(ranks):

@@ -114,7 +114,7 @@ def test_many_tensors_take_one_launch(launches):
 def test_a_full_workspace_is_merged_and_used_again(launches, monkeypatch):
     monkeypatch.setattr(triton_reducer, "MAX_TENSORS", 3)
     monkeypatch.setattr(triton_reducer, "MAX_PARTS", 4)
-    monkeypatch.setattr(triton_reducer, "FEWEST_BLOCKS", 1)
+    monkeypatch.setattr(triton_reducer, "MIN_BLOCKS", 1)
     tensors = [torch.randn(2 * BLOCK + 5 + extra) for extra in range(4)]
     for tensor, row in zip(tensors, one_by_one(tensors)[0], strict=True):
         assert_row(row, tensor)

@@ -29,7 +29,7 @@ _FAST = {"reassoc", "contract", "nsz"}
 # Plain sums give the variance only while the squared mean is under so many times the variance.
 _MAX_MEAN_FOR_FLOAT32 = 1e6
 _MAX_MEAN_FOR_BFLOAT16 = 64
-_LEAST_BFLOAT16 = 1e-12
+_MIN_BFLOAT16 = 1e-12
 """Its squares are summed as float32, where those of smaller values would underflow."""
 
 
@@ -142,7 +142,7 @@ def _quickly(address: int, count: int, kind: int, hashed: bool, row: Any) -> Any
 
     if halves:
         is_exact = mean * mean < variance * _MAX_MEAN_FOR_BFLOAT16
-        is_exact = is_exact and max(-low, high) > _LEAST_BFLOAT16
+        is_exact = is_exact and max(-low, high) > _MIN_BFLOAT16
     else:
         is_exact = mean * mean < variance * _MAX_MEAN_FOR_FLOAT32
     return digest, math.isfinite(magnitudes + squares) and (is_exact or is_constant)

@@ -54,8 +54,8 @@ _SMALLEST_SCALE = tl.constexpr(1e-300)
 
 # Plain sums give the variance only while the squared mean is under so many times the variance,
 # and while the largest value's square is far from underflow.
-_MAX_MEAN_IN_FLOAT64, _LEAST_IN_FLOAT64 = tl.constexpr(1e6), tl.constexpr(1e-100)
-_MAX_MEAN_IN_FLOAT32, _LEAST_IN_FLOAT32 = tl.constexpr(16.0), tl.constexpr(1e-12)
+_MAX_MEAN_IN_FLOAT64, _MIN_SCALE_IN_FLOAT64 = tl.constexpr(1e6), tl.constexpr(1e-100)
+_MAX_MEAN_IN_FLOAT32, _MIN_SCALE_IN_FLOAT32 = tl.constexpr(16.0), tl.constexpr(1e-12)
 
 
 @triton.jit
@@ -129,11 +129,11 @@ def _quickly(
     if BITS <= 16:
         SUM: tl.constexpr = tl.float32
         MAX_MEAN: tl.constexpr = _MAX_MEAN_IN_FLOAT32
-        LEAST: tl.constexpr = _LEAST_IN_FLOAT32
+        MIN_SCALE: tl.constexpr = _MIN_SCALE_IN_FLOAT32
     else:
         SUM: tl.constexpr = tl.float64
         MAX_MEAN: tl.constexpr = _MAX_MEAN_IN_FLOAT64
-        LEAST: tl.constexpr = _LEAST_IN_FLOAT64
+        MIN_SCALE: tl.constexpr = _MIN_SCALE_IN_FLOAT64
     VALUE: tl.constexpr = tl.float32 if BITS <= 16 or KIND == FLOAT32 else tl.float64
 
     lows = tl.full((LANES,), _INF, VALUE)
@@ -176,7 +176,7 @@ def _quickly(
     mean_square = tl.sum(squares.to(tl.float64), 0) / count
     variance = mean_square - mean * mean
     is_constant = low == high
-    is_exact = (mean * mean < variance * MAX_MEAN) & (_scale_of(low, high) > _double(LEAST))
+    is_exact = (mean * mean < variance * MAX_MEAN) & (_scale_of(low, high) > _double(MIN_SCALE))
     is_trusted = (l1 + mean_square < _INF) & (is_exact | is_constant)
     zero_count = tl.sum(zeros, 0)
     digest = seed

@@ -32,14 +32,14 @@ STRIDED: int = triton_cells.STRIDED.value
 
 FULL_GRID = 1024
 """About as many programs as a large GPU runs at once."""
-FEWEST_BLOCKS, MAX_BLOCKS = 8, 64
+MIN_BLOCKS, MAX_BLOCKS = 8, 64
 """Of a chunk. With fewer, its closing sums weigh too much. With more, float32 sums drift."""
 _ROOM_FOR_CHUNKS = MAX_PARTS - 2 * MAX_TENSORS
 """Each tensor may also end in a short chunk, and in cells that fill no block."""
 _NO_DIMENSIONS = (1, 0) * MAX_DIMENSIONS
 _ADDRESS, _SHAPE = 1, 3
 """Columns of a table. A tensor's first program comes before its address, and its cells after."""
-_REMEMBERED = 16
+_CACHED_TABLES = 16
 """So many sets of tensors, since weights and gradients have the same sizes at each step."""
 _interpreting = threading.Lock()
 _builds: dict[tuple[int, int, Any], Any] = {}
@@ -70,7 +70,7 @@ class Alike(NamedTuple):
         return Alike(kind, layout, slots[which], addresses[which], counts[which], shapes[which])
 
 
-class Table(NamedTuple):
+class LaunchTable(NamedTuple):
     """What one launch for many tensors needs, but for their addresses and shapes."""
 
     rows: R.Array
@@ -191,22 +191,22 @@ class Batch:
             self._parts = 0
 
 
-@functools.lru_cache(maxsize=_REMEMBERED)
-def _table_of(counts: tuple[int, ...]) -> Table:
-    blocks = _blocks_a_chunk(sum(counts))
+@functools.lru_cache(maxsize=_CACHED_TABLES)
+def _table_of(counts: tuple[int, ...]) -> LaunchTable:
+    blocks = _blocks_per_chunk(sum(counts))
     rows = []
     programs = 0
     for count in counts:
         rows.append((programs, 0, count, *_NO_DIMENSIONS))
         programs += _chunks(count, blocks)
-    return Table(np.array(rows, np.int64), programs, blocks)
+    return LaunchTable(np.array(rows, np.int64), programs, blocks)
 
 
-def _blocks_a_chunk(count: int) -> int:
+def _blocks_per_chunk(count: int) -> int:
     """For a launch that reads this many cells. Its parts must fit the workspace."""
     blocks = count // BLOCK
-    if blocks <= FULL_GRID * FEWEST_BLOCKS:
-        return FEWEST_BLOCKS
+    if blocks <= FULL_GRID * MIN_BLOCKS:
+        return MIN_BLOCKS
     if blocks <= FULL_GRID * MAX_BLOCKS:
         return -(-blocks // FULL_GRID)
     return max(MAX_BLOCKS, -(-blocks // _ROOM_FOR_CHUNKS))
@@ -219,7 +219,7 @@ def _chunks(count: int, blocks: int) -> int:
 @functools.lru_cache(maxsize=MAX_TENSORS)
 def _cut_up(count: int) -> tuple[int, int]:
     """For one tensor by itself: the blocks of a chunk, and the chunks."""
-    blocks = _blocks_a_chunk(count)
+    blocks = _blocks_per_chunk(count)
     return blocks, _chunks(count, blocks)
 
 

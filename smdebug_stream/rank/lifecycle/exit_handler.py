@@ -19,11 +19,11 @@ from ... import PACKAGE_FOLDER
 from ...errors import STOPPED_STATUS, TrainingStopped
 from ...masking import masked
 from .. import patching
-from . import stopped_exit
+from . import stopping
 
-LONGEST_ERROR = 2000
+MAX_ERROR_LENGTH = 2000
 MAX_FRAMES = 30
-EARLY_IN_THE_EXIT = 100
+FINALIZER_PRIORITY = 100
 """Multiprocessing runs the finalizers of higher priority first."""
 
 _pending: set[ExitHandler] = set()
@@ -33,15 +33,17 @@ class ExitHandler:
     def __init__(self, close: Callable[[], None], close_at_once: Callable[[], None]) -> None:
         _pending.add(self)
         self.close_at_once = close_at_once
-        self.stopped_exit: stopped_exit.StoppedExit | None = None
+        self.stopped_exit: stopping.StoppedExit | None = None
         self._reason: dict[str, Any] = {}
         self._close = close
         atexit.register(close)
         # A forked worker skips atexit.
-        self._finalizer = multiprocessing.util.Finalize(None, close, exitpriority=EARLY_IN_THE_EXIT)
+        self._finalizer = multiprocessing.util.Finalize(
+            None, close, exitpriority=FINALIZER_PRIORITY
+        )
         patching.apply("python.exit", _noting_status)
         patching.apply("python.excepthook", _noting_exception)
-        patching.apply("python.os_exit", _saying_goodbye)
+        patching.apply("python.os_exit", _closing_first)
 
     def cancel(self) -> None:
         """The recording is closed, and need not be kept until the process ends."""
@@ -51,10 +53,10 @@ class ExitHandler:
         if self.stopped_exit:
             self.stopped_exit.close()
 
-    def carry_on(self) -> None:
+    def clear_reason(self) -> None:
         """Training went on, so whatever was raised has been caught."""
         self._reason = {}
-        stopped_exit.disarm_unless(self.stopped_exit)
+        stopping.disarm_unless(self.stopped_exit)
 
     def stopped(self) -> None:
         self._reason = {"how": "stopped"}
@@ -73,7 +75,7 @@ class ExitHandler:
             text = masked(traceback.format_exception_only(error)[0].strip())
             self._reason = {
                 "how": "exception",
-                "error": text[:LONGEST_ERROR],
+                "error": text[:MAX_ERROR_LENGTH],
                 "stack": masked(_stack_of(error)[-MAX_FRAMES:]),
                 "at": time.time(),
             }
@@ -88,10 +90,10 @@ def _stack_of(error: BaseException) -> list[str]:
     ]
 
 
-def _tell_all(error: BaseException) -> None:
+def _record_error(error: BaseException) -> None:
     """The process is about to end with a status other than 0."""
-    if stopped_exit.due:
-        stopped_exit.due.has_own_status = True
+    if stopping.due:
+        stopping.due.has_own_status = True
     for exit_handler in list(_pending):
         exit_handler.raised(error)
 
@@ -102,21 +104,21 @@ def _noting_status(original: patching.Function) -> patching.Function:
             if status not in (None, 0):
                 # torch.multiprocessing catches a worker's exception, and calls sys.exit(1).
                 being_handled = sys.exc_info()[1]
-                _tell_all(being_handled or SystemExit(status))
+                _record_error(being_handled or SystemExit(status))
         return original(status)
 
     return exit
 
 
-def _saying_goodbye(original: patching.Function) -> patching.Function:
+def _closing_first(original: patching.Function) -> patching.Function:
     def _exit(status: int) -> Any:
         status = operator.index(status)
         try:
             if status:
-                _tell_all(sys.exc_info()[1] or SystemExit(status))
+                _record_error(sys.exc_info()[1] or SystemExit(status))
             for exit_handler in list(_pending):
                 exit_handler.close_at_once()
-            if stopped_exit.finish():
+            if stopping.finish():
                 status = STOPPED_STATUS
         finally:
             original(status)
@@ -129,7 +131,7 @@ def _noting_exception(original: patching.Function) -> patching.Function:
         is_interactive = hasattr(sys, "ps1")
         with contextlib.suppress(Exception):
             if not is_interactive:
-                _tell_all(error)
+                _record_error(error)
         return original(kind, error, trace)
 
     return excepthook

@@ -22,15 +22,15 @@ from ..step.phases import Timeline
 
 STACK_AFTER = 2.0
 """Seconds without progress, after which a heartbeat carries the stack."""
-LONGEST_INTERVAL = 3.0
+MAX_INTERVAL = 3.0
 """Heartbeats come every second. A longer gap may be a suspension, which is no idle time."""
-UNUSUAL = 1.5
+UNUSUAL_IDLE_FACTOR = 1.5
 """Times the last idle stretch, from which the heartbeat also says which collective is pending."""
-ALWAYS_UNUSUAL = 20.0
+UNUSUAL_IDLE_SECONDS = 20.0
 """Seconds. After these it says so in any case, in time for `hang`."""
 MAX_FRAMES = 60
-LONGEST_ERROR = 500
-SHORTEST_INTERVAL = 1e-3
+MAX_ERROR_LENGTH = 500
+MIN_INTERVAL = 1e-3
 MAX_QUEUED = 2048
 """More than a stream can hold."""
 OUR_FOLDER = PACKAGE_FOLDER
@@ -74,17 +74,19 @@ class HeartbeatSource:
         on_device = self._follow_device(step, under_way)
         now = monotonic()
         cpu_seconds = process_time()
-        cores = (cpu_seconds - self._cpu_seconds) / max(now - self._read_at, SHORTEST_INTERVAL)
+        cores = (cpu_seconds - self._cpu_seconds) / max(now - self._read_at, MIN_INTERVAL)
         progress_at = self._progress_at
         if progress_at > self._read_at:
             self._last_stretch = self._idle if self._step_at_last_read else 0.0  # not the start-up
             self._idle = 0.0
             self._survived_error = self._error_at_last_read
         since = max(progress_at, self._read_at)
-        idle = self._idle = self._idle + min(max(now - since, 0.0), LONGEST_INTERVAL)
+        idle = self._idle = self._idle + min(max(now - since, 0.0), MAX_INTERVAL)
         self._read_at, self._step_at_last_read = now, step
         self._cpu_seconds = cpu_seconds
-        is_unusual = idle >= max(STACK_AFTER, min(UNUSUAL * self._last_stretch, ALWAYS_UNUSUAL))
+        is_unusual = idle >= max(
+            STACK_AFTER, min(UNUSUAL_IDLE_FACTOR * self._last_stretch, UNUSUAL_IDLE_SECONDS)
+        )
         error = self._error_in_flight()
         step, mode, phase = on_device or (step, self.mode, self.phase)
         return Heartbeat(
@@ -95,7 +97,7 @@ class HeartbeatSource:
             cpu=0.0 if on_device else round(cores, 2),  # to spin for it is no work
             stack=masked(self._stack()) if idle >= STACK_AFTER else None,
             collective=self.pending_collective(idle) if is_unusual else None,
-            error=_in_words(error) if error and idle >= STACK_AFTER else None,
+            error=_format_error(error) if error and idle >= STACK_AFTER else None,
         )
 
     def _error_in_flight(self) -> Exception | None:
@@ -131,6 +133,6 @@ class HeartbeatSource:
         return lines[::-1]
 
 
-def _in_words(error: Exception) -> str:
-    text: str = masked(traceback.format_exception_only(error)[0].strip())[:LONGEST_ERROR]
+def _format_error(error: Exception) -> str:
+    text: str = masked(traceback.format_exception_only(error)[0].strip())[:MAX_ERROR_LENGTH]
     return text.encode(errors="replace").decode()

@@ -28,7 +28,7 @@ FINISHING = "finishing"
 """The file that the bus makes as it begins to finish."""
 
 # Seconds
-LONGEST_FINISH = 90.0
+MAX_FINISH_SECONDS = 90.0
 TIME_TO_NOTICE = 0.6
 """In which the bus sees that its last user has left."""
 TIME_TO_EXIT = 10.0
@@ -118,7 +118,7 @@ class OwnBus:
         return has_begun and bool(live_link(self.location)) and not has_exited
 
     def _wait_while_finishing(self) -> None:
-        deadline = time.monotonic() + LONGEST_FINISH
+        deadline = time.monotonic() + MAX_FINISH_SECONDS
         while self._is_finishing() and time.monotonic() < deadline:
             time.sleep(POLL)
 

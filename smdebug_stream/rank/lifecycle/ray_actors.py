@@ -35,45 +35,47 @@ class RayActorExit:
         self._heartbeat = heartbeat
         self._file: Path | None = None
         _actors.add(self)
-        patching.apply("ray.task_start", functools.partial(_telling, RayActorExit.task_starts))
-        patching.apply("ray.task_end", functools.partial(_telling, RayActorExit.task_ends))
-        patching.apply("ray.task_error", functools.partial(_telling, RayActorExit.task_fails))
+        patching.apply(
+            "ray.task_start", functools.partial(_calling_first, RayActorExit.task_starts)
+        )
+        patching.apply("ray.task_end", functools.partial(_calling_first, RayActorExit.task_ends))
+        patching.apply("ray.task_error", functools.partial(_calling_first, RayActorExit.task_fails))
 
     def task_starts(self) -> None:
         if self._heartbeat.thread == threading.get_ident():
-            self.withdraw_goodbye()
+            self.remove_exit_event()
 
     def task_ends(self) -> None:
         """Ray Train's tasks only ask after a thread that trains."""
         other_threads = sys._current_frames().keys() - {threading.get_ident()}
         if self._heartbeat.thread not in other_threads:
-            self._leave_goodbye()
+            self._write_exit_event()
 
     def task_fails(self) -> None:
         error, exit_handler = sys.exc_info()[1], self._session.exit_handler
         if error and exit_handler and self._heartbeat.thread == threading.get_ident():
             exit_handler.raised(error)
-            self._leave_goodbye()
+            self._write_exit_event()
 
-    def withdraw_goodbye(self) -> None:
+    def remove_exit_event(self) -> None:
         file, self._file = self._file, None
         if file:
             file.unlink(missing_ok=True)
 
     def close(self) -> None:
         _actors.discard(self)
-        self.withdraw_goodbye()
+        self.remove_exit_event()
 
-    def _leave_goodbye(self) -> None:
+    def _write_exit_event(self) -> None:
         session = self._session
         if session.who and session.state is SessionState.JOINED and session.link.agent:
             self._file = goodbye_file(session.link.spool, session.who)
             draft = self._file.with_suffix(".draft")
-            draft.write_bytes(session.goodbye(self._heartbeat.phase).encode())
+            draft.write_bytes(session.exit_event(self._heartbeat.phase).encode())
             draft.replace(self._file)
 
 
-def _telling(
+def _calling_first(
     handler: Callable[[RayActorExit], None], original: patching.Function
 ) -> patching.Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A process's part in a run: who it is, its sender, and its goodbye.
+"""A process's part in a run: who it is, its sender, and its exit_event.
 
 A session starts out WAITING, since the launcher may not have said yet which rank this is. Events
 are kept for later, and steps are not sent. `TRANSITIONS` has the rest.
@@ -7,7 +7,7 @@ Invariants:
 
 - `who` and `sender` are set together by `join`, and unset together by `leave`.
 - Of a host's processes, at most one is JOINED as any rank.
-- A forked child never sends through its parent's sender, and never says its parent's goodbye.
+- A forked child never sends through its parent's sender, and never says its parent's exit_event.
 """
 
 from __future__ import annotations
@@ -28,10 +28,9 @@ from ...protocol.link import LINK, Link
 from ...protocol.messages import EventHead, Heartbeat, Identity, Outgoing, RankCommand, Reply
 from ..step.step_counter import StepCounter
 from ..transport.sender import Sender, event
-from . import rank_lock
 from .exit_handler import ExitHandler
-from .identity import who_am_i
-from .stopped_exit import StoppedExit
+from .identity import RankLock, is_importing_parents_script, is_loader_worker, who_am_i
+from .stopping import StoppedExit
 
 MAX_EARLY_EVENTS = 1000
 EVENTS_WITH_FREE_TEXT = ("note", "fault", "origin", "profile")
@@ -79,8 +78,8 @@ class Session:
         self._counter = counter
         self._close = close
         self._close_at_once = close_at_once
-        self._claims = rank_lock.RankLock(link.spool)
-        self._early: list[Outgoing] = []
+        self._rank_lock = RankLock(link.spool)
+        self._early_events: list[Outgoing] = []
         self._early_dropped = 0
         self._pid = os.getpid()
         self._has_left = False
@@ -97,61 +96,61 @@ class Session:
         message = event(kind, data, self._counter.step)
         if sender := self.sender:
             sender.put(message)
-        elif len(self._early) < MAX_EARLY_EVENTS:
-            self._early.append(message)
+        elif len(self._early_events) < MAX_EARLY_EVENTS:
+            self._early_events.append(message)
         else:
             self._early_dropped += 1
 
     def may_join(self, has_trained: bool) -> bool:
         """Whether it is time to. A helper must not take the rank's place: see `rank_lock.py`."""
-        if self.state is SessionState.WAITING and rank_lock.is_loader_worker():
-            self._move("is a loader's worker")
-        if self.state is not SessionState.WAITING or rank_lock.is_importing_parents_script():
+        if self.state is SessionState.WAITING and is_loader_worker():
+            self._transition("is a loader's worker")
+        if self.state is not SessionState.WAITING or is_importing_parents_script():
             return False
-        return has_trained or not self._claims.may_be_helper()
+        return has_trained or not self._rank_lock.may_be_helper()
 
     def join(
         self,
         catalog: list[TensorInfo],
         status: Callable[[], Heartbeat],
-        obey: Callable[[RankCommand], Reply | None],
+        on_command: Callable[[RankCommand], Reply | None],
     ) -> Identity:
         who = who_am_i()
         if self._has_left:
             who = replace(who, started=time.time(), age=0)  # after the last attempt's end
         self.close_at_exit()
-        if self._claims.take_rank(who.rank):
-            self._move("took the rank")
+        if self._rank_lock.take_rank(who.rank):
+            self._transition("took the rank")
         else:
-            self._move("found the rank taken")
+            self._transition("found the rank taken")
             self._report_conflict(who)
             who = replace(who, role="side")
         self.who = who
-        self.sender = Sender(self.link, who, catalog, status, obey)
-        early, self._early = self._early, []
+        self.sender = Sender(self.link, who, catalog, status, on_command)
+        early, self._early_events = self._early_events, []
         self.sender.put(*early)
         self.sender.count_dropped(self._early_dropped)
         self._early_dropped = 0
-        self._prepare_for_a_stop()
+        self._prepare_stopped_exit()
         return who
 
     def leave(self, phase: str) -> None:
-        """Say goodbye to this attempt. The process lives on, and may join the next as any rank."""
+        """Leave this attempt. The process lives on, and may join the next as any rank."""
         sender = self.sender
         if sender is None or self.state is not SessionState.JOINED:
             return
-        self._move("left its attempt")
+        self._transition("left its attempt")
         self._has_left = True
         self.who = self.sender = None
         sender.close(event("exit", {"how": "restarted", "phase": phase}, self._counter.step))
-        self._claims.release_rank()
+        self._rank_lock.release_rank()
 
     def close_at_exit(self) -> None:
         if self.exit_handler is None or self.is_inherited:
             self.exit_handler = ExitHandler(self._close, self._close_at_once)
             self._pid = os.getpid()
 
-    def goodbye(self, phase: str) -> EventHead:
+    def exit_event(self, phase: str) -> EventHead:
         """The "exit" event: why the process ends, and in which phase of its step."""
         assert self.exit_handler
         reason: dict[str, Any] = self.exit_handler.reason() | {"phase": phase}
@@ -159,29 +158,29 @@ class Session:
         return EventHead(kind="exit", time=when, step=self._counter.step, data=reason)
 
     def close(self, phase: str) -> None:
-        self._move("closed")
+        self._transition("closed")
         if self.sender:
-            self.sender.close(Outgoing(self.goodbye(phase)))
+            self.sender.close(Outgoing(self.exit_event(phase)))
         if self.exit_handler:
             self.exit_handler.cancel()
-        self._claims.release()
+        self._rank_lock.release()
 
     def forget(self) -> None:
         """In a forked child."""
-        self._move("is a forked child")
+        self._transition("is a forked child")
         if self.sender:
             self.sender.forget()
         if self.state is not SessionState.CLOSED:
-            self._claims.forget()
+            self._rank_lock.forget()
 
-    def _prepare_for_a_stop(self) -> None:
+    def _prepare_stopped_exit(self) -> None:
         exit_handler, is_under_run = self.exit_handler, LINK in os.environ
         if exit_handler and not exit_handler.stopped_exit and self.active and not is_under_run:
             with contextlib.suppress(OSError):  # the sender has told of a disk that can't be used
                 exit_handler.stopped_exit = StoppedExit(self.link)
 
-    def _move(self, happening: str) -> None:
-        self.state = TRANSITIONS.get((self.state, happening), self.state)
+    def _transition(self, trigger: str) -> None:
+        self.state = TRANSITIONS.get((self.state, trigger), self.state)
         self.active = self.state in (SessionState.WAITING, SessionState.JOINED)
 
     def _report_conflict(self, who: Identity) -> None:

@@ -131,7 +131,7 @@ PATCHES: dict[str, Patch] = {
         lost="a resume within one process may not be checked",
     ),
     # PyTorch
-    "torch.census": Patch(
+    "torch.module_registry": Patch(
         (
             "torch.nn:Module.__setstate__",
             "torch.optim:Optimizer.__init__",
@@ -495,3 +495,4 @@ PATCHES: dict[str, Patch] = {
         lost="a profile of ours may be in the way of the script's own",
     ),
 }
+PATCHES["torch.census"] = PATCHES["torch.module_registry"]

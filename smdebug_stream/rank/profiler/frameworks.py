@@ -17,24 +17,23 @@ from typing import Any
 
 from ...protocol.profiling import Window
 from .. import patching
-from .session import ProfilerSession, Result, Unavailable
-from .spans import RecordedSpan
-from .timelines import TraceEvents
+from .session import ProfileResult, ProfilerSession, ProfilerUnavailable
+from .spans import ChromeTraceParser, RecordedSpan
 
 _IN_USE = "the script's own profiler is running"
 NANOSECONDS = 1e9
 PICOSECONDS = 1e12
 
 
-def for_the_framework(framework: str, window: Window, stem: Path) -> ProfilerSession:
+def start_session(framework: str, window: Window, stem: Path) -> ProfilerSession:
     if framework == "torch":
         return TorchProfiler(window, stem)
     if framework == "tensorflow":
         return TensorFlowProfiler(window, stem)
-    raise Unavailable("only PyTorch and TensorFlow have such a profiler")
+    raise ProfilerUnavailable("only PyTorch and TensorFlow have such a profiler")
 
 
-def _first(action: Callable[..., None]) -> patching.Wrap:
+def _calling_first(action: Callable[..., None]) -> patching.Wrap:
     """For `patching.apply`: call `action` before the function, with its first argument if any."""
 
     def wrap(original: patching.Function) -> patching.Function:
@@ -47,22 +46,22 @@ def _first(action: Callable[..., None]) -> patching.Wrap:
     return wrap
 
 
-class Exclusive(ProfilerSession):
+class ExclusiveSession(ProfilerSession):
     """A session that gives way to the script's."""
 
-    running: Exclusive | None = None
+    running: ExclusiveSession | None = None
 
     def stop(self) -> None:
-        if Exclusive.running is self:
-            Exclusive.running = None
+        if ExclusiveSession.running is self:
+            ExclusiveSession.running = None
             self._stop()
 
     def _stop(self) -> None:
         raise NotImplementedError
 
     @classmethod
-    def give_way(cls, *_: Any) -> None:
-        ours = Exclusive.running
+    def preempt(cls, *_: Any) -> None:
+        ours = ExclusiveSession.running
         if isinstance(ours, cls):
             ours.cut_short = True
             try:
@@ -71,22 +70,22 @@ class Exclusive(ProfilerSession):
                 warnings.warn(f"smdebug_stream: its profiler did not stop: {error!r}", stacklevel=2)
 
 
-class TorchProfiler(Exclusive):
+class TorchProfiler(ExclusiveSession):
     _theirs: weakref.WeakSet[Any] = weakref.WeakSet()
     """The script's sessions that have begun, also while their schedule waits."""
 
     @classmethod
     def watch_the_script(cls) -> None:
-        patching.apply("profiler.torch_begins", _first(cls._session_begins))
-        patching.apply("profiler.torch_ends", _first(cls._theirs.discard))
-        patching.apply("profiler.autograd_begins", _first(cls.give_way))
+        patching.apply("profiler.torch_begins", _calling_first(cls._session_begins))
+        patching.apply("profiler.torch_ends", _calling_first(cls._theirs.discard))
+        patching.apply("profiler.autograd_begins", _calling_first(cls.preempt))
 
     @classmethod
     def _session_begins(cls, session: Any) -> None:
         is_ours = getattr(session, "smdebug_stream", False)
         if not is_ours:
             cls._theirs.add(session)
-            cls.give_way()
+            cls.preempt()
 
     def __init__(self, window: Window, stem: Path) -> None:
         super().__init__(window, stem)
@@ -94,7 +93,7 @@ class TorchProfiler(Exclusive):
         # The script's session may be older than our wrappers, so torch is asked too.
         is_enabled = getattr(torch.autograd, "_profiler_enabled", lambda: False)
         if self._theirs or is_enabled():
-            raise Unavailable(_IN_USE)
+            raise ProfilerUnavailable(_IN_USE)
         activities = [torch.profiler.ProfilerActivity.CPU]
         if torch.cuda.is_initialized():
             activities.append(torch.profiler.ProfilerActivity.CUDA)
@@ -102,40 +101,40 @@ class TorchProfiler(Exclusive):
         self._profile.smdebug_stream = True
         self._file = stem.with_suffix(".json")
         self._profile.start()
-        Exclusive.running = self
+        ExclusiveSession.running = self
 
     def _stop(self) -> None:
         self._profile.stop()
         self._profile.export_chrome_trace(str(self._file))
 
-    def result(self) -> Result:
+    def result(self) -> ProfileResult:
         trace = json.loads(self._file.read_text(errors="replace"), strict=False)
         names_first = sorted(trace["traceEvents"], key=lambda event: event.get("ph") != "M")
         events = (event for event in names_first if event.get("cat") not in ("Trace", "overhead"))
         origin = trace.get("baseTimeNanoseconds", 0) / NANOSECONDS
-        spans = TraceEvents("torch", origin).spans(events)
-        return Result(spans=(span._replace(args=None) for span in spans), file=self._file)
+        spans = ChromeTraceParser("torch", origin).spans(events)
+        return ProfileResult(spans=(span._replace(args=None) for span in spans), file=self._file)
 
 
-class TensorFlowProfiler(Exclusive):
+class TensorFlowProfiler(ExclusiveSession):
     def __init__(self, window: Window, stem: Path) -> None:
         super().__init__(window, stem)
         tf = sys.modules["tensorflow"]
         self._api = tf.profiler.experimental
-        patching.apply("profiler.tensorflow_begins", _first(self.give_way))
+        patching.apply("profiler.tensorflow_begins", _calling_first(self.preempt))
         self._began = time.time()
         try:
             self._api.start(str(stem))
         except tf.errors.AlreadyExistsError:
-            raise Unavailable(_IN_USE) from None
-        Exclusive.running = self
+            raise ProfilerUnavailable(_IN_USE) from None
+        ExclusiveSession.running = self
 
     def _stop(self) -> None:
         self._api.stop()
 
-    def result(self) -> Result:
+    def result(self) -> ProfileResult:
         file = next(self.stem.rglob("*.xplane.pb"))
-        return Result(spans=self._spans(file.read_bytes()), file=file)
+        return ProfileResult(spans=self._spans(file.read_bytes()), file=file)
 
     def _spans(self, data: bytes) -> Iterator[RecordedSpan]:
         """The file has a *plane* for each device, and in it a *line* for each thread."""
@@ -170,7 +169,7 @@ class SmddpProfiler(ProfilerSession):
     def __init__(self, window: Window, stem: Path) -> None:
         super().__init__(window, stem)
         if not hasattr(sys.modules.get("smdistributed.dataparallel"), "start_profiler"):
-            raise Unavailable("the script has not imported an SMDDP that has a profiler")
+            raise ProfilerUnavailable("the script has not imported an SMDDP that has a profiler")
         self._library = sys.modules["smdistributed.dataparallel"]
         self.file = stem.with_suffix(".json")
         self._library.start_profiler(str(self.file), append_rank=False)
@@ -178,5 +177,5 @@ class SmddpProfiler(ProfilerSession):
     def stop(self) -> None:
         self._library.stop_profiler()
 
-    def result(self) -> Result:
-        return Result(file=self.file)
+    def result(self) -> ProfileResult:
+        return ProfileResult(file=self.file)

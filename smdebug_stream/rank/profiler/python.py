@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from ... import PACKAGE_FOLDER
 from ...protocol.profiling import Window
-from .session import ProfilerSession, Result, Unavailable
+from .session import ProfileResult, ProfilerSession, ProfilerUnavailable
 
 SAMPLE_SECONDS = 0.004
 MAX_FUNCTIONS = 40
@@ -30,17 +30,17 @@ _outlived: list[cProfile.Profile] = []
 """Freeing a profile that was never disabled would remove the script's own."""
 
 
-class Frame(NamedTuple):
+class StackFrame(NamedTuple):
     function: str
     file: str
     line: int
 
 
-Blamed = tuple[Frame, str]
+Blamed = tuple[StackFrame, str]
 """A call of the script's own, and the library function that it is inside, if any."""
 
 
-def blame(stack: list[Frame]) -> Blamed:
+def blame(stack: list[StackFrame]) -> Blamed:
     """The stack is innermost first, and the innermost call of the script's own is blamed."""
     theirs = [frame for frame in stack if not frame.file.startswith(PACKAGE_FOLDER)] or stack
     innermost = theirs[0]
@@ -62,13 +62,13 @@ def ranked(samples: Iterable[tuple[Blamed, float]]) -> list[dict[str, Any]]:
     ]
 
 
-def _require_the_hook() -> None:
+def _require_profile_hook() -> None:
     monitoring = getattr(sys, "monitoring", None)
     if sys.getprofile() is not None or (monitoring and monitoring.get_tool(monitoring.PROFILER_ID)):
-        raise Unavailable("another Python profiler is running")
+        raise ProfilerUnavailable("another Python profiler is running")
 
 
-class Sampled(ProfilerSession):
+class SamplingSession(ProfilerSession):
     """Looks at the stack from another thread. It installs nothing, so it disturbs no profiler."""
 
     def __init__(self, window: Window, stem: Path) -> None:
@@ -94,28 +94,28 @@ class Sampled(ProfilerSession):
     def stop(self) -> None:
         self._done.set()
 
-    def result(self) -> Result:
+    def result(self) -> ProfileResult:
         self._thread.join(1)
-        return Result(ranked(list(self._totals.items())))
+        return ProfileResult(ranked(list(self._totals.items())))
 
 
-def _stack_of(thread: int) -> list[Frame]:
-    stack: list[Frame] = []
+def _stack_of(thread: int) -> list[StackFrame]:
+    stack: list[StackFrame] = []
     frame = sys._current_frames().get(thread)
     while frame is not None and len(stack) < MAX_FRAMES:
         code = frame.f_code
         name = getattr(code, "co_qualname", code.co_name)
-        stack.append(Frame(name, code.co_filename, frame.f_lineno or 0))
+        stack.append(StackFrame(name, code.co_filename, frame.f_lineno or 0))
         frame = frame.f_back
     return stack
 
 
-class Traced(ProfilerSession):
+class CProfileSession(ProfilerSession):
     """cProfile. A built-in function's time, such as a sleep's, counts as its caller's."""
 
     def __init__(self, window: Window, stem: Path) -> None:
         super().__init__(window, stem)
-        _require_the_hook()
+        _require_profile_hook()
         timer = [_TIMERS[window.timer]] if window.timer in _TIMERS else []
         self._profile = cProfile.Profile(*timer, builtins=False)  # type: ignore[arg-type,misc]
         self._profile.enable()
@@ -127,7 +127,7 @@ class Traced(ProfilerSession):
         else:
             self._profile.disable()
 
-    def result(self) -> Result:
+    def result(self) -> ProfileResult:
         self._profile.snapshot_stats()
         stats = self._profile.stats
         # Given the profile itself, pstats would disable it, and with it the script's own.
@@ -135,20 +135,20 @@ class Traced(ProfilerSession):
         file = self.stem.with_suffix(".pstats")
         pstats.Stats(snapshot).dump_stats(file)
         samples = [
-            ((Frame(name, path, line), ""), own_seconds)
+            ((StackFrame(name, path, line), ""), own_seconds)
             for (path, line, name), (_, _, own_seconds, *_) in stats.items()
         ]
-        return Result(ranked(samples), file=file)
+        return ProfileResult(ranked(samples), file=file)
 
 
-class Instrumented(ProfilerSession):
+class PyinstrumentSession(ProfilerSession):
     def __init__(self, window: Window, stem: Path) -> None:
         super().__init__(window, stem)
         try:
             import pyinstrument
         except ImportError:
-            raise Unavailable("pyinstrument is not installed") from None
-        _require_the_hook()
+            raise ProfilerUnavailable("pyinstrument is not installed") from None
+        _require_profile_hook()
         self._profiler = pyinstrument.Profiler(async_mode="disabled")
         self._profiler.start()
         self._hook = sys.getprofile()
@@ -164,21 +164,21 @@ class Instrumented(ProfilerSession):
             elif callable(theirs):
                 sys.setprofile(theirs)
 
-    def result(self) -> Result:
+    def result(self) -> ProfileResult:
         file = self.stem.with_suffix(".html")
         if self.window.folder:
             file.write_text(self._profiler.output_html(), encoding="utf-8")
         root = self._session.root_frame(trim_stem=False)
-        return Result(ranked(_leaves_of(root)), file=file)
+        return ProfileResult(ranked(_leaves_of(root)), file=file)
 
 
 def _leaves_of(root: Any) -> Iterator[tuple[Blamed, float]]:
     """The time in each leaf of pyinstrument's tree of calls."""
-    pending: list[tuple[Any, list[Frame]]] = [] if root is None else [(root, [])]
+    pending: list[tuple[Any, list[StackFrame]]] = [] if root is None else [(root, [])]
     while pending:
         node, stack = pending.pop()
         if not node.is_synthetic and node.file_path not in ("<built-in>", "<thread>"):
-            stack = [Frame(node.function, node.file_path, node.line_no), *stack]
+            stack = [StackFrame(node.function, node.file_path, node.line_no), *stack]
         pending += [(child, stack) for child in node.children]
         if stack and not node.children:
             yield blame(stack), node.time

@@ -17,10 +17,16 @@ from typing import Any
 from ...protocol.link import Link, canonical
 from ...protocol.messages import Identity
 from ...protocol.profiling import Profiling, Window
-from . import data_loader
 from .frameworks import TorchProfiler
-from .reporter import Outlet, Reporter
-from .spans import BRIEF, RecordedSpan, small
+from .reporter import EventSink, Reporter
+from .spans import (
+    MIN_SPAN_SECONDS,
+    RecordedSpan,
+    SpanArguments,
+    add_loader_listener,
+    remove_loader_listener,
+    truncated_args,
+)
 from .windows import Windows
 
 TENSORBOARD_REQUEST = "tensorboard.json"
@@ -31,20 +37,20 @@ MAX_SECONDS = 1e11
 
 class Profiler:
     def __init__(
-        self, link: Link, settings: Profiling, step: Callable[[], int], outlet: Outlet
+        self, link: Link, settings: Profiling, step: Callable[[], int], sink: EventSink
     ) -> None:
         """`step` gives the training step that is under way."""
         self._link = link
         self._step = step
-        self._outlet = outlet
-        self._reporter = Reporter(link.spool, settings, step, outlet)
+        self._sink = sink
+        self._reporter = Reporter(link.spool, settings, step, sink)
         self._windows = Windows(self._reporter.window_opened, self._reporter.window_closed)
         self._rank: int | None = None
         self._is_over = False
         self._last_wait_step = -1
         self.configure(settings)
-        with outlet.error_guard("attaching the profiler"):
-            data_loader.listen(self._loader_returned)
+        with sink.error_guard("attaching the profiler"):
+            add_loader_listener(self._loader_returned)
             TorchProfiler.watch_the_script()
 
     # On any thread
@@ -79,18 +85,18 @@ class Profiler:
             duration=float(duration),
             step=self._step() if step is None else step,
             track=threading.current_thread().name,
-            args=small(args) if args else None,
+            args=truncated_args(args) if args else None,
         )
         self._reporter.spans.add(span)
 
     def export_tensorboard(self, directory: str | os.PathLike[str] | None) -> None:
         """By default into the run's own folder."""
         if not self._link.agent:
-            self._outlet.note(
+            self._sink.note(
                 "No TensorBoard files are written from this host: use `smdebug-stream export`."
             )
             return
-        with self._outlet.error_guard("asking for TensorBoard's files"):
+        with self._sink.error_guard("asking for TensorBoard's files"):
             draft = Path(self._link.spool, f"{os.getpid()}.draft")
             draft.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             folder = canonical(directory) if directory else ""
@@ -108,7 +114,7 @@ class Profiler:
     def block_begins(self, framework: str, mode: str, step: int, batch: int) -> None:
         """`framework` is the one that trains, since a script may import several."""
         if (self._windows.open or self._windows.waiting) and self._rank is not None:
-            with self._outlet.error_guard("opening a profile's window"):
+            with self._sink.error_guard("opening a profile's window"):
                 self._windows.advance(self._rank, framework, step, mode, batch)
 
     def step_ends(self, step: int) -> None:
@@ -125,14 +131,14 @@ class Profiler:
     def forget(self) -> None:
         """Take no more spans. That is all that a forked child must do."""
         self._is_over = True
-        data_loader.forget(self._loader_returned)
+        remove_loader_listener(self._loader_returned)
 
-    def _loader_returned(self, name: str, began: float, args: data_loader.Arguments) -> None:
+    def _loader_returned(self, name: str, began: float, args: SpanArguments) -> None:
         """Of a step's brief waits, only the first is kept."""
         duration = max(time.time() - began, 0)
         step = self._step()
         if name == "wait":
-            if duration < BRIEF and step == self._last_wait_step:
+            if duration < MIN_SPAN_SECONDS and step == self._last_wait_step:
                 return
             self._last_wait_step = step
         if self._settings.spans:

@@ -17,33 +17,32 @@ from ...masking import masked
 from ...protocol.messages import Identity
 from ...protocol.profiling import Profiling
 from .frameworks import SmddpProfiler
-from .session import Result
-from .spans import GcSpans, RecordedSpan, SpanBuffer
+from .session import ProfileResult
+from .spans import GcSpans, GrowingTrace, RecordedSpan, SpanBuffer
 from .system import HostSampler
-from .timelines import GrowingTrace
-from .windows import Opened
+from .windows import WindowRequest
 
-EVENTS_A_SECOND = 100
+EVENTS_PER_SECOND = 100
 """Of spans, from a whole job: the more ranks, the more rarely each sends."""
 RANKS_FOR_A_SECOND = 1024
 """With more, hosts are sampled that much less often than once a second."""
-SPANS_AN_EVENT = 1000
-MAX_IN_A_WINDOW = 200_000
+SPANS_PER_EVENT = 1000
+MAX_SPANS_PER_WINDOW = 200_000
 STEPS_REMEMBERED = 4096
-LONGEST_PROBLEM = 500
+MAX_PROBLEM_LENGTH = 500
 
 # Seconds
 CLOSING_SECONDS = 20.0
-READING_A_TURN = 0.2
-READING_TO_THE_END = CLOSING_SECONDS / 2
-SHORTEST_SLEEP = 0.05
-LONGEST_SLEEP = 1.0
+READ_SECONDS_PER_TURN = 0.2
+FINAL_READ_SECONDS = CLOSING_SECONDS / 2
+MIN_SLEEP = 0.05
+MAX_SLEEP = 1.0
 
 StepEnds = deque[tuple[float, int]]
 """When each of the last steps ended, and its number."""
 
 
-class Outlet(Protocol):
+class EventSink(Protocol):
     """How the profiler reaches the run. The recorder's `Notes` is one."""
 
     emit: Callable[[str, dict[str, Any]], None]
@@ -57,16 +56,16 @@ class Reporter:
     _who: Identity
 
     def __init__(
-        self, spool: str, settings: Profiling, step: Callable[[], int], outlet: Outlet
+        self, spool: str, settings: Profiling, step: Callable[[], int], sink: EventSink
     ) -> None:
         self.settings = settings
         self.spans = SpanBuffer()
         self.step_ends: StepEnds = deque(maxlen=STEPS_REMEMBERED)
         self._spool = spool
         self._step = step
-        self._outlet = outlet
+        self._sink = sink
         self._collections: GcSpans | None = None
-        self._closed_windows: deque[Opened] = deque()
+        self._closed_windows: deque[WindowRequest] = deque()
         self._traces: dict[str, GrowingTrace] = {}
         self._thread: threading.Thread | None = None
         self._wake = threading.Event()
@@ -86,11 +85,11 @@ class Reporter:
         )
         self._thread.start()
 
-    def window_opened(self, opened: Opened) -> None:
+    def window_opened(self, opened: WindowRequest) -> None:
         if isinstance(opened.session, SmddpProfiler):
             self._follow(str(opened.session.file), "smddp")
 
-    def window_closed(self, opened: Opened) -> None:
+    def window_closed(self, opened: WindowRequest) -> None:
         self._closed_windows.append(opened)
         self._wake.set()
 
@@ -114,7 +113,7 @@ class Reporter:
         """Until the process is another rank, or until the end. Returns whether it is the end."""
         sampler = None
         with contextlib.suppress(OSError):
-            sampler = HostSampler(self._spool, who, self._outlet.note)
+            sampler = HostSampler(self._spool, who, self._sink.note)
         horovods = os.environ.get("HOROVOD_TIMELINE", "DYNAMIC")  # that word names no file
         if who.rank == 0 and horovods != "DYNAMIC":
             self._follow(horovods, "horovod")
@@ -124,14 +123,14 @@ class Reporter:
             is_last = self._is_ending
             sampling = sampler if self.settings.system_seconds else None
             if sampling:
-                with self._outlet.error_guard("sampling the host"):
+                with self._sink.error_guard("sampling the host"):
                     self._sample_if_due(sampling, who, is_last)
-            with self._outlet.error_guard("sending spans"):
+            with self._sink.error_guard("sending spans"):
                 self._send_what_is_due(who, is_last)
             if is_last:
                 break
             due = min(self._next_send, self._next_sample) if sampling else self._next_send
-            self._wake.wait(min(max(due - time.monotonic(), SHORTEST_SLEEP), LONGEST_SLEEP))
+            self._wake.wait(min(max(due - time.monotonic(), MIN_SLEEP), MAX_SLEEP))
         if sampler:
             sampler.close()
         return is_last
@@ -142,7 +141,7 @@ class Reporter:
             least = who.world / RANKS_FOR_A_SECOND if who.world > RANKS_FOR_A_SECOND else 0
             self._next_sample = now + max(self.settings.system_seconds, least)
             if samples := sampler.sample():
-                self._outlet.emit("system", {"host": who.host, "samples": samples})
+                self._sink.emit("system", {"host": who.host, "samples": samples})
 
     def _send_what_is_due(self, who: Identity, is_last: bool) -> None:
         now = time.monotonic()
@@ -151,7 +150,7 @@ class Reporter:
                 self._follow(path, "timeline")
         self._read_traces(to_the_end=is_last or bool(self._closed_windows))
         if now >= self._next_send or is_last:
-            self._next_send = now + max(1, who.world / EVENTS_A_SECOND)
+            self._next_send = now + max(1, who.world / EVENTS_PER_SECOND)
             self._send_own_spans()
         while self._closed_windows:
             self._report_window(self._closed_windows.popleft())
@@ -165,47 +164,47 @@ class Reporter:
             ]
         self._send(spans)
         if self.spans.overflowed:
-            self._outlet.note("There were too many spans, and some were left out.")
+            self._sink.note("There were too many spans, and some were left out.")
 
     def _follow(self, path: str, category: str) -> None:
         if path not in self._traces:
             self._traces[path] = GrowingTrace(os.path.abspath(path), category)
 
     def _read_traces(self, to_the_end: bool) -> None:
-        deadline = time.monotonic() + (READING_TO_THE_END if to_the_end else READING_A_TURN)
+        deadline = time.monotonic() + (FINAL_READ_SECONDS if to_the_end else READ_SECONDS_PER_TURN)
         for trace in list(self._traces.values()):
             try:
                 while time.monotonic() < deadline and (spans := trace.read()) is not None:
                     self._send(spans)
             except (OSError, ValueError, KeyError, TypeError) as error:
-                self._outlet.note(f"The timeline {trace.path} can't be read: {error}")
+                self._sink.note(f"The timeline {trace.path} can't be read: {error}")
 
-    def _report_window(self, opened: Opened) -> None:
+    def _report_window(self, opened: WindowRequest) -> None:
         data = opened.describe()
         try:
             if opened.session:
                 data |= self._send_result(opened.session.result(), bool(opened.window.folder))
         except Exception as error:
-            data["problem"] = masked(repr(error))[:LONGEST_PROBLEM]
+            data["problem"] = masked(repr(error))[:MAX_PROBLEM_LENGTH]
         if isinstance(opened.session, SmddpProfiler):
             self._read_traces(to_the_end=True)
             self._traces.pop(str(opened.session.file), None)
-        opened.tidy()
-        self._outlet.emit("profile", data)
+        opened.remove_scratch()
+        self._sink.emit("profile", data)
         if data["problem"] and not opened.request:  # whoever asked is told by the event
-            self._outlet.note(
+            self._sink.note(
                 f"The {data['kind']} profile at step {opened.step} is not whole: {data['problem']}."
             )
 
-    def _send_result(self, result: Result, file_is_kept: bool) -> dict[str, Any]:
+    def _send_result(self, result: ProfileResult, file_is_kept: bool) -> dict[str, Any]:
         """Sends a window's spans, and returns what its event says of the result."""
         spans = iter(result.spans)
-        sent = self._send(islice(spans, MAX_IN_A_WINDOW))
+        sent = self._send(islice(spans, MAX_SPANS_PER_WINDOW))
         data: dict[str, Any] = {"functions": result.functions, "spans": sent}
         if result.file and file_is_kept:
             data["file"] = str(result.file)
         if next(spans, None):
-            data["problem"] = f"only its first {MAX_IN_A_WINDOW:,} spans are kept"
+            data["problem"] = f"only its first {MAX_SPANS_PER_WINDOW:,} spans are kept"
         return data
 
     def _send(self, spans: Iterable[RecordedSpan]) -> int:
@@ -213,8 +212,8 @@ class Reporter:
         ends = self.step_ends.copy()
         placed = (self._with_step(span, ends).to_json() for span in spans)
         sent = 0
-        while batch := list(islice(placed, SPANS_AN_EVENT)):
-            self._outlet.emit("spans", {"spans": batch})
+        while batch := list(islice(placed, SPANS_PER_EVENT)):
+            self._sink.emit("spans", {"spans": batch})
             sent += len(batch)
         return sent
 

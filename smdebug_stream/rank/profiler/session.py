@@ -11,12 +11,12 @@ from ...protocol.profiling import Window
 from .spans import RecordedSpan
 
 
-class Unavailable(Exception):
+class ProfilerUnavailable(Exception):
     """Why this kind of profile can't be taken now."""
 
 
 @dataclass
-class Result:
+class ProfileResult:
     functions: list[dict[str, Any]] = field(default_factory=list)
     spans: Iterable[RecordedSpan] = ()
     file: Path | None = None
@@ -36,6 +36,6 @@ class ProfilerSession:
     def stop(self) -> None:
         raise NotImplementedError
 
-    def result(self) -> Result:
+    def result(self) -> ProfileResult:
         """Called after `stop`, on any thread."""
         raise NotImplementedError

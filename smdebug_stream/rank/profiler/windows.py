@@ -22,9 +22,9 @@ from pathlib import Path
 from typing import Any
 
 from ...protocol.profiling import Window
-from .session import ProfilerSession, Unavailable
+from .session import ProfilerSession, ProfilerUnavailable
 
-LONGEST_FOR_AN_ALERT = 30.0
+MAX_AUTOMATIC_SECONDS = 30.0
 """Seconds after which a window that nobody asked for ends with its step."""
 MAX_WAITING = 1000
 MAX_BATCHES = 100
@@ -32,7 +32,7 @@ MAX_BATCHES = 100
 
 
 @dataclass(eq=False)
-class Opened:
+class WindowRequest:
     """A request for a window, and what has become of it."""
 
     window: Window
@@ -76,22 +76,22 @@ class Opened:
             return False
         if window.seconds is not None:
             return now >= (window.start_time or self.began) + window.seconds
-        if self.automatic and now - self.began > LONGEST_FOR_AN_ALERT:
+        if self.automatic and now - self.began > MAX_AUTOMATIC_SECONDS:
             return True
         first = self.step if self.request or window.start is None else window.start
         return step >= first + window.steps
 
-    def tidy(self) -> None:
+    def remove_scratch(self) -> None:
         if self.scratch:
             shutil.rmtree(self.scratch, ignore_errors=True)
 
 
 class Windows:
     def __init__(
-        self, on_open: Callable[[Opened], None], on_close: Callable[[Opened], None]
+        self, on_open: Callable[[WindowRequest], None], on_close: Callable[[WindowRequest], None]
     ) -> None:
-        self.waiting: deque[Opened] = deque()
-        self.open: list[Opened] = []
+        self.waiting: deque[WindowRequest] = deque()
+        self.open: list[WindowRequest] = []
         self._on_open = on_open
         self._on_close = on_close
         self._known: set[tuple[Window, str]] = set()
@@ -100,7 +100,7 @@ class Windows:
         """From any thread. The same request twice is one."""
         if (window, request) not in self._known and len(self.waiting) < MAX_WAITING:
             self._known.add((window, request))
-            self.waiting.append(Opened(window, request, automatic))
+            self.waiting.append(WindowRequest(window, request, automatic))
 
     def advance(self, rank: int, framework: str, step: int, mode: str, batch: int) -> None:
         now = time.time()
@@ -130,7 +130,7 @@ class Windows:
     def _is_busy(self, kind: str) -> bool:
         return kind != "python" and any(other.window.kind == kind for other in self.open)
 
-    def _open(self, opened: Opened, rank: int, framework: str, step: int) -> None:
+    def _open(self, opened: WindowRequest, rank: int, framework: str, step: int) -> None:
         window = opened.window
         opened.step = step
         try:
@@ -142,14 +142,14 @@ class Windows:
             stem = _unused_stem(folder.absolute(), f"{window.kind}-rank{rank}-step{step}")
             opened.session = _start(framework, window, stem)
         except Exception as error:
-            opened.problem = str(error) if isinstance(error, Unavailable) else repr(error)
+            opened.problem = str(error) if isinstance(error, ProfilerUnavailable) else repr(error)
             self._on_close(opened)
             return
         opened.began = time.time()
         self.open.append(opened)
         self._on_open(opened)
 
-    def _close(self, opened: Opened, step: int, now: float) -> None:
+    def _close(self, opened: WindowRequest, step: int, now: float) -> None:
         assert opened.session
         self.open.remove(opened)
         opened.steps = step - opened.step
@@ -178,11 +178,11 @@ def _start(framework: str, window: Window, stem: Path) -> ProfilerSession:
     from . import frameworks, python  # cProfile and pstats are imported only if a window opens
 
     if window.kind == "framework":
-        return frameworks.for_the_framework(framework, window, stem)
+        return frameworks.start_session(framework, window, stem)
     kinds = {
-        "python": python.Sampled,
-        "cprofile": python.Traced,
-        "pyinstrument": python.Instrumented,
+        "python": python.SamplingSession,
+        "cprofile": python.CProfileSession,
+        "pyinstrument": python.PyinstrumentSession,
         "smddp": frameworks.SmddpProfiler,
     }
     return kinds[window.kind](window, stem)

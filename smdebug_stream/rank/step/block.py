@@ -23,7 +23,7 @@ MAX_ROWS = 250_000
 DISCARD = -1
 """The entry of a row that is used in finishing the block, and not sent."""
 USUAL_ROWS = 64
-FEWEST_ROWS = 16
+MIN_ROWS = 16
 Where = tuple[str, int, int]
 """A mode, a step and a batch."""
 
@@ -97,7 +97,7 @@ class Block:
         """Those that are recorded in this block."""
         self.serial = 0
         """Its place among the blocks of all modes: see `StepCounter`."""
-        self.rows = np.zeros((max(capacity, FEWEST_ROWS), R.WIDTH))
+        self.rows = np.zeros((max(capacity, MIN_ROWS), R.WIDTH))
         self.entries: list[int] = []
         """For each slot."""
         self.samples = 0

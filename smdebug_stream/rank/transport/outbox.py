@@ -18,9 +18,9 @@ from .spool import Spool
 
 MEMORY_BYTES = 32 << 20
 SPOOL_BYTES = 1 << 30
-LONGEST_IN_MEMORY = 5.0
-_BYTES_A_TAKE = 1 << 20
-_ENTRIES_A_PAGE = 2000
+MAX_SECONDS_IN_MEMORY = 5.0
+_BYTES_PER_TAKE = 1 << 20
+_ENTRIES_PER_PAGE = 2000
 
 
 class _Numbered(NamedTuple):
@@ -92,7 +92,7 @@ class Outbox:
         pages, self._entries_sent = self._catalog_from(self._entries_sent)
         parts = [pages]
         size = 0
-        while self._unsent and size < _BYTES_A_TAKE:
+        while self._unsent and size < _BYTES_PER_TAKE:
             frame = self._unsent.popleft()
             self._sent.append(frame)
             parts.append(frame.data)
@@ -115,7 +115,7 @@ class Outbox:
     def overdue(self, now: float) -> bool:
         """Whether a frame has waited so long that it belongs on disk."""
         frames = self._sent or self._unsent
-        return bool(frames) and now - frames[0].added > LONGEST_IN_MEMORY
+        return bool(frames) and now - frames[0].added > MAX_SECONDS_IN_MEMORY
 
     def spill(self) -> bool:
         """Move what is in memory to the spool. False if the disk won't take it."""
@@ -140,7 +140,7 @@ class Outbox:
         """The messages that describe the entries from `start` on, and where they end."""
         end = len(self._catalog)
         pages = [
-            CatalogPage(start=at, entries=self._catalog[at : min(at + _ENTRIES_A_PAGE, end)])
-            for at in range(start, end, _ENTRIES_A_PAGE)
+            CatalogPage(start=at, entries=self._catalog[at : min(at + _ENTRIES_PER_PAGE, end)])
+            for at in range(start, end, _ENTRIES_PER_PAGE)
         ]
         return b"".join(page.encode() for page in pages), end

@@ -29,7 +29,7 @@ MAX_QUEUED = 20_000
 _READY_POLL_SECONDS = 0.002
 """How often a job that waits for a device is asked whether it is ready."""
 _JOIN_MARGIN = 2.0
-_TELL_SECONDS = 10.0
+_REPORT_SECONDS = 10.0
 """How often dropped frames are told while the outbox is full, in case the process is killed."""
 
 # Why frames were dropped
@@ -68,10 +68,10 @@ class Sender:
         self._uplink = Uplink(link, who, self._outbox, status, on_command, self._wake)
         self._jobs: deque[_QueuedFrames] = deque()
         self._close_by: float | None = None
-        self._last_words: list[Outgoing] = []
+        self._final_frames: list[Outgoing] = []
         self._dropped = dict.fromkeys((_NO_ROOM, _TOO_MANY, _FAILED, _NOT_READY), 0)
-        self._dropped_told = self._dropped.copy()
-        self._told_at = time.monotonic()
+        self._dropped_reported = self._dropped.copy()
+        self._reported_at = time.monotonic()
         self._has_failed = False
         self._wake_read, self._wake_write = os.pipe()
         os.set_blocking(self._wake_read, False)
@@ -88,10 +88,10 @@ class Sender:
         """Have the sender's thread call `build`, in its turn and once `ready()` is true."""
         self._queue(_QueuedFrames(ready, build))
 
-    def close(self, *last_words: Outgoing, timeout: float = 5.0) -> None:
+    def close(self, *final_frames: Outgoing, timeout: float = 5.0) -> None:
         """Hand what is left to this host's agent or, if there is none, wait a while for the bus."""
         if self._close_by is None:
-            self._last_words = list(last_words)
+            self._final_frames = list(final_frames)
             self._close_by = time.monotonic() + timeout
             self._wake()
             self._thread.join(timeout + _JOIN_MARGIN)
@@ -123,10 +123,10 @@ class Sender:
                 done = self._turn(time.monotonic())
             except Exception as error:
                 self._report_failure(error)
-                self._uplink.hang_up()
+                self._uplink.disconnect()
                 done = self._close_by is not None
                 time.sleep(0.05)
-        self._leave_the_rest()
+        self._spool_unsent()
         self._release()
 
     def _turn(self, now: float) -> bool:
@@ -138,11 +138,11 @@ class Sender:
         if close_by is not None and (not self._jobs or now > close_by):
             while self._jobs:
                 self._dropped[_NOT_READY] += self._jobs.popleft().frames
-            self._tell_dropped(now)
-            while self._last_words:
-                self._add(self._last_words.pop(0), now)
-        if not self._outbox.full or now > self._told_at + _TELL_SECONDS:
-            self._tell_dropped(now)
+            self._report_dropped(now)
+            while self._final_frames:
+                self._add(self._final_frames.pop(0), now)
+        if not self._outbox.full or now > self._reported_at + _REPORT_SECONDS:
+            self._report_dropped(now)
 
         if self._uplink.state is UplinkState.DOWN and not self._waits_for_an_earlier_attempt():
             self._uplink.dial(now)
@@ -181,7 +181,7 @@ class Sender:
                 is_full = self._outbox.full  # asked once, so that no tensor is sent in part
                 for frame in job.build():
                     if is_full:
-                        self._drop_for_want_of_room()
+                        self._drop_as_full()
                     else:
                         self._add(frame, now)
             except Exception as error:
@@ -195,21 +195,21 @@ class Sender:
             self._dropped[_FAILED] += 1
             self._report_failure(error)
 
-    def _drop_for_want_of_room(self) -> None:
+    def _drop_as_full(self) -> None:
         if not self._dropped[_NO_ROOM]:
             log.warning(
                 "smdebug_stream: the bus is away and the spool is full, so frames are being dropped"
             )
         self._dropped[_NO_ROOM] += 1
 
-    def _tell_dropped(self, now: float) -> None:
-        if self._dropped == self._dropped_told:
+    def _report_dropped(self, now: float) -> None:
+        if self._dropped == self._dropped_reported:
             return
-        self._told_at = now
+        self._reported_at = now
         for why, count in self._dropped.items():
-            if untold := count - self._dropped_told[why]:
-                self._dropped_told[why] = count
-                self._outbox.add(event("dropped", {"frames": untold, "why": why}), now)
+            if unreported := count - self._dropped_reported[why]:
+                self._dropped_reported[why] = count
+                self._outbox.add(event("dropped", {"frames": unreported, "why": why}), now)
 
     def _report_failure(self, error: Exception) -> None:
         if not self._has_failed:
@@ -218,7 +218,7 @@ class Sender:
             fault = event("fault", {"where": "sending", "error": masked(repr(error))})
             self._outbox.add(fault, time.monotonic())
 
-    def _leave_the_rest(self) -> None:
+    def _spool_unsent(self) -> None:
         """Spool what the bus lacks. With no agent to send it on, tell the user where it is."""
         if not self._outbox.spill():
             log.warning("smdebug_stream: the last frames reached neither the bus nor the disk")

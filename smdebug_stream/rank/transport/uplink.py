@@ -96,12 +96,12 @@ class Uplink:
             self._read(channel, now)
             self._write(channel, now)
         except Refused as error:
-            self.hang_up()
+            self.disconnect()
             self._give_up(error)
         except OSError:
-            self.hang_up()
+            self.disconnect()
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         if self.state is UplinkState.UP and self._channel:
             self._channel.close()
             self._channel = None
@@ -138,11 +138,11 @@ class Uplink:
             if packet.kind == Kind.ACK:
                 self._outbox.acknowledge(packet.seq)
             elif packet.kind == Kind.COMMAND:
-                self._obey(packet)
+                self._handle_command(packet)
         if now - channel.heard > SILENCE_SECONDS:
             raise TimeoutError
 
-    def _obey(self, packet: Packet) -> None:
+    def _handle_command(self, packet: Packet) -> None:
         if reply := self._on_command(packet.read(RankCommand)):
             self._replies.append(reply)
 

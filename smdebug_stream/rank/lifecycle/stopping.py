@@ -1,8 +1,13 @@
-"""Makes a rank that an alert has stopped exit with status 86, where `run` is not there to do so.
+"""A rank's part in stopping all ranks at one step, without a collective.
 
-A launcher kills the other ranks as soon as one exits with an error. So the rank first waits for
-them, after the script's own exit handlers. Each rank holds a shared lock until it has come that
-far, which tells of those on this host. The bus tells of the others.
+The bus asks every rank for the first step whose end it has not passed. A rank that has promised
+one waits there until the bus names the latest of those steps, and all ranks stop at that one.
+
+| State | Event | Next state |
+|---|---|---|
+| free | `promise` | promised: the next `must_stop` waits |
+| promised | `commit` with a step | committed: `must_stop` is true from that step on |
+| promised | `commit` with none, or `MAX_PROMISE_SECONDS` passes | free |
 """
 
 from __future__ import annotations
@@ -13,6 +18,7 @@ import ctypes
 import fcntl
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -21,10 +27,46 @@ from ...protocol.channel import ask
 from ...protocol.link import Link, try_lock
 from ...protocol.messages import AskStatus, StopAt
 
+MAX_PROMISE_SECONDS = 10.0
+"""Seconds. A bus that has gone must not hang the job."""
+
 LOCK_POLL_SECONDS, BUS_POLL_SECONDS = 0.05, 0.5
 
 due: StoppedExit | None = None
 """Set from the stop on, unless the script then trains for another run."""
+
+
+class StopGate:
+    def __init__(self) -> None:
+        self.reason = ""
+        self._changed = threading.Condition()
+        self._next = 0
+        """The first step whose end has not been passed."""
+        self._promised = False
+        self._stop_at: int | None = None
+
+    def promise(self) -> int:
+        with self._changed:
+            self._promised = True
+            return self._next
+
+    def commit(self, step: int | None, reason: str = "") -> None:
+        """With no step, the stop is called off."""
+        with self._changed:
+            self._promised = False
+            self._stop_at = step
+            self.reason = reason
+            self._changed.notify_all()
+
+    def must_stop(self, step: int) -> bool:
+        """Called on the training thread as `step` ends."""
+        with self._changed:
+            if self._promised:
+                self._next = step
+                self._changed.wait_for(lambda: not self._promised, MAX_PROMISE_SECONDS)
+                self._promised = False
+            self._next = step + 1
+            return self._stop_at is not None and step >= self._stop_at
 
 
 class StoppedExit:

@@ -16,24 +16,26 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from ..events.ranks import to_label
+from ..protocol import messages
 from ..protocol.capture import Capture
 from ..protocol.link import Link
-from ..protocol.messages import Heartbeat, Identity
-from . import checkpoints, patching
-from .commands import Commands
+from ..protocol.messages import Heartbeat, Identity, RankCommand, Reply
+from . import patching
 from .full_tensors import FullTensors
 from .kernels import best_reducer, numpy_reducer
 from .lifecycle import ray_actors
 from .lifecycle.heartbeat import HeartbeatSource
 from .lifecycle.identity import who_am_i
 from .lifecycle.session import Session, SessionState
-from .lifecycle.stop_gate import StopGate
+from .lifecycle.stopping import StopGate
 from .notes import Notes
 from .profiler.rank_profiler import Profiler
 from .publisher import Publisher
+from .step.process_stats import time_checkpoints
 from .step.step_counter import StepCounter
 from .step.tensor_names import Names
 from .transport.sender import Sender
@@ -41,7 +43,7 @@ from .transport.sender import Sender
 NO_NUMBA = "Numba is missing, so CPU statistics cost several times more: add the `fast` extra."
 
 
-class Recording:
+class RecorderBase:
     def __init__(self, link: Link) -> None:
         self.counter = StepCounter(on_new_optimizer=lambda: self.emit("new_optimizer", {}))
         self.session = Session(link, self.counter, self.close, self._close_at_once)
@@ -69,17 +71,17 @@ class Recording:
         """The data-parallel group that the adapter has learnt of."""
         self.location = ""
         """Where the run is stored, if this process has started or joined it by its folder."""
-        self.gave_way = False
+        self.is_superseded = False
         """Whether it was closed only for another folder's sake: see `process.py`."""
         self.goes_on = False
         """Whether it takes up where such a one left off."""
         self._declared_group = ""
         self._is_closing = False
         patching.report_missing(self.note)
-        checkpoints.watch()
+        time_checkpoints()
         if "ray" in sys.modules:
             actor = ray_actors.RayActorExit(self.session, self.heartbeat)
-            self.before_publish.append(lambda _: actor.withdraw_goodbye())
+            self.before_publish.append(lambda _: actor.remove_exit_event())
             self.on_close.append(actor.close)
 
     @property
@@ -130,10 +132,10 @@ class Recording:
         return session.who or who_am_i()
 
     def _join(self) -> None:
-        commands = Commands(
+        commands = CommandHandler(
             self.session, self._notes, self.gate, self.publisher, self.tensors, self.profiler
         )
-        who = self.session.join(self.names.catalog, self._heartbeat, commands.obey)
+        who = self.session.join(self.names.catalog, self._heartbeat, commands.handle)
         self.heartbeat.progress()
         if self.session.state is SessionState.JOINED:
             with self.error_guard("starting the profiler"):
@@ -187,3 +189,33 @@ class Recording:
         if self.sender:
             self.tensors.forget()
             self.profiler.forget()
+
+
+@dataclass
+class CommandHandler:
+    session: Session
+    notes: Notes
+    gate: StopGate
+    publisher: Publisher
+    tensors: FullTensors
+    profiler: Profiler
+
+    def handle(self, command: RankCommand) -> Reply | None:
+        match command:
+            case messages.Configure():
+                self.session.capture = command.capture
+                self.profiler.configure(command.capture.profile)
+            case messages.PromiseStep():
+                return Reply(promise=self.gate.promise())
+            case messages.StopAt():
+                self.gate.commit(command.step, command.reason)
+                if (exit_handler := self.session.exit_handler) and exit_handler.stopped_exit:
+                    exit_handler.stopped_exit.grace = command.grace
+            case messages.SendTensor():
+                self.tensors.ask(command)
+            case messages.SendBatch():
+                self.publisher.send_batch(command)
+            case messages.StartProfile():
+                with self.notes.error_guard("taking a request for a profile"):
+                    self.profiler.request(command.window, command.request, command.automatic)
+        return None

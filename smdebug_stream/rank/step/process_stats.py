@@ -1,0 +1,165 @@
+"""How much of the host's memory this process holds, and how much more it can get."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import mmap
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from .. import patching
+
+STATM = "/proc/self/statm"
+OWN_GROUP = Path("/proc/self/cgroup")
+GROUPS = Path("/sys/fs/cgroup")
+MEMORY_LEFT_INTERVAL = 25
+"""At what is left, which takes ten times as long to learn as what is held."""
+
+SCHEDSTAT = "/proc/thread-self/schedstat"
+SCHEDSTAT_BYTES = 128
+NANOSECONDS = 1e9
+MAX_SCHEDSTAT_THREADS = 8
+"""TensorFlow ends its steps on any thread of a pool. Those that have ended one are added up."""
+
+CHECKPOINT_FIELDS = ("save_seconds", "load_seconds")
+MAX_CHECKPOINT_TIMERS = 1000
+
+_checkpoint_seconds: dict[tuple[str, int], float] = defaultdict(float)
+"""By field of `Signals`, and by thread."""
+_thread = threading.local()
+
+
+class Memory:
+    def __init__(self) -> None:
+        self._readings = 0
+        self._left: int | None = None
+
+    def read(self) -> dict[str, int | None]:
+        """Its fields of `Signals`."""
+        held = None
+        try:
+            held = _resident_bytes()
+            if self._readings % MEMORY_LEFT_INTERVAL == 0:
+                self._left = max(min([psutil.virtual_memory().available, *_left_in_cgroups()]), 0)
+        except (OSError, ValueError):
+            pass  # as in a sandbox with no /proc
+        self._readings += 1
+        return {"memory": held, "memory_left": self._left}
+
+
+def _resident_bytes() -> int:
+    _, resident, of_files, *_ = os.pread(_statm_of(os.getpid()), 128, 0).split()
+    return max(int(resident) - int(of_files), 0) * mmap.PAGESIZE
+
+
+@functools.cache
+def _statm_of(pid: int) -> int:
+    """A descriptor, since opening costs more than reading. A forked child needs its own."""
+    return os.open(STATM, os.O_RDONLY)
+
+
+def _left_in_cgroups() -> Iterator[int]:
+    """For each control group above us that has a limit, as Slurm and Kubernetes set. Version 2."""
+    for line in OWN_GROUP.read_text().splitlines():
+        if not line.startswith("0::/"):
+            continue
+        own = Path(line.removeprefix("0::/"))
+        for group in (own, *own.parents):
+            with contextlib.suppress(OSError, ValueError):  # with no limit, the file says "max"
+                limit = int((GROUPS / group / "memory.max").read_text())
+                lines = (GROUPS / group / "memory.stat").read_text().splitlines()
+                usage = dict(each.split() for each in lines)
+                yield limit - int(usage.get("anon", 0)) - int(usage.get("shmem", 0))
+
+
+class _ThreadCounter:
+    """Of the thread that makes it. Any thread may read it."""
+
+    def __init__(self) -> None:
+        self._file = open(SCHEDSTAT, "rb", buffering=0)
+        self._last = self._read()
+
+    def _read(self) -> int:
+        return int(os.pread(self._file.fileno(), SCHEDSTAT_BYTES, 0).split()[1])
+
+    def take(self) -> float:
+        before = self._last
+        self._last = self._read()
+        return max(self._last - before, 0) / NANOSECONDS
+
+    def __del__(self) -> None:
+        with contextlib.suppress(AttributeError, OSError):
+            self._file.close()
+
+
+class Descheduling:
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._threads: dict[int, _ThreadCounter] = {}
+        self._available = os.path.exists(SCHEDSTAT)
+
+    def take(self) -> float | None:
+        """Seconds since the last call, or None if they aren't known."""
+        if self._pid != os.getpid():  # the files of a forked process describe its parent
+            self._pid = os.getpid()
+            self._threads = {}
+        known = []
+        for thread, counter in list(self._threads.items()):
+            try:
+                known.append(counter.take())
+            except (OSError, ValueError, IndexError):  # the thread has ended
+                del self._threads[thread]
+        self._watch_this_thread()
+        return sum(known) if known else None
+
+    def _watch_this_thread(self) -> None:
+        thread = threading.get_native_id()
+        if (
+            not self._available
+            or thread in self._threads
+            or len(self._threads) >= MAX_SCHEDSTAT_THREADS
+        ):
+            return
+        try:
+            self._threads[thread] = _ThreadCounter()
+        except (OSError, ValueError, IndexError):
+            self._available = False
+
+
+def time_checkpoints() -> None:
+    _checkpoint_seconds.clear()
+    patching.apply("checkpoint.save", functools.partial(_timed_checkpoint, "save_seconds"))
+    patching.apply("checkpoint.load", functools.partial(_timed_checkpoint, "load_seconds"))
+
+
+def take_checkpoint_seconds(thread: int) -> dict[str, float]:
+    """The fields of `Signals` since the last call. What other threads do holds up no step."""
+    taken = {field: _checkpoint_seconds.get((field, thread), 0.0) for field in CHECKPOINT_FIELDS}
+    _checkpoint_seconds.clear()
+    return {field: seconds for field, seconds in taken.items() if seconds}
+
+
+def _timed_checkpoint(field: str, original: patching.Function) -> patching.Function:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        is_pickling = any(isinstance(each, io.BytesIO) for each in args[:2])  # as tensors do
+        if is_pickling or getattr(_thread, "is_timing", False):
+            return original(*args, **kwargs)
+        _thread.is_timing = True
+        began = time.perf_counter()
+        try:
+            return original(*args, **kwargs)
+        finally:
+            _thread.is_timing = False
+            if len(_checkpoint_seconds) < MAX_CHECKPOINT_TIMERS:
+                _checkpoint_seconds[field, threading.get_ident()] += time.perf_counter() - began
+
+    return wrapper
