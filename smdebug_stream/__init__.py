@@ -6,10 +6,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from .client.comparing import Difference
-    from .client.diff import Comparison, diff
-    from .client.inbox import Gap
-    from .client.subscription import subscribe
+    from .client.diff import Comparison, Difference, diff
+    from .client.subscription import Gap, subscribe
     from .compat.exported import ReductionConfig, SaveConfig, SaveConfigMode, modes
     from .errors import Error, TrainingStopped
     from .events.changes import ChangeTracker
@@ -50,10 +48,8 @@ __all__ = [
 ]
 
 _MODULES = {
-    ".client.diff": ("Comparison", "diff"),
-    ".client.comparing": ("Difference",),
-    ".client.inbox": ("Gap",),
-    ".client.subscription": ("subscribe",),
+    ".client.diff": ("Comparison", "Difference", "diff"),
+    ".client.subscription": ("Gap", "subscribe"),
     ".compat.exported": ("ReductionConfig", "SaveConfig", "SaveConfigMode", "modes"),
     ".errors": ("Error", "TrainingStopped"),
     ".events.changes": ("ChangeTracker",),

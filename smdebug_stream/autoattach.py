@@ -1,4 +1,4 @@
-"""Attaches the monitor to a script that `run` started, when and if the script begins to train.
+"""Attaches the monitor to a script that `smdebug-stream run` started, once it begins to train.
 
 This runs as every Python process of the job starts, so it imports next to nothing. The signs that
 a process trains are the rows "autoattach.*" of `rank/patching/table.py`.
@@ -15,7 +15,7 @@ from .rank import patching
 from .rank.patching.after_import import quietly, when_imported
 
 FRAMEWORKS = ("pytorch", "tensorflow", "xgboost", "mxnet")
-"""Each has a package here, whose module `adapter` has an `attach()`."""
+"""Each has a subpackage whose module `adapter` has a function `attach()`."""
 
 _attached: set[str] = set()
 
@@ -30,14 +30,14 @@ def install() -> None:
 
 
 def _start_module_registry(torch: ModuleType) -> None:
-    """Models are made before the optimizer that attaches the monitor."""
+    """Track modules from torch's import on: models exist before the optimizer that attaches us."""
     from .pytorch.model import module_registry
 
     module_registry.start()
 
 
 def _expect_watch(optax: ModuleType) -> None:
-    """JAX can't be followed from outside. If the script has not asked for it, the run is told."""
+    """JAX has no hooks. So if the script never calls `watch`, advise that as the process exits."""
     import atexit
 
     from .rank import process
@@ -68,7 +68,7 @@ def _attach(framework: str) -> None:
 
 
 def _warn(sentence: str) -> None:
-    """Until there is a recorder, nothing else can tell the user."""
+    """Log a warning. Until there is a recorder, it can't go into the run's summary."""
     from .job_log import log
 
     log.warning("smdebug_stream: %s", sentence)

@@ -1,4 +1,4 @@
-"""What the monitor says inside a job's own process.
+"""The logger that the monitor uses inside a training process.
 
 If a write to `sys.stderr` fails, the text stays in its buffer, and Python later exits with status
 120. A full disk would do that just when we have something to say. So we write past the buffer.
@@ -26,7 +26,7 @@ def _write(text: str) -> None:
 
 
 class _LastResort(logging.Handler):
-    """Stands in for logging's own, which speaks when the script has set up no handler."""
+    """Prints warnings if the script has set up no handler, in place of `logging.lastResort`."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if log.handlers == [self] and not logging.getLogger().handlers:

@@ -17,7 +17,7 @@ MASK = "***"
 MIN_SECRET_LENGTH = 6
 """A shorter value would be found in any text."""
 MIN_KEY_LENGTH = 16
-"""For a variable that is called just a key or a pass, as a column's name may be."""
+"""The limit for variables with an ambiguous name such as `SORT_KEY`, which may hold no secret."""
 
 _WORDS = r"token|secret|passw(?:or)?d|passphrase|credentials?|(?:api|access|private)[_-]?key"
 _SECRET_NAME = re.compile(rf"(?:{_WORDS}|secrets|_pwd|webhook|connection_string)(?![a-z])", re.I)
@@ -37,12 +37,12 @@ _CREDENTIAL_AFTER = (
     rf"((?:{_WORDS})=)(?={_VALUE}{{0,40}}\d)(?!\w+\.){_VALUE}{{8,}}",
     r"(\b)(?-i:(?:hf_|gh[pousr]_|AKIA|ASIA)[A-Za-z0-9]{16,}|(?:github_pat_|glpat-|xox.-)[\w-]{16,})",
 )
-"""In each, the group is kept, and the rest of the match is masked."""
+"""Patterns of credentials. In each, the group is kept and the rest of the match is masked."""
 _CREDENTIAL = re.compile("|".join(_CREDENTIAL_AFTER), re.I)
 
 
 def masked(value: Any) -> Any:
-    """A text with its secrets masked. In lists, tuples and a dictionary's values, each text.
+    """Replace the secrets in a string, or in the strings nested in lists, tuples and dicts.
 
     >>> masked({"error": "can't fetch https://me:hunter2@example.org/a?page=2&sig=f00d"})
     {'error': "can't fetch https://***@example.org/a?page=2&sig=***"}
@@ -94,4 +94,4 @@ def _escaped(text: str) -> set[str]:
 
 
 _AT_IMPORT = _secret_values()
-"""A script may take a secret out of its environment once it has read it."""
+"""The secrets at import time, since a script may delete one from its environment later."""

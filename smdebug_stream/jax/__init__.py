@@ -1,4 +1,4 @@
-"""JAX has no hooks, so a script wraps its Optax optimizer: `optimizer = watch(optimizer)`."""
+"""The JAX adapter. JAX has no hooks, so a script wraps its Optax optimizer in `watch`."""
 
 from .transformation import watch
 

@@ -27,13 +27,15 @@ from . import device_rows
 
 UNSEEN = "Under JAX, inputs, layer outputs and the waits for other ranks are not recorded."
 PATIENCE = 51
-"""At this many steps of other optimizers, the one that counts steps is taken to be out of use."""
+"""After this many steps of other optimizers, the one that counts steps is taken to be unused."""
 
 
 class Leaf(NamedTuple):
+    """The description of one array in a pytree of parameters or gradients, or of the loss."""
+
     name: str
     shape: tuple[int, ...]
-    """As it was traced. A device may have only a part."""
+    """The shape at tracing. A device may have only a shard of it."""
     dtype: str
     is_alike: bool | None
     """Whether the devices' arrays of that shape are copies, if that is known."""
@@ -41,23 +43,25 @@ class Leaf(NamedTuple):
 
 @dataclass(eq=False)
 class TracedUpdate:
-    """One traced call of `update`."""
+    """What is known of one `update` call from tracing, and its progress in the current step."""
 
     optimizer: Any
     leaves: tuple[Leaf, ...]
     devices: int
-    """Those of this process that run it."""
+    """How many of this process's devices run it."""
     spans_processes: bool
     is_reduced: bool
     """Whether `device_rows` has made statistics of its arrays."""
     prefix: str = ""
     calls: int = 0
-    """So far, of the step that is under way."""
+    """How many devices have called back so far in this step."""
     copies: dict[int, set[bytes]] = field(default_factory=lambda: defaultdict(set))
     """By entry, the rows that those calls have given."""
 
 
 class JaxAdapter:
+    """Records the arrays that a compiled step sends back through `jax.debug.callback`."""
+
     framework = "jax"
 
     def __init__(self, recorder: Recorder) -> None:
@@ -66,25 +70,25 @@ class JaxAdapter:
         self._recorder = recorder
         self._lock = threading.Lock()
         self._optimizers: list[Any] = []
-        """In the order of their first updates, which gives the later ones their prefixes."""
+        """In the order of their first updates. Later ones prefix their tensors' names."""
 
     def attach(self) -> None:
-        """`watch` brings it each update."""
+        """There is nothing to install: `watch` reports each update."""
 
     def weights_finite(self) -> bool:
-        """It is never asked, as no exception stops the script."""
+        """Never called, since no exception can stop a JAX script."""
         return False
 
     def flush(self) -> None:
-        """The script may be ahead of its devices. After an error, they may never catch up."""
+        """Wait for outstanding callbacks, except after an error, when they may never come."""
         if not hasattr(sys, "last_value"):
             jax.effects_barrier()
 
     def close(self) -> None:
-        """Compiled steps go on calling `take`, which does nothing."""
+        """There is nothing to remove. Compiled steps go on calling `take`, which does nothing."""
 
     def expect(self, update: TracedUpdate) -> None:
-        """On the script's thread, as a step is traced."""
+        """Register an update. Called on the script's thread, as a step is traced."""
         recorder = self._recorder
         if not any(known is update.optimizer for known in self._optimizers):
             self._optimizers.append(update.optimizer)
@@ -99,7 +103,7 @@ class JaxAdapter:
             self.note(device_rows.NO_FINGERPRINTS)
 
     def take(self, update: TracedUpdate, numbers: dict[str, Any], *values: Any) -> None:
-        """`numbers` are from the optimizer's state, by field of `Signals`."""
+        """Record one device's arrays, and the optimizer's `numbers` for `Signals`."""
         recorder = self._recorder
         with self._lock, recorder.timed("following JAX"):
             if not recorder.active:

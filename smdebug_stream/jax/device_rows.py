@@ -1,4 +1,4 @@
-"""On an accelerator, statistics are computed in the graph, so that only they travel to the host."""
+"""Computes statistics inside the JAX graph, so that an accelerator sends no arrays to the host."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from ..events import rows as R
 
 SWITCH = "_SMDEBUG_STREAM_JAX_IN_GRAPH"
-"""For tests, which have no accelerator."""
+"""The variable that forces this on a CPU, for tests."""
 NO_FINGERPRINTS = "Under JAX on an accelerator, weights get no fingerprints."
 _COUNTS = [R.NANS, R.INFS, R.ZEROS]
 _MEASURES = [R.MIN, R.MAX, R.MEAN, R.STD, R.L1]
@@ -47,7 +47,7 @@ def of(array: Any) -> tuple[Any, Any, Any]:
 
 
 def fill(row: R.Array, values: Any, count: int) -> None:
-    """On the host: the whole row, from what `of` gave."""
+    """Fill in a row of statistics on the host, from what `of` returned."""
     row[R.COUNT] = count
     wrapped, rough, row[_MEASURES] = (np.asarray(each, float) for each in values)
     row[_COUNTS] = wrapped + _WRAP * np.round((rough - wrapped) / _WRAP)

@@ -1,4 +1,4 @@
-"""The Optax transformation that shows each update to the adapter. It runs as JAX traces a step."""
+"""`watch`, the Optax wrapper that adds the adapter's callback to a step as JAX traces it."""
 
 from __future__ import annotations
 
@@ -43,7 +43,10 @@ def watch(optimizer: optax.GradientTransformation) -> optax.GradientTransformati
 
 
 def _numbers_in(before: Any, after: Any) -> dict[str, Any]:
-    """By field of `Signals`. A rate is in the state only under `optax.inject_hyperparams`."""
+    """Find the step count and the learning rates in an optimizer's state, as fields of `Signals`.
+
+    A rate is in the state only under `optax.inject_hyperparams`.
+    """
     wanted = {"optimizer_steps": (before, "count"), "learning_rates": (after, "learning_rate")}
     numbers = {}
     for signal, (state, key) in wanted.items():
@@ -85,7 +88,7 @@ def _show(
 
 
 def _named(collection: str, tree: Any) -> dict[str, Any]:
-    """Leaves that are no numbers, as an Equinox module may have, are passed over."""
+    """Name a pytree's float arrays. Other leaves, as an Equinox module may have, are skipped."""
     found = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
         if isinstance(leaf, jax.Array) and jax.numpy.issubdtype(leaf.dtype, jax.numpy.inexact):

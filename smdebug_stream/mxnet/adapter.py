@@ -1,6 +1,6 @@
 """The adapter for MXNet Gluon.
 
-`layers.py` follows the forward pass and `trainers.py` the update. Both record through `tensors.py`.
+`LayerHooks` follows the forward pass and `TrainerHooks` the update.
 Gluon calls a layer a "block". Here a *layer* is Gluon's, and a *block* is the recorder's.
 
 Its tap offers NDArrays:
@@ -25,7 +25,7 @@ from ..rank.recorder import Recorder
 from ..rank.step.block import Block
 
 _adapter: MXNetAdapter | None = None
-"""The one that the wrappers call. They are put in place once, and stay."""
+"""The adapter that the wrappers call. They are installed once, and outlive it."""
 
 _ACTIVATIONS = {"relu": "ReLU", "tanh": "Tanh", "sigmoid": "Sigmoid"}
 
@@ -37,6 +37,8 @@ def attach() -> None:
 
 
 class MXNetAdapter:
+    """Patches Gluon's `Block` and `Trainer`, and passes their calls to the hooks below."""
+
     framework = "mxnet"
 
     def __init__(self, recorder: Recorder) -> None:
@@ -122,6 +124,21 @@ def _is_loss(layer: Any) -> bool:
 
 
 class LayerHooks:
+    """Records the inputs, outputs and losses of Gluon's layers as they are called.
+
+    The outermost call decides where it and all the calls inside it are recorded:
+
+    | The outermost layer is | They go into |
+    |---|---|
+    | a model, under `autograd.record()` | the training step, which opens if need be |
+    | a model, outside it | a new batch of evaluation |
+    | a loss | whichever block is open, if any |
+    | anything else | no block |
+
+    The models are those that were registered. If none was, the first layer that is called under
+    `autograd.record()` becomes one. A mode that the script has set beats the first two rows.
+    """
+
     def __init__(self, recorder: Recorder, tensors: TensorRecorder) -> None:
         self._recorder = recorder
         self._tensors = tensors
@@ -176,7 +193,7 @@ class LayerHooks:
             self._recorder.note("Layer outputs inside a hybridized block are not recorded.")
 
     def _begin_loss(self, args: tuple[Any, ...]) -> None:
-        """Its arguments are the prediction and then the target."""
+        """Record the target, which is a loss's second argument."""
         block = self._block = self._recorder.inference or self._recorder.train
         if block is not None:
             self._recorder.enter("forward")
@@ -206,6 +223,18 @@ class LayerHooks:
 
 
 class TrainerHooks:
+    """Records gradients as Gluon's `Trainer.step` exchanges them and then updates the weights.
+
+    | As | The gradients are recorded as | The phase becomes |
+    |---|---|---|
+    | the exchange begins | local_gradients | sync, or optimizer if there is no other rank |
+    | the update begins | gradients | optimizer |
+    | the update ends | | input, of the next step |
+
+    Horovod's `DistributedOptimizer` exchanges inside the update of a plain `Trainer`, a parameter
+    at a time. Each of the `gradients` is then recorded as its own exchange ends.
+    """
+
     def __init__(self, recorder: Recorder, tensors: TensorRecorder) -> None:
         self._recorder = recorder
         self._tensors = tensors
@@ -254,13 +283,13 @@ class TrainerHooks:
             self._recorder.end_step()
 
     def weights_finite(self) -> bool:
-        """Those of the trainer that counts the steps."""
+        """Whether the weights of the trainer that counts the steps are all finite."""
         trainer = self._recorder.counter.optimizer
         parameters = _trained(trainer).values() if isinstance(trainer, gluon.Trainer) else []
         return all(nd.contrib.isfinite(each.list_data()[0]).min() for each in parameters)
 
     def _record_exchanged(self, block: Block, parameter: Any, by_horovod: bool) -> None:
-        """A key-value store may keep the sum to itself, and leave each rank's own gradient."""
+        """Record a gradient. Only Horovod's are replicas: a key-value store may keep the sum."""
         replicas = self._tensors.replicas.get(parameter.name, "") if by_horovod else ""
         name = f"gradients/{parameter.name}"
         self._tensors.record(block, name, parameter.list_grad()[0], replicas=replicas)
@@ -282,7 +311,7 @@ def _exchanges_in_update(trainer: Any) -> bool:
 
 
 def _trained(trainer: Any) -> dict[int, Any]:
-    """By the index under which the optimizer knows each."""
+    """A trainer's trainable parameters, by the index under which the optimizer knows each."""
     return {index: each for index, each in enumerate(trainer._params) if is_trained(each)}
 
 
@@ -303,6 +332,11 @@ def is_trained(parameter: Any) -> bool:
 
 
 class TensorRecorder:
+    """Opens blocks, and records NDArrays in them.
+
+    Each array is copied to the host to be measured, which waits for MXNet's engine.
+    """
+
     def __init__(self, recorder: Recorder, adapter: Adapter) -> None:
         self.tap = adapter.tap
         self.replicas: dict[str, str] = {}
@@ -325,7 +359,7 @@ class TensorRecorder:
             arrays.record(self._recorder, block, name, value.asnumpy(), **info)
 
     def record_weights(self, block: Block, parameters: Iterable[Any]) -> None:
-        """Each counts as it was when the block first met it."""
+        """Record each parameter once in a block, as it is when the block first meets it."""
         if block.serial != self._serial:
             self._serial = block.serial
             self._weights.clear()

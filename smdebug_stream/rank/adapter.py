@@ -1,10 +1,11 @@
-"""The contract between the recorder and the code that follows one framework.
+"""The interface that a framework's adapter implements, and the tap through which it shares tensors.
 
-An adapter is a class that takes the recorder. `recorder.adapter(TheClass)` makes and attaches it
-the first time, and returns that same one afterwards. Its package has a module `adapter` with a
-function `attach()`, which `autoattach.py` calls in a process that trains.
+An adapter hooks into one framework, and tells the recorder what happens there. It is a class that
+takes the recorder. `recorder.adapter(TheClass)` makes and attaches it the first time, and returns
+the same instance afterwards. Its package has a module `adapter` with a function `attach()`, which
+`autoattach.py` calls in a process that trains.
 
-From the framework's hooks, and always inside `recorder.timed`, it tells the recorder of each step:
+From the framework's hooks, and always inside `recorder.timed`, it reports each step:
 
     block = recorder.begin_train(self)          # or recorder.begin_side("eval")
     recorder.enter("forward")                   # and each later phase
@@ -23,18 +24,37 @@ from typing import Any, Protocol
 
 
 class TapListener(Protocol):
+    """Receives the tensors that an adapter offers at its `Tap`."""
+
     def wants(self, role: str, source: Any) -> bool:
-        """Whether such a value is worth preparing. It may be asked while the tap is closed."""
+        """Whether to prepare such a value at all. This may be asked while the tap is closed."""
 
     def take(self, role: str, source: Any, value: Any) -> None:
-        """`value` is still the job's. Copy it to keep it, and never change it."""
+        """Receive a value that the job still owns. Copy it to keep it, and never change it."""
 
 
 class Tap:
+    """A callback point at which an adapter hands the job's own tensors to one optional listener.
+
+    smdebug's hooks in `compat/` save tensors this way, so that adapters need not know of them:
+
+        if self.tap.open:
+            self.tap.offer("output", module, output)
+
+    The listener opens the tap for the steps that it wants:
+
+        adapter.tap.listener = listener
+        recorder.on_begin.append(lambda block: adapter.tap.set_open(is_due(block)))
+
+    A *role* says what a value is to the job: "input", "output", "gradient", and so on. Its *source*
+    is the framework's own layer or parameter, or a name where the framework has no such object.
+    Each adapter's docstring lists what it offers.
+    """
+
     def __init__(self) -> None:
         self.listener: TapListener | None = None
         self.open = False
-        """Whether anything is taken in this block. Reading it is all that a closed tap costs."""
+        """Whether the listener wants this step. A closed tap costs only the check of this flag."""
 
     def set_open(self, is_open: bool) -> None:
         self.open = is_open and self.listener is not None
@@ -48,24 +68,26 @@ class Tap:
             self.listener.take(role, source, value)
 
     def offer_always(self, role: str, source: Any, value: Any) -> None:
-        """For a value so small and rare that it is worth offering while the tap is closed."""
+        """Offer a value even while the tap is closed. Use it only for small, rare values."""
         if self.listener is not None:
             self.listener.take(role, source, value)
 
 
 class Adapter(Protocol):
+    """What the recorder needs from the code that hooks into one framework."""
+
     framework: str
     """Such as "torch". A script may import several, and the one that trains is profiled."""
     tap: Tap
 
     def attach(self) -> None:
-        """Connect to the framework. An earlier recording of this process may have done part."""
+        """Install the hooks. An earlier recorder of this process may have installed some."""
 
     def weights_finite(self) -> bool:
-        """Whether the weights are worth saving. It is asked only as the job is stopped."""
+        """Whether the weights are free of NaN and infinity. Asked only as the job is stopped."""
 
     def flush(self) -> None:
-        """The recording is about to end: end a step that is over but has not been reported."""
+        """Before the recorder closes, end a step that is over but has not been reported."""
 
     def close(self) -> None:
-        """The recording has ended: take off whatever was put on the script's objects."""
+        """After the recorder has closed, remove our hooks from the script's objects."""

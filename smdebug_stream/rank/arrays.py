@@ -1,4 +1,4 @@
-"""For adapters: records a NumPy array, and keeps the copies of it that are wanted."""
+"""Helpers with which an adapter records a NumPy array's statistics, and copies it if wanted."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _USER_DEFINED = 2
 
 
 def copy_of(value: Array) -> Held:
-    """Floats that NumPy itself lacks, such as bfloat16, are widened."""
+    """Copy an array. Floats that NumPy itself lacks, such as bfloat16, become float32."""
     copy = np.array(value, np.float32 if value.dtype.isbuiltin == _USER_DEFINED else None)
     return Held(lambda: copy, value.dtype.name, copy.nbytes)
 
@@ -57,7 +57,10 @@ def keep(recorder: Recorder, block: Block, name: str, value: Array) -> None:
 
 
 def record(recorder: Recorder, block: Block, name: str, value: Array, **info: Any) -> int | None:
-    """Returns its slot, unless it is left out. `info` holds fields of `TensorInfo`."""
+    """Record an array, and return its slot in the block, or None if it is excluded.
+
+    `info` holds fields of `TensorInfo`.
+    """
     entry = recorder.names.entry(name, value.shape, value.dtype.name, **info)
     if entry == DISCARD:
         return None

@@ -1,8 +1,12 @@
-"""Sends the tensors that are wanted in full: by the configuration, by a rule, or for an alert.
+"""Sends the values of whole tensors, where the configuration, a rule or an alert asks for them.
 
-Up to `INLINE_BYTES` a step travel ahead of the step's statistics, so that rules get them with it.
-The rest go through a second sender, with a thread, a connection and a spool of its own, and delay
+Up to `INLINE_BYTES` a step travel ahead of the step's statistics, so that rules get them with the
+step. The rest go through a second sender, with its own thread, connection and spool, and so delay
 nothing.
+
+A rank also keeps its last input batches, so that an alert can save the one that it blames. The
+alert may come after that batch has been evicted, or after the process has ended. So a batch that
+looks suspect to the rank itself is offered to the bus at once.
 """
 
 from __future__ import annotations
@@ -27,7 +31,7 @@ from .transport.sender import Sender
 
 INLINE_BYTES = 32 << 20
 MAX_WAITING_BYTES = 1 << 30
-"""While copies of this size wait for the second sender, steps that begin take no more."""
+"""While this many bytes wait for the second sender, new steps copy no tensors."""
 MAX_ASKED = 16
 CLOSING_SECONDS = 120.0
 SAMPLE_CELL_BYTES = 4
@@ -38,7 +42,7 @@ RING_STEPS = 64
 
 
 def by_size(copies: Mapping[str, Held]) -> tuple[dict[str, Held], dict[str, Held]]:
-    """The smallest, which fit in the main stream, and the others."""
+    """Split copies into the smallest, which together fit in `INLINE_BYTES`, and the others."""
     small: dict[str, Held] = {}
     large: dict[str, Held] = {}
     total = 0
@@ -52,6 +56,8 @@ def by_size(copies: Mapping[str, Held]) -> tuple[dict[str, Held], dict[str, Held
 
 
 class FullTensors:
+    """Decides which tensors a step must copy whole, and sends the copies when the step ends."""
+
     def __init__(self, session: Session, notes: Notes, names: Names) -> None:
         self._session = session
         self._notes = notes
@@ -59,10 +65,10 @@ class FullTensors:
         self._asked: list[SendTensor] = []
         self._second_sender: Sender | None = None
         self._waiting_bytes: dict[int, int] = {}
-        """For each job of the second sender's."""
+        """The size of each job that is queued on the second sender."""
 
     def ask(self, request: SendTensor) -> None:
-        """On the sender's thread: an alert wants a tensor."""
+        """Note that an alert wants a tensor. Called on the sender's thread."""
         if len(self._asked) < MAX_ASKED:
             self._asked.append(request)
 
@@ -75,7 +81,7 @@ class FullTensors:
         return False
 
     def want(self, block: Block) -> None:
-        """Say what the adapter should copy into a block that opens."""
+        """Set `block.wanted`, which tells the adapter which tensors to copy into a new block."""
         needs = self._needs(block)
         asked = set()
         if block.mode == "train":
@@ -85,7 +91,7 @@ class FullTensors:
             block.wanted = lambda name: name in asked or bool(self._covering(needs, name))
 
     def publish(self, block: Block) -> None:
-        """Before the block's statistics are queued."""
+        """Queue the block's copies. Call it before queuing the block's statistics."""
         if not block.full:
             return
         self._answer_alerts(block)
@@ -104,7 +110,7 @@ class FullTensors:
         block.full = {}
 
     def put_large(self, build: Build, nbytes: int) -> None:
-        """Have the second sender call `build`, which holds this many bytes until then."""
+        """Queue `build` on the second sender. It keeps `nbytes` of memory until it has run."""
         if self._second_sender is None:
             assert self._session.who, "only a rank that has joined sends tensors"
             who = replace(self._session.who, role="side", incarnation=os.urandom(8).hex())
@@ -118,7 +124,7 @@ class FullTensors:
             second.close(timeout=CLOSING_SECONDS)
 
     def forget(self) -> None:
-        """In a forked child."""
+        """In a forked child, close the parent's descriptors."""
         if self._second_sender:
             self._second_sender.forget()
 
@@ -146,7 +152,7 @@ class FullTensors:
 
 
 class _CountedJob:
-    """A job whose bytes count as waiting for as long as it exists, be it sent or dropped."""
+    """A job for the sender, whose bytes count as waiting until it is freed, sent or not."""
 
     def __init__(self, build: Build, nbytes: int, waiting: dict[int, int]) -> None:
         self._build = build
@@ -166,7 +172,7 @@ def _sample(copy: Held, need: Need) -> Held:
 
 
 def chunks(copies: dict[str, Held], where: Where, alert: str = "") -> Iterator[Outgoing]:
-    """The frames that carry these full tensors."""
+    """Yield the frames that carry these whole tensors."""
     mode, step, batch = where
     for name, copy in copies.items():
         for chunk in split(
@@ -187,6 +193,8 @@ def chunks(copies: dict[str, Held], where: Where, alert: str = "") -> Iterator[O
 
 
 class BatchRing:
+    """A thread-safe buffer of the latest input batches, bounded in bytes and in steps."""
+
     def __init__(self) -> None:
         self._batches: OrderedDict[Where, dict[str, Held]] = OrderedDict()
         self._bytes = 0
@@ -211,14 +219,17 @@ def _size(batch: dict[str, Held]) -> int:
 
 
 class SuspectBatches:
-    """Picks the batches to offer. An allowance keeps them to about one step in a hundred."""
+    """Picks the input batches to send unasked: those at which NaNs begin or the loss jumps.
+
+    A token bucket, the allowance, limits them to about one step in a hundred.
+    """
 
     LOSSES_KEPT = 31
     LOSSES_NEEDED = 16
     MIN_RISE = 0.4
-    """Over the usual loss, as a share of it."""
+    """How far a suspect loss must be above the median, as a share of the median."""
     MIN_RISE_OVER_HIGHEST = 2.5
-    """As a multiple of the highest recent loss's rise."""
+    """The same, as a multiple of how far the highest recent loss is above the median."""
     MAX_ALLOWANCE = 8.0
     ALLOWANCE_PER_STEP = 0.01
     KEPT_FOR_NANS = 2

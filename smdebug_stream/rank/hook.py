@@ -1,4 +1,4 @@
-"""What the hooks of all frameworks have in common."""
+"""The base class of every framework's `Hook`, through which a script talks to the monitor."""
 
 from __future__ import annotations
 
@@ -39,10 +39,12 @@ def save_value(
 
 
 class BaseHook:
+    """Lets a script start or join a run, and record its own scalars, losses and spans in it."""
+
     _framework: ClassVar[str] = ""
-    """As its adapter names it."""
+    """The same name as its adapter's `framework`."""
     _folder: str | None = None
-    """The one that it was made for, wherever the script has gone since."""
+    """`out_dir` as an absolute location, since the script may change its working directory."""
     _is_closed = False
     _has_warned = False
 
@@ -124,7 +126,7 @@ class BaseHook:
         return {"_recorder": None}  # a hook that is copied or saved with its owner records nothing
 
     def _take_run_back(self) -> bool:
-        """Go on with a run that has given way to another folder's. Returns whether it did."""
+        """Reopen this hook's run if another folder's superseded it. Returns whether it did."""
         old = self._recorder
         if old is None or not old.is_superseded or self._is_closed or self._folder is None:
             return False
@@ -136,7 +138,7 @@ class BaseHook:
         return True
 
     def _warn_if_lost(self, name: str) -> None:
-        """Once, of a value that comes for a run that has given way."""
+        """Warn once if a value can't be saved because this hook's run has been superseded."""
         if self._recorder and self._recorder.is_superseded and not self._has_warned:
             self._has_warned = True
             log.warning(

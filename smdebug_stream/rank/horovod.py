@@ -1,4 +1,4 @@
-"""What Horovod's jobs have in common, whatever their framework: process sets and elastic resets.
+"""Support for Horovod's process sets and elastic resets, shared by all adapters.
 
 At a *reset* of Elastic Horovod, workers have come or gone. Those that remain shut Horovod down and
 start it again, with new ranks. For the run that is a restart: each leaves its attempt as it shuts
@@ -19,7 +19,7 @@ from . import patching
 
 
 class Restartable(Protocol):
-    """The recorder is one."""
+    """The part of `Recorder` that an elastic reset needs."""
 
     @property
     def step(self) -> int: ...
@@ -33,7 +33,10 @@ _first_steps: weakref.WeakKeyDictionary[Restartable, int] = weakref.WeakKeyDicti
 
 
 def group_of(process_set: Any, world: int) -> str:
-    """The ranks that exchange with this one: all if there is no set, none if it is left out."""
+    """Label the ranks that exchange gradients with this one.
+
+    That is all of them without a process set, and none if this rank is outside the set.
+    """
     with contextlib.suppress(ValueError):  # Horovod has been shut down
         if process_set is not None and process_set.included() is False:
             return ""

@@ -1,4 +1,4 @@
-"""Tells the run what a rank can't see, and what has gone wrong in our own code. Each, once."""
+"""Reports to the run what a rank can't record, and errors in the monitor's own code."""
 
 from __future__ import annotations
 
@@ -13,18 +13,20 @@ from .step.block import BlockFull, Unseen
 
 MAX_NOTES = 100
 PERSISTENT_FAULTS = 200
-"""So many errors in one place are no accident, and the summary says that values are missing."""
+"""After this many errors in one place, the summary says that values are missing throughout."""
 MAX_ERROR_LENGTH = 2000
 
 
 class Notes:
+    """Sends "note" and "fault" events, each only once, and keeps our errors from the script."""
+
     def __init__(self, emit: Callable[[str, dict[str, Any]], None]) -> None:
         self.emit = emit
         self._said: set[str] = set()
         self._faults = Counter[str]()
 
     def note(self, text: str, kind: str = "unseen") -> None:
-        """Say something in the run's summary: by default, under "not seen"."""
+        """Add a sentence to the run's summary: by default, under "not seen"."""
         if text not in self._said and len(self._said) < MAX_NOTES:
             self._said.add(text)
             self.emit("note", {"text": text, "about": kind})

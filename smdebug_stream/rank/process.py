@@ -1,16 +1,17 @@
-"""This process's recorders, which automatic attachment and the explicit hooks share.
+"""The registry of this process's recorders, shared by automatic attachment and explicit hooks.
 
 A process whose run was started by `run` or `serve`, or spans hosts, has one recorder for all its
-hooks. Any other has an *own run* for each folder that a hook names:
+hooks. Any other process starts an *own run* for each folder that a hook names:
 
 | A hook is made for a folder whose run | Then |
 |---|---|
 | is open | The hook shares its recorder. |
-| has given way | The run goes on, from the step that it had come to. |
+| has been superseded | The run resumes from the step that it had reached. |
 | is neither, or has been deleted | A run begins there, unless the folder holds one already. |
 
-An adapter follows all that its framework does in the process. So the open run of another folder
-*gives way*, and is finished, if it has a hook of the same framework. Otherwise it stays open.
+An adapter records all that its framework does in the process, so two runs can't share a framework.
+A new hook therefore *supersedes* another folder's open run that has a hook of the same framework,
+and that run is finished. Runs of other frameworks stay open.
 """
 
 from __future__ import annotations
@@ -36,23 +37,25 @@ HOSTS_APART = f"The job's other hosts keep runs of their own, for want of {TOKEN
 
 @dataclass
 class _OwnRun:
+    """A run that this process started for a hook's folder."""
+
     recorder: Recorder
     frameworks: set[str] = field(default_factory=set)
-    """Those of its hooks."""
+    """The frameworks of its hooks."""
 
 
 _shared: Recorder | None = None
 _open: dict[str, _OwnRun] = {}
-"""By folder. The one that got a hook last comes last."""
+"""The open runs by folder, ordered by when each last got a hook."""
 _superseded: dict[str, StepCounter] = {}
-"""By folder."""
+"""By folder, the step counters of superseded runs, from which they can resume."""
 _lock = threading.RLock()
 
 
 def recorder(
     out_dir: str | os.PathLike[str] | None = None, resume: bool = False, framework: str = ""
 ) -> Recorder | None:
-    """The recorder, made if need be. None if monitoring is off, or nothing says where to send."""
+    """Get or make the recorder. Returns None if monitoring is off, or no run is named."""
     global _shared
     with _lock:
         if disabled():
@@ -71,7 +74,7 @@ def recorder(
 
 
 def close(recorder: Recorder) -> None:
-    """End a recording for good, also one that has given way."""
+    """Close a recorder for good, so that its run doesn't resume even if it was superseded."""
     recorder.close()
     with _lock:
         for folder, counter in list(_superseded.items()):
@@ -80,7 +83,7 @@ def close(recorder: Recorder) -> None:
 
 
 def advise_if_unwatched(advice: str) -> None:
-    """As the process ends. The summary shows this only if no process has been seen to train."""
+    """At exit, send advice that the summary shows only if no process was seen to train."""
     link = None if _shared or _open or disabled() else Link.from_environment()
     if link:
         sender = Sender(link, replace(who_am_i(), role="side"))
@@ -141,13 +144,13 @@ def _drop_closed() -> None:
 
 
 def _latest_folder(framework: str) -> str | None:
-    """For a hook that names none."""
+    """The folder for a hook that names none: the latest of its framework, else the latest."""
     own = [folder for folder, run in _open.items() if framework in run.frameworks]
     return next(reversed(own or _open), None)
 
 
 def _share_progress(_: Block) -> None:
-    """A run is not hung while the process trains for another."""
+    """Count a step as progress for every open run, so that the idle ones report no hang."""
     for run in list(_open.values()):
         run.recorder.heartbeat.progress()
 

@@ -1,4 +1,4 @@
-"""Turns a block that has ended into frames, and gives them to the sender."""
+"""Turns a finished step's block into frames, and queues them on the sender."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ from .step.process_stats import Descheduling, Memory, take_checkpoint_seconds
 
 
 class Publisher:
+    """Completes each finished block with the process's counters and phase times, and sends it."""
+
     def __init__(
         self,
         session: Session,
@@ -40,7 +42,7 @@ class Publisher:
         self._memory = Memory()
 
     def publish(self, block: Block, timeline: Timeline, **fields: Any) -> None:
-        """`fields` are those of `StepHead` that neither the block nor its timeline has.
+        """Send a block. `fields` are the fields of `StepHead` that it and its timeline lack.
 
         After an error, the step is sent with what it has. Without it the job would seem to hang.
         """
@@ -71,7 +73,7 @@ class Publisher:
             sender.put(*self._frames(block, timeline, fields))
 
     def send_batch(self, request: SendBatch) -> None:
-        """On the sender's thread: an alert wants the inputs of a past step."""
+        """Send a past step's inputs, which an alert wants. Called on the sender's thread."""
         where = request.mode, request.step, request.batch
         if sender := self._session.sender:
             sender.put_later(lambda: chunks(self._ring.get(where), where, request.alert))

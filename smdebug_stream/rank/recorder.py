@@ -1,11 +1,13 @@
-"""The one recorder under every framework's adapter. It opens and ends blocks, and times them.
+"""The recorder, which every framework's adapter tells when steps and their phases begin and end.
 
-A *block* holds the rows of one training step, or of one *side* batch: one of evaluation or
-prediction. `adapter.py` shows how an adapter drives it, and `recording.py` has the other parts.
+A *block* holds the statistics of one training step, or of one *inference* batch, which is a batch
+of evaluation or prediction. `adapter.py` shows how an adapter drives the recorder, and
+`recorder_base.py` has its components.
 
-The state is which of `train` and `side` are open. Both are, if the script evaluates in mid-step.
+The state is which of the blocks `train` and `inference` are open. Both are, if the script evaluates
+in the middle of a step.
 
-| Call | `side` | `train` |
+| Call | `inference` | `train` |
 |---|---|---|
 | `begin_train` | ends | opens, unless it is open |
 | `begin_side` | ends, and the next opens | stays, with its clock paused |
@@ -14,8 +16,8 @@ The state is which of `train` and `side` are open. Both are, if the script evalu
 | `end_step` | ends | ends, after opening if need be; the step advances |
 | `restart` | ends | is dropped; the step goes back |
 
-Invariants: a block is published once, as it ends. `timeline` is that of `side` if it is open, and
-else that of the training step, whose time begins as the step before it ends.
+Invariants: a block is published once, as it ends. `timeline` is that of `inference` if it is open,
+and else that of the training step, whose time begins as the step before it ends.
 """
 
 from __future__ import annotations
@@ -39,11 +41,13 @@ from .step.phases import Clock, HostClock, OwnTime, Timeline, Timestamp
 
 SPARE_ROWS = 8
 PATTERNS_CHECKED_AT = 20
-"""By this step, a pattern of the configuration that has matched nothing is likely a typing slip."""
+"""The step at which a configured pattern that has matched no tensor is reported as a typo."""
 _Adapter = TypeVar("_Adapter", bound=Adapter)
 
 
 class Recorder(RecorderBase):
+    """Opens a block for each training step or inference batch, times it, and publishes it."""
+
     def __init__(self, link: Link) -> None:
         super().__init__(link)
         self.train: Block | None = None
@@ -66,12 +70,12 @@ class Recorder(RecorderBase):
         self._between_steps = BetweenSteps()
         self._inference_idle_since: Timestamp | None = None
         self._rows_needed: dict[str, int] = {}
-        """For each mode, by its last block."""
+        """For each mode, the capacity of its next block, judged by its last."""
         if is_elastic_horovod():
             horovod.follow_resets(self)
 
     def adapter(self, kind: Callable[[Recorder], _Adapter]) -> _Adapter:
-        """This recording's one adapter of a kind, which is made and attached on first use."""
+        """Get this recorder's one adapter of a class, which is made and attached on first use."""
         if kind not in self._adapters:
             adapter = self._adapters[kind] = kind(self)
             self.before_close.append(adapter.flush)
@@ -81,7 +85,7 @@ class Recorder(RecorderBase):
 
     @property
     def framework(self) -> str:
-        """The one that began the latest training step."""
+        """The framework that began the latest training step."""
         return self._trainer.framework if self._trainer else ""
 
     @property
@@ -91,13 +95,13 @@ class Recorder(RecorderBase):
     # Phases
 
     def use_clock(self, clock: Clock) -> None:
-        """It takes effect only between blocks."""
+        """Time phases by this clock from here on. The call is ignored while a block is open."""
         if clock.name != self.clock.name and self.train is None and self.inference is None:
             self.clock = clock
             self.timeline = self._train_timeline = self._new_timeline()
 
     def enter(self, phase: str, at: Timestamp | None = None) -> None:
-        """A phase begins now, or began at an earlier moment, which `timeline.now` gave."""
+        """Begin a phase: now, or `at` an earlier moment that `timeline.now` gave."""
         self.heartbeat.phase = phase
         self._inference_idle_since = None
         self.timeline.enter(phase, at)
@@ -134,7 +138,7 @@ class Recorder(RecorderBase):
         return self.train
 
     def end_step(self, skipped: bool = False) -> None:
-        """`skipped` says that a loss scaler has left the weights as they were."""
+        """End and publish the training step. `skipped`: a loss scaler left out the update."""
         block = self.begin_train()
         if self.session.who is None:
             self.start(has_trained=True)
@@ -204,7 +208,7 @@ class Recorder(RecorderBase):
         self.heartbeat.phase = "input"
         self._between_steps = BetweenSteps()
 
-    # Side batches
+    # Inference batches
 
     def begin_side(self, mode: str) -> Block:
         """Open the next batch of evaluation or prediction."""
@@ -216,11 +220,14 @@ class Recorder(RecorderBase):
         return self.inference
 
     def side_rests(self) -> None:
-        """Its work may be over. If training comes next, the time from now is that step's input."""
+        """Note where the inference batch may have ended.
+
+        If training comes next, the time from here on counts as that step's input phase.
+        """
         self._inference_idle_since = self.timeline.now()
 
     def end_side(self, at: Timestamp | None = None) -> None:
-        """Now, or at an earlier moment."""
+        """End and publish the open inference batch, if any: now, or `at` an earlier moment."""
         self._inference_idle_since = None
         block = self.inference
         if block is None:
@@ -234,7 +241,7 @@ class Recorder(RecorderBase):
         self._publish(block, timeline)
 
     def side_was_training(self, trainer: Adapter) -> Block | None:
-        """A backward pass has shown that the open batch was the start of a training step."""
+        """Make the open inference batch the training step, since a backward pass followed it."""
         block = self.inference
         if block is None or self.train is not None:
             return None
@@ -251,7 +258,7 @@ class Recorder(RecorderBase):
     # Values that the user saves
 
     def block_for(self, entry: int) -> Block:
-        """Where a value that the user saves now belongs."""
+        """The block for a value that the user saves now."""
         if block := self.inference or self.train:
             return block
         if self._between_steps.is_repeat(entry):
@@ -278,7 +285,7 @@ class Recorder(RecorderBase):
         return block
 
     def _announce(self, block: Block) -> None:
-        """Let each part say what it wants of the block."""
+        """Let each component say what to record in a new block."""
         block.collections = self.capture.due(block.index)
         if threading.get_ident() == self.heartbeat.thread:  # not from inside a TensorFlow graph
             with self.error_guard("profiling a step"):
@@ -312,7 +319,7 @@ class Recorder(RecorderBase):
             self._report_unmatched()
 
     def _publish_unfinished(self) -> None:
-        """The step in which the script has raised may show why."""
+        """Send the step in which the script raised an exception, since it may show why."""
         block, exit_handler = self.train, self.session.exit_handler
         if block and block.entries and exit_handler and exit_handler.reason()["how"] == "exception":
             self.train = None
@@ -325,20 +332,21 @@ class Recorder(RecorderBase):
 
 
 class BetweenSteps:
-    """Before the first step they belong to it. Later they follow the step that ended last.
+    """Collects the values that the user saves while no step is open.
 
-    A name that is saved again for the same step goes under the next `batch`, so that no row is
-    stored twice.
+    Before the first step they belong to it. Later they are sent as a follow-up to the step that
+    ended last. A name that is saved again for the same step goes under the next `batch` number, so
+    that no row is stored twice.
     """
 
     def __init__(self) -> None:
         self._block: Block | None = None
-        """The one that is being filled."""
+        """The block that is being filled."""
         self._last: Block | None = None
         """The training step that ended last."""
         self._batch = 0
         self._saved: set[int] | None = None
-        """The entries that this batch has. Most steps never need them, so they are found late."""
+        """The entries that this batch has. Computed on demand, since most steps never need it."""
 
     def step_ended(self, block: Block) -> None:
         self._last = block
@@ -349,7 +357,7 @@ class BetweenSteps:
         return self._last is not None and entry in self._entries_saved()
 
     def block_for(self, entry: int) -> Block:
-        """After a repeat, the caller has taken the block that was open."""
+        """The block for this entry. If it `is_repeat`, call `take_following` first."""
         if self.is_repeat(entry):
             self._batch += 1
             self._saved = set()

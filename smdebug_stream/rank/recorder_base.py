@@ -1,15 +1,13 @@
-"""The parts that one process's recording is made of, and their life from start to close.
+"""Builds the recorder's components, and takes them from joining a run to closing.
 
-| Part | Its job |
+| Component | Its job |
 |---|---|
-| `session` | Who this process is, its sender, and its goodbye |
+| `session` | This process's identity, its sender, and its exit event |
 | `counter` | The numbers of steps and batches |
 | `names` | The catalog of tensors |
 | `publisher`, `tensors` | Sending a block's statistics, and its full tensors |
-| `profiler` | Spans, system samples and detailed windows |
-| `heartbeat`, `gate` | What a heartbeat says, and where the rank stops |
-
-`Recorder` adds the steps themselves.
+| `profiler` | Spans, system samples and detailed profiles |
+| `heartbeat`, `gate` | What a heartbeat says, and at which step the rank stops |
 """
 
 from __future__ import annotations
@@ -44,6 +42,8 @@ NO_NUMBA = "Numba is missing, so CPU statistics cost several times more: add the
 
 
 class RecorderBase:
+    """The half of `Recorder` that owns its components and their life cycle, and knows no steps."""
+
     def __init__(self, link: Link) -> None:
         self.counter = StepCounter(on_new_optimizer=lambda: self.emit("new_optimizer", {}))
         self.session = Session(link, self.counter, self.close, self._close_at_once)
@@ -66,15 +66,15 @@ class RecorderBase:
         self.before_close: list[Callable[[], None]] = []
         """Called in order, while things can still be sent."""
         self.on_close: list[Callable[[], None]] = []
-        """Called afterwards, the last first."""
+        """Called after the sender has closed, in reverse order."""
         self.data_group = ""
         """The data-parallel group that the adapter has learnt of."""
         self.location = ""
         """Where the run is stored, if this process has started or joined it by its folder."""
         self.is_superseded = False
-        """Whether it was closed only for another folder's sake: see `process.py`."""
+        """Whether it was closed only to let another folder's run record: see `process.py`."""
         self.goes_on = False
-        """Whether it takes up where such a one left off."""
+        """Whether it resumes a run that was superseded."""
         self._declared_group = ""
         self._is_closing = False
         patching.report_missing(self.note)
@@ -122,7 +122,7 @@ class RecorderBase:
         self._declared_group = to_label(ranks)
 
     def start(self, has_trained: bool = False) -> Identity:
-        """Join the run if it is time to, and say who this process is, or would be.
+        """Join the run if it is time to, and return this process's identity, joined or not.
 
         The first block calls it. By then the launcher and the script have set the rank up.
         """
@@ -144,7 +144,7 @@ class RecorderBase:
             self.note(NO_NUMBA, "cost")
 
     def _leave_attempt(self) -> None:
-        """What the bus had asked of this rank lapses with its attempt."""
+        """Leave the attempt, and drop the requests that the bus made during it."""
         self.profiler.close_windows()
         self.session.leave(self.heartbeat.phase)
         self.tensors.close()
@@ -152,7 +152,7 @@ class RecorderBase:
         self.data_group = ""
 
     def _heartbeat(self) -> Heartbeat:
-        """On the sender's thread."""
+        """Called on the sender's thread."""
         return self.heartbeat.read(self.step)
 
     def close(self) -> None:
@@ -172,7 +172,7 @@ class RecorderBase:
                 self.on_close.pop()()
 
     def _close_at_once(self) -> None:
-        """Send only what is queued. The script may be leaving since its framework is stuck."""
+        """Close, sending only what is queued: the script may be exiting from a stuck framework."""
         if not self._is_closing and not self.session.is_inherited:
             self._is_closing = True
             self.session.close(self.heartbeat.phase)
@@ -183,7 +183,10 @@ class RecorderBase:
             action()
 
     def forget(self) -> None:
-        """In a forked child. If the parent had joined the run, the child stays silent."""
+        """Let go of the parent's resources after a fork.
+
+        If the parent had joined the run, the child records nothing.
+        """
         self.on_close.clear()
         self.session.forget()
         if self.sender:
@@ -193,6 +196,12 @@ class RecorderBase:
 
 @dataclass
 class CommandHandler:
+    """Carries out the commands that the bus sends to a rank.
+
+    It runs on the sender's thread, so it touches none of the job's tensors. It only stores
+    requests, on which the training thread acts as the next step begins or ends.
+    """
+
     session: Session
     notes: Notes
     gate: StopGate

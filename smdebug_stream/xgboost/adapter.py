@@ -29,7 +29,7 @@ NEURAL_FRAMEWORKS = ("torch", "tensorflow", "mxnet")
 
 
 class RecordingCallback(xgboost.callback.TrainingCallback):
-    """The base of a callback that calls `record_round` itself, so that `attach` need not."""
+    """The base of callbacks that call `record_round` themselves, so that our patch doesn't."""
 
 
 def attach() -> None:
@@ -49,13 +49,18 @@ def _then_record(original: patching.Function) -> patching.Function:
 
 
 def _is_left_to_us(callbacks: Any) -> bool:
-    """Beside a neural network a booster is a helper, whose rounds must not count as steps."""
+    """Whether the patch should record these rounds.
+
+    Beside a neural network a booster is a helper, whose rounds must not count as steps.
+    """
     if callbacks.is_cv or any(name in sys.modules for name in NEURAL_FRAMEWORKS):
         return False
     return not any(isinstance(callback, RecordingCallback) for callback in callbacks.callbacks)
 
 
 class XGBoostAdapter:
+    """Records each boosting round as a training step."""
+
     framework = "xgboost"
 
     def __init__(self, recorder: Recorder) -> None:
@@ -63,7 +68,7 @@ class XGBoostAdapter:
         self._recorder = recorder
 
     def attach(self) -> None:
-        """A callback, or this module's `attach`, brings it each round."""
+        """There is nothing to install: a callback, or this module's `attach`, reports rounds."""
 
     def weights_finite(self) -> bool:
         """A booster has no weights that are measured."""
@@ -76,7 +81,7 @@ class XGBoostAdapter:
         """Nothing is put on a booster."""
 
     def record_round(self, model: Any, log: Log, extras: Extras | None = None) -> None:
-        """A round is over. Only a callback gives `extras`, and only then is the tap used."""
+        """Record a finished round. The tap is used only with `extras`, which a callback gives."""
         recorder = self._recorder
         if not recorder.active:
             return

@@ -1,4 +1,4 @@
-"""Reads a booster after a round.
+"""Reads a booster's metrics, trees, feature importance and predictions after a round.
 
 It calls nothing that is collective, so workers may differ in what they read.
 """
@@ -25,17 +25,17 @@ EARLY_ROUNDS = 1000
 EARLY_INTERVAL = 10
 LATE_INTERVAL = 100
 _LOSS = re.compile("loss|loglik|rmse|rmsle|mae|mape|mphe|deviance")
-"""Found in the name of a metric for which lower is better."""
+"""Matches the name of a metric for which lower is better."""
 
 Log = Mapping[str, Mapping[str, Any]]
 """By data set and metric, the value at each round so far."""
 Node = dict[str, Any]
-"""As XGBoost dumps it in JSON."""
+"""A tree's node, as XGBoost dumps it in JSON."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Extras:
-    """What only the script can give."""
+    """The data sets and parameters that a script may give its hook, since a booster lacks them."""
 
     train_data: Any = None
     """For SHAP values."""
@@ -45,6 +45,8 @@ class Extras:
 
 
 class Round:
+    """Records one boosting round into its block, and offers the values at the tap."""
+
     def __init__(self, recorder: Recorder, block: Block, tap: Tap) -> None:
         self._recorder = recorder
         self._block = block
@@ -69,12 +71,12 @@ class Round:
             self._shap(model, extras.train_data)
 
     def _is_asked_for(self, name: str, role: str) -> bool:
-        """By a rule or the configuration, under its name, or by the tap's listener."""
+        """Whether a rule or the configuration wants this name, or the tap's listener this role."""
         wanted = self._block.wanted
         return bool(wanted and wanted(name)) or self._tap.wants(role)
 
     def _metrics(self, log: Log) -> None:
-        """The first data set's first loss is the loss, and the last one's is the validation's."""
+        """Record the metrics. The first data set gives the loss, the last the validation loss."""
         if not log:
             self._recorder.note("XGBoost was given no `evals`, so there are no metrics.")
         for position, (data, metrics) in enumerate(log.items()):
@@ -103,7 +105,7 @@ class Round:
                     self._tap.offer("importance", (kind, feature), share)
 
     def _trees(self, model: Any) -> None:
-        """Those of the latest round, of which there is one for each class or parallel tree."""
+        """Record the latest round's trees: one for each class or parallel tree."""
         dumps = model.get_dump(with_stats=True, dump_format="json")
         per_round = len(dumps) // max(model.num_boosted_rounds(), 1)
         depths, leaves, nodes = [], [], []
@@ -125,7 +127,7 @@ class Round:
         self._tap.offer("labels", None, labels)
 
     def _shap(self, model: Any, data: Any) -> None:
-        """A column for each feature, and last the bias. With classes, each has its own rows."""
+        """Record SHAP values: a column per feature, then the bias. Each class has its own rows."""
         shap = model.predict(data, pred_contribs=True)
         rows = shap.reshape(-1, shap.shape[-1])
         self._measure("shap/average", np.abs(rows[:, :-1]).mean(axis=0))

@@ -14,9 +14,9 @@ from tensorboardX import FileWriter
 import smdebug_stream as ss
 from smdebug_stream.cli import main
 from smdebug_stream.launcher.discovery import token_file
-from smdebug_stream.protocol.commit_metadata import CommitMetadata
 from smdebug_stream.rank.profiler.windows import Window, Windows
 from smdebug_stream.store import problems
+from smdebug_stream.store.commit_metadata import CommitMetadata
 from smdebug_stream.store.files.storage import LocalStorage
 from smdebug_stream.store.inspection import Inspection
 from smdebug_stream.store.write import writer

@@ -1,4 +1,7 @@
-"""Each Python process of a job runs this first: `run` puts this folder on PYTHONPATH."""
+"""Installs the monitor as each Python process of a job starts.
+
+`smdebug-stream run` puts this folder on PYTHONPATH, so Python imports this file by itself.
+"""
 
 import importlib.machinery
 import importlib.util

@@ -1,6 +1,7 @@
-"""Turns a tensor's memory into one row of statistics and a fingerprint.
+"""Computes a tensor's statistics and fingerprint (a hash of its values) from its memory.
 
-`reducer.py` has the contract, and each way to meet it has a file of its own.
+A function that does so is a *reducer*. `reducer.py` has its contract, which NumPy, Numba and Triton
+each implement. In this package, a *cell* is one element of a tensor.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ def triton_is_forced() -> bool:
 
 
 def load_triton(for_host_memory: bool) -> ModuleType:
-    """The module `triton_reducer`. Raises if it can't be used here."""
+    """Import and return `triton_reducer`. Raises if it can't be used here."""
     if "tensorflow" in sys.modules and "triton" not in sys.modules:
         raise ImportError("loading Triton after TensorFlow can crash the process")
     from . import triton_reducer
@@ -38,7 +39,7 @@ def load_triton(for_host_memory: bool) -> ModuleType:
 
 @cache
 def best_reducer() -> Reducer:
-    """The quickest that works here, for host memory."""
+    """The fastest reducer for host memory that works in this environment."""
     if triton_is_forced():
         try:
             return _tried(load_triton(for_host_memory=True).measure)

@@ -1,4 +1,4 @@
-"""The definition of a tensor's fingerprint, shared by every reducer and by the device paths.
+"""Defines a tensor's fingerprint, a 64-bit hash of its values that is the same on every device.
 
 Each element gives a word: a float of up to 32 bits gives its float32 bits, and a 64-bit value x
 gives x ^ (x >> 32). The fingerprint is, modulo 2**64,

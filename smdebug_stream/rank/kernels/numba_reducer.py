@@ -1,4 +1,4 @@
-"""The reducer that reads a CPU tensor's memory once. Numba compiles it, and caches it on disk.
+"""Computes a CPU tensor's statistics in one pass, with code that Numba compiles and caches.
 
 The quick pass takes plain sums. Where those can't be trusted (a NaN or an infinity, an overflow, a
 mean that swallows the spread), and for 64-bit values, a careful one takes its place.
@@ -30,7 +30,7 @@ _FAST = {"reassoc", "contract", "nsz"}
 _MAX_MEAN_FOR_FLOAT32 = 1e6
 _MAX_MEAN_FOR_BFLOAT16 = 64
 _MIN_BFLOAT16 = 1e-12
-"""Its squares are summed as float32, where those of smaller values would underflow."""
+"""Squares of bfloat16 are summed as float32, where those of smaller values would underflow."""
 
 
 def _lay_out_keys() -> Any:

@@ -1,4 +1,7 @@
-"""The reducer for where Numba is missing. It makes several passes, over pieces that fit a cache."""
+"""Computes a CPU tensor's statistics with NumPy, as the fallback where Numba is missing.
+
+It makes several passes, over pieces that fit in the processor's cache.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What every reducer does, and the kinds of cell that it must read."""
+"""The interface of the functions that compute a tensor's statistics, and the dtypes they read."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 from ...events.rows import Array
 
 FLOAT32, BFLOAT16, FLOAT64, INT64 = range(4)
-"""The kinds of cell that are read directly. Other types are widened to one of these first."""
+"""The *kinds*, or element types, that are read directly. Others are widened to one of these."""
 CELL_TYPES = (np.float32, np.uint16, np.float64, np.int64)
 """How NumPy holds each kind."""
 FLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, INT32, INT16, INT8, UINT8 = range(4, 11)
@@ -17,6 +17,8 @@ FLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, INT32, INT16, INT8, UINT8 = range(4, 11)
 
 
 class Reducer(Protocol):
+    """A function that reduces a tensor's memory to one row of statistics."""
+
     def __call__(
         self, address: int, count: int, kind: int, hashed: bool, rows: Array, slot: int, /
     ) -> object:

@@ -1,4 +1,4 @@
-"""Device code that loads a tensor's cells, and turns them into values and fingerprint words.
+"""Triton code that loads a tensor's elements, and decodes them into values and words to hash.
 
 Floats that NumPy lacks are loaded as integers and decoded by their bits. So the same code runs on
 every GPU, and in Triton's interpreter. Triton 3.2 takes only two operands in one `or`.
@@ -24,7 +24,7 @@ ALIGNED, UNALIGNED, STRIDED = map(tl.constexpr, range(3))
 """The layouts. In the first two the cells lie side by side, and only the first is vectorised."""
 ALIGNMENT = tl.constexpr(16)
 MAX_DIMENSIONS = tl.constexpr(4)
-"""Of a strided tensor. Its *shape* is a size and a stride for each, innermost first."""
+"""The limit for a strided tensor. Its *shape* is a size and a stride for each, innermost first."""
 
 _HALF_QUIET_NAN = tl.constexpr(0x7F80)
 _E4M3_TO_HALF = tl.constexpr(256.0)

@@ -1,4 +1,4 @@
-"""The Triton reducer's kernels. `triton_reducer.py` launches them.
+"""The Triton kernels that compute tensors' statistics on a GPU. `triton_reducer.py` runs them.
 
 A tensor is cut into *chunks* of whole fingerprint blocks, and one more for the cells that are left.
 One program of a *scan* reads one chunk, and writes a row of statistics for it: a *part*. `merge`
@@ -33,7 +33,7 @@ WIDTH = tl.constexpr(R.WIDTH)
 SPANS_AT = tl.constexpr(MAX_TENSORS.value * R.WIDTH)
 PARTS_AT = tl.constexpr(SPANS_AT.value + 2 * MAX_TENSORS.value)
 WORKSPACE_CELLS = PARTS_AT.value + MAX_PARTS.value * R.WIDTH
-"""Of 8 bytes each."""
+"""The workspace's size, in cells of 8 bytes."""
 
 FIRST_PROGRAM, ADDRESS, CELLS, SHAPE = map(tl.constexpr, range(4))
 TABLE_WIDTH = tl.constexpr(SHAPE.value + 2 * MAX_DIMENSIONS.value)
@@ -45,7 +45,7 @@ FINGERPRINT = tl.constexpr(R.FINGERPRINT)
 BLOCK, STRIDE, SEED = map(tl.constexpr, (F.BLOCK, F.STRIDE, F.SEED))
 
 _THREADS = tl.constexpr(128)
-"""Of a program: Triton's default of 4 warps."""
+"""The threads of one program: Triton's default of 4 warps."""
 _CAREFUL_TILE = tl.constexpr(512)
 _MERGE_TILE = tl.constexpr(256)
 _INF = tl.constexpr(float("inf"))

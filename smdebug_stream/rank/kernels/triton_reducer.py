@@ -1,4 +1,4 @@
-"""The reducer for a GPU's memory: many tensors a launch, and nothing that waits.
+"""Computes the statistics of GPU tensors, many in one launch, without synchronizing with the host.
 
 A `Batch` fills the rows that `reducer.Reducer` describes, but leaves them in the device's memory.
 `measure` is the contract itself, for host memory under Triton's interpreter.
@@ -33,17 +33,17 @@ STRIDED: int = triton_cells.STRIDED.value
 FULL_GRID = 1024
 """About as many programs as a large GPU runs at once."""
 MIN_BLOCKS, MAX_BLOCKS = 8, 64
-"""Of a chunk. With fewer, its closing sums weigh too much. With more, float32 sums drift."""
+"""A chunk's size. With fewer blocks its final sums cost too much; with more, float32 drifts."""
 _ROOM_FOR_CHUNKS = MAX_PARTS - 2 * MAX_TENSORS
 """Each tensor may also end in a short chunk, and in cells that fill no block."""
 _NO_DIMENSIONS = (1, 0) * MAX_DIMENSIONS
 _ADDRESS, _SHAPE = 1, 3
 """Columns of a table. A tensor's first program comes before its address, and its cells after."""
 _CACHED_TABLES = 16
-"""So many sets of tensors, since weights and gradients have the same sizes at each step."""
+"""Tables are cached since weights and gradients have the same sizes at each step."""
 _interpreting = threading.Lock()
 _builds: dict[tuple[int, int, Any], Any] = {}
-"""By device, kernel and constants. Triton's own look-up takes longer than a launch does."""
+"""Compiled kernels, by device, kernel and constants. Triton's look-up is slower than a launch."""
 
 Launch = Callable[[Any, int, tuple[int, ...], tuple[Any, ...]], None]
 """Runs a kernel as so many programs, with its integers and its constants."""
@@ -54,7 +54,7 @@ Shape = tuple[tuple[int, int], ...]
 
 
 class Alike(NamedTuple):
-    """Tensors of one kind and one layout, which one launch can read."""
+    """A group of tensors with the same element type and layout, which one launch can read."""
 
     kind: int
     layout: int
@@ -63,7 +63,7 @@ class Alike(NamedTuple):
     addresses: Sequence[int]
     counts: tuple[int, ...]
     shapes: Sequence[Shape] = ()
-    """Only if they are `STRIDED`."""
+    """Given only if the layout is `STRIDED`."""
 
     def part(self, which: slice) -> Alike:
         kind, layout, slots, addresses, counts, shapes = self
@@ -71,32 +71,32 @@ class Alike(NamedTuple):
 
 
 class LaunchTable(NamedTuple):
-    """What one launch for many tensors needs, but for their addresses and shapes."""
+    """The arguments of a launch over many tensors, except for their addresses and shapes."""
 
     rows: R.Array
     programs: int
     blocks: int
-    """Of a chunk."""
+    """The number of blocks in a chunk."""
 
 
 def layout_at(addresses: Sequence[int]) -> int:
-    """For tensors whose cells lie side by side."""
+    """The layout of contiguous tensors at these addresses."""
     return UNALIGNED if math.gcd(*addresses) % ALIGNMENT else ALIGNED
 
 
 def check_mode(is_host_memory: bool) -> None:
-    """Following the other side's addresses would end the process, so this is checked first."""
+    """Raise if Triton's mode doesn't suit this memory. Reading the wrong kind would crash."""
     if is_host_memory != IS_INTERPRETED:
         raise RuntimeError("TRITON_INTERPRET=1 is needed for CPU tensors, and can't read a GPU's")
 
 
 def launcher(device: int, stream: int) -> Launch:
-    """For the stream with this handle. Its device must be the current one at each launch."""
+    """The launch function for a CUDA stream's handle. Its device must be current at each launch."""
     return _interpret if IS_INTERPRETED else functools.partial(_launch, device, stream)
 
 
 def build(kernel: Any, integers: tuple[int, ...], constants: tuple[Any, ...]) -> Any:
-    """For the current device, and for any integers. Triton keeps it on disk."""
+    """Compile a kernel for the current device, and for any integers. Triton caches it on disk."""
     return kernel.warmup(*integers, *constants, grid=(1,))
 
 
@@ -120,7 +120,7 @@ def _interpret(kernel: Any, programs: int, integers: Any, constants: Any) -> Non
 
 
 class Batch:
-    """Reads up to `MAX_TENSORS` tensors, each as it is at that point of the stream.
+    """Launches the kernels for up to `MAX_TENSORS` tensors, each read in its stream's order.
 
     After `merge`, their rows open the workspace, in the order of `slots`. If a launch fails, the
     tensors before it can still be merged.
@@ -135,21 +135,21 @@ class Batch:
         """
         self.slots: list[int] = []
         self.room = MAX_TENSORS
-        """For so many more."""
+        """How many more tensors it can take."""
         self._launch = launch
         self._constant = constant
         self._workspace = workspace
         self._keys = keys
         self._merged = 0
         self._parts = 0
-        """Those that wait to be merged."""
+        """The number of partial results that wait to be merged."""
 
     def rehearse(self) -> None:
         """Merge no tensors, so that a `merge` that can't be built fails while nothing is lost."""
         self._launch(merge, 0, (self._workspace, 0), ())
 
     def read_one(self, slot: int, address: int, count: int, kind: int, hashed: bool) -> None:
-        """There must be `room` for it. It is called for each layer's output, so it is kept flat."""
+        """Read a tensor. There must be `room`. It runs for each layer, so it makes few calls."""
         blocks, programs = _cut_up(count)
         if self._parts + programs > MAX_PARTS:
             self.merge()
@@ -162,7 +162,7 @@ class Batch:
         self.room -= 1
 
     def read_many(self, tensors: Alike, hashed: bool) -> None:
-        """In one launch."""
+        """Read a group of tensors in one launch."""
         kind, layout, slots, addresses, counts, shapes = tensors
         if len(slots) > self.room:
             raise ValueError(f"a batch holds {MAX_TENSORS} tensors at most")
@@ -203,7 +203,7 @@ def _table_of(counts: tuple[int, ...]) -> LaunchTable:
 
 
 def _blocks_per_chunk(count: int) -> int:
-    """For a launch that reads this many cells. Its parts must fit the workspace."""
+    """The chunk size for a launch over `count` cells, such that its parts fit the workspace."""
     blocks = count // BLOCK
     if blocks <= FULL_GRID * MIN_BLOCKS:
         return MIN_BLOCKS

@@ -44,7 +44,7 @@ def _all(kind: Any, value: float) -> Any:
 
 
 class _Total:
-    """A vector that the loop carries, and how its lanes become one number."""
+    """A vector accumulator in the generated loop, and the way to reduce its lanes to one number."""
 
     def __init__(self, builder: Any, kind: Any, combine: Combine, start: float = 0) -> None:
         self._builder = builder
@@ -71,7 +71,7 @@ class _Total:
 
 
 class _Code:
-    """The pieces that both loops are written from."""
+    """Emits the LLVM instructions that the float32 loop and the bfloat16 loop share."""
 
     def __init__(self, builder: Any, keys: Any, hashed: bool) -> None:
         self.builder = builder

@@ -1,6 +1,7 @@
-"""Closes the recording as the process ends, and knows why it is ending.
+"""Closes the recorder as the process exits, and finds out why it is exiting.
 
-It installs no signal handler: a rank that a signal kills says no goodbye, and the bus sees that.
+It installs no signal handler. A rank that a signal kills sends no exit event, and the bus tells
+from that that it was killed.
 """
 
 from __future__ import annotations
@@ -24,12 +25,14 @@ from . import stopping
 MAX_ERROR_LENGTH = 2000
 MAX_FRAMES = 30
 FINALIZER_PRIORITY = 100
-"""Multiprocessing runs the finalizers of higher priority first."""
+"""High, so that `multiprocessing` runs our finalizer before most others."""
 
 _pending: set[ExitHandler] = set()
 
 
 class ExitHandler:
+    """Runs one recorder's `close` on any kind of exit, and keeps the reason for the exit event."""
+
     def __init__(self, close: Callable[[], None], close_at_once: Callable[[], None]) -> None:
         _pending.add(self)
         self.close_at_once = close_at_once
@@ -46,7 +49,7 @@ class ExitHandler:
         patching.apply("python.os_exit", _closing_first)
 
     def cancel(self) -> None:
-        """The recording is closed, and need not be kept until the process ends."""
+        """Unregister, so that a closed recorder isn't kept alive until the process ends."""
         _pending.discard(self)
         atexit.unregister(self._close)
         self._finalizer.cancel()
@@ -54,7 +57,7 @@ class ExitHandler:
             self.stopped_exit.close()
 
     def clear_reason(self) -> None:
-        """Training went on, so whatever was raised has been caught."""
+        """Forget the last exception. Training went on, so the script has caught it."""
         self._reason = {}
         stopping.disarm_unless(self.stopped_exit)
 
@@ -91,7 +94,7 @@ def _stack_of(error: BaseException) -> list[str]:
 
 
 def _record_error(error: BaseException) -> None:
-    """The process is about to end with a status other than 0."""
+    """Tell every handler that the process is about to exit with a status other than 0."""
     if stopping.due:
         stopping.due.has_own_status = True
     for exit_handler in list(_pending):

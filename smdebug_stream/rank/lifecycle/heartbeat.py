@@ -1,8 +1,9 @@
-"""What a rank's heartbeat says: where the training thread is, and how long it has been there.
+"""Builds a rank's heartbeats, which say where the training thread is and how long it has idled.
 
-A GPU works behind the training thread. When it stops in a collective, that thread runs on, often
-into the next step, and then spins in whichever call first needs a result. So while the device has
-marks to pass, the heartbeat gives *its* step and phase, and each block that it ends is progress.
+A GPU lags behind the training thread. When the GPU hangs in a collective, that thread runs on,
+often into the next step, and then spins in whichever call first needs a result. So while the device
+has queued work, the heartbeat gives the *device's* step and phase, and each block that the device
+finishes counts as progress.
 """
 
 from __future__ import annotations
@@ -25,19 +26,19 @@ STACK_AFTER = 2.0
 MAX_INTERVAL = 3.0
 """Heartbeats come every second. A longer gap may be a suspension, which is no idle time."""
 UNUSUAL_IDLE_FACTOR = 1.5
-"""Times the last idle stretch, from which the heartbeat also says which collective is pending."""
+"""A rank that idles this many times as long as it last did also reports its pending collective."""
 UNUSUAL_IDLE_SECONDS = 20.0
-"""Seconds. After these it says so in any case, in time for `hang`."""
+"""Once idle this long it reports the collective in any case, in time for the `hang` rule."""
 MAX_FRAMES = 60
 MAX_ERROR_LENGTH = 500
 MIN_INTERVAL = 1e-3
 MAX_QUEUED = 2048
-"""More than a stream can hold."""
+"""More unfinished work than a CUDA stream can hold."""
 OUR_FOLDER = PACKAGE_FOLDER
 
 
 class Work(NamedTuple):
-    """A block, or a replay of a CUDA graph."""
+    """A step or a CUDA graph replay that was queued on the device, and may not have finished."""
 
     step: int
     mode: str
@@ -45,19 +46,19 @@ class Work(NamedTuple):
 
 
 class HeartbeatSource:
-    """The training thread writes to it, and the sender's thread reads it."""
+    """Tracks the training thread's progress, for the sender's thread to read as a heartbeat."""
 
     def __init__(self) -> None:
         self.mode = "train"
         self.phase = "input"
         self.thread = threading.get_ident()
-        """The one that trains."""
+        """The id of the training thread."""
         self.pending_collective: Callable[[float], Collective | None] = lambda idle: None
-        """An adapter may set it."""
+        """Given the idle seconds, finds the collective that the rank waits in. Set by adapters."""
         self._last_stretch = 0.0
         self._step_at_last_read = 0
         self._error_at_last_read = self._survived_error = 0
-        """Ids of exceptions. A script may go on training inside an `except`."""
+        """Ids of exceptions. One that training outlived is not reported: it is in an `except`."""
         self._progress_at = self._read_at = monotonic()
         self._cpu_seconds = process_time()
         self._idle = 0.0
@@ -67,7 +68,7 @@ class HeartbeatSource:
         self._progress_at = monotonic()
 
     def expect(self, work: Work) -> None:
-        """The training thread is done with it, and the device may not be."""
+        """Track work that the training thread has queued, until the device has finished it."""
         self._queued.append(work)
 
     def read(self, step: int, under_way: Timeline | None = None) -> Heartbeat:
@@ -94,7 +95,7 @@ class HeartbeatSource:
             mode=mode,
             phase=phase,
             idle=idle,
-            cpu=0.0 if on_device else round(cores, 2),  # to spin for it is no work
+            cpu=0.0 if on_device else round(cores, 2),  # spinning on the device is no work
             stack=masked(self._stack()) if idle >= STACK_AFTER else None,
             collective=self.pending_collective(idle) if is_unusual else None,
             error=_format_error(error) if error and idle >= STACK_AFTER else None,
@@ -108,7 +109,7 @@ class HeartbeatSource:
         return error if isinstance(error, Exception) and is_new else None
 
     def _follow_device(self, step: int, under_way: Timeline | None) -> tuple[int, str, str] | None:
-        """Its step, mode and phase, if it is behind."""
+        """The device's step, mode and phase, or None if it has caught up with the host."""
         try:
             for _ in range(len(self._queued)):
                 work = self._queued[0]

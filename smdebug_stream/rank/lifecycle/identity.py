@@ -1,4 +1,12 @@
-"""Which rank this process is. It is asked late, and only of libraries that the script imported."""
+"""Works out this process's rank, and whether it really is that rank or only a helper of it.
+
+The rank is looked up as late as possible, and only in libraries that the script has imported.
+
+Helpers (a data loader's workers, a pool, a script that evaluates checkpoints) inherit the rank's
+environment variables, often run the top of its script again, and may call a model before the rank
+itself does. Only two things tell them from the rank: they descend from another process that
+records, and they end no training step.
+"""
 
 from __future__ import annotations
 
@@ -60,7 +68,7 @@ def from_libraries() -> tuple[int, int] | None:
 
 
 def _from_tf_config() -> tuple[int, int] | None:
-    """TensorFlow's order: the chief, then the workers."""
+    """Number the tasks of `TF_CONFIG` as TensorFlow does: the chief, then the workers."""
     with contextlib.suppress(KeyError, ValueError, TypeError, AttributeError):
         config = json.loads(os.environ["TF_CONFIG"])
         tasks = [
@@ -74,7 +82,7 @@ def _from_tf_config() -> tuple[int, int] | None:
 
 
 def _from_sagemaker() -> tuple[int, int] | None:
-    """With no launcher, each host runs the script once."""
+    """Use the host's index, since without a launcher each host runs the script once."""
     cluster = sagemaker.cluster()
     return (cluster.hosts.index(cluster.here), len(cluster.hosts)) if cluster else None
 
@@ -88,9 +96,10 @@ def _from_variables() -> tuple[int, int] | None:
 
 
 def _generation() -> str:
-    """Elastic Horovod tells a new worker no count of restarts, and may give it a lost host's rank.
+    """A label that changes when the launcher restarts the job.
 
-    With a generation for each host, the bus takes that for a restart, and not for a second job.
+    Elastic Horovod tells a new worker no count of restarts, and may give it a lost host's rank.
+    With a label for each host, the bus takes that for a restart, and not for a second job.
     """
     if is_elastic_horovod():
         return f"elastic on {socket.gethostname()}"
@@ -125,11 +134,13 @@ def is_loader_worker() -> bool:
 
 
 def is_importing_parents_script() -> bool:
-    """A spawned process does that first, before it knows what it is for."""
+    """Whether this is a spawned child that is still importing its parent's main module."""
     return getattr(multiprocessing.current_process(), "_inheriting", False)
 
 
 class RankLock:
+    """A file lock, in the host's spool folder, that lets only one process record as a rank."""
+
     def __init__(self, spool: str) -> None:
         self._folder = Path(spool)
         self._rank_lock: int | None = None
@@ -146,7 +157,7 @@ class RankLock:
         return any(os.path.exists(self._marker_file(pid)) for pid in _ancestors(os.getpid()))
 
     def take_rank(self, rank: int) -> bool:
-        """False if another process of this host has it."""
+        """Lock the rank. Returns False if another process of this host holds it."""
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             path = self._folder / f"claim-{rank}"
@@ -161,7 +172,7 @@ class RankLock:
             self._marker_file(os.getpid()).unlink()
 
     def forget(self) -> None:
-        """In a forked child."""
+        """In a forked child, close the parent's lock, and note an inherited process group."""
         if self._rank_lock is None:
             self._library_is_inherited = from_libraries() is not None
         self.release_rank()

@@ -3,8 +3,8 @@
 The bus is a process of its own. Each script that uses it holds a shared lock on one file, and the
 bus finishes the run when that lock comes free.
 
-On SageMaker, the first host's bus serves the others too. That takes a shared token. With none, the
-hosts are *apart*, and each keeps a run of its own.
+On SageMaker, the first host's bus serves the others too. That takes a shared token. Without one,
+each host keeps a run of its own.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from ...protocol import sagemaker
 from ...protocol.link import BUS, LINK, TOKEN, Link, canonical, link_path, live_link
 
 MANIFEST = "run.json"
-"""Every run has it. The store names it too, but a rank does without the store."""
+"""A file that every run has. The store names it too, but a rank doesn't import the store."""
 USERS = "users.lock"
 FINISHING = "finishing"
 """The file that the bus makes as it begins to finish."""
@@ -30,12 +30,13 @@ FINISHING = "finishing"
 # Seconds
 MAX_FINISH_SECONDS = 90.0
 TIME_TO_NOTICE = 0.6
-"""In which the bus sees that its last user has left."""
+"""How long the bus may take to see that its last user has left."""
 TIME_TO_EXIT = 10.0
 POLL = 0.02
 
 
 def hosts_are_apart() -> bool:
+    """Whether this is a SageMaker job of several hosts that have no way to share a bus."""
     is_told_of_a_bus = any(os.environ.get(name) for name in (TOKEN, BUS, LINK))
     return not is_told_of_a_bus and sagemaker.cluster() is not None
 
@@ -47,7 +48,7 @@ def serves_other_hosts() -> bool:
 def location_for(folder: str) -> str:
     """Where this host keeps the run of a hook's folder.
 
-    Hosts that are apart need a place each, even on disks of their own: SageMaker uploads all
+    Hosts with separate runs need a path each, even on disks of their own: SageMaker uploads all
     hosts' folders to one prefix.
     """
     cluster = sagemaker.cluster() if hosts_are_apart() else None
@@ -57,11 +58,13 @@ def location_for(folder: str) -> str:
 
 
 def is_deleted(location: str) -> bool:
-    """Of a run that had begun. One on S3 is taken to be there."""
+    """Whether a run that had begun is gone from the disk. One on S3 is assumed to exist."""
     return not location.startswith("s3://") and not Path(location, MANIFEST).exists()
 
 
 class OwnBus:
+    """A script's handle on the bus process of one folder, which it starts if none is running."""
+
     def __init__(self, out_dir: str | os.PathLike[str], resume: bool) -> None:
         self.location = canonical(out_dir)
         self._folder = link_path(self.location).parent
@@ -80,7 +83,7 @@ class OwnBus:
                 raise
 
     def leave(self) -> None:
-        """The last to leave waits for the files to be whole."""
+        """Stop using the bus. The last user waits until the run's files are complete."""
         self._users.close()
         deadline = time.monotonic() + TIME_TO_NOTICE
         while self._is_serving():

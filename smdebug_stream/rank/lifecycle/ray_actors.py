@@ -1,8 +1,8 @@
-"""Leaves a goodbye on disk while a rank that is a Ray actor has no work to do.
+"""Lets a rank that is a Ray actor count as finished, though Ray kills it without exit handlers.
 
-Ray kills an actor that is no longer needed, and no exit handler runs. So when the task or the
-thread that trains has ended, the rank writes what it would say at exit. If the process then dies,
-its host's agent sends that on. An actor that dies at its work has no such file, and is lost.
+Ray kills an actor that is no longer needed. So whenever the task or the thread that trains has
+ended, the rank writes its exit event to a file. If the process then dies, its host's agent sends
+that file to the bus. An actor that dies while it trains has no such file, and counts as lost.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ def goodbye_file(spools: str, who: Identity) -> Path:
 
 
 class RayActorExit:
-    """Follows Ray's tasks for one recording."""
+    """Writes a recorder's exit event to disk as a Ray task ends, and removes it as work resumes."""
 
     def __init__(self, session: Session, heartbeat: HeartbeatSource) -> None:
         self._session = session
@@ -46,7 +46,7 @@ class RayActorExit:
             self.remove_exit_event()
 
     def task_ends(self) -> None:
-        """Ray Train's tasks only ask after a thread that trains."""
+        """Write the event, unless another thread is training, as under Ray Train."""
         other_threads = sys._current_frames().keys() - {threading.get_ident()}
         if self._heartbeat.thread not in other_threads:
             self._write_exit_event()

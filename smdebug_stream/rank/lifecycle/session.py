@@ -1,4 +1,4 @@
-"""A process's part in a run: who it is, its sender, and its exit_event.
+"""A process's membership in a run, from before it joins until it sends its exit event.
 
 A session starts out WAITING, since the launcher may not have said yet which rank this is. Events
 are kept for later, and steps are not sent. `TRANSITIONS` has the rest.
@@ -7,7 +7,7 @@ Invariants:
 
 - `who` and `sender` are set together by `join`, and unset together by `leave`.
 - Of a host's processes, at most one is JOINED as any rank.
-- A forked child never sends through its parent's sender, and never says its parent's exit_event.
+- A forked child never sends through its parent's sender, and never sends its parent's exit event.
 """
 
 from __future__ import annotations
@@ -37,6 +37,8 @@ EVENTS_WITH_FREE_TEXT = ("note", "fault", "origin", "profile")
 
 
 class SessionState(enum.Enum):
+    """Whether a process has yet to join the run, records for it, or is done."""
+
     WAITING = enum.auto()
     JOINED = enum.auto()
     SILENT = enum.auto()
@@ -58,6 +60,8 @@ TRANSITIONS = {
 
 
 class Session:
+    """Joins the run as a rank, owns the sender meanwhile, and leaves with an exit event."""
+
     def __init__(
         self,
         link: Link,
@@ -65,7 +69,7 @@ class Session:
         close: Callable[[], None],
         close_at_once: Callable[[], None],
     ) -> None:
-        """`close` ends the whole recording as the process ends. The other is for `os._exit`."""
+        """`close` closes the whole recorder at exit. `close_at_once` is for `os._exit`."""
         self.link = link
         self.capture = link.capture
         """What to record. The bus may replace it."""
@@ -90,7 +94,7 @@ class Session:
         return self._pid != os.getpid()
 
     def emit(self, kind: str, data: dict[str, Any]) -> None:
-        """Send an event. Any thread may."""
+        """Send an event, from any thread."""
         if kind in EVENTS_WITH_FREE_TEXT:
             data = masked(data)
         message = event(kind, data, self._counter.step)
@@ -102,7 +106,7 @@ class Session:
             self._early_dropped += 1
 
     def may_join(self, has_trained: bool) -> bool:
-        """Whether it is time to. A helper must not take the rank's place: see `rank_lock.py`."""
+        """Whether to join now. A helper process must not take the rank: see `identity.py`."""
         if self.state is SessionState.WAITING and is_loader_worker():
             self._transition("is a loader's worker")
         if self.state is not SessionState.WAITING or is_importing_parents_script():
@@ -166,7 +170,7 @@ class Session:
         self._rank_lock.release()
 
     def forget(self) -> None:
-        """In a forked child."""
+        """In a forked child, close the parent's descriptors."""
         self._transition("is a forked child")
         if self.sender:
             self.sender.forget()

@@ -1,14 +1,4 @@
-"""A rank's part in stopping all ranks at one step, without a collective.
-
-The bus asks every rank for the first step whose end it has not passed. A rank that has promised
-one waits there until the bus names the latest of those steps, and all ranks stop at that one.
-
-| State | Event | Next state |
-|---|---|---|
-| free | `promise` | promised: the next `must_stop` waits |
-| promised | `commit` with a step | committed: `must_stop` is true from that step on |
-| promised | `commit` with none, or `MAX_PROMISE_SECONDS` passes | free |
-"""
+"""Stops a rank when an alert stops the job: at the same step as its peers, and with status 86."""
 
 from __future__ import annotations
 
@@ -28,15 +18,28 @@ from ...protocol.link import Link, try_lock
 from ...protocol.messages import AskStatus, StopAt
 
 MAX_PROMISE_SECONDS = 10.0
-"""Seconds. A bus that has gone must not hang the job."""
+"""How long a rank waits for the step to stop at. A bus that has died must not hang the job."""
 
 LOCK_POLL_SECONDS, BUS_POLL_SECONDS = 0.05, 0.5
 
 due: StoppedExit | None = None
-"""Set from the stop on, unless the script then trains for another run."""
+"""The exit to carry out. Set at the stop, and cleared if the script then trains for another run."""
 
 
 class StopGate:
+    """A rank's half of the two-phase protocol that stops all ranks at one step, with no collective.
+
+    The bus asks every rank for the first step whose end it has not passed. A rank that has promised
+    a step waits at its end until the bus names the latest of those steps. All ranks stop at that
+    one.
+
+    | State | Event | Next state |
+    |---|---|---|
+    | free | `promise` | promised: the next `must_stop` waits |
+    | promised | `commit` with a step | committed: `must_stop` is true from that step on |
+    | promised | `commit` with none, or `MAX_PROMISE_SECONDS` passes | free |
+    """
+
     def __init__(self) -> None:
         self.reason = ""
         self._changed = threading.Condition()
@@ -51,7 +54,7 @@ class StopGate:
             return self._next
 
     def commit(self, step: int | None, reason: str = "") -> None:
-        """With no step, the stop is called off."""
+        """Set the step to stop at. With None, the stop is called off."""
         with self._changed:
             self._promised = False
             self._stop_at = step
@@ -70,7 +73,14 @@ class StopGate:
 
 
 class StoppedExit:
-    """One rank's exit after a stop. It is made as the rank joins, before any rank can stop."""
+    """Makes a stopped rank wait for its peers and exit with 86, if `run` isn't there to do that.
+
+    A launcher kills the other ranks as soon as one exits with an error. So the rank first waits for
+    them, after the script's own exit handlers. Each rank holds a shared file lock until it has come
+    that far, which shows the peers on this host. The bus is asked about the others.
+
+    It is made as the rank joins, before any rank can stop.
+    """
 
     def __init__(self, link: Link) -> None:
         self.grace = StopAt(step=None, reason="").grace
@@ -109,7 +119,7 @@ class StoppedExit:
 
 
 def disarm_unless(training: StoppedExit | None) -> None:
-    """A script that catches the stop and trains for another run, as in a sweep, has not ended."""
+    """Cancel the exit if the script caught the stop and trains for another run, as in a sweep."""
     global due
     if due and due is not training:
         earlier, due = due, None
@@ -127,6 +137,8 @@ def finish() -> bool:
 
 
 class _FinishWhenFreed:
+    """Runs `finish` after all other exit handlers, as `atexit` frees its handlers' arguments."""
+
     def __del__(self) -> None:
         if finish():
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a peer may be a moment ahead of us

@@ -1,4 +1,6 @@
-"""Applies the rows of `table.py`. No other file replaces a function of another library for good.
+"""Monkey-patches other libraries' functions, as `table.py` lists them.
+
+No other module replaces a function of another library for good.
 
 To wrap something, add a row to the table, and apply it under the row's name:
 
@@ -70,7 +72,7 @@ def apply_to(owner: type, name: str, wrap: Wrap) -> None:
 
 
 def function(name: str) -> Function | None:
-    """The one target of a row that is called, and not wrapped. Its module must be imported."""
+    """Look up the one target of a row that we call, and don't wrap. Its module must be imported."""
     [target] = PATCHES[name].targets
     module_name, _, path = target.partition(":")
     found = find(sys.modules[module_name], path)
@@ -126,7 +128,7 @@ def _patch_in_module(
 
 
 def _check_module(module_name: str, name: str, target: str, package: ModuleType) -> None:
-    """A private module that has moved would never be imported, and nobody would notice."""
+    """Report a private module that has moved, since its patch would otherwise wait in silence."""
     from importlib.machinery import PathFinder
 
     if PathFinder.find_spec(module_name, package.__path__) is None:

@@ -1,4 +1,4 @@
-"""Acts on a library once the script has imported it. We never import one that the script has not.
+"""Post-import hooks, which let us patch a library without importing one that the script has not.
 
 wrapt has such hooks too. But this runs as each Python process of a job starts, and importing wrapt
 takes several times as long as starting Python.
@@ -16,7 +16,7 @@ _said: set[str] = set()
 
 
 def quietly(action: Callable[[], object]) -> None:
-    """An error is printed, once, and never reaches the script."""
+    """Run `action`. An error is logged once, and never reaches the script."""
     try:
         action()
     except Exception as error:
@@ -28,7 +28,7 @@ def quietly(action: Callable[[], object]) -> None:
 
 
 class _AfterImport:
-    """A finder that has the other finders do the work, and wraps the loader that they give."""
+    """A `sys.meta_path` finder that lets the others find a module, and wraps their loader."""
 
     def __init__(self) -> None:
         self.waiting: dict[str, list[Callable[[ModuleType], object]]] = {}
@@ -59,7 +59,7 @@ class _AfterImport:
 
 
 class _Loader:
-    """It puts the real loader back before the module runs, so the module never sees it."""
+    """Runs a callback after the real loader has executed a module. The module never sees it."""
 
     def __init__(self, loader: Any, done: Callable[[ModuleType], None]) -> None:
         self._loader = loader

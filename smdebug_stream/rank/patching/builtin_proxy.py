@@ -17,7 +17,7 @@ _replaced: list[BuiltinFunctionType] = []
 
 
 class _Builtin(wrapt.CallableObjectProxy):
-    """It equals the original and has its attributes, but a call goes to the wrapper."""
+    """A proxy that equals a built-in function and has its attributes, but calls our wrapper."""
 
     def __init__(self, original: BuiltinFunctionType, wrapper: Callable[..., Any]) -> None:
         super().__init__(original)

@@ -1,4 +1,4 @@
-"""Every function of another library that we wrap, or call though it is private, as data.
+"""The table of every function of another library that we wrap, or call though it is private.
 
 A target reads "module:path". It is wrapped once the script has imported the module. Where it can
 be, that is a public module, from which the path leads on to whatever is private. A path that ends
@@ -13,6 +13,8 @@ PUBLIC, PRIVATE = True, False
 
 
 class Patch(NamedTuple):
+    """One row of the table: functions that are wrapped alike, why, and what depends on them."""
+
     targets: tuple[str, ...]
     public: bool
     """Whether the libraries document all the targets. A private one may go in any release."""

@@ -1,1 +1,4 @@
-"""The profiler inside a rank: spans, system samples and detailed windows."""
+"""The profiler inside a rank: timed spans, samples of the host's load, and detailed profiles.
+
+A detailed profile covers a *window*: a few steps or seconds, for which a real profiler is run.
+"""

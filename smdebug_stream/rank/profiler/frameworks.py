@@ -1,4 +1,4 @@
-"""The profilers of PyTorch, TensorFlow and SMDDP, through their public calls.
+"""Runs the profilers of PyTorch, TensorFlow and SMDDP for a window, through their public calls.
 
 A process can have one session of each. Ours never starts while the script has one, and ends as the
 script's begins.
@@ -47,7 +47,7 @@ def _calling_first(action: Callable[..., None]) -> patching.Wrap:
 
 
 class ExclusiveSession(ProfilerSession):
-    """A session that gives way to the script's."""
+    """A profiler session of which a process can have only one, so it yields to the script's."""
 
     running: ExclusiveSession | None = None
 
@@ -71,8 +71,10 @@ class ExclusiveSession(ProfilerSession):
 
 
 class TorchProfiler(ExclusiveSession):
+    """A session of `torch.profiler`, whose Chrome trace is turned into spans."""
+
     _theirs: weakref.WeakSet[Any] = weakref.WeakSet()
-    """The script's sessions that have begun, also while their schedule waits."""
+    """The script's own sessions that have begun, including those whose schedule is waiting."""
 
     @classmethod
     def watch_the_script(cls) -> None:
@@ -117,6 +119,8 @@ class TorchProfiler(ExclusiveSession):
 
 
 class TensorFlowProfiler(ExclusiveSession):
+    """A session of `tf.profiler`, whose XPlane file is turned into spans."""
+
     def __init__(self, window: Window, stem: Path) -> None:
         super().__init__(window, stem)
         tf = sys.modules["tensorflow"]
@@ -166,6 +170,8 @@ class TensorFlowProfiler(ExclusiveSession):
 
 
 class SmddpProfiler(ProfilerSession):
+    """A session of SMDDP's profiler, whose trace file the `Reporter` reads while it grows."""
+
     def __init__(self, window: Window, stem: Path) -> None:
         super().__init__(window, stem)
         if not hasattr(sys.modules.get("smdistributed.dataparallel"), "start_profiler"):

@@ -1,4 +1,4 @@
-"""Python profiles of the training thread, each reduced to the functions that took the time."""
+"""Profiles the training thread's Python code, and ranks the functions that took the most time."""
 
 from __future__ import annotations
 
@@ -27,10 +27,12 @@ _STANDARD = re.escape(sysconfig.get_path("stdlib"))
 _LIBRARY = re.compile(rf"site-packages|dist-packages|^<(?!string|stdin|ipython)|^{_STANDARD}")
 _TIMERS = {"cpu": time.thread_time, "off_cpu": lambda: time.perf_counter() - time.thread_time()}
 _outlived: list[cProfile.Profile] = []
-"""Freeing a profile that was never disabled would remove the script's own."""
+"""Profiles that were never disabled. Freeing one would remove the script's own profiler."""
 
 
 class StackFrame(NamedTuple):
+    """One entry of a Python call stack."""
+
     function: str
     file: str
     line: int
@@ -41,7 +43,7 @@ Blamed = tuple[StackFrame, str]
 
 
 def blame(stack: list[StackFrame]) -> Blamed:
-    """The stack is innermost first, and the innermost call of the script's own is blamed."""
+    """Attribute a stack, given innermost first, to the innermost call in the script's own code."""
     theirs = [frame for frame in stack if not frame.file.startswith(PACKAGE_FOLDER)] or stack
     innermost = theirs[0]
     own = next((frame for frame in theirs if not _LIBRARY.search(frame.file)), innermost)
@@ -51,7 +53,7 @@ def blame(stack: list[StackFrame]) -> Blamed:
 
 
 def ranked(samples: Iterable[tuple[Blamed, float]]) -> list[dict[str, Any]]:
-    """The places with the most seconds."""
+    """Sum the seconds for each call, and return the slowest calls first."""
     totals: dict[Blamed, float] = defaultdict(float)
     for place, seconds in samples:
         totals[place] += seconds
@@ -69,7 +71,7 @@ def _require_profile_hook() -> None:
 
 
 class SamplingSession(ProfilerSession):
-    """Looks at the stack from another thread. It installs nothing, so it disturbs no profiler."""
+    """Samples the stack from another thread. It installs no hook, so it disturbs no profiler."""
 
     def __init__(self, window: Window, stem: Path) -> None:
         super().__init__(window, stem)
@@ -111,7 +113,7 @@ def _stack_of(thread: int) -> list[StackFrame]:
 
 
 class CProfileSession(ProfilerSession):
-    """cProfile. A built-in function's time, such as a sleep's, counts as its caller's."""
+    """A session of cProfile. A built-in's time, such as a sleep's, counts as its caller's."""
 
     def __init__(self, window: Window, stem: Path) -> None:
         super().__init__(window, stem)
@@ -142,6 +144,8 @@ class CProfileSession(ProfilerSession):
 
 
 class PyinstrumentSession(ProfilerSession):
+    """A session of pyinstrument, which also writes its HTML report if a folder was given."""
+
     def __init__(self, window: Window, stem: Path) -> None:
         super().__init__(window, stem)
         try:

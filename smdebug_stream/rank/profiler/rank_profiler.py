@@ -1,4 +1,4 @@
-"""One rank's profiler, as the training thread sees it.
+"""The profiler's interface to the recorder and the training thread.
 
 That thread only notes times, and opens and closes windows. `reporter.py` does the rest, on a thread
 of its own.
@@ -30,12 +30,14 @@ from .spans import (
 from .windows import Windows
 
 TENSORBOARD_REQUEST = "tensorboard.json"
-"""In the host's spool folder, where the host's client looks for it."""
+"""The file, in the host's spool folder, that asks the launcher to export to TensorBoard."""
 MAX_SECONDS = 1e11
 """A start or a duration above this is in another unit than seconds."""
 
 
 class Profiler:
+    """Collects one rank's spans, and takes requests for detailed profiles."""
+
     def __init__(
         self, link: Link, settings: Profiling, step: Callable[[], int], sink: EventSink
     ) -> None:
@@ -61,7 +63,7 @@ class Profiler:
             self.request(window)
 
     def request(self, window: Window, request: str = "", automatic: bool = False) -> None:
-        """`request` says who asks, and `automatic` that it is an alert."""
+        """Queue a window. `request` is the id of whoever asks, and `automatic` marks an alert."""
         if self._settings.on_alerts or not automatic:
             self._windows.request(window, request, automatic)
 
@@ -73,7 +75,7 @@ class Profiler:
         args: Mapping[str, Any] | None = None,
         step: int | None = None,
     ) -> None:
-        """A span of the user's. `start` is in seconds since 1970."""
+        """Record a span that the user has timed. `start` is in seconds since 1970."""
         if self._is_over or not self._settings.spans:
             return
         if not (0 <= start < MAX_SECONDS and 0 <= duration < MAX_SECONDS):
@@ -90,7 +92,7 @@ class Profiler:
         self._reporter.spans.add(span)
 
     def export_tensorboard(self, directory: str | os.PathLike[str] | None) -> None:
-        """By default into the run's own folder."""
+        """Ask this host's launcher to write TensorBoard files, by default in the run's folder."""
         if not self._link.agent:
             self._sink.note(
                 "No TensorBoard files are written from this host: use `smdebug-stream export`."
@@ -112,7 +114,7 @@ class Profiler:
         self._reporter.start(who)
 
     def block_begins(self, framework: str, mode: str, step: int, batch: int) -> None:
-        """`framework` is the one that trains, since a script may import several."""
+        """Open and close the windows that are due. `framework` is the one that trains."""
         if (self._windows.open or self._windows.waiting) and self._rank is not None:
             with self._sink.error_guard("opening a profile's window"):
                 self._windows.advance(self._rank, framework, step, mode, batch)
@@ -134,7 +136,7 @@ class Profiler:
         remove_loader_listener(self._loader_returned)
 
     def _loader_returned(self, name: str, began: float, args: SpanArguments) -> None:
-        """Of a step's brief waits, only the first is kept."""
+        """Record a DataLoader's span. Of a step's very short waits, only the first is kept."""
         duration = max(time.time() - began, 0)
         step = self._step()
         if name == "wait":

@@ -1,4 +1,4 @@
-"""The profiler's own thread. It samples the host, reads trace files, and sends all spans."""
+"""The profiler's background thread, which samples the host, reads trace files, and sends spans."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ from .system import HostSampler
 from .windows import WindowRequest
 
 EVENTS_PER_SECOND = 100
-"""Of spans, from a whole job: the more ranks, the more rarely each sends."""
+"""The limit on a whole job's "spans" events: the more ranks, the more rarely each sends."""
 RANKS_FOR_A_SECOND = 1024
-"""With more, hosts are sampled that much less often than once a second."""
+"""Up to this many ranks, hosts may be sampled every second. With more, in proportion less often."""
 SPANS_PER_EVENT = 1000
 MAX_SPANS_PER_WINDOW = 200_000
 STEPS_REMEMBERED = 4096
@@ -43,7 +43,7 @@ StepEnds = deque[tuple[float, int]]
 
 
 class EventSink(Protocol):
-    """How the profiler reaches the run. The recorder's `Notes` is one."""
+    """Where the profiler sends its events, notes and errors. The recorder's `Notes` is one."""
 
     emit: Callable[[str, dict[str, Any]], None]
 
@@ -53,6 +53,8 @@ class EventSink(Protocol):
 
 
 class Reporter:
+    """Sends all that the profiler collects, from its own thread, so that training doesn't wait."""
+
     _who: Identity
 
     def __init__(
@@ -75,7 +77,7 @@ class Reporter:
     # On the training thread
 
     def start(self, who: Identity) -> None:
-        """Again whenever the process joins another attempt."""
+        """Start the thread. Call it again whenever the process joins another attempt."""
         self._who = who
         if self._thread:
             return
@@ -94,7 +96,7 @@ class Reporter:
         self._wake.set()
 
     def close(self) -> None:
-        """The thread takes one last turn."""
+        """Have the thread send what is left, and wait for it to end."""
         self._is_ending = True
         self._wake.set()
         if self._thread:
@@ -102,7 +104,7 @@ class Reporter:
         if self._collections:
             self._collections.close()
 
-    # On its own
+    # On the reporter's thread
 
     def _run(self) -> None:
         is_over = False
@@ -110,7 +112,7 @@ class Reporter:
             is_over = self._report_as(self._who)
 
     def _report_as(self, who: Identity) -> bool:
-        """Until the process is another rank, or until the end. Returns whether it is the end."""
+        """Report until this process changes its rank or closes. Returns whether it has closed."""
         sampler = None
         with contextlib.suppress(OSError):
             sampler = HostSampler(self._spool, who, self._sink.note)
@@ -208,7 +210,7 @@ class Reporter:
         return data
 
     def _send(self, spans: Iterable[RecordedSpan]) -> int:
-        """Returns how many there were."""
+        """Send spans in batches, and return how many there were."""
         ends = self.step_ends.copy()
         placed = (self._with_step(span, ends).to_json() for span in spans)
         sent = 0
@@ -218,7 +220,7 @@ class Reporter:
         return sent
 
     def _with_step(self, span: RecordedSpan, ends: StepEnds) -> RecordedSpan:
-        """A span with no step belongs to the first that ended after it began."""
+        """Give a span that has no step the first step that ended after the span began."""
         if span.step is not None:
             return span
         index = bisect.bisect(ends, (span.start,))

@@ -1,4 +1,4 @@
-"""What every kind of detailed window has in common."""
+"""The interface of the profilers that can run for a window: torch's, cProfile, and so on."""
 
 from __future__ import annotations
 
@@ -12,21 +12,23 @@ from .spans import RecordedSpan
 
 
 class ProfilerUnavailable(Exception):
-    """Why this kind of profile can't be taken now."""
+    """Raised when a kind of profile can't be taken now. The message says why."""
 
 
 @dataclass
 class ProfileResult:
+    """What a profiler produced: its slowest functions, its spans, and its own output file."""
+
     functions: list[dict[str, Any]] = field(default_factory=list)
     spans: Iterable[RecordedSpan] = ()
     file: Path | None = None
 
 
 class ProfilerSession:
-    """It is made, and so started, and later stopped on the training thread."""
+    """One run of a profiler. The training thread starts it by making it, and later stops it."""
 
     cut_short = False
-    """Whether it gave way to the script's own profiler."""
+    """Whether it ended early because the script's own profiler began."""
 
     def __init__(self, window: Window, stem: Path) -> None:
         """`stem` is where it may put a file: the path without a suffix."""

@@ -1,4 +1,8 @@
-"""Spans that wait to be sent, and the source of those for garbage collection."""
+"""Spans, which are named intervals of time, and their sources inside a rank.
+
+The sources are garbage collections, waits for PyTorch's DataLoader, and other tools' files in
+Chrome's trace format: torch's, and Horovod's and SMDDP's while they grow.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,7 @@ from .. import patching
 
 MAX_WAITING = 20_000
 MIN_SPAN_SECONDS = 0.001
-"""Seconds. A wait or a collection under this is of no interest."""
+"""A shorter wait or garbage collection is of no interest."""
 MAX_ARGUMENTS = 16
 MAX_KEY_LENGTH = 50
 MAX_NAME_LENGTH = 200
@@ -41,6 +45,8 @@ Place = tuple[Any, Any]
 
 
 class RecordedSpan(NamedTuple):
+    """A named interval of time on one rank, which has yet to be sent."""
+
     name: str
     category: str
     start: float
@@ -58,7 +64,7 @@ class RecordedSpan(NamedTuple):
 
 
 def truncated_args(args: Mapping[str, Any]) -> dict[str, Any]:
-    """A few numbers and short texts. Nothing keeps the user's objects alive."""
+    """Cut a span's arguments down to a few numbers and short strings, keeping no object alive."""
     kept = {}
     for key, value in list(args.items())[:MAX_ARGUMENTS]:
         is_number = isinstance(value, int | float)
@@ -67,7 +73,7 @@ def truncated_args(args: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class SpanBuffer:
-    """Any thread may add."""
+    """A bounded queue of the spans that wait to be sent. Any thread may add to it."""
 
     def __init__(self) -> None:
         self._waiting: deque[RecordedSpan] = deque()
@@ -96,7 +102,7 @@ class GcSpans:
 
     def __init__(self) -> None:
         self._stamps: deque[float] = deque(maxlen=MAX_WAITING)
-        """When each began, and minus when each ended."""
+        """The start time of each collection, and its end time negated."""
         self._previous = 0.0
         now = iter(time.time, None)
         minus_now = map(operator.neg, now)
@@ -169,7 +175,7 @@ class ChromeTraceParser:
         self._category = category
         self._origin = origin
         self._names: dict[Any, str] = {}
-        """Of places, and of whole processes."""
+        """The names of threads, and of whole processes."""
         self._open: dict[Place, deque[TraceEvent]] = defaultdict(lambda: deque(maxlen=MAX_NESTED))
 
     def spans(self, events: Iterable[TraceEvent]) -> Iterator[RecordedSpan]:
@@ -213,9 +219,10 @@ class ChromeTraceParser:
 
 
 class GrowingTrace:
-    """A JSON array that is being written.
+    """Reads spans from a Chrome trace file that another tool is still writing.
 
-    Its writer may be in mid-event, and overwrites the closing bracket with each new one.
+    The file is a JSON array. Its writer may be in the middle of an event, and overwrites the
+    closing bracket with each new one.
     """
 
     def __init__(self, path: str, category: str) -> None:

@@ -1,4 +1,4 @@
-"""One host's use of its processors, memory, disks, network and GPUs."""
+"""Samples a host's use of its processors, memory, disks, network and GPUs."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _INDEX = re.compile(r"\+?\d+")
 
 
 class HostSampler:
-    """Of a host's ranks, the one that holds a lock samples. Another takes over when it ends."""
+    """Samples the host, if this rank holds the host's lock. Another takes over when it exits."""
 
     def __init__(self, spool: str, who: Identity, note: Callable[[str], None]) -> None:
         self._spool = spool
@@ -35,7 +35,7 @@ class HostSampler:
         self._gpus: GpuSampler | None = None
 
     def sample(self) -> dict[str, float]:
-        """Rates are since the last call, so the first gives nothing."""
+        """Take a sample. Rates are since the last call, so the first call returns nothing."""
         self._gpus = self._gpus or GpuSampler(
             self._spool, self._who.rank, self._who.world, self._note
         )
@@ -64,14 +64,14 @@ class HostSampler:
 
 
 def _counters() -> dict[str, float]:
-    """psutil's own rates keep state, which the script may be using too."""
+    """Read the raw counters. psutil's own rates keep state, which the script may be using too."""
     cpu = psutil.cpu_times()._asdict()
     counters = {
         "time": time.monotonic(),
         "idle": cpu.pop("idle"),
         "io_wait": cpu.pop("iowait", 0.0),
     }
-    # A guest's time is part of the user's already.
+    # Linux counts the time of virtual machines ("guest") under "user" already.
     counters["busy"] = sum(seconds for name, seconds in cpu.items() if not name.startswith("guest"))
     with contextlib.suppress(OSError, NotImplementedError, ValueError):
         if disk := psutil.disk_io_counters(nowrap=False):
@@ -92,14 +92,14 @@ class GpuDevice(NamedTuple):
     model: str = ""
     instances: Sequence[GpuDevice] = ()
     old_name: str = ""
-    """Of an instance, as in "MIG-GPU-…/1/0"."""
+    """A MIG instance's name in the older format, as in "MIG-GPU-…/1/0"."""
 
 
 def visible(gpus: Sequence[GpuDevice], variables: Mapping[str, str]) -> list[GpuDevice] | None:
-    """What CUDA shows, in its order, of these GPUs in the bus's order. None if that is unknown."""
+    """Of `gpus` in PCI order, those that CUDA shows, in its order. None if that is unknown."""
     every_index = ",".join(map(str, range(len(gpus))))
     entries = variables.get("CUDA_VISIBLE_DEVICES", every_index).split(",")
-    # By default CUDA puts the fastest first, by a guess of its own, and equals in the bus's order.
+    # By default CUDA puts the fastest first, by a guess of its own, and equals in PCI order.
     all_alike = len({gpu.model for gpu in gpus}) <= 1
     order_is_known = all_alike or variables.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
     found: list[GpuDevice] = []
@@ -118,7 +118,7 @@ def visible(gpus: Sequence[GpuDevice], variables: Mapping[str, str]) -> list[Gpu
 
 
 def _named(entry: str, gpus: Sequence[GpuDevice]) -> list[GpuDevice]:
-    """The beginning of a UUID will do."""
+    """The devices that an entry of `CUDA_VISIBLE_DEVICES` names, by a UUID or its beginning."""
     if not entry.startswith(("GPU-", "MIG-")):
         return []
     return [
@@ -133,7 +133,15 @@ def _with_instances(gpus: Sequence[GpuDevice]) -> list[GpuDevice]:
 
 
 class GpuSampler:
-    """Every rank of a host makes one, which tells the others of its GPUs."""
+    """Finds the job's GPUs among the host's, and samples their utilisation and memory.
+
+    NVML, which gives the samples, counts all of a host's GPUs and ignores `CUDA_VISIBLE_DEVICES`.
+    So each rank works out the UUIDs of those that CUDA shows it, and writes them to the spool
+    folder. The rank that samples numbers them in order of first appearance, rank by rank. That is
+    CUDA's numbering where all ranks see the same GPUs, and the local rank where each sees one.
+
+    NVML asks the driver, and makes no CUDA context.
+    """
 
     def __init__(self, spool: str, rank: int, world: int, note: Callable[[str], None]) -> None:
         self._folder = Path(spool)
@@ -174,7 +182,7 @@ class GpuSampler:
         return samples
 
     def _job_uuids(self) -> list[str]:
-        """A rank beyond the world's size is of an earlier attempt."""
+        """Read the ranks' UUIDs. A rank beyond the world size is an earlier attempt's."""
         files = {int(file.name.removeprefix("gpus-")): file for file in self._folder.glob("gpus-*")}
         uuids = []
         for rank in sorted(files):
@@ -183,7 +191,7 @@ class GpuSampler:
         return list(dict.fromkeys(uuids))
 
     def _host_gpus(self) -> list[GpuDevice]:
-        """In the bus's order. Neither CUDA nor this counts one that the process may not use."""
+        """The host's GPUs in PCI order. Like CUDA, it skips those that the process may not use."""
         nvml = self._nvml
         by_place = {}
         for index in range(nvml.nvmlDeviceGetCount()):

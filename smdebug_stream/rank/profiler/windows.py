@@ -1,4 +1,6 @@
-"""Opens and closes detailed windows, on the training thread, as blocks begin.
+"""Schedules detailed profiles, each of which covers a *window* of a few steps or seconds.
+
+Windows are opened and closed on the training thread, as a step or an inference batch begins.
 
 | A request that is | goes, as a block begins, to | if |
 |---|---|---|
@@ -25,10 +27,10 @@ from ...protocol.profiling import Window
 from .session import ProfilerSession, ProfilerUnavailable
 
 MAX_AUTOMATIC_SECONDS = 30.0
-"""Seconds after which a window that nobody asked for ends with its step."""
+"""After this long, a window that an alert opened ends with the current step."""
 MAX_WAITING = 1000
 MAX_BATCHES = 100
-"""Of evaluation, inside a window. Training may be over, and a profiler's memory grows."""
+"""Inference batches after which a window ends: training may be over, and profiles take memory."""
 
 
 @dataclass(eq=False)
@@ -62,7 +64,7 @@ class WindowRequest:
         return step < (self.window.start or 0) or now < (self.window.start_time or 0)
 
     def is_missed(self, step: int, now: float) -> bool:
-        """Whoever asks on a running job gets a window, however late."""
+        """Whether a configured window's time has passed. An explicit request never expires."""
         window = self.window
         if self.request:
             return False
@@ -87,6 +89,8 @@ class WindowRequest:
 
 
 class Windows:
+    """The queue of requested profiles, which starts and stops each one when it is due."""
+
     def __init__(
         self, on_open: Callable[[WindowRequest], None], on_close: Callable[[WindowRequest], None]
     ) -> None:
@@ -97,7 +101,7 @@ class Windows:
         self._known: set[tuple[Window, str]] = set()
 
     def request(self, window: Window, request: str = "", automatic: bool = False) -> None:
-        """From any thread. The same request twice is one."""
+        """Queue a window, from any thread. A repeated request is ignored."""
         if (window, request) not in self._known and len(self.waiting) < MAX_WAITING:
             self._known.add((window, request))
             self.waiting.append(WindowRequest(window, request, automatic))

@@ -1,7 +1,8 @@
-"""One step's rows, while they are being recorded.
+"""The buffer in which a rank collects the tensor statistics of one step.
 
-Each measurement of a tensor takes the next *slot*: a row of statistics, with the tensor's *entry*,
-its place in the rank's catalog. `finish` turns the slots into one row for each entry.
+Each measurement of a tensor takes the next *slot*, which is a row of statistics. The slot is
+labelled with the tensor's *entry*, which is its index in the rank's catalog. `Block.finish` turns
+the slots into one row for each entry.
 """
 
 from __future__ import annotations
@@ -19,25 +20,27 @@ from ..kernels import best_reducer, reducer
 from .budget import Account
 
 MAX_ROWS = 250_000
-"""A step that goes on past this many records keeps the ones that it has."""
+"""A step with more records than this keeps the first ones, and drops the rest."""
 DISCARD = -1
 """The entry of a row that is used in finishing the block, and not sent."""
 USUAL_ROWS = 64
 MIN_ROWS = 16
 Where = tuple[str, int, int]
-"""A mode, a step and a batch."""
+"""What identifies a block: its mode, step and batch."""
 
 
 class BlockFull(Exception):
+    """Raised when a step has reached `MAX_ROWS` records."""
+
     pass
 
 
 class Unseen(Exception):
-    """Something can't be recorded, through no error of ours. The text is for the summary."""
+    """Raised when something can't be recorded, through no error of ours. The summary shows it."""
 
 
 class Pending(Protocol):
-    """Rows that are being computed on a device."""
+    """Statistics that a device is still computing, to be filled into a block's rows later."""
 
     def ready(self) -> bool: ...
 
@@ -51,21 +54,21 @@ class Held(NamedTuple):
     dtype: str
     nbytes: int
     ready: Callable[[], bool] | None = None
-    """If it is on its way from a device: whether `export` would return without waiting."""
+    """For a copy from a device: tells whether `export` would return without waiting."""
 
 
 def held(value: Array) -> Held:
-    """Of an array that nothing else will change."""
+    """Wrap an array that nothing else will change, without copying it."""
     return Held(lambda: value, value.dtype.name, value.nbytes)
 
 
 def have_arrived(copies: Mapping[str, Held]) -> bool:
-    """A sender that waited for a device which hangs would send no heartbeats."""
+    """Whether all copies are on the host. Waiting for a hung device would stop the heartbeats."""
     return all(copy.ready is None or copy.ready() for copy in copies.values())
 
 
 class Unstored:
-    """The elements that a sparse tensor doesn't store."""
+    """Adds a sparse tensor's implicit zeros to the statistics of its stored values."""
 
     def __init__(self, slot: int, count: int) -> None:
         self._slot = slot
@@ -82,6 +85,8 @@ class Unstored:
 
 
 class Block:
+    """All that is recorded in one training step or inference batch, until it is published."""
+
     def __init__(
         self,
         mode: str,
@@ -94,12 +99,12 @@ class Block:
         self.step = step
         self.batch = batch
         self.collections = collections
-        """Those that are recorded in this block."""
+        """The collections, such as "weights", that are recorded in this block."""
         self.serial = 0
         """Its place among the blocks of all modes: see `StepCounter`."""
         self.rows = np.zeros((max(capacity, MIN_ROWS), R.WIDTH))
         self.entries: list[int] = []
-        """For each slot."""
+        """The catalog entry of each slot."""
         self.samples = 0
         self.wanted: Callable[[str], bool] | None = None
         """Says which tensors belong in `full`, if any do."""
@@ -108,7 +113,7 @@ class Block:
         """The inputs, in case an alert wants them."""
         self.pending: list[Pending] = []
         self.awaited: list[int] = []
-        """Slots that `pending` is to fill. One that it doesn't, after an error, is not sent."""
+        """Slots that `pending` is to fill. One that stays empty, after an error, is not sent."""
         self.superseding: list[int] = []
         """Slots of which only the last per entry counts. Other repeats are merged."""
         self.loss: list[int] = []
@@ -124,12 +129,12 @@ class Block:
         self.signals: dict[str, Any] = {}
         """The fields of `Signals` that the adapter knows."""
         self.derived: list[Callable[[Array, dict[str, Any]], None]] = []
-        """Each adds to `signals` what it finds in the finished rows."""
+        """Functions that each compute more `signals` from the finished rows."""
         self.account = Account()
         self.extra: Any = None
-        """For the adapter."""
+        """Any state that the adapter wants to keep with this block."""
         self._copies: dict[int, int] = {}
-        """By slot, the one that it repeats."""
+        """Maps a slot to the earlier slot whose statistics it repeats."""
         self._measure = best_reducer()
 
     @property
@@ -138,7 +143,7 @@ class Block:
 
     @property
     def index(self) -> int:
-        """What a setting such as "every 10" counts."""
+        """What a setting such as "every 10" counts: the step, or in inference the batch."""
         return self.step if self.mode == "train" else self.batch
 
     def slot(self, entry: int) -> int:
@@ -161,7 +166,7 @@ class Block:
         self.rows = np.concatenate([self.rows, np.zeros_like(self.rows)])
 
     def awaited_slot(self, entry: int) -> int:
-        """For a tensor with at least one value, which a device is to read."""
+        """Reserve a slot that a device will fill. The tensor must have at least one value."""
         slot = self.slot(entry)
         self.awaited.append(slot)
         return slot
@@ -204,7 +209,7 @@ class Block:
         return self.has_non_finite(range(first, len(self.entries)))
 
     def has_non_finite(self, slots: Iterable[int]) -> bool:
-        """Those that a device is to fill have none yet."""
+        """Whether any of these slots has a NaN or an infinity, not counting unfilled ones."""
         item = self.rows.item
         for slot in slots:
             source = self._copies.get(slot, slot)
@@ -213,7 +218,7 @@ class Block:
         return False
 
     def began_with_nans(self, catalog: Sequence[TensorInfo]) -> bool:
-        """Whether a weight or an input had any. No code of this step is to blame then."""
+        """Whether a weight or an input had NaNs, in which case this step's code is not to blame."""
         slots = np.flatnonzero(self.rows[: len(self.entries), R.NANS])
         entries = (self.entries[slot] for slot in slots if self.entries[slot] != DISCARD)
         return any(catalog[entry].name.startswith(("weights/", "inputs/")) for entry in entries)
@@ -253,7 +258,7 @@ class Block:
         return R.merge_repeats(rows[entries != DISCARD]), skipped
 
     def finish_signals(self) -> Signals:
-        """After `finish`."""
+        """Build the step's `Signals`. Call it after `finish`."""
         for derive in self.derived:
             derive(self.rows, self.signals)
         for slot in self.scaled:

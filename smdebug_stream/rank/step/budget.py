@@ -1,11 +1,12 @@
-"""Keeps the monitor's cost within `capture.budget`, by reading layers' outputs in rotation.
+"""Keeps the monitor's overhead within `capture.budget`, by reading only some layer outputs a step.
 
-All else is read at every step. Steps come in *rounds*, and what one round has cost sets how often
-outputs are read in the next. The first is short, and reads them all.
+Layers take turns, so that each output is read once in a *period* of steps. All other tensors are
+read at every step. Steps are grouped in *rounds*, and the cost measured in one round sets the
+period for the next. The first round is short, and reads every output.
 
-A host and its GPU work side by side, so each is held to the budget by itself. The host's time is
-that of the hooks. The device's is taken by marks around our work, on a few steps of a round, since
-marks have a cost too.
+A host and its GPU work in parallel, so each is held to the budget by itself. The host's cost is the
+time in our hooks. The device's is measured by CUDA events around our work, on only a few steps of a
+round, since events have a cost too.
 """
 
 from __future__ import annotations
@@ -23,16 +24,16 @@ from .phases import Clock, HostClock
 
 GPU_BUDGET = 0.02
 PLANNED_SHARE = 0.9
-"""Of the budget. An output costs the host more when fewer are read, since its caches go cold."""
+"""How much of the budget to plan for. With fewer outputs read, cold caches make each cost more."""
 FIRST_ROUND, ROUND = 12, 250
 WARM_UP_STEPS = 2
-"""Of a round. In the first, kernels are being built."""
+"""The steps at a round's start that are not measured. In the first round they build kernels."""
 TIMED_STEPS = 4
 _UNTIMED = contextlib.nullcontext()
 
 
 class Stopwatch:
-    """The stretches of a device's time that were ours."""
+    """Adds up the time that a device spends on the monitor's work."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -49,7 +50,7 @@ class Stopwatch:
 
     @cached_property
     def seconds(self) -> float:
-        """Once it is `ready`."""
+        """The total. Read it only once `ready` is true."""
         return sum(self._clock.between(first, last) for first, last in self._spans)
 
 
@@ -59,7 +60,7 @@ def timed_by(stopwatch: Stopwatch | None) -> contextlib.AbstractContextManager[N
 
 @dataclass(slots=True)
 class Account:
-    """What one block may read, and what that has cost. The adapter fills it in."""
+    """One block's period for reading outputs, and its measured cost, which the adapter fills in."""
 
     outputs_every: int = 1
     host_for_outputs: float = 0.0
@@ -73,7 +74,10 @@ class Account:
         return all(watch.ready() for watch in watches if watch)
 
     def settle(self, host: float, duration: float) -> dict[str, Any]:
-        """Once it is `ready`, on any thread. Returns its fields of `StepHead`."""
+        """Report the cost to the budget, and return it as fields of `StepHead`.
+
+        Call it on any thread, once `ready` is true.
+        """
         if self.on_settled:
             self.on_settled(self, host, duration)
         device = None
@@ -83,11 +87,11 @@ class Account:
 
 
 class Costs(NamedTuple):
-    """Seconds of a host or of a device, at the steps that were measured."""
+    """The monitor's seconds on a host or a device, at each measured step of a round."""
 
     rest: deque[float]
     all_outputs: deque[float]
-    """What a step's outputs took, times its period."""
+    """An estimate for reading every output: the step's time on outputs, times the period."""
 
     @classmethod
     def none_yet(cls) -> Costs:
@@ -104,13 +108,16 @@ class Costs(NamedTuple):
 
 
 class Budget:
-    """`open_account` is for the training thread. Accounts are settled later, on any."""
+    """Chooses the period for reading layer outputs, from the costs of the last round.
+
+    `open_account` is called on the training thread. Accounts are settled later, on any thread.
+    """
 
     def __init__(self) -> None:
         self._period = 1
         self._round_length = FIRST_ROUND
         self._steps_begun = 0
-        """Of this round."""
+        """The number of steps so far in this round."""
         self._durations: deque[float] = deque(maxlen=ROUND)
         self._host = Costs.none_yet()
         self._device = Costs.none_yet()

@@ -1,4 +1,4 @@
-"""Divides a rank's time among the phases of its steps, and the monitor's own work."""
+"""Measures how a step's time divides among its phases (input, forward, ...) and the monitor."""
 
 from __future__ import annotations
 
@@ -14,18 +14,22 @@ MAX_MARKS = 100_000
 
 
 class Clock(Protocol):
+    """A source of timestamps: the host's, or a GPU's, whose stamps can be read only later."""
+
     name: str
 
     def stamp(self, reuse: Any = None) -> Any:
         """Mark the present. A stamp that is no longer needed may be handed back in `reuse`."""
 
     def passed(self, stamp: Any) -> bool:
-        """Whether its time can be read without waiting."""
+        """Whether the stamp's time can be read without waiting."""
 
     def between(self, first: Any, last: Any) -> float: ...
 
 
 class HostClock:
+    """The `Clock` for work on the CPU, which is `time.perf_counter`."""
+
     name = "host"
 
     def stamp(self, reuse: Any = None) -> float:
@@ -65,8 +69,10 @@ class OwnTime:
 
 
 class Timestamp(NamedTuple):
+    """A moment in a step, with the monitor's total time up to that moment."""
+
     stamp: Any
-    """Of a `Clock`."""
+    """What `Clock.stamp` returned."""
     own_seconds: float
     """What `OwnTime` showed then."""
 
@@ -90,30 +96,30 @@ class Timeline:
         return self._marks[-1][0]
 
     def now(self, reuse: Timestamp | None = None) -> Timestamp:
-        """A moment that is no longer needed may be handed back in `reuse`."""
+        """The present moment. One that is no longer needed may be handed back in `reuse`."""
         return Timestamp(self.clock.stamp(reuse and reuse.stamp), self._own_time.seconds)
 
     def enter(self, phase: str, at: Timestamp | None = None) -> None:
-        """The empty phase is time that belongs to none, such as evaluation between two steps."""
+        """Begin a phase. "" is for time that belongs to none, such as evaluation between steps."""
         if phase != self.phase and len(self._marks) < MAX_MARKS:
             self._marks.append((phase, at or self.now()))
 
     def rename(self, phase: str) -> None:
-        """The present phase has turned out to be another."""
+        """Relabel the current phase, from its start."""
         self._marks[-1] = phase, self._marks[-1][1]
 
     def end(self, at: Timestamp | None = None) -> None:
-        """Now, or at an earlier moment. Only the first call counts."""
+        """End the last phase: now, or `at` an earlier moment. Only the first call counts."""
         if not self._has_ended:
             self._has_ended = True
             self._marks.append(("", at or self.now()))
 
     def ready(self) -> bool:
-        """Marks may lie in several streams, so the last doesn't speak for all."""
+        """Whether every stamp can be read. They may be in several streams, so all are checked."""
         return all(self.clock.passed(moment.stamp) for _, moment in reversed(self._marks))
 
     def phase_on_device(self) -> str | None:
-        """Where the device is, unless it has passed every mark so far."""
+        """The phase that the device is in, or None if it has passed every stamp so far."""
         reached = ""
         for phase, moment in self._marks.copy():
             if not self.clock.passed(moment.stamp):

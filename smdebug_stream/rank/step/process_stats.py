@@ -1,4 +1,4 @@
-"""How much of the host's memory this process holds, and how much more it can get."""
+"""Process-level figures that go with each step: memory, time without a CPU, and checkpoint time."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ STATM = "/proc/self/statm"
 OWN_GROUP = Path("/proc/self/cgroup")
 GROUPS = Path("/sys/fs/cgroup")
 MEMORY_LEFT_INTERVAL = 25
-"""At what is left, which takes ten times as long to learn as what is held."""
+"""Steps between readings of free memory, which take ten times as long as those of used memory."""
 
 SCHEDSTAT = "/proc/thread-self/schedstat"
 SCHEDSTAT_BYTES = 128
 NANOSECONDS = 1e9
 MAX_SCHEDSTAT_THREADS = 8
-"""TensorFlow ends its steps on any thread of a pool. Those that have ended one are added up."""
+"""TensorFlow ends its steps on any thread of a pool. The threads that have ended one are summed."""
 
 CHECKPOINT_FIELDS = ("save_seconds", "load_seconds")
 MAX_CHECKPOINT_TIMERS = 1000
@@ -39,12 +39,14 @@ _thread = threading.local()
 
 
 class Memory:
+    """Reads how much of the host's memory this process holds, and how much more it can get."""
+
     def __init__(self) -> None:
         self._readings = 0
         self._left: int | None = None
 
     def read(self) -> dict[str, int | None]:
-        """Its fields of `Signals`."""
+        """Return the two as fields of `Signals`."""
         held = None
         try:
             held = _resident_bytes()
@@ -63,12 +65,12 @@ def _resident_bytes() -> int:
 
 @functools.cache
 def _statm_of(pid: int) -> int:
-    """A descriptor, since opening costs more than reading. A forked child needs its own."""
+    """Open the file once for each process, since opening costs more than reading."""
     return os.open(STATM, os.O_RDONLY)
 
 
 def _left_in_cgroups() -> Iterator[int]:
-    """For each control group above us that has a limit, as Slurm and Kubernetes set. Version 2."""
+    """Yield the free bytes of each enclosing cgroup (v2) with a limit, as Slurm may set."""
     for line in OWN_GROUP.read_text().splitlines():
         if not line.startswith("0::/"):
             continue
@@ -82,7 +84,7 @@ def _left_in_cgroups() -> Iterator[int]:
 
 
 class _ThreadCounter:
-    """Of the thread that makes it. Any thread may read it."""
+    """The run-queue wait of the thread that makes this object. Any thread may read it."""
 
     def __init__(self) -> None:
         self._file = open(SCHEDSTAT, "rb", buffering=0)
@@ -102,6 +104,12 @@ class _ThreadCounter:
 
 
 class Descheduling:
+    """Measures how long the training thread was ready to run, but had no processor.
+
+    Linux counts this for each thread, as the second number in its `schedstat`. Time in which the
+    thread sleeps or waits for data doesn't count, and neither does time that a hypervisor takes.
+    """
+
     def __init__(self) -> None:
         self._pid = os.getpid()
         self._threads: dict[int, _ThreadCounter] = {}
@@ -136,13 +144,17 @@ class Descheduling:
 
 
 def time_checkpoints() -> None:
+    """Start timing the functions with which any framework saves and loads checkpoints."""
     _checkpoint_seconds.clear()
     patching.apply("checkpoint.save", functools.partial(_timed_checkpoint, "save_seconds"))
     patching.apply("checkpoint.load", functools.partial(_timed_checkpoint, "load_seconds"))
 
 
 def take_checkpoint_seconds(thread: int) -> dict[str, float]:
-    """The fields of `Signals` since the last call. What other threads do holds up no step."""
+    """This thread's checkpoint time since the last call, as fields of `Signals`.
+
+    Other threads' checkpoints are left out, since they delay no step.
+    """
     taken = {field: _checkpoint_seconds.get((field, thread), 0.0) for field in CHECKPOINT_FIELDS}
     _checkpoint_seconds.clear()
     return {field: seconds for field, seconds in taken.items() if seconds}

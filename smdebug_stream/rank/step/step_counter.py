@@ -1,4 +1,4 @@
-"""The one count of steps, for every framework.
+"""Numbers a rank's steps, and decides which optimizer's `step` ends a training step.
 
 It keeps three numbers:
 
@@ -36,6 +36,8 @@ IDLE_IF_REPLACED = 2
 
 
 class StepCounter:
+    """The step, batch and serial numbers of one recorder, and its counting optimizer."""
+
     def __init__(self, on_new_optimizer: Callable[[], None] = lambda: None) -> None:
         self.step = 0
         self._serial = 0
@@ -56,7 +58,7 @@ class StepCounter:
         return self._batches[mode] - 1
 
     def take_back_batch(self, mode: str) -> None:
-        """The last batch has turned out to be a training step."""
+        """Undo `next_batch`, for a batch that has turned out to be a training step."""
         self._batches[mode] -= 1
 
     def advance(self) -> None:
@@ -69,7 +71,7 @@ class StepCounter:
         self.step = step
 
     def restart_at(self, step: int) -> None:
-        """A new attempt begins, in the same process."""
+        """Set the step for a new attempt in the same process."""
         self.step = step
         self._batches.clear()
 
@@ -77,19 +79,19 @@ class StepCounter:
 
     @property
     def optimizer(self) -> Any:
-        """The counting one, or None."""
+        """The counting optimizer, or None."""
         return self._counting()
 
     def may_count(self, optimizer: Any) -> bool:
-        """Whether its next step is sure to end a training step."""
+        """Whether this optimizer's next step is sure to end a training step."""
         return self._counting() in (None, optimizer) or self._idle == math.inf
 
     def expect_another(self) -> None:
-        """A new training may begin. If another optimizer steps first, it takes over at once."""
+        """A new training may begin, so let another optimizer take over if it steps first."""
         self._idle = math.inf
 
     def choose(self, optimizer: Any) -> None:
-        """Make this the counting one. With None, the next one to step takes over."""
+        """Make this the counting optimizer. With None, the next one to step takes over."""
         self._idle = 0
         try:
             self._counting = weakref.ref(optimizer)
@@ -102,7 +104,10 @@ class StepCounter:
         patience: float = math.inf,
         replaces: Callable[[Any, Any], bool] | None = None,
     ) -> bool:
-        """Whether that ends the training step. `replaces` gets this one and the counting one."""
+        """Note an optimizer's step, and return whether it ends the training step.
+
+        `replaces` is called with this optimizer and the counting one.
+        """
         counting = self._counting()
         if counting is not None:
             if counting == optimizer:

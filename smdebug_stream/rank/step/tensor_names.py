@@ -1,4 +1,4 @@
-"""A rank's catalog: the tensors that it has met, each described once."""
+"""A rank's catalog of tensors, which lets each step refer to a tensor by its index."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from .block import DISCARD
 
 
 class Names:
+    """Gives each tensor an index, its *entry*, and keeps its name, shape and dtype to send once."""
+
     def __init__(self, exclude: tuple[str, ...] = ()) -> None:
         self.catalog: list[TensorInfo] = []
         """Only ever appended to: the sender's thread reads it."""
@@ -44,7 +46,7 @@ class Names:
         return self._module_types.get(name, "")
 
     def unmatched(self, patterns: list[str]) -> list[str]:
-        """Those of these patterns, and of the excluding ones, that no name has matched."""
+        """The patterns, among these and the `exclude` ones, that no tensor's name has matched."""
         return [
             pattern
             for pattern in (*patterns, *self._exclude)

@@ -1,1 +1,1 @@
-"""How a process finds the bus and gets its frames there. Blocking sockets and files, no Ray."""
+"""Delivers a process's frames to the bus, in order, and keeps them on disk while it is down."""

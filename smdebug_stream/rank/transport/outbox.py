@@ -1,4 +1,4 @@
-"""The frames that the bus has not yet put on disk: the oldest in the spool, the newest in memory.
+"""The retransmission buffer: frames that the bus has not yet acknowledged as stored.
 
 Invariants:
 - A frame that has been given a number is never dropped. It leaves when the bus acknowledges it.
@@ -24,12 +24,16 @@ _ENTRIES_PER_PAGE = 2000
 
 
 class _Numbered(NamedTuple):
+    """An encoded frame, with its sequence number and the time at which it was added."""
+
     seq: int
     added: float
     data: bytes
 
 
 class Outbox:
+    """Numbers frames and keeps them until acknowledged: the newest in memory, the rest on disk."""
+
     def __init__(
         self, spool: Spool | None, catalog: list[TensorInfo], spool_bytes: int = SPOOL_BYTES
     ) -> None:
@@ -63,11 +67,11 @@ class Outbox:
 
     @property
     def between_messages(self) -> bool:
-        """Whether all that `take` gave ends where a message does. It cuts the spool anywhere."""
+        """Whether `take` has stopped at a message's end. It may cut the spool at any byte."""
         return self._spool is None or self._spool_cursor in (self._spool.start, self._spool.size)
 
     def add(self, frame: Outgoing, now: float) -> None:
-        """Raises, and uses no number, if the frame can't be encoded or is too large for the bus."""
+        """Number and keep a frame. Raises, using no number, if it won't encode or is too large."""
         data = frame.head.encode(frame.body, self._last_seq + 1)
         wire.read_header(data, wire.MAX_FRAME_BYTES)
         self._last_seq += 1
@@ -77,7 +81,7 @@ class Outbox:
             self.spill()
 
     def rewind(self) -> None:
-        """Start over, for a new connection."""
+        """Mark every unacknowledged frame as unsent, for a new connection."""
         self._unsent.extendleft(reversed(self._sent))
         self._sent.clear()
         self._entries_sent = 0

@@ -1,4 +1,4 @@
-"""The thread that gets one process's frames to the bus. Whoever puts a frame never waits.
+"""The background thread that sends a process's frames to the bus, so that no caller waits.
 
 Frames go from a queue into the `Outbox`, which numbers and keeps them, and out by the `Uplink`.
 A frame that doesn't get into the outbox is counted in a "dropped" event.
@@ -30,7 +30,7 @@ _READY_POLL_SECONDS = 0.002
 """How often a job that waits for a device is asked whether it is ready."""
 _JOIN_MARGIN = 2.0
 _REPORT_SECONDS = 10.0
-"""How often dropped frames are told while the outbox is full, in case the process is killed."""
+"""How often drops are reported while the outbox is full, in case the process is killed."""
 
 # Why frames were dropped
 _NO_ROOM = "the bus was away and the spool was full"
@@ -45,14 +45,19 @@ def event(kind: str, data: dict[str, Any], step: int | None = None) -> Outgoing:
 
 
 class _QueuedFrames(NamedTuple):
+    """A job in the sender's queue: a function that builds frames, and a test of when it can."""
+
     ready: Callable[[], bool] | None
     build: Callable[[], Iterable[Outgoing]]
     frames: int = 1
-    """How many it counts as, if it is dropped before it is built."""
+    """How many frames to count as dropped, if the job is dropped before it runs."""
 
 
 class Sender:
-    """`status` (for heartbeats) and `on_command` are called on the sender's thread."""
+    """A bounded queue of frames, and the thread that delivers them to the bus.
+
+    `status` (for heartbeats) and `on_command` are called on that thread.
+    """
 
     def __init__(
         self,
@@ -133,7 +138,7 @@ class Sender:
         """Do all that can be done now, and wait for more. Returns whether the thread may end."""
         with contextlib.suppress(BlockingIOError):
             os.read(self._wake_read, 65536)
-        close_by = self._close_by  # read once: the last words must not be passed over
+        close_by = self._close_by  # read once, or the final frames could be skipped
         self._take_jobs(now)
         if close_by is not None and (not self._jobs or now > close_by):
             while self._jobs:

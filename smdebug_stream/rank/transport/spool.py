@@ -1,4 +1,4 @@
-"""A process's frames on local disk, while the bus can't take them.
+"""The spool: a local file that keeps a process's frames while the bus can't take them.
 
 A spool is a `SpoolHeader`, then messages as they go on the wire. Its process holds a POSIX lock on
 it, which a forked child does not inherit, so a free lock means that the process is gone.
@@ -18,9 +18,9 @@ from ...protocol.messages import Identity, SpoolHeader
 
 SUFFIX = ".spool"
 REFUSED_SUFFIX = ".refused"
-"""A spool that the bus would not take is kept under this."""
+"""A spool that the bus refused is kept, renamed to this suffix."""
 _mine: set[Path] = set()
-"""Closing any descriptor of a file drops this process's lock on it, so these are never probed."""
+"""Our own spools. They are never probed: closing any descriptor of a file drops our lock on it."""
 
 
 def abandoned(folder: Path) -> list[Path]:
@@ -65,6 +65,8 @@ def rank_of(path: Path) -> int:
 
 
 class Spool:
+    """This process's own spool file, created and locked for appending."""
+
     def __init__(self, folder: Path, who: Identity) -> None:
         folder.parent.mkdir(mode=0o700, exist_ok=True)
         folder.mkdir(mode=0o700, exist_ok=True)
@@ -86,7 +88,7 @@ class Spool:
         draft.rename(self.path)
 
     def append(self, data: bytes) -> None:
-        """All of it or, raising `OSError`, none."""
+        """Write all of the data, or write none and raise `OSError`."""
         try:
             written = 0
             while written < len(data):

@@ -1,4 +1,4 @@
-"""A publisher's connection to the bus, made anew whenever it is lost. It never blocks.
+"""A process's non-blocking TCP connection to the bus, which reconnects whenever it is lost.
 
     DOWN ──dial──▶ DIALLING ──welcomed──▶ ANSWERED ──taken up──▶ UP
       ▲──no answer────┘ │                                      │ │
@@ -26,12 +26,14 @@ from .outbox import Outbox
 HEARTBEAT_SECONDS = 1.0
 RETRY_SECONDS = 0.25
 SILENCE_SECONDS = 15.0
-"""The bus speaks every few seconds. After this long without a word, it is dialled anew."""
+"""The bus sends something every few seconds. After this long with nothing, we reconnect."""
 
 OnCommand = Callable[[RankCommand], Reply | None]
 
 
 class UplinkState(enum.Enum):
+    """The state of the connection. The module's docstring has the transitions."""
+
     DOWN = enum.auto()
     DIALLING = enum.auto()
     ANSWERED = enum.auto()
@@ -40,6 +42,8 @@ class UplinkState(enum.Enum):
 
 
 class Uplink:
+    """Writes frames and heartbeats to the bus, and reads its acknowledgements and commands."""
+
     def __init__(
         self,
         link: Link,
