@@ -1,4 +1,4 @@
-"""boto3 clients, with boto3's own credentials and `AWS_ENDPOINT_URL`."""
+"""Makes boto3 clients with a timeout, using boto3's own credentials and `AWS_ENDPOINT_URL`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 
 def client(service: str, timeout: float, attempts: int = 1, region: str | None = None) -> Any:
-    """With no `region`, `AWS_REGION` comes first, as for AWS's command line.
+    """Make a client. With no `region`, `AWS_REGION` comes first, as for AWS's command line.
 
     It is the variable that SageMaker sets. boto3 by itself reads only `AWS_DEFAULT_REGION` and the
     user's profile.

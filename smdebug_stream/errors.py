@@ -7,7 +7,7 @@ STOPPED_STATUS = 86
 
 
 class Error(Exception):
-    """Something that the user can put right. The message names the cause."""
+    """A problem that the user can fix, such as a bad setting. The message names the cause."""
 
 
 class TrainingStopped(SystemExit):

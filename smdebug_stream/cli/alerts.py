@@ -26,7 +26,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def print_alerts(alerts: Iterable[Alert], facts: Facts, as_json: bool) -> None:
-    """What qualifies them goes to standard error. `facts` is looked at after the last alert."""
+    """Print alerts, then the verdict's caveats on stderr. `facts` is read after the last alert."""
     from ..views import console
     from ..views.analysis.verdict import judge
 

@@ -46,7 +46,7 @@ def _to_tensorboard(options: argparse.Namespace) -> None:
     from ..views.terminal import progress
 
     with contextlib.closing(Board(options.tensorboard)) as board:
-        for item in progress.track(feeds.whole(options.run, options.timeout), "exporting"):
+        for item in progress.track(feeds.all_stored(options.run, options.timeout), "exporting"):
             board.take(item)
     console.say(f"wrote {options.tensorboard}")
 

@@ -44,7 +44,7 @@ def main(options: argparse.Namespace) -> int:
     if options.config or options.rule:
         settings = config.load(options.config, options.rule)
     folders = [storage_at(source) for source in options.sources if not os.path.isfile(source)]
-    if any(map(old_folder.is_one, folders)):
+    if any(map(old_folder.is_smdebug_folder, folders)):
         if len(options.sources) > 1:
             raise Error("each of smdebug's folders becomes a run of its own; give one at a time")
         track = functools.partial(progress.track, what="importing")

@@ -1,4 +1,4 @@
-"""What several commands share: flags, and the way they write the file that `--out` names."""
+"""Flags that several commands share, and the safe way to write the file that `--out` names."""
 
 from __future__ import annotations
 
@@ -118,7 +118,7 @@ def _shard_count(text: str) -> int:
 
 
 def _ray_address(text: str) -> str:
-    """Through Ray Client there is no node of this host, on which the bus could listen and write."""
+    """Refuse a Ray Client address: the bus needs a node on this host, to listen and write."""
     meant = os.environ.get("RAY_ADDRESS", text) if text == "auto" else text  # as Ray reads it
     if "://" in meant:
         what = meant if meant == text else f"auto means RAY_ADDRESS, and {meant}"

@@ -44,7 +44,7 @@ def main(options: argparse.Namespace) -> int:
     facts.forget_the_rules()
 
     def read(form: Form) -> Iterator[Record]:
-        yield CatalogRecord(run.catalog)  # it is mended, if damaged
+        yield CatalogRecord(run.catalog)  # repaired, if it is damaged
         for _, record in track(run.snapshot.records(form=form), "replaying", run.snapshot.end):
             yield record
 

@@ -43,18 +43,18 @@ def main(options: argparse.Namespace) -> int:
 
     command = _checked(options.command)
     if disabled():
-        from ..launcher.job.process import become
+        from ..launcher.job.process import exec_job
 
-        become(command)
+        exec_job(command)
 
-    from ..launcher import follower, task
+    from ..launcher import task
 
     if options.bus:
         for name in FLAGS_OF_THE_BUS:
             if getattr(options, name):
                 flag = "--" + name.replace("_", "-")
                 raise Error(f"{flag} belongs to the bus: give it to `serve`, not with --bus")
-        return follower.of_the_bus_at(options.bus, command)
+        return task.run_with_bus(options.bus, command)
 
     from ..rules import config
 

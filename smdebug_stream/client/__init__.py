@@ -1,1 +1,1 @@
-"""Following a run from another process, live or from its files."""
+"""Reads runs from another process: `subscribe` follows one, and `diff` compares two."""

@@ -1,4 +1,7 @@
-"""Streams of a run's items for the views. Each gives None now and then while nothing happens."""
+"""Iterators over a run's steps, alerts and events, for `watch` and the exporters.
+
+Each yields None now and then while nothing happens, so that its consumer can redraw or stop.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +15,7 @@ from ..store.files import layout
 from ..store.files.storage import storage_at
 from ..store.run import Run
 from ..store.snapshot import Snapshot
-from .inbox import Item
-from .subscription import subscribe
+from .subscription import Item, subscribe
 
 RECENT_STEPS, RECENT_DIGESTS = 400, 40
 POLL_SECONDS = 0.25
@@ -23,7 +25,7 @@ REREAD_SECONDS = 1.0
 def recent(
     run: str, tensors: tuple[str, ...], timeout: float, digests: bool = False
 ) -> Iterator[Item | None]:
-    """All of a run's alerts, and its steps from a little before now."""
+    """Yield all of a run's alerts, and its steps from a few hundred before the latest."""
     start, earlier = _recent_start(run)
     yield from earlier
     given = {alert.id for alert in earlier}
@@ -56,8 +58,8 @@ def _recent_start(run: str) -> tuple[int, list[Alert]]:
     return 0, []
 
 
-def whole(run: str, timeout: float = 0) -> Iterator[Item | None]:
-    """All that the store has of a run, full tensors too, until it is finished."""
+def all_stored(run: str, timeout: float = 0) -> Iterator[Item | None]:
+    """Yield everything in a run's files, full tensors too, until the run is finished."""
     storage = storage_at(run)
     deadline = time.monotonic() + timeout
     while layout.find_manifest(storage) is None and time.monotonic() < deadline:
@@ -68,7 +70,7 @@ def whole(run: str, timeout: float = 0) -> Iterator[Item | None]:
     while True:
         finished = layout.read_manifest(storage).get("finished")  # first, so no record is missed
         snapshot = Snapshot(storage)
-        assembler.feed(CatalogRecord(snapshot.catalog.entries))  # it is mended, if damaged
+        assembler.feed(CatalogRecord(snapshot.catalog.entries))  # the snapshot repairs it
         for _, record in snapshot.records(position):
             yield assembler.feed(record)
         if finished:

@@ -5,10 +5,15 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from ..errors import Error
-from ..events.records import DigestRecord, Record, StepRecord
+from ..events.assembler import Assembler
+from ..events.catalog import TensorInfo
+from ..events.records import Alert, DigestRecord, Event, Metric, Record, StepRecord
+from ..events.step import Step, is_unfinished
 from ..protocol import codec
 from ..protocol.channel import Channel
 from ..protocol.link import Link, live_link
@@ -17,17 +22,91 @@ from ..protocol.wire import Kind, Packet
 from ..store.files import layout
 from ..store.files.storage import Storage, storage_at
 from ..store.snapshot import Form, Snapshot
-from .inbox import Inbox, Item
 
+REMEMBERED_ALERTS = 100_000
 SILENCE_SECONDS = 30.0
-"""The bus speaks every few seconds. After this long without a word, it is dialled anew."""
+"""The bus sends something every few seconds. After this long a silence, we reconnect."""
 AWAIT_RUN_SECONDS, REREAD_SECONDS = 0.1, 0.5
-"""Between looks for a run that has not begun, and between readings of a growing run's files."""
+"""The polling intervals for a run that has not begun, and for a growing run's files."""
 READ_AHEAD = 256
 """Items that are taken from the files at a time."""
-_LAST_STEP = 2**62
-
+_MAX_STEP = 2**62
 _ADDRESS = re.compile(r"(tcp|tls)://.*|[^/]+:\d+")
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Training steps that a subscriber was too slow for. They are in the stored run.
+
+    Alerts are never skipped.
+    """
+
+    steps: range
+    attempt: int = 0
+
+
+Item = Step | Alert | Metric | Event | Gap
+
+_KIND_OF = {Alert: Kind.ALERT, Metric: Kind.METRIC, Event: Kind.EVENT}
+
+
+class _ItemQueue:
+    """Assembles records into the items that a subscriber asked for, and drops duplicates.
+
+    Duplicates arise when a bus restarts, and sends again the records that were not yet stored.
+    """
+
+    def __init__(self, kinds: list[Kind], only: tuple[str, ...], first_step: int) -> None:
+        self.ready: deque[Item] = deque()
+        self._kinds = kinds
+        self._only = only
+        self._first_step = first_step
+        self._assembler = Assembler(only=only)
+        self._latest: dict[tuple[int, str], tuple[int, int]] = {}
+        """By attempt and mode, the last step and batch that were given."""
+        self._alert_ids: dict[str, None] = {}
+        """A set that keeps its order."""
+        self._after_gap = False
+
+    def restart(self, catalog: Iterable[TensorInfo] = ()) -> None:
+        """The next records come from another source, with a catalog of its own."""
+        self._assembler = Assembler(catalog, self._only)
+
+    def mark_gap(self) -> None:
+        self._after_gap = True
+
+    def put(self, record: Record) -> None:
+        item = self._assembler.feed(record)
+        if item is None:
+            return
+        if isinstance(item, Step) and (is_unfinished(item) or not self._note_step(item)):
+            return
+        if isinstance(item, Alert) and not self._note_alert(item):
+            return
+        in_range = item.step is None or item.step >= self._first_step
+        if in_range and _KIND_OF.get(type(item), Kind.STEP) in self._kinds:
+            self.ready.append(item)
+
+    def _note_step(self, step: Step) -> bool:
+        """Remember a step, and return whether it is new."""
+        latest = self._latest.get((step.attempt, step.mode))
+        if latest is not None and (step.step, step.batch) <= latest:
+            return False
+        self._latest[step.attempt, step.mode] = step.step, step.batch
+        if self._after_gap and step.mode == "train":
+            self._after_gap = False
+            first_missed = latest[0] + 1 if latest else 0
+            self.ready.append(Gap(range(first_missed, step.step), step.attempt))
+        return True
+
+    def _note_alert(self, alert: Alert) -> bool:
+        """Remember an alert, and return whether it is new."""
+        if alert.id in self._alert_ids:
+            return False
+        self._alert_ids[alert.id] = None
+        if len(self._alert_ids) > REMEMBERED_ALERTS:
+            del self._alert_ids[next(iter(self._alert_ids))]
+        return True
 
 
 def _is_address(run: object) -> bool:
@@ -39,6 +118,7 @@ def _is_large(record: Record) -> bool:
 
 
 def link_to(run: str) -> Link | None:
+    """The link to a run's live bus, from its address or its folder. None if it has no bus."""
     return Link.to(run) if _is_address(run) else live_link(run)
 
 
@@ -77,7 +157,7 @@ def subscribe(
 
 
 class Subscription:
-    """It reconnects by itself, and gives no step or alert twice."""
+    """An iterator over a run's items, which reconnects by itself and repeats no step or alert."""
 
     def __init__(
         self,
@@ -98,15 +178,15 @@ class Subscription:
         self._notices_only = notices_only
         self._start = start
         self._timeout = timeout
-        self._inbox = Inbox(kinds, only, start or 0)
+        self._items = _ItemQueue(kinds, only, start or 0)
         self._ended = False
-        self._heard = time.monotonic()
+        self._last_heard = time.monotonic()
 
         self._channel: Channel | None = None
         self._epoch = ""
         self._position = position if start is None else 0
         self._durable = self._position or 0
-        """Positions up to here mean the same in every epoch, and in the files."""
+        """Stream positions up to here are committed, so they survive a restart of the bus."""
 
         self._out = source if isinstance(source, str) else ""
         self._has_read_files = False
@@ -123,12 +203,12 @@ class Subscription:
 
     @property
     def done(self) -> bool:
-        return self._ended and not self._inbox.ready
+        return self._ended and not self._items.ready
 
     def poll(self, timeout: float = 0.0) -> Item | None:
         """The next item, or None if none comes in time or the run is `done`."""
         deadline = time.monotonic() + timeout
-        ready = self._inbox.ready
+        ready = self._items.ready
         while not ready and not self._ended:
             if self._channel or self.connect_if_up():
                 if self._receive(max(deadline - time.monotonic(), 0)):
@@ -141,7 +221,7 @@ class Subscription:
 
     def close(self) -> None:
         self._ended = True
-        self._hang_up()
+        self._disconnect()
 
     def __enter__(self) -> Subscription:
         return self
@@ -153,14 +233,14 @@ class Subscription:
 
     def connect_if_up(self) -> bool:
         link = self._source if isinstance(self._source, Link) else live_link(self._source)
-        self._channel = self._dial(link) if link else None
+        self._channel = self._connect(link) if link else None
         if self._channel is None:
             self._position = self._position or 0  # "now" has passed before the run is reached
             if link and isinstance(self._source, str):  # its host is alive, so it will come
-                self._heard = time.monotonic()
+                self._last_heard = time.monotonic()
             return False
         welcome = self._channel.welcome
-        self._inbox.restart()
+        self._items.restart()
         self._from_files = None
         self._epoch = welcome.epoch
         self._position = welcome.position
@@ -168,7 +248,7 @@ class Subscription:
         self._out = self._out or welcome.out
         return True
 
-    def _dial(self, link: Link) -> Channel | None:
+    def _connect(self, link: Link) -> Channel | None:
         hello = SubscriberHello(
             kinds=list(self._kinds),
             position=self._position,
@@ -190,13 +270,13 @@ class Subscription:
         try:
             packet = self._channel.receive(timeout)
         except OSError:
-            self._hang_up()
+            self._disconnect()
             return False
         if packet is None:
             if time.monotonic() - self._channel.heard > SILENCE_SECONDS:
-                self._hang_up()
+                self._disconnect()
             return False
-        self._heard = time.monotonic()
+        self._last_heard = time.monotonic()
         self._take(packet)
         return True
 
@@ -207,13 +287,13 @@ class Subscription:
         elif packet.kind == Kind.COMMAND:
             notice: FeedNotice = packet.read(FeedNotice)
             if notice.missed:
-                self._inbox.mark_gap()
+                self._items.mark_gap()
             if notice.finished:
                 self.close()
         else:
-            self._inbox.put(codec.decode(packet))
+            self._items.put(codec.decode(packet))
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         if self._channel:
             self._channel.close()
         self._channel = None
@@ -224,14 +304,14 @@ class Subscription:
         self._from_files = self._from_files or self._open_files()
         for position, record in self._from_files or ():
             self._position = self._durable = position + 1
-            self._heard = time.monotonic()
-            self._inbox.put(record)
-            if len(self._inbox.ready) >= READ_AHEAD or _is_large(record):
+            self._last_heard = time.monotonic()
+            self._items.put(record)
+            if len(self._items.ready) >= READ_AHEAD or _is_large(record):
                 return
         self._from_files = None
-        if self._ended or self._inbox.ready:
+        if self._ended or self._items.ready:
             return
-        if time.monotonic() - self._heard > self._timeout:
+        if time.monotonic() - self._last_heard > self._timeout:
             where = self._source.address if isinstance(self._source, Link) else self._source
             raise Error(f"nothing has been heard from a run at {where} for {self._timeout:g} s")
         pause = REREAD_SECONDS if self._has_read_files else AWAIT_RUN_SECONDS
@@ -254,8 +334,8 @@ class Subscription:
 
     def _read_files(self, storage: Storage, finished: bool) -> Iterator[tuple[int, Record]]:
         snapshot = Snapshot(storage)
-        self._inbox.restart(snapshot.catalog.entries)
+        self._items.restart(snapshot.catalog.entries)
         form: Form = "digest" if self._digests or Kind.STEP not in self._kinds else "whole"
-        yield from snapshot.records(self._durable, range(self._start or 0, _LAST_STEP), form=form)
+        yield from snapshot.records(self._durable, range(self._start or 0, _MAX_STEP), form=form)
         self._position = self._durable = max(self._durable, snapshot.end)
         self._ended = finished

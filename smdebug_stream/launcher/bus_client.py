@@ -1,4 +1,4 @@
-"""A host's side of a run: it drains its spools, hears alerts, and tells the bus of the job."""
+"""A launcher's connection to the bus: it receives alerts, and sends job events and spools."""
 
 from __future__ import annotations
 
@@ -17,23 +17,53 @@ from ..errors import Error
 from ..events.records import Alert, Event
 from ..protocol.channel import Refused, ask
 from ..protocol.link import Link
-from ..protocol.messages import AskStatus, HostRequest, ReportEvent
+from ..protocol.messages import AskStatus, HostRequest, ReportEvent, Welcome
 from ..protocol.wire import Kind
-from .finishing import ANSWER_SECONDS, LINGER_SECONDS, Stall
-from .spool_agent import Agent
+from .spool_agent import SpoolAgent
 
+JOB_FINISH_SECONDS = 12.0
+"""How long a bus that makes no progress may delay a finished job. Cleanup takes a little more."""
+SERVE_FINISH_SECONDS = 90.0
+"""The same limit where no job is waiting, as under `serve`."""
+ANSWER_SECONDS = 1.0
+LINGER_SECONDS = 5.0
+"""How long the ranks that outlive their job's command are still watched."""
 POLL_SECONDS = 0.2
 RETRY_SECONDS = 0.1
 NEXT_BUS_SECONDS = 1.0
 LEAVE_SECONDS = 2.0
 
 
-class Client:
+class StallTimer:
+    """Measures the time since the bus last made progress."""
+
+    def __init__(self) -> None:
+        self._highest: dict[int, int] = {}
+        """The maximum of each progress counter. A bus that keeps restarting repeats its counts."""
+        self._since = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._since
+
+    def update(self, status: Welcome | None) -> None:
+        for index, count in enumerate(status.progress if status else ()):
+            if count > self._highest.get(index, 0):
+                self._highest[index] = count
+                self.reset()
+
+    def reset(self) -> None:
+        self._since = time.monotonic()
+
+
+class BusClient:
+    """Subscribes to the bus's alerts, delivers requests with retries, and runs a `SpoolAgent`."""
+
     def __init__(
         self, link: Link, on_alert: Callable[[Alert], None], on_stop: Callable[[Event], None]
     ) -> None:
         self.link = link
-        self.agent = Agent(link)
+        self.agent = SpoolAgent(link)
         self._on_alert = on_alert
         self._on_stop = on_stop
         self._requests: deque[tuple[float, HostRequest]] = deque()
@@ -53,19 +83,19 @@ class Client:
         self.tell(ReportEvent(kind=kind, data=data))
 
     @property
-    def told_all(self) -> bool:
+    def all_requests_sent(self) -> bool:
         return not self._requests
 
-    def drain(self, patience: float, is_hopeless: Callable[[], bool] = lambda: False) -> None:
-        """Wait until the bus has all of this host's frames, or has got nowhere for this long."""
+    def drain(self, patience: float, give_up: Callable[[], bool] = lambda: False) -> None:
+        """Wait until the bus has all of this host's frames, or stalls for `patience` seconds."""
         linger_until = time.monotonic() + LINGER_SECONDS
-        stall = Stall()
-        while self.agent.unsent(time.monotonic() < linger_until) or not self.told_all:
-            if stall.seconds > patience or is_hopeless():
+        stall = StallTimer()
+        while self.agent.unsent(time.monotonic() < linger_until) or not self.all_requests_sent:
+            if stall.seconds > patience or give_up():
                 return
             time.sleep(POLL_SECONDS)
             try:
-                stall.note(ask(self.link, AskStatus(), ANSWER_SECONDS))
+                stall.update(ask(self.link, AskStatus(), ANSWER_SECONDS))
             except Refused:
                 return
 
@@ -86,7 +116,7 @@ class Client:
                 self._requests.popleft()
 
     def _try_to_send(self, made: float, request: HostRequest) -> bool:
-        """Whether it is done with. One that the bus refuses is."""
+        """Return whether the request needs no retry: the bus has answered it or refused it."""
         if isinstance(request, ReportEvent):
             request = msgspec.structs.replace(request, ago=time.monotonic() - made)
         with contextlib.suppress(Error):
@@ -95,7 +125,7 @@ class Client:
 
     def _listen(self) -> None:
         self._listen_to_the_end()
-        while self.link.file and not self._closed:  # a guest may outlast one bus
+        while self.link.file and not self._closed:  # a follower may outlive one bus
             time.sleep(NEXT_BUS_SECONDS)
             with contextlib.suppress(Error):
                 status = ask(self.link, AskStatus())

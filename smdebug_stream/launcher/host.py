@@ -1,11 +1,14 @@
-"""Hosts one run's bus: prepares the store, starts the actors, acts on alerts, finishes the run."""
+"""Starts one run's bus, acts on its alerts, and finishes the run when the job ends."""
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 import secrets
 import shutil
 import sys
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +16,7 @@ from typing import NamedTuple
 
 from ..bus.runtime.supervisor import Supervisor
 from ..bus.settings import BusSettings
+from ..client.feeds import all_stored
 from ..errors import Error
 from ..events.ranks import in_words
 from ..events.records import Alert, Event
@@ -20,6 +24,7 @@ from ..protocol import network, wire
 from ..protocol.channel import ask
 from ..protocol.link import Link, link_path
 from ..protocol.messages import AskStatus, FinishRun, StopJob
+from ..rank.profiler.rank_profiler import TENSORBOARD_REQUEST
 from ..rank.transport.spool import REFUSED_SUFFIX
 from ..rules import registry
 from ..rules.actions import Stop
@@ -30,28 +35,28 @@ from ..store.files import layout
 from ..store.files.storage import storage_at
 from ..store.write.lease import Lease
 from ..store.write.writer import prepare
-from .bus_client import Client
+from ..views import console
+from .bus_client import ANSWER_SECONDS, LINGER_SECONDS, SERVE_FINISH_SECONDS, BusClient, StallTimer
 from .discovery.listening import LOOPBACK, Listen
-from .finishing import ANSWER_SECONDS, LINGER_SECONDS, SERVICE_PATIENCE, Stall
-from .tensorboard_export import TensorBoardExport
 
 PEER_SECONDS = 45.0
 """How long a finishing run waits for ranks on other hosts."""
 LAST_ALERTS_SECONDS = 2.0
 MAX_SPOOLS_NAMED = 400
-"""A request must fit in a hello. The rest are named when these are gone."""
+"""Per finish request, which must fit in a handshake. Later requests name the rest."""
 
 
-class Company(NamedTuple):
-    """Who else sends to the bus: ranks on other hosts, and the job's other tasks."""
+class Peers(NamedTuple):
+    """The remote ranks and follower tasks that a finishing run waits for."""
 
     seconds: float = PEER_SECONDS
     followers: int = 0
     why_absent: str = ""
+    """The likely cause to report, should a follower never connect."""
 
 
 def lease_for(out: str) -> Lease:
-    """Not yet taken."""
+    """The writer's lease on the run in `out`, not yet taken."""
     try:
         storage = storage_at(out)
     except OSError as error:
@@ -60,7 +65,10 @@ def lease_for(out: str) -> Lease:
 
 
 class Host:
-    """Raises `Error` as it is made, and leaves nothing running, if the run can't begin."""
+    """Owns one run's bus: its store, its port, its actors and the actions on its alerts.
+
+    If the run can't begin, the constructor raises `Error` and leaves nothing running.
+    """
 
     def __init__(
         self,
@@ -76,7 +84,7 @@ class Host:
         on_stop: Callable[[Event], None] = lambda event: None,
         say: Callable[[str], None] = lambda text: None,
     ) -> None:
-        """`lease` has been taken. Without one, `resume` says whether a run may be there."""
+        """`lease` must be taken already. Without one, `resume` allows an existing run in `out`."""
         if lease is None:
             lease = lease_for(out)
             lease.take(resume, say=say)
@@ -98,7 +106,7 @@ class Host:
         except BaseException:
             lease.release()
             raise
-        if is_new:  # what lies there is of a run that has been deleted
+        if is_new:  # any spools there belong to a run that has been deleted
             shutil.rmtree(self.link.spool, ignore_errors=True)
         if sys.platform != "linux":  # elsewhere, a bound port can't be bound again
             self._port.close()
@@ -106,14 +114,14 @@ class Host:
 
         self._stops = [action for action in config.actions if isinstance(action, Stop)]
         self._stopping = False
-        self._has_told_of_trouble = False
+        self._saw_monitor_alert = False
         self._job_succeeded = False
         others = [action for action in config.actions if not isinstance(action, Stop)]
         self._dispatcher = Dispatcher(others, self.out, self._action_failed)
         self.supervisor = Supervisor(
             settings, self.link, ray_address, threads, self._ray_failed, say
         )
-        self.client = Client(self.link, self._act_on, on_stop)
+        self.client = BusClient(self.link, self._act_on, on_stop)
         self._tensorboard = TensorBoardExport(self.link, self.out)
 
     @property
@@ -121,7 +129,7 @@ class Host:
         return bool(self._stops)
 
     def wait_until_ready(self, timeout: float) -> bool:
-        """Whether all rules are running."""
+        """Wait until all rules are running, and return whether they are."""
         deadline = time.monotonic() + timeout
         while True:
             status = ask(self.link, AskStatus())
@@ -132,28 +140,28 @@ class Host:
             time.sleep(0.1)
 
     def listen_everywhere(self) -> None:
-        """The actors start again, as after a crash."""
+        """Listen on all network interfaces. This restarts the actors, as after a crash."""
         self.supervisor.listen_on(network.everywhere())
 
     def finish(
         self,
-        patience: float = SERVICE_PATIENCE,
-        company: Company | None = None,
+        patience: float = SERVE_FINISH_SECONDS,
+        peers: Peers | None = None,
         job_succeeded: bool = False,
     ) -> bool:
-        """Close the run's last steps and wait for its files. Returns whether they are whole.
+        """Close the run's last steps, wait for its files, and return whether they are complete.
 
-        It gives up when the bus and the actions have got nowhere for `patience` seconds.
+        It gives up when the bus and the actions have made no progress for `patience` seconds.
         """
-        company = company or Company(seconds=0 if self._listen.loopback else PEER_SECONDS)
+        peers = peers or Peers(seconds=0 if self._listen.loopback else PEER_SECONDS)
         self._job_succeeded = job_succeeded
         try:
-            whole, patience_left = self._wait_for_the_files(patience, company)
+            whole, patience_left = self._wait_for_the_files(patience, peers)
             self.client.close(wait=LAST_ALERTS_SECONDS if whole else 0)
             self._dispatcher.close(patience_left)
             if whole:
                 self._tensorboard.finish()
-            self._leave_the_spools(whole)
+            self._keep_or_delete_spools(whole)
             if whole:
                 texts = [*self.supervisor.problems, *self._dispatcher.failures]
                 problems.add(self._storage, texts, self._lease.holder)
@@ -209,27 +217,27 @@ class Host:
             owner=os.getpid(),
         )
 
-    def _wait_for_the_files(self, patience: float, company: Company) -> tuple[bool, float]:
-        """Whether they are whole, and how much patience is left."""
+    def _wait_for_the_files(self, patience: float, peers: Peers) -> tuple[bool, float]:
+        """Return whether the files are complete, and how many seconds of `patience` are left."""
         began = time.monotonic()
-        stall = Stall()
+        stall = StallTimer()
         while stall.seconds < patience and not self._lease.is_run_removed:
-            request = self._finish_request(company, waited=time.monotonic() - began)
+            request = self._finish_request(peers, waited=time.monotonic() - began)
             status = ask(self.link, request, ANSWER_SECONDS)
             if status and status.finished:
                 return True, patience
             if self.supervisor.has_given_up:
                 break
-            stall.note(status)
+            stall.update(status)
             waits_for_peers = isinstance(request, FinishRun) and request.wait_for_peers
             if waits_for_peers and status and (status.ranks or status.awaited_followers):
-                stall.excuse()
+                stall.reset()
             is_up = status is not None and status.ready
             if not is_up and self.supervisor.on_ray and stall.seconds > patience / 2:
-                # Ray is frozen, or slower to start than the job was to end. Threads will do.
+                # Ray is frozen, or slower to start than the job was to end. Finish on threads.
                 patience -= stall.seconds
                 self.supervisor.finish_without_ray()
-                stall = Stall()
+                stall = StallTimer()
             time.sleep(0.05)
         self.supervisor.stop(failed=True)
         try:
@@ -241,23 +249,23 @@ class Host:
         except (OSError, Error):
             return False, 0.0
 
-    def _finish_request(self, company: Company, waited: float) -> FinishRun | AskStatus:
-        if not self.client.told_all:  # the job's status must be in the run before its end
+    def _finish_request(self, peers: Peers, waited: float) -> FinishRun | AskStatus:
+        if not self.client.all_requests_sent:  # the job's status must be in the run before its end
             return AskStatus()
         spools = self.client.agent.unsent(with_running=waited < LINGER_SECONDS)
         return FinishRun(
             spools=spools[:MAX_SPOOLS_NAMED],
-            wait_for_peers=waited < company.seconds,
-            followers=company.followers,
-            why_absent=company.why_absent,
+            wait_for_peers=waited < peers.seconds,
+            followers=peers.followers,
+            why_absent=peers.why_absent,
         )
 
-    def _leave_the_spools(self, whole: bool) -> None:
+    def _keep_or_delete_spools(self, whole: bool) -> None:
         command = f"smdebug-stream import {self.link.spool} --out {self.out}"
         if self._lease.is_run_removed:
             self._say(f"the run's folder was removed. To store the steps since then: {command}")
         elif not whole:
-            if not self._has_told_of_trouble and _is_full(self.out):
+            if not self._saw_monitor_alert and _is_full(self.out):
                 self._say("No space left on the run's disk")
             self._say(f"the run is not finished. To finish it from its spools: {command}")
         elif running := self.client.agent.running_ranks():
@@ -272,7 +280,7 @@ class Host:
 
     def _act_on(self, alert: Alert) -> None:
         self._on_alert(alert)
-        self._has_told_of_trouble |= alert.rule == "monitor"
+        self._saw_monitor_alert |= alert.rule == "monitor"
         self._dispatcher.submit(alert)
         if self._stopping or alert.state != "firing":
             return
@@ -297,5 +305,36 @@ class Host:
 
 
 def _is_full(location: str) -> bool:
-    """A bus that had no room to start has raised no alert about it."""
+    """Whether the run's disk is full. A bus that had no room to start can't say so itself."""
     return os.path.isdir(location) and shutil.disk_usage(location).free == 0
+
+
+class TensorBoardExport:
+    """A thread that writes the run as TensorBoard files, once a hook on this host asks for them."""
+
+    def __init__(self, link: Link, out: str) -> None:
+        self._request = Path(link.spool, TENSORBOARD_REQUEST)
+        self._out = out
+        self._ending = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="tensorboard", daemon=True)
+        self._thread.start()
+
+    def finish(self, timeout: float = 120) -> None:
+        """Wait for the export to end. Call it after the run is finished."""
+        self._ending.set()
+        self._thread.join(timeout)
+
+    def _run(self) -> None:
+        while not self._request.exists() and not self._ending.wait(1):
+            pass
+        if not self._request.exists():
+            return
+        from ..views.export.tensorboard import Board
+
+        folder = json.loads(self._request.read_text()) or f"{self._out}/tensorboard"
+        try:
+            with contextlib.closing(Board(folder)) as board:
+                for item in all_stored(self._out):
+                    board.take(item)
+        except Exception as error:
+            console.say(f"TensorBoard's files can't be written to {folder}: {error}")

@@ -1,7 +1,8 @@
-"""Watches one host's spools. When a process ends, it sends on what is left, and reports the end.
+"""Sends the bus the frames that a process left on this host's disk, and reports that it has ended.
 
-A process holds a lock on its spool, so the lock coming free shows its end, however it died. A
-spool is deleted only when the bus has stored all of it.
+Each process has a spool file for the frames that it could not send, and holds a lock on it. So the
+lock coming free shows its end, however it died. A spool is deleted only when the bus has stored all
+of it.
 """
 
 from __future__ import annotations
@@ -28,16 +29,21 @@ from ..rank.transport.uplink import SILENCE_SECONDS
 
 log = logging.getLogger("smdebug_stream")
 
-QUICK_LOOK, SLOW_LOOK = 0.05, 0.5
+FAST_POLL_SECONDS, SLOW_POLL_SECONDS = 0.05, 0.5
 SETTLED_SECONDS = 5.0
 """Once the same processes have been there for this long, the folder is looked at less often."""
 RETRY_SECONDS = 0.1
 CONNECT_SECONDS = 10.0
 HEAD_START_SECONDS = 2.0
-"""Of an older spool. It can't be awaited to its end: its steps may be waiting for the newer one."""
+"""How long a spool waits for an older one to be stored first.
+
+The wait is limited, since the older spool's steps may be waiting for the newer one's.
+"""
 
 
-class Agent:
+class SpoolAgent:
+    """Watches this host's spool folder, with one thread for each spool."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
         self._folder = Path(link.spool)
@@ -47,7 +53,7 @@ class Agent:
         self._sent_at: dict[str, float] = {}
         """By name, the spools that the bus has got and has yet to store."""
         self._stop = threading.Event()
-        threading.Thread(target=self._look, name="agent", daemon=True).start()
+        threading.Thread(target=self._poll_folder, name="agent", daemon=True).start()
 
     def spools(self) -> list[Path]:
         try:
@@ -56,7 +62,7 @@ class Agent:
             return []
 
     def unsent(self, with_running: bool) -> list[str]:
-        """The incarnations whose frames the bus has not yet all put on disk."""
+        """The incarnation ids of the spools that the bus has not fully stored."""
         paths = [path for path in self.spools() if with_running or path not in self._running]
         return [spool.incarnation_of(path) for path in paths]
 
@@ -64,7 +70,10 @@ class Agent:
         return [who.rank for who in self._running.copy().values() if who.role == "rank"]
 
     def running_pids(self) -> list[int]:
-        """Of the ranks. In another container a pid means another process, so each is checked."""
+        """The pids of the running ranks.
+
+        A pid from another container means another process here, so each must have its spool open.
+        """
         pids = []
         for path, who in self._running.copy().items():
             with contextlib.suppress(psutil.Error):
@@ -78,7 +87,7 @@ class Agent:
     def stop(self) -> None:
         self._stop.set()
 
-    def _look(self) -> None:
+    def _poll_folder(self) -> None:
         watched: set[Path] = set()
         changed = time.monotonic()
         while not self._stop.is_set():
@@ -89,7 +98,7 @@ class Agent:
                 threading.Thread(target=self._watch, args=(path,), daemon=True).start()
             watched = present
             settled = time.monotonic() - changed >= SETTLED_SECONDS
-            self._stop.wait(SLOW_LOOK if settled else QUICK_LOOK)
+            self._stop.wait(SLOW_POLL_SECONDS if settled else FAST_POLL_SECONDS)
 
     def _watch(self, path: Path) -> None:
         try:
@@ -114,7 +123,7 @@ class Agent:
         return since > HEAD_START_SECONDS or not (self._folder / name).exists()
 
     def _wait_for_its_process(self, file: BinaryIO, path: Path, who: Identity) -> float:
-        """When the spool's process ended."""
+        """Block until the spool's process has ended, and return the time at which it did."""
         if try_lock(file, fcntl.LOCK_SH):
             return path.stat().st_mtime
         self._running[path] = who
@@ -123,7 +132,7 @@ class Agent:
         return time.time()
 
     def _send(self, file: BinaryIO, name: str, header: SpoolHeader, ended: float) -> bool:
-        """Whether the bus has stored all of it."""
+        """Send a whole spool, and return whether the bus has stored all of it."""
         try:
             with self._connect(header.identity) as channel:
                 last = 0

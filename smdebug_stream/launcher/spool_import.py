@@ -1,4 +1,7 @@
-"""Adds spools to a run after the fact. Frames that the run has already are left out."""
+"""Adds spool files to a stored run, for `smdebug-stream import`.
+
+A spool holds the frames that a rank could not send. Those that the run has already are skipped.
+"""
 
 from __future__ import annotations
 
@@ -25,9 +28,9 @@ _SUFFIXES = (spool.SUFFIX, spool.REFUSED_SUFFIX)
 
 
 def add_spools(sources: Sequence[str], out: str, config: Config | None) -> bool:
-    """Returns whether the run is whole. The sources are left as they are.
+    """Add copies of the spools to the run in `out`, and return whether the run is then complete.
 
-    Without `config`, an existing run's own rules look at the new steps.
+    Without `config`, the new steps are checked by the rules that the run was started with.
     """
     files = [file for source in sources for file in _spools_in(Path(source))]
     manifest = layout.find_manifest(storage_at(out))

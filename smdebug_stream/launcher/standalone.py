@@ -1,4 +1,7 @@
-"""The process that hosts the bus for scripts with an explicit hook, until the last has ended."""
+"""The background process that hosts the bus for scripts that make a hook outside `run`.
+
+It finishes the run when the last of those scripts has ended.
+"""
 
 from __future__ import annotations
 
@@ -15,13 +18,13 @@ from ..rules import config
 from ..store.run import Run
 from ..views import console
 from ..views.terminal import summary
+from .bus_client import JOB_FINISH_SECONDS
 from .discovery.listening import LOOPBACK, Listen
-from .finishing import JOB_PATIENCE
 from .host import Host
 
 
 def main(out: str, resume: bool) -> None:
-    """The first line of standard output says why the run can't begin, or is empty."""
+    """Host the run in `out`. The first line of output is empty, or says why it can't begin."""
     apart = hosts_are_apart()
     try:
         host = Host(
@@ -51,5 +54,5 @@ def main(out: str, resume: bool) -> None:
         (folder / FINISHING).touch()
     if is_deleted(out):
         host.abandon()
-    elif host.finish(JOB_PATIENCE):
+    elif host.finish(JOB_FINISH_SECONDS):
         console.show(summary.describe(Run(out)))

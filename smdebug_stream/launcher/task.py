@@ -1,25 +1,58 @@
-"""One copy of `run`: it serves the job's bus, or is a *guest* of the task that does."""
+"""What one `smdebug-stream run` process does, from its start to its exit status.
+
+Such a process is a *task*. A job has one, one for each host, or one for each rank. The task that
+takes the run's lease serves the bus. The others are *followers*, whose ranks send to that bus.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import re
+import shlex
+import shutil
+import signal
+import socket
+import tempfile
+import threading
 import time
+from collections.abc import Callable
+from pathlib import Path
 
-from ..errors import Error
-from ..protocol.link import TOKEN
+from ..errors import STOPPED_STATUS, Error
+from ..events.ranks import in_words
+from ..events.records import Event
+from ..protocol.capture import Capture
+from ..protocol.channel import OtherRelease, ask
+from ..protocol.link import NOWHERE, TOKEN, Link, link_path, private_folder
+from ..protocol.messages import AskStatus
+from ..rank.transport import spool
 from ..rules.config import Config
+from ..store.run import Run
 from ..store.write.lease import Lease
 from ..views import console
-from . import follower, serving
+from ..views.terminal import summary
+from .bus_client import JOB_FINISH_SECONDS, BusClient
 from .discovery import placement
+from .discovery.listening import Listen
 from .discovery.placement import TaskPlacement
-from .host import lease_for
+from .discovery.rendezvous import ASK_FOR_A_TOKEN, Announcement, BusFinder, MultiHostDetector
+from .host import PEER_SECONDS, Host, Peers, lease_for
 from .job import lossy_stderr
+from .job.environment import environment
+from .job.process import Job
 
 HEAD_START_SECONDS = 3.0
-"""Task 0 serves unless it is this late. Its log is the one that people read, and it ends last."""
+"""How long other tasks wait for task 0 to serve: people read its log, and it ends last."""
 MAX_DEFAULT_FOLDERS = 10_000
+READY_SECONDS = 60.0
+PEER_SECONDS_AFTER_A_FAILURE = 10.0
+"""Short, since the scheduler may be waiting for this task's status to end the others."""
+CANT_START_STATUS = 126
+"""As in a shell, which also gives 128 + N for death by signal N."""
+SIGNAL_STATUS = 128
+FAILING_RULES = ("reference", "skip_limit")
+"""A stop for one of these rules sets the exit status, even if the job has ended by then."""
 
 
 def run(
@@ -31,6 +64,7 @@ def run(
     ray_address: str | None,
     verbose: bool,
 ) -> int:
+    """Run the job under the monitor, and return the exit status."""
     lossy_stderr.install()
     place = placement.find(command, os.environ)
     if out or place.tasks == 1:
@@ -39,8 +73,8 @@ def run(
     else:
         lease, serves = _take_a_default_folder(place)
     if serves:
-        return serving.run(command, config, lease, place, ray_address, verbose)
-    return follower.of_another_task(command, config.capture, lease, place)
+        return _serve(command, config, lease, place, ray_address, verbose)
+    return _follow(command, config.capture, lease, place)
 
 
 def default_out() -> str:
@@ -49,6 +83,7 @@ def default_out() -> str:
 
 
 def _take(lease: Lease, place: TaskPlacement, resume: bool) -> bool:
+    """Try to take the run's lease, and return whether this task serves the bus."""
     lease.may_have_unnamed_tasks = place.is_alone
     wait: float | None = HEAD_START_SECONDS
     if place.launch.task in (0, None):
@@ -59,7 +94,7 @@ def _take(lease: Lease, place: TaskPlacement, resume: bool) -> bool:
 
 
 def _take_a_default_folder(place: TaskPlacement) -> tuple[Lease, bool]:
-    """Hosts' clocks differ, so it has the job's name, and the first number that it may have."""
+    """Choose runs/<job>-<first usable number>. Hosts' clocks differ, so it can't hold the time."""
     name = re.sub(r"[^A-Za-z0-9]+", "-", place.launch.job or "job")
     for number in range(1, MAX_DEFAULT_FOLDERS):
         lease = lease_for(f"runs/{name}-{number}")
@@ -69,3 +104,256 @@ def _take_a_default_folder(place: TaskPlacement) -> tuple[Lease, bool]:
             if not os.path.isdir(lease.storage.location):
                 raise
     raise Error(f"runs/ holds too many runs of {name}; give --out")
+
+
+def _serve(
+    command: list[str],
+    config: Config,
+    lease: Lease,
+    place: TaskPlacement,
+    ray_address: str | None,
+    verbose: bool,
+) -> int:
+    """Run the job beside a bus of its own, which the job's other tasks may join."""
+    runner = JobRunner()
+    host = Host(
+        lease.storage.location,
+        config,
+        lease=lease,
+        listen=Listen.for_a_placement(place),
+        ray_address=ray_address,
+        on_alert=console.show_alert,
+        on_stop=runner.stop,
+        say=console.say,
+    )
+    others = _OtherHosts(host, lease)
+
+    def finish() -> None:
+        others.stop_detecting()
+        if host.finish(JOB_FINISH_SECONDS, others.peers(runner.succeeded), runner.succeeded):
+            console.show(summary.describe(Run(host.out), verbose))
+
+    def clean_up() -> None:
+        others.leave()
+        host.abandon()
+
+    try:
+        console.say(f"watching; the run is stored in {host.out}")
+        console.say(f"to see it in a browser: smdebug-stream ui {shlex.quote(host.out)}")
+        remote_address = others.expect(place)
+        # Without this wait, a quick job would be far past its fault before a rule could stop it,
+        # and remote ranks would spool frames on hosts that have no agent to send them.
+        if host.can_stop_the_job or remote_address:
+            host.wait_until_ready(READY_SECONDS)
+        runner.run(command, host.client, link_path(host.out), remote_address)
+        runner.shut_down(finish, clean_up)
+    except BaseException:
+        clean_up()
+        raise
+    return runner.exit_status()
+
+
+class _OtherHosts:
+    """Makes the bus reachable for the job's other tasks and hosts, if it has any."""
+
+    def __init__(self, host: Host, lease: Lease) -> None:
+        self._host = host
+        self._lease = lease
+        self._followers = 0
+        self._announcement: Announcement | None = None
+        self._detector: MultiHostDetector | None = None
+
+    def expect(self, place: TaskPlacement) -> str | None:
+        """Returns the bus's address for the ranks that the command starts on other hosts."""
+        if place.is_alone:
+            agent = self._host.client.agent
+            self._detector = MultiHostDetector(
+                self._lease, lambda: bool(agent.spools()), self._open_to_other_hosts
+            )
+            return None
+        announcement = self._announce(place)
+        return announcement.address_for_remote_ranks() if place.tasks == 1 else None
+
+    def peers(self, succeeded: bool) -> Peers | None:
+        if self._announcement is None:
+            return None
+        return Peers(
+            seconds=PEER_SECONDS if succeeded else PEER_SECONDS_AFTER_A_FAILURE,
+            followers=self._followers,
+            why_absent=self._announcement.why_absent(),
+        )
+
+    def stop_detecting(self) -> None:
+        if self._detector:
+            self._detector.stop()
+
+    def leave(self) -> None:
+        self.stop_detecting()
+        if self._announcement:
+            self._announcement.withdraw()
+
+    def _open_to_other_hosts(self, place: TaskPlacement) -> None:
+        self._host.listen_everywhere()
+        self._announce(place)
+
+    def _announce(self, place: TaskPlacement) -> Announcement:
+        self._followers = place.tasks - 1
+        self._announcement = Announcement(place, self._host.link, self._lease)
+        if self._announcement.lacks_a_token:
+            console.say(f"only this host's ranks are watched. To watch all, {ASK_FOR_A_TOKEN}")
+        return self._announcement
+
+
+def run_with_bus(address: str, command: list[str]) -> int:
+    """Run a job whose ranks send to the bus that `serve` runs at `address`."""
+    lossy_stderr.install()
+    link = Link.to(address)
+    try:
+        answer = ask(link, AskStatus())  # a wrong token is refused here, before the job starts
+        if answer is None:
+            console.say(
+                f"the bus at {address} does not answer yet; frames are spooled until it does"
+            )
+    except OtherRelease as error:
+        answer = None
+        console.say(f"the job goes on unwatched: {error}")
+    link = _link_in_new_folder(link, answer.capture if answer else Capture())
+    runner = JobRunner()
+    client = BusClient(link, console.show_alert, runner.stop)
+    runner.run(command, client, Path(link.file))
+    runner.shut_down(lambda: client.drain(JOB_FINISH_SECONDS), lambda: _clean_up(client, "RUN"))
+    return runner.exit_status()
+
+
+def _follow(command: list[str], capture: Capture, lease: Lease, place: TaskPlacement) -> int:
+    """Run a job whose ranks send to the bus that another task of the job serves."""
+    out = lease.storage.location
+    link = _link_in_new_folder(Link(address=NOWHERE, token=""), capture)
+    finder = BusFinder(link, place, lease.storage, lease.met)
+    runner = JobRunner()
+    client = BusClient(link, (lambda _: None) if place.one_log else console.show_alert, runner.stop)
+    if not place.one_log:
+        server = lease.met.host if lease.met else place.first_host
+        console.say(f"watching; {server} stores the run, and prints its summary")
+
+    def finish() -> None:
+        client.drain(JOB_FINISH_SECONDS, give_up=lambda: finder.has_token_problem)
+        finder.leave()
+        ranks = _spooled_ranks(link)
+        if ranks and finder.trouble:
+            console.say(f"steps of {in_words(ranks)} are missing from the bus: {finder.trouble}")
+
+    runner.run(command, client, Path(link.file))
+    runner.shut_down(finish, lambda: _clean_up(client, out))
+    return runner.exit_status()
+
+
+def _link_in_new_folder(link: Link, capture: Capture) -> Link:
+    """Save the link in a new private folder. `capture` applies until the bus sends its own."""
+    folder = Path(tempfile.mkdtemp(prefix="host-", dir=private_folder("").parent))
+    link = dataclasses.replace(
+        link,
+        spool=str(folder / "spool"),
+        agent=True,
+        capture=capture,
+        owner=os.getpid(),
+        file=str(folder / "link.json"),
+    )
+    link.save(Path(link.file))
+    return link
+
+
+def _spooled_ranks(link: Link) -> list[int]:
+    paths = Path(link.spool).glob(f"rank-*{spool.SUFFIX}")
+    return sorted({spool.rank_of(path) for path in paths})
+
+
+def _clean_up(client: BusClient, out: str) -> None:
+    client.close()
+    link = client.link
+    Path(link.file).unlink()
+    if spool.any_left_in(Path(link.spool)):
+        command = f"smdebug-stream import {link.spool} --out {out}"
+        console.say(f"the bus has not stored all frames. To add them: {command}")
+    else:
+        shutil.rmtree(Path(link.spool).parent, ignore_errors=True)
+
+
+class JobRunner:
+    """Runs the job, reports its signals and status to the bus, and decides `run`'s exit status."""
+
+    def __init__(self) -> None:
+        self._job = Job()
+        self._status = CANT_START_STATUS
+        self._was_signalled = False
+        self._failed_a_check = False
+
+    @property
+    def succeeded(self) -> bool:
+        """Whether the job ran to its end. One that is preempted may also exit with 0."""
+        return self._status == 0 and not self._was_signalled and not self._job.stopped
+
+    def run(
+        self,
+        command: list[str],
+        client: BusClient,
+        link_file: Path,
+        remote_address: str | None = None,
+    ) -> None:
+        """`remote_address` is the bus's, for ranks that the command starts on other hosts."""
+
+        def on_signal(name: str) -> None:
+            self._was_signalled = True
+            client.report("signal", signal=name)
+
+        try:
+            with environment(command, client.link, link_file, remote_address) as variables:
+                self._status = self._job.run(
+                    command, variables, on_signal=on_signal, rank_pids=client.agent.running_pids
+                )
+        except OSError as error:
+            console.say(f"error: can't run {command[0]!r}: {error.strerror}")
+        else:
+            client.report("job", status=self._status, host=socket.gethostname())
+
+    def stop(self, event: Event) -> None:
+        """Carry out the bus's "stop" event."""
+        job = self._job
+        self._failed_a_check |= event.data.get("rule") in FAILING_RULES
+        if job.running and not job.stopped:
+            console.say(f"stopping the job for {event.data['reason']}")
+        job.stop_within(0 if event.data["force"] else event.data["grace"])
+
+    def shut_down(self, finish: Callable[[], object], clean_up: Callable[[], None]) -> None:
+        """Call `finish` and then `clean_up`. A first signal meanwhile warns, a second ends the
+        wait.
+
+        The job has ended, so no error here may take the place of its status.
+        """
+        thread = threading.Thread(target=_report_errors, args=(finish,), daemon=True)
+        thread.start()
+        has_warned = False
+        while thread.is_alive() and self._job.interruptions() < 2:
+            thread.join(0.05)
+            if self._job.interruptions() and not has_warned:
+                has_warned = True
+                console.say("finishing the run's files; interrupt again to leave them unfinished")
+        _report_errors(clean_up)
+
+    def exit_status(self) -> int:
+        """The exit status of `run`. If the job died of SIGINT, so does this process."""
+        status = self._status
+        if self._job.stopped or self._failed_a_check:
+            return STOPPED_STATUS
+        if status == -signal.SIGINT:  # a shell leaves its loop only if its child *dies* of Ctrl-C
+            lossy_stderr.flush()
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGINT)
+        return status if status >= 0 else SIGNAL_STATUS - status
+
+
+def _report_errors(work: Callable[[], object]) -> None:
+    try:
+        work()
+    except Exception as error:
+        console.say(f"error: {error if isinstance(error, Error | OSError) else repr(error)}")

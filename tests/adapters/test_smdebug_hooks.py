@@ -209,7 +209,7 @@ def test_a_trial_keeps_what_is_added_to_its_collections_and_ignores_spaces_aroun
 
 @pytest.mark.parametrize("given", [None, "elsewhere/board"])
 def test_tensorboards_folder_is_there_when_training_returns(given, monkeypatch):
-    monkeypatch.setattr("smdebug_stream.launcher.tensorboard_export.TensorBoardExport._run", id)
+    monkeypatch.setattr("smdebug_stream.launcher.host.TensorBoardExport._run", id)
     boost(boosting.Hook("run", export_tensorboard=True, tensorboard_dir=given), 2)
     assert Path(given or "run/tensorboard").is_dir()
 

@@ -30,7 +30,7 @@ from support import (
 
 import smdebug_stream as ss
 from smdebug_stream.bus.runtime import rule_actor
-from smdebug_stream.launcher.finishing import JOB_PATIENCE
+from smdebug_stream.launcher.bus_client import JOB_FINISH_SECONDS
 from smdebug_stream.protocol.link import Link
 from smdebug_stream.rank.transport import outbox
 from smdebug_stream.rank.transport.sender import event
@@ -257,5 +257,5 @@ def test_a_frozen_ray_is_done_without_at_the_end(bus):
     rank.close(timeout=0.2)
     for path in Path(running.link.spool).glob("*.spool"):
         path.rename(Path(running.host.link.spool, path.name))
-    assert running.host.finish(patience=JOB_PATIENCE)
+    assert running.host.finish(patience=JOB_FINISH_SECONDS)
     assert_stored_once(ss.open_run(running.out), 1, 1)

@@ -62,12 +62,14 @@ class OldStep(NamedTuple):
     shapes: dict[str, list[int]]
 
 
-def is_one(storage: Storage) -> bool:
+def is_smdebug_folder(storage: Storage) -> bool:
     """Whether smdebug wrote this folder."""
     return {"collections", "events"} <= set(storage.names())
 
 
 class OldFolder:
+    """Reads the collections, steps and tensors in a folder that smdebug wrote."""
+
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self.files: dict[int, dict[str, str]] = defaultdict(dict)

@@ -1,1 +1,1 @@
-"""How the tasks of a job on several hosts find their one bus."""
+"""How the `run` processes of a job on several hosts agree on one bus, and find it."""

@@ -1,4 +1,4 @@
-"""Reads from a job's command what its launcher is told about hosts."""
+"""Parses the flags about hosts in a torchrun, Accelerate or horovodrun command line."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _HOROVODS_HOST_SOURCES = ("-hostfile", "--hostfile", "--host-discovery-script")
 
 
 def words_of(command: list[str]) -> list[str]:
-    """Also those inside `sh -c "…"`, with its variables filled in, and `--a=b` as two."""
+    """Split a command into words, also inside `sh -c "…"`. Expand variables, and split `--a=b`."""
     text = os.path.expandvars(" ".join(command))
     return [word for word in re.split(r"""[\s=;&|()'"\\]+""", text) if word]
 
@@ -29,7 +29,7 @@ def has_program(words: list[str], name: str) -> bool:
 
 
 def of_torchrun(words: list[str]) -> dict[str, str]:
-    """By names such as "node_rank". Accelerate's flags are given under torchrun's names."""
+    """The flags' values, by names such as "node_rank". Accelerate's get torchrun's names."""
     after = itertools.dropwhile(lambda word: os.path.basename(word) not in _LAUNCHERS, words)
     before_the_script = itertools.takewhile(lambda word: not word.endswith(".py"), after)
     flags: dict[str, str] = {}
@@ -40,7 +40,7 @@ def of_torchrun(words: list[str]) -> dict[str, str]:
 
 
 def of_horovodrun(words: list[str]) -> list[str]:
-    """The hosts that it starts ranks on. An empty name stands for those that a file gives."""
+    """The hosts that horovodrun starts ranks on. An empty name stands for a host file's."""
     if not has_program(words, "horovodrun"):
         return []
     for flag, value in _pairs(words):

@@ -1,4 +1,4 @@
-"""Where a bus listens."""
+"""Chooses the address that a bus listens on, and reserves its port."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ class ReservedPort:
 
     def __init__(self, host: str, number: int) -> None:
         with contextlib.ExitStack() as sockets:
-            # The merge actor binds the port a second time, and so could another `run`. UDP's port
-            # of the same number can be had only once. Nothing is read from it.
+            # The merge actor binds the port a second time, and so could another `run`. The UDP
+            # port of the same number can be bound only once, so it is the lock. It is never read.
             if number:
                 lock = network.bind(network.reached_at(host), number, socket.SOCK_DGRAM)
                 sockets.enter_context(lock)
@@ -34,11 +34,13 @@ class ReservedPort:
 
 @dataclass(frozen=True, kw_only=True)
 class Listen:
+    """The settings of a bus's listener: its address, its token and its TLS files."""
+
     host: str = network.LOOPBACK
     port: int = 0
     """0 for any that is free."""
     or_any_port: bool = False
-    """Whether another will do, if that one is taken."""
+    """Whether to fall back to a free port if `port` is taken."""
     token: str = ""
     """Empty for a new, random one."""
     tls_cert: str = ""
@@ -68,7 +70,7 @@ class Listen:
         return scheme + network.join(network.reached_at(self.host), port)
 
     def reserve(self) -> ReservedPort:
-        """Raises `Error` for all that would keep the merge actor from listening."""
+        """Reserve the port. Raises `Error` for anything that would keep the bus from listening."""
         if self.tls_cert:
             try:
                 tls_context(self.tls_cert, self.tls_key)

@@ -1,6 +1,6 @@
-"""Works out, from what a scheduler or a launcher tells it, which task of which job this `run` is.
+"""Works out this `run` process's place in its job, from the scheduler's variables and the command.
 
-A *task* is one copy of `run`. A job has one, one for each host, or one for each rank.
+A *task* is one `run` process. A job has one, one for each host, or one for each rank.
 """
 
 from __future__ import annotations
@@ -24,8 +24,8 @@ from . import launcher_flags
 Variables = Mapping[str, str]
 
 PORTS = range(20_000, 29_000)
-"""Above those of Ray's workers, and below torchrun's and those that Linux hands out."""
-_TORCHRUNS_PORT = "29500"
+"""The range for a job's bus: above Ray's workers, below torchrun and Linux's ephemeral ports."""
+_TORCHRUN_PORT = "29500"
 _MPI_VARIABLES = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
@@ -34,16 +34,18 @@ _MPI_VARIABLES = (
 
 @dataclass(frozen=True, kw_only=True)
 class TaskPlacement:
+    """Which task of which launch this is, how many there are, and where task 0 runs."""
+
     launch: Launch = Launch()
     tasks: int = 1
     several_hosts: bool = False
-    """With one task, its command starts ranks on other hosts."""
+    """True also for a single task whose command starts ranks on other hosts."""
     first_host: str = ""
     """The host of task 0, if the others are told it."""
     port: int = 0
-    """Where they look for its bus."""
+    """The port on which the other tasks look for task 0's bus."""
     other_host: str = ""
-    """One that the only task's command starts ranks on, if its name is known."""
+    """A remote host that a single task's command starts ranks on, if its name is known."""
     one_log: bool = False
     """Whether the output of all tasks goes to one place."""
 
@@ -53,19 +55,19 @@ class TaskPlacement:
 
 
 def find(command: list[str], variables: Variables) -> TaskPlacement:
-    """The innermost launcher comes first: mpirun in a Slurm job has Slurm's variables too."""
+    """Detect the launcher, innermost first: mpirun in a Slurm job has Slurm's variables too."""
     words = launcher_flags.words_of(command)
     found = (
         _started_by_torchrun(variables)
         or _started_by_mpirun(variables)
         or _started_by_srun(variables)
-        or _a_sagemaker_host(variables)
-        or _a_torchrun_node(words, variables)
-        or _a_tensorflow_worker(variables)
-        or _told_its_rank(variables)
+        or _from_sagemaker(variables)
+        or _from_torchrun_flags(words, variables)
+        or _from_tf_config(variables)
+        or _from_rank_variables(variables)
         or _alone(words, variables)
     )
-    found = dataclasses.replace(found, launch=_in_its_job(found.launch, variables))
+    found = dataclasses.replace(found, launch=_with_scheduler_job(found.launch, variables))
     if found.tasks == 1:
         return found
     if cluster := sagemaker.cluster(variables):
@@ -81,7 +83,7 @@ def _master_in(variables: Variables) -> str:
 def _started_by_torchrun(variables: Variables) -> TaskPlacement | None:
     if "TORCHELASTIC_RUN_ID" not in variables:
         return None
-    found = _told_its_rank(variables)
+    found = _from_rank_variables(variables)
     if found is None:
         return None
     run = f"torchrun {variables['TORCHELASTIC_RUN_ID']} {variables.get('MASTER_PORT')}"
@@ -115,18 +117,18 @@ def _started_by_srun(variables: Variables) -> TaskPlacement | None:
         launch=Launch(id=step, is_unique=True, task=_number(variables.get("SLURM_PROCID"))),
         tasks=tasks,
         several_hosts=variables.get("SLURM_STEP_NUM_NODES") != "1",
-        first_host=_first_of(variables.get("SLURM_STEP_NODELIST", "")),
+        first_host=_first_slurm_host(variables.get("SLURM_STEP_NODELIST", "")),
         one_log=True,
     )
 
 
-def _first_of(slurm_hosts: str) -> str:
-    """Of gpu[07-09,12],big1 that is gpu07."""
+def _first_slurm_host(slurm_hosts: str) -> str:
+    """The first host of a Slurm node list: gpu07 for gpu[07-09,12],big1."""
     lowest = re.sub(r"\[(\d+)[^\]]*\]", r"\1", slurm_hosts)
     return lowest.partition(",")[0]
 
 
-def _a_sagemaker_host(variables: Variables) -> TaskPlacement | None:
+def _from_sagemaker(variables: Variables) -> TaskPlacement | None:
     cluster = sagemaker.cluster(variables)
     if cluster is None:
         return None
@@ -134,8 +136,8 @@ def _a_sagemaker_host(variables: Variables) -> TaskPlacement | None:
     return TaskPlacement(launch=launch, tasks=len(cluster.hosts), several_hosts=True)
 
 
-def _a_torchrun_node(words: list[str], variables: Variables) -> TaskPlacement | None:
-    """torchrun takes each flag from a variable too, which is how a PyTorchJob gives them."""
+def _from_torchrun_flags(words: list[str], variables: Variables) -> TaskPlacement | None:
+    """Read torchrun's flags, and the PET_* variables by which a PyTorchJob gives them."""
     given = {
         name.removeprefix("PET_").lower(): value
         for name, value in variables.items()
@@ -148,7 +150,7 @@ def _a_torchrun_node(words: list[str], variables: Variables) -> TaskPlacement | 
 
     host, port = launcher_flags.host_and_number(flags.get("rdzv_endpoint", ""))
     host = host or flags.get("master_addr", "").strip("[]") or _master_in(variables)
-    port = port or flags.get("master_port", _TORCHRUNS_PORT)
+    port = port or flags.get("master_port", _TORCHRUN_PORT)
     is_numbered = flags.get("rdzv_backend", "static") == "static"
     # Node 0 is often told "localhost", so the host's name can't be a part of the id.
     launch = Launch(
@@ -156,13 +158,13 @@ def _a_torchrun_node(words: list[str], variables: Variables) -> TaskPlacement | 
         task=_number(flags.get("node_rank")) if is_numbered else None,
     )
     if "nnodes" in given:
-        launch = _of_a_kubernetes_job(launch, host)
+        launch = _with_kubernetes_job(launch, host)
     return TaskPlacement(
         launch=launch, tasks=max(counts[0], 2), several_hosts=True, first_host=host
     )
 
 
-def _a_tensorflow_worker(variables: Variables) -> TaskPlacement | None:
+def _from_tf_config(variables: Variables) -> TaskPlacement | None:
     try:
         config = json.loads(variables["TF_CONFIG"])
         tasks = [
@@ -179,15 +181,15 @@ def _a_tensorflow_worker(variables: Variables) -> TaskPlacement | None:
     cluster = zlib.crc32(json.dumps(config["cluster"], sort_keys=True).encode())
     launch = Launch(id=f"tensorflow {cluster:08x}", task=own)
     if "KUBERNETES_SERVICE_HOST" in variables:
-        launch = _of_a_kubernetes_job(launch, hosts[0])
+        launch = _with_kubernetes_job(launch, hosts[0])
     several_hosts = not all(map(is_loopback, hosts))
     return TaskPlacement(
         launch=launch, tasks=len(tasks), several_hosts=several_hosts, first_host=hosts[0]
     )
 
 
-def _told_its_rank(variables: Variables) -> TaskPlacement | None:
-    """As scripts for `init_process_group` are, and Lightning's nodes."""
+def _from_rank_variables(variables: Variables) -> TaskPlacement | None:
+    """Read WORLD_SIZE and RANK or NODE_RANK, as set for `init_process_group` and Lightning."""
     world = _number(variables.get("WORLD_SIZE")) or 1
     task = _number(variables.get("RANK", variables.get("NODE_RANK")))
     if task is None or world == 1:
@@ -195,7 +197,7 @@ def _told_its_rank(variables: Variables) -> TaskPlacement | None:
     host = _master_in(variables)
     launch = Launch(id=f"ranks {world} {variables.get('MASTER_PORT', '')}".strip(), task=task)
     if "KUBERNETES_SERVICE_HOST" in variables:
-        launch = _of_a_kubernetes_job(launch, host)
+        launch = _with_kubernetes_job(launch, host)
         several_hosts = True
     elif local_world := _number(variables.get("LOCAL_WORLD_SIZE")):
         several_hosts = local_world < world
@@ -204,8 +206,8 @@ def _told_its_rank(variables: Variables) -> TaskPlacement | None:
     return TaskPlacement(launch=launch, tasks=world, several_hosts=several_hosts, first_host=host)
 
 
-def _of_a_kubernetes_job(launch: Launch, first_host: str) -> Launch:
-    """Its first pod is named after it. That pod may know itself as "localhost"."""
+def _with_kubernetes_job(launch: Launch, first_host: str) -> Launch:
+    """Name the job after its first pod, which may know itself as "localhost"."""
     pod = socket.gethostname() if is_loopback(first_host) else first_host.partition(".")[0]
     is_an_address = pod.isdecimal()
     name = first_host if is_an_address else pod
@@ -223,8 +225,8 @@ def _alone(words: list[str], variables: Variables) -> TaskPlacement:
     )
 
 
-def _in_its_job(launch: Launch, variables: Variables) -> Launch:
-    """With the scheduler's name for the job, by which its next start is known."""
+def _with_scheduler_job(launch: Launch, variables: Variables) -> Launch:
+    """Add the scheduler's name for the job, by which a restart of it is recognized."""
     if number := variables.get("SLURM_JOB_ID"):
         job = " ".join(filter(None, ["slurm", variables.get("SLURM_CLUSTER_NAME"), number]))
         restarts = _number(variables.get("SLURM_RESTART_COUNT")) or 0

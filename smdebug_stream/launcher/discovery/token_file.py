@@ -1,4 +1,4 @@
-"""Hands the token to the job's other hosts, in a file beside the run that only this user reads."""
+"""Passes the bus's secret token to a job's other hosts, in a file that only this user can read."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _OTHERS_MAY_USE = 0o077
 
 
 def beside(out: str) -> Path | None:
-    """None for a run in S3, where whoever may read the run could read the file."""
+    """The file's path next to a run. None for S3, where the run's readers could read it too."""
     if out.startswith("s3://"):
         return None
     run = Path(out)
@@ -18,12 +18,12 @@ def beside(out: str) -> Path | None:
 
 
 def in_the_working_folder() -> Path:
-    """For the ranks that `horovodrun` starts elsewhere, which it takes to the same folder."""
+    """A path for horovodrun's remote ranks, which it starts in the same working folder."""
     return Path.cwd() / f".smdebug-stream-{os.urandom(4).hex()}.token"
 
 
 def write(path: Path, token: str) -> bool:
-    """False if it can't be written, or its file system would let other users read it."""
+    """Return False if the file can't be written, or other users would be able to read it."""
     try:
         path.unlink(missing_ok=True)  # a host that was lost leaves its own behind
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
@@ -38,7 +38,7 @@ def write(path: Path, token: str) -> bool:
 
 
 def read(path: Path | None) -> str:
-    """Empty if this host can't."""
+    """The token, or an empty string if this host can't read the file."""
     if path:
         with contextlib.suppress(OSError):
             os.listdir(path.parent)  # makes an NFS client forget that there was no such file
@@ -48,6 +48,6 @@ def read(path: Path | None) -> str:
 
 
 def remove(path: Path, token: str) -> None:
-    """Unless a later start of the job has put its own there."""
+    """Delete the file, unless a later start of the job has put its own token there."""
     if read(path) == token:
         path.unlink(missing_ok=True)

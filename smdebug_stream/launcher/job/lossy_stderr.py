@@ -1,4 +1,4 @@
-"""A standard error for `run` that can lose text, but can't fail, block, or stop anything.
+"""A replacement for `sys.stderr` in `run` that may drop text, but never fails or blocks.
 
 With Python's own, a full disk or a closed terminal turns the exit status into 120, a pipe that
 nobody reads blocks for good, and a background write can get the job's whole group stopped.
@@ -17,10 +17,12 @@ import threading
 from typing import Any
 
 MAX_WAITING = 10_000
-LAST_WORDS_SECONDS = 2.0
+FLUSH_SECONDS = 2.0
 
 
-class _Lossy(io.RawIOBase):
+class _LossyWriter(io.RawIOBase):
+    """Queues writes for a background thread, and drops them when the queue is full."""
+
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._waiting: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
@@ -43,7 +45,7 @@ class _Lossy(io.RawIOBase):
 
     def finish(self) -> None:
         self._waiting.put(None)
-        self._thread.join(LAST_WORDS_SECONDS)
+        self._thread.join(FLUSH_SECONDS)
 
     def _write_all(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
@@ -58,12 +60,12 @@ def install() -> None:
         descriptor, encoding = os.open(os.devnull, os.O_WRONLY), "utf-8"
     else:
         descriptor, encoding = sys.stderr.fileno(), sys.stderr.encoding
-    raw: Any = _Lossy(descriptor)
+    raw: Any = _LossyWriter(descriptor)
     sys.stderr = io.TextIOWrapper(raw, encoding, "backslashreplace", write_through=True)
     atexit.register(flush)
 
 
 def flush() -> None:
     """Give what is waiting a moment to be written. Nothing is written afterwards."""
-    if isinstance(raw := sys.stderr.buffer, _Lossy):
+    if isinstance(raw := sys.stderr.buffer, _LossyWriter):
         raw.finish()

@@ -1,4 +1,6 @@
-"""The user's command, as a child that gets our input, output and signals.
+"""Runs the user's command as a child process that gets our input, output and signals.
+
+The child is in one of these states:
 
     RUNNING       It is left alone.
     ASKED         An alert has stopped it, and it has until a deadline to end by itself.
@@ -19,20 +21,26 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import NoReturn
 
 import psutil
 
-from .environment import the_users
-from .signal_relay import SignalRelay
+from ... import PACKAGE_FOLDER
+from ...protocol import link
+from ..discovery import launcher_flags, token_file
+from .signals import SignalRelay
 
 POLL_SECONDS = 0.02
 KILL_SECONDS = 10.0
 REAP_SECONDS = 5.0
+_BOOT = Path(PACKAGE_FOLDER).resolve() / "rank" / "boot"
 
 
 class JobState(enum.Enum):
+    """How far a stop of the job has escalated. The module's docstring has the states."""
+
     RUNNING = enum.auto()
     ASKED = enum.auto()
     TERMINATED = enum.auto()
@@ -40,6 +48,8 @@ class JobState(enum.Enum):
 
 
 class Job:
+    """The user's command as a child process, which can be stopped with a grace period."""
+
     def __init__(self) -> None:
         self.running = False
         self._state = JobState.RUNNING
@@ -60,7 +70,10 @@ class Job:
         on_signal: Callable[[str], None],
         rank_pids: Callable[[], list[int]],
     ) -> int:
-        """Its status, negative if a signal ended it. Raises `OSError` if it can't be started."""
+        """Run the command and return its status, which is negative if a signal ended it.
+
+        Raises `OSError` if it can't be started.
+        """
         relay = self._relay = SignalRelay(on_signal)
         process = _start(command, variables)
         self.running = True
@@ -82,14 +95,14 @@ class Job:
         return process.returncode
 
     def stop_within(self, seconds: float) -> None:
-        """From any thread."""
+        """Send SIGTERM unless the job ends within this time. Any thread may call it."""
         if self.running and self._state in (JobState.RUNNING, JobState.ASKED):
             self._deadline = min(self._deadline, time.monotonic() + seconds)
             if self._state is JobState.RUNNING:
                 self._state = JobState.ASKED
 
     def interruptions(self) -> int:
-        """How often we have been asked to end, since the job did."""
+        """How many terminating signals this process has received since the job ended."""
         return self._relay.interruptions() if self._relay else 0
 
     def _escalate(self, roots: Callable[[], list[int]]) -> None:
@@ -102,7 +115,7 @@ class Job:
         else:
             self._state = JobState.KILLED
             number = signal.SIGKILL
-        self._signalled |= _families(roots())
+        self._signalled |= _process_trees(roots())
         for process in self._signalled:
             with contextlib.suppress(psutil.Error):
                 process.send_signal(number)
@@ -118,11 +131,11 @@ def _start(command: list[str], variables: dict[str, str]) -> subprocess.Popen[by
 
 
 def _by_shell(command: list[str]) -> list[str]:
-    """For a script with no "#!" line, which the kernel refuses and every shell runs."""
+    """Wrap a script with no "#!" line, which the kernel refuses and every shell runs."""
     return ["/bin/sh", "-c", 'exec "$@"', "sh", *command]
 
 
-def _families(roots: list[int]) -> set[psutil.Process]:
+def _process_trees(roots: list[int]) -> set[psutil.Process]:
     """These processes and their descendants. One that has detached itself is no descendant."""
     found = set()
     for pid in roots:
@@ -139,20 +152,65 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def _reap_orphans(but: int) -> None:
-    """As a container's first process, we are given every orphan."""
+    """Reap zombie children. As a container's first process, we inherit every orphan."""
     for child in psutil.Process().children():
         with contextlib.suppress(psutil.Error, OSError):
             if child.pid != but and child.status() == psutil.STATUS_ZOMBIE:
                 os.waitpid(child.pid, os.WNOHANG)
 
 
-def become(command: list[str]) -> NoReturn:
+def exec_job(command: list[str]) -> NoReturn:
     """Replace this process with the job, for when the monitor is switched off."""
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and that is inherited
         signal.signal(number, signal.SIG_DFL)
     try:
-        os.execvpe(command[0], command, the_users())
+        os.execvpe(command[0], command, user_environment())
     except OSError as error:
         if error.errno != errno.ENOEXEC:
             raise
-    os.execve("/bin/sh", _by_shell(command), the_users())
+    os.execve("/bin/sh", _by_shell(command), user_environment())
+
+
+@contextlib.contextmanager
+def environment(
+    command: list[str], bus: link.Link, link_file: Path, remote_address: str | None
+) -> Iterator[dict[str, str]]:
+    """Give the job's environment: the user's variables, and those that attach the monitor.
+
+    Ranks on this host read the link file. Those on other hosts use the address and the token.
+    """
+    variables = user_environment()
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_BOOT), os.getenv("PYTHONPATH")]))
+    variables[link.LINK] = str(link_file)
+    if bus.address != link.NOWHERE:
+        variables |= {link.BUS: remote_address or bus.address, link.TOKEN: bus.token}
+
+    words = launcher_flags.words_of(command)
+    if launcher_flags.has_program(words, "horovodrun"):
+        variables.pop(link.TOKEN, None)  # it copies the environment into command lines
+    if not launcher_flags.of_horovodrun(words):
+        yield variables
+        return
+    path = token_file.in_the_working_folder()
+    token_file.write(path, bus.token)
+    try:
+        yield variables | {link.TOKEN_FILE: str(path)}
+    finally:
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+
+def user_environment() -> dict[str, str]:
+    """`os.environ` without the LC_CTYPE that Python sets for itself in the C locale.
+
+    That variable would change how the job's tools behave.
+    """
+    variables = dict(os.environ)
+    with contextlib.suppress(OSError):
+        at_start = Path("/proc/self/environ").read_bytes().split(b"\0")
+        variables.pop("LC_CTYPE", None)
+        for entry in at_start:
+            name, _, value = os.fsdecode(entry).partition("=")
+            if name == "LC_CTYPE":
+                variables[name] = value
+    return variables

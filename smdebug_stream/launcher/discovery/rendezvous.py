@@ -1,0 +1,283 @@
+"""How a job's `run` processes (tasks) on several hosts connect to one bus.
+
+The task that serves the bus writes its addresses in the run's claim, the file that records who
+holds the writer's lease. The other tasks, its followers, read them there and try each.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import ipaddress
+import os
+import queue
+import socket
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from ...errors import Error
+from ...protocol import network
+from ...protocol.channel import Refused, ask
+from ...protocol.link import TOKEN, Link, live_link, split_address
+from ...protocol.messages import Attend
+from ...store.files.storage import Storage
+from ...store.write import claim as claims
+from ...store.write.claim import Claim
+from ...store.write.lease import Lease
+from . import placement, token_file
+from .placement import TaskPlacement
+
+MAX_ADDRESSES = 15
+"""How many IPv4 addresses are announced, and as many for IPv6."""
+ASK_FOR_A_TOKEN = f"set {TOKEN} to the same secret on every host"
+HEARTBEAT_SECONDS = 2.0
+SEARCH_SECONDS = 0.5
+ANSWER_SECONDS = 2.0
+DETECT_POLL_SECONDS = 1.0
+MAX_DETECT_SECONDS = 600.0
+MAX_PROCESSES = 100
+
+
+class Announcement:
+    """Publishes the bus's addresses in the run's claim, and its token in a file if need be."""
+
+    def __init__(self, placement: TaskPlacement, link: Link, lease: Lease) -> None:
+        self._placement = placement
+        self._token = link.token
+        self._port = split_address(link.address)[1]
+        self._token_was_given = os.environ.get(TOKEN) == link.token
+        self._token_file: Path | None = None
+        path = token_file.beside(lease.storage.location)
+        must_hand_it_over = placement.tasks > 1 and not self._token_was_given
+        if placement.several_hosts and must_hand_it_over and path:
+            self._token_file = path if token_file.write(path, link.token) else None
+        names = _own_names() if placement.several_hosts else [network.LOOPBACK]
+        lease.announce(
+            addresses=tuple(network.join(name, self._port) for name in names),
+            has_token_file=self._token_file is not None,
+        )
+
+    @property
+    def lacks_a_token(self) -> bool:
+        """Whether the other hosts have no way to get the token, and so can't join."""
+        needs_one = self._placement.several_hosts and self._placement.tasks > 1
+        return needs_one and not self._token_was_given and self._token_file is None
+
+    def why_absent(self) -> str:
+        """The likely cause, should another task never connect."""
+        if not self._placement.several_hosts:
+            return "Start each with `run`, and the same --out."
+        if self.lacks_a_token:
+            return f"They had no token: {ASK_FOR_A_TOKEN}."
+        blocked = f"port {self._port} of {socket.gethostname()} may be blocked"
+        if self._token_was_given:
+            return f"Their {TOKEN} may differ, or {blocked}."
+        return (
+            "They may not share --out and the folder that holds it: give one that all share,"
+            f" or {ASK_FOR_A_TOKEN}. Otherwise {blocked}."
+        )
+
+    def address_for_remote_ranks(self) -> str:
+        return network.join(_own_name_towards(self._placement.other_host), self._port)
+
+    def withdraw(self) -> None:
+        if self._token_file:
+            token_file.remove(self._token_file, self._token)
+
+
+def _own_names() -> list[str]:
+    """This host's name and addresses. A follower tries all, since any may be unreachable."""
+    entries = [entry for each in psutil.net_if_addrs().values() for entry in each]
+    names = [socket.gethostname()]
+    for family in socket.AF_INET, socket.AF_INET6:
+        own = [ipaddress.ip_address(entry.address) for entry in entries if entry.family == family]
+        usable = [str(each) for each in own if not each.is_loopback and not each.is_link_local]
+        names += usable[:MAX_ADDRESSES]
+    return names
+
+
+def _own_name_towards(host: str) -> str:
+    for family in (socket.AF_INET, socket.AF_INET6) if host else ():
+        # The name may be of the other family, or an alias that only ssh knows.
+        with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((host, 1))  # chooses a route, and sends nothing
+            return str(probe.getsockname()[0])
+    return socket.gethostname()
+
+
+class BusFinder:
+    """A follower's thread that finds the bus, sends it heartbeats, and finds it again if it moves.
+
+    The job never waits for it. Its ranks spool their frames, and read the link file, which this
+    thread updates, each time that they try to connect.
+    """
+
+    def __init__(
+        self, link: Link, placement: TaskPlacement, storage: Storage, met: Claim | None
+    ) -> None:
+        """`met` is the claim of the task that serves, if one has been seen."""
+        self.trouble = "no other task of the job has started one"
+        """Why the bus can't be reached. Empty while it can."""
+        self.has_token_problem = False
+        """Whether the cause is a missing or wrong token, which waiting won't fix."""
+        self._link = link
+        self._placement = placement
+        self._storage = storage
+        self._claim = met
+        self._attend = Attend(follower=os.urandom(8).hex(), launch=placement.launch.id)
+        self._stopped = threading.Event()
+        threading.Thread(target=self._send_heartbeats, name="finder", daemon=True).start()
+
+    def leave(self) -> None:
+        self._stopped.set()
+        if not self.trouble:
+            with contextlib.suppress(Refused):
+                ask(self._link, Attend(follower=self._attend.follower, leaves=True), ANSWER_SECONDS)
+
+    def _send_heartbeats(self) -> None:
+        while not self._stopped.is_set():
+            if not self._answers(self._link):
+                self._search()
+            self._stopped.wait(SEARCH_SECONDS if self.trouble else HEARTBEAT_SECONDS)
+
+    def _answers(self, link: Link) -> bool:
+        try:
+            if ask(link, self._attend, ANSWER_SECONDS) is None:
+                return False
+        except Refused as error:
+            self.trouble, self.has_token_problem = f"at {link.address}, {error}", True
+            return False
+        self.trouble, self.has_token_problem = "", False
+        return True
+
+    def _search(self) -> None:
+        with contextlib.suppress(OSError, Error):
+            self._read_the_claim()
+        candidates = self._candidates()
+        if self._claim and self._claim.state != "held":
+            self.trouble = f"{self._claim.host} has ended the run"
+        elif candidates and not self.has_token_problem:
+            tried = ", ".join(link.address for link in candidates)
+            self.trouble = f"it does not answer at {tried}; is that port blocked, or its host lost?"
+        if found := self._first_to_answer(candidates):
+            self._link = dataclasses.replace(self._link, address=found.address, token=found.token)
+            with contextlib.suppress(OSError):  # the task is ending, and has removed its folder
+                if not self._stopped.is_set():
+                    self._link.save(Path(self._link.file))
+
+    def _read_the_claim(self) -> None:
+        claim = claims.latest(self._storage)
+        if claim is None:
+            return
+        is_the_same = self._claim is not None and claim.holder == self._claim.holder
+        if is_the_same or claim.is_by_another_task_of(self._placement.launch):
+            self._claim = claim
+
+    def _candidates(self) -> list[Link]:
+        claim, placement = self._claim, self._placement
+        out = self._storage.location
+        is_here = claim is not None and claim.host == socket.gethostname()
+        if is_here and (local := live_link(out)):
+            return [Link(address=local.address, token=local.token)]
+
+        addresses = list(claim.addresses) if claim else []
+        if placement.first_host and (claim is None or claim.launch.task == 0):
+            port = split_address(addresses[0])[1] if addresses else placement.port
+            addresses.append(network.join(placement.first_host, port))
+        has_file = claim is not None and claim.has_token_file
+        token = token_file.read(token_file.beside(out)) if has_file else os.environ.get(TOKEN)
+        if token:
+            return [Link(address=address, token=token) for address in dict.fromkeys(addresses)]
+        if claim and claim.addresses and claim.state == "held":
+            self.trouble = f"this host has no token for it: {ASK_FOR_A_TOKEN}"
+            self.has_token_problem = True
+        return []
+
+    def _first_to_answer(self, candidates: list[Link]) -> Link | None:
+        """Try all addresses at once, since a wrong address or name may take long to fail."""
+        answers: queue.SimpleQueue[Link | None] = queue.SimpleQueue()
+
+        def try_one(link: Link) -> None:
+            with contextlib.suppress(Error, ValueError):  # no address at all
+                if self._answers(link):
+                    answers.put(link)
+                    return
+            answers.put(None)
+
+        for link in candidates:
+            threading.Thread(target=try_one, args=(link,), daemon=True).start()
+        with contextlib.suppress(queue.Empty):
+            for _ in candidates:
+                if found := answers.get(timeout=ANSWER_SECONDS):
+                    return found
+        return None
+
+
+class MultiHostDetector:
+    """Notices that a job has several hosts when only a script knows, as in `run -- bash train.sh`.
+
+    Such a `run` serves alone, on loopback, and polls the processes that its job starts. If one of
+    them is a launcher for several hosts, the bus is opened to the network, and any other host's
+    `run` with the same --out counts as a follower. Polling ends when the first rank appears, since
+    ranks begin to train only when all hosts have met. `Claim.unnamed_tasks` tells the other tasks
+    the result.
+    """
+
+    def __init__(
+        self,
+        lease: Lease,
+        has_ranks: Callable[[], bool],
+        on_found: Callable[[TaskPlacement], None],
+    ) -> None:
+        self._lease = lease
+        self._has_ranks = has_ranks
+        self._on_found = on_found
+        self._stopped = threading.Event()
+        self._lock = threading.Lock()
+        threading.Thread(target=self._detect, name="hidden hosts", daemon=True).start()
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped.set()
+
+    def _detect(self) -> None:
+        deadline = time.monotonic() + MAX_DETECT_SECONDS
+        last: TaskPlacement | None = None
+        is_open = False
+        while not self._stopped.wait(DETECT_POLL_SECONDS) and not self._has_ranks():
+            if is_open:
+                continue
+            if time.monotonic() > deadline:
+                break
+            found = _incomplete_launch()
+            if found and found == last:  # a script may start all of a launch, one after another
+                is_open = True
+                self._open(found)
+            last = found
+        self._lease.announce(unnamed_tasks="none")
+
+    def _open(self, found: TaskPlacement) -> None:
+        with self._lock:
+            if not self._stopped.is_set():
+                self._lease.announce(unnamed_tasks="awaited")
+                self._on_found(found)
+
+
+def _incomplete_launch() -> TaskPlacement | None:
+    """Find a multi-host launch among our descendants that has some of its tasks elsewhere."""
+    by_launch: dict[str, dict[int | None, TaskPlacement]] = defaultdict(dict)
+    for process in psutil.Process().children(recursive=True)[:MAX_PROCESSES]:
+        with contextlib.suppress(psutil.Error, Error):
+            found = placement.find(process.cmdline(), process.environ())
+            if found.several_hosts and not found.one_log:  # mpirun starts the others by itself
+                by_launch[found.launch.id][found.launch.task] = found
+    for tasks in by_launch.values():
+        first = next(iter(tasks.values()))
+        if len(tasks) < first.tasks:
+            return first
+    return None
