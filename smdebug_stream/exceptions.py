@@ -1,4 +1,4 @@
-"""smdebug's exceptions."""
+"""smdebug's `exceptions` module. The classes are defined in `compat/exceptions.py`."""
 
 from .compat.exceptions import (
     IndexReaderException,

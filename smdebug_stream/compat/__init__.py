@@ -1,12 +1,11 @@
-"""smdebug's API, on top of the rest: nothing below imports it, and a job without it never does.
+"""The API of Amazon SageMaker Debugger (smdebug), built on top of the rest of the package.
 
-Saving      hook, and one module for each framework: the `Hook` classes
-            collection, save_config, reductions, plan: what to save, and when
-            hook_config, profiler_config, json_files: the same from smdebug's JSON files
-            hook_settings, singleton: a hook's arguments as attributes, and `get_hook`
-            saver: listens to an adapter's tap, and sends what the plan asks for
-            progress: how far it has come, for a later saver and for this process's trials
-Reading     index: what was saved; trial, stored_trial, tensor: smdebug's view of that
-            rule, rule_actions, live_rule: smdebug's `Rule`, over a trial or live
-Importing   old_folder, convert: a folder that smdebug wrote, as a run
+A job that uses none of smdebug's names never imports it.
+
+    hook, hook_settings   the base of the `Hook` classes, and one module for each framework's
+    config/               what to save, and when, from a hook's arguments or from JSON files
+    saving/               copies those tensors from an adapter, sends them, and indexes them
+    trial/                reads them back, as `Trial` and `Tensor`
+    rules/                runs smdebug's `Rule`, over a trial or live
+    importing/            converts a folder that smdebug wrote into a run
 """

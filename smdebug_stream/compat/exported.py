@@ -1,4 +1,4 @@
-"""The names that every framework's package offers beside its hook."""
+"""smdebug's names that every framework's package, such as `smdebug_stream.pytorch`, exports."""
 
 from __future__ import annotations
 

@@ -9,13 +9,14 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
 from ..job_log import log
 from ..rank.arrays import copy_of
+from ..rank.hook import BaseHook
 from ..rank.lifecycle.identity import who_am_i
 from ..rank.recorder import Recorder
 from ..rank.step.block import Held
@@ -29,14 +30,52 @@ from .hook_settings import HookSettings, one_or_several
 from .modes import ModeKeys, as_mode
 from .saving import progress
 from .saving.saver import Saver
-from .singleton import Singleton
 
 _Hook = TypeVar("_Hook", bound="CollectingHook")
 _savers: dict[Recorder, Saver] = {}
 
 
+class HookRegistry:
+    """Holds the process's current hook of one framework, for `get_hook` and `set_hook`."""
+
+    def __init__(self, from_json_file: Callable[[str | None], BaseHook]) -> None:
+        self._from_json_file = from_json_file
+        self._hook: BaseHook | None = None
+        self._was_set = False
+        """False if it is the hook only for having been made last."""
+
+    def get(self, json_config_path: str | None = None, create_if_not_exists: bool = False) -> Any:
+        """The hook that was made or set last, or else one that is made from smdebug's JSON file.
+
+        It is None if there is neither, or if USE_SMDEBUG is false.
+        """
+        if hook_config.turned_off():
+            return None
+        is_closed = self._hook is not None and self._hook._is_closed and not self._was_set
+        if create_if_not_exists and (self._hook is None or is_closed):
+            if not (json_config_path or os.path.exists(hook_config.default_path())):
+                return None
+            self.set(self._from_json_file(json_config_path))
+        return self._hook
+
+    def set(self, custom_hook: Any) -> None:
+        if not isinstance(custom_hook, BaseHook):
+            raise SMDebugTypeError(f"set_hook needs a hook, not {custom_hook!r:.60}")
+        self._hook = custom_hook
+        self._was_set = True
+
+    def made(self, hook: BaseHook) -> None:
+        self._hook = hook
+        self._was_set = False
+
+    def delete(self) -> None:
+        self._hook = None
+
+
 class CollectingHook(HookSettings):
-    _singleton: ClassVar[Singleton]
+    """The base of every framework's hook: it saves collections of tensors, as smdebug's does."""
+
+    _registry: ClassVar[HookRegistry]
     _saver: Saver | None = None
     _is_in_use = False
 
@@ -80,7 +119,7 @@ class CollectingHook(HookSettings):
         self._join(has_choices=bool(chooses) or not self.has_default_configuration())
         if tensorboard_dir or export_tensorboard:
             self._export_tensorboard(tensorboard_dir)
-        self._singleton.made(self)
+        self._registry.made(self)
 
     @classmethod
     def create_from_json_file(
@@ -184,7 +223,7 @@ class CollectingHook(HookSettings):
             recorder.profiler.add_span(op_name or training_phase, began, duration, kwargs)
 
     def should_save_tensor_or_collection(self, tensor_name: str, collection_name: str) -> bool:
-        due = self._saver.now.due if self._saver else []
+        due = self._saver.current.due if self._saver else []
         return any(each.name == collection_name or tensor_name in each for each in due)
 
     def has_default_configuration(self) -> bool:
@@ -231,8 +270,11 @@ class CollectingHook(HookSettings):
             saver.follow(self._framework, self._plan)
             self._attach(recorder, saver)
 
-    def _put_to_use(self) -> None:
-        """The script has given this hook a model, or the reverse. It may have made others since."""
+    def _activate(self) -> None:
+        """Make this the hook in use, as the script gives it a model or gives it to a model.
+
+        The script may have made other hooks since this one.
+        """
         if self._take_run_back():
             self._join()
             self._register_again()
@@ -274,6 +316,6 @@ class CollectingHook(HookSettings):
 
 def _new_saver(recorder: Recorder, plan: Plan) -> Saver:
     saver = _savers[recorder] = Saver(recorder, progress.of(recorder), plan)
-    recorder.on_begin.append(ProfilerFile(recorder).look)
+    recorder.on_begin.append(ProfilerFile(recorder).poll)
     recorder.on_close.append(lambda: _savers.__delitem__(recorder))
     return saver

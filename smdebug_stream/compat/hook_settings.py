@@ -1,4 +1,4 @@
-"""A hook's arguments as attributes. Scripts read them back, and assign to them.
+"""Exposes a hook's arguments as attributes, which smdebug's scripts read back and assign to.
 
 They are kept in the hook's plan, so a change holds from the next step on.
 """
@@ -18,7 +18,7 @@ from .exceptions import SMDebugTypeError
 
 
 def one_or_several(names: str | Iterable[Any]) -> list[str]:
-    """Lists may be nested."""
+    """Flatten one name, or nested lists of names, into a list."""
     if isinstance(names, str):
         return [names]
     if not isinstance(names, Iterable):
@@ -27,6 +27,8 @@ def one_or_several(names: str | Iterable[Any]) -> list[str]:
 
 
 class HookSettings(BaseHook):
+    """The base class that gives a hook `save_config`, `include_regex` and the like."""
+
     dialect: ClassVar[Dialect] = LAYERED
     out_dir: str | None = None
 

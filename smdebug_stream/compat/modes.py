@@ -1,4 +1,4 @@
-"""smdebug's modes."""
+"""smdebug's modes, which label a step as training, evaluation or prediction."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from enum import Enum
 
 
 class ModeKeys(Enum):
+    """A step's mode. GLOBAL stands for all steps together, or for those with no mode set."""
+
     TRAIN = 1
     EVAL = 2
     PREDICT = 3
@@ -13,7 +15,7 @@ class ModeKeys(Enum):
 
 
 def as_mode(mode: object) -> ModeKeys:
-    """From a mode or its name, in any letter case."""
+    """Convert a mode or its name, in any letter case."""
     name = mode.name if isinstance(mode, Enum) else str(mode).upper()
     if name not in ModeKeys.__members__:
         raise ValueError(

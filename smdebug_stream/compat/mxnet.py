@@ -16,9 +16,8 @@ from ..rank.recorder import Recorder
 from ..rank.step.block import Block, Held
 from .config.plan import LAYERED
 from .exceptions import SMDebugTypeError
-from .hook import CollectingHook
+from .hook import CollectingHook, HookRegistry
 from .saving.saver import Saver
-from .singleton import Singleton
 
 
 class Hook(CollectingHook):
@@ -38,7 +37,7 @@ class Hook(CollectingHook):
             raise SMDebugTypeError(
                 f"register_block needs a gluon.Block, not {type(block).__name__}"
             )
-        self._put_to_use()
+        self._activate()
         self._registered[id(block)] = block
         self._tell_recorder(block)
 
@@ -72,6 +71,8 @@ def _on_host(value: Any) -> Any:
 
 
 class _GluonListener:
+    """Gives the adapter's tensors smdebug's names, such as `dense0_output_0`, and saves them."""
+
     def __init__(self, saver: Saver) -> None:
         self._saver = saver
         self._counts = Counter[str]()
@@ -95,7 +96,7 @@ class _GluonListener:
         self._saver.offer(name, lambda: arrays.copy_of(value.asnumpy()))
 
 
-_process = Hook._singleton = Singleton(Hook.create_from_json_file)
-get_hook = _process.get
-set_hook = _process.set
-del_hook = _process.delete
+_hooks = Hook._registry = HookRegistry(Hook.create_from_json_file)
+get_hook = _hooks.get
+set_hook = _hooks.set
+del_hook = _hooks.delete

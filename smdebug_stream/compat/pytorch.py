@@ -22,9 +22,8 @@ from ..rank.recorder import Recorder
 from ..rank.step.block import Block, Held
 from .config.plan import Plan
 from .exceptions import SMDebugTypeError
-from .hook import CollectingHook
+from .hook import CollectingHook, HookRegistry
 from .saving.saver import Saver
-from .singleton import Singleton
 
 
 class Hook(CollectingHook):
@@ -58,7 +57,7 @@ class Hook(CollectingHook):
             )
         if torch.compiler.is_compiling():
             return
-        if self._saver and self._saver.now.due:
+        if self._saver and self._saver.current.due:
             recorder = self._saver.recorder
             with recorder.timed(f"saving {tensor_name}"):
                 _listener_of(recorder).offer_numbered(f"{tensor_name}_output", tensor_value)
@@ -70,7 +69,7 @@ class Hook(CollectingHook):
     def _register(self, module: Module, method: str, is_model: bool) -> None:
         if not isinstance(module, Module):
             raise SMDebugTypeError(f"{method} needs a torch.nn.Module, not {type(module).__name__}")
-        self._put_to_use()
+        self._activate()
         self._registered[id(module)] = weakref.ref(module), is_model
         self._tell_recorder(module, is_model)
 
@@ -106,6 +105,8 @@ class Hook(CollectingHook):
 
 
 class _TorchListener:
+    """Gives the adapter's tensors smdebug's names, such as `fc1_output_0`, and saves them."""
+
     def __init__(self, saver: Saver) -> None:
         self._saver = saver
         self._roots: WeakKeyDictionary[Module, str] = WeakKeyDictionary()
@@ -118,7 +119,7 @@ class _TorchListener:
         self._counts = Counter[str]()
 
     def register(self, root: Module, plan: Plan) -> None:
-        """It takes the place of any module that had the same name under another hook's plan."""
+        """Name a model's modules. It replaces any model of its class from another hook's plan."""
         prefix = type(root).__name__
         replaces = self._plans.get(prefix) is not plan
         self._plans[prefix] = plan
@@ -153,7 +154,7 @@ class _TorchListener:
 
     def _include_chosen_modules(self) -> None:
         """A collection may have been given a module, whose name is known only here."""
-        for collection in self._saver.now.due:
+        for collection in self._saver.current.due:
             for known, side in collection.modules:
                 module = known()
                 if module is not None and module in self._module_names:
@@ -186,7 +187,7 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
             yield from _tensors(item)
 
 
-_process = Hook._singleton = Singleton(Hook.create_from_json_file)
-get_hook = _process.get
-set_hook = _process.set
-del_hook = _process.delete
+_hooks = Hook._registry = HookRegistry(Hook.create_from_json_file)
+get_hook = _hooks.get
+set_hook = _hooks.set
+del_hook = _hooks.delete

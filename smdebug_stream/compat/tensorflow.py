@@ -19,10 +19,9 @@ from ..tensorflow.adapter import TensorFlowAdapter
 from ..tensorflow.graph.items import Origin
 from .config.plan import Dialect
 from .exceptions import SMDebugNotImplementedError, SMDebugTypeError
-from .hook import CollectingHook
+from .hook import CollectingHook, HookRegistry
 from .modes import ModeKeys
 from .saving.saver import Saver
-from .singleton import Singleton
 
 _Thing = TypeVar("_Thing")
 
@@ -64,7 +63,7 @@ class KerasHook(CollectingHook):
             raise SMDebugTypeError(f"wrap_tape needs a tf.GradientTape, not {type(tape).__name__}")
         if not self._has_wrapped_a_tape:  # two hooks that took turns at each step would crawl
             self._has_wrapped_a_tape = True
-            self._put_to_use()
+            self._activate()
         if self._adapter and self._is_recording:
             self._adapter.watch_tape(tape)
             if not self._looked_for_optimizers:
@@ -74,7 +73,7 @@ class KerasHook(CollectingHook):
 
     def wrap_optimizer(self, optimizer: _Thing) -> _Thing:
         """Count this optimizer's steps, where there are several. Returns that very optimizer."""
-        self._put_to_use()
+        self._activate()
         if self._adapter and self._is_recording:
             self._looked_for_optimizers = True
             self._adapter.count_steps_by(optimizer)
@@ -82,7 +81,7 @@ class KerasHook(CollectingHook):
 
     def record_tensor_value(self, tensor_name: str, tensor_value: Any) -> None:
         """Save a value with the metrics, at the steps at which they are saved."""
-        if self._saver and self._saver.now.due:
+        if self._saver and self._saver.current.due:
             self._put(tensor_name, tensor_value, "metrics")
 
     def add_to_collection(self, collection_name: str, variable: Any) -> None:
@@ -97,7 +96,7 @@ class KerasHook(CollectingHook):
         yield
 
     def _on_loop_begin(self, *_: Any, **__: Any) -> None:
-        self._put_to_use()
+        self._activate()
 
     def _on_loop_end(self, *_: Any, **__: Any) -> None:
         if self._saver:
@@ -156,6 +155,8 @@ for _name in ("wrap_tape", "wrap_optimizer", "save_scalar", "save_loss", "save_t
 
 
 class _KerasListener:
+    """Gives the adapter's tensors smdebug's names, such as `dense/outputs`, and saves them."""
+
     def __init__(self, saver: Saver, adapter: TensorFlowAdapter) -> None:
         self._saver = saver
         self._adapter = adapter
@@ -201,7 +202,7 @@ class _KerasListener:
         if not name.endswith("loss"):
             self._saver.plan.get("metrics").add_tensor_name(name)
         # An epoch's means of training are left out if it ends in a batch of its validation.
-        after_training = self._saver.now.mode == ModeKeys.TRAIN
+        after_training = self._saver.current.mode == ModeKeys.TRAIN
         if role == "batch_log":
             self._saver.offer(name, copy)
         elif name.startswith("val_") or after_training:
@@ -241,9 +242,9 @@ def smdebug_name(origin: Origin) -> str:
     return name if origin.position is None else f"{name}_{origin.position}"
 
 
-_process = KerasHook._singleton = Singleton(KerasHook.create_from_json_file)
-set_hook = _process.set
-del_hook = _process.delete
+_hooks = KerasHook._registry = HookRegistry(KerasHook.create_from_json_file)
+set_hook = _hooks.set
+del_hook = _hooks.delete
 
 
 def get_hook(
@@ -256,4 +257,4 @@ def get_hook(
             "TensorFlow 1's sessions and estimators are not supported:"
             f" use 'keras', not {hook_type!r}"
         )
-    return _process.get(json_config_path, create_if_not_exists)
+    return _hooks.get(json_config_path, create_if_not_exists)

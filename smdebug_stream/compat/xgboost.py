@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import warnings
 from collections.abc import Mapping
@@ -13,14 +14,12 @@ import xgboost
 from ..rank.recorder import Recorder
 from ..rank.step.block import Block, held
 from ..xgboost.adapter import RecordingCallback, XGBoostAdapter
-from ..xgboost.rounds import Extras
+from ..xgboost.rounds import Extras, Node
 from .config.plan import WHOLE, Dialect
 from .config.reductions import ReductionConfig
 from .exceptions import SMDebugValueError
-from .hook import CollectingHook
+from .hook import CollectingHook, HookRegistry
 from .saving.saver import Saver
-from .singleton import Singleton
-from .tree_table import tree_table
 
 
 class Hook(CollectingHook, RecordingCallback):
@@ -72,7 +71,7 @@ class Hook(CollectingHook, RecordingCallback):
         return cls.create_from_json_file(json_config_path)
 
     def before_training(self, model: Any) -> Any:
-        self._put_to_use()
+        self._activate()
         # On every worker, and now: making a DMatrix is a collective call.
         self.train_data = _matrix(self.train_data)
         self.validation_data = _matrix(self.validation_data)
@@ -131,6 +130,8 @@ _STEMS = {
 
 
 class _XGBoostListener:
+    """Gives the adapter's values smdebug's names, such as `trees/Gain`, and saves them."""
+
     def __init__(self, saver: Saver) -> None:
         self._saver = saver
 
@@ -139,7 +140,7 @@ class _XGBoostListener:
 
     def wants(self, role: str, source: Any) -> bool:
         """A collection whose members the user chose may ask for anything."""
-        due = self._saver.now.due
+        due = self._saver.current.due
         if not due:
             return False
         if any(collection in due for collection in self._saver.plan.custom()):
@@ -151,7 +152,7 @@ class _XGBoostListener:
             for name, given in value.items():
                 self._offer(f"hyperparameters/{name}", given if np.isscalar(given) else str(given))
         elif role == "trees":
-            for column, cells in tree_table(value).items():
+            for column, cells in _tree_table(value).items():
                 self._offer(f"trees/{column}", cells)
         elif role == "metric":
             self._offer(source, value)
@@ -167,7 +168,42 @@ class _XGBoostListener:
         self._saver.offer(name, lambda: held(np.atleast_1d(np.array(value))))
 
 
-_process = Hook._singleton = Singleton(Hook.create_from_json_file)
-get_hook = _process.get
-set_hook = _process.set
-del_hook = _process.delete
+_NO_VALUE = "nan"
+"""In a column of text, where a node has no such thing."""
+
+
+def _tree_table(numbered: list[tuple[int, Node]]) -> dict[str, list[Any]]:
+    """A booster's trees as smdebug saves them: the columns of `Booster.trees_to_dataframe()`.
+
+    There is a row for each node, in the order of trees and then of nodes.
+    """
+    rows = [_tree_row(tree, node) for tree, node in numbered]
+    rows.sort(key=lambda row: (row["Tree"], row["Node"]))
+    return {column: [row[column] for row in rows] for column in rows[0]} if rows else {}
+
+
+def _tree_row(tree: int, node: Node) -> dict[str, Any]:
+    def link(key: str) -> str:
+        return f"{tree}-{node[key]}" if key in node else _NO_VALUE
+
+    condition = node.get("split_condition", math.nan)
+    is_categorical = isinstance(condition, list)
+    return {
+        "Tree": tree,
+        "Node": node["nodeid"],
+        "ID": link("nodeid"),
+        "Feature": str(node.get("split", "Leaf")),
+        "Split": math.nan if is_categorical else float(condition),
+        "Yes": link("yes"),
+        "No": link("no"),
+        "Missing": link("missing"),
+        "Gain": float(node["gain"] if "gain" in node else node["leaf"]),
+        "Cover": float(node.get("cover", math.nan)),
+        "Category": ",".join(map(str, condition)) if is_categorical else _NO_VALUE,
+    }
+
+
+_hooks = Hook._registry = HookRegistry(Hook.create_from_json_file)
+get_hook = _hooks.get
+set_hook = _hooks.set
+del_hook = _hooks.delete

@@ -5,11 +5,12 @@ step if it is eager, and once for each trace if it is a `tf.function`. *Step tim
 tensors have values, which is at each step either way.
 
     Python time   patches, keras_patches   wrap the framework, and call the watcher's parts:
-                  forward, backward, updates, xla, which list the tensors to record as `Item`s
-    in between    emit, callback           carry the items' values from the one time to the other
+                  forward, backward and updates, which list the tensors to record as `Item`s
+    in between    graph/emit               carries the items' values from the one time to the other
     Step time     steps                    opens blocks, marks phases and ends steps
 
-Its tap offers NumPy arrays. The source of each is an `items.Origin`, whose `name` is given here:
+Its tap, through which smdebug's hook gets whole tensors, offers NumPy arrays. The source of each
+is an `items.Origin`, whose `name` is given here:
 
     input, label, prediction, loss    the model's own, with no name
     layer_input, layer_output         the layer's name
@@ -33,12 +34,12 @@ import tensorflow as tf
 import wrapt
 
 from ..rank import process
+from ..rank.adapter import Tap
 from ..rank.recorder import Recorder
-from ..rank.step.tap import Tap
 from . import keras_patches, patches
 from .graph import context
 from .graph.items import Origin
-from .watcher import Watcher
+from .patches import Watcher
 
 _tap = Tap()
 _latest_recorder: Any = wrapt.ObjectProxy(None)
@@ -51,6 +52,8 @@ def attach() -> None:
 
 
 class TensorFlowAdapter:
+    """Connects one recorder to this process's TensorFlow and Keras calls."""
+
     framework = "tensorflow"
 
     def __init__(self, recorder: Recorder) -> None:
@@ -88,7 +91,7 @@ class TensorFlowAdapter:
         self._watcher.safely(self._shared.replicas.learn_from, optimizer)
 
     def look_for_optimizers(self) -> None:
-        """With none in the process, the script updates by hand, and each gradient is a step."""
+        """Treat each gradient as a step if the process has no optimizer, and so updates by hand."""
         self._watcher.safely(self._look_for_optimizers)
 
     def when_computed(self, value: Any, use: Callable[[Any], None]) -> None:
@@ -99,7 +102,7 @@ class TensorFlowAdapter:
             self._watcher.safely(self._use_in_graph, value, use)
 
     def trained_variables(self) -> Iterator[tuple[Origin, Any]]:
-        """Those that have been seen to train. The tap offers them only in training steps."""
+        """The trainable variables seen so far, which the tap offers only in training steps."""
         for path, variable in list(self._shared.variables.by_path.items()):
             if variable.trainable:
                 yield self._shared.origin("weight", path), variable
@@ -116,5 +119,5 @@ class TensorFlowAdapter:
         self._shared.gradient_ends_step = not found
 
     def _use_in_graph(self, value: Any, use: Callable[[Any], None]) -> None:
-        if self._shared.can_see() and context.is_last_replica():
+        if self._shared.can_record() and context.is_last_replica():
             self._shared.emitter.call(lambda values: use(values[0]), [tf.convert_to_tensor(value)])

@@ -1,4 +1,4 @@
-"""Follows `tape.gradient`. A gradient of trainable variables is what begins a training step."""
+"""Records at `tape.gradient`. A gradient of trainable variables is what begins a training step."""
 
 from __future__ import annotations
 
@@ -17,20 +17,22 @@ NO_MODEL = "Layer outputs are recorded only where a Keras model is called beside
 
 
 class Backward:
+    """Handles `tape.gradient`: records the forward pass behind it, and the local gradients."""
+
     def __init__(self, shared: Shared, updates: Updates) -> None:
         self._shared = shared
         self._updates = updates
 
     def on_scale(self, scale: Callable[[], Any]) -> None:
         """An optimizer has multiplied the loss by what `scale` gives."""
-        if self._shared.can_see():
+        if self._shared.can_record():
             self._shared.passes.current().scale = tf.cast(scale(), tf.float32)
 
     def on_gradient(self, tape: Any, target: Any, sources: list[Any]) -> bool:
         """Returns whether this gradient trains. If so, the forward pass is recorded."""
         shared = self._shared
         trainable = [source for source in sources if names.is_trainable(source)]
-        if not trainable or not shared.can_see():
+        if not trainable or not shared.can_record():
             if not context.tape_is_recording():  # else an outer tape may yet train on the pass
                 shared.passes.current().forget_forward()
             return False
@@ -53,13 +55,18 @@ class Backward:
             self._updates.on_update_end(self, [])  # in the place of an optimizer
 
     def _record_forward(self, variables: list[Any], target: Any) -> None:
-        """In two parts, since the first can be recorded as the pass begins, and marks that time."""
+        """Emit the weights and inputs first: they are ready as the pass begins, and so time it."""
         shared = self._shared
         steps = shared.steps
         current = shared.passes.current()
         if not current.calls and not current.weights_sent:
             shared.recorder.note(NO_MODEL)
-        noted = [item for call in current.calls for item in call if context.is_here(item.tensor)]
+        noted = [
+            item
+            for call in current.calls
+            for item in call
+            if context.is_in_current_graph(item.tensor)
+        ]
         begin = functools.partial(steps.begin, current.began)
         current.forget_forward()
 
@@ -74,4 +81,4 @@ class Backward:
 
     def _scale(self) -> list[Item]:
         scale = self._shared.passes.current().scale
-        return [Item(SCALE, scale)] if context.is_here(scale) else []
+        return [Item(SCALE, scale)] if context.is_in_current_graph(scale) else []

@@ -1,14 +1,14 @@
-"""Follows the calls of Keras layers, and notes their tensors.
+"""Collects the inputs and outputs of Keras layers as they are called.
 
 A *model* here is any layer that is called from outside all others. Each thread is in one state:
 
 | State | `path` | `items` | It is entered when |
 |---|---|---|---|
 | outside | empty | None | a model returns |
-| noting | the layers' names | a list | a model is called that may be training or evaluating |
+| collecting | the layers' names | a list | a model is called that may be training or evaluating |
 | ignoring | the layers' names | None | any other model is called |
 
-When a noted model returns under a tape, its items wait in the pass for a gradient.
+When a collected model returns under a tape, its items wait in the pass for a gradient.
 When one returns that is evaluating or predicting, they are recorded at once.
 """
 
@@ -26,7 +26,9 @@ from .graph.items import Item, input_items, items_in
 from .shared import Shared
 
 
-class _Thread(threading.local):
+class _CallStack(threading.local):
+    """One thread's stack of layer calls, and the tensors collected from them."""
+
     def __init__(self) -> None:
         self.path: list[str] = []
         """The layers whose calls are under way, with the model first."""
@@ -36,9 +38,11 @@ class _Thread(threading.local):
 
 
 class Forward:
+    """Handles each Keras layer's call and return, and each loss that Keras computes."""
+
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
-        self.thread = _Thread()
+        self.thread = _CallStack()
         self._taped: set[int] = set()
         """The ids of the models that have been called under a tape."""
 
@@ -48,7 +52,7 @@ class Forward:
         if len(thread.path) > 1:
             return
         thread.items = None
-        if not self._is_worth_noting(layer):
+        if not self._should_collect(layer):
             return
         if tf.executing_eagerly():
             current = self._shared.passes.current()
@@ -67,27 +71,27 @@ class Forward:
             return  # outside its loop, a cell is called only to find its shapes
         thread.items += self._layer_items(layer, path, args, output, is_model)
         if is_model:
-            items = [item for item in thread.items if context.is_here(item.tensor)]
+            items = [item for item in thread.items if context.is_in_current_graph(item.tensor)]
             thread.items = None
             self._model_returned(layer, items, output)
 
     def on_loss(self, labels: Any, loss: Any) -> None:
         """Keras has computed a batch's loss."""
         shared = self._shared
-        if not (shared.loops and shared.can_see()):
+        if not (shared.loops and shared.can_record()):
             return
         target = items_in(labels, "inputs/target", shared.origin("label"))
         if shared.loops[-1].mode != "train":
-            shared.emitter.emit(target + items_in(loss, "losses/loss"), shared.steps.side)
+            shared.emitter.emit(target + items_in(loss, "losses/loss"), shared.steps.inference)
         elif calls := shared.passes.current().calls:
             calls[0] += target  # a training step's loss comes with its gradient
 
-    def _is_worth_noting(self, model: Any) -> bool:
+    def _should_collect(self, model: Any) -> bool:
         if self.thread.in_gradient:
             return False
-        if not (context.tape_is_recording() or self._side_mode(model)):
+        if not (context.tape_is_recording() or self._inference_mode(model)):
             return False
-        return self._shared.can_see()
+        return self._shared.can_record()
 
     def _layer_items(
         self, layer: Any, path: str, args: tuple[Any, ...], output: Any, is_model: bool
@@ -105,14 +109,16 @@ class Forward:
 
     def _model_returned(self, model: Any, items: list[Item], output: Any) -> None:
         shared = self._shared
-        side_mode = self._side_mode(model)
-        keras_says_side = bool(shared.loops and side_mode)
-        if context.tape_is_recording() and not keras_says_side:
+        inference_mode = self._inference_mode(model)
+        keras_says_inference = bool(shared.loops and inference_mode)
+        if context.tape_is_recording() and not keras_says_inference:
             self._await_gradient(model, items)
-        elif side_mode and output is not None:
+        elif inference_mode and output is not None:
             shared.passes.current().began = None
             first = context.is_first_replica()
-            shared.emitter.emit(items, functools.partial(shared.steps.begin_side, side_mode, first))
+            shared.emitter.emit(
+                items, functools.partial(shared.steps.begin_side, inference_mode, first)
+            )
 
     def _await_gradient(self, model: Any, items: list[Item]) -> None:
         current = self._shared.passes.current()
@@ -126,7 +132,7 @@ class Forward:
                 self._shared.variables.path(variable)
             self._taped.add(id(model))
 
-    def _side_mode(self, model: Any) -> str | None:
+    def _inference_mode(self, model: Any) -> str | None:
         """The mode of this call, "eval" or "predict", if it is known not to be training."""
         recorder = self._shared.recorder
         if self._shared.loops:
@@ -157,7 +163,7 @@ def _is_recurrent_cell(layer: Any) -> bool:
 
 
 def _of_second_model(item: Item, model: str) -> Item:
-    """Its name gets the model's, to keep it apart from the first model's, whose batch counts."""
+    """Prefix an item with its model's name. Only the first model's batch counts as samples."""
     collection, _, path = item.name.partition("/")
     name = item.name
     if path and path.partition(":")[0] != model:

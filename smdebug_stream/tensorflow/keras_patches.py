@@ -1,6 +1,6 @@
-"""Connects the watcher to the layers, loops and optimizers of Keras 3 and tf-keras.
+"""Patches the layers, loops and optimizers of Keras 3 and tf-keras to call the adapter.
 
-Each function here takes the place of a method, as `patches.wrapping` describes.
+Most functions here take the place of a method, as `patches.wrapping` describes.
 """
 
 from __future__ import annotations
@@ -11,14 +11,15 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from ..rank import patching
+from ..rank.hook import save_value
 from . import patches
 from .graph import context
-from .logs import record_logs
-from .shared import KerasLoop
-from .watcher import Watcher
+from .patches import Watcher
+from .shared import KerasLoop, Shared
 
 
 def install() -> None:
@@ -101,7 +102,9 @@ def _pass_logs(
     end_of_epoch: bool, watcher: Watcher, call: Any, callbacks: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     number = args[0] if args else kwargs.get("epoch" if end_of_epoch else "batch")
-    watcher.safely(record_logs, watcher.shared, number, _second(args, kwargs, "logs"), end_of_epoch)
+    watcher.safely(
+        _record_logs, watcher.shared, number, _second(args, kwargs, "logs"), end_of_epoch
+    )
     return call(callbacks, *args, **kwargs)
 
 
@@ -177,3 +180,24 @@ def _scale_loss(watcher: Watcher, call: Any, optimizer: Any, /, loss: Any) -> An
     if scaled is not loss:  # the scale itself is what a loss of 1 becomes
         watcher.safely(watcher.backward.on_scale, lambda: call(optimizer, tf.constant(1.0)))
     return scaled
+
+
+def _record_logs(shared: Shared, number: Any, logs: Any, end_of_epoch: bool) -> None:
+    """Record the logs of a batch or an epoch. Its `number` goes to the tap as the log "batch".
+
+    Each log is a mean over the epoch so far. At the epoch's end, only the validation's are new.
+    """
+    if not isinstance(logs, dict):
+        return
+    for name, given in ({"batch": number} | logs).items():
+        if isinstance(given, dict):
+            continue
+        value = np.asarray(given)
+        if value.dtype.kind not in "biuf":
+            continue
+        if name in logs and (not end_of_epoch or name.startswith("val_")):
+            save_value(shared.recorder, "scalars", name, value)
+        if end_of_epoch:
+            shared.tap.offer_always("epoch_log", shared.origin("epoch_log", name), value)
+        elif shared.tap.open:
+            shared.tap.offer("batch_log", shared.origin("batch_log", name), value)

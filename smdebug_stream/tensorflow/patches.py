@@ -1,4 +1,4 @@
-"""Connects the watcher to TensorFlow's functions and tapes. `keras_patches.py` has the rest.
+"""Patches `tf.function` and `GradientTape` to call the adapter. `keras_patches.py` has Keras's.
 
 The wrappers are put in place once, and stay. While no watcher is connected they pass straight
 through. Each passes on its arguments and its result, and calls our code only through `safely`.
@@ -13,8 +13,42 @@ from typing import Any
 import tensorflow as tf
 
 from ..rank import patching
+from ..rank.adapter import Adapter
+from ..rank.recorder import Recorder
+from .backward import Backward
+from .forward import Forward
 from .graph import context
-from .watcher import Watcher
+from .shared import Shared
+from .updates import Updates
+from .xla import XlaSteps
+
+
+class Watcher:
+    """Holds the handlers that the patches call, and keeps their errors from reaching the job."""
+
+    def __init__(self, recorder: Recorder, adapter: Adapter) -> None:
+        self.recorder = recorder
+        self.shared = Shared(recorder, adapter)
+        self.forward = Forward(self.shared)
+        self.xla = XlaSteps(self.shared)
+        self.updates = Updates(self.shared, self.xla)
+        self.backward = Backward(self.shared, self.updates)
+        self.all_tapes = False
+        """Whether every tape is followed, and not only those that were wrapped or are Keras's."""
+
+    def safely(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Call one of our methods. If it fails, or if nothing is being recorded, give None."""
+        if self.recorder.active:
+            with self.recorder.timed(f"following TensorFlow ({method.__name__})"):
+                return method(*arguments)
+        return None
+
+    def step_may_have_ended(self) -> None:
+        """Stop the job if that is due, unless this is inside a graph or a replica's thread."""
+        if tf.executing_eagerly() and context.local_replicas() == 1:
+            self.shared.replicas.weights_agree = True
+            self.recorder.stop_if_due()
+
 
 _watcher: Watcher | None = None
 _training_functions: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
@@ -93,7 +127,7 @@ def wrap_tape(tape: Any) -> None:
     own = type(tape)
     if own is tf.GradientTape:
         tape.__class__ = WatchedTape
-    elif context.exchanges(tape) and own.__bases__ == (tf.GradientTape,):
+    elif context.is_allreduce_wrapper(tape) and own.__bases__ == (tf.GradientTape,):
         own.__bases__ = (WatchedTape,)  # below the exchange, to see the local gradient
     elif not isinstance(tape, WatchedTape) and "gradient" not in vars(tape):
         tape.__class__ = type(own.__name__, (own, WatchedTape), {"__module__": own.__module__})

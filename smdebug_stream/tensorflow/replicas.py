@@ -11,6 +11,8 @@ from .graph.items import Item
 
 
 class Replicas:
+    """Learns which ranks are data-parallel replicas, and which tensors must be equal on them."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._exchanging = False
@@ -23,8 +25,8 @@ class Replicas:
         """False during Horovod's first step, since scripts broadcast the weights after it."""
 
     def learn_from(self, exchanger: Any) -> None:
-        """From a tape or an optimizer, which may be one of Horovod's or SMDDP's."""
-        if context.exchanges(exchanger):
+        """Inspect a tape or an optimizer, which may be one of Horovod's or SMDDP's."""
+        if context.is_allreduce_wrapper(exchanger):
             if not self._exchanging:
                 self.weights_agree = False
             self._exchanging = True
@@ -39,7 +41,7 @@ class Replicas:
         return id(names.underlying(variable)) not in self._local
 
     def tell_recorder(self) -> None:
-        """As a step begins, by when the launcher has said how many ranks there are."""
+        """Set the data-parallel group. Call it as a step begins, when the world size is known."""
         if self._exchanging and (world := self._recorder.start().world) > 1:
             self._recorder.data_group = group_of(self._process_set, world)
 
@@ -51,7 +53,10 @@ class Replicas:
 
 
 def _local_variables(exchanger: Any) -> list[Any]:
-    """An optimizer that adds up several backward passes keeps them on its helper for that."""
+    """The variables that Horovod leaves out of the all-reduce.
+
+    An optimizer that accumulates several backward passes keeps them on its aggregation helper.
+    """
     of_a_tape = getattr(exchanger, "_local_sources", ())
     holder = getattr(exchanger, "_agg_helper", None) or exchanger
     of_an_optimizer = getattr(holder, "_local_vars", ())

@@ -1,4 +1,4 @@
-"""What the parts of the watcher have in common."""
+"""The state that the TensorFlow adapter's forward, backward and update handlers share."""
 
 from __future__ import annotations
 
@@ -10,10 +10,9 @@ from ..rank.adapter import Adapter
 from ..rank.recorder import Recorder
 from .graph import context, names
 from .graph.emit import Emitter
-from .graph.items import Item, Origin
-from .graph.passes import Passes
+from .graph.items import Item, Origin, TapedPasses
 from .replicas import Replicas
-from .steps import Steps
+from .steps import TensorFlowSteps
 
 
 class KerasLoop(NamedTuple):
@@ -24,24 +23,26 @@ class KerasLoop(NamedTuple):
 
 
 _loops: list[KerasLoop] = []
-"""Of the process, since a recording may begin inside one."""
+"""Global to the process, since a recording may begin inside a loop."""
 
 
 class Shared:
+    """One recording's recorder, variable names, pending forward passes and step tracking."""
+
     def __init__(self, recorder: Recorder, adapter: Adapter) -> None:
         self.recorder = recorder
         self.tap = adapter.tap
         self.variables = names.Variables()
-        self.passes = Passes()
+        self.passes = TapedPasses()
         self.replicas = Replicas(recorder)
         self.emitter = Emitter(recorder, self.tap, self.replicas.group_of)
-        self.steps = Steps(recorder, adapter, self.replicas)
+        self.steps = TensorFlowSteps(recorder, adapter, self.replicas)
         self.loops = _loops
         """The innermost is last: `fit` calls `evaluate`. It is empty in a script's own loop."""
         self.gradient_ends_step = False
         """True in a script that has no optimizer, and so updates its variables by hand."""
 
-    def can_see(self) -> bool:
+    def can_record(self) -> bool:
         """Whether an operation of ours may be added at this place in the script."""
         if context.runs_elsewhere():
             strategy = type(tf.distribute.get_strategy()).__name__
@@ -54,7 +55,7 @@ class Shared:
         return Origin(role, name, in_keras=bool(self.loops))
 
     def unsent_weights(self, variables: list[Any]) -> list[Item]:
-        """Those that this pass has not yet given. The first replica gives them for all."""
+        """Items for the weights not yet recorded in this pass. Only the first replica gets any."""
         sent = self.passes.current().weights_sent
         by_path = {self.variables.path(variable): variable for variable in variables}
         unsent = {path: variable for path, variable in by_path.items() if path not in sent}

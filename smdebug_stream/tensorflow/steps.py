@@ -1,7 +1,7 @@
-"""Opens blocks, marks phases and ends steps. The emitter calls it, at step time.
+"""Tells the recorder where TensorFlow's steps and their phases begin and end.
 
-A training step goes through these, and may go through the first three several times, once for each
-replica or micro-batch:
+The emitter calls it as tensors get their values. A training step goes through these rows, and
+through the first three once for each replica or micro-batch:
 
 | When these have values | The emitter calls | The phase becomes |
 |---|---|---|
@@ -27,7 +27,7 @@ from .graph.items import SCALE
 from .replicas import Replicas
 
 PATIENCE = 3
-"""Steps of other optimizers, after which the one that counts steps is taken to be out of use."""
+"""After so many steps of other optimizers, the one that counts steps is taken to be unused."""
 
 
 @dataclass
@@ -39,7 +39,9 @@ class _StepProgress:
     updated: bool = False
 
 
-class Steps:
+class TensorFlowSteps:
+    """Opens each step's block of statistics, marks its phases, and ends it."""
+
     def __init__(self, recorder: Recorder, adapter: Adapter, replicas: Replicas) -> None:
         self._recorder = recorder
         self._adapter = adapter
@@ -47,7 +49,7 @@ class Steps:
         self._progress = _StepProgress()
 
     def expect(self) -> None:
-        """Call from the training thread before a graph runs, which calls the rest from others."""
+        """Announce a step from the training thread. The graph then calls the rest from others."""
         self._recorder.expect_step(self._adapter)
 
     # Which block to record in
@@ -62,13 +64,13 @@ class Steps:
 
     def begin_side(self, mode: str, first_replica: bool) -> Block | None:
         """Open a batch of evaluation or prediction. Later replicas add to the first one's."""
-        return self._recorder.begin_side(mode) if first_replica else self._recorder.side
+        return self._recorder.begin_side(mode) if first_replica else self._recorder.inference
 
     def training(self) -> Block | None:
         return self._recorder.train
 
-    def side(self) -> Block | None:
-        return self._recorder.side
+    def inference(self) -> Block | None:
+        return self._recorder.inference
 
     def begin_update(self) -> Block | None:
         block = self._recorder.train
@@ -80,7 +82,7 @@ class Steps:
     # What to do once items are recorded
 
     def drop_repeated_weights(self, block: Block, slots: Slots) -> None:
-        """Weights count as they were when the step first met them."""
+        """Keep only the first value of each weight in a step."""
         seen = self._progress_of(block).weights
         for item, slot in slots:
             if item.collection == "weights":

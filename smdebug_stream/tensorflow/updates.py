@@ -1,4 +1,4 @@
-"""Follows an optimizer's update, which has the exchanged gradients and ends a training step."""
+"""Records the optimizer's update, which has the all-reduced gradients and ends a training step."""
 
 from __future__ import annotations
 
@@ -9,12 +9,55 @@ import tensorflow as tf
 
 from ..events.rows import Array
 from .graph import context, names
-from .graph.items import Item, gradient_item
+from .graph.items import Item, gradient_item, input_items, items_in
 from .shared import Shared
-from .xla import XlaSteps
+
+XLA_NOTE = (
+    "Inside XLA (jit_compile), only weights, arguments and results are recorded,"
+    " and one call counts as a step."
+)
+
+
+class XlaSteps:
+    """Records what can be seen from outside a `tf.function` whose update is compiled by XLA.
+
+    XLA can't call Python, so nothing is added to such a function. Tracing it shows which variables
+    it updates. Each later call is then one step, of those variables, its arguments and its result.
+    """
+
+    def __init__(self, shared: Shared) -> None:
+        self._shared = shared
+        self._traced: list[Any] = []
+
+    def on_traced_update(self, variables: list[Any]) -> None:
+        self._shared.recorder.note(XLA_NOTE)
+        self._traced += variables
+
+    def take_traced(self) -> list[Any]:
+        """The variables whose update has been traced for XLA since this was last asked."""
+        variables = self._traced
+        self._traced = []
+        return variables
+
+    def before_call(self, variables: list[Any], args: tuple[Any, ...]) -> None:
+        shared = self._shared
+        if len(args) == 1 and isinstance(args[0], tuple):  # Keras passes (x, y) as one argument
+            args = args[0]
+        items = shared.unsent_weights(variables) + input_items(args)
+        shared.emitter.emit(items, shared.steps.begin, shared.steps.drop_repeated_weights)
+        shared.passes.current().weights_sent.clear()
+
+    def after_call(self, result: Any) -> None:
+        shared = self._shared
+        loss = result.get("loss") if isinstance(result, dict) else result
+        shared.emitter.emit(items_in(loss, "losses/returned"), shared.steps.begin)
+        # Every call ends a step, so it passes for the counting optimizer if there is one.
+        shared.steps.end(shared.recorder.counter.optimizer or id(self), may_skip=False, numbers={})
 
 
 class Updates:
+    """Handles the optimizer's calls: records the reduced gradients, and ends the step."""
+
     def __init__(self, shared: Shared, xla: XlaSteps) -> None:
         self._shared = shared
         self._xla = xla
@@ -32,7 +75,7 @@ class Updates:
         self._shared.replicas.learn_from(optimizer)
 
     def on_update(self, optimizer: Any, variables: list[Any]) -> bool:
-        """Returns whether to call `on_update_end`."""
+        """An update begins. Returns whether to call `on_update_end` after it."""
         shared = self._shared
         shared.gradient_ends_step = False
         if id(optimizer) in self._inner or context.is_exported():
@@ -47,7 +90,7 @@ class Updates:
         if context.in_xla():
             self._xla.on_traced_update(variables)
             return False
-        if not shared.can_see():
+        if not shared.can_record():
             return False
         with shared.recorder.error_guard("recording the weights"):
             shared.passes.current().forget_forward()
@@ -56,9 +99,9 @@ class Updates:
         return True
 
     def on_reduced(self, pairs: Iterable[tuple[Any, Any]]) -> None:
-        """Each variable's gradient after the exchange. The last replica gives them for all."""
+        """Record each variable's gradient after the all-reduce. Only the last replica does."""
         shared = self._shared
-        if not (shared.can_see() and context.is_last_replica()):
+        if not (shared.can_record() and context.is_last_replica()):
             return
         items = []
         for gradient, variable in pairs:
@@ -113,7 +156,7 @@ class Updates:
 
 
 def _numbers_of(optimizer: Any) -> dict[str, Any]:
-    """Its count of steps and its learning rate, as tensors. It has just made an update."""
+    """An optimizer's step count and learning rate, as tensors, just after its update."""
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     legacy_settings = getattr(inner, "_hyper", {})
     candidates = {

@@ -5,7 +5,7 @@ import pytest
 
 from smdebug_stream import Event, ReductionConfig, modes
 from smdebug_stream.compat.config import reductions
-from smdebug_stream.compat.rules import rule_actions
+from smdebug_stream.compat.rules.rule import parse_actions
 from smdebug_stream.compat.saving.index import SAVED, Index
 from smdebug_stream.exceptions import SMDebugValueError
 
@@ -68,8 +68,8 @@ def test_reductions_are_read_as_smdebug_spells_them():
 
 
 def test_an_action_str_gives_its_actions_or_says_what_is_known():
-    [action] = rule_actions.parse('{"Name": "SMS", "Endpoint": "+15555550100"}')
+    [action] = parse_actions('{"Name": "SMS", "Endpoint": "+15555550100"}')
     assert action.phone == "+15555550100"
-    assert rule_actions.parse(" ") == []
+    assert parse_actions(" ") == []
     with pytest.raises(SMDebugValueError, match="stoptraining, email, sms"):
-        rule_actions.parse('[{"name": "page"}]')
+        parse_actions('[{"name": "page"}]')

@@ -1,4 +1,4 @@
-"""Named groups of tensors, each with its own steps and reductions."""
+"""smdebug's collections: named groups of tensors, each with its own save steps and reductions."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def patterns(given: str | Iterable[str] | None) -> list[str]:
 
 
 class Collection:
-    """A tensor belongs to it by its name, or if one of the patterns is found in its name."""
+    """A group of tensors to save: those listed by name, and those whose name matches a pattern."""
 
     include_regex: list[str]
     tensor_names: set[str]

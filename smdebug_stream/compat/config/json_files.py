@@ -1,4 +1,4 @@
-"""Reads smdebug's JSON files as people save them. Nothing in them is ever run."""
+"""Parses and validates the values in smdebug's JSON configuration files. No code in them runs."""
 
 from __future__ import annotations
 

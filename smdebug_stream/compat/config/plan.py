@@ -1,4 +1,4 @@
-"""What a hook's arguments and collections say to save, at a step and of a tensor."""
+"""Decides, from a hook's arguments, which collections to save at a step, and what of a tensor."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ WHOLE = ReductionConfig(save_raw_tensor=True)
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
-    """How smdebug behaves on one framework."""
+    """smdebug's defaults for one framework: its built-in collections and its save interval."""
 
     collections: Mapping[str, tuple[str, ...]]
     """The built-in collections, with their patterns."""
@@ -43,8 +43,8 @@ LAYERED = Dialect(
 """For frameworks that name tensors after layers: PyTorch and, with other losses, MXNet."""
 
 
-class Recipe(NamedTuple):
-    """What is saved of one tensor."""
+class SaveSpec(NamedTuple):
+    """What to save of one tensor: its values, its shape, and which reductions."""
 
     whole: bool = True
     shape: bool = False
@@ -113,16 +113,16 @@ class Plan:
             if self._steps(collection, mode).should_save_step(mode, mode_step)
         ]
 
-    def recipe(self, name: str, due: Iterable[Collection]) -> Recipe | None:
+    def save_spec(self, name: str, due: Iterable[Collection]) -> SaveSpec | None:
         """All that any of these collections wants of the tensor, or None if they want nothing."""
         configs = [self._reductions(collection) for collection in due if name in collection]
         operations = [operation for config in configs for operation in config.operations]
-        recipe = Recipe(
+        spec = SaveSpec(
             whole=any(config.save_raw_tensor for config in configs),
             shape=any(config.save_shape for config in configs),
             operations=tuple(dict.fromkeys(operations)),
         )
-        return recipe if any(recipe) else None
+        return spec if any(spec) else None
 
     def custom(self) -> list[Collection]:
         """The saved collections whose members the user chose."""

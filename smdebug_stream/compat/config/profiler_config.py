@@ -20,7 +20,7 @@ from ...rank.recorder import Recorder
 from ...rules import binding
 from . import json_files as files
 
-LOOK_SECONDS = 1.0
+POLL_SECONDS = 1.0
 _KINDS = {
     "DetailedProfilingConfig": "framework",
     "PythonProfilingConfig": "cprofile",
@@ -109,7 +109,7 @@ def _python_profiler(given: dict[str, Any], where: str) -> dict[str, str]:
 
 
 class ProfilerFile:
-    """Looks at the file as steps begin, and asks for its windows whenever it has changed.
+    """Polls profilerconfig.json as steps begin, and starts its windows whenever it has changed.
 
     A bad file is reported, and training goes on.
     """
@@ -119,13 +119,13 @@ class ProfilerFile:
         self._path = files.located("SMPROFILER_CONFIG_PATH", "profilerconfig.json")
         self._version: tuple[int, int] | None = None
         """The time and size of the file that was read last."""
-        self._next_look = 0.0
+        self._next_poll = 0.0
 
-    def look(self, *_: object) -> None:
+    def poll(self, *_: object) -> None:
         now = time.monotonic()
-        if now < self._next_look:
+        if now < self._next_poll:
             return
-        self._next_look = now + LOOK_SECONDS
+        self._next_poll = now + POLL_SECONDS
         try:
             found = os.stat(self._path)
         except OSError:

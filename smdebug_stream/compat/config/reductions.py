@@ -33,6 +33,8 @@ def checked(names: Iterable[str] | None, known: tuple[str, ...], what: str) -> l
 
 
 class ReductionConfig:
+    """Which reductions of a tensor to save, and whether to save its shape or its values too."""
+
     def __init__(
         self,
         reductions: Iterable[str] | None = None,

@@ -1,4 +1,4 @@
-"""At which steps a collection is saved."""
+"""smdebug's `SaveConfig`, which says at which steps a collection is saved."""
 
 from __future__ import annotations
 
@@ -71,7 +71,10 @@ class SaveConfigMode:
 
 
 class SaveConfig:
-    """A `SaveConfigMode` for each mode. Where a collection leaves a mode out, the hook's counts."""
+    """Which steps are saved, as a `SaveConfigMode` for each mode.
+
+    For a mode that a collection's leaves out, the hook's applies.
+    """
 
     def __init__(
         self,

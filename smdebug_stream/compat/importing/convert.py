@@ -19,13 +19,13 @@ from ...events.assembler import Assembler
 from ...events.records import CatalogRecord, Event, Record, Report, StepKey, StepRecord
 from ...events.rows import Array
 from ...events.step import Step
-from ...protocol import codec
-from ...protocol.commit_metadata import CommitMetadata
 from ...rank.arrays import HASHED
 from ...rank.step.block import Block
 from ...rank.step.tensor_names import Names
 from ...rules.config import Config
 from ...rules.pipeline import Pipeline
+from ...store import log_format
+from ...store.commit_metadata import CommitMetadata
 from ...store.files.storage import Storage
 from ...store.write.writer import Writer, prepare
 from ..modes import ModeKeys
@@ -58,7 +58,7 @@ def our_name(name: str) -> str:
 
 
 def convert(source: Storage, target: Storage, config: Config, progress: Progress = iter) -> None:
-    """The rules look at the steps as they are stored."""
+    """Write `source` as a new run in `target`, running the rules on each step."""
     old = OldFolder(source)
     prepare(target, [spec.to_stored() for spec in config.rules], resume=False)
     rules = Pipeline.of(config.rules)
@@ -79,26 +79,26 @@ class _BatchedWriter:
 
     def __init__(self, target: Storage) -> None:
         self._writer = Writer(target)
-        self._messages: list[bytes] = []
+        self._entries: list[log_format.LogEntry] = []
         self._bytes = 0
 
     @property
     def _position(self) -> int:
-        return self._writer.position + len(self._messages)
+        return self._writer.position + len(self._entries)
 
     def add(self, record: Record) -> None:
-        message = codec.encode(record, self._position)
-        self._messages.append(message)
-        self._bytes += len(message)
+        entry = log_format.encode(record, self._position)
+        self._entries.append(entry)
+        self._bytes += len(entry.data)
 
     def commit_if_full(self) -> None:
         if self._bytes > COMMIT_BYTES:
-            self._writer.commit(self._messages, self._position, CommitMetadata())
-            self._messages = []
+            self._writer.commit(self._entries, self._position, CommitMetadata())
+            self._entries = []
             self._bytes = 0
 
     def finish(self) -> None:
-        self._writer.commit(self._messages, self._position, CommitMetadata(closed=True), flush=True)
+        self._writer.commit(self._entries, self._position, CommitMetadata(closed=True), flush=True)
         self._writer.finish()
 
 

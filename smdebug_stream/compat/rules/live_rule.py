@@ -23,10 +23,9 @@ from ..modes import ModeKeys
 from ..saving.index import SAVED, SavedTensor
 from ..trial.base import Trial
 
-KEPT_BYTES = 512 << 20
-"""Of tensors. Past it, those of the oldest steps are dropped."""
-KEPT_STEPS = 10_000
-"""In the index."""
+MAX_TENSOR_BYTES = 512 << 20
+"""Past it, the tensors of the oldest steps are dropped."""
+MAX_INDEX_STEPS = 10_000
 ALERT_KEY = "met"
 
 Tensors = dict[str, dict[int, Array]]
@@ -34,7 +33,7 @@ Tensors = dict[str, dict[int, Array]]
 
 
 class LiveTrial(Trial):
-    """It holds the latest steps, and never waits."""
+    """A trial that holds the stream's latest steps in memory, and never waits for one."""
 
     def __init__(self) -> None:
         super().__init__("live")
@@ -44,7 +43,7 @@ class LiveTrial(Trial):
     def take(self, key: StepKey, tensors: Tensors) -> None:
         self._values[key] = tensors
         self._bytes += _size(tensors)
-        while self._bytes > KEPT_BYTES and len(self._values) > 1:
+        while self._bytes > MAX_TENSOR_BYTES and len(self._values) > 1:
             _, oldest = self._values.popitem(last=False)
             self._bytes -= _size(oldest)
 
@@ -62,6 +61,8 @@ def _size(tensors: Tensors) -> int:
 
 @dataclasses.dataclass(kw_only=True)
 class LiveRule(Operator):
+    """The operator that feeds a `LiveTrial`, and alerts while a `Rule`'s condition is met."""
+
     kind: ClassVar[type]
     """The user's subclass of `Rule`."""
     arguments: ClassVar[tuple[str, ...]]
@@ -99,7 +100,7 @@ class LiveRule(Operator):
         yield from self._evaluate_ready_steps(event)
 
     def _trim_index(self) -> None:
-        if len(self._index.steps) > KEPT_STEPS:
+        if len(self._index.steps) > MAX_INDEX_STEPS:
             oldest = next(iter(self._index.steps))
             if oldest not in self._waiting:
                 self._index.forget(oldest)

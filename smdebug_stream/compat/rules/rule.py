@@ -1,20 +1,24 @@
-"""smdebug's `Rule`, and the loop that runs one over a trial."""
+"""smdebug's `Rule`, its actions, and the loop that runs one over a trial."""
 
 from __future__ import annotations
 
 import itertools
+import json
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
+from ... import aws
 from ...events.records import Alert
+from ...rules.actions import Action, Sns, StopTrainingJob
 from ...rules.operator import Operator
-from ..exceptions import NOT_SAVED, RuleEvaluationConditionMet
-from ..trial.base import Trial, no_refresh
-from ..trial.tensor import Tensor
-from . import live_rule, rule_actions
+from ..exceptions import NOT_SAVED, RuleEvaluationConditionMet, SMDebugValueError
+from ..trial.base import Tensor, Trial, no_refresh
+from . import live_rule
 
 log = logging.getLogger("smdebug_stream")
+AWS_TIMEOUT_SECONDS = 10
 
 
 class RequiredTensors:
@@ -59,7 +63,10 @@ class RequiredTensors:
 
 
 class Rule:
-    """Implement `invoke_at_step`, which returns whether the condition is met at a global step."""
+    """smdebug's base class for a check that reads a trial's tensors, one saved step at a time.
+
+    Implement `invoke_at_step`, which returns whether the condition is met at a global step.
+    """
 
     def __init__(
         self, base_trial: Trial, action_str: str = "", other_trials: Iterable[Trial] | None = None
@@ -77,7 +84,7 @@ class Rule:
             "Datapoints": 0,
             "RuleParameters": "",
         }
-        self._actions = rule_actions.parse(action_str)
+        self._actions = parse_actions(action_str)
 
     def set_required_tensors(self, step: int) -> None:
         """Optionally, add to `req_tensors` what `invoke_at_step` will read."""
@@ -102,7 +109,7 @@ class Rule:
 
     @classmethod
     def as_operator(cls) -> type[Operator]:
-        """For `--rule`."""
+        """Wrap this class as an `Operator`, so that `--rule` can run it live."""
         return live_rule.operator_for(cls)  # type: ignore[arg-type]
 
     def _act_once(self, step: int) -> None:
@@ -133,3 +140,58 @@ def invoke_rule(
             if raise_eval_cond:
                 raise
             log.warning("smdebug_stream: %s", met)
+
+
+def _stop_training(given: dict[str, Any]) -> Action:
+    prefix = given.get("training_job_prefix")
+    return StopTrainingJob(job_name=_running_job(prefix)) if prefix else StopTrainingJob()
+
+
+def _running_job(prefix: str) -> str:
+    """The name of the one SageMaker job that is running and begins with `prefix`."""
+    found = aws.client("sagemaker", AWS_TIMEOUT_SECONDS).list_training_jobs(
+        NameContains=prefix, StatusEquals="InProgress", MaxResults=100
+    )
+    running = [job["TrainingJobName"] for job in found["TrainingJobSummaries"]]
+    names = [name for name in running if name.startswith(prefix)]
+    if len(names) != 1:
+        raise SMDebugValueError(
+            f"{len(names)} running training jobs begin with {prefix!r}, and one must"
+        )
+    return str(names[0])
+
+
+_ACTIONS: dict[str, Callable[[dict[str, Any]], Action]] = {
+    "stoptraining": _stop_training,
+    "email": lambda given: Sns(topic="SMDebugRules", email=given["endpoint"]),
+    "sms": lambda given: Sns(phone=given["endpoint"]),
+}
+
+
+def parse_actions(text: str) -> list[Action]:
+    """Parse a rule's `action_str`: JSON with one action, a list of them, or nothing.
+
+        [{"name": "stoptraining"}, {"name": "email", "endpoint": "me@example.com"}]
+
+    Letter case makes no difference.
+    """
+    if not text or not text.strip():
+        return []
+    try:
+        content = json.loads(text)
+        entries = content if isinstance(content, list) else [content]
+        actions = [_action(entry) for entry in entries]
+    except (json.JSONDecodeError, KeyError, AttributeError) as error:
+        known = ", ".join(_ACTIONS)
+        raise SMDebugValueError(
+            f"action_str must be JSON that names actions among {known}: {error!r}"
+        ) from None
+    for action in actions:
+        action.check("action_str")
+    return actions
+
+
+def _action(entry: Any) -> Action:
+    given = {key.lower(): value for key, value in entry.items()}
+    make = _ACTIONS[given["name"].lower()]
+    return make(given)

@@ -1,7 +1,7 @@
 """What each worker saved at each of smdebug's steps, built from the run's "saved" events.
 
 An event's data is a header, or a part of what one worker saved at one step. Either may name its
-`writer`, for which see `progress.py`. A header has:
+`writer`, a `SaverProgress`. A header has:
 
     collections   each collection's settings, by name
     workers       how many workers save
@@ -70,6 +70,8 @@ class SavedTensor(NamedTuple):
 
 @dataclass
 class SavedStep:
+    """The index's entry for one of smdebug's steps, over all workers."""
+
     mode: ModeKeys
     mode_step: int
     key: StepKey
@@ -81,7 +83,10 @@ class SavedStep:
 
 
 class Index:
-    """Steps go by their global number, unless a mode is given with them."""
+    """Which tensors each worker saved at each step, and which steps are complete.
+
+    Steps go by their global number, unless a mode is given with them.
+    """
 
     def __init__(self) -> None:
         self.collections: dict[str, Collection] = {}

@@ -1,7 +1,7 @@
-"""How far each saver of this process has come. It outlives the saver, and holds no tensors.
+"""Tracks the step counts and sent events of this process's savers, and outlives those savers.
 
-A saver that goes on with an earlier one's run counts on from it. And a trial in this process learns
-from it where a hook's values go, and how many to wait for.
+A saver that continues an earlier one's run counts on from there. A trial in this process learns
+here which run a hook's values go to, and how many events to wait for.
 """
 
 from __future__ import annotations
@@ -23,16 +23,18 @@ def no_steps() -> dict[ModeKeys, int]:
 
 @dataclass(eq=False, kw_only=True)
 class SaverProgress:
+    """One saver's run, step counts and number of events sent. It holds no tensors."""
+
     link: Link
     location: str
-    """Of the run. It is empty until the bus has been asked, if another process started that."""
+    """The run's location. If another process started the bus, it is empty until that is asked."""
     folders: set[str] = field(default_factory=set)
     """Those that the script gave its hooks."""
     writer: str = field(default_factory=lambda: os.urandom(4).hex())
     """Marks the saver's events."""
     events_sent: int = 0
     is_overdue: bool = False
-    """A trial has waited for them in vain. None waits again until they have come."""
+    """A trial has timed out waiting for the events. None waits again until they have come."""
     flush: Callable[[], None] | None = None
     """Sends a step that has ended, while the saver is open."""
 
@@ -44,6 +46,8 @@ class SaverProgress:
 
 
 class _SessionLike(Protocol):
+    """The part of a recorder's session that is needed here."""
+
     link: Link
 
 
@@ -63,7 +67,7 @@ os.register_at_fork(after_in_child=_all.clear)
 
 
 def of(recorder: _RecorderLike) -> SaverProgress:
-    """For a new saver."""
+    """The progress for a new saver: that of the run's last one if the recorder continues it."""
     same_run = [each for each in _all if recorder.location and each.location == recorder.location]
     if recorder.goes_on and same_run:
         return same_run[-1]
@@ -74,13 +78,13 @@ def of(recorder: _RecorderLike) -> SaverProgress:
 
 
 def name(progress: SaverProgress, folder: str) -> None:
-    """A hook for this folder saves through it."""
+    """Note that a hook made for this folder saves through this saver."""
     progress.folders.add(folder)
     _by_folder[folder] = progress
 
 
 def run_of(folder: str) -> str:
-    """The folder itself, unless a hook that was made for it records in another run."""
+    """The run that a hook made for this folder records in, which is usually the folder itself."""
     found = _by_folder.get(canonical(folder))
     if found is None:
         return folder
@@ -91,5 +95,5 @@ def run_of(folder: str) -> str:
 
 
 def writing_to(location: str, writers: Container[str]) -> list[SaverProgress]:
-    """Those that are known to send to this run, or that are among the writers it has heard of."""
+    """The savers that send to this run, by its location or by the writer ids seen in it."""
     return [each for each in _all if each.location == location or each.writer in writers]

@@ -1,7 +1,7 @@
-"""Sends what a hook's plan says to save, step by step.
+"""Copies the tensors that a hook's collections ask for, and sends them to the bus, step by step.
 
 One step of smdebug's is one of the recorder's blocks: a training step, or a batch of evaluation or
-prediction. The saver holds one step at a time, in `now`, which goes through these states:
+prediction. The saver holds one step at a time, in `current`, which has these states:
 
 | State | From when | What happens |
 |---|---|---|
@@ -18,30 +18,117 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ...job_log import log
 from ...protocol import sagemaker
-from ...rank.full_tensors import by_size
+from ...protocol.messages import Outgoing
+from ...rank.adapter import Tap, TapListener
+from ...rank.full_tensors import by_size, chunks
 from ...rank.lifecycle import own_bus
 from ...rank.recorder import Recorder
-from ...rank.step import tap
-from ...rank.step.block import Block, Held
+from ...rank.step.block import Block, Held, Where, held
 from ...rank.transport.sender import event
-from ..config.plan import Plan, Recipe
+from ..config.collection import Collection
+from ..config.plan import Plan, SaveSpec
+from ..config.reductions import reduce
 from ..exceptions import InvalidCollectionConfiguration
 from ..modes import ModeKeys
 from . import index
 from .progress import SaverProgress
-from .saved_step import Saving
 
+Copies = dict[str, tuple[Held, SaveSpec]]
+"""By smdebug's name: a tensor's copy, and what to save of it."""
 MAX_TENSORS = 50_000
-"""In one step."""
-DOING = "saving smdebug's collections"
+"""The most that are saved in one step."""
+_ACTIVITY = "saving smdebug's collections"
 
 
-class SaverListener(tap.TapListener, Protocol):
+@dataclass
+class PendingStep:
+    """One of smdebug's steps while it is being saved, and the messages that it becomes."""
+
+    writer: str
+    """Names the `SaverProgress` that counts its parts."""
+    block: Block | None = None
+    """None before the first step."""
+    step: int = -1
+    mode: ModeKeys = ModeKeys.GLOBAL
+    mode_step: int = -1
+    due: list[Collection] = field(default_factory=list)
+    """The collections that are saved at this step."""
+    scheduled: bool = False
+    """Whether a trial lists the step. One with only values that the script saved is not listed."""
+    parts: int = 1
+    """The main part, and one for each large tensor."""
+    unsent: Copies = field(default_factory=dict)
+    has_tensors: bool = False
+    """Whether any have been sent, so that the main part must follow."""
+    _small: dict[str, Any] = field(default_factory=dict)
+    """The main part's tensors. The sender's thread fills it in before it gets to that part."""
+
+    def take_unsent(self) -> Copies:
+        copies = self.unsent
+        self.unsent = {}
+        self.has_tensors |= bool(copies)
+        return copies
+
+    def take_main_part(self) -> dict[str, Any]:
+        """The index entry for all that was sent so far. Later values get an entry of their own."""
+        part = self._part(self._small) | {"parts": self.parts}
+        self._small = {}
+        self.parts = 1
+        self.has_tensors = False
+        return part
+
+    # These run on a sender's thread, so that training waits for neither reductions nor the network.
+
+    def small_tensors(self, copies: Copies) -> Callable[[], Iterator[Outgoing]]:
+        """Call it on the training thread, which binds the tensors to the current main part."""
+        return functools.partial(self._save, copies, self._small)
+
+    def large_part(self, copies: Copies) -> Iterator[Outgoing]:
+        tensors: dict[str, Any] = {}
+        yield from self._save(copies, tensors)
+        assert self.block
+        yield event(index.SAVED, self._part(tensors), self.block.step)
+
+    def _save(self, copies: Copies, entries: dict[str, Any]) -> Iterator[Outgoing]:
+        """Gives the tensors that are stored apart, and adds each one's entry to `entries`."""
+        for name, (copy, spec) in copies.items():
+            value = copy.export()
+            entry: dict[str, Any] = {}
+            if spec.whole or spec.shape:
+                entry["shape"] = value.shape
+            if spec.operations and not index.is_text(value):
+                entry["reductions"] = {each: reduce(value, each) for each in spec.operations}
+            if spec.whole and index.is_small(value):
+                entry["value"] = index.pack(value)
+            elif spec.whole:
+                entry["stored"] = index.PREFIX + name
+                exported = held(value)._replace(dtype=copy.dtype)
+                yield from chunks({entry["stored"]: exported}, self._where())
+            entries[name] = entry
+
+    def _where(self) -> Where:
+        assert self.block
+        return self.block.mode, self.block.step, self.block.batch
+
+    def _part(self, tensors: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "writer": self.writer,
+            "step": self.step,
+            "mode": self.mode.name,
+            "mode_step": self.mode_step,
+            "key": list(self._where()),
+            "scheduled": self.scheduled,
+            "tensors": tensors,
+        }
+
+
+class SaverListener(TapListener, Protocol):
     """Takes the tensors of one framework's tap, and offers them under smdebug's names."""
 
     def begin(self, block: Block) -> None:
@@ -49,7 +136,7 @@ class SaverListener(tap.TapListener, Protocol):
 
 
 class Saver:
-    """There is one for a recorder, whatever the number of hooks."""
+    """Saves the collections of all hooks that share one recorder."""
 
     def __init__(self, recorder: Recorder, progress: SaverProgress, plan: Plan) -> None:
         self.recorder = recorder
@@ -58,8 +145,8 @@ class Saver:
         """For each framework, that of the hook that was made or used last."""
         self.plan = plan
         """The one for the present step."""
-        self.now = Saving(progress.writer)
-        self._listeners: dict[tap.Tap, SaverListener] = {}
+        self.current = PendingStep(progress.writer)
+        self._listeners: dict[Tap, SaverListener] = {}
         self._header: dict[str, Any] = {}
         """The one that was sent last."""
         self._has_saved = False
@@ -86,59 +173,61 @@ class Saver:
     def flush(self) -> None:
         """Let trials see the last step now, if its block has ended."""
         recorder = self.recorder
-        if recorder.active and recorder.train is None and recorder.side is None:
-            with recorder.timed(DOING):
+        if recorder.active and recorder.train is None and recorder.inference is None:
+            with recorder.timed(_ACTIVITY):
                 self._finish()
 
     def _flush_for_a_reader(self) -> None:
         if threading.get_ident() == self.recorder.heartbeat.thread:
             self.flush()
 
-    def listen(self, at: tap.Tap, listener: SaverListener) -> None:
+    def listen(self, at: Tap, listener: SaverListener) -> None:
         """Open an adapter's tap at the steps that are due. The first listener at a tap stays."""
         at.listener = self._listeners.setdefault(at, listener)
         self._set_taps()
 
     def offer(self, name: str, copy: Callable[[], Held]) -> None:
         """Save a tensor, if a collection that is due wants it."""
-        now = self.now
-        recipe = self.plan.recipe(name, now.due)
-        if recipe is None or len(now.unsent) >= MAX_TENSORS:
+        current = self.current
+        spec = self.plan.save_spec(name, current.due)
+        if spec is None or len(current.unsent) >= MAX_TENSORS:
             return
-        now.unsent[name] = copy(), recipe
-        now.scheduled = True
-        for collection in now.due:
+        current.unsent[name] = copy(), spec
+        current.scheduled = True
+        for collection in current.due:
             if collection.name not in self._matched and name in collection:
                 self._matched.add(collection.name)
 
     def put(self, name: str, copy: Callable[[], Held], scheduled: bool = False) -> None:
         """Save a value whole, whether or not anything is due."""
-        is_early = self.now.block is None  # the rank may not be known yet, so it isn't asked
+        is_early = self.current.block is None  # the rank may not be known yet, so it isn't asked
         if not self.plan.dry_run and (is_early or self.saves_here):
-            self.now.unsent[name] = copy(), Recipe()
-            self.now.scheduled |= scheduled or bool(self.now.due)
+            self.current.unsent[name] = copy(), SaveSpec()
+            self.current.scheduled |= scheduled or bool(self.current.due)
 
     # The recorder calls these
 
     def _begin(self, block: Block) -> None:
-        with self.recorder.error_guard(DOING):
-            if block is not self.now.block:  # it comes again if a batch turns out to be training
+        with self.recorder.error_guard(_ACTIVITY):
+            if (
+                block is not self.current.block
+            ):  # it comes again if a batch turns out to be training
                 self._open(block)
-            if self.now.due:
+            if self.current.due:
                 for listener in self._listeners.values():
                     listener.begin(block)
 
     def _publish(self, block: Block) -> None:
-        if block is self.now.block and self.now.due:
-            with self.recorder.error_guard(DOING):
+        if block is self.current.block and self.current.due:
+            with self.recorder.error_guard(_ACTIVITY):
                 self._send_tensors()
 
     def _close(self) -> None:
         self.progress.flush = None
         self.progress.steps_counted = self.recorder.step
-        with self.recorder.error_guard(DOING):
+        with self.recorder.error_guard(_ACTIVITY):
             self._finish()
-            self.now.due = []
+            self.current.due = []
             self._set_taps()
             if self._header:
                 self._send_header()
@@ -148,19 +237,19 @@ class Saver:
     # From one state to the next
 
     def _open(self, block: Block) -> None:
-        early = self.now.unsent if self.now.block is None else {}
+        early = self.current.unsent if self.current.block is None else {}
         self._finish()
         self.plan = self._plan_for(block)
         self._count(block)
         progress = self.progress
         step = progress.mode_steps[ModeKeys.GLOBAL]
         mode_step = progress.mode_steps[progress.mode]
-        self.now = now = Saving(progress.writer, block, step, progress.mode, mode_step)
+        self.current = current = PendingStep(progress.writer, block, step, progress.mode, mode_step)
         if self.saves_here:
-            due = self.plan.due(now.mode, now.mode_step)
-            now.due = due if due and self.recorder.tensors.has_room() else []
-            now.unsent = early
-            now.scheduled = bool(early and due)
+            due = self.plan.due(current.mode, current.mode_step)
+            current.due = due if due and self.recorder.tensors.has_room() else []
+            current.unsent = early
+            current.scheduled = bool(early and due)
             if not self._header:
                 self._warn_of_empty_collections()
                 self._send_header()
@@ -178,7 +267,7 @@ class Saver:
         Steps that the saver has not seen count as training: those before it was made, and those
         that `set_step` passed over.
         """
-        last = self.now.block
+        last = self.current.block
         progress = self.progress
         unseen = block.serial - last.serial - 1 if last else block.step - progress.steps_counted
         if self.plan.dialect.sets_mode:
@@ -189,34 +278,34 @@ class Saver:
             progress.mode_steps[progress.mode] += 1
 
     def _finish(self) -> None:
-        now = self.now
+        current = self.current
         sender = self.recorder.sender
-        if now.block is None or sender is None or not (now.unsent or now.has_tensors):
+        if current.block is None or sender is None or not (current.unsent or current.has_tensors):
             return
         self._send_tensors()
-        if now.scheduled:
+        if current.scheduled:
             self._send_header()
             self._has_saved = True
-        self.progress.events_sent += now.parts
-        sender.put(event(index.SAVED, now.take_main_part(), now.block.step))
+        self.progress.events_sent += current.parts
+        sender.put(event(index.SAVED, current.take_main_part(), current.block.step))
 
     def _set_taps(self) -> None:
         for each in self._listeners:
-            each.set_open(bool(self.now.due))
+            each.set_open(bool(self.current.due))
 
     # Sending
 
     def _send_tensors(self) -> None:
         assert self.recorder.sender
-        now = self.now
-        copies = now.take_unsent()
+        current = self.current
+        copies = current.take_unsent()
         small, large = by_size({name: copy for name, (copy, _) in copies.items()})
         if small:
             together = {name: copies[name] for name in small}
-            self.recorder.sender.put_later(now.small_tensors(together))
+            self.recorder.sender.put_later(current.small_tensors(together))
         for name, copy in large.items():
-            now.parts += 1
-            alone = functools.partial(now.large_part, {name: copies[name]})
+            current.parts += 1
+            alone = functools.partial(current.large_part, {name: copies[name]})
             self.recorder.tensors.put_large(alone, copy.nbytes)
 
     def _send_header(self) -> None:
@@ -232,7 +321,7 @@ class Saver:
             self.recorder.emit(index.SAVED, header)
 
     def _workers(self) -> int:
-        """How many save into this run."""
+        """How many workers save into this run."""
         if not self.plan.all_workers:
             return 1
         cluster = sagemaker.cluster() if own_bus.hosts_are_apart() else None

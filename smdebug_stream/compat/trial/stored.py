@@ -29,18 +29,20 @@ OWN_WRITES_SECONDS = 60.0
 
 
 class StoredTrial(Trial):
+    """A trial that reads a run's files, on disk or S3."""
+
     def __init__(self, name: str, path: str, range_steps: StepRange | None = None) -> None:
         super().__init__(name, path, range_steps)
         self._run = Run(path)
         self._events_taken = 0
         self._events_by_writer = Counter[str]()
-        self._next_look = 0.0
+        self._next_read = 0.0
         self.refresh_data()
 
     def maybe_refresh(self, name: str | None = None) -> None:
         if not self.dynamic_refresh:
             return
-        if time.monotonic() >= self._next_look or self._lacking(self._sent_from_here()):
+        if time.monotonic() >= self._next_read or self._lacking(self._sent_from_here()):
             super().maybe_refresh(name)
 
     def refresh_data(self) -> None:
@@ -86,7 +88,7 @@ class StoredTrial(Trial):
         self._events_taken = len(events)
         self._index.ended = ended
         now = time.monotonic()
-        self._next_look = now + REST_PER_READ * (now - began)
+        self._next_read = now + REST_PER_READ * (now - began)
 
     def _in_range(self, step: int) -> bool:
         first, end = self.range_steps or (None, None)

@@ -1,4 +1,4 @@
-"""Where the running code is: in which graph, replica and distribution strategy."""
+"""Tells in which TensorFlow graph, replica and distribution strategy the calling code runs."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tensorflow.python.saved_model import save_context
 
 _LOCAL_STRATEGIES = ("Default", "OneDevice", "Mirrored", "CollectiveAllReduce")
 """Parts of the class names of the strategies that run each step in this process."""
-_EXCHANGERS = ("horovod.", "smdistributed.")
+_ALLREDUCE_MODULES = ("horovod.", "smdistributed.")
 
 
 # Replicas and strategies
@@ -28,7 +28,7 @@ def local_replicas() -> int:
 
 
 def replica_index() -> int:
-    """Which of those this is."""
+    """The index of this replica among those of this process."""
     count = local_replicas()
     return 0 if count == 1 else int(_replica_context()._replica_id) % count
 
@@ -42,7 +42,7 @@ def is_last_replica() -> bool:
 
 
 def replicas_in_sync() -> int:
-    """Those of all processes."""
+    """The number of replicas in all processes."""
     return int(tf.distribute.get_strategy().num_replicas_in_sync)
 
 
@@ -56,16 +56,16 @@ def runs_elsewhere() -> bool:
     return not any(name in strategy for name in _LOCAL_STRATEGIES)
 
 
-def exchanges(thing: Any) -> bool:
+def is_allreduce_wrapper(thing: Any) -> bool:
     """Whether this tape or optimizer is one of Horovod's or SMDDP's."""
-    return any(cls.__module__.startswith(_EXCHANGERS) for cls in type(thing).__mro__)
+    return any(cls.__module__.startswith(_ALLREDUCE_MODULES) for cls in type(thing).__mro__)
 
 
 # Graphs and tapes
 
 
 def graph() -> Any:
-    """The one that is being traced."""
+    """The graph that is being traced."""
     return tf.compat.v1.get_default_graph()
 
 
@@ -74,7 +74,7 @@ def in_xla() -> bool:
 
 
 def is_exported() -> bool:
-    """A graph that is being saved, or is for a session, must hold nothing of ours."""
+    """Whether the graph is for a SavedModel or a session, and so must hold no op of ours."""
     if tf.executing_eagerly():
         return False
     return save_context.in_save_context() or not tf.inside_function()
@@ -84,8 +84,8 @@ def tape_is_recording() -> bool:
     return bool(record.could_possibly_record())
 
 
-def is_here(tensor: Any) -> bool:
-    """Whether it is a numeric tensor of the present graph, and not of a loop or function in it."""
+def is_in_current_graph(tensor: Any) -> bool:
+    """Whether it is a numeric tensor of the current graph, and not of a loop or function in it."""
     if not isinstance(tensor, tf.Tensor):
         return False
     if not (tensor.dtype.is_numeric or tensor.dtype.is_bool):

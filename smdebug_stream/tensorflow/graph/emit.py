@@ -1,4 +1,4 @@
-"""Records a list of items in a block, once their tensors have been computed.
+"""Adds ops to the job's graph that record tensors' statistics once they have been computed.
 
 On a CPU, one callback gets the tensors themselves and measures them. With a GPU that would copy
 them all to the host. So there the graph measures them, one callback gets only their statistics,
@@ -18,10 +18,10 @@ import tensorflow as tf
 
 from ...events.rows import Array
 from ...rank import arrays
+from ...rank.adapter import Tap
 from ...rank.recorder import Recorder
 from ...rank.step.block import DISCARD, Block, Unstored
-from ...rank.step.tap import Tap
-from . import callback, statistics
+from . import context, statistics
 from .items import SCALE, Item
 
 Slots = list[tuple[Item, int]]
@@ -31,11 +31,15 @@ Finish = Callable[[Block, Slots], None]
 Measure = Callable[[int, int, bool], int]
 """Adds a row to the block, and gives its slot. It takes the row's entry in the catalog, the
 tensor's number, and whether the tensor gets a fingerprint."""
+Handler = Callable[[list[Array]], Any]
+"""A function that gets the tensors' values, which it must copy to keep."""
+_LAST_RESULT = "_smdebug_stream_last"
+"""The attribute of a graph that holds, in a list, the result of our last operation in it."""
 
 
 @dataclass
-class _Order:
-    """One call of `emit`, as it is kept for step time."""
+class _EmitRequest:
+    """The arguments of one call of `emit`, kept for when the tensors have values."""
 
     items: list[tuple[Item, int]]
     """Each without its tensor, which would keep the graph alive, and with that tensor's number.
@@ -44,12 +48,16 @@ class _Order:
     finish: Finish
 
 
-class _Form(NamedTuple):
+class _ShapeAndDtype(NamedTuple):
+    """A tensor's shape and dtype at one step."""
+
     shape: Any
     dtype: str
 
 
 class Emitter:
+    """Measures a list of `Item`s into the step's block, in eager code and in graphs alike."""
+
     on_device: bool | None = None
     """Whether to measure tensors where they are. By default, if there is a GPU."""
 
@@ -66,52 +74,52 @@ class Emitter:
         tensors = list({id(item.tensor): item.tensor for item in items}.values())
         numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
         numbered = [(replace(item, tensor=None), numbers[id(item.tensor)]) for item in items]
-        order = _Order(numbered, begin, finish)
+        request = _EmitRequest(numbered, begin, finish)
         if self.on_device is None:
             self.on_device = bool(tf.config.get_visible_devices("GPU"))
         if self.on_device and tensors:
-            self._emit_rows(order, tensors)
+            self._emit_rows(request, tensors)
         else:
-            self.call(functools.partial(self._take_values, order), tensors)
+            self.call(functools.partial(self._take_values, request), tensors)
 
-    def call(self, handler: callback.Handler, tensors: list[Any]) -> Any:
-        return callback.call(self._recorder, handler, tensors)
+    def call(self, handler: Handler, tensors: list[Any]) -> Any:
+        return _call_python(self._recorder, handler, tensors)
 
     def _is_wanted(self, item: Item) -> bool:
         turned_off = self._recorder.capture.every.get(item.collection) == 0
         return not turned_off or any(self._tap.wants(each.role, each) for each in item.origins)
 
-    def _emit_rows(self, order: _Order, tensors: list[Any]) -> None:
-        hashed = {number for item, number in order.items if _is_hashed(item)}
+    def _emit_rows(self, request: _EmitRequest, tensors: list[Any]) -> None:
+        hashed = {number for item, number in request.items if _is_hashed(item)}
         rows = [statistics.row(tensor, number in hashed) for number, tensor in enumerate(tensors)]
         dtypes = [tensor.dtype.name for tensor in tensors]
         shapes = [tf.shape(tensor) for tensor in tensors]
-        take_rows = functools.partial(self._take_rows, order, dtypes)
+        take_rows = functools.partial(self._take_rows, request, dtypes)
         wanted_whole = self.call(take_rows, [tf.stack(rows), *shapes])
 
         def keep() -> None:
-            self.call(functools.partial(self._keep, order), tensors)
+            self.call(functools.partial(self._keep, request), tensors)
 
         tf.cond(wanted_whole, keep, lambda: None)
 
     # Step time
 
-    def _take_values(self, order: _Order, values: list[Array]) -> None:
-        block = order.begin()
+    def _take_values(self, request: _EmitRequest, values: list[Array]) -> None:
+        block = request.begin()
         if block is None:
             return
 
         def measure(entry: int, number: int, hashed: bool) -> int:
             return block.add_array(entry, values[number], hashed)
 
-        forms = [_Form(value.shape, value.dtype.name) for value in values]
-        slots = self._record(block, order, forms, measure)
-        self._keep(order, values)
-        order.finish(block, slots)
+        forms = [_ShapeAndDtype(value.shape, value.dtype.name) for value in values]
+        slots = self._record(block, request, forms, measure)
+        self._keep(request, values)
+        request.finish(block, slots)
 
-    def _take_rows(self, order: _Order, dtypes: list[str], values: list[Array]) -> bool:
+    def _take_rows(self, request: _EmitRequest, dtypes: list[str], values: list[Array]) -> bool:
         """Returns whether anything wants the tensors whole."""
-        block = order.begin()
+        block = request.begin()
         if block is None:
             return False
         rows, *shapes = values
@@ -121,14 +129,16 @@ class Emitter:
             block.rows[slot] = rows[number].view(np.float64)
             return slot
 
-        forms = [_Form(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
-        order.finish(block, self._record(block, order, forms, measure))
+        forms = [_ShapeAndDtype(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+        request.finish(block, self._record(block, request, forms, measure))
         return bool(block.wanted) or self._tap.open
 
-    def _record(self, block: Block, order: _Order, forms: list[_Form], measure: Measure) -> Slots:
+    def _record(
+        self, block: Block, request: _EmitRequest, forms: list[_ShapeAndDtype], measure: Measure
+    ) -> Slots:
         slots: Slots = []
         measured: dict[tuple[int, bool], int] = {}  # slots, so that a tensor is read only once
-        for item, number in order.items:
+        for item, number in request.items:
             form = forms[number]
             if item.counts_samples and len(form.shape):
                 block.samples += int(form.shape[0])
@@ -146,7 +156,7 @@ class Emitter:
             slots.append((item, slot))
         return slots
 
-    def _entry(self, block: Block, item: Item, form: _Form) -> int:
+    def _entry(self, block: Block, item: Item, form: _ShapeAndDtype) -> int:
         if item.collection not in block.collections:
             return DISCARD
         shape = item.whole_shape or form.shape
@@ -154,12 +164,12 @@ class Emitter:
         names = self._recorder.names
         return names.entry(item.name, shape, form.dtype, replicas=replicas, **item.info)
 
-    def _keep(self, order: _Order, values: list[Array]) -> None:
+    def _keep(self, request: _EmitRequest, values: list[Array]) -> None:
         """Give the whole tensors to whatever wants them."""
-        block = self._recorder.side or self._recorder.train
+        block = self._recorder.inference or self._recorder.train
         if block is None:
             return
-        for item, number in order.items:
+        for item, number in request.items:
             if item.whole_shape:
                 continue
             if item.collection in block.collections:
@@ -171,3 +181,42 @@ class Emitter:
 
 def _is_hashed(item: Item) -> bool:
     return item.name.startswith(arrays.HASHED)
+
+
+def _call_python(recorder: Recorder, handler: Handler, tensors: list[Any]) -> Any:
+    """Call `handler` with the tensors' values: at once if eager, and by one op in a graph.
+
+    Returns the truth of its result, which in a graph is a tensor. Nothing that the job computes
+    uses that tensor, so the job never waits for it. Our next op does use it, which keeps ours in
+    order, also inside the branches of a `tf.cond`.
+    """
+    count = len(tensors)
+
+    def smdebug_stream(*values: Any) -> bool:  # the name shows in TensorFlow's profiles
+        answer = False
+        if recorder.active:
+            with recorder.timed("following TensorFlow"):
+                answer = bool(handler([_view(value) for value in values[:count]]))
+        return answer
+
+    if tf.executing_eagerly():
+        return smdebug_stream(*tensors)
+    graph = context.graph()
+    arguments = tensors + _last_result(graph)
+    with tf.device("/CPU:0"):
+        answer = tf.py_function(smdebug_stream, arguments, tf.bool, "smdebug_stream")
+    answer.set_shape(())
+    setattr(graph, _LAST_RESULT, [answer])
+    return answer
+
+
+def _last_result(graph: Any) -> list[Any]:
+    """The result of our last op in this graph or, for a branch or a loop, in the one around it."""
+    while not hasattr(graph, _LAST_RESULT) and getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+    return getattr(graph, _LAST_RESULT, [])
+
+
+def _view(tensor: Any) -> Array:
+    """The tensor's own memory as an array, where `.numpy()` would copy."""
+    return np.asarray(tensor._numpy() if hasattr(tensor, "_numpy") else tensor)

@@ -1,4 +1,4 @@
-"""An `Item` is a tensor to record, with all that is known of it before it has a value."""
+"""Lists the tensors to record, as `Item`s, and holds those of a forward pass until it trains."""
 
 from __future__ import annotations
 
@@ -11,32 +11,38 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from ...rank.step.phases import Timestamp
 from . import context
 
 SCALE = "scale"
 """The name of an item that holds the loss scale."""
 MAX_LEAVES = 32
-"""Of one list or dict of tensors, so many are recorded."""
+"""The most members of one list or dict that are recorded."""
 MAX_DEPTH = 4
-"""Lists and dicts are followed so deep."""
+"""How deep nested lists and dicts are followed."""
 MAX_DENSIFIED = 1 << 22
 """The sparse gradient of a variable with more elements is measured without being made dense.
 It can't then be saved in full."""
+MAX_CALLS = 16
+"""The model calls kept for one pass. Past it, each call takes the place of the last."""
+_PASSES_ATTRIBUTE = "_smdebug_stream_passes"
 
 
 class Origin(NamedTuple):
-    """What a value is to the job, for the tap. The adapter's docstring lists the roles."""
+    """A tensor's role in the job, such as "weight", for the tap. `adapter.py` lists the roles."""
 
     role: str
     name: str = ""
     position: int | None = None
-    """Which it is, if there are several: of a model's inputs, say."""
+    """Its index if there are several, as among a model's inputs."""
     in_keras: bool = False
     """Whether it comes from Keras's own loop, such as `fit`."""
 
 
 @dataclass
 class Item:
+    """A tensor to record, with its name and all else that is known before it has a value."""
+
     name: str
     """Such as "outputs/head". It is empty if the item is only for the tap."""
     tensor: Any
@@ -60,7 +66,7 @@ def leaves(value: Any, suffix: str = "", depth: int = 0) -> Iterator[tuple[str, 
     """The tensors in a structure, each with a suffix such as ":0" or ":logits"."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and tf.executing_eagerly():
         value = tf.constant(value)
-    if context.is_here(value):
+    if context.is_in_current_graph(value):
         yield suffix, value
     elif isinstance(value, Mapping | tuple | list) and depth < MAX_DEPTH:
         members = value.items() if isinstance(value, Mapping) else enumerate(value)
@@ -69,7 +75,7 @@ def leaves(value: Any, suffix: str = "", depth: int = 0) -> Iterator[tuple[str, 
 
 
 def items_in(value: Any, stem: str, *origins: Origin, **info: Any) -> list[Item]:
-    """One for each tensor in a structure. With no stem, they are only for the tap."""
+    """Make an item of each tensor in a structure. With no stem, they are only for the tap."""
     found = list(leaves(value))
     items = []
     for position, (suffix, tensor) in enumerate(found):
@@ -81,7 +87,7 @@ def items_in(value: Any, stem: str, *origins: Origin, **info: Any) -> list[Item]
 
 
 def input_items(arguments: Any, *origins: Origin) -> list[Item]:
-    """From a list or a dict of arguments: "inputs/0", "inputs/mask" and so on."""
+    """Make items of a list or a dict of arguments: "inputs/0", "inputs/mask" and so on."""
     items = items_in(arguments, "inputs", *origins)
     for item in items:
         item.name = item.name.replace(":", "/", 1)
@@ -101,3 +107,49 @@ def gradient_item(name: str, gradient: Any, variable: Any, **fields: Any) -> Ite
     rows, places = tf.unique(gradient.indices)
     stored = tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows))
     return Item(name, stored, whole_shape=shape, **fields)
+
+
+@dataclass
+class TapedPass:
+    """The tensors of one replica's forward pass, held until a gradient shows that the pass trains.
+
+    Waiting for the gradient keeps our ops out of graphs that only infer. A pass goes:
+
+        empty ── a model is called under a tape ──▶ held, and more models may add to it
+        held ── a gradient of trainable variables ──▶ empty, and its tensors are recorded
+        held ── any other gradient, a new tape or an update ──▶ empty, and its tensors are dropped
+    """
+
+    calls: list[list[Item]] = field(default_factory=list)
+    """The inputs and outputs of each model that was called."""
+    began: Timestamp | None = None
+    """When the first of them was called, if that was eagerly."""
+    scale: Any = None
+    """The loss scale, from when it is applied until the gradient is there."""
+    weights_sent: set[str] = field(default_factory=set)
+    """The paths of the variables that have been recorded since the last update."""
+
+    def add_call(self, items: list[Item]) -> None:
+        del self.calls[MAX_CALLS - 1 :]
+        self.calls.append(items)
+
+    def forget_forward(self) -> None:
+        self.calls = []
+        self.began = None
+
+
+class TapedPasses:
+    """The `TapedPass` of each replica. A graph's are kept on it, so that they don't outlive it."""
+
+    def __init__(self) -> None:
+        self._eager: dict[int, TapedPass] = {}
+
+    def current(self) -> TapedPass:
+        """This replica's pass, in the graph that is being traced or in eager code."""
+        by_replica = self._eager
+        if not tf.executing_eagerly():
+            graph = context.graph()
+            if not hasattr(graph, _PASSES_ATTRIBUTE):
+                setattr(graph, _PASSES_ATTRIBUTE, {})
+            by_replica = getattr(graph, _PASSES_ATTRIBUTE)
+        return by_replica.setdefault(context.replica_index(), TapedPass())

@@ -1,4 +1,4 @@
-"""The names of variables, and the types of layers."""
+"""Gives TensorFlow's variables unique names, and Keras layers the type names that rules know."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def is_trainable(source: Any) -> bool:
 
 
 class Variables:
-    """The variables that have been met, each under a path such as "net/head/kernel"."""
+    """A weak registry of the variables seen so far, by unique paths such as "net/head/kernel"."""
 
     def __init__(self) -> None:
         self.by_path: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -39,7 +39,7 @@ class Variables:
         """By id. An id is used again once its variable is gone, so `by_path` must confirm it."""
 
     def path(self, variable: Any) -> str:
-        """A path that another living variable has gets a number."""
+        """The variable's path, with a number added if another living variable has the same."""
         own = underlying(variable)
         path = self._paths.get(id(own), "")
         if self.by_path.get(path) is not own:
@@ -62,7 +62,7 @@ class Variables:
 
 
 def layer_type(layer: Any) -> str:
-    """A layer that ends in a known activation goes under that, as it would in PyTorch."""
+    """The class name, or that of a known final activation, such as "ReLU", as in PyTorch."""
     if hasattr(layer, "cell"):  # a recurrent layer's activation is not its last operation
         return type(layer).__name__
     activation = getattr(getattr(layer, "activation", None), "__name__", "")

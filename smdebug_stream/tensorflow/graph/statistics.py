@@ -1,4 +1,4 @@
-"""A tensor's row of statistics as TensorFlow operations, so that only the row leaves its device.
+"""Computes a tensor's statistics with TensorFlow ops, so that only they leave its device.
 
 It gives the same numbers as the kernels do, in the order of `events/rows.py`.
 """
@@ -18,7 +18,7 @@ _TINY = 1e-300
 
 
 def row(tensor: Any, hashed: bool) -> Any:
-    """The cells' bits as int64, since a fingerprint's might not survive as a float."""
+    """The statistics, bit-cast to int64, since a fingerprint might not survive as a float."""
     flat = _flattened(tensor)
     cells = tf.bitcast(_statistics(tf.cast(flat, tf.float64)), tf.int64)
     fingerprint = _fingerprint(flat) if hashed else tf.constant(0, tf.int64)
