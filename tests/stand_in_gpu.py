@@ -17,7 +17,7 @@ from unittest import mock
 
 import torch
 
-from smdebug_stream.pytorch import guard
+from smdebug_stream.pytorch import hooks
 from smdebug_stream.pytorch.tensors import streams
 from smdebug_stream.pytorch.tensors.reader import TensorReader
 
@@ -91,7 +91,7 @@ class StandIn:
                 if gpu._spoilt_by:
                     raise RuntimeError(f"the capture was spoilt by {gpu._spoilt_by[0]}")
 
-            replay = guard.around(after="graph_replay")(lambda self: None)
+            replay = hooks.WRAPPERS["torch.graph_replay"](lambda self: None)
 
         self.Event = Event
         self.CUDAGraph = CUDAGraph

@@ -11,7 +11,7 @@ from smdebug_stream.pytorch.record.loaders import Loaders
 from smdebug_stream.pytorch.record.loop_signals import LoopSignals
 from smdebug_stream.pytorch.record.unused import UnusedParameters
 from smdebug_stream.rank.step.block import Block
-from smdebug_stream.rank.step.memory import Memory
+from smdebug_stream.rank.step.process_stats import Memory
 
 TIMED = {
     LoopSignals: ("forward_begins", "backward_begins", "optimizer_begins", "step_ends"),

@@ -1,9 +1,11 @@
-"""The PyTorch adapter, which starts at `adapter.py`, and smdebug's names for it.
+"""The PyTorch adapter (see `adapter.py`), and smdebug's hook API for it.
 
-The names come from `compat/` on first use, so a job that makes no hook never imports that.
+The API's names are imported on first use, so a job that makes no hook never imports `compat/`.
 """
 
 from typing import TYPE_CHECKING
+
+from .. import lazy_exports
 
 __all__ = [
     "Collection",
@@ -31,13 +33,8 @@ if TYPE_CHECKING:
     )
     from ..compat.pytorch import Hook, del_hook, get_hook, set_hook
 else:
-
-    def __getattr__(name: str) -> object:
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from ..compat import exported, pytorch
-
-        return getattr(exported if name in exported.__all__ else pytorch, name)
-
-    def __dir__() -> list[str]:
-        return [*globals(), *__all__]
+    __getattr__, __dir__ = lazy_exports(
+        globals(),
+        {"..compat.pytorch": ("Hook", "del_hook", "get_hook", "set_hook")},
+        default="..compat.exported",
+    )

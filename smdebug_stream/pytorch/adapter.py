@@ -11,15 +11,12 @@ states. The tap offers these, and never while torch compiles:
 
 from __future__ import annotations
 
-import functools
-from typing import Any
-
 from ..protocol.messages import Collective
 from ..rank import process
+from ..rank.adapter import Tap
 from ..rank.recorder import Recorder
 from ..rank.step.block import Block
 from ..rank.step.budget import Budget
-from ..rank.step.tap import Tap
 from . import guard, hooks
 from .backward_pass import BackwardPass
 from .compile.outputs import CompiledOutputs
@@ -27,14 +24,12 @@ from .forward_pass import ForwardPass
 from .loop import Loop
 from .model import module_registry
 from .model.models import Models
-from .parallel import RESOLVERS
 from .record.activations import Activations
 from .record.collectives import Collectives
 from .record.gradients import Gradients
 from .record.loaders import Loaders
 from .record.loop_signals import LoopSignals
 from .record.parameters import Parameters
-from .record.rotation import Rotation
 from .record.unused import UnusedParameters
 from .replay.tracer import Tracer
 from .skipping import Skipping
@@ -56,7 +51,7 @@ class TorchAdapter:
         self._recorder = recorder
         self._budget = Budget()
         self.tap = Tap()
-        self.models = models = Models(recorder)
+        self.models = models = Models(recorder, hooks.hook_optimizer_class)
         self.reader = reader = TensorReader(recorder)
         self._parameters = parameters = Parameters(recorder, models, reader)
         loop = Loop()
@@ -69,56 +64,26 @@ class TorchAdapter:
 
         loaders = Loaders(recorder)
         signals = LoopSignals(models, reader, loaders, UnusedParameters(recorder, models))
-        rotation = Rotation(models)
-        activations = Activations(recorder, reader, rotation)
+        activations = Activations(recorder, models, reader, gradients)
         compiled = CompiledOutputs(recorder, loop, models, steps, activations)
-        forward = ForwardPass(
-            recorder, loop, models, steps, activations, rotation, signals, self.tap
-        )
+        forward = ForwardPass(recorder, loop, models, steps, activations, reader, signals, self.tap)
         backward = BackwardPass(
             recorder, loop, models, steps, parameters, gradients, reader, signals, self.tap
         )
+        parameters.gradient_handler = backward
         update = Update(recorder, loop, models, steps, parameters, gradients, reader, signals)
         self._collectives = Collectives()
-        self._handlers: dict[str, guard.Handler] = {
-            "call": forward.on_call,
-            "return": forward.on_return,
-            "compiled_output": compiled.on_tap,
-            "stage": forward.on_stage,
-            "scale": backward.on_scale,
-            "engine_backward": backward.on_engine_backward,
-            "backward": backward.on_backward,
-            "gradient": backward.on_gradient,
-            "arriving_gradient": backward.on_arriving_gradient,
-            "pass_end": gradients.read_waiting,
-            "output_gradient": backward.on_output_gradient,
-            "backward_end": _or_else(backward.on_backward_end, backward.end_after_error),
-            "wait": backward.on_wait,
-            "wait_end": backward.on_wait_end,
-            "gradients_changed": gradients.on_changed,
-            "gradients_final": gradients.read_final,
-            "optimizer_grew": update.on_optimizer_grew,
-            "optimizer": update.on_optimizer,
-            "optimizer_end": _or_else(update.on_optimizer_end, update.end_after_error),
-            "scaler_step": update.on_scaler_step,
-            "scaler_step_end": update.on_scaler_step_end,
-            "engine_step": update.on_engine_step,
-            "engine_step_end": _or_else(update.on_engine_step_end, update.end_after_error),
-            "joined_step": update.on_joined_step,
-            "indices": loaders.on_indices,
-            "batch": loaders.on_batch,
-            "graph_replay": steps.on_graph_replay,
-        }
+        self._handlers = hooks.Handlers(
+            loop, forward, compiled, backward, gradients, update, steps, loaders
+        )
 
     def attach(self) -> None:
         module_registry.start(late=True)
-        guard.connect(self._recorder, self._handlers)
+        guard.connect(self._recorder)
         self._recorder.on_restart += [self._steps.forget_step, self.models.regroup]
         self._recorder.on_begin.append(self._open_account)
         self._recorder.heartbeat.pending_collective = self._pending_collective
-        hooks.install()
-        for resolver in RESOLVERS:
-            resolver.patch()
+        hooks.connect(self._handlers)
 
     def _open_account(self, block: Block) -> None:
         recorder = self._recorder
@@ -143,17 +108,3 @@ class TorchAdapter:
         self._steps.skipping.close()
         self._parameters.unhook_all()
         self.models.retire()
-
-
-def _or_else(handler: guard.Handler, fallback: guard.Handler) -> guard.Handler:
-    """Run `fallback` if `handler` raises. Steps that never ended would look like a hang."""
-
-    @functools.wraps(handler)
-    def handle(*args: Any, **kwargs: Any) -> None:
-        try:
-            handler(*args, **kwargs)
-        except Exception:
-            fallback(*args, **kwargs)
-            raise
-
-    return handle

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..rank.adapter import Tap
 from ..rank.recorder import Recorder
 from ..rank.step.block import DISCARD, Block
 from ..rank.step.phases import Timestamp
-from ..rank.step.tap import Tap
 from . import guard
 from .loop import Loop
 from .model.layers import Parameter
@@ -82,7 +82,7 @@ class BackwardPass:
         self._parameters.hook_wholes()
         self._gradients.pass_begins(self._exchange_leaves_gradients_alone())
         if self._gradients.may_wait and not self._tap.open and self._last_is_known():
-            guard.offer_gradients_to(self._take_in_short)
+            guard.set_gradient_fast_path(self._on_gradient_fast)
         self._recorder.enter("backward")
         self._record_loss(block, tensors)
         self._loss_is_scaled = False
@@ -100,7 +100,7 @@ class BackwardPass:
         ddps = (known() for known in self._models.ddps)
         return not any(getattr(ddp, "find_unused_parameters", False) for ddp in ddps)
 
-    def _take_in_short(self, parameter: Parameter, tensor: torch.Tensor) -> bool:
+    def _on_gradient_fast(self, parameter: Parameter, tensor: torch.Tensor) -> bool:
         """All that `on_gradient` comes to, for one that waits and is neither first nor last."""
         is_last = len(self._arrived) + 1 >= self._expected
         if is_last or not self._gradients.join_waiting(parameter, tensor):
@@ -141,22 +141,12 @@ class BackwardPass:
             self._gradients.read_arriving(block, parameter, gradient)
             self._steps.tracer.on_sharded_gradient(block, parameter, slot)
 
-    def on_output_gradient(
-        self, block: Block, name: str, entry: int, gradient: torch.Tensor
-    ) -> None:
-        if block is not self._recorder.train:
-            return
-        slot = self._reader.measure(block, entry, gradient)
-        if slot is not None:
-            self._gradients.unscale(block, [slot])
-            self._reader.keep(block, name, entry, gradient)
-
-    def on_backward_end(self, /, *_: Any, **__: Any) -> None:
+    def on_backward_end(self) -> None:
         loop, recorder = self._loop, self._recorder
         loop.backward_depth = max(loop.backward_depth - 1, 0)
         if loop.backward_depth:
             return
-        guard.offer_gradients_to(None)
+        guard.set_gradient_fast_path(None)
         if recorder.train is None:
             return
         self._gradients.unread = True
@@ -173,7 +163,7 @@ class BackwardPass:
             self._gradients.read_final()
         self._steps.end_if_postponed()
 
-    def end_after_error(self, /, *_: Any, **__: Any) -> None:
+    def end_after_error(self) -> None:
         """The least that must happen once a backward pass has ended."""
         self._loop.backward_depth = 0
         self._steps.end_if_postponed()

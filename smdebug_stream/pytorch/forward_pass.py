@@ -14,17 +14,17 @@ from torch.nn import Module
 from torch.nn.modules.loss import _Loss
 
 from ..events.ranks import to_label
+from ..rank.adapter import Tap
 from ..rank.recorder import Recorder
 from ..rank.step.block import Block
-from ..rank.step.tap import Tap
 from .loop import Loop
 from .model.layers import Layer
 from .model.models import Models
 from .parallel import RESOLVERS
 from .record.activations import Activations
 from .record.loop_signals import LoopSignals
-from .record.rotation import Rotation
 from .steps import Steps
+from .tensors.reader import TensorReader
 
 _RAISED: Any = object()
 """In place of the output, which torch leaves out if the module has raised."""
@@ -39,7 +39,7 @@ class ForwardPass:
         models: Models,
         steps: Steps,
         activations: Activations,
-        rotation: Rotation,
+        reader: TensorReader,
         signals: LoopSignals,
         tap: Tap,
     ) -> None:
@@ -48,7 +48,7 @@ class ForwardPass:
         self._models = models
         self._steps = steps
         self._activations = activations
-        self._rotation = rotation
+        self._reader = reader
         self._signals = signals
         self._tracer = steps.tracer
         self._tap = tap
@@ -70,7 +70,7 @@ class ForwardPass:
             calls.append(layer)
             if caller == "ddp":
                 self._recorder.enter("forward")
-                self._pass_over_inner_layers()
+                self._stop_tracking_inner_layers()
 
     def on_return(self, module: Module, args: Any, keywords: Any, output: Any = _RAISED) -> None:
         if get_ident() != self._heartbeat.thread:
@@ -78,7 +78,7 @@ class ForwardPass:
         loop = self._loop
         calls = loop.calls
         block = loop.block
-        if layer := loop.unlisted.get(id(module)):
+        if layer := loop.untracked.get(id(module)):
             is_seen = output is not _RAISED and calls[-1].kind != "opaque"
             if block and is_seen and layer.module() is module:
                 self._record_outputs(block, layer, args, keywords, output)
@@ -166,9 +166,9 @@ class ForwardPass:
         _count_samples(block, layer, samples)
         # DDP may broadcast its buffers before it calls the model.
         self._recorder.enter("sync" if layer.kind == "ddp" else "forward")
-        self._pass_over_inner_layers()
+        self._stop_tracking_inner_layers()
 
-    def _pass_over_inner_layers(self) -> None:
+    def _stop_tracking_inner_layers(self) -> None:
         """Only a training step does, and only if no such layer is in `calls`, or must be seen."""
         loop, inner = self._loop, self._models.inner
         block = loop.block
@@ -177,7 +177,8 @@ class ForwardPass:
         if loop.runs_compiled_code or not loop.has_ended_a_step:  # its taps go by `calls`
             return
         if not any(id(layer.module()) in inner for layer in loop.calls):
-            loop.pass_over(inner, self._rotation.resting(block))
+            loop.unsampled = self._activations.rotation.unsampled(block)
+            loop.untracked = inner
 
     def _guess_mode(self, module: Module, layer: Layer) -> str:
         if torch.is_grad_enabled():
@@ -195,7 +196,7 @@ class ForwardPass:
 
     def _side_block(self, mode: str, layer: Layer) -> Block:
         """A batch lasts until a model that has run in it is called again."""
-        block = self._recorder.side
+        block = self._recorder.inference
         if block is None or block.mode != mode or layer in self._loop.called:
             block = self._recorder.begin_side(mode)
             self._loop.called.clear()
@@ -211,7 +212,7 @@ class ForwardPass:
 
     def _leave_model(self, block: Block) -> None:
         self._loop.forward_ended()
-        self._activations.forget_last()
+        self._reader.forget_last_output()
         self._recorder.enter("forward")
         if block.mode != "train":
             self._recorder.side_rests()
@@ -228,7 +229,7 @@ class ForwardPass:
 
     def _on_loss_module(self, args: tuple[Any, ...], loss: Any) -> None:
         """A loss module that is no part of a model has returned."""
-        block = self._recorder.side or self._recorder.train
+        block = self._recorder.inference or self._recorder.train
         if block is None:
             return
         target = args[1] if len(args) > 1 else None

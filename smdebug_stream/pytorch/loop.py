@@ -2,7 +2,7 @@
 
 The states, and how each is told:
 
-- BETWEEN steps: `recorder.train` is None. A batch of evaluation may be open (`recorder.side`).
+- BETWEEN steps: `recorder.train` is None. A batch of evaluation may be open (`recorder.inference`).
 - FORWARD: `calls` is not empty. A model's forward pass is running.
 - IN STEP: `recorder.train` is open, and neither pass is running.
 - BACKWARD: `backward_depth` is above 0.
@@ -32,10 +32,10 @@ Invariants:
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from ..rank.step.block import Block
-from . import guard
 from .model.layers import Layer
 
 
@@ -43,8 +43,10 @@ from .model.layers import Layer
 class Loop:
     calls: list[Layer] = field(default_factory=list)
     """The known layers that are running, outermost first."""
-    unlisted: dict[int, Layer] = field(default_factory=dict)
+    untracked: dict[int, Layer] = field(default_factory=dict)
     """By their modules' ids, the layers that may be running without being in `calls`."""
+    unsampled: Container[int] = ()
+    """The ids of those of them whose outputs this step doesn't read. Their hooks return at once."""
     block: Block | None = None
     """Where their outputs go."""
     called: set[Layer] = field(default_factory=set)
@@ -58,15 +60,10 @@ class Loop:
     interrupted: list[str] = field(default_factory=list)
     """The phases to go back to, as the waits for other ranks that are under way end."""
 
-    def pass_over(self, unlisted: dict[int, Layer], resting: set[int]) -> None:
-        """For the rest of FORWARD, hear of no call of the `unlisted`, nor return of the resting."""
-        self.unlisted = unlisted
-        guard.pass_over(unlisted, resting)
-
     def forward_ended(self) -> None:
         self.calls.clear()
-        self.unlisted = {}
-        guard.pass_over()
+        self.untracked = {}
+        self.unsampled = ()
 
     def step_ended(self) -> None:
         self.has_ended_a_step = True

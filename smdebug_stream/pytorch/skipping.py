@@ -22,40 +22,15 @@ from torch.optim import Optimizer
 
 from ..events.ranks import to_label
 from ..rank.recorder import Recorder
-from . import guard
 from .compiler import not_compiled
 from .model.layers import Layer
 from .model.models import Models
 from .model.naming import tensors_of
 from .parallel import RESOLVERS
-from .tensors import streams
 from .tensors.reader import local
 
-_protected: Recorder | None = None
+protected: Recorder | None = None
 """The recording that skips steps, if one does."""
-
-
-def optimizer_hook(event: str) -> Callable[..., Any]:
-    """Like `guard.hook`, for an optimizer's step.
-
-    While steps may be skipped, it breaks torch.compile's graph, so that a compiled optimizer
-    raises the event too. The handler then gets `args` as a list, which it may change.
-    """
-    raise_event = guard.hook(event)
-
-    @torch.compiler.disable
-    def raise_uncompiled(optimizer: Optimizer, args: Any, keywords: Any) -> Any:
-        if _protected and streams.HAS_CUDA and streams.is_capturing():
-            _protected.cannot_skip("an optimizer inside a CUDA graph")
-        arguments = list(args)
-        raise_event(optimizer, arguments, keywords)
-        return tuple(arguments), keywords
-
-    @not_compiled
-    def smdebug_stream_hook(*arguments: Any) -> Any:
-        return raise_event(*arguments) if _protected is None else raise_uncompiled(*arguments)
-
-    return smdebug_stream_hook
 
 
 class Skipping:
@@ -73,23 +48,23 @@ class Skipping:
         """Whether the latest step is. Other optimizers may step after the one that ends it."""
         self._has_seen_an_optimizer = False
         self._in_a_row = 0
-        self._set_hooks()
+        self._update_protected()
 
     @property
     def is_on(self) -> bool:
         return self._recorder.capture.skip_non_finite
 
-    def _set_hooks(self) -> None:
-        global _protected
-        _protected = self._recorder if self.is_on else None
+    def _update_protected(self) -> None:
+        global protected
+        protected = self._recorder if self.is_on else None
 
     def close(self) -> None:
-        global _protected
-        if _protected is self._recorder:
-            _protected = None
+        global protected
+        if protected is self._recorder:
+            protected = None
 
     def step_begins(self) -> None:
-        self._set_hooks()
+        self._update_protected()
         if not self.is_on:
             return
         if not self._is_withheld:

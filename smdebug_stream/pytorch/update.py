@@ -76,7 +76,7 @@ class Update:
         only_waits = any(resolver.exchanges_updates(optimizer) for resolver in RESOLVERS)
         recorder.enter("sync" if only_waits else "optimizer")
 
-    def on_optimizer_end(self, optimizer: Optimizer, *_: Any) -> None:
+    def on_optimizer_end(self, optimizer: Optimizer) -> None:
         if _is_a_librarys_step():
             return
         recorder = self._recorder
@@ -123,12 +123,12 @@ class Update:
         self._gradients.read_final()
         self._recorder.enter("optimizer")
 
-    def on_engine_step_end(self, engine: Any, /, *_: Any, **__: Any) -> None:
+    def on_engine_step_end(self, engine: Any) -> None:
         """The engine has more to do, so a stop waits for the next forward pass."""
         if self._steps.count(engine):
             self._steps.end(any(resolver.scaler_has_skipped(engine) for resolver in RESOLVERS))
 
-    def end_after_error(self, optimizer: Any, /, *_: Any, **__: Any) -> None:
+    def end_after_error(self, optimizer: Any) -> None:
         """The least that must happen once an optimizer or an engine has stepped."""
         if self._recorder.train is not None and self._steps.count(optimizer):
             self._steps.end()

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from smdebug_stream.pytorch import Hook, guard
+from smdebug_stream.pytorch import Hook, hooks
 from smdebug_stream.pytorch.backward_pass import BackwardPass
 from smdebug_stream.pytorch.forward_pass import ForwardPass
 from smdebug_stream.pytorch.parallel.deepspeed import DeepSpeed
@@ -28,7 +28,7 @@ from smdebug_stream.rank import process
 from smdebug_stream.rank.full_tensors import FullTensors
 from smdebug_stream.rank.step.block import Block
 from smdebug_stream.rank.step.budget import Budget
-from smdebug_stream.rank.step.memory import Memory
+from smdebug_stream.rank.step.process_stats import Memory
 
 HANDLERS = ForwardPass, BackwardPass, Update
 PARTS = Activations, Gradients, Loaders, LoopSignals, Tracer, Parameters, TensorReader, Skipping
@@ -55,7 +55,7 @@ class Engine(nn.Module):
     def was_step_applied(self):
         return True
 
-    @guard.around(before="engine_step", after="engine_step_end")
+    @hooks.WRAPPERS["deepspeed.step"]
     def step(self):
         for weight in self.parameters():
             weight.data -= 0.01 * weight.grad

@@ -118,13 +118,15 @@ def test_pinned_memory_is_let_go_only_where_a_copy_may_begin(gpu):
 def test_each_stream_reads_by_itself_and_a_block_waits_for_all(gpu):
     probe, recorder = make_probe("device")
     block = Block("train", 0, 0, frozenset())
-    tensors = [torch.randn(10) for _ in range(3 * device_statistics.MAX_LANES)]
+    tensors = [torch.randn(10) for _ in range(3 * device_statistics.MAX_READERS_BY_STREAM)]
     releases = []
     for number, tensor in enumerate(tensors):
         with gpu.stream(gpu.Stream()):
             releases.append(stall(gpu))
             probe.measure(block, number, tensor)
-        assert len(probe._device._lanes) == min(number + 1, device_statistics.MAX_LANES)
+        assert len(probe._device._readers_by_stream) == min(
+            number + 1, device_statistics.MAX_READERS_BY_STREAM
+        )
     recorder.before_publish[0](block)
     for go_on in releases:
         assert not block.ready()

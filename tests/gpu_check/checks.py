@@ -152,7 +152,7 @@ def side_streams():
         values = job.batch.clone()
         job.batch.zero_()
         previous = cuda.current_stream()
-        for number in range(device_statistics.MAX_LANES + 2):
+        for number in range(device_statistics.MAX_READERS_BY_STREAM + 2):
             stream = cuda.Stream()
             stream.wait_stream(previous)
             with cuda.stream(stream):

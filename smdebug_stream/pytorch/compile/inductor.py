@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import re
 import weakref
+from collections.abc import Callable
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -42,7 +43,8 @@ _FIND_TAP = (
 )
 """Compiled code that is saved, and then loaded without the monitor, must still run."""
 
-tap = guard.hook("compiled_output")
+tap: Callable[..., None]
+"""The hook that the generated code looks up by name. `install` sets it."""
 _tapped: weakref.WeakKeyDictionary[Any, set[Node]] = weakref.WeakKeyDictionary()
 """For each function that is being written, the nodes that have a tap."""
 
@@ -59,7 +61,10 @@ class TapSite(NamedTuple):
     down: tuple[str, ...] = ()
 
 
-def install() -> None:
+def install(hook: Callable[..., None]) -> None:
+    """Add taps to all code that Inductor generates from here on, and have them call `hook`."""
+    global tap
+    tap = hook
     patching.apply("torch.inductor_cache_key", _with_names)
     patching.apply("torch.inductor_call", _with_taps)
 

@@ -33,7 +33,8 @@ and what has gone wrong with those is no fault of the next training."""
 
 
 class Models:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, on_optimizer: Callable[[Optimizer], None]) -> None:
+        """`on_optimizer` is called with each optimizer, at every search."""
         self.layers: dict[int, Layer] = {}
         """By the module's id."""
         self.inner: dict[int, Layer] = {}
@@ -44,6 +45,7 @@ class Models:
         self.ddps: list[Callable[[], Module | None]] = []
         self.stale = True
         self._recorder = recorder
+        self._on_optimizer = on_optimizer
         self._prefixes = Prefixes()
         self._registered: list[Callable[[], Module | None]] = []
         self._optimizers: list[Callable[[], Optimizer | None]] = []
@@ -151,6 +153,7 @@ class Models:
             for optimizer in optimizers:
                 walk.add_bare_parameters(optimizer)
         for optimizer in optimizers:
+            self._on_optimizer(optimizer)
             walk.add_exchange(optimizer)
         return walk
 

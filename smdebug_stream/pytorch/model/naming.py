@@ -81,7 +81,7 @@ class Walk:
     def add_exchange(self, optimizer: Optimizer) -> None:
         """An optimizer that exchanges gradients makes replicas of all that it holds."""
         for resolver in RESOLVERS:
-            if replicas := resolver.adopt_optimizer(optimizer, self._world):
+            if replicas := resolver.exchange_group(optimizer, self._world):
                 self._recorder.data_group = replicas
                 held = {id(tensor) for tensor in tensors_of(optimizer)}
                 for parameter in self.parameters:

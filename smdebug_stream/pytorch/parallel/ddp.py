@@ -7,16 +7,11 @@ from dataclasses import replace
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from ...rank import patching
-from ..guard import around
 from . import ranks
 from .resolver import ParallelScope, Resolver
 
 
 class Ddp(Resolver):
-    def patch(self) -> None:
-        patching.apply("torch.ddp_join", around(after="joined_step"))
-
     def wrapped_child(self, module: Module) -> str:
         return "module" if isinstance(module, DistributedDataParallel) else ""
 

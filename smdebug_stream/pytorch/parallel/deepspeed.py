@@ -19,8 +19,6 @@ import torch
 import torch.distributed as dist
 from torch.nn import Module
 
-from ...rank import patching
-from ..guard import around
 from . import ranks
 from .resolver import ParallelScope, Resolver, ShardsByPlace, TensorShard
 
@@ -31,11 +29,6 @@ _STAGE_3_GRADIENTS = "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
 
 
 class DeepSpeed(Resolver):
-    def patch(self) -> None:
-        patching.apply("deepspeed.backward", around(before="engine_backward"))
-        patching.apply("deepspeed.step", around(before="engine_step", after="engine_step_end"))
-        patching.apply("deepspeed.wait", around(before="wait", always="wait_end"))
-
     def wrapped_child(self, module: Module) -> str:
         return "module" if _is_engine(module) else ""
 

@@ -11,8 +11,6 @@ from typing import Any
 import torch.distributed as dist
 
 from ...events.ranks import to_label
-from ...rank import patching
-from ..guard import around
 from . import ranks
 from .resolver import ParallelScope, Resolver
 
@@ -22,9 +20,6 @@ EXPERT_AXES = frozenset(("ep", "expert", "experts"))
 
 
 class DTensor(Resolver):
-    def patch(self) -> None:
-        patching.apply("torch.collective_wait", around(before="wait", always="wait_end"))
-
     def scope_of_model(self, model: Any, outer: ParallelScope, world: int) -> ParallelScope:
         """It is asked only if no other library shards the model."""
         meshes = {each.device_mesh for each in model.parameters() if _is_dtensor(each)}

@@ -9,8 +9,6 @@ from typing import Any
 
 from torch.nn import Module
 
-from ...rank import patching
-from ..guard import around
 from . import ranks
 from .resolver import ParallelScope, Resolver, ShardsByPlace, TensorShard
 
@@ -32,11 +30,6 @@ class FsdpWrapper(Resolver):
 
 class FullyShard(Resolver):
     """It changes a module's class, and swaps each parameter between a shard and the whole."""
-
-    def patch(self) -> None:
-        patching.apply("torch.fsdp_wait", around(before="wait", always="wait_end"))
-        wrap = around(before="wait", always="wait_end", after="gradients_changed")
-        patching.apply("torch.fsdp_reduce", wrap)
 
     def gathers_weights(self, module: Module) -> bool:
         return _is_sharded(module)

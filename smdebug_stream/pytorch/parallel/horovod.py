@@ -11,9 +11,7 @@ from types import FrameType
 
 from torch.optim import Optimizer
 
-from ...rank import patching
 from ...rank.horovod import group_of
-from ..guard import around
 from .resolver import Resolver
 
 _STEPPERS = {
@@ -41,11 +39,9 @@ class Horovod(Resolver):
             frame = frame.f_back
         return False
 
-    def adopt_optimizer(self, optimizer: Optimizer, world: int) -> str:
+    def exchange_group(self, optimizer: Optimizer, world: int) -> str:
         if not self.exchanges_in_step(optimizer):
             return ""
-        wrap = around(before="wait", always="wait_end", after="gradients_final")
-        patching.apply_to(type(optimizer), "torch.horovod_synchronize", wrap)
         return group_of(getattr(optimizer, "process_set", None), world)
 
 

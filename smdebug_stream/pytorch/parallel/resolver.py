@@ -51,9 +51,6 @@ ShardsByPlace = dict[tuple[int, str], TensorShard]
 class Resolver:
     """A subclass answers what its library has a say in. It only reads: nothing is sent."""
 
-    def patch(self) -> None:
-        """Apply its rows of the table of patches."""
-
     # Modules
 
     def wrapped_child(self, module: Module) -> str:
@@ -108,7 +105,7 @@ class Resolver:
         """Whether the optimizer's step that is under way is the library's, and not the script's."""
         return False
 
-    def adopt_optimizer(self, optimizer: Optimizer, world: int) -> str:
+    def exchange_group(self, optimizer: Optimizer, world: int) -> str:
         """If it exchanges gradients, follow that, and return the ranks that take part."""
         return ""
 

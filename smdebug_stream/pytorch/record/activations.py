@@ -4,35 +4,36 @@ from __future__ import annotations
 
 import functools
 import time
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from ...rank.arrays import keep_input
+from ...rank.full_tensors import RING_BYTES
 from ...rank.recorder import Recorder
 from ...rank.step.block import DISCARD, Block
 from ...rank.step.budget import timed_by
-from ...rank.step.recent_batches import RING_BYTES
 from .. import guard
 from ..model.layers import Layer
+from ..model.models import Models
 from ..tensors import streams
 from ..tensors.reader import TensorReader, dtype_name, hold, leaves, local
+from .gradients import Gradients
 from .rotation import Rotation
 
 KEPT_FROM_A_GPU = 16 << 20
 """Bytes of a step's inputs. The stream does nothing else while it copies them to the host."""
-Measured = tuple[Callable[[], Any], int, Block, int]
-"""A weak reference to a tensor, its version, and the block and slot that hold its statistics."""
 
 
 class Activations:
-    def __init__(self, recorder: Recorder, reader: TensorReader, rotation: Rotation) -> None:
+    def __init__(
+        self, recorder: Recorder, models: Models, reader: TensorReader, gradients: Gradients
+    ) -> None:
+        self.rotation = Rotation(models)
         self._recorder = recorder
         self._reader = reader
-        self._last: Measured | None = None
-        self._has_turn = rotation.has_turn
+        self._gradients = gradients
 
     def record_inputs(self, block: Block, path: str, arguments: Mapping[Any, Any]) -> int:
         """Returns the batch size, or 0 if no input has one."""
@@ -63,19 +64,31 @@ class Activations:
                 keep_input(self._recorder, block, name, size, copy, room)
 
     def record_outputs(self, block: Block, layer: Layer, output: Any, arguments: Any) -> None:
-        collections, account = block.collections, block.account
-        if "outputs" in collections:
+        """Record the tensors that a layer has returned, if this step reads them.
+
+        A model's own output is read at every step, since it shows whether the forward pass came out
+        finite. Inner layers take turns. A tensor to be saved in full doesn't wait for its turn.
+        """
+        if "outputs" in block.collections:
+            has_turn = not layer.is_model and self.rotation.has_turn(block, layer)
+            is_due, wanted = has_turn or layer.is_model, block.wanted
             first_slot = len(block.entries)
-            if layer.is_model:  # it shows whether the forward pass came out finite, so at each step
-                self._record_outputs(block, layer, output)
-            elif self._has_turn(block, layer):
-                self._record_outputs(block, layer, output)
+            if is_due or wanted:
+                tensors = (("", output),) if type(output) is torch.Tensor else leaves(output)
+                for suffix, tensor in tensors:
+                    entry = layer.entries.get(("outputs", suffix, tensor.dtype))
+                    if entry is None:
+                        entry = self._entry("outputs", layer, suffix, tensor)
+                    if entry != DISCARD and (is_due or (wanted and wanted(self._name(entry)))):
+                        self._reader.measure_output(block, entry, tensor, has_turn)
+                        if wanted:
+                            self._reader.keep(block, self._name(entry), entry, tensor)
+            if has_turn:
                 if not block.awaited and block.has_non_finite_since(first_slot):
                     self._record_if_non_finite(block, layer, arguments)
-                account.host_for_outputs += time.perf_counter() - self._recorder.own_time.began
-            elif block.wanted:
-                self._record_wanted_outputs(block, layer, output, block.wanted)
-        if "output_gradients" in collections:
+                began = self._recorder.own_time.began
+                block.account.host_for_outputs += time.perf_counter() - began
+        if "output_gradients" in block.collections:
             self._hook_outputs(block, layer, output)
 
     def _record_if_non_finite(self, block: Block, layer: Layer, arguments: Any) -> None:
@@ -90,7 +103,7 @@ class Activations:
 
     def record_buffer(self, block: Block, layer: Layer, suffix: str, buffer: torch.Tensor) -> None:
         """An output inside compiled code, which writes to its buffers with no change of version."""
-        is_due = self._has_turn(block, layer)
+        is_due = self.rotation.has_turn(block, layer)
         if "outputs" not in block.collections or not (is_due or block.wanted):
             return
         began = time.perf_counter()
@@ -105,37 +118,14 @@ class Activations:
         if is_wanted:
             self._reader.keep(block, self._name(entry), entry, buffer)
 
-    def _record_outputs(self, block: Block, layer: Layer, output: Any) -> None:
-        if type(output) is torch.Tensor and not block.wanted:  # the usual case, in short
-            entry = layer.entries.get(("outputs", "", output.dtype), DISCARD)
-            if entry != DISCARD:
-                self._measure_once(block, entry, output, not layer.is_model)
-                return
-        for suffix, tensor in leaves(output):
-            entry = self._entry("outputs", layer, suffix, tensor)
-            if entry != DISCARD:
-                self._measure_once(block, entry, tensor, not layer.is_model)
-                if block.wanted:
-                    self._reader.keep(block, self._name(entry), entry, tensor)
-
-    def _record_wanted_outputs(
-        self, block: Block, layer: Layer, output: Any, wanted: Callable[[str], bool]
-    ) -> None:
-        """A tensor that is to be saved in full doesn't wait for its turn."""
-        for suffix, tensor in leaves(output):
-            entry = self._entry("outputs", layer, suffix, tensor)
-            if entry != DISCARD and wanted(self._name(entry)):
-                self._measure_once(block, entry, tensor, takes_turns=False)
-                self._reader.keep(block, self._name(entry), entry, tensor)
-
     def _hook_outputs(self, block: Block, layer: Layer, output: Any) -> None:
         for suffix, tensor in leaves(output):
             if tensor.grad_fn is None:
                 continue
             entry = self._entry("output_gradients", layer, suffix, tensor)
             if entry != DISCARD:
-                hook = guard.tensor_hook("output_gradient", block, self._name(entry), entry)
-                tensor.register_hook(hook)
+                handler = self._gradients.on_output_gradient
+                tensor.register_hook(guard.tensor_hook(handler, block, self._name(entry), entry))
 
     def record_loss(self, block: Block, value: Any) -> None:
         """An evaluation's loss, from a loss module or a model's result. The last one counts."""
@@ -145,26 +135,6 @@ class Activations:
             block.drop_loss()
             entry = self._recorder.names.loss
             block.loss += self._reader.measure_all(block, [(entry, value)], hashed=False)
-
-    def forget_last(self) -> None:
-        self._last = None
-
-    def _measure_once(
-        self, block: Block, entry: int, tensor: torch.Tensor, takes_turns: bool
-    ) -> None:
-        """A container returns the very tensor that its last layer did."""
-        if type(tensor) is not torch.Tensor or tensor.is_inference():  # no version to go by
-            self._reader.measure(block, entry, tensor, takes_turns=takes_turns)
-            return
-        version = tensor._version
-        if self._last is not None:
-            last_tensor, last_version, last_block, last_slot = self._last
-            if last_tensor() is tensor and last_version == version and last_block is block:
-                block.add_same(entry, last_slot)
-                return
-        slot = self._reader.measure(block, entry, tensor, takes_turns=takes_turns)
-        if slot is not None and tensor.dim():  # a model may return its loss ahead of its logits
-            self._last = weakref.ref(tensor), version, block, slot
 
     def _name(self, entry: int) -> str:
         return self._recorder.names.catalog[entry].name

@@ -19,10 +19,10 @@ from typing import Any
 
 import torch
 
+from ... import PACKAGE_FOLDER
 from ...masking import masked
 from ...protocol.messages import Collective
 from ...rank import patching
-from ...rank.lifecycle.heartbeat import OUR_FOLDER
 from ..tensors import streams
 
 MAX_SIZES = 8
@@ -105,7 +105,7 @@ def _line_of_call(entry: Entry) -> str:
         file = frame["filename"]
         if file.startswith(f"{_TORCH_FOLDER}autograd"):
             break
-        if not file.startswith((_TORCH_FOLDER, OUR_FOLDER)) and not _LIBRARY.search(file):
+        if not file.startswith((_TORCH_FOLDER, PACKAGE_FOLDER)) and not _LIBRARY.search(file):
             return f"{file}:{frame['line']} in {frame['name']}"
     return ""
 

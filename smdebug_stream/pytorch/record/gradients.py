@@ -36,7 +36,7 @@ class Gradients:
         self._versions: list[int] = []
         """Those that the waiting parameters' gradients had."""
         self._have_changed_waiting = False
-        self._at_end_of_pass = guard.hook("pass_end")
+        self._at_end_of_pass = guard.hook(self.read_waiting)
 
     def step_begins(self) -> None:
         self._scale_slot = None
@@ -103,6 +103,16 @@ class Gradients:
         slot = self._parameters.measure_local_gradient(block, parameter, gradient)
         if slot is not None:
             self.unscale(block, [slot])
+
+    def on_output_gradient(
+        self, block: Block, name: str, entry: int, gradient: torch.Tensor
+    ) -> None:
+        if block is not self._recorder.train:
+            return
+        slot = self._reader.measure(block, entry, gradient)
+        if slot is not None:
+            self.unscale(block, [slot])
+            self._reader.keep(block, name, entry, gradient)
 
     def on_changed(self, /, *_: Any, **__: Any) -> None:
         self.unread = True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import compress
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -40,7 +40,18 @@ class Pairs(NamedTuple):
         )
 
 
+class GradientHandler(Protocol):
+    """What the hooks on parameters call. `BackwardPass` implements it."""
+
+    def on_gradient(self, parameter: Parameter, tensor: torch.Tensor) -> None: ...
+
+    def on_arriving_gradient(self, parameter: Parameter, gradient: torch.Tensor | None) -> None: ...
+
+
 class Parameters:
+    gradient_handler: GradientHandler
+    """Set by the adapter, since the handler is built from this object."""
+
     def __init__(self, recorder: Recorder, models: Models, reader: TensorReader) -> None:
         self._recorder = recorder
         self._models = models
@@ -71,7 +82,7 @@ class Parameters:
                 continue
             present = tensor._post_accumulate_grad_hooks or ()
             if parameter.hook is None or parameter.hook.id not in present:
-                hook = guard.gradient_hook(parameter)
+                hook = guard.gradient_hook(self.gradient_handler.on_gradient, parameter)
                 parameter.hook = tensor.register_post_accumulate_grad_hook(hook)
             hooked += 1
         self.hooked = hooked
@@ -83,7 +94,7 @@ class Parameters:
             if whole is None or not whole.requires_grad:
                 continue
             if parameter.hook is None or parameter.hook.id not in (whole._backward_hooks or ()):
-                hook = guard.tensor_hook("arriving_gradient", parameter)
+                hook = guard.tensor_hook(self.gradient_handler.on_arriving_gradient, parameter)
                 parameter.hook = whole.register_hook(hook)
 
     def unhook_all(self) -> None:

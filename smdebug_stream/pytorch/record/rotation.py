@@ -15,7 +15,7 @@ class Rotation:
         """The table that `_order` belongs to."""
         self._order: list[int] = []
         """The ids of the modules that have had a turn, in the order of their first calls."""
-        self._resting: dict[tuple[int, int], set[int]] = {}
+        self._unsampled: dict[tuple[int, int], set[int]] = {}
         """By period and turn, for the present order."""
 
     def has_turn(self, block: Block, layer: Layer) -> bool:
@@ -24,12 +24,12 @@ class Rotation:
             order = self._current_order()
             layer.turn = len(order)
             order.append(id(layer.module()))
-            self._resting.clear()
+            self._unsampled.clear()
             return True
         every = block.account.outputs_every
         return every == 1 or layer.turn % every == _due(block)
 
-    def resting(self, block: Block) -> set[int]:
+    def unsampled(self, block: Block) -> set[int]:
         """The ids of inner layers' modules of which the block wants nothing."""
         if block.wanted or "output_gradients" in block.collections:
             return set()
@@ -39,16 +39,16 @@ class Rotation:
         if every == 1:
             return set()
         order, due = self._current_order(), _due(block)
-        if (every, due) not in self._resting:
-            resting = self._resting[every, due] = self._models.inner.keys() & order
-            resting.difference_update(order[due::every])
-        return self._resting[every, due]
+        if (every, due) not in self._unsampled:
+            unsampled = self._unsampled[every, due] = self._models.inner.keys() & order
+            unsampled.difference_update(order[due::every])
+        return self._unsampled[every, due]
 
     def _current_order(self) -> list[int]:
         if self._inner is not self._models.inner:
             self._inner = self._models.inner
             self._order = []
-            self._resting.clear()
+            self._unsampled.clear()
         return self._order
 
 

@@ -23,7 +23,7 @@ from torch.nn import Module
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...rank.lifecycle.heartbeat import OUR_FOLDER
+from ... import PACKAGE_FOLDER
 from ..tensors.dtypes import KNOWN
 
 MAX_SAMPLES = 100
@@ -166,7 +166,7 @@ def scripts_line(outermost: FrameType | None = None) -> tuple[str, int] | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not outermost:
         file = frame.f_code.co_filename
-        if not file.startswith((_TORCHS_FOLDER, OUR_FOLDER)):
+        if not file.startswith((_TORCHS_FOLDER, PACKAGE_FOLDER)):
             return file, frame.f_lineno
         frame = frame.f_back
     return None

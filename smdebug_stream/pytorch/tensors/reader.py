@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from itertools import islice
@@ -104,6 +105,8 @@ class TensorReader:
         self._device = DeviceStatistics(recorder.note)
         self._device_block: Block | None = None
         """The block whose tensors the devices are reading."""
+        self._last_output: tuple[Callable[[], Any], int, Block, int] | None = None
+        """A weak reference to it, its version, and the block and slot with its statistics."""
         recorder.before_publish.append(self._send_home)
 
     def gpu(self) -> int | None:
@@ -142,6 +145,29 @@ class TensorReader:
         with timed_by(stopwatch):
             slots = self._measure_each(block, [(entry, tensor)], hashed)
         return slots[0] if slots else None
+
+    def measure_output(
+        self, block: Block, entry: int, tensor: torch.Tensor, takes_turns: bool
+    ) -> None:
+        """Like `measure`, but reuse the previous output's row if this is the same tensor.
+
+        A container such as `nn.Sequential` returns the very tensor that its last layer did.
+        """
+        if type(tensor) is not torch.Tensor or tensor.is_inference():  # no version to go by
+            self.measure(block, entry, tensor, takes_turns=takes_turns)
+            return
+        version = tensor._version
+        if self._last_output is not None:
+            last_tensor, last_version, last_block, last_slot = self._last_output
+            if last_tensor() is tensor and last_version == version and last_block is block:
+                block.add_same(entry, last_slot)
+                return
+        slot = self.measure(block, entry, tensor, takes_turns=takes_turns)
+        if slot is not None and tensor.dim():  # a model may return its loss ahead of its logits
+            self._last_output = weakref.ref(tensor), version, block, slot
+
+    def forget_last_output(self) -> None:
+        self._last_output = None
 
     def measure_all(
         self, block: Block, items: Sequence[tuple[int, torch.Tensor]], hashed: bool
