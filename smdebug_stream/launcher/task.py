@@ -39,8 +39,7 @@ from .discovery.placement import TaskPlacement
 from .discovery.rendezvous import ASK_FOR_A_TOKEN, Announcement, BusFinder, MultiHostDetector
 from .host import PEER_SECONDS, Host, Peers, lease_for
 from .job import lossy_stderr
-from .job.environment import environment
-from .job.process import Job
+from .job.process import Job, environment
 
 HEAD_START_SECONDS = 3.0
 """How long other tasks wait for task 0 to serve: people read its log, and it ends last."""
