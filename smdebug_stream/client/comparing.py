@@ -1,1 +1,0 @@
-from .diff import Difference as Difference

@@ -1,1 +1,0 @@
-from .subscription import Gap as Gap
