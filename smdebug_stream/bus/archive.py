@@ -1,32 +1,35 @@
-"""The actor that reads the stream back from the store, for those who have fallen behind.
+"""Reads the stream back from the store, for rule workers and subscribers that have fallen behind.
 
-It is also where a step comes from in full, when the stream has only its digest.
+It also supplies a step in full, when the stream in memory has only its digest.
 """
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ..protocol import codec
 from ..store.files.storage import storage_at
 from ..store.snapshot import Form, Snapshot
-from .stream.buffer import Page, page_of
+from .actors import ActorProxy, PendingCall
+from .stream.buffer import Page, Stream, page_of
 
 MAX_READERS, READER_SECONDS = 8, 30.0
-"""How many places in the store are held for readers, and how long. Each holds a file's records."""
+"""How many open iterators are kept between calls, and how long. Each holds a file's records."""
 
 _Placed = Iterator[tuple[int, bytes]]
 
 
 class Archive:
+    """The actor that reads pages of the stream from the store. It starts on first use."""
+
     def __init__(self, out: str) -> None:
         self._out = out
         self._readers: dict[tuple[int, Form], _Placed] = {}
-        """By the position that each has come to."""
+        """Open iterators, by the position that each has reached."""
 
     async def page(self, position: int, until: int, form: Form) -> Page:
-        """All before `until` is stored, and from there on the asker is served from memory."""
+        """The next records from `position` on. All before `until` must be in the store."""
         source = self._readers.pop((position, form), None) or self._read(position, until, form)
         page = await asyncio.to_thread(page_of, source, position)
         if page.messages and page.after < until:
@@ -38,7 +41,7 @@ class Archive:
         return page
 
     async def position_of(self, step: int) -> int:
-        """Where the first stored file that reaches this step begins."""
+        """The position at which the first stored file that reaches this step begins."""
 
         def look() -> int:
             snapshot = Snapshot(storage_at(self._out))
@@ -55,3 +58,29 @@ class Archive:
             yield position, codec.encode(record, position)
         # The store's last positions may hold nothing public. An empty message moves past them.
         yield snapshot.end - 1, b""
+
+
+class Pages:
+    """Serves pages of the stream from the merge actor's memory, or else through the archive."""
+
+    def __init__(self, stream: Stream, archive: Callable[[], ActorProxy[Archive]]) -> None:
+        self._stream = stream
+        self._archive = archive
+
+    async def starting_at(self, position: int, takes_digests: bool) -> Page | PendingCall[Page]:
+        """The next page, or a call to the archive, whose result the reader fetches by itself."""
+        stream = self._stream
+        until = stream.first
+        if position >= stream.first:
+            page = stream.page(position, takes_digests)
+            if page.after > position or position >= stream.end:
+                return page
+            await stream.wait(lambda: stream.committed > position, 1.0)  # it is at a digest
+            if stream.committed <= position:
+                return page
+            until = position + 1
+        form: Form = "digest" if takes_digests else "whole"
+        return self._archive().submit(Archive.page, position, until, form)
+
+    def position_of(self, step: int) -> PendingCall[int]:
+        return self._archive().submit(Archive.position_of, step)

@@ -1,8 +1,8 @@
-"""Joins the parts of the merge actor, for one epoch, and does what concerns several of them.
+"""The coordinator, which connects the parts of the merge actor and handles the other actors' calls.
 
-Recovery rests on one rule: the writer commits prefixes of the stream, each with a ledger of what
-had gone into it. A hub that starts is handed the last ledger, and begins a new *epoch*. Ranks then
-resend what was not acknowledged, and operator actors go back to their last checkpoint.
+Recovery rests on one rule: the writer commits prefixes of the stream, each with metadata that says
+what had gone into it. A new coordinator is handed the last commit's metadata, and begins a new
+*epoch*. Ranks then resend what was not acknowledged, and rule workers go back to their checkpoints.
 """
 
 from __future__ import annotations
@@ -11,136 +11,182 @@ import asyncio
 import os
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import psutil
+from msgspec.structs import replace
 
 from ..events.catalog import Catalog
-from ..protocol.commit_metadata import CommitMarker, CommitMetadata, MergeDelta, Piece
-from ..protocol.messages import FinishRun, Welcome
+from ..events.records import plain
+from ..masking import masked
+from ..protocol.messages import (
+    Attend,
+    FinishRun,
+    HostRequest,
+    ReportEvent,
+    StopJob,
+    TellRanks,
+    Welcome,
+)
+from ..store.commit_metadata import CommitMarker, CommitMetadata, MergeDelta, Piece
+from ..store.write.shard_writer import Share
 from ..store.write.writer import Recovered
-from .actors import ActorLauncher, ArchiveRequest
+from .actors import ActorProxy, PendingCall
+from .archive import Archive, Pages
 from .control.evidence import Evidence
-from .control.followers import Followers
-from .control.progress import BusProgress
 from .control.stop_round import StopRound
-from .ingest.acknowledgements import Acknowledgements
-from .ingest.peers import Peers
-from .lifecycle import Lifecycle, Stage
+from .error_log import ErrorLog
+from .ingest.peers import Acknowledgements, Peers
+from .lifecycle import BusProgress, Followers, Lifecycle, Stage
 from .local_ingest import LocalSink
 from .merge.machine import Merge
-from .pages import Pages
-from .rule_workers import RuleWorkers, WorkerResults
+from .rule_workers import Assignment, RuleWorkers, WorkerResults
 from .settings import BusSettings
-from .shard_manager import ShardManager
+from .shard_manager import ShardManager, StartedShard
 from .stream.buffer import Page, Stream
 from .stream.sequencer import Sequencer
 
 COMMIT_BYTES = 16 << 20
 """The writer is not kept waiting once this much is ready for it."""
+FINISH_WAIT_SECONDS = 0.3
+"""How long a request to finish the run waits for that. The host then asks again."""
+
+
+class ActorLauncher(Protocol):
+    """Starts the actors that a coordinator needs on demand, on Ray or in this process."""
+
+    async def start_shard(self, number: int, epoch: str) -> StartedShard: ...
+
+    def archive(self) -> ActorProxy[Archive]: ...
 
 
 class Commit(NamedTuple):
+    """What the writer is to store next: the stream's new records, and the state that follows."""
+
     messages: list[bytes]
     last: int
-    """The position after them."""
+    """The position after the last record."""
     metadata: CommitMetadata
-    news: MergeDelta | None
+    delta: MergeDelta | None
     pieces: list[Piece]
 
 
 class Coordinator:
+    """The merge actor's state for one epoch.
+
+    Its async methods are called by the rule workers and the writer, through a `CoordinatorProxy`,
+    and by the server.
+    """
+
     def __init__(
         self,
         settings: BusSettings,
         recovered: Recovered,
-        actor_launcher: ActorLauncher,
+        launcher: ActorLauncher,
         on_lost: Callable[[str], None],
     ) -> None:
         """`on_lost` is told when a shard has failed, and must end the epoch."""
         self.settings = settings
-        self.actor_launcher = actor_launcher
         self.epoch = os.urandom(6).hex()
+        self.errors = ErrorLog()
         self.run = Lifecycle(recovered.metadata)
         self.stream = Stream(recovered.position)
-        self.pages = Pages(self.stream, actor_launcher)
-        self.merge = Merge(recovered.metadata.merge)
-        self.sequencer = Sequencer(self.stream, self.merge, Catalog(recovered.catalog), self.run)
-        self.peers = Peers(self.merge)
-        self.followers = Followers(settings.launch)
-        self.evidence = Evidence(self.sequencer, self.merge, self.peers)
-        self.stop_round = StopRound(self.peers.tell, self.sequencer.event)
-        self.rule_workers = RuleWorkers(
+        self.pages = Pages(self.stream, launcher.archive)
+        self._merge = Merge(recovered.metadata.merge)
+        self.sequencer = Sequencer(self.stream, self._merge, Catalog(recovered.catalog), self.run)
+        self._peers = Peers(self._merge)
+        self._followers = Followers(settings.launch)
+        self._evidence = Evidence(self.sequencer, self._merge, self._peers)
+        self._stop_round = StopRound(self._peers.tell, self.sequencer.event)
+        self._rule_workers = RuleWorkers(
             settings,
             recovered,
             self.run,
             self.stream,
             self.pages,
             self.sequencer,
-            self.evidence.request,
+            self._evidence.request,
         )
-        self.progress = BusProgress()
-        self._acks = Acknowledgements(self.merge, self.peers, recovered.position)
+        self._progress = BusProgress()
+        self._acks = Acknowledgements(self._merge, self._peers, recovered.position)
         self.sink = LocalSink(
             run=self.run,
             stream=self.stream,
-            merge=self.merge,
+            merge=self._merge,
             sequencer=self.sequencer,
-            peers=self.peers,
+            peers=self._peers,
             acks=self._acks,
-            evidence=self.evidence,
-            stop_round=self.stop_round,
-            progress=self.progress,
+            evidence=self._evidence,
+            stop_round=self._stop_round,
+            progress=self._progress,
             welcome=self.welcome,
         )
         self.shard_manager = ShardManager(
-            settings, actor_launcher, self.epoch, self.sink, self.peers, self.sequencer, on_lost
+            settings,
+            lambda number: launcher.start_shard(number, self.epoch),
+            self.sink,
+            self._peers,
+            self.stream,
+            self.sequencer,
+            on_lost,
         )
-        self.shard_manager.can_take = lambda: not self.stream.congested
         self._ticks_since_end = 0
         self._committing = asyncio.Lock()
-        self._news_given = self.merge.changes, recovered.position
-        """The merge's state that the writer was last given, and the position that stores it."""
+        self._delta_given = self._merge.changes, recovered.position
+        """The merge's `changes` when the writer last got a delta, and the position storing that."""
 
-    def welcome(self, **more: Any) -> Welcome:
+    def welcome(self) -> Welcome:
         capture, out = self.settings.capture, self.settings.out
-        return Welcome(time=time.time(), epoch=self.epoch, capture=capture, out=out, **more)
+        return Welcome(time=time.time(), epoch=self.epoch, capture=capture, out=out)
 
     def tick(self) -> None:
-        """Once a second."""
+        """Called once a second."""
         self.shard_manager.tick()
-        self.followers.tick()
-        self.evidence.tick()
-        self.rule_workers.tick()
-        self.progress.tick(
-            self.run.stage is Stage.DRAINING and self.rule_workers.only_users_are_behind()
+        self._followers.tick()
+        self._evidence.tick()
+        self._rule_workers.tick()
+        self._progress.tick(
+            self.run.stage is Stage.DRAINING and self._rule_workers.only_users_are_behind()
         )
         # A rank's silence says nothing while the bus is not reading, or while Ctrl-Z has stopped
         # `run` and its job, which leaves Ray running.
         reading = not self.stream.congested and not _is_stopped(self.settings.owner)
-        self.peers.here.tick(reading)
+        self._peers.here.tick(reading)
         self.shard_manager.is_reading = reading
         if not self.run.open:
             self._ticks_since_end += 1
             self._close_if_done()
-        elif reading and self.shard_manager.hears_all:
-            overdue = self.merge.advance(time.monotonic(), self.shard_manager.is_short_of_room)
+        elif reading and self.shard_manager.all_responsive:
+            overdue = self._merge.advance(time.monotonic(), self.shard_manager.is_buffer_full)
             self.sequencer.publish(*overdue)
-            self.sequencer.event("tick", self.peers.survey())
-            self.stop_round.tick()
+            self.sequencer.event("tick", self._peers.tick_data())
+            self._stop_round.tick()
 
-    async def exchange(self, results: WorkerResults) -> Page | ArchiveRequest:
-        """Take a lane's results, and give it the records that come next."""
-        self.rule_workers.take(results)
+    # Calls from the rule workers
+
+    async def attach(self, worker: str, is_new_process: bool) -> Assignment | None:
+        return self._rule_workers.attach(worker, is_new_process)
+
+    async def exchange(self, results: WorkerResults) -> Page | PendingCall[Page]:
+        """Take a rule worker's results, and return the records that it is to process next."""
+        self._rule_workers.take(results)
         self._close_if_done()
-        return await self.rule_workers.next_page(results.rule_worker, results.position)
+        return await self._rule_workers.next_page(results.rule_worker, results.position)
 
-    async def next_commit(self, stored: int, members: int, linger: float) -> Commit | str:
-        """All before `stored` is on disk, with a ledger of so many members. Returns all after it
-        within `linger` seconds, or what keeps a shard from writing its part."""
+    async def report_blocked(self, worker: str, problem: str) -> bool:
+        return self._rule_workers.mark_blocked(worker, problem)
+
+    # Calls from the writer
+
+    async def next_commit(self, stored: int, members: int, linger: float) -> Commit:
+        """Acknowledge all before position `stored`, and return the rest within `linger` seconds.
+
+        `members` is the number of processes in the metadata that the writer has stored. Raises
+        `ShardWriteError` if a shard can't write its part.
+        """
         self._acks.writer_stored(stored)
         self.sequencer.placements.writer_stored(stored)
-        self.stream.commit(stored, rules_at=self.rule_workers.slowest(default=stored))
+        self.stream.commit(stored, rules_at=self._rule_workers.slowest(default=stored))
 
         def is_due() -> bool:
             if self.run.closed or self.sequencer.urgent_for_writer > stored:
@@ -151,64 +197,107 @@ class Coordinator:
         async with self._committing:  # a writer that has died may have left its call behind
             return await self._commit(stored, members)
 
-    async def _commit(self, stored: int, members: int) -> Commit | str:
+    async def _commit(self, stored: int, members: int) -> Commit:
         end, placements = self.stream.end, self.sequencer.placements
         self._acks.writer_takes(end)
-        self.progress.writer_takes(self.stream.uncommitted_bytes)
+        self._progress.writer_takes(self.stream.uncommitted_bytes)
         placed = enumerate(self.stream.since(stored), stored)
         messages = [message for at, message in placed if at not in placements.left_to_shards]
-        metadata, news = self._metadata(), self._news(stored, members)
-        problem = await self.shard_manager.write_pieces() if placements.unwritten else None
-        return problem or Commit(messages, end, metadata, news, placements.pieces())
+        metadata, delta = self._metadata(), self._delta(stored, members)
+        if placements.unwritten:
+            await self.shard_manager.write_pieces()
+        return Commit(messages, end, metadata, delta, placements.pieces())
 
-    def _news(self, stored: int, members: int) -> MergeDelta | None:
-        changes, position = self._news_given
-        if changes == self.merge.changes and position <= stored:
+    def _delta(self, stored: int, members: int) -> MergeDelta | None:
+        changes, position = self._delta_given
+        if changes == self._merge.changes and position <= stored:
             return None
-        self._news_given = self.merge.changes, max(self.stream.end, stored + 1)
-        return self.merge.news(known=members)
+        self._delta_given = self._merge.changes, max(self.stream.end, stored + 1)
+        return self._merge.delta(known=members)
 
-    def end(self, request: FinishRun) -> None:
-        """Close the last steps and end the run, unless frames are still to come."""
-        if not self.run.open or not self.peers.drained.issuperset(request.spools):
-            return
-        all_sent = all(member.has_sent_all for member in self.merge.ranks().values())
-        if request.wait_for_peers and (not all_sent or self.followers.may_come(request.followers)):
-            return
-        if absent := self.followers.absent(request.followers):
-            text = f"{absent} of the job's {request.followers + 1} tasks never reached the bus."
-            self.sequencer.event("note", {"text": f"{text} {request.why_absent}", "about": "hosts"})
-        self.sequencer.publish(*self.merge.finish())
-        self.sequencer.event("end", {})
-        self.run.end(self.stream.end)
-        self._close_if_done()
+    async def flush_shards(self, shares: list[Share]) -> dict[str, str] | None:
+        return await self.shard_manager.flush(shares)
 
-    def mark_finished(self) -> None:
+    async def report_writing_fails(self, problem: str) -> None:
+        self._progress.writing_fails = True
+        self.sequencer.fault("writing", problem)
+
+    async def report_writing_works(self) -> None:
+        self._progress.writing_fails = False
+        self.sequencer.event("fault", {"where": "writing", "over": True})
+
+    async def report_fault(self, where: str, problem: str) -> None:
+        self.sequencer.fault(where, problem)
+
+    async def mark_finished(self) -> None:
         self.run.finish()
         self._acks.writer_takes(self.stream.end)
         self._acks.writer_stored(self.stream.end)
         self.sequencer.noticed.notify()
         self.stream.commit(self.stream.end, rules_at=self.stream.end)
 
-    def progress_counts(self) -> list[int]:
-        counts = [*self.progress.counts(), len(self.peers.drained), self._acks.frames_stored]
+    # Requests from the hosts
+
+    async def handle_request(self, request: HostRequest) -> Welcome:
+        """Carry out a request of `run` or `serve`. Returns the run's status."""
+        match request:
+            case ReportEvent():
+                at = time.time() - request.ago
+                self.sequencer.event(request.kind, plain(masked(request.data)), at)
+            case StopJob():
+                self._stop_round.begin(request, self._merge.ranks_not_ended())
+            case FinishRun():
+                self._end(request)
+                await self.stream.wait(lambda: self.run.finished, FINISH_WAIT_SECONDS)
+            case Attend():
+                self._followers.hear(request)
+            case TellRanks():
+                for rank in self._merge.ranks() if request.ranks is None else request.ranks:
+                    self._peers.tell(rank, request.command)
+        # There may be thousands of followers, and they don't need the list of ranks.
+        members = {} if isinstance(request, Attend) else self._merge.ranks()
+        return replace(
+            self.welcome(),
+            ready=self._rule_workers.all_started and self.shard_manager.all_started,
+            finished=self.run.finished,
+            progress=self._progress_counts(),
+            ranks=[rank for rank, member in members.items() if member.ended is None],
+            awaited_followers=self._followers.present(),
+        )
+
+    def _end(self, request: FinishRun) -> None:
+        """Close the last steps and end the run, unless frames are still to come."""
+        if not self.run.open or not self._peers.drained.issuperset(request.spools):
+            return
+        all_sent = all(member.has_sent_all for member in self._merge.ranks().values())
+        if request.wait_for_peers and (not all_sent or self._followers.may_come(request.followers)):
+            return
+        if absent := self._followers.absent(request.followers):
+            text = f"{absent} of the job's {request.followers + 1} tasks never reached the bus."
+            self.sequencer.event("note", {"text": f"{text} {request.why_absent}", "about": "hosts"})
+        self.sequencer.publish(*self._merge.finish())
+        self.sequencer.event("end", {})
+        self.run.end(self.stream.end)
+        self._close_if_done()
+
+    def _progress_counts(self) -> list[int]:
+        counts = [*self._progress.counts(), len(self._peers.drained), self._acks.frames_stored]
         if not self.run.open:  # until then, the ticks alone would keep these rising
-            counts += [self.stream.committed, sum(self.rule_workers.cursors().values())]
+            counts += [self.stream.committed, sum(self._rule_workers.cursors().values())]
         return counts
 
     def _close_if_done(self) -> None:
         if self.run.stage is not Stage.DRAINING:
             return
-        if self.rule_workers.wind_up(self._ticks_since_end, self.merge.attempt):
+        if self._rule_workers.try_finish(self._ticks_since_end, self._merge.attempt):
             self.run.close()
-            self.sequencer.keep(
-                CommitMarker(metadata=self._metadata())
-            )  # so that there is a last commit
+            marker = CommitMarker(metadata=self._metadata())
+            self.sequencer.keep(marker)  # so that there is a last commit
 
     def _metadata(self) -> CommitMetadata:
         return CommitMetadata(
-            incidents=self.rule_workers.incidents(),
-            cursors=self.rule_workers.cursors(),
+            incidents=self._rule_workers.incidents(),
+            cursors=self._rule_workers.cursors(),
             origin=self.run.origin,
             ended_at=self.run.ended_at,
             closed=self.run.closed,

@@ -1,27 +1,29 @@
-"""Sends the stream to one subscriber. However slow it is, nothing else waits for it.
+"""Sends the stream to one subscriber. However slow the subscriber is, nothing else waits for it.
 
-A subscriber that asks for the past gets it from the store. One that wants steps, has caught up,
-and then falls out of what is in memory, skips ahead and is told so. Alerts are never skipped.
+A subscriber that asks for old records gets them from the store. One that wants steps, has caught
+up, and then falls behind what is in memory, skips ahead and is told so. Alerts are never skipped.
 """
 
 from __future__ import annotations
 
 import asyncio
-from typing import Any
+
+from msgspec.structs import replace
 
 from ..events.records import CatalogRecord
 from ..protocol import codec, wire
 from ..protocol.messages import Delivered, FeedNotice, SubscriberHello
 from ..protocol.wire import Kind
-from .actors import ArchiveRequest
+from .actors import PendingCall, R
 from .coordinator import Coordinator
 from .ingest.connection import Connection
 from .stream.buffer import PAGE_RECORDS, Page
 
-PILE_BYTES = 1 << 20
-"""One that waits only for alerts is still moved past this much, or a page, while in memory."""
+MAX_BACKLOG_BYTES = 1 << 20
+"""A subscriber that wants only alerts is still advanced once this much, or a page, has piled up,
+so that it doesn't fall behind what is in memory."""
 NOTICE_SECONDS = 5.0
-"""A job may have thousands of hosts. Each hears this often that there is nothing for it."""
+"""How often a host that waits for alerts is told that there are none. There may be thousands."""
 PAUSE_SECONDS = 0.002
 """Between pages, so that records that come together are sent together."""
 
@@ -29,10 +31,9 @@ PAUSE_SECONDS = 0.002
 async def serve_subscriber(
     coordinator: Coordinator, connection: Connection, hello: SubscriberHello
 ) -> None:
-    position = await _where_to_begin(coordinator, hello)
-    connection.send(
-        coordinator.welcome(position=position, committed=coordinator.stream.committed).encode()
-    )
+    position = await _start_position(coordinator, hello)
+    committed = coordinator.stream.committed
+    connection.send(replace(coordinator.welcome(), position=position, committed=committed).encode())
     kinds = set(hello.kinds)
     if Kind.STEP in kinds:
         kinds |= {Kind.CATALOG, Kind.DIGEST}
@@ -40,28 +41,29 @@ async def serve_subscriber(
     await _Feed(coordinator, connection, kinds, position, hello).run()
 
 
-async def _where_to_begin(coordinator: Coordinator, hello: SubscriberHello) -> int:
+async def _start_position(coordinator: Coordinator, hello: SubscriberHello) -> int:
     stream = coordinator.stream
     asked = hello.position if hello.epoch in ("", coordinator.epoch) else hello.durable
     position = stream.end if asked is None else min(max(asked, 0), stream.end)
     if hello.from_origin:
         position = max(position, coordinator.run.origin)
     if hello.first_step and position < stream.first:
-        first_file = await _from_the_archive(
-            coordinator.actor_launcher.archive().submit("position_of", hello.first_step)
-        )
-        position = max(position, first_file)
+        first_file = coordinator.pages.position_of(hello.first_step)
+        position = max(position, await _from_archive(coordinator, first_file))
     return position
 
 
-async def _from_the_archive(ticket: ArchiveRequest) -> Any:
+async def _from_archive(coordinator: Coordinator, call: PendingCall[R]) -> R:
     try:
-        return await asyncio.wrap_future(ticket.future())
+        return await call.result_async()
     except Exception as error:  # the subscriber will connect again
+        coordinator.errors.add("reading the store for a subscriber", error)
         raise ConnectionError from error
 
 
 class _Feed:
+    """One subscriber's position in the stream, and the loop that sends it what comes next."""
+
     def __init__(
         self,
         coordinator: Coordinator,
@@ -78,7 +80,7 @@ class _Feed:
         self._kinds = kinds
         self._position = position
         self._wants_every_step = Kind.STEP in kinds or Kind.METRIC in kinds
-        self._bytes_when_level = 0
+        self._bytes_when_caught_up = 0
         """The stream's size when this subscriber last had all of it."""
 
     async def run(self) -> None:
@@ -87,7 +89,7 @@ class _Feed:
             if self._notices_only and self._position >= self._coordinator.sequencer.notices_from:
                 await self._send_notices()
                 continue
-            await self._stream.wait(self._has_news, 1.0)
+            await self._stream.wait(self._has_records, 1.0)
             if may_skip and not self._is_in_memory():
                 self._skip_ahead()
             may_skip = Kind.STEP in self._kinds and self._is_in_memory()
@@ -99,7 +101,7 @@ class _Feed:
     def _is_in_memory(self) -> bool:
         return self._position >= self._stream.first
 
-    def _has_news(self) -> bool:
+    def _has_records(self) -> bool:
         stream = self._stream
         if self._coordinator.run.finished or not self._is_in_memory():
             return True
@@ -108,7 +110,7 @@ class _Feed:
         return (
             self._coordinator.sequencer.urgent_for_hosts > self._position
             or stream.end - self._position >= PAGE_RECORDS
-            or stream.total_bytes - self._bytes_when_level > PILE_BYTES
+            or stream.total_bytes - self._bytes_when_caught_up > MAX_BACKLOG_BYTES
         )
 
     def _skip_ahead(self) -> None:
@@ -125,22 +127,23 @@ class _Feed:
     async def _send_notices(self) -> None:
         sequencer = self._coordinator.sequencer
 
-        def has_news() -> bool:
+        def has_notices() -> bool:
             is_unsent = bool(sequencer.notices) and sequencer.notices[-1][0] >= self._position
             return is_unsent or self._coordinator.run.finished
 
-        await sequencer.noticed.wait(has_news, NOTICE_SECONDS)
+        await sequencer.noticed.wait(has_notices, NOTICE_SECONDS)
         if self._position >= sequencer.notices_from:
             notices = self._notices_before(self._stream.end)
             self._position = self._stream.end
             await self._send(notices)
 
     async def _send_page(self) -> None:
-        given = await self._coordinator.pages.starting_at(self._position, self._takes_digests)
-        page = given if isinstance(given, Page) else await _from_the_archive(given)
+        page = await self._coordinator.pages.starting_at(self._position, self._takes_digests)
+        if not isinstance(page, Page):
+            page = await _from_archive(self._coordinator, page)
         self._position = page.after
         if self._position >= self._stream.end:
-            self._bytes_when_level = self._stream.total_bytes
+            self._bytes_when_caught_up = self._stream.total_bytes
         await self._send([each for each in page.messages if wire.kind_of(each) in self._kinds])
 
     async def _send(self, messages: list[bytes]) -> None:

@@ -1,21 +1,33 @@
-"""How far a run is from its end. It only moves forward.
+"""The stages of a run, and what the bus tracks in order to end it. A run only moves forward.
 
     OPEN       Ranks join, and their frames become records.
     DRAINING   The "end" event is in the stream. Frames are ignored, and the rules catch up.
     CLOSED     No record will follow. The writer is making the last files.
     FINISHED   The files are whole.
 
-The ledger holds all but FINISHED, which the writer tells each new epoch again.
+The commit metadata records every stage but FINISHED, which the writer reports to each new epoch.
 """
 
 from __future__ import annotations
 
 import enum
+from dataclasses import dataclass
 
-from ..protocol.commit_metadata import CommitMetadata
+from ..protocol.messages import Attend
+from ..protocol.wire import WireError
+from ..store.commit_metadata import CommitMetadata
+
+ARRIVAL_TICKS = 3
+"""A follower that is running finds the bus within this many seconds of the bus's start."""
+SILENT_TICKS = 10
+"""A follower that has been silent for this many seconds is no longer waited for."""
+MIN_WRITE_RATE = 4 << 20
+"""Bytes a second. A large commit counts as progress for as long as it would take at this rate."""
 
 
 class Stage(enum.Enum):
+    """How far a run is from its end, as the module's docstring describes."""
+
     OPEN = enum.auto()
     DRAINING = enum.auto()
     CLOSED = enum.auto()
@@ -31,6 +43,8 @@ _MAY_BECOME = {
 
 
 class Lifecycle:
+    """A run's current stage. It refuses a change that is out of order."""
+
     def __init__(self, metadata: CommitMetadata) -> None:
         self.origin = metadata.origin
         """The position at which the run was last resumed."""
@@ -69,3 +83,59 @@ class Lifecycle:
         if stage not in _MAY_BECOME[self.stage]:
             raise RuntimeError(f"a run that is {self.stage.name} can't become {stage.name}")
         self.stage = stage
+
+
+class Followers:
+    """Tracks the job's other launcher tasks, so that the run doesn't end before they do."""
+
+    def __init__(self, launch: str) -> None:
+        self._launch = launch
+        self._ticks = 0
+        self._heard_at: dict[str, int] = {}
+        self._left: set[str] = set()
+
+    def tick(self) -> None:
+        self._ticks += 1
+
+    def hear(self, request: Attend) -> None:
+        """Note a follower's check-in. Refuse another job's, which may share our token and port."""
+        if request.launch and self._launch and request.launch != self._launch:
+            raise WireError("it belongs to another job")
+        self._heard_at[request.follower] = self._ticks
+        if request.leaves:
+            self._left.add(request.follower)
+
+    def present(self) -> int:
+        staying = (at for follower, at in self._heard_at.items() if follower not in self._left)
+        return sum(self._ticks - at < SILENT_TICKS for at in staying)
+
+    def absent(self, expected: int) -> int:
+        return max(expected - len(self._heard_at), 0)
+
+    def may_come(self, expected: int) -> bool:
+        """Whether a follower may still connect, or send more."""
+        may_arrive = self.absent(expected) > 0 and self._ticks < ARRIVAL_TICKS
+        return may_arrive or self.present() > 0
+
+
+@dataclass
+class BusProgress:
+    """Counters that rise while the bus works, so that a host can tell slow from stuck."""
+
+    frames_from_spools: int = 0
+    writing_fails: bool = False
+    _busy_ticks: int = 0
+    _ticks_for_the_commit: int = 0
+
+    def writer_takes(self, size: int) -> None:
+        self._ticks_for_the_commit = size // MIN_WRITE_RATE
+
+    def tick(self, waiting_for_users_rules: bool) -> None:
+        """Count slow work as progress, if that work has a time limit of its own."""
+        writing = self._ticks_for_the_commit > 0 and not self.writing_fails
+        self._ticks_for_the_commit -= 1
+        if writing or waiting_for_users_rules:
+            self._busy_ticks += 1
+
+    def counts(self) -> list[int]:
+        return [self.frames_from_spools, self._busy_ticks]

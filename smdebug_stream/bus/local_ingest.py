@@ -1,4 +1,7 @@
-"""Puts what publishers send into the merge and the stream. Shards' deliveries come here too."""
+"""Puts what publishers send into the merge and the stream, in the merge actor's own process.
+
+What the shards deliver comes here too.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +15,10 @@ from ..protocol.frames import Frame, TensorFrame
 from ..protocol.messages import Identity, Welcome
 from ..protocol.wire import WireError
 from .control.evidence import Evidence
-from .control.progress import BusProgress
 from .control.stop_round import StopRound
-from .ingest.acknowledgements import Acknowledgements
 from .ingest.connection import Connection
-from .ingest.peers import Ack, Peer, Peers
-from .lifecycle import Lifecycle
+from .ingest.peers import Ack, Acknowledgements, Peer, Peers
+from .lifecycle import BusProgress, Lifecycle
 from .merge.machine import Merge
 from .merge.members import Member, RankConflict
 from .shards.deliveries import Admission
@@ -26,12 +27,12 @@ from .stream.sequencer import Sequencer
 
 MAX_ENTRIES = 2_000_000
 MAX_PROCESSES = 1_000_000
-SIDE_BYTES = 32 << 20
+MAX_BACKLOG_FOR_TENSORS = 32 << 20
 """Large tensors wait while this much is not yet stored, so that they never hold up statistics."""
 
 
 class LocalSink:
-    """Once the run has ended, frames are ignored."""
+    """The merge actor's `FrameSink`. It ignores frames once the run has ended."""
 
     def __init__(
         self,
@@ -92,7 +93,7 @@ class LocalSink:
     def room_for(self, peer: Peer, frame: Frame) -> Awaitable[None] | None:
         stream = self._stream
         if isinstance(frame, TensorFrame) and not peer.member.is_rank:
-            return self._wait(peer, lambda: stream.uncommitted_bytes <= SIDE_BYTES)
+            return self._wait(peer, lambda: stream.uncommitted_bytes <= MAX_BACKLOG_FOR_TENSORS)
         return self._wait(peer, lambda: not stream.congested) if stream.congested else None
 
     def offer(self, incarnation: str, frame: Frame, from_spool: bool) -> None:

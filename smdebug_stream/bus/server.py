@@ -1,19 +1,28 @@
-"""Hands each connection at the bus's address to the code for its role."""
+"""The bus's TCP server, which routes each connection by its role: publisher, subscriber or host."""
 
 from __future__ import annotations
 
+import asyncio
+import ssl
+
+from msgspec.structs import replace
+
+from ..protocol import network, wire
 from ..protocol.messages import HostRequest, PublisherHello, SubscriberHello
-from ..protocol.wire import Packet, WireError
+from ..protocol.wire import Kind, Packet, WireError
 from .coordinator import Coordinator
 from .fanout import serve_subscriber
-from .ingest.connection import Connection
+from .ingest.connection import Connection, ReadState
 from .ingest.listener import Listener
 from .ingest.publishers import Ingest
-from .requests import serve_host
-from .shards.relay import relay
+from .settings import BusSettings
+
+RELAY_READ_BYTES = 4096
 
 
 class Server:
+    """Listens at the bus's address for one epoch, and drives the coordinator's timer."""
+
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
         self._ingest = Ingest(coordinator.sink, coordinator.settings.capture)
@@ -35,7 +44,9 @@ class Server:
             case "subscriber":
                 await serve_subscriber(self._coordinator, connection, hello.read(SubscriberHello))
             case "host":
-                await serve_host(self._coordinator, connection, hello.read(HostRequest))
+                status = await self._coordinator.handle_request(hello.read(HostRequest))
+                connection.send(status.encode())
+                await connection.flush()
             case _:
                 raise WireError("the role must be one of publisher, subscriber, host")
 
@@ -50,6 +61,43 @@ class Server:
         if shard is None:
             await self._ingest.serve(connection, hello)
         elif hello.can_move:
-            connection.send(coordinator.welcome(shard=shard).encode())
+            connection.send(replace(coordinator.welcome(), shard=shard).encode())
         else:
-            await relay(connection, packet, shard, coordinator.settings)
+            await _relay(connection, packet, shard, coordinator.settings)
+
+
+async def _relay(
+    publisher: Connection, hello: Packet, address: tuple[str, int], settings: BusSettings
+) -> None:
+    """Proxy a publisher to its shard, if a firewall or a tunnel keeps it from connecting there."""
+    host, port = address
+    _, shard = await asyncio.get_running_loop().create_connection(
+        lambda: Connection(wire.MAX_FRAME_BYTES, ReadState(RELAY_READ_BYTES), lambda _: None),
+        host or network.reached_at(settings.host),
+        port,
+        ssl=_trusting(settings.tls_cert) if settings.tls_cert else None,
+    )
+    shard.send(wire.encode(Kind.HELLO, hello.meta))
+    back = asyncio.create_task(_copy(shard, publisher))
+    try:
+        await _copy(publisher, shard)
+    finally:
+        back.cancel()
+        shard.close()
+
+
+async def _copy(source: Connection, target: Connection) -> None:
+    try:
+        while True:
+            target.send(await source.receive_bytes())
+            await target.flush()
+    except (EOFError, OSError):
+        target.close()
+
+
+def _trusting(certificate: str) -> ssl.SSLContext:
+    """A shard presents the bus's certificate, which doesn't have the shard's host name."""
+    context = ssl.create_default_context(cafile=certificate)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.check_hostname = False
+    return context

@@ -1,4 +1,4 @@
-"""What the bus's actors are told as they start."""
+"""The configuration that the bus's actors get when they start."""
 
 from __future__ import annotations
 
@@ -10,24 +10,26 @@ from ..rules.registry import RuleSpec
 
 @dataclass(frozen=True, kw_only=True)
 class BusSettings:
+    """Where a bus listens and stores its run, and which rules it runs."""
+
     out: str
     host: str
     port: int
     token: str = field(repr=False)
     rule_workers: dict[str, list[RuleSpec]]
-    """The rules of each operator actor."""
+    """The rules of each rule worker."""
     explains: dict[str, dict[str, list[str]]]
-    """For each lane, its rules' `explains`. The merge actor never runs a user's file."""
+    """For each rule worker, its rules' `explains`. The merge actor never runs a user's file."""
     digest_rule_workers: list[str]
-    """Those whose rules all take digests."""
+    """The rule workers whose rules all take digests."""
     capture: Capture
     owner: int
     """The pid of the process that hosts the bus, on the merge actor's machine."""
     holder: str = ""
-    """Of the run's lease."""
+    """The id under which the run's lease is held."""
     launch: str = ""
     """The id that the job's tasks share, if they have one."""
     tls_cert: str = ""
     tls_key: str = ""
     shards: int | None = None
-    """None is one for each 1,024 ranks."""
+    """None means one for each 1,024 ranks."""

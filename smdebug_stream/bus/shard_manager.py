@@ -1,256 +1,322 @@
-"""The merge actor's side of the shards: it starts them, collects from them, and has them write."""
+"""Manages the shards from the merge actor: starts them, polls them, and has them write."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
 import math
+import traceback
 from collections import defaultdict
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
+from ..events.catalog import TensorInfo
+from ..events.records import Event
 from ..events.shard_steps import WHOLE_RANKS
-from ..protocol.commit_metadata import Piece
 from ..protocol.frames import in_place_of
 from ..protocol.messages import Identity
 from ..store.write.shard_writer import Share
-from .actors import ActorLauncher, StartedShard, call
+from .actors import ActorProxy, ActorUnavailable, R
 from .error_log import ErrorLog, describe
-from .ingest.peers import Outpost, Peers
+from .ingest.peers import Peers, ShardPeers
 from .local_ingest import LocalSink
 from .settings import BusSettings
-from .shards.deliveries import Call, Delivery
+from .shards.deliveries import (
+    Delivery,
+    Forwarded,
+    ForwardedExit,
+    ForwardedFault,
+    ForwardedFrame,
+    ForwardedPromise,
+    QueryFailure,
+    ShardQuery,
+    ShardQueryResult,
+)
+from .shards.shard import Shard, ShardWriteError
+from .stream.buffer import Stream
 from .stream.sequencer import Sequencer
 
 log = logging.getLogger("smdebug_stream")
 
-RANKS_A_HOST = 8
+RANKS_PER_HOST = 8
 LATE_TICKS = 6
-"""While a shard has not answered for this long, ranks' deadlines stand still."""
+"""While a shard has not answered for this long, the ranks' deadlines are paused."""
 LOST_TICKS = 30
 
+_Order = TypeVar("_Order")
 
-class ShardLost(Exception):
-    """The epoch is over."""
+
+class EpochEnded(ActorUnavailable):
+    """The coordinator that was called has been shut down, as it is when a shard is lost."""
+
+
+class StartedShard(NamedTuple):
+    """A running shard, and the address at which ranks connect to it."""
+
+    actor: ActorProxy[Shard]
+    host: str
+    """Empty if it is on the merge actor's host."""
+    port: int
 
 
 @dataclass(eq=False)
-class _Post:
-    """One shard, from when it was asked for."""
+class _ManagedShard:
+    """What the manager knows about one shard, which may still be starting."""
 
     number: int
     started: asyncio.Future[StartedShard]
-    outpost: Outpost
+    peers: ShardPeers
     ticks_unheard: int = 0
-    is_short_of_room: bool = False
+    is_buffer_full: bool = False
     entries_sent: int = 0
-    has_post: asyncio.Event = field(default_factory=asyncio.Event)
+    """How many of the catalog's entries it has been sent."""
+    has_outgoing: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set when commands or acknowledgements wait for its ranks."""
 
 
-def shard_of(who: Identity, asked_for: int | None) -> int | None:
-    """None if the merge actor reads the job itself. Launchers number a host's ranks in a row."""
-    shards = asked_for or math.ceil(who.world / WHOLE_RANKS)
+def shard_of(who: Identity, requested: int | None) -> int | None:
+    """The shard that reads this rank, or None if the merge actor reads the whole job itself.
+
+    Launchers number a host's ranks consecutively, so a shard gets whole hosts where it can.
+    """
+    shards = requested or math.ceil(who.world / WHOLE_RANKS)
     if shards == 1:
         return None
     block = math.ceil(who.world / shards)
-    if block > RANKS_A_HOST:
-        block += -block % RANKS_A_HOST
+    if block > RANKS_PER_HOST:
+        block += -block % RANKS_PER_HOST
     return who.rank // block
 
 
 class ShardManager:
+    """Runs the shards of one epoch. If one of them fails, `on_lost` is told why."""
+
     def __init__(
         self,
         settings: BusSettings,
-        actor_launcher: ActorLauncher,
-        epoch: str,
+        start_shard: Callable[[int], Awaitable[StartedShard]],
         sink: LocalSink,
         peers: Peers,
+        stream: Stream,
         sequencer: Sequencer,
         on_lost: Callable[[str], None],
     ) -> None:
-        self.can_take: Callable[[], bool] = lambda: True
         self.is_reading = True
-        self._asked_for = settings.shards
-        self._actor_launcher = actor_launcher
-        self._epoch = epoch
+        """If false, the shards don't count their ranks' silence against them."""
+        self._requested = settings.shards
+        self._start_shard = start_shard
         self._sink = sink
         self._errors = ErrorLog(sink.fault)
         self._peers = peers
+        self._stream = stream
         self._sequencer = sequencer
         self._placements = sequencer.placements
         self._on_lost = on_lost
-        self._posts: dict[int, _Post] = {}
+        self._shards: dict[int, _ManagedShard] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._is_over = False
+        self._is_shut_down = False
 
-    def start_those_asked_for(self) -> None:
-        for number in range(self._asked_for or 0) if self._asked_for != 1 else ():
-            self._post(number)
+    def start_requested(self) -> None:
+        """Start the shards that `--shards` asks for. Others start when their first rank comes."""
+        for number in range(self._requested or 0) if self._requested != 1 else ():
+            self._get_or_start(number)
 
     @property
     def all_started(self) -> bool:
-        return all(post.started.done() for post in self._posts.values())
+        return all(shard.started.done() for shard in self._shards.values())
 
     @property
-    def is_short_of_room(self) -> bool:
-        return any(post.is_short_of_room for post in self._posts.values())
+    def is_buffer_full(self) -> bool:
+        return any(shard.is_buffer_full for shard in self._shards.values())
 
     @property
-    def hears_all(self) -> bool:
-        """If not, some ranks' silence may be ours."""
+    def all_responsive(self) -> bool:
+        """Whether every shard is reading its ranks. If not, a rank's silence may be our fault."""
         return self.all_started and not any(
-            post.ticks_unheard >= LATE_TICKS
-            or (post.is_short_of_room and post.number in self._placements.unwritten)
-            for post in self._posts.values()
+            shard.ticks_unheard >= LATE_TICKS
+            or (shard.is_buffer_full and shard.number in self._placements.unwritten)
+            for shard in self._shards.values()
         )
 
     async def address_for(self, who: Identity) -> tuple[str, int] | None:
-        number = shard_of(who, self._asked_for)
+        number = shard_of(who, self._requested)
         if number is None:
             return None
-        started = self._post(number).started
+        started = self._get_or_start(number).started
         shard = started.result() if started.done() else await asyncio.shield(started)
         return shard.host, shard.port
 
     def tick(self) -> None:
-        for post in self._posts.values():
-            post.ticks_unheard += post.started.done()
-            if post.ticks_unheard >= LOST_TICKS:
-                self._lose(post, f"it has not answered for {LOST_TICKS} s")
+        for shard in self._shards.values():
+            shard.ticks_unheard += shard.started.done()
+            if shard.ticks_unheard >= LOST_TICKS:
+                self._lose(shard, f"it has not answered for {LOST_TICKS} s")
 
-    async def write_pieces(self) -> str | None:
-        """Of all that has been placed so far. Returns the problem, if the store has one."""
-        orders = {shard: own[:] for shard, own in self._placements.unwritten.items()}
-        stores = (self._write(self._posts[shard], "store", own) for shard, own in orders.items())
-        problem = None
-        for (shard, own), piece in zip(orders.items(), await asyncio.gather(*stores), strict=True):
-            if isinstance(piece, Piece):
-                self._placements.note_written(shard, len(own), piece)
+    async def write_pieces(self) -> None:
+        """Have each shard write its steps that are in the stream. May raise `ShardWriteError`."""
+        orders = {number: own[:] for number, own in self._placements.unwritten.items()}
+        writes = (self._write(self._shards[at], Shard.store, own) for at, own in orders.items())
+        failure = None
+        for (number, own), piece in zip(orders.items(), await asyncio.gather(*writes), strict=True):
+            if isinstance(piece, ShardWriteError):
+                failure = piece
             else:
-                problem = piece
-        return problem
+                self._placements.note_written(number, len(own), piece)
+        if failure:
+            raise failure
 
-    async def flush(self, shares: list[Share]) -> dict[str, str] | str | None:
-        """As `Writer.delegate`, or the store's problem. A share may be of an earlier epoch's."""
-        running = [post for post in self._posts.values() if post.started.done()]
+    async def flush(self, shares: list[Share]) -> dict[str, str] | None:
+        """Have the shards write public files, as `Writer.delegate` describes.
+
+        A share may come from a shard of an earlier epoch. May raise `ShardWriteError`.
+        """
+        running = [shard for shard in self._shards.values() if shard.started.done()]
         if not running:
             return None
-        own_shares = defaultdict(list)
+        assigned = defaultdict(list)
         for share in shares:
-            post = self._posts.get(share.shard)
-            own_shares[post if post in running else running[share.shard % len(running)]].append(
-                share
-            )
-        results = await asyncio.gather(*(self._flush(*each) for each in own_shares.items()))
+            shard = self._shards.get(share.shard)
+            if shard not in running:
+                shard = running[share.shard % len(running)]
+            assigned[shard].append(share)
+        results = await asyncio.gather(*(self._flush(*each) for each in assigned.items()))
         lost: dict[str, str] = {}
         for result in (result for own in results for result in own):
-            if isinstance(result, str):
-                return result
+            if isinstance(result, ShardWriteError):
+                raise result
             lost |= result
         return lost
 
-    def dismiss(self) -> None:
-        self._is_over = True
+    def shutdown(self) -> None:
+        self._is_shut_down = True
         for task in self._tasks:
             task.cancel()
-        for post in self._posts.values():
-            if post.started.done() and not post.started.cancelled():
-                post.started.result().actor.end()
-            post.started.cancel()
+        for shard in self._shards.values():
+            if shard.started.done() and not shard.started.cancelled():
+                shard.started.result().actor.kill()
+            shard.started.cancel()
 
-    def _post(self, number: int) -> _Post:
-        if number not in self._posts:
+    def _get_or_start(self, number: int) -> _ManagedShard:
+        if number not in self._shards:
             started = asyncio.get_running_loop().create_future()
-            post = self._posts[number] = _Post(number, started, Outpost())
-            post.outpost.wake = post.has_post.set
-            self._peers.outposts.append(post.outpost)
-            self._run(post, self._collect_from(post))
-            self._run(post, self._send_post_to(post))
-        return self._posts[number]
+            shard = self._shards[number] = _ManagedShard(number, started, ShardPeers())
+            shard.peers.wake = shard.has_outgoing.set
+            self._peers.on_shards.append(shard.peers)
+            self._spawn(shard, self._start_and_poll(shard))
+            self._spawn(shard, self._send_outgoing(shard))
+        return self._shards[number]
 
-    def _run(self, post: _Post, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        def when_done(task: asyncio.Task[Any]) -> None:
+    def _spawn(self, shard: _ManagedShard, work: Coroutine[Any, Any, R]) -> asyncio.Task[R]:
+        """Run a task that is cancelled at shutdown. If it fails, the shard counts as lost."""
+
+        def when_done(task: asyncio.Task[R]) -> None:
             self._tasks.discard(task)
             if not task.cancelled() and (error := task.exception()):
-                self._lose(post, describe(error), error)
+                self._lose(shard, describe(error), error)
 
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(when_done)
         return task
 
-    def _lose(self, post: _Post, why: str, error: BaseException | None = None) -> None:
-        if not self._is_over:
-            problem = f"shard {post.number} was lost: {why}"
+    def _lose(self, shard: _ManagedShard, why: str, error: BaseException | None = None) -> None:
+        if not self._is_shut_down:
+            problem = f"shard {shard.number} was lost: {why}"
             log.warning("smdebug_stream: %s", problem, exc_info=error)
             self._on_lost(problem)
 
-    async def _call(self, post: _Post, method: str, *arguments: Any) -> Any:
-        """For those who are not our own tasks, and so are not cancelled with them."""
-        if self._is_over:
-            raise ShardLost
-        task = self._run(post, call(post.started.result().actor, method, *arguments))
+    async def _flush(
+        self, shard: _ManagedShard, shares: list[Share]
+    ) -> list[dict[str, str] | ShardWriteError]:
+        return [await self._write(shard, Shard.flush, share) for share in shares]
+
+    async def _write(
+        self,
+        shard: _ManagedShard,
+        method: Callable[[Shard, _Order, list[TensorInfo]], Coroutine[Any, Any, R]],
+        order: _Order,
+    ) -> R | ShardWriteError:
+        """Call one of a shard's writing methods, with the catalog's entries that are new to it.
+
+        A store's error is returned, since the caller must wait for the other shards before it
+        raises that. The call is a task of ours, so that shutdown ends it with `EpochEnded`.
+        """
+        if self._is_shut_down:
+            raise EpochEnded
+        actor = shard.started.result().actor
+        entries = self._sequencer.catalog.entries[shard.entries_sent :]
+        shard.entries_sent += len(entries)
+
+        async def write() -> R | ShardWriteError:
+            try:
+                return await actor.call(method, order, entries)
+            except ShardWriteError as error:
+                return error
+
+        task = self._spawn(shard, write())
         await asyncio.wait([task])
         if task.cancelled() or task.exception():
-            raise ShardLost
+            raise EpochEnded
         return task.result()
 
-    async def _flush(self, post: _Post, shares: list[Share]) -> list[dict[str, str] | str]:
-        return [await self._write(post, "flush", share) for share in shares]
-
-    async def _write(self, post: _Post, method: str, order: Any) -> Any:
-        """The shard's tables need the names of the tensors."""
-        entries = self._sequencer.catalog.entries[post.entries_sent :]
-        post.entries_sent += len(entries)
-        return await self._call(post, method, order, entries)
-
-    async def _collect_from(self, post: _Post) -> None:
-        shard = await self._actor_launcher.start_shard(post.number, self._epoch)
-        post.started.set_result(shard)
-        answers: list[Any] = []
+    async def _start_and_poll(self, shard: _ManagedShard) -> None:
+        started = await self._start_shard(shard.number)
+        shard.started.set_result(started)
+        answers: list[ShardQueryResult] = []
         while True:
-            delivery = await call(shard.actor, "collect", answers, self.can_take(), self.is_reading)
-            answers = self._take(post, delivery)
+            take = not self._stream.congested
+            delivery = await started.actor.call(Shard.collect, answers, take, self.is_reading)
+            answers = self._take(shard, delivery)
 
-    async def _send_post_to(self, post: _Post) -> None:
-        while await post.has_post.wait():
-            post.has_post.clear()
-            outpost = post.outpost
-            commands, outpost.commands = outpost.commands, []
-            acks, outpost.acks = outpost.acks, []
-            await call(post.started.result().actor, "tell", commands, acks)
+    async def _send_outgoing(self, shard: _ManagedShard) -> None:
+        while await shard.has_outgoing.wait():
+            shard.has_outgoing.clear()
+            commands, shard.peers.commands = shard.peers.commands, []
+            acks, shard.peers.acks = shard.peers.acks, []
+            await shard.started.result().actor.call(Shard.tell, commands, acks)
 
-    def _take(self, post: _Post, delivery: Delivery) -> list[Any]:
-        """Returns the answers to its questions."""
-        post.ticks_unheard = 0
-        post.is_short_of_room = delivery.is_short_of_room
-        post.outpost.surveys = delivery.surveys
-        self._pass_on(delivery.before)
+    def _take(self, shard: _ManagedShard, delivery: Delivery) -> list[ShardQueryResult]:
+        """Apply a delivery. Returns the answers to its queries."""
+        shard.ticks_unheard = 0
+        shard.is_buffer_full = delivery.is_buffer_full
+        shard.peers.liveness = delivery.liveness
+        self._apply_all(delivery.before)
         self._sink.offer_bundles(delivery.bundles, delivery.frames_from_spools)
-        self._pass_on(delivery.after)
+        self._apply_all(delivery.after)
         for incarnation, is_connected in delivery.presence.items():
-            self._peers.note(incarnation, post.outpost if is_connected else None)
-        return [self._answer(post, question) for question in delivery.questions]
+            self._peers.locate(incarnation, shard.peers if is_connected else None)
+        return [self._answer(shard, query) for query in delivery.queries]
 
-    def _pass_on(self, calls: list[Call]) -> None:
+    def _apply_all(self, messages: list[Forwarded]) -> None:
         """A frame that fails is dropped. In a new epoch it would only come and fail again."""
-        for method, arguments in calls:
+        for message in messages:
             try:
-                getattr(self._sink, method)(*arguments)
+                self._apply(message)
             except Exception as error:
                 self._errors.add("reading from a shard", error)
-                if method == "offer":
-                    incarnation, frame, _ = arguments
-                    self._sink.offer(incarnation, in_place_of(frame.seq), False)
+                if isinstance(message, ForwardedFrame):
+                    self._sink.offer(message.incarnation, in_place_of(message.frame.seq), False)
 
-    def _answer(self, post: _Post, question: Call) -> Any:
-        method, (subject,) = question
+    def _apply(self, message: Forwarded) -> None:
+        match message:
+            case ForwardedFrame():
+                self._sink.offer(message.incarnation, message.frame, False)
+            case ForwardedExit():
+                self._sink.vanish(message.incarnation, message.time)
+            case ForwardedPromise():
+                self._sink.promise(message.rank, message.step)
+            case ForwardedFault():
+                self._sink.fault(message.where, message.error)
+            case Event():
+                self._sink.publish(message)
+
+    def _answer(self, shard: _ManagedShard, query: ShardQuery) -> ShardQueryResult:
         try:
-            answer = getattr(self._sink, method)(subject)
+            if not isinstance(query, Identity):
+                return self._sink.indices_of(query)
+            admission = self._sink.admit_to_a_shard(query)
         except Exception as error:  # the shard raises it, for that publisher alone
-            return error
-        if isinstance(subject, Identity):  # at once, so that it misses no receipt
-            self._peers.note(subject.incarnation, post.outpost)
-        return answer
+            return QueryFailure(error, traceback.format_exc())
+        self._peers.locate(query.incarnation, shard.peers)  # now, or it might miss an ack
+        return admission

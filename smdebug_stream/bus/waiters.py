@@ -1,4 +1,4 @@
-"""Lets tasks sleep until something that they watch has changed."""
+"""A condition variable for asyncio, with a timeout and without a lock."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ _TIMER_SLACK = 1e-3
 
 
 class Waiters:
+    """Lets tasks sleep until a condition holds."""
+
     def __init__(self) -> None:
         self._asleep: set[asyncio.Future[None]] = set()
 
     async def wait(self, condition: Callable[[], object], timeout: float) -> None:
-        """Until `condition()` holds or the time is up. It is tested at each `notify`."""
+        """Wait until `condition()` holds or the time is up. It is tested at each `notify`."""
         if condition():
             return
         loop = asyncio.get_running_loop()

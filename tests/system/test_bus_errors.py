@@ -12,9 +12,11 @@ from support import FakeRank, alarms, assert_stored_once, close_all, wait_until
 
 import smdebug_stream as ss
 from smdebug_stream.bus import archive, rule_workers
+from smdebug_stream.bus.coordinator import Coordinator
 from smdebug_stream.bus.ingest import publishers
 from smdebug_stream.bus.local_ingest import LocalSink
 from smdebug_stream.bus.runtime import rule_actor
+from smdebug_stream.bus.runtime.merge_actor import CoordinatorProxy, MergeService
 from smdebug_stream.bus.shards.step_buffer import StepBuffer
 from smdebug_stream.bus.stream import buffer
 from smdebug_stream.protocol import wire
@@ -116,9 +118,10 @@ def test_a_store_outage_is_not_charged_to_the_rules(bus, monkeypatch, tmp_path, 
 
 
 def test_rules_that_keep_ending_their_process_are_still_retired(bus, monkeypatch):
-    def attach_as_new_processes(settings, rule_worker, call, stop):
-        merge = wait_until(lambda: call("epoch") and rule_actor.MergeHandle.once_started(call))
-        while merge.attach(rule_worker, is_new=True):
+    def attach_as_new_processes(settings, worker, merge, stop):
+        wait_until(lambda: merge.call_blocking(MergeService.epoch))
+        coordinator = CoordinatorProxy.connect(merge)
+        while coordinator.call_blocking(Coordinator.attach, worker, is_new_process=True):
             pass
 
     monkeypatch.setattr(

@@ -14,7 +14,7 @@ from support import (
     wait_until,
 )
 
-from smdebug_stream.bus.runtime.driver_engine import take_over
+from smdebug_stream.bus.runtime.driver_engine import apply_environment
 
 NOSY_RULE = """
 import os, sys
@@ -90,7 +90,7 @@ def test_aws_secrets_reach_the_actors_that_use_s3_and_no_users_rule(
 def test_the_users_keys_are_not_mixed_with_the_clusters(monkeypatch):
     monkeypatch.setattr(os, "environ", {"AWS_SESSION_TOKEN": "the cluster's", "PATH": "/bin"})
     given = {"AWS_ACCESS_KEY_ID": "the user's", "PWD": os.getcwd()}
-    take_over(given)
+    apply_environment(given)
     assert os.environ == given | {"PATH": "/bin"}
 
 

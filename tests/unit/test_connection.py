@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from smdebug_stream.bus.ingest import read_batching
+from smdebug_stream.bus.ingest import connection as connection_module
 from smdebug_stream.bus.ingest.connection import LITTLE_BYTES, READ_BYTES, Connection, ReadState
 from smdebug_stream.protocol import wire
 from smdebug_stream.protocol.wire import Kind, WireError
@@ -92,14 +92,14 @@ def test_an_error_in_taking_a_message_reaches_the_reader_and_ends_the_reading():
     assert len(taken) == 1
 
 
-@pytest.mark.parametrize(("rounds", "pauses"), [(read_batching.BUSY_ARRIVALS - 1, 0), (500, 1)])
+@pytest.mark.parametrize(("rounds", "pauses"), [(connection_module.BUSY_ARRIVALS - 1, 0), (500, 1)])
 def test_a_loop_pauses_only_after_many_messages_and_when_none_waits(monkeypatch, rounds, pauses):
     paused = []
-    monkeypatch.setattr(read_batching, "BUSY_SECONDS", 60)
-    monkeypatch.setattr(read_batching.time, "sleep", paused.append)
+    monkeypatch.setattr(connection_module, "BUSY_SECONDS", 60)
+    monkeypatch.setattr(connection_module.time, "sleep", paused.append)
 
     async def one_in_each_round():
-        own = read_batching.ReadBatcher()
+        own = connection_module.ReadBatcher()
         for _ in range(rounds):
             own.note_arrival()
             await asyncio.sleep(0)
@@ -107,4 +107,4 @@ def test_a_loop_pauses_only_after_many_messages_and_when_none_waits(monkeypatch,
         await asyncio.sleep(0.01)
 
     asyncio.run(one_in_each_round())
-    assert paused.count(read_batching.PAUSE_SECONDS) == pauses
+    assert paused.count(connection_module.PAUSE_SECONDS) == pauses

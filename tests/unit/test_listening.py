@@ -7,7 +7,7 @@ import pytest
 from support import free_port
 
 import smdebug_stream as ss
-from smdebug_stream.bus.control.followers import Followers
+from smdebug_stream.bus.lifecycle import Followers
 from smdebug_stream.launcher.discovery.listening import Listen
 from smdebug_stream.protocol.messages import Attend
 

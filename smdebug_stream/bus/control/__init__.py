@@ -1,1 +1,1 @@
-"""What the bus asks of the job: a stop, evidence, and the run's end."""
+"""Commands from the bus to the ranks: stop at an agreed step, or send evidence for an alert."""

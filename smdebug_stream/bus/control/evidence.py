@@ -1,4 +1,4 @@
-"""Gets what an alert asks to have saved: input batches, a tensor in full, or profiles."""
+"""Collects the evidence that an alert asks for: input batches, a tensor in full, or profiles."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ SPARE_STEPS = 2
 
 
 class Evidence:
+    """Asks the ranks for an alert's evidence, and caches the batches that they send unasked."""
+
     def __init__(self, sequencer: Sequencer, merge: Merge, peers: Peers) -> None:
         self._sequencer = sequencer
         self._merge = merge
@@ -74,7 +76,7 @@ class Evidence:
             self._peers.tell(rank, command)
 
     def _first_step_all_can_reach(self) -> int:
-        """One that no rank will have begun when the command comes, so that they can be compared."""
+        """A step that no rank will have begun when the command arrives, so that all record it."""
         furthest = max(self._sequencer.latest_step, self._peers.furthest_step())
         steps_meanwhile = int(self._steps_a_second * COMMAND_SECONDS)
         return furthest + steps_meanwhile + SPARE_STEPS

@@ -1,4 +1,4 @@
-"""The bus's part in stopping all ranks at one step. `rank.stop_gate` is theirs.
+"""Gets all ranks to agree on one step at which to stop. The ranks' side is `StopGate`.
 
     IDLE      Nobody has asked for a stop.
     ASKING    Every live rank is asked, once a second, for the first step it can stop at.
@@ -22,12 +22,16 @@ PROMISE_TICKS = 6
 
 
 class StopState(enum.Enum):
+    """The stages of a stop, as the module's docstring describes them."""
+
     IDLE = enum.auto()
     ASKING = enum.auto()
     DECIDED = enum.auto()
 
 
 class StopRound:
+    """Asks each rank for the first step that it can stop at, and then tells all the latest."""
+
     def __init__(
         self,
         tell: Callable[[int, RankCommand], None],

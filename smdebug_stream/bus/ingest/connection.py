@@ -1,41 +1,49 @@
-"""The bus's end of one connection."""
+"""The bus's end of a TCP connection: an asyncio protocol that splits the bytes into messages."""
 
 from __future__ import annotations
 
 import asyncio
+import math
+import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
 
 from ...protocol import wire
-from .read_batching import ReadBatcher
 
 READ_BYTES = 256 << 10
 LITTLE_BYTES = 512
 STALLED_BYTES = 1 << 20
-"""A peer that has left this much unread gets no more receipts or commands."""
+"""A peer that has left this much unread gets no more acknowledgements or commands."""
+BUSY_ARRIVALS, BUSY_SECONDS = 32, 0.05
+"""An event loop counts as busy when this many reads have come within this time."""
+PAUSE_SECONDS = 0.005
 
 Unfinished = Awaitable[None] | None
 Take = Callable[[bytes], Unfinished]
-"""Deals with a message. What it returns is awaited before it is given the next."""
+"""Handles a message. If it returns an awaitable, that is awaited before the next message."""
 
 
 class ReadState:
-    """What the connections of one loop share."""
+    """The read buffer and the batcher that all connections of one listener share."""
 
     def __init__(self, size: int = READ_BYTES) -> None:
-        self.room = memoryview(bytearray(size))
-        self.pacer = ReadBatcher()
+        self.buffer = memoryview(bytearray(size))
+        self.batcher = ReadBatcher()
 
 
 class Connection(asyncio.BufferedProtocol):
-    """It stops reading while bytes wait that nobody has asked for, so a peer with a backlog can't
-    starve the others."""
+    """One connection, from which whole messages are read.
+
+    It stops reading while bytes wait that nobody has asked for, so a peer with a backlog can't
+    starve the others.
+    """
 
     def __init__(
         self, limit: int, reading: ReadState, on_open: Callable[[Connection], None]
     ) -> None:
         self._reading = reading
-        self._room = reading.room
+        self._buffer = reading.buffer
         self._on_open = on_open
         self._splitter = wire.Splitter(limit)
         self._transport: Any = None
@@ -51,10 +59,10 @@ class Connection(asyncio.BufferedProtocol):
 
     def read_little(self) -> None:
         """Until `read_freely`, read hardly more than is asked for."""
-        self._room = self._reading.room[:LITTLE_BYTES]
+        self._buffer = self._reading.buffer[:LITTLE_BYTES]
 
     def read_freely(self) -> None:
-        self._room = self._reading.room
+        self._buffer = self._reading.buffer
 
     async def receive_bytes(self) -> bytes:
         """One message. Raises `EOFError` when the peer has closed."""
@@ -63,7 +71,7 @@ class Connection(asyncio.BufferedProtocol):
         return message
 
     async def pass_to(self, take: Take) -> NoReturn:
-        """Like a loop over `receive_bytes`, but that most messages wake no task."""
+        """Give every message to `take`. Unlike `receive_bytes`, most messages then wake no task."""
         self._take = take
         try:
             while True:
@@ -126,16 +134,16 @@ class Connection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = transport
-        self._reading.pacer.note_arrival()
+        self._reading.batcher.note_arrival()
         self._on_open(self)
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._room
+        return self._buffer
 
     def buffer_updated(self, nbytes: int) -> None:
-        self._reading.pacer.note_arrival()
-        self._splitter.add(self._room[:nbytes])
-        if len(self._splitter) >= len(self._room):
+        self._reading.batcher.note_arrival()
+        self._splitter.add(self._buffer[:nbytes])
+        if len(self._splitter) >= len(self._buffer):
             if not self._is_paused:
                 self._is_paused = True
                 self._transport.pause_reading()
@@ -162,3 +170,33 @@ class Connection(asyncio.BufferedProtocol):
 def _wake(waiter: asyncio.Future[Any] | None) -> None:
     if waiter and not waiter.done():
         waiter.set_result(None)
+
+
+class ReadBatcher:
+    """Pauses a busy event loop for a moment, so that it reads many ranks' messages at once.
+
+    Waking a process costs more than reading a rank's message, and a thousand ranks send theirs one
+    after another. So a busy loop that has read them all sleeps briefly while the next ones arrive.
+    """
+
+    def __init__(self) -> None:
+        self._arrivals = deque([-math.inf], maxlen=BUSY_ARRIVALS)
+        self._has_read = False
+        self._is_watching = False
+
+    def note_arrival(self) -> None:
+        now = time.monotonic()
+        self._arrivals.append(now)
+        self._has_read = True
+        if not self._is_watching and now - self._arrivals[0] < BUSY_SECONDS:
+            self._is_watching = True
+            asyncio.get_running_loop().call_soon(self._watch)
+
+    def _watch(self) -> None:
+        """Runs once in each iteration of the loop, and sleeps after one that has read nothing."""
+        if self._has_read:
+            self._has_read = False
+            asyncio.get_running_loop().call_soon(self._watch)
+        else:
+            self._is_watching = False
+            time.sleep(PAUSE_SECONDS)

@@ -1,4 +1,4 @@
-"""A TCP server, the merge actor's or a shard's. It lets in only its own release, with the token."""
+"""A TCP server that accepts only clients that have the run's token and are of the same release."""
 
 from __future__ import annotations
 
@@ -20,15 +20,17 @@ from .connection import Connection, ReadState
 
 HELLO_BYTES = 16 << 10
 HELLO_SECONDS = 5.0
-MAX_STRANGERS = 8192
+MAX_UNAUTHENTICATED = 8192
 """Connections that have not yet shown the token. Past this, the oldest is closed."""
 BACKLOG = 4096
 
 Serve = Callable[[Connection, str, Packet], Awaitable[None]]
-"""Gets a connection, its role and its hello. A `WireError` refuses the peer."""
+"""Serves a connection, given its role and its first message. A `WireError` refuses the peer."""
 
 
 class Listener:
+    """Accepts and authenticates connections, for the merge actor or a shard, and runs its timer."""
+
     def __init__(
         self,
         settings: BusSettings,
@@ -43,10 +45,10 @@ class Listener:
         self._report_fault = report_fault
         self._errors = ErrorLog(report_fault)
         self._releases_reported: set[str] = set()
-        self._strangers: dict[Connection, None] = {}
+        self._unauthenticated: dict[Connection, None] = {}
         """A set that keeps its order."""
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._listener: asyncio.Server | None = None
+        self._server: asyncio.Server | None = None
 
     async def open(self, host: str, port: int) -> int:
         """Returns the port."""
@@ -59,19 +61,19 @@ class Listener:
         where: dict[str, Any] = {"host": host, "port": port}
         if host == network.ALL_INTERFACES:  # asyncio's own socket would refuse IPv4
             where = {"sock": network.bind(host, port)}
-        self._listener = await asyncio.get_running_loop().create_server(
+        self._server = await asyncio.get_running_loop().create_server(
             lambda: Connection(HELLO_BYTES, reading, self._accept),
             **where,
             backlog=BACKLOG,
             ssl=tls,
             ssl_handshake_timeout=HELLO_SECONDS if tls else None,
         )
-        self._start(self._keep_time())
-        return int(self._listener.sockets[0].getsockname()[1])
+        self._start(self._run_timer())
+        return int(self._server.sockets[0].getsockname()[1])
 
     def close(self) -> None:
-        if self._listener:
-            self._listener.close()
+        if self._server:
+            self._server.close()
         for task in self._tasks:
             task.cancel()
 
@@ -81,7 +83,7 @@ class Listener:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _keep_time(self) -> None:
+    async def _run_timer(self) -> None:
         while True:
             await asyncio.sleep(1)
             try:
@@ -90,12 +92,12 @@ class Listener:
                 self._errors.add("keeping time", error)
 
     def _accept(self, connection: Connection) -> None:
-        if self._listener and not self._listener.is_serving():
+        if self._server and not self._server.is_serving():
             connection.close()
         else:
-            self._start(self._attend(connection)).add_done_callback(lambda _: connection.close())
+            self._start(self._handle(connection)).add_done_callback(lambda _: connection.close())
 
-    async def _attend(self, connection: Connection) -> None:
+    async def _handle(self, connection: Connection) -> None:
         credentials = Credentials()
         try:
             hello = await self._hello(connection)
@@ -120,7 +122,7 @@ class Listener:
     def _refuse_other_release(
         self, connection: Connection, who: Credentials, hello: Packet
     ) -> None:
-        """The run is incomplete without a rank or a guest, but not without someone who watches."""
+        """Refuse it. Report a rank or a follower too, since the run is incomplete without them."""
         refusal = Refusal.for_releases(client=who.release, bus=__version__)
         connection.send(refusal.encode())
         is_of_the_job = who.role == "publisher" or hello.meta.get("do") == "attend"
@@ -129,15 +131,15 @@ class Listener:
             self._report_fault("joining", f"part of the job is not watched: {refusal.reason}")
 
     async def _hello(self, connection: Connection) -> Packet:
-        self._strangers[connection] = None
-        if len(self._strangers) > MAX_STRANGERS:
-            oldest = next(iter(self._strangers))
-            del self._strangers[oldest]
+        self._unauthenticated[connection] = None
+        if len(self._unauthenticated) > MAX_UNAUTHENTICATED:
+            oldest = next(iter(self._unauthenticated))
+            del self._unauthenticated[oldest]
             oldest.close()
         try:
             hello = await connection.receive_within(HELLO_SECONDS)
         finally:
-            self._strangers.pop(connection, None)
+            self._unauthenticated.pop(connection, None)
         if hello.kind != Kind.HELLO:
             raise WireError("the first message must be a hello")
         return hello

@@ -1,4 +1,7 @@
-"""The publishers that are connected: what their heartbeats say, and how to reach each rank."""
+"""Tracks the connected publishers: their heartbeats, acknowledgements, and how to reach each rank.
+
+A *publisher* is any client that sends frames, such as a rank, or a host with a rank's spool.
+"""
 
 from __future__ import annotations
 
@@ -19,35 +22,37 @@ from .connection import Connection
 
 IDLE_SECONDS = 2.0
 """A rank that makes progress says so with its steps. Only an idle rank's heartbeats are stored."""
-HEARTBEAT_SPACING, LONGEST_SPACING = 0.1, 30.0
+HEARTBEAT_SPACING, MAX_SPACING = 0.1, 30.0
 """The next one is stored when the idle time has grown by this share, or by this many seconds."""
 IDLE_SECONDS_OF_MANY, SPACING_OF_MANY = 10.0, 120.0
-"""Among thousands of ranks, one is stored later, and then only if it has news or after so long."""
+"""With thousands of ranks, heartbeats are stored later, and then only on a change or this often."""
 BUSY_CORES = 0.3
 SILENT_TICKS = 10
 IDLE_TICKS = 120
 """A publisher that says nothing for this many seconds is disconnected. It may connect again."""
 REMINDER_TICKS = 7
-"""A receipt is sent again this often, which shows the publisher that the bus is alive."""
+"""An acknowledgement is sent again this often, which shows the publisher that the bus is alive."""
 STACK_LINES, STACK_LINE_LENGTH = 100, 500
 
 Ack = tuple[int, bool]
-"""A process's last frame on disk that has none missing before it, and whether its end is there."""
+"""The number up to which all of a process's frames are stored, and whether its exit is stored."""
 
 
 @dataclass(eq=False)
 class Peer:
+    """One connected publisher, and what its latest heartbeat said."""
+
     connection: Connection
     member: Member
     ack: Ack
     idle: float = 0.0
     step: int = 0
     ticks_unheard: int = 0
-    ticks_untold: int = REMINDER_TICKS
+    ticks_since_ack: int = REMINDER_TICKS
     _stored: Heartbeat | None = None
 
     def acknowledge(self, ack: Ack) -> None:
-        self.ack, self.ticks_untold = ack, 0
+        self.ack, self.ticks_since_ack = ack, 0
         through, ended = ack
         self.connection.send_unless_stalled(_ack_message(through, ended))
 
@@ -56,14 +61,14 @@ class Peer:
         if beat.idle is None or self.member.ended is not None:
             return None
         is_one_of_many = self.member.identity.world > WHOLE_RANKS
-        least = IDLE_SECONDS_OF_MANY if is_one_of_many else IDLE_SECONDS
-        self.idle = 0.0 if is_one_of_many and beat.idle < least else beat.idle
+        min_idle = IDLE_SECONDS_OF_MANY if is_one_of_many else IDLE_SECONDS
+        self.idle = 0.0 if is_one_of_many and beat.idle < min_idle else beat.idle
         self.step = beat.step
 
         last = self._stored
-        if beat.idle < least or (last and beat.idle < (last.idle or 0)):  # it has made progress
+        if beat.idle < min_idle or (last and beat.idle < (last.idle or 0)):  # it has made progress
             last = self._stored = None
-        if beat.idle < least or (last and not _is_due(beat, last, is_one_of_many)):
+        if beat.idle < min_idle or (last and not _is_due(beat, last, is_one_of_many)):
             return None
         self._stored = beat
         return Event(
@@ -78,17 +83,17 @@ class Peer:
 
 @functools.lru_cache(maxsize=256)
 def _ack_message(through: int, ended: bool) -> bytes:
-    """Ranks that keep pace get the same."""
+    """It is cached, since ranks that are in step get the same message."""
     return Stored(ended=ended).encode(seq=through)
 
 
 def _is_due(beat: Heartbeat, last: Heartbeat, is_one_of_many: bool) -> bool:
-    def gist(each: Heartbeat) -> object:
+    def essence(each: Heartbeat) -> object:
         return each.phase, each.stack, each.collective, each.error, each.cpu > BUSY_CORES
 
     earlier = last.idle or 0
-    spacing = min(earlier * HEARTBEAT_SPACING, LONGEST_SPACING)
-    if is_one_of_many and gist(beat) == gist(last):
+    spacing = min(earlier * HEARTBEAT_SPACING, MAX_SPACING)
+    if is_one_of_many and essence(beat) == essence(last):
         spacing = SPACING_OF_MANY
     return (beat.idle or 0) >= earlier + spacing
 
@@ -106,8 +111,8 @@ def _data_of(beat: Heartbeat, last: Heartbeat | None) -> Any:
 
 
 @dataclass
-class Survey:
-    """Of one attempt's ranks that are connected to one process, and have not ended."""
+class RankLiveness:
+    """A summary of the heartbeats of one attempt's running ranks, as one listener has them."""
 
     idle: float | None = None
     """Seconds since any of them made progress."""
@@ -116,7 +121,7 @@ class Survey:
 
 
 class Connected(dict[str, Peer]):
-    """The publishers of one process, the merge actor or a shard, by incarnation."""
+    """The publishers that are connected to this process, by incarnation."""
 
     changes = 0
 
@@ -126,7 +131,7 @@ class Connected(dict[str, Peer]):
         return peer
 
     def remove(self, peer: Peer) -> bool:
-        """False if it has a newer connection."""
+        """Remove it, unless its process has a newer connection. Returns whether it was removed."""
         is_latest = self.get(peer.member.identity.incarnation) is peer
         if is_latest:
             del self[peer.member.identity.incarnation]
@@ -136,33 +141,33 @@ class Connected(dict[str, Peer]):
     def tick(self, is_reading: bool) -> None:
         """Once a second. A publisher's silence says nothing while we are not reading."""
         for peer in self.values():
-            peer.ticks_untold += 1
-            if peer.ticks_untold >= REMINDER_TICKS:
+            peer.ticks_since_ack += 1
+            if peer.ticks_since_ack >= REMINDER_TICKS:
                 peer.acknowledge(peer.ack)
             peer.ticks_unheard += is_reading
             if peer.ticks_unheard >= IDLE_TICKS:
                 peer.connection.close()
 
-    def surveys(self) -> dict[int, Survey]:
+    def liveness(self) -> dict[int, RankLiveness]:
         """By attempt."""
         ranks: dict[int, list[Peer]] = defaultdict(list)
         for peer in self.values():
             if peer.member.is_rank and peer.member.ended is None:
                 ranks[peer.member.attempt].append(peer)
-        return {attempt: _survey(own) for attempt, own in ranks.items()}
+        return {attempt: _liveness_of(own) for attempt, own in ranks.items()}
 
 
-def _survey(peers: list[Peer]) -> Survey:
+def _liveness_of(peers: list[Peer]) -> RankLiveness:
     idle = [peer.idle for peer in peers if peer.ticks_unheard < SILENT_TICKS]
     silent = [peer.member.identity.rank for peer in peers if peer.ticks_unheard >= SILENT_TICKS]
-    return Survey(min(idle, default=None), max(peer.step for peer in peers), silent)
+    return RankLiveness(min(idle, default=None), max(peer.step for peer in peers), silent)
 
 
 @dataclass(eq=False)
-class Outpost:
-    """The merge actor's picture of one shard's publishers, and what it has yet to tell them."""
+class ShardPeers:
+    """What the merge actor knows of one shard's publishers, and has yet to send them."""
 
-    surveys: dict[int, Survey] = field(default_factory=dict)
+    liveness: dict[int, RankLiveness] = field(default_factory=dict)
     commands: list[tuple[str, bytes]] = field(default_factory=list)
     acks: list[tuple[str, Ack]] = field(default_factory=list)
     wake: Callable[[], None] = lambda: None
@@ -174,24 +179,24 @@ class Peers:
 
     def __init__(self, merge: Merge) -> None:
         self.here = Connected()
-        self.outposts: list[Outpost] = []
+        self.on_shards: list[ShardPeers] = []
         self.drained: set[str] = set()
         """Processes that have ended, and whose spools have been read in this epoch."""
         self._merge = merge
-        self._elsewhere: dict[str, Outpost] = {}
+        self._shard_of: dict[str, ShardPeers] = {}
         self._moves = 0
         self._unreachable: tuple[object, list[int]] = None, []
 
     def __contains__(self, incarnation: object) -> bool:
-        return incarnation in self.here or incarnation in self._elsewhere
+        return incarnation in self.here or incarnation in self._shard_of
 
-    def note(self, incarnation: str, outpost: Outpost | None) -> None:
-        """It has connected to that shard, or has left its own."""
+    def locate(self, incarnation: str, shard: ShardPeers | None) -> None:
+        """Note which shard a process is connected to. None means that it has disconnected."""
         self._moves += 1
-        if outpost:
-            self._elsewhere[incarnation] = outpost
+        if shard:
+            self._shard_of[incarnation] = shard
         else:
-            self._elsewhere.pop(incarnation, None)
+            self._shard_of.pop(incarnation, None)
 
     def tell(self, rank: int, command: RankCommand) -> None:
         """Send a command to a rank of the latest attempt, if it is connected."""
@@ -199,43 +204,83 @@ class Peers:
         incarnation = member.identity.incarnation if member else ""
         if peer := self.here.get(incarnation):
             peer.connection.send_unless_stalled(command.encode())
-        elif outpost := self._elsewhere.get(incarnation):
-            outpost.commands.append((incarnation, command.encode()))
-            outpost.wake()
+        elif shard := self._shard_of.get(incarnation):
+            shard.commands.append((incarnation, command.encode()))
+            shard.wake()
 
     def acknowledge(self, acks: Iterable[tuple[str, Ack]]) -> None:
         for each in acks:
-            if outpost := self._elsewhere.get(each[0]):
-                outpost.acks.append(each)
+            if shard := self._shard_of.get(each[0]):
+                shard.acks.append(each)
             elif peer := self.here.get(each[0]):
                 peer.acknowledge(each[1])
-        for outpost in self.outposts:
-            if outpost.acks:
-                outpost.wake()
+        for shard in self.on_shards:
+            if shard.acks:
+                shard.wake()
 
     def furthest_step(self) -> int:
-        return max((each.furthest_step for each in self._surveys()), default=0)
+        return max((each.furthest_step for each in self._liveness()), default=0)
 
-    def survey(self) -> dict[str, Any]:
+    def tick_data(self) -> dict[str, Any]:
         """A tick's data: the time since any rank made progress, and the ranks not being heard."""
-        surveys = self._surveys()
+        liveness = self._liveness()
         data: dict[str, Any] = {}
-        if idle := [each.idle for each in surveys if each.idle is not None]:
+        if idle := [each.idle for each in liveness if each.idle is not None]:
             data["idle"] = round(min(idle), 2)
-        if silent := sorted(rank for each in surveys for rank in each.silent):
+        if silent := sorted(rank for each in liveness for rank in each.silent):
             data["silent"] = silent
         if unreachable := self._out_of_reach():
             data["unreachable"] = unreachable
         return data
 
-    def _surveys(self) -> list[Survey]:
-        of_all = [self.here.surveys(), *(outpost.surveys for outpost in self.outposts)]
+    def _liveness(self) -> list[RankLiveness]:
+        of_all = [self.here.liveness(), *(shard.liveness for shard in self.on_shards)]
         return [own[self._merge.attempt] for own in of_all if self._merge.attempt in own]
 
     def _out_of_reach(self) -> list[int]:
-        now = self._moves, self.here.changes, self._merge.comings_and_goings
+        now = self._moves, self.here.changes, self._merge.membership_changes
         if now != self._unreachable[0]:
             live = (each for each in self._merge.ranks().values() if each.ended is None)
             away = (each.identity for each in live if each.identity.incarnation not in self)
             self._unreachable = now, sorted(who.rank for who in away)
         return self._unreachable[1]
+
+
+class Acknowledgements:
+    """Tells each publisher how far its frames are stored, so that it can free them.
+
+    They are prepared when the writer takes a commit, and sent once it has stored that commit.
+    """
+
+    def __init__(self, merge: Merge, peers: Peers, position: int) -> None:
+        self.frames_stored = 0
+        self._merge = merge
+        self._peers = peers
+        self._prepared_at = -1
+        self._prepared: dict[str, Ack] = {}
+        self._stored = self._prepared
+        self.writer_takes(position)
+        self.writer_stored(position)
+
+    def of(self, incarnation: str) -> Ack:
+        return self._stored.get(incarnation, (0, False))
+
+    def writer_takes(self, position: int) -> None:
+        """Prepare the acknowledgements. A publisher that is not a rank has no exit to wait for."""
+        if self._prepared_at == self._merge.changes:
+            return
+        self._prepared_at = self._merge.changes
+        self._prepared_position = position
+        self._prepared = {
+            incarnation: (each.through, each.ended is not None or each.identity.role != "rank")
+            for incarnation, each in self._merge.members.items()
+        }
+
+    def writer_stored(self, position: int) -> None:
+        if position < self._prepared_position or self._stored is self._prepared:
+            return
+        before, self._stored = self._stored, self._prepared
+        self.frames_stored = sum(through for through, _ in self._stored.values())
+        self._peers.acknowledge(
+            each for each in self._stored.items() if before.get(each[0]) != each[1]
+        )

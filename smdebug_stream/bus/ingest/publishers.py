@@ -1,4 +1,4 @@
-"""Takes publishers' messages: a rank's own, or those that its host reads from its spool.
+"""Reads a publisher's connection: a rank's own, or one on which its host sends the rank's spool.
 
 It runs in the merge actor or, in a job with shards, in each of those.
 
@@ -58,7 +58,7 @@ _OUT_OF_ORDER = f"a rank's catalog must come in order, and have at most {MAX_TEN
 
 
 class FrameSink(Protocol):
-    """Where it all goes. Those that raise `WireError` refuse the publisher."""
+    """Receives what publishers send. A method that raises `WireError` refuses the publisher."""
 
     connected: Connected
 
@@ -72,7 +72,7 @@ class FrameSink(Protocol):
         """Their indices in the run's catalog."""
 
     def room_for(self, peer: Peer, frame: Frame) -> Awaitable[None] | None:
-        """What to wait for first, if anything."""
+        """Backpressure: what to await before the frame is offered, or None if there is room."""
 
     def offer(self, incarnation: str, frame: Frame, from_spool: bool) -> None: ...
 
@@ -86,6 +86,8 @@ class FrameSink(Protocol):
 
 
 class Ingest:
+    """Does the handshake with each publisher, and then passes its messages to a `FrameSink`."""
+
     def __init__(self, sink: FrameSink, capture: Capture) -> None:
         self._sink = sink
         self._catalogs = _Catalogs(sink, capture)
@@ -158,15 +160,15 @@ class _Failures:
 
 
 class _CatalogPage(NamedTuple):
-    """Of a rank's catalog."""
+    """A run of entries in a rank's catalog of tensors, mapped to the run's catalog."""
 
     start: int
     indices: Array
-    """Of its entries, in the run's catalog."""
+    """For each of its entries, the index in the run's catalog."""
 
 
 class _Catalogs:
-    """Most ranks send the same pages, byte for byte, so each is read once."""
+    """Maps ranks' tensor catalogs to the run's. Most ranks send the same bytes, so it caches."""
 
     def __init__(self, sink: FrameSink, capture: Capture) -> None:
         self._sink = sink
@@ -185,7 +187,7 @@ class _Catalogs:
         return page
 
     def is_excluded(self, name: str) -> bool:
-        """A rank that began before it had heard from the bus sends what the run must not hold."""
+        """Whether the run must not hold this tensor. A rank sends it until it has our settings."""
         return matches(name.removeprefix(SAMPLES), self._exclude)
 
     async def _read_anew(self, message: bytes) -> _CatalogPage:
@@ -203,7 +205,7 @@ class _Catalogs:
 
 
 class _PublisherSession:
-    """One connection's messages, after its handshake."""
+    """Handles one connection's messages, after its handshake."""
 
     def __init__(
         self,

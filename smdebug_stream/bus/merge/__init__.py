@@ -1,1 +1,1 @@
-"""The watermark state machine. It does no I/O and reads no clock."""
+"""Joins the ranks' frames into whole steps, by watermarks. It does no I/O and reads no clock."""

@@ -9,8 +9,8 @@ What becomes of a frame:
     values that follow that step   they are held, and are a "follow" record after the main one
     either, once it has closed     a "late" or a "follow" record, at once
 
-Where ranks send to shards, their steps come as bundles, of which the shards have dropped the
-repeats. They are treated alike, and come out `Gathered`.
+Where ranks send to shards, their steps come as *bundles*: one step of some of a shard's ranks,
+without repeats. Bundles are treated like frames, and come out as `Gathered`.
 
 `watermark` decides when a step closes.
 
@@ -35,21 +35,21 @@ from msgspec import Struct
 from ...events.records import Event, Record, StepKey, StepRecord
 from ...events.shard_steps import ShardStep
 from ...protocol import wire
-from ...protocol.commit_metadata import MergeDelta
 from ...protocol.frames import EventFrame, Frame, StepFrame, TensorFrame
 from ...protocol.messages import Identity
+from ...store.commit_metadata import MergeDelta
 from .members import Member, Membership
 from .watermark import AttemptWatermarks, Mark
 
-LONGEST_TICK = 2.0
+MAX_TICK_SECONDS = 2.0
 """A longer pause between two calls of `advance` counts as this long."""
 BYTE_CAP = 256 << 20
 SPARED_STEPS = 2
-"""Ranks in step with one another have this many open, so closing those would call them late."""
+"""The newest steps are never closed to save memory: ranks that keep pace have this many open."""
 
 
 class Gathered(NamedTuple):
-    """A step's part whose rows are in the shards."""
+    """A merged step, or its late part, whose rows are still held by the shards."""
 
     world: int
     part: Literal["main", "late"]
@@ -60,26 +60,32 @@ Merged = Record | Gathered
 
 
 class _SavedAttempt(NamedTuple):
+    """One attempt's watermarks, as they are stored."""
+
     world: int
     closed: dict[str, Mark]
     """By mode, its last closed step."""
 
 
 class _MergeState(Struct):
+    """The merge's state, as it is stored in the commit metadata."""
+
     members: list[Member] = []
     attempts: list[_SavedAttempt] = []
 
 
 class Merge:
+    """The state machine that joins all ranks' frames for a step into one record."""
+
     def __init__(self, state: dict[str, Any] | None = None, byte_cap: int = BYTE_CAP) -> None:
         saved: _MergeState = wire.typed(state or {}, _MergeState)
         self.members: dict[str, Member] = {}
         """By incarnation."""
         self._attempts = [AttemptWatermarks(each.world, each.closed) for each in saved.attempts]
-        self._rolls = [Membership(each.world) for each in self._attempts]
+        self._memberships = [Membership(each.world) for each in self._attempts]
         self.changes = 0
         """It rises whenever `state()` may have changed."""
-        self.comings_and_goings = 0
+        self.membership_changes = 0
         self._held: set[tuple[int, int, int]] = set()
         """The attempt, rank and number of each frame that waits in an open step."""
         self._held_bytes = 0
@@ -95,7 +101,7 @@ class Merge:
 
     def ranks(self) -> dict[int, Member]:
         """The members of the latest attempt."""
-        return self._rolls[-1].members if self._rolls else {}
+        return self._memberships[-1].members if self._memberships else {}
 
     def ranks_not_ended(self) -> set[int]:
         """Of the latest attempt. Those that have not joined yet are among them."""
@@ -104,10 +110,10 @@ class Merge:
         return set(range(world)) - ended
 
     def state(self) -> dict[str, Any]:
-        return self.news(known=0).applied_to(None)
+        return self.delta(known=0).applied_to(None)
 
-    def news(self, known: int) -> MergeDelta:
-        """For someone who has the state from when there were so many members."""
+    def delta(self, known: int) -> MergeDelta:
+        """An update for a copy of `state()` that was made when there were `known` members."""
         members = list(self.members.values())
         attempts = [_SavedAttempt(each.world, each.closed()) for each in self._attempts]
         return MergeDelta(
@@ -127,9 +133,9 @@ class Merge:
         if who.role != "rank":
             self._admit(Member(who, self.attempt))
             return []
-        if not self._rolls or not self._rolls[-1].has_room_for(who, connected):
+        if not self._memberships or not self._memberships[-1].has_room_for(who, connected):
             self._attempts.append(AttemptWatermarks(who.world))
-            self._rolls.append(Membership(who.world))
+            self._memberships.append(Membership(who.world))
         self._admit(Member(who, self.attempt))
         data = {"world": who.world, "host": who.host, "pid": who.pid}
         if who.age:
@@ -158,12 +164,12 @@ class Merge:
         return []
 
     def offer_bundles(self, bundles: Iterable[ShardStep]) -> list[Merged]:
-        """They must have all of each rank's steps up to its last among them, in order."""
+        """Take steps from a shard. Each rank's steps must come in order, with none left out."""
         records: list[Merged] = []
         attempts = set()
         for bundle in bundles:
             number, mode, *mark = bundle.key
-            members = self._rolls[number].members
+            members = self._memberships[number].members
             for rank, seq in zip(bundle.ranks, bundle.seqs, strict=True):
                 member = members[rank]
                 if seq > member.offered:
@@ -179,18 +185,22 @@ class Merge:
         return records
 
     def vanish(self, incarnation: str, time: float, data: dict[str, Any]) -> list[Merged]:
-        """A process has ended, and all its frames were offered. It may have said goodbye."""
-        goodbye = EventFrame(seq=0, kind="exit", time=time, data=data)
-        return self._exit(self.members[incarnation], goodbye)
+        """Note that a process has ended and all its frames were offered. It may lack an exit."""
+        exit_frame = EventFrame(seq=0, kind="exit", time=time, data=data)
+        return self._exit(self.members[incarnation], exit_frame)
 
-    def advance(self, now: float, is_short_of_room: bool = False) -> list[Merged]:
-        """While a shard is short of room, a rank that lags is waited for no longer than a mute."""
+    def advance(self, now: float, is_buffer_full: bool = False) -> list[Merged]:
+        """Move the clock, and close the steps whose deadline has passed.
+
+        A step stays in a shard's memory until it closes, so one slow rank could fill that. While
+        `is_buffer_full`, a slow rank gets the same deadline as one that has stopped sending.
+        """
         if self._last_tick is not None:
-            self._clock += min(max(now - self._last_tick, 0.0), LONGEST_TICK)
+            self._clock += min(max(now - self._last_tick, 0.0), MAX_TICK_SECONDS)
         self._last_tick = now
         records: list[Merged] = []
         for number, attempt in enumerate(self._attempts):
-            attempt.expire(self._clock, also_the_slow=is_short_of_room)
+            attempt.expire(self._clock, also_the_slow=is_buffer_full)
             records += self._close(number)
         return records
 
@@ -204,10 +214,10 @@ class Merge:
     def _admit(self, member: Member) -> None:
         self.members[member.identity.incarnation] = member
         self.changes += 1
-        self.comings_and_goings += 1
+        self.membership_changes += 1
         if not member.is_rank:
             return
-        self._rolls[member.attempt].add(member)
+        self._memberships[member.attempt].add(member)
         # One that has ended with frames still held is waited for, until it has sent them again.
         if member.ended is not None and member.through >= member.offered:
             self._attempts[member.attempt].end(member.identity.rank)
@@ -227,7 +237,7 @@ class Merge:
             records.append(self._record(member.attempt, [frame], part))
         records += self._close(member.attempt)
         if self._held_bytes > self._byte_cap:
-            records += self._shed()
+            records += self._evict()
         return records
 
     def _exit(self, member: Member, frame: EventFrame) -> list[Merged]:
@@ -237,9 +247,9 @@ class Merge:
         records = self._close(member.attempt)
         if member.ended is None:
             member.ended = frame.time
-            self._rolls[member.attempt].note_end(frame.time)
+            self._memberships[member.attempt].note_end(frame.time)
             self.changes += 1
-            self.comings_and_goings += 1
+            self.membership_changes += 1
             records.append(self._event(member, frame))
         return records
 
@@ -268,7 +278,7 @@ class Merge:
             records += [self._record(attempt, [frame], "follow") for frame in step.follows]
         return records
 
-    def _shed(self) -> list[Merged]:
+    def _evict(self) -> list[Merged]:
         """Close the oldest steps, without the ranks that they wait for, until the rest fits."""
         records: list[Merged] = []
         for number, attempt in enumerate(self._attempts):
@@ -279,18 +289,18 @@ class Merge:
         return records
 
     def _gathered(self, bundles: list[ShardStep], part: Literal["main", "late"]) -> Gathered:
-        roll = self._rolls[bundles[0].key.attempt]
+        membership = self._memberships[bundles[0].key.attempt]
         for bundle in bundles:
             for rank, seq in zip(bundle.ranks, bundle.seqs, strict=True):
-                roll.members[rank].take(seq)
+                membership.members[rank].take(seq)
         self.changes += 1
-        return Gathered(roll.world, part, sorted(bundles, key=lambda bundle: bundle.ranks[0]))
+        return Gathered(membership.world, part, sorted(bundles, key=lambda bundle: bundle.ranks[0]))
 
     def _record(
         self, attempt: int, frames: list[StepFrame], part: Literal["main", "late", "follow"]
     ) -> StepRecord:
         for frame in frames:
-            self._rolls[attempt].members[frame.report.rank].take(frame.seq)
+            self._memberships[attempt].members[frame.report.rank].take(frame.seq)
         self.changes += 1
         return StepRecord(
             key=StepKey(attempt, frames[0].mode, frames[0].step, frames[0].batch),

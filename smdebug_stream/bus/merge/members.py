@@ -1,4 +1,4 @@
-"""The processes of a run, the attempt of each, and which of their frames were taken."""
+"""A run's processes: the attempt that each belongs to, and which of its frames are merged."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class RankConflict(ValueError):
 
 
 class Member(Struct, array_like=True):
-    """One process. Ledgers hold its fields in this order."""
+    """One process of the run. The commit metadata stores its fields in this order."""
 
     identity: Identity
     attempt: int

@@ -34,6 +34,8 @@ DEADLINES = {"train": 30.0, "eval": 10.0, "predict": 10.0}
 
 @dataclass
 class OpenStep:
+    """A step that some ranks have sent, and that has not closed yet."""
+
     opened: float
     frames: dict[int, StepFrame] = field(default_factory=dict)
     bundles: list[ShardStep] = field(default_factory=list)
@@ -44,7 +46,7 @@ class OpenStep:
 
 
 class Watermark:
-    """One mode of one attempt."""
+    """How far each rank has come in one mode, such as training, and that mode's open steps."""
 
     def __init__(self, mode: str, world: int, closed: Mark = NOTHING) -> None:
         self.mode, self.world, self.closed = mode, world, closed
@@ -96,6 +98,8 @@ class Watermark:
 
 
 class AttemptWatermarks:
+    """The watermarks of all modes, for one attempt: one start of the job's processes."""
+
     def __init__(self, world: int, closed: dict[str, Mark] | None = None) -> None:
         self.world = world
         self.modes = {

@@ -1,6 +1,6 @@
-"""Runs the bus's actors through a process of their own, the *driver*: on Ray, or as its threads.
+"""Starts and stops the *driver*: the child process that runs the bus's actors, on Ray or threads.
 
-The driver has a session of its own, so that Ctrl-C is the job's alone, and so that all that Ray
+The driver has a session of its own, so that Ctrl-C reaches only the job, and so that all that Ray
 starts can be found and ended. Nothing that a user's rule does there can reach `run`.
 """
 
@@ -8,27 +8,30 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import fcntl
 import gc
 import json
 import os
 import platform
 import secrets
+import shutil
 import site
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
 from ...protocol import link, wire
 from ..settings import BusSettings
-from .driver_folder import DriverFolder
 
 NICENESS, LOWEST_PRIORITY = 5, 19
 """At Ray's own 15, a job that fills every core would starve the actors."""
-LEAVING_SECONDS = 2.0
+DISCONNECT_SECONDS = 2.0
 KILL_ROUNDS = 5
 """Ray may start a process while the others are being killed."""
 
@@ -41,8 +44,16 @@ FOR_ANY_RAY = {
     # Under `uv run`, Ray would upload its working folder, and start each worker through uv.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
-FOR_THE_JOB_ALONE = (link.TOKEN, link.LINK, link.BUS, "RAY_NAMESPACE", "RAY_RUNTIME_ENV_HOOK")
-"""Even on the user's cluster, where the driver needs their other settings of Ray to connect."""
+JOB_ONLY_VARIABLES = (link.TOKEN, link.LINK, link.BUS, "RAY_NAMESPACE", "RAY_RUNTIME_ENV_HOOK")
+"""The driver never gets these, not even on a user's cluster, where it keeps their other RAY_*."""
+
+FOLDER_PARENT = Path("/tmp")
+"""Not TMPDIR: Ray's sockets lie 70 characters deeper, and their paths may have only 107."""
+FOLDER_PREFIX = "ss-ray-"
+FOLDER_MARKER = "smdebug-stream"
+"""The file that shows a folder to be ours. It is made once the folder is locked."""
+LOGGED_BY_US = b"smdebug_stream: "
+"""How each of the actors' warnings and errors begins."""
 
 _MAIN = """
 import sys
@@ -53,8 +64,8 @@ main()
 
 
 @dataclass(frozen=True, kw_only=True)
-class DriverOrder:
-    """The line that the driver reads from its standard input."""
+class DriverConfig:
+    """The driver's configuration, which it reads from its standard input as a line of JSON."""
 
     settings: BusSettings
     ray_address: str | None
@@ -64,7 +75,7 @@ class DriverOrder:
     """The user's variables that the actors may need."""
 
     @classmethod
-    def read(cls) -> DriverOrder:
+    def read(cls) -> DriverConfig:
         return wire.typed(json.loads(sys.stdin.readline()), cls)
 
     def environment_for(self, needs_aws: bool) -> dict[str, str]:
@@ -74,8 +85,8 @@ class DriverOrder:
         return {"PWD": self.environment["PWD"]}
 
 
-def take_over(environment: dict[str, str]) -> None:
-    """In a process that runs actors: put the user's variables and folder in place."""
+def apply_environment(environment: dict[str, str]) -> None:
+    """Set the user's environment variables and working folder, in a process that runs actors."""
     if any(name.startswith("AWS_") for name in environment):
         # A cluster's own session token or profile would not go with the user's keys.
         for name in [name for name in os.environ if name.startswith("AWS_")]:
@@ -86,10 +97,10 @@ def take_over(environment: dict[str, str]) -> None:
 
 
 def tune_for_throughput() -> None:
-    """In a process of the bus's own. A step of many ranks is many objects and large buffers.
+    """Tune the garbage collector and malloc, in a process that runs only the bus.
 
-    By default Python would keep looking for circles among the first, and glibc would give each of
-    the second back to the system, and pay for its pages again.
+    A step of many ranks is many objects and large buffers. By default Python would keep scanning
+    the objects for cycles, and glibc would return each buffer to the system and fault it in again.
     """
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     if platform.libc_ver()[0] == "glibc":
@@ -98,18 +109,22 @@ def tune_for_throughput() -> None:
 
 
 class _NoPandas:
+    """An import hook that makes pandas look as if it were not installed."""
+
     @staticmethod
     def find_spec(name: str, *_: object, **__: object) -> None:
         if name == "pandas":
             raise ModuleNotFoundError("pandas is kept out of this actor", name=name)
 
 
-def do_without_pandas() -> None:
-    """In an actor that runs no user's code. Arrow imports it wherever it can, which takes 40 MB."""
+def block_pandas() -> None:
+    """Keep Arrow from importing pandas, which takes 40 MB. Only for actors with no user's code."""
     sys.meta_path.insert(0, _NoPandas)
 
 
 class DriverEngine:
+    """An `Engine` that is a driver process, with all that the driver has started."""
+
     def __init__(
         self, settings: BusSettings, ray_address: str | None, on_ray: bool, folder: DriverFolder
     ) -> None:
@@ -135,7 +150,7 @@ class DriverEngine:
             priority = min(os.getpriority(os.PRIO_PROCESS, 0) + NICENESS, LOWEST_PRIORITY)
             os.setpriority(os.PRIO_PROCESS, self._process.pid, priority)
 
-        order = DriverOrder(
+        config = DriverConfig(
             settings=settings,
             ray_address=ray_address,
             ray_folder=str(folder.for_ray),
@@ -143,7 +158,7 @@ class DriverEngine:
         )
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.write(json.dumps(wire.untyped(order)).encode() + b"\n")
+            self._process.stdin.write(json.dumps(wire.untyped(config)).encode() + b"\n")
             self._process.stdin.flush()
 
     def alive(self) -> bool:
@@ -157,7 +172,7 @@ class DriverEngine:
                     found.add(pid)
         return found
 
-    def last_words(self) -> str:
+    def exit_reason(self) -> str:
         status = self._process.wait()
         raised_an_exception = status == 1
         if raised_an_exception and self._log.exists():
@@ -170,7 +185,7 @@ class DriverEngine:
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
             self._process.stdin.close()
             if self._shared:  # the driver's leaving removes the actors from the cluster
-                self._process.wait(LEAVING_SECONDS)
+                self._process.wait(DISCONNECT_SECONDS)
         for _ in range(KILL_ROUNDS):
             found_any = self._kill_all()
             self._process.wait()
@@ -189,7 +204,7 @@ class DriverEngine:
         return found_any
 
     def _environment(self) -> dict[str, str]:
-        variables = {k: v for k, v in os.environ.items() if k not in FOR_THE_JOB_ALONE}
+        variables = {k: v for k, v in os.environ.items() if k not in JOB_ONLY_VARIABLES}
         paths = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
         variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths))
         if not self._shared:
@@ -219,3 +234,60 @@ def _for_the_actors() -> dict[str, str]:
     """Our Ray has a home of its own. An actor needs the user's, for AWS's files, and its folder."""
     names = [name for name in os.environ if name == "HOME" or name.startswith("AWS_")]
     return {name: os.environ[name] for name in names} | {"PWD": os.getcwd()}
+
+
+class DriverFolder:
+    """The private folder of a run's drivers, which holds their logs and all of Ray's files.
+
+    Ray opens its own folders to every user, so they lie inside this one, which only we can enter.
+    It is locked while `run` or a driver lives. One that a SIGKILL left is removed by the next run.
+    """
+
+    def __init__(self) -> None:
+        for other in FOLDER_PARENT.glob(f"{FOLDER_PREFIX}*"):
+            with contextlib.suppress(OSError):  # it is in use, or another user's
+                _remove_if_abandoned(other)
+        self.path = Path(tempfile.mkdtemp(prefix=FOLDER_PREFIX, dir=FOLDER_PARENT))
+        self.for_ray = self.path / "ray"
+        self.lock = os.open(self.path, os.O_RDONLY)
+        """A descriptor, which each driver inherits."""
+        fcntl.flock(self.lock, fcntl.LOCK_EX)
+        (self.path / FOLDER_MARKER).touch()
+        self._logs = self.path / "logs"
+        self._logs.mkdir()
+        self._drivers = 0
+
+    def next_log(self) -> Path:
+        self._drivers += 1
+        return self._logs / f"driver-{self._drivers}.log"
+
+    def has_logged_an_error(self) -> bool:
+        for path in [*self._logs.iterdir(), *self.for_ray.glob("session_2*/logs/worker-*.err")]:
+            with contextlib.suppress(OSError), path.open("rb") as lines:
+                if any(line.startswith(LOGGED_BY_US) for line in lines):
+                    return True
+        return False
+
+    def keep_logs(self, parent: Path) -> Path:
+        """Move the drivers' and Ray's logs into a new folder of `parent`, and return that."""
+        for logs in list(self.for_ray.glob("session_2*/logs")):
+            logs.rename(self._logs / logs.parent.name)
+        parent.mkdir(mode=0o700, exist_ok=True)
+        kept = Path(tempfile.mkdtemp(prefix="logs-", dir=parent))
+        for path in list(self._logs.iterdir()):
+            shutil.move(path, kept)
+        return kept
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+        os.close(self.lock)
+
+
+def _remove_if_abandoned(folder: Path) -> None:
+    lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        if os.fstat(lock).st_uid == os.getuid() and FOLDER_MARKER in os.listdir(lock):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(folder)
+    finally:
+        os.close(lock)

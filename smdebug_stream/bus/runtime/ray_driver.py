@@ -1,6 +1,7 @@
-"""The process that puts the bus's actors on Ray. Only it and they import Ray.
+"""The driver process that starts the bus's actors on Ray. Only it and those actors import Ray.
 
-It reads its order from standard input, and ends when that closes or when its own Ray dies.
+It reads its configuration from standard input, and ends when that closes or its own Ray dies.
+The actor classes' names are the titles of their processes, as `ps` shows them.
 """
 
 from __future__ import annotations
@@ -20,10 +21,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..rule_workers import BUILT_IN
 from ..settings import BusSettings
-from . import merge_actor
-from .driver_engine import DriverOrder, do_without_pandas, take_over, tune_for_throughput
-from .merge_actor import CallMerge, MergeAway
-from .ray_launcher import RayActorLauncher
+from .driver_engine import DriverConfig, apply_environment, block_pandas, tune_for_throughput
+from .merge_actor import MergeService
+from .ray_launcher import ProxyTarget, RayActorLauncher, RayProxy
 from .rule_actor import run_rule_worker
 from .writer_actor import WriterLoop
 
@@ -33,82 +33,80 @@ OBJECT_STORE_BYTES = 1 << 30
 WATCH_SECONDS = 0.5
 
 
-def _caller(merge: Any) -> CallMerge:
-    def call(method: str, *arguments: Any) -> Any:
-        try:
-            return ray.get(getattr(merge, method).remote(*arguments))
-        except ray.exceptions.RayActorError as error:
-            raise MergeAway from error
-
-    return call
-
-
 def _set_up(actor: object, environment: dict[str, str]) -> None:
     if ray.get_runtime_context().was_current_actor_reconstructed:
         log.warning("smdebug_stream: %s died, and was restarted", type(actor).__name__)
-    take_over(environment)
+    apply_environment(environment)
     tune_for_throughput()
 
 
-class RayMergeActor(merge_actor.MergeActor):
+class MergeActor(MergeService, ProxyTarget):
+    """The merge actor in a Ray worker process."""
+
     def __init__(self, settings: BusSettings, environment: dict[str, str]) -> None:
         _set_up(self, environment)
         super().__init__(settings, RayActorLauncher(settings, environment))
 
 
 class _LoopingActor:
-    """It calls the merge actor from a thread of its own, and nobody needs to call it."""
+    """A Ray actor that runs a loop in a thread, and pulls its work from the merge actor."""
 
-    def __init__(self, loop: Callable[..., None], *arguments: Any) -> None:
-        threading.Thread(target=loop, args=arguments, daemon=True).start()
+    def __init__(self, loop: Callable[[], None]) -> None:
+        threading.Thread(target=loop, daemon=True).start()
 
     def ping(self) -> None:
         pass
 
-    def rest(self) -> None:
-        """It never returns. Between calls, Ray would wake the process a hundred times a second."""
+    def park(self) -> None:
+        """Block for ever. Between calls, Ray would wake the process a hundred times a second."""
         threading.Event().wait()
 
 
 class WriterActor(_LoopingActor):
+    """The writer in a Ray worker process."""
+
     def __init__(self, settings: BusSettings, environment: dict[str, str], merge: Any) -> None:
         _set_up(self, environment)
-        do_without_pandas()
-        super().__init__(WriterLoop(settings, _caller(merge), threading.Event()).run)
+        block_pandas()
+        super().__init__(WriterLoop(settings, RayProxy(merge), threading.Event()).run)
 
 
 class OperatorActor(_LoopingActor):
+    """A rule worker in a Ray worker process."""
+
     def __init__(
         self, settings: BusSettings, environment: dict[str, str], merge: Any, rule_worker: str
     ) -> None:
         _set_up(self, environment)
-        super().__init__(run_rule_worker, settings, rule_worker, _caller(merge), threading.Event())
+        stop = threading.Event()
+        super().__init__(lambda: run_rule_worker(settings, rule_worker, RayProxy(merge), stop))
 
 
 def main() -> None:
-    order = DriverOrder.read()
-    if order.ray_address:
-        ray.init(address=order.ray_address, log_to_driver=False)
+    config = DriverConfig.read()
+    if config.ray_address:
+        ray.init(address=config.ray_address, log_to_driver=False)
     else:
-        _start_our_own_ray(order)
-    actors = _start_actors(order)  # they live as long as these handles do
+        _start_our_own_ray(config)
+    actors = _start_actors(config)  # they live as long as these handles do
     pings = [actor.ping.remote() for actor in actors[1:]]
     for actor in actors[1:]:
-        actor.rest.options(max_task_retries=-1).remote()
+        actor.park.options(max_task_retries=-1).remote()
     _watch(pings)
     ray.shutdown()
 
 
-def _start_our_own_ray(order: DriverOrder) -> None:
+def _start_our_own_ray(config: DriverConfig) -> None:
     ray.init(
         address="local",
-        num_cpus=2 + len(order.settings.rule_workers),  # Ray starts this many workers ahead of need
+        num_cpus=2
+        + len(config.settings.rule_workers),  # Ray starts this many workers ahead of need
         num_gpus=0,
         include_dashboard=False,
         object_store_memory=OBJECT_STORE_BYTES,
-        _temp_dir=order.ray_folder,
+        _temp_dir=config.ray_folder,
         # /dev/shm is small in containers, and the job's data loaders need it.
-        _plasma_directory=order.ray_folder,
+        _plasma_directory=config.ray_folder,
         # A job that fills the host's memory is no reason to kill us.
         _system_config={"memory_monitor_refresh_ms": 0},
         log_to_driver=False,
@@ -121,8 +119,8 @@ def _start_our_own_ray(order: DriverOrder) -> None:
                 child.wait(5)
 
 
-def _start_actors(order: DriverOrder) -> list[Any]:
-    """The merge actor first."""
+def _start_actors(config: DriverConfig) -> list[Any]:
+    """Start all actors, and return their handles, the merge actor's first."""
 
     def start(actor: type, name: str, place: Any, *arguments: Any) -> Any:
         remote: Any = ray.remote(actor)
@@ -131,24 +129,24 @@ def _start_actors(order: DriverOrder) -> list[Any]:
 
     # The port, the folder and the secrets are this host's. A rule that needs none may run anywhere.
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    settings = order.settings
+    settings = config.settings
     # The merge actor hands these on, to the shards and the archive.
-    for_the_store = order.environment_for(needs_aws=settings.out.startswith("s3://"))
-    merge = start(RayMergeActor, "merge", here, settings, for_the_store)
+    for_the_store = config.environment_for(needs_aws=settings.out.startswith("s3://"))
+    merge = start(MergeActor, "merge", here, settings, for_the_store)
     actors = [merge, start(WriterActor, "writer", here, settings, for_the_store, merge)]
     without_token = dataclasses.replace(settings, token="")
     for rule_worker, rules in settings.rule_workers.items():
         reads_s3 = rule_worker == BUILT_IN and any(
             "s3://" in str(rule.parameters) for rule in rules
         )
-        arguments = without_token, order.environment_for(needs_aws=reads_s3), merge, rule_worker
+        arguments = without_token, config.environment_for(needs_aws=reads_s3), merge, rule_worker
         place = here if reads_s3 else None
         actors.append(start(OperatorActor, f"operators {rule_worker}", place, *arguments))
     return actors
 
 
 def _watch(pings: list[Any]) -> None:
-    """Until our input closes or our Ray dies. Raises if an actor can't be made at all."""
+    """Block until our input closes or our Ray dies. Raises if an actor's constructor fails."""
     children = psutil.Process().children()
     vital = [child for child in children if child.name() in ("gcs_server", "raylet")]
     while not select.select([sys.stdin], [], [], WATCH_SECONDS)[0]:

@@ -1,103 +1,163 @@
-"""Starts the shards and the archive on Ray, from inside the merge actor. They die with it."""
+"""Starts the shards and the archive as Ray actors, and holds the proxy for calling an actor on Ray.
+
+They are started from inside the merge actor, so Ray ends them when that dies.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ...protocol.network import is_loopback
-from ..actors import ActorHandle, ArchiveRequest, StartedShard, call
+from ..actors import A, ActorProxy, ActorUnavailable, PendingCall, R, with_remote_traceback
 from ..archive import Archive
 from ..settings import BusSettings
+from ..shard_manager import StartedShard
 from ..shards.shard import Shard
-from .driver_engine import do_without_pandas, take_over, tune_for_throughput
+from .driver_engine import apply_environment, block_pandas, tune_for_throughput
 
 log = logging.getLogger("smdebug_stream")
 
 SHARD_BYTES = 256 << 20
-"""What Ray is told that a shard needs. It spreads evenly only actors that need something."""
-ELSEWHERE_SECONDS = 45.0
+"""The memory that a shard asks Ray for. Ray spreads evenly only actors that ask for a resource."""
+SPREAD_SECONDS = 45.0
+"""How long a shard may take to start on any node, before it is started on the merge actor's."""
 
 
-class ShardActor(Shard):
-    def __init__(self, environment: dict[str, str], *arguments: Any) -> None:
-        take_over(environment)
-        tune_for_throughput()
-        do_without_pandas()
-        super().__init__(*arguments)
+class ProxyTarget:
+    """The base of a Ray actor that is called through a `RayProxy`."""
 
-    async def open_on_this_node(self, home: str) -> tuple[str, int] | None:
-        """None if it can't work here."""
-        if ray.get_runtime_context().get_node_id() == home:
+    async def handle(self, request: Callable[[Any], Coroutine[Any, Any, R]]) -> R:
+        return await request(self)
+
+
+class RayProxy(ActorProxy[A]):
+    """A proxy for a Ray actor that derives from `ProxyTarget`.
+
+    A request is pickled whole. That is quicker than passing its arguments to Ray, which would go
+    through each list and wrap every item by itself.
+    """
+
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+
+    def send(self, request: Callable[[A], Coroutine[Any, Any, R]]) -> PendingCall[R]:
+        with _unwrapped_errors():
+            return _RayCall(self._actor.handle.remote(request))
+
+    def kill(self) -> None:
+        ray.kill(self._actor)
+
+
+class _RayCall(PendingCall[R]):
+    """A call on Ray. It holds only an object reference, so it can be sent to another actor."""
+
+    def __init__(self, reference: Any) -> None:
+        self._reference = reference
+
+    def wait(self, timeout: float) -> bool:
+        return bool(ray.wait([self._reference], timeout=timeout)[0])
+
+    def result(self) -> R:
+        with _unwrapped_errors():
+            return ray.get(self._reference)
+
+    async def result_async(self) -> R:
+        with _unwrapped_errors():
+            return await asyncio.wrap_future(self._reference.future())
+
+
+@contextlib.contextmanager
+def _unwrapped_errors() -> Iterator[None]:
+    """Turn Ray's exceptions into those that a call to a local actor would raise."""
+    try:
+        yield
+    except ray.exceptions.RayTaskError as error:
+        cause = with_remote_traceback(error.cause, error.traceback_str)
+        raise cause from cause.__cause__
+    except ray.exceptions.RayActorError as error:
+        raise ActorUnavailable from error
+
+
+class ShardActor(Shard, ProxyTarget):
+    """A shard in a Ray worker process."""
+
+    def __init__(
+        self, environment: dict[str, str], settings: BusSettings, number: int, epoch: str
+    ) -> None:
+        _set_up(environment)
+        super().__init__(settings, number, epoch)
+
+    async def open_on_this_node(self, merge_node: str) -> tuple[str, int] | None:
+        """Start listening, and return the address. None if this node can't reach the run."""
+        if ray.get_runtime_context().get_node_id() == merge_node:
             return "", await self.open(self._settings.host)
         host = ray.util.get_node_ip_address()
         return (host, await self.open(host)) if await self.can_reach_the_run() else None
 
 
-class ArchiveActor(Archive):
+class ArchiveActor(Archive, ProxyTarget):
+    """The archive in a Ray worker process."""
+
     def __init__(self, environment: dict[str, str], out: str) -> None:
-        take_over(environment)
-        tune_for_throughput()
-        do_without_pandas()
+        _set_up(environment)
         super().__init__(out)
 
 
+def _set_up(environment: dict[str, str]) -> None:
+    apply_environment(environment)
+    tune_for_throughput()
+    block_pandas()
+
+
 class RayActorLauncher:
+    """Starts the shards and the archive on Ray, and chooses their nodes."""
+
     def __init__(self, settings: BusSettings, environment: dict[str, str]) -> None:
         self._settings = settings
         self._environment = environment
-        self._home = ray.get_runtime_context().get_node_id()
-        self._here = NodeAffinitySchedulingStrategy(self._home, soft=False)
-        self._archive: ActorHandle | None = None
+        self._node = ray.get_runtime_context().get_node_id()
+        self._here = NodeAffinitySchedulingStrategy(self._node, soft=False)
+        self._archive: ActorProxy[Archive] | None = None
 
     async def start_shard(self, number: int, epoch: str) -> StartedShard:
-        """On any node that ranks can reach and that can reach the run, or else on this one."""
+        """Start it on any node that ranks can reach and that can reach the run, or else here."""
         if not is_loopback(self._settings.host):
             spread = self._start_shard(
                 number, epoch, scheduling_strategy="SPREAD", memory=SHARD_BYTES
             )
             try:
-                if started := await asyncio.wait_for(spread, ELSEWHERE_SECONDS):
+                if started := await asyncio.wait_for(spread, SPREAD_SECONDS):
                     return started
-            except Exception as error:
-                log.warning("smdebug_stream: shard %d can't run elsewhere: %r", number, error)
+            except Exception:
+                log.warning("smdebug_stream: shard %d can't run elsewhere", number, exc_info=True)
         started = await self._start_shard(number, epoch, scheduling_strategy=self._here)
         assert started
         return started
 
-    def archive(self) -> ActorHandle:
+    def archive(self) -> ActorProxy[Archive]:
         if self._archive is None:
             options = {"scheduling_strategy": self._here, "max_restarts": -1}
-            self._archive = self._start(ArchiveActor, options, self._settings.out)
+            self._archive = RayProxy(self._start(ArchiveActor, options, self._settings.out))
         return self._archive
 
     async def _start_shard(self, number: int, epoch: str, **options: Any) -> StartedShard | None:
         actor = self._start(ShardActor, options, self._settings, number, epoch)
+        proxy = RayProxy[ShardActor](actor)
         address = None
         try:
-            address = await call(actor, "open_on_this_node", self._home)
+            address = await proxy.call(ShardActor.open_on_this_node, self._node)
         finally:
             if address is None:
-                actor.end()
-        return address and StartedShard(actor, *address)
+                proxy.kill()
+        return address and StartedShard(RayProxy(actor), *address)
 
-    def _start(self, actor: type, options: dict[str, Any], *arguments: Any) -> ActorHandle:
+    def _start(self, actor: type, options: dict[str, Any], *arguments: Any) -> Any:
         remote: Any = ray.remote(actor)
-        return _OnRay(remote.options(num_cpus=0, **options).remote(self._environment, *arguments))
-
-
-class _OnRay:
-    def __init__(self, handle: Any) -> None:
-        self._handle = handle
-
-    def submit(self, method: str, *arguments: Any) -> ArchiveRequest:
-        """Ray pickles a tuple whole. It would go through a list, and wrap each item by itself."""
-        whole = (tuple(each) if type(each) is list else each for each in arguments)
-        return getattr(self._handle, method).remote(*whole)
-
-    def end(self) -> None:
-        ray.kill(self._handle)
+        return remote.options(num_cpus=0, **options).remote(self._environment, *arguments)

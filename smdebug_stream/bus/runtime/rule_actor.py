@@ -1,8 +1,7 @@
-"""An operator actor: runs one lane's rules over the stream, and keeps trying on any trouble."""
+"""A rule worker: the actor that runs one group of rules over the stream, and retries on errors."""
 
 from __future__ import annotations
 
-import concurrent.futures
 import functools
 import logging
 import math
@@ -16,12 +15,13 @@ from ...protocol import codec, wire
 from ...rules.incidents.findings import Finding
 from ...rules.registry import make_all
 from ...rules.runner import Runner
-from ..actors import ArchiveRequest
-from ..error_log import describe
+from ..actors import ActorProxy, ActorUnavailable, PendingCall
+from ..coordinator import Coordinator
+from ..error_log import ErrorLog, describe
 from ..rule_workers import Assignment, WorkerResults, for_rules
 from ..settings import BusSettings
 from ..stream.buffer import Page
-from .merge_actor import CallMerge, MergeAway, MergeHandle
+from .merge_actor import CoordinatorProxy, MergeService
 
 log = logging.getLogger("smdebug_stream")
 
@@ -30,50 +30,52 @@ RANKS_OF_A_SMALL_STATE = 512
 """Rules' state grows with the ranks, so beyond these it is saved that much less often."""
 ARCHIVE_SECONDS = 20.0
 """A slower store is reported, before the rules that wait for it could be taken as stuck."""
-FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
-SHORTEST_ROUND = 0.01
+FIRST_PAUSE, MAX_PAUSE = 0.5, 30.0
+MIN_ROUND_SECONDS = 0.01
 """A quick job's steps are fetched in batches, since a call between actors costs a millisecond."""
-LONGEST_ROUND = 1.0
-"""Slow rules come back this often, in the middle of a page, so that they are not taken as stuck."""
+MAX_ROUND_SECONDS = 1.0
+"""Slow rules return results this often, even within a page, so that they don't count as stuck."""
 
 
 def run_rule_worker(
-    settings: BusSettings, rule_worker: str, call: CallMerge, stop: threading.Event
+    settings: BusSettings, worker: str, merge: ActorProxy[MergeService], stop: threading.Event
 ) -> None:
-    is_new = True
+    """The actor's main loop. It starts again from the last checkpoint after any error."""
+    errors = ErrorLog()
+    is_new_process = True
     pause = FIRST_PAUSE
     while not stop.is_set():
         try:
-            merge = MergeHandle.once_started(call)
-            assignment = merge.attach(rule_worker, is_new)
-            is_new = False
+            coordinator = CoordinatorProxy.connect(merge)
+            assignment = coordinator.call_blocking(Coordinator.attach, worker, is_new_process)
+            is_new_process = False
             if assignment is None:
                 return
             try:
-                _RuleWorkerRun(settings, assignment).follow(merge, stop)
-            except MergeAway:
+                _RuleWorkerRun(settings, assignment).follow(coordinator, stop)
+            except ActorUnavailable:
                 raise
-            except Exception as error:  # no rule's, since the runner contains those
-                is_news = _report(merge, rule_worker, error)
-                pause = FIRST_PAUSE if is_news else min(2 * pause, LONGEST_PAUSE)
+            except Exception as error:  # not a rule's error, since the runner contains those
+                was_running = _report_blocked(coordinator, worker, error)
+                pause = FIRST_PAUSE if was_running else min(2 * pause, MAX_PAUSE)
                 stop.wait(pause)
-        except MergeAway:
+        except ActorUnavailable:
             stop.wait(0.1)
-        except Exception:
-            log.exception("smdebug_stream: an error in the actor of %s", rule_worker)
+        except Exception as error:
+            errors.add(f"running the actor of {worker}", error)
             stop.wait(FIRST_PAUSE)
 
 
-def _report(merge: MergeHandle, rule_worker: str, error: Exception) -> bool:
-    """Say that the lane is held up. Returns whether that is news."""
-    is_news = merge.report_held_up(rule_worker, describe(error))
-    if is_news:
-        log.warning("smdebug_stream: the actor of %s is held up", rule_worker, exc_info=error)
-    return is_news
+def _report_blocked(coordinator: CoordinatorProxy, worker: str, error: Exception) -> bool:
+    """Report an error that keeps the worker from going on. Returns False if it was blocked."""
+    was_running = coordinator.call_blocking(Coordinator.report_blocked, worker, describe(error))
+    if was_running:
+        log.warning("smdebug_stream: the actor of %s is held up", worker, exc_info=error)
+    return was_running
 
 
 class _RuleWorkerRun:
-    """A lane's rules, from a checkpoint on, within one epoch."""
+    """Runs a worker's rules from a checkpoint on, until the epoch ends or an error occurs."""
 
     def __init__(self, settings: BusSettings, assignment: Assignment) -> None:
         self._start = assignment.checkpoint
@@ -89,33 +91,36 @@ class _RuleWorkerRun:
         self._saved_at = time.monotonic()
         self._world = 0
 
-    def follow(self, merge: MergeHandle, stop: threading.Event) -> None:
+    def follow(self, coordinator: CoordinatorProxy, stop: threading.Event) -> None:
         results = WorkerResults(self._start.rule_worker, self._start.position, [], [])
         while not stop.is_set():
-            page = merge.exchange(results)
+            page = coordinator.call_blocking(Coordinator.exchange, results)
             if not isinstance(page, Page):
-                page = self._read_back(page, results.position, merge, stop)
+                page = self._read_back(page, results.position, coordinator, stop)
             began = time.monotonic()
-            results = self._judge(page, deadline=began + LONGEST_ROUND)
+            results = self._evaluate(page, deadline=began + MAX_ROUND_SECONDS)
             if not results.findings and not results.records:
-                stop.wait(began + SHORTEST_ROUND - time.monotonic())
+                stop.wait(began + MIN_ROUND_SECONDS - time.monotonic())
 
     def _read_back(
-        self, ticket: ArchiveRequest, position: int, merge: MergeHandle, stop: threading.Event
+        self,
+        call: PendingCall[Page],
+        position: int,
+        coordinator: CoordinatorProxy,
+        stop: threading.Event,
     ) -> Page:
         """A page from the store. If that fails, an empty one, so that it is asked for again."""
-        future = ticket.future()
-        while not concurrent.futures.wait([future], ARCHIVE_SECONDS).done:
+        while not call.wait(ARCHIVE_SECONDS):
             slow = TimeoutError(f"the store has not answered for {ARCHIVE_SECONDS:g} s")
-            _report(merge, self._start.rule_worker, slow)
+            _report_blocked(coordinator, self._start.rule_worker, slow)
         try:
-            return for_rules(future.result())
+            return for_rules(call.result())
         except Exception as error:
-            _report(merge, self._start.rule_worker, error)
+            _report_blocked(coordinator, self._start.rule_worker, error)
             stop.wait(FIRST_PAUSE)
             return Page([], position)
 
-    def _judge(self, page: Page, deadline: float) -> WorkerResults:
+    def _evaluate(self, page: Page, deadline: float) -> WorkerResults:
         findings: list[Finding] = []
         records: list[Metric | Event] = []
         position = page.after
@@ -124,12 +129,12 @@ class _RuleWorkerRun:
             if isinstance(item, Step):
                 self._world = item.world_size
             if isinstance(item, Step | Event):
-                given = self._runner.feed(item, packet.seq)
+                output = self._runner.feed(item, packet.seq)
                 if isinstance(item, Event) and item.kind == "end":  # the run may be resumed
                     self._saved_at = -math.inf
                 if packet.seq >= self._cursor:  # those of earlier records are in the stream already
-                    findings += given.findings
-                    records += given.records
+                    findings += output.findings
+                    records += output.records
             if time.monotonic() > deadline:
                 position = packet.seq + 1
                 break
@@ -138,7 +143,7 @@ class _RuleWorkerRun:
         )
 
     def _state_if_due(self) -> str | None:
-        """Full tensors that wait for their step are in no checkpoint, so one waits for them."""
+        """A checkpoint, if one is due. It is put off while full tensors wait for their step."""
         interval = CHECKPOINT_SECONDS * max(self._world / RANKS_OF_A_SMALL_STATE, 1)
         if time.monotonic() - self._saved_at < interval or self._assembler.holds_tensors:
             return None

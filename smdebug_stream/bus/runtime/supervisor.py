@@ -19,15 +19,14 @@ from ...protocol.channel import ask
 from ...protocol.link import Link, link_path
 from ...protocol.messages import AskStatus
 from ..settings import BusSettings
-from .driver_engine import DriverEngine
-from .driver_folder import DriverFolder
+from .driver_engine import DriverEngine, DriverFolder
 
 ENGINE = "_SMDEBUG_STREAM_ENGINE"
 """Set to "threads" by tests of other things than Ray."""
 MAX_FAILED_STARTS = 3
-"""Engines in a row that end before the bus has answered."""
+"""How many engines in a row may end before the bus has answered."""
 MAX_CRASHES = 6
-"""Engines in a row that end within `STEADY_SECONDS`."""
+"""How many engines in a row may end within `STEADY_SECONDS`."""
 STEADY_SECONDS = 300.0
 START_SECONDS = 120.0
 """How long a living engine may take to answer."""
@@ -35,15 +34,19 @@ WATCH_SECONDS = 0.25
 
 
 class Engine(Protocol):
+    """One start of all the bus's actors, on Ray or as threads."""
+
     def alive(self) -> bool: ...
 
-    def last_words(self) -> str:
+    def exit_reason(self) -> str:
         """Why it ended."""
 
     def stop(self) -> None: ...
 
 
 class Supervisor:
+    """Starts an engine, watches it from a thread, and replaces it when it fails."""
+
     def __init__(
         self,
         settings: BusSettings,
@@ -75,7 +78,7 @@ class Supervisor:
         threading.Thread(target=self._watch, name="supervisor", daemon=True).start()
 
     def finish_without_ray(self) -> None:
-        """For a job that has ended while Ray is frozen, or still starting."""
+        """Switch to threads, since the job has ended while Ray is frozen or still starting."""
         with self._lock:
             what = "the bus on Ray stalled" if self._has_answered else self._not_started()
             self.problems.append(f"{what}, so the run was finished in threads after the job's end")
@@ -119,7 +122,7 @@ class Supervisor:
         else:
             from .thread_engine import ThreadEngine  # `run` starts sooner without the actors' code
 
-            self.engine = ThreadEngine(self._settings)
+            self.engine = ThreadEngine(self._settings, logs_to_terminal=True)
 
     def _restart(self) -> None:
         if self._stopped.is_set() or self.has_given_up:
@@ -146,7 +149,7 @@ class Supervisor:
                     self._await_the_start()
 
     def _await_the_start(self) -> None:
-        """It counts rounds, since the clock runs on while the job is suspended."""
+        """Time out a slow start. Polls are counted, since the clock runs on during a Ctrl-Z."""
         self._rounds_unanswered += 1
         if self._rounds_unanswered != round(START_SECONDS / WATCH_SECONDS):
             return
@@ -164,9 +167,9 @@ class Supervisor:
             self._restart()
         elif self.on_ray:
             what = "keeps dying" if self._has_answered else "can't be started"
-            self._turn_to_threads(f"Ray {what} ({self.engine.last_words()})")
+            self._turn_to_threads(f"Ray {what} ({self.engine.exit_reason()})")
         else:
-            self._give_up(self.engine.last_words())
+            self._give_up(self.engine.exit_reason())
 
     def _not_started(self) -> str:
         return f"Ray did not start the bus in {time.monotonic() - self._began:.0f} s"

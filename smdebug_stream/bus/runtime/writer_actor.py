@@ -1,7 +1,7 @@
-"""The writer actor: pulls commits from the merge actor and stores them, until the run is closed.
+"""The writer actor, which pulls commits from the merge actor and stores them until the run closes.
 
-On any trouble it starts over from what the store holds. Nothing is lost meanwhile, since the ranks
-keep their frames until they are stored. Once another writer has the run, it stops for good.
+After any error it starts over from what the store holds. Nothing is lost meanwhile, since the ranks
+keep their frames until they are stored. Once another writer has taken over the run, it stops.
 """
 
 from __future__ import annotations
@@ -11,38 +11,58 @@ import logging
 import threading
 import time
 
+from ...errors import Error
+from ...protocol import codec, wire
+from ...store import log_format
+from ...store.commit_metadata import Checkpoint, CommitMarker
 from ...store.files.fencing import Replaced, Token
 from ...store.files.storage import storage_at
 from ...store.write.writer import Writer
+from ..actors import ActorProxy, ActorUnavailable
+from ..coordinator import Coordinator
+from ..error_log import ErrorLog
 from ..settings import BusSettings
-from .merge_actor import CallMerge, MergeAway, MergeHandle
+from .merge_actor import CoordinatorProxy, MergeService
 
 log = logging.getLogger("smdebug_stream")
 
 RETRY_SECONDS = 1.0
 RECOVERY_SECONDS = 5.0
+"""Writing counts as working again after this long without an error. A nearly full disk accepts a
+small commit now and then, which is not worth reporting."""
 
 
 class WriterLoop:
-    def __init__(self, settings: BusSettings, call: CallMerge, stop: threading.Event) -> None:
+    """The writer actor's main loop, with its retries."""
+
+    def __init__(
+        self,
+        settings: BusSettings,
+        merge: ActorProxy[MergeService],
+        stop: threading.Event,
+        logs_to_terminal: bool = False,
+    ) -> None:
+        """With `logs_to_terminal`, a store failure such as a full disk gets no traceback."""
         self._out = settings.out
         self._holder = settings.holder
-        self._call = call
+        self._merge = merge
         self._stop = stop
+        self._logs_to_terminal = logs_to_terminal
+        self._errors = ErrorLog()
         self._writer: Writer | None = None
         self._token: Token | None = None
-        self._merge: MergeHandle | None = None
+        self._coordinator: CoordinatorProxy | None = None
         self._failed_at: float | None = None
-        """The latest failure, until writing works again."""
-        self._told_of_undeleted = False
+        """The time of the latest failure, until writing works again."""
+        self._has_reported_undeleted = False
 
     def run(self) -> None:
         while not self._stop.is_set():
             try:
-                self._write_to_the_end()
-            except MergeAway:
+                self._write_until_closed()
+            except ActorUnavailable:
                 if self._writer and self._writer.is_flushing:
-                    self._discard_the_writer()
+                    self._discard_writer()
                 self._stop.wait(0.1)
             except Replaced as error:
                 self._failed_at = None
@@ -52,46 +72,68 @@ class WriterLoop:
                 self._fail(error, "it is tried again, and nothing is lost meanwhile")
                 self._stop.wait(RETRY_SECONDS)
 
-    def _write_to_the_end(self) -> None:
+    def _write_until_closed(self) -> None:
         storage = storage_at(self._out)
         writer = self._writer = self._writer or Writer(storage, self._holder, self._token)
         self._token = writer.token
-        merge = self._merge = MergeHandle.starting(self._call, writer.recovered)
-        writer.delegate = merge.flush
+        coordinator = self._coordinator = CoordinatorProxy.start(self._merge, writer.recovered)
+        writer.delegate = lambda shares: coordinator.call_blocking(Coordinator.flush_shards, shares)
         while not writer.metadata.closed:
             members = len((writer.metadata.merge or {}).get("members", ()))
-            commit = merge.next_commit(writer.position, members, storage.commit_seconds)
+            commit = coordinator.call_blocking(
+                Coordinator.next_commit, writer.position, members, storage.commit_seconds
+            )
             if commit.last > writer.position:
                 flush = commit.metadata.closed
+                entries = [_to_log_entry(message) for message in commit.messages]
                 writer.commit(
-                    commit.messages, commit.last, commit.metadata, flush, commit.news, commit.pieces
+                    entries,
+                    commit.last,
+                    commit.metadata,
+                    flush,
+                    commit.delta,
+                    commit.pieces,
                 )
-                self._recover(merge)
-            if writer.undeleted and not self._told_of_undeleted:
-                merge.report_fault("deleting", writer.undeleted)
-                self._told_of_undeleted = True
+                self._report_recovery(coordinator)
+            if writer.undeleted and not self._has_reported_undeleted:
+                coordinator.call_blocking(Coordinator.report_fault, "deleting", writer.undeleted)
+                self._has_reported_undeleted = True
         writer.finish()
         while not self._stop.is_set():  # a merge actor that restarts now must still hear of it
-            merge.mark_finished()
+            coordinator.call_blocking(Coordinator.mark_finished)
             self._stop.wait(0.5)
 
-    def _recover(self, merge: MergeHandle) -> None:
-        """A nearly full disk takes a small commit now and then, which is not worth telling."""
+    def _report_recovery(self, coordinator: CoordinatorProxy) -> None:
         if self._failed_at is not None and time.monotonic() - self._failed_at > RECOVERY_SECONDS:
             self._failed_at = None
-            merge.report_writing(None)
+            coordinator.call_blocking(Coordinator.report_writing_works)
 
     def _fail(self, error: Exception, outlook: str) -> None:
-        is_news = self._failed_at is None
+        starts_outage = self._failed_at is None
         self._failed_at = time.monotonic()
-        if is_news:
-            log.warning("smdebug_stream: can't write to %s: %s", self._out, error)
-        self._discard_the_writer()
-        if self._merge and is_news:
-            with contextlib.suppress(MergeAway):
-                self._merge.report_writing(f"{error}; {outlook}")
+        is_plain = self._logs_to_terminal and isinstance(error, OSError | Error)
+        needs_traceback = not is_plain and self._errors.is_new(error)
+        if starts_outage or needs_traceback:
+            exc_info = error if needs_traceback else None
+            log.warning(
+                "smdebug_stream: can't write to %s: %s", self._out, error, exc_info=exc_info
+            )
+        self._discard_writer()
+        if self._coordinator and starts_outage:
+            with contextlib.suppress(ActorUnavailable):
+                problem = f"{error}; {outlook}"
+                self._coordinator.call_blocking(Coordinator.report_writing_fails, problem)
 
-    def _discard_the_writer(self) -> None:
+    def _discard_writer(self) -> None:
         if self._writer:
             self._writer.discard()
             self._writer = None
+
+
+def _to_log_entry(message: bytes) -> log_format.LogEntry:
+    """Convert a message of the stream from the network's format to the store's."""
+    packet = wire.decode(message)
+    if packet.kind != wire.Kind.STATE:
+        return log_format.encode(codec.decode(packet), packet.seq)
+    kind = CommitMarker if "ledger" in packet.meta else Checkpoint
+    return log_format.encode(packet.read(kind), packet.seq)

@@ -1,4 +1,4 @@
-"""Makes a record of a step that the shards hold, and keeps track of what they have yet to write."""
+"""Makes stream records of the steps that the shards hold, and tracks which are not written yet."""
 
 from __future__ import annotations
 
@@ -13,12 +13,14 @@ from ...events.records import DigestRecord, StepRecord
 from ...events.shard_steps import ShardSummary, Whole
 from ...events.step import join_ranks
 from ...protocol import summarize
-from ...protocol.commit_metadata import Piece
+from ...store.commit_metadata import Piece
 from ..merge.machine import Gathered
 from .deliveries import StepPlacement
 
 
 class Placements:
+    """The merge actor's list of the steps that each shard must write, and of the pieces written."""
+
     def __init__(self) -> None:
         self.unwritten: dict[int, list[StepPlacement]] = {}
         """By shard."""
@@ -42,7 +44,7 @@ class Placements:
         return record
 
     def note_written(self, shard: int, count: int, piece: Piece) -> None:
-        """It has the first so many of the shard's placements."""
+        """Note that `piece` holds the first `count` of the shard's unwritten placements."""
         own = self.unwritten.pop(shard)
         self._written.append((own[count - 1].position + 1, piece))
         if own[count:]:

@@ -1,16 +1,15 @@
-"""A shard: the actor that reads some of the ranks, and stores their rows. It only answers calls."""
+"""A shard: an actor that reads some of the ranks and stores their rows. It calls no other actor."""
 
 from __future__ import annotations
 
 import asyncio
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from ...events.catalog import Catalog, TensorInfo
-from ...protocol.commit_metadata import Piece
 from ...protocol.messages import PublisherHello
 from ...protocol.wire import Packet, WireError
+from ...store.commit_metadata import Piece
 from ...store.files import layout
 from ...store.files.storage import storage_at
 from ...store.write.shard_writer import ShardWriter, Share
@@ -19,20 +18,24 @@ from ..ingest.listener import Listener
 from ..ingest.peers import Ack
 from ..ingest.publishers import Ingest
 from ..settings import BusSettings
-from .deliveries import Delivery, StepPlacement
+from .deliveries import Delivery, ShardQueryResult, StepPlacement
 from .shard_ingest import ShardSink
 from .step_buffer import StepBuffer
 
 QUIET_SECONDS = 3.0
 """With nothing to deliver, it still answers this often, to show that it is alive."""
-SHORTEST_ROUND, ROUND_OF_MANY, MANY = 0.02, 0.25, 64
+MIN_ROUND_SECONDS, LARGE_ROUND_SECONDS, LARGE_SHARD_RANKS = 0.02, 0.25, 64
 """A call between actors costs a millisecond, and a job of many ranks has many shards."""
 ABANDONED_TICKS = 10
-"""With no call for this long it falls silent, so that its ranks turn to the bus's address again."""
+"""With no call for this long it stops acknowledging, so that its ranks reconnect to the bus."""
+
+
+class ShardWriteError(OSError):
+    """The store has refused a shard's write. The shard is intact, and the call can be repeated."""
 
 
 class Shard:
-    """`store` and `flush` return a text if the store fails them. They may be called again."""
+    """Reads a block of ranks, buffers their steps, and writes them when the merge actor says so."""
 
     def __init__(self, settings: BusSettings, number: int, epoch: str) -> None:
         self._settings = settings
@@ -48,27 +51,29 @@ class Shard:
         self._is_reading = True
 
     async def open(self, host: str) -> int:
-        """Returns its port."""
+        """Start listening, and return the port."""
         return await self._listener.open(host, 0)
 
     async def can_reach_the_run(self) -> bool:
-        """Another node may have a folder of the same name."""
+        """Whether this node sees the run's files, and not just a folder of the same name."""
         manifest = await asyncio.to_thread(layout.find_manifest, self._storage)
         return manifest is not None and manifest.get("holder") == self._settings.holder
 
     def close(self) -> None:
         self._listener.close()
 
-    async def collect(self, answers: Sequence[Any], take: bool, is_reading: bool) -> Delivery:
-        """Unless the merge actor can `take` more, it gets only the state of things."""
+    async def collect(
+        self, answers: Sequence[ShardQueryResult], take: bool, is_reading: bool
+    ) -> Delivery:
+        """Return what has arrived. If the merge actor can't `take` more, return only the status."""
         self._ticks_uncalled = 0
         self._is_reading = is_reading
-        self._sink.hear(answers)
-        has_many = len(self._sink.connected) + len(answers) >= MANY
-        await asyncio.sleep(ROUND_OF_MANY if has_many or not take else SHORTEST_ROUND)
+        self._sink.take_answers(answers)
+        has_many = len(self._sink.connected) + len(answers) >= LARGE_SHARD_RANKS
+        await asyncio.sleep(LARGE_ROUND_SECONDS if has_many or not take else MIN_ROUND_SECONDS)
         delivery = await self._sink.delivery(QUIET_SECONDS) if take else Delivery()
-        delivery.surveys = self._sink.connected.surveys()
-        delivery.is_short_of_room = self._buffer.is_full
+        delivery.liveness = self._sink.connected.liveness()
+        delivery.is_buffer_full = self._buffer.is_full
         return delivery
 
     async def tell(
@@ -85,23 +90,25 @@ class Shard:
 
     async def store(
         self, placements: Sequence[StepPlacement], new_entries: Sequence[TensorInfo]
-    ) -> Piece | str:
+    ) -> Piece:
+        """Write these steps as one piece of the log, and free their memory."""
         self._learn(new_entries)
         records = self._buffer.records(placements)
         try:
             piece = await asyncio.to_thread(self._writer.write, next(self._stems), records)
         except OSError as error:
-            return str(error)
+            raise ShardWriteError(str(error)) from error
         self._buffer.release(placements)
         self._sink.room.notify()
         return piece
 
-    async def flush(self, share: Share, new_entries: Sequence[TensorInfo]) -> dict[str, str] | str:
+    async def flush(self, share: Share, new_entries: Sequence[TensorInfo]) -> dict[str, str]:
+        """Write its share of the next public files. Returns the problem of each damaged piece."""
         self._learn(new_entries)
         try:
             return await asyncio.to_thread(self._writer.flush, share)
         except OSError as error:
-            return str(error)
+            raise ShardWriteError(str(error)) from error
 
     def _learn(self, new_entries: Sequence[TensorInfo]) -> None:
         for entry in new_entries:

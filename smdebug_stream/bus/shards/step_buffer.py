@@ -1,4 +1,4 @@
-"""A shard's steps, from their arrival until they are in a piece of the log."""
+"""Buffers a shard's steps, from their arrival until they are written to the log."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ SPARED_STEPS = 2
 
 
 class StepBuffer:
+    """The step frames that a shard holds in memory, grouped by step."""
+
     def __init__(self, shard: int) -> None:
         self.summarizer = Summarizer()
         self.largest_group = 0
@@ -57,13 +59,13 @@ class StepBuffer:
         self._frames_of_step[member.attempt, frame.step] += 1
 
     def bundle(self) -> list[ShardStep]:
-        """All that has come since the last call, in the order in which a rank sends it."""
+        """Bundle all that has come since the last call, in the order that ranks send it."""
         groups, self._unbundled = self._unbundled, defaultdict(list)
         self.largest_group = 0
         return [self._bundle(key, groups[key]) for key in sorted(groups, key=lambda key: key.order)]
 
     def records(self, placements: Sequence[StepPlacement]) -> Iterator[PlacedStep]:
-        """For a piece. Each is made when it is asked for, which may be on another thread."""
+        """The records to write. They are made lazily, which may be on another thread."""
         steps = []
         for placement in placements:
             held = [self._bundled[number] for number in placement.bundles]
@@ -104,7 +106,7 @@ class StepBuffer:
 def _records_of(
     frames: list[StepFrame], placement: StepPlacement, key: StepKey, world: int
 ) -> Iterator[PlacedStep]:
-    """As many as each fill a sealer's slice. So their rows are still in the processor's cache."""
+    """Split a step into records of about `SLICE_BYTES`, so that rows stay in the CPU's cache."""
     slices = sum(frame.rows.nbytes for frame in frames) // SLICE_BYTES
     ranks_each = math.ceil(len(frames) / max(slices, 1))
     for start in range(0, len(frames), ranks_each):

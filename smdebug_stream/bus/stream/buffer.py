@@ -18,7 +18,7 @@ from ...protocol.wire import Kind
 from ..waiters import Waiters
 
 KEPT_RECORDS, KEPT_BYTES = 4096, 32 << 20
-"""Of what is on disk already."""
+"""How much stays in memory of what is already stored."""
 KEPT_FOR_RULES = 8
 """That many times more is kept for rules that lag, which reading it back would slow further."""
 MAX_UNCOMMITTED = 256 << 20
@@ -27,17 +27,21 @@ PAGE_RECORDS, PAGE_BYTES = 256, 16 << 20
 
 
 class Page(NamedTuple):
+    """A batch of consecutive messages from the stream."""
+
     messages: list[bytes]
     after: int
     """The position from which to ask for the next page."""
 
 
 class Stream:
+    """The newest part of the stream, as encoded messages in memory."""
+
     def __init__(self, position: int) -> None:
         self.first = self.committed = self.end = position
         self.uncommitted_bytes = 0
         self.total_bytes = 0
-        """Of all that was appended in this epoch."""
+        """The size of all that was appended in this epoch."""
         self._messages: deque[bytes] = deque()
         self._kept_bytes = 0
         self._waiters = Waiters()
@@ -54,7 +58,7 @@ class Stream:
         self._waiters.notify()
 
     async def wait(self, condition: Callable[[], object], timeout: float) -> None:
-        """Until `condition()` holds or the time is up. It is tested when the stream changes."""
+        """Wait until `condition()` holds or the time is up. It is tested at each change."""
         await self._waiters.wait(condition, timeout)
 
     def commit(self, position: int, rules_at: int) -> None:
@@ -88,7 +92,7 @@ class Stream:
 
 
 def page_of(source: Iterable[tuple[int, bytes]], after_if_empty: int) -> Page:
-    """From messages with their positions."""
+    """Make a page of the first messages of `source`, which yields each with its position."""
     messages = []
     size = 0
     after = after_if_empty

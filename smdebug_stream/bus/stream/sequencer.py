@@ -10,8 +10,8 @@ from typing import Any
 from ...events.catalog import Catalog, TensorInfo
 from ...events.records import Alert, CatalogRecord, DigestRecord, Event, StepRecord
 from ...masking import masked
-from ...protocol import codec
-from ...protocol.commit_metadata import Checkpoint, CommitMarker
+from ...protocol import codec, wire
+from ...store.commit_metadata import Checkpoint, CommitMarker
 from ..lifecycle import Lifecycle
 from ..merge.machine import Gathered, Merge, Merged
 from ..shards.placements import Placements
@@ -24,6 +24,8 @@ MAX_NOTICES = 1000
 
 
 class Sequencer:
+    """Appends records to the stream. Everything that enters the stream goes through it."""
+
     def __init__(self, stream: Stream, merge: Merge, catalog: Catalog, run: Lifecycle) -> None:
         self.catalog = catalog
         self.latest_step = 0
@@ -88,7 +90,7 @@ class Sequencer:
 
     def keep(self, state: Checkpoint | CommitMarker) -> None:
         """Have the writer store some state. It takes a position, but no reader sees it."""
-        self._stream.append(state.encode(seq=self._stream.end))
+        self._stream.append(wire.encode(wire.Kind.STATE, state, seq=self._stream.end))
 
     def _give_notice(self, position: int, message: bytes) -> None:
         self.notices.append((position, message))

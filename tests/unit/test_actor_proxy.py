@@ -1,0 +1,121 @@
+"""A call through an actor proxy returns, raises and dies alike on threads and on Ray."""
+
+import asyncio
+import errno
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import traceback
+import types
+
+import pytest
+from support import stock_ray_settings
+
+from smdebug_stream.bus.actors import ActorUnavailable, LocalProxy
+from smdebug_stream.bus.runtime import writer_actor
+from smdebug_stream.bus.runtime.merge_actor import CoordinatorProxy, MergeService
+from smdebug_stream.bus.shard_manager import EpochEnded
+
+
+class Example:
+    async def join(self, items, *, by):
+        return by.join(items)
+
+    async def write_to_a_full_disk(self):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    async def hang(self):
+        await asyncio.Event().wait()
+
+
+def check_contract(proxy):
+    assert proxy.call_blocking(Example.join, ["a", "b"], by="-") == "a-b"
+    assert asyncio.run(proxy.call(Example.join, ["a", "b"], by="+")) == "a+b"
+
+    def call_async(method):
+        asyncio.run(proxy.call(method))
+
+    for call in (proxy.call_blocking, call_async):
+        with pytest.raises(OSError, match=r"^\[Errno 28\] No space left on device$") as raised:
+            call(Example.write_to_a_full_disk)
+        assert raised.type is OSError
+        assert "in write_to_a_full_disk" in "".join(traceback.format_exception(raised.value))
+
+    pending = proxy.submit(Example.hang)
+    assert not pending.wait(0.05)
+    proxy.kill()
+    with pytest.raises(ActorUnavailable):
+        pending.result()
+    with pytest.raises(ActorUnavailable):
+        proxy.call_blocking(Example.hang)
+
+
+@pytest.fixture
+def loop():
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever)
+    thread.start()
+    yield loop
+    asyncio.run_coroutine_threadsafe(asyncio.sleep(0.01), loop).result()
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()
+    loop.close()
+
+
+def test_on_threads(loop):
+    check_contract(LocalProxy(Example(), loop))
+
+
+ON_RAY = """
+import sys, ray, test_actor_proxy
+from smdebug_stream.bus.runtime.ray_launcher import ProxyTarget, RayProxy
+
+@ray.remote
+class Actor(test_actor_proxy.Example, ProxyTarget):
+    pass
+
+small = {"num_cpus": 1, "include_dashboard": False, "object_store_memory": 100 << 20}
+ray.init(address="local", _temp_dir=sys.argv[1], **small)
+test_actor_proxy.check_contract(RayProxy(Actor.remote()))
+"""
+
+
+@pytest.mark.timeout(300)
+def test_on_ray(tmp_path):
+    variables = os.environ | stock_ray_settings(tmp_path / "home")
+    variables["PYTHONPATH"] = os.pathsep.join([os.path.dirname(__file__), *sys.path])
+    variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # it listens on loopback alone
+    variables["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a socket's path must be short
+        command = [sys.executable, "-c", ON_RAY, folder]
+        done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_call_to_an_epoch_that_has_ended_is_refused(loop):
+    merge = LocalProxy(MergeService(None, None), loop)
+    with pytest.raises(EpochEnded):
+        CoordinatorProxy(merge, "earlier").call_blocking(Example.hang)
+
+
+@pytest.mark.parametrize(
+    ("logs_to_terminal", "expected"),
+    [(False, [OSError, KeyError]), (True, [None, KeyError])],
+)
+def test_the_writer_logs_each_error_once(monkeypatch, caplog, logs_to_terminal, expected):
+    errors, stop = [OSError(), OSError(), KeyError(), KeyError()], threading.Event()
+
+    def fail(out):
+        if len(errors) == 1:
+            stop.set()
+        raise errors.pop(0)
+
+    monkeypatch.setattr(writer_actor, "storage_at", fail)
+    monkeypatch.setattr(writer_actor, "RETRY_SECONDS", 0)
+    settings = types.SimpleNamespace(out="run", holder="")
+    with caplog.at_level(logging.WARNING):
+        writer_actor.WriterLoop(settings, None, stop, logs_to_terminal).run()
+    assert [each.exc_info and each.exc_info[0] for each in caplog.records] == expected
