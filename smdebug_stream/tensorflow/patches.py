@@ -19,8 +19,7 @@ from .backward import Backward
 from .forward import Forward
 from .graph import context
 from .shared import Shared
-from .updates import Updates
-from .xla import XlaSteps
+from .updates import Updates, XlaSteps
 
 
 class Watcher:
