@@ -1,4 +1,7 @@
-"""The built-in rules, one to a file. They use the public API alone, as anyone's rules do."""
+"""The built-in rules, one to a file. They use only the public API, as a user's rules do.
+
+Every public `Operator` class in a file below this package is registered automatically.
+"""
 
 import importlib
 import pkgutil
@@ -8,7 +11,7 @@ from smdebug_stream import Operator
 
 
 def _find_rules() -> Iterator[tuple[str, type[Operator]]]:
-    """Every rule that is defined below this package, but for private files and classes."""
+    """Every rule defined below this package, except in files and classes that start with "_"."""
     for found in pkgutil.walk_packages(__path__, f"{__name__}."):
         if "._" in found.name:
             continue

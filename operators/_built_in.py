@@ -12,18 +12,22 @@ from smdebug_stream import Alert, Metric, Need, Operator, Step
 
 Severity = Literal["info", "warning", "critical"]
 MAX_LISTED = 50
-"""Names or steps in an alert's evidence."""
+"""The most names or steps to list in an alert's evidence."""
 
 
 @dataclass(kw_only=True)
 class BuiltIn(Operator):
-    """A rule whose state is its fields with `init=False`, which hold JSON types and arrays."""
+    """The base class of built-in rules, which checkpoints every field that has `init=False`.
+
+    Those fields must hold JSON types and NumPy arrays. Their names are stored, so don't rename
+    them.
+    """
 
     def save_state(self) -> Mapping[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self) if not field.init}
 
     def require(self, **limits: tuple[float, float]) -> None:
-        """Refuse parameters outside their lowest and highest values."""
+        """Raise `ValueError` for a parameter that is outside its (lowest, highest) range."""
         for name, (lowest, highest) in limits.items():
             value = getattr(self, name)
             if lowest <= value <= highest:
@@ -34,8 +38,11 @@ class BuiltIn(Operator):
 
 
 @dataclass(kw_only=True)
-class SharedName(BuiltIn):
-    """One name for two rules, ours and AWS's. The parameters that are set decide which one runs."""
+class RuleWithVariants(BuiltIn):
+    """A rule with two implementations under one name: ours and SageMaker Debugger's.
+
+    The parameters that the user has set decide which one runs.
+    """
 
     def choose(self) -> BuiltIn:
         raise NotImplementedError
@@ -43,7 +50,7 @@ class SharedName(BuiltIn):
     @cached_property
     def _chosen(self) -> BuiltIn:
         rule = self.choose()
-        # It speaks in this one's name.
+        # The variant's alerts and abstentions count as this rule's.
         vars(rule).update(name=self.name, abstain=self.abstain, keep_open=self.keep_open)
         return rule
 

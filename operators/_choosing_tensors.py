@@ -1,4 +1,4 @@
-"""SageMaker Debugger's two ways to choose tensors: by collection, and by regular expression."""
+"""Selects tensors as SageMaker Debugger's rules do: by collection, or by regular expression."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from smdebug_stream import Need, Stats, Step
 
 from ._built_in import BuiltIn
-from ._digests import by_tensor
+from ._steps import merged_view
 
 SMDEBUG_COLLECTIONS = {
     "weights": Need("weights/*", regex="^weights/(?!.*bias)"),
@@ -24,11 +24,11 @@ SMDEBUG_COLLECTIONS = {
 SAMPLE = 4096
 """Values of each tensor, for the rules that look at a distribution or at changes."""
 MAX_MASKS = 4
-"""Sets of names whose choice is remembered. Each mode of a job may have its own."""
+"""How many sets of tensor names have their selection cached. Each mode may have its own set."""
 
 
 def chosen(stats: Stats, needs: Sequence[Need]) -> np.ndarray:
-    """A mask over the tensors."""
+    """A boolean mask of the tensors that any of `needs` covers."""
     layer_types = [stats.info(name).module_type for name in stats.names]
     mask = [
         any(need.covers(name, layer_type) for need in needs)
@@ -38,17 +38,19 @@ def chosen(stats: Stats, needs: Sequence[Need]) -> np.ndarray:
 
 
 def is_chosen(step: Step, name: str, need: Need) -> bool:
-    step = by_tensor(step)
+    step = merged_view(step)
     return name in step and need.covers(name, step.stats.info(name).module_type)
 
 
 def by_regex(pattern: str, regexes: str, **more: Any) -> Need:
-    """AWS separates its expressions with commas."""
+    """A `Need` from SageMaker's comma-separated list of regular expressions."""
     return Need(pattern, regex="|".join(part.strip() for part in regexes.split(",")), **more)
 
 
 @dataclass(kw_only=True)
-class Selecting(BuiltIn):
+class TensorSelectingRule(BuiltIn):
+    """The base class of rules that take SageMaker's `collection_names` and `tensor_regex`."""
+
     collection_names: str = ""
     """Collections to check, separated by commas: ours or smdebug's."""
     tensor_regex: str = ""
@@ -63,7 +65,7 @@ class Selecting(BuiltIn):
 
     def selected(self, step: Step, *default: str) -> Stats:
         """The tensors that are chosen, or with no choice those that match `default`."""
-        step = by_tensor(step)
+        step = merged_view(step)
         if not self._selectors:
             return step.select(*default)
         names = tuple(step.names)

@@ -1,8 +1,8 @@
-"""Where a training's weights have been, so that a resume can be told from a fresh start.
+"""Keeps a short history of the weights, to tell a resumed training from a fresh start.
 
-A *seam* is the first step of a later attempt, or of a new optimizer. `Lineage` keeps a `Point` for
-the first steps, the latest ones and those after a checkpoint, and at a seam finds where on that
-line the weights are.
+A *restart* is the first step of a later attempt, or of a new optimizer. `Lineage` keeps a `Point`
+for the first steps, the latest ones and those after each checkpoint. At a restart it looks the
+current weights up in that history.
 """
 
 from __future__ import annotations
@@ -16,25 +16,24 @@ import numpy as np
 
 from smdebug_stream import Event, Stats, Step
 
-from ._across_ranks import mean_loss
-from ._digests import by_tensor
+from ._steps import mean_loss, merged_view
 
 IN_A_ROW = 3
 """Steps that are kept from the start, and from each checkpoint."""
 LATEST, CHECKPOINTS = 256, 32
 NEAR = 3
-"""Times the last step's change. Weights that are no further from the last step follow it."""
+"""Weights within this many times the last step's change count as continuing from that step."""
 TINY = 1e-12
 
 
 class Point(NamedTuple):
-    """One step. What is unknown is None."""
+    """A summary of one training step. What is unknown is None."""
 
     step: int
     weights: int
-    """A mark that is the same for the same weights."""
+    """A fingerprint of all weights."""
     batch: int
-    """Likewise, for the first rank's inputs."""
+    """A fingerprint of the first rank's inputs."""
     loss: float | None
     rate: float | None
     optimizer_steps: int | None
@@ -42,11 +41,11 @@ class Point(NamedTuple):
     batches_left: int | None
 
 
-class Seam(NamedTuple):
-    """How the weights at a seam relate to the earlier training of the same model."""
+class Restart(NamedTuple):
+    """How the weights at a restart relate to the earlier training of the same model."""
 
     crashed: bool
-    """Whether that one's attempt was cut short."""
+    """Whether the earlier attempt ended abnormally."""
     may_have_loaded: bool
     has_saved: bool
     first: list[Point]
@@ -61,11 +60,11 @@ class Seam(NamedTuple):
 
     @property
     def before(self) -> Point:
-        """What the training was like where it is taken up, as well as that is known."""
+        """The step that training resumes from, or the last known step if that was not found."""
         return self.source[0] if self.source else self.last
 
     def is_a_resume(self, now: Point) -> bool:
-        """And not another stage, such as fine-tuning, that begins with the last one's weights."""
+        """Whether this continues the same training, and is not a new stage such as fine-tuning."""
         if not self.may_have_loaded:
             return False
         rate = self.before.rate
@@ -77,12 +76,15 @@ class Seam(NamedTuple):
 
 @dataclass
 class Lineage:
-    """Its fields are JSON types and arrays, so `vars` of it can be part of a rule's state."""
+    """The history of one model's training: fingerprints and losses of selected steps.
+
+    Its fields are JSON types and arrays, so `vars` of it can be part of a rule's state.
+    """
 
     model: int = 0
-    """A mark of the weights' names."""
+    """A hash of the weights' names."""
     trained: int = 0
-    """Likewise, of which are trained."""
+    """A hash of which weights are trained."""
     first: list[Any] = field(default_factory=list)
     latest: list[Any] = field(default_factory=list)
     checkpoints: list[list[Any]] = field(default_factory=list)
@@ -91,42 +93,42 @@ class Lineage:
     marks: list[np.ndarray] = field(default_factory=list)
     """Each weight's fingerprint: at the first step, and the last."""
     new_optimizers: list[int] = field(default_factory=list)
-    """Their first steps, which are still to come."""
+    """The upcoming steps at which a new optimizer begins."""
     is_restarted: bool = False
     endings: list[bool] = field(default_factory=list)
-    """Whether some rank finished in peace, and whether some did not."""
+    """Holds True if some rank finished normally, and False if some rank did not."""
 
     def restart_from(self, earlier: Mapping[str, Any]) -> None:
         own = {"new_optimizers": self.new_optimizers, "is_restarted": True}
         vars(self).update({**earlier, **own})
 
-    def hear(self, event: Event) -> None:
+    def record_event(self, event: Event) -> None:
         if event.kind == "new_optimizer" and event.step is not None:
             self.new_optimizers = sorted({*self.new_optimizers, event.step})
         elif event.kind in ("exit", "signal"):
             self.endings = sorted({*self.endings, event.data.get("how") == "finished"})
 
-    def is_at_a_seam(self, step: Step) -> bool:
+    def is_at_restart(self, step: Step) -> bool:
         return self.is_restarted or any(first <= step.step for first in self.new_optimizers)
 
-    def follow(self, step: Step) -> Seam | None:
-        """Take a training step. At a seam within one model's training, it says what it finds."""
-        weights = by_tensor(step).select("weights/*")
-        seam = None
-        if self.is_at_a_seam(step):
+    def follow(self, step: Step) -> Restart | None:
+        """Record a training step. At a restart of the same model, return what is known of it."""
+        weights = merged_view(step).select("weights/*")
+        restart = None
+        if self.is_at_restart(step):
             if self.latest and (self.model, self.trained) == _model_of(weights):
-                seam = self._seam(step, weights)
-            if seam is None or not seam.is_a_resume(point_of(step)):
+                restart = self._describe_restart(step, weights)
+            if restart is None or not restart.is_a_resume(point_of(step)):
                 self.first, self.latest, self.checkpoints = [], [], []
             self.new_optimizers = [first for first in self.new_optimizers if first > step.step]
             self.is_restarted, self.endings = False, []
         if weights.names.size and not step.missing:
             self._remember(step, weights)
-        return seam
+        return restart
 
     def _remember(self, step: Step, weights: Stats) -> None:
         model, self.trained = _model_of(weights)
-        sizes, marks = _sizes_of(weights), _marks_of(weights)
+        sizes, marks = _sizes_of(weights), _fingerprints_of(weights)
         if model != self.model or not self.latest:
             self.model = model
             self.first, self.latest, self.checkpoints = [], [], []
@@ -143,11 +145,11 @@ class Lineage:
         if len(self.latest) > 1 and any(signals.save_seconds for signals in step.signals):
             self.checkpoints = [*self.checkpoints[1 - CHECKPOINTS :], [point]]
 
-    def _seam(self, step: Step, weights: Stats) -> Seam:
-        sizes, marks = _sizes_of(weights), _marks_of(weights)
+    def _describe_restart(self, step: Step, weights: Stats) -> Restart:
+        sizes, marks = _sizes_of(weights), _fingerprints_of(weights)
         first, before_last, last = self.sizes
         had_moved = self.marks[0] != self.marks[1]
-        return Seam(
+        return Restart(
             crashed=self.is_restarted and self.endings != [True],
             may_have_loaded=self.is_restarted or any(each.load_seconds for each in step.signals),
             has_saved=bool(self.checkpoints),
@@ -170,11 +172,11 @@ class Lineage:
 
 
 def point_of(step: Step) -> Point:
-    weights = by_tensor(step).select("weights/*")
+    weights = merged_view(step).select("weights/*")
     signals = step.signals[0]
     return Point(
         step=step.step,
-        weights=int(_marks_of(weights).sum(dtype=np.uint64)),
+        weights=int(_fingerprints_of(weights).sum(dtype=np.uint64)),
         batch=int(step.select("inputs/*").fingerprint[0].sum(dtype=np.uint64)),
         loss=mean_loss(step),
         rate=max(signals.learning_rates, default=None),
@@ -190,13 +192,13 @@ def _model_of(weights: Stats) -> tuple[int, int]:
     return zlib.crc32(names), zlib.crc32(is_trained.any(axis=0).tobytes())
 
 
-def _marks_of(weights: Stats) -> np.ndarray:
-    """The largest of the ranks', which for replicas is the same with any number of ranks."""
+def _fingerprints_of(weights: Stats) -> np.ndarray:
+    """Each weight's largest fingerprint over ranks. For replicas, any world size gives the same."""
     return np.asarray(weights.fingerprint.max(axis=0))
 
 
 def _sizes_of(weights: Stats) -> np.ndarray:
-    """They are the same however the weights are copied or split."""
+    """Each weight's root mean square, which is the same however it is replicated or sharded."""
     with np.errstate(all="ignore"):
         squares = np.nansum(weights.l2**2, axis=0) / weights.count.sum(axis=0)
     return np.asarray(np.sqrt(np.nan_to_num(squares, posinf=0)))

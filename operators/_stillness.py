@@ -1,4 +1,4 @@
-"""Counts how long weights have stood still although they get gradients."""
+"""Counts the steps for which weights have not changed although they get gradients."""
 
 from __future__ import annotations
 
@@ -15,7 +15,9 @@ UNDECIDED = "some weights stood still, but for too few steps"
 
 
 @dataclass(kw_only=True)
-class CountsStillness(BuiltIn):
+class UnchangedWeightsRule(BuiltIn):
+    """The base class of rules that compare each weight's fingerprint from one step to the next."""
+
     names: list[str] = field(default_factory=list, init=False)
     fingerprints: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
     """Of each weight at the last step, summed over the ranks."""
@@ -57,7 +59,7 @@ class CountsStillness(BuiltIn):
         return np.asarray(is_known & (self.fingerprints == before))
 
     def have_never_moved(self) -> np.ndarray:
-        """Of the weights that get gradients."""
+        """A mask of the weights that get gradients and have never changed."""
         return np.asarray((self.still > 0) & (self.has_moved == 0))
 
     def _have_gradients(self, step: Step, collection: str) -> np.ndarray:

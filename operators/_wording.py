@@ -17,7 +17,7 @@ def and_more(names: Sequence[str] | np.ndarray, what: str = "more") -> str:
 
 
 def on_ranks(ranks: Sequence[int]) -> str:
-    """To follow a verdict, with its leading space. Empty if no rank is blamed."""
+    """The phrase " on rank 1", with its leading space, or "" if no rank is blamed."""
     return f" on {Operator.name_ranks(ranks)}" if ranks else ""
 
 

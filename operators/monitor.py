@@ -1,3 +1,5 @@
+"""The `monitor` rule: reports errors and lost data in the monitor itself."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator
@@ -28,7 +30,7 @@ class Monitor(BuiltIn):
     """How long a rank may be out of reach before that is reported."""
 
     unheard: int = field(default=0, init=False)
-    """Ticks in a row at which some rank was."""
+    """Consecutive ticks at which some rank was out of reach."""
 
     def __post_init__(self) -> None:
         self.require(unheard_seconds=(1, inf))

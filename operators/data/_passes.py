@@ -1,4 +1,4 @@
-"""Keeps each rank's latest "loader" events until their steps have closed."""
+"""Buffers each rank's "loader" events, one per pass over a dataset, until their step arrives."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from typing import Any
 from smdebug_stream import Event, Step
 
 MAX_WAITING = 8
-"""Of one rank."""
+"""Events buffered for one rank."""
 
 Pass = dict[str, Any]
 """A "loader" event's data, with its `step`."""
 Waiting = dict[str, list[Pass]]
-"""By rank."""
+"""The buffered events, by rank."""
 
 
 def keep(waiting: Waiting, event: Event) -> None:
@@ -22,7 +22,7 @@ def keep(waiting: Waiting, event: Event) -> None:
 
 
 def take(waiting: Waiting, step: Step) -> dict[int, list[Pass]]:
-    """Those of this step and earlier ones. All ranks' are there by now."""
+    """Remove and return the events up to this step, by rank. All ranks' have arrived by then."""
     due = {}
     for rank, passes in list(waiting.items()):
         if own := [each for each in passes if each["step"] <= step.step]:

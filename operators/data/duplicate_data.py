@@ -1,3 +1,5 @@
+"""The `duplicate_data` rule: finds data-parallel ranks that train on the same samples."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
@@ -9,12 +11,78 @@ import numpy as np
 from smdebug_stream import Alert, Event, Step
 
 from .._built_in import BuiltIn
-from .._digests import by_tensor
+from .._steps import merged_view
 from . import _passes
-from ._overlap import SeenBatches, unlike_setting
 
 NO_BATCH = 0
 MAX_GROUPS_LISTED = 20
+
+MAX_STEPS, MAX_BATCHES, MIN_STEPS = 512, 32_768, 4
+"""Bounds on the window of batch fingerprints that is remembered."""
+REPEATS_FOR_EACH_RANK = 10
+"""Repeats needed for an alert. Ranks that draw at random from one pool would by then have drawn a
+batch of their own again, which resets the count.
+"""
+MIN_FRESH_SHARE = 0.25
+"""The share of batches that must be new. In a second epoch over the same batches, none is."""
+
+
+def _differing_setting(passes: Mapping[int, _passes.Pass]) -> str | None:
+    """ "seed" or "epoch", if one group's DistributedSamplers disagree on it and so overlap."""
+    shuffled = [each for each in passes.values() if each["shuffles"] and each.get("shards", 1) > 1]
+    for setting in ("seed", "epoch"):
+        if len({each[setting] for each in shuffled}) > 1:
+            return setting
+    return None
+
+
+@dataclass
+class SeenBatches:
+    """A window of recent batch fingerprints, which counts the batches that reappear on another
+    rank.
+    """
+
+    marks: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
+    """A ring buffer of fingerprints, [step, rank]. 0 means no batch."""
+    steps: int = 0
+    second_hand: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    """By rank, the batches that it has shared."""
+    repeats: int = 0
+    fresh: int = 0
+    """New batches since the first repeat."""
+
+    def add(self, world: int, ranks: np.ndarray, marks: np.ndarray, group_of: np.ndarray) -> None:
+        """`group_of` has a number for each rank of the world."""
+        if self.marks.shape[1:] != (world,):
+            length = int(np.clip(MAX_BATCHES // world, MIN_STEPS, MAX_STEPS))
+            self.marks = np.zeros((length, world), np.uint64)
+            self.second_hand = np.zeros(world, int)
+        ordered = np.sort(marks)
+        nearest = ordered.take(np.searchsorted(ordered, self.marks), mode="clip")
+        known = (nearest == self.marks) & (self.marks != 0)
+        earlier = list(zip(self.marks[known].tolist(), np.nonzero(known)[1].tolist(), strict=True))
+        is_needed = bool(earlier or self.repeats)
+        rank_of = dict(zip(marks.tolist(), ranks.tolist(), strict=True)) if is_needed else {}
+        pairs = [(rank_of[mark], holder) for mark, holder in earlier]
+        if any(rank == holder for rank, holder in pairs):  # a new pass, or a pool
+            self.second_hand[:] = self.repeats = self.fresh = 0
+        else:
+            pairs = [pair for pair in pairs if group_of[pair[0]] == group_of[pair[1]]]
+            takers = {rank for rank, _ in pairs}
+            self.repeats += len(takers)
+            self.second_hand[sorted({rank for pair in pairs for rank in pair})] += 1
+            if self.repeats:
+                self.fresh += len(rank_of.keys() - {0} - {mark for mark, _ in earlier})
+        row = self.marks[self.steps % len(self.marks)]
+        row[:] = 0
+        row[ranks] = marks
+        self.steps += 1
+
+    def overlapping(self, group_size: int) -> list[int]:
+        has_enough = self.repeats >= REPEATS_FOR_EACH_RANK * group_size
+        if has_enough and self.fresh >= MIN_FRESH_SHARE * (self.fresh + self.repeats):
+            return np.flatnonzero(self.second_hand).tolist()
+        return []
 
 
 @dataclass(kw_only=True)
@@ -44,7 +112,7 @@ class DuplicateData(BuiltIn):
     seen: SeenBatches = field(default_factory=SeenBatches, init=False)
     waiting: _passes.Waiting = field(default_factory=dict, init=False)
     unlike: dict[str, Any] = field(default_factory=dict, init=False)
-    """While samplers differ: the `setting`, and its `values` by rank."""
+    """While the ranks' samplers disagree: the `setting`, and its `values` by rank."""
 
     def save_state(self) -> Mapping[str, Any]:
         return {**super().save_state(), "seen": vars(self.seen)}
@@ -74,10 +142,10 @@ class DuplicateData(BuiltIn):
         marks = np.where(inputs.fingerprint != 0, inputs.fingerprint, norms)
         batches = (marks * np.arange(1, 2 * marks.shape[1], 2, dtype=np.uint64)).sum(axis=1)
         before, self.last_batches = self.last_batches, batches
-        tensor = by_tensor(step).select("inputs/*").names[0]
+        tensor = merged_view(step).select("inputs/*").names[0]
         groups = ((step.ranks[rows], batches[rows]) for rows in step.data_groups)
-        if twins := [own for group in groups for own in _twins(*group, before)]:
-            yield self._report(step, twins, tensor)
+        if same_batch := [own for group in groups for own in _same_batch_ranks(*group, before)]:
+            yield self._report(step, same_batch, tensor)
         elif self.unlike:
             yield self._report_samplers(step)
         elif ranks := self._overlapping(step, marks.sum(axis=1, dtype=np.uint64)):
@@ -92,7 +160,7 @@ class DuplicateData(BuiltIn):
             if len(passes) < 2:
                 continue
             self.unlike = {}
-            if setting := unlike_setting(passes):
+            if setting := _differing_setting(passes):
                 values = {str(rank): each.get(setting) for rank, each in passes.items()}
                 self.unlike = {"setting": setting, "values": values}
                 return
@@ -135,9 +203,9 @@ class DuplicateData(BuiltIn):
             evidence={"repeated": self.seen.repeats, "new": self.seen.fresh},
         )
 
-    def _report(self, step: Step, twins: list[list[int]], tensor: str) -> Alert:
-        blamed = sorted(rank for ranks in twins for rank in ranks)
-        distinct = len(step.ranks) - len(blamed) + len(twins)
+    def _report(self, step: Step, same_batch: list[list[int]], tensor: str) -> Alert:
+        blamed = sorted(rank for ranks in same_batch for rank in ranks)
+        distinct = len(step.ranks) - len(blamed) + len(same_batch)
         noun = "batch" if distinct == 1 else "batches"
         return self.alert(
             step,
@@ -148,11 +216,13 @@ class DuplicateData(BuiltIn):
             ranks=blamed,
             tensor=tensor,
             phase="input",
-            evidence={"sharing": twins[:MAX_GROUPS_LISTED]},
+            evidence={"sharing": same_batch[:MAX_GROUPS_LISTED]},
         )
 
 
-def _twins(ranks: np.ndarray, batches: np.ndarray, before: np.ndarray) -> list[list[int]]:
+def _same_batch_ranks(
+    ranks: np.ndarray, batches: np.ndarray, before: np.ndarray
+) -> list[list[int]]:
     """Each set of two or more ranks that have the same batch, unless it was there `before`."""
     _, batch_of, holders = np.unique(batches, return_inverse=True, return_counts=True)
     sharing: dict[int, list[int]] = {}

@@ -1,3 +1,5 @@
+"""The `no_signal` rule: finds gradients that are all exactly zero."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator
@@ -8,7 +10,7 @@ import numpy as np
 from smdebug_stream import Alert, Stats, Step
 
 from .._built_in import BuiltIn
-from .._signals import unless_all
+from .._steps import unless_all
 from .._wording import on_ranks
 
 
@@ -68,6 +70,6 @@ class NoSignal(BuiltIn):
 
 
 def _all_zero(gradients: Stats) -> np.ndarray:
-    """For each rank. One that has no gradients at all is not counted."""
+    """For each rank, whether it has gradients and all of them are zero."""
     counts = gradients.count.sum(axis=1)
     return np.asarray((counts > 0) & (gradients.zero_count.sum(axis=1) == counts))

@@ -1,3 +1,5 @@
+"""The `repeated_data` rule: finds a shuffling loader that gives every epoch the same order."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator
@@ -6,13 +8,13 @@ from dataclasses import dataclass, field
 from smdebug_stream import Alert, Event, Step
 
 from .._built_in import BuiltIn
-from .._signals import unless_all
+from .._steps import unless_all
 from .._wording import on_ranks
 from . import _passes
 
 DATASETS_REMEMBERED = 8
 APART = 2
-"""Steps. Two loaders that are made to draw alike, side by side, begin within fewer."""
+"""The fewest steps between two epochs. Closer ones are two loaders seeded alike on purpose."""
 
 
 @dataclass(kw_only=True)

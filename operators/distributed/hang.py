@@ -1,3 +1,5 @@
+"""The `hang` rule: finds a job that has stopped making progress, and the rank that holds it up."""
+
 from __future__ import annotations
 
 import re
@@ -9,9 +11,16 @@ from typing import Any
 
 from smdebug_stream import Alert, Event, Scope, Step
 
-from .._across_ranks import longest_time
 from .._built_in import BuiltIn
-from ._waiting import Beat, call_in_words, find_mismatch, hear, line_of_call, own_line
+from .._steps import longest_time
+from ._waiting import (
+    HeartbeatData,
+    call_in_words,
+    find_mismatch,
+    line_of_call,
+    own_line,
+    record_heartbeat,
+)
 
 PHASES_IN_ORDER = ("input", "forward", "backward", "sync", "optimizer")
 IN_COLLECTIVE = re.compile(
@@ -22,7 +31,7 @@ SLOW_BY_NATURE = re.compile(
     r"| in \w*(save|upload|push_to_hub|write_checkpoint|load_checkpoint)\w*$"
 )
 IN_DEBUGGER = re.compile(
-    r"(db|debugger)\w*\.py:\d+ in _?interaction$"  # pdb and its kin
+    r"(db|debugger)\w*\.py:\d+ in _?interaction$"  # pdb and debuggers like it
     r"|/(code|interactiveshell)\.py:\d+ in interact$"  # a Python or IPython prompt
     r"|pydevd.* in _?do_wait_suspend$"  # VS Code and PyCharm
 )
@@ -30,22 +39,22 @@ IN_NOTEBOOK = re.compile(r"ipykernel/kernelapp\.py:\d+ in start$")
 IN_CELL = re.compile(r"/interactiveshell\.py:\d+ in run_code$")
 BUSY_CORES = 0.3
 """A process that uses more than this much of a core is at work."""
-LEAST_SECONDS = 3
-"""Heartbeats begin only after 2 s."""
+MIN_SECONDS = 3
+"""The shortest pause that can be judged, since heartbeats begin only after 2 s."""
 REACTION_SECONDS = 10
 """A job may train for this long after a signal, or for two steps, before it pauses to save."""
-LONGEST_STEPS_KEPT = 4
+SLOWEST_STEPS_KEPT = 4
 TIMEOUT_MARGIN = 0.1
 """The share of a process group's timeout by which the alert comes before it ends the job."""
 
 
 @dataclass
 class Standstill:
-    """Where the ranks are while none makes progress."""
+    """A snapshot of a stalled job: which ranks wait in a collective, are stuck, silent or gone."""
 
-    beats: dict[int, Beat]
-    """Of the ranks that are still heard from."""
-    mute: list[int]
+    beats: dict[int, HeartbeatData]
+    """The latest heartbeats of the ranks that still send them."""
+    silent: list[int]
     left: list[int]
 
     def __post_init__(self) -> None:
@@ -57,11 +66,11 @@ class Standstill:
             self.waiting |= self.pending.keys()
         self.stuck = {rank: beat for rank, beat in self.beats.items() if rank not in self.waiting}
         self.failing = sorted(rank for rank in self.waiting if self.beats[rank].get("error"))
-        """Those that wait with an exception in flight, as at a barrier in a `finally`."""
+        """The ranks that wait with an exception in flight, as at a barrier in a `finally`."""
         self.mismatch = find_mismatch(self.beats)
 
     def _has_device_behind(self) -> bool:
-        """All hosts have queued one collective, and only some of their devices have come to it."""
+        """Whether every rank has queued the same collective, but only some GPUs have reached it."""
         calls = {(call["group"], call["number"]) for call in self.pending.values()}
         is_queued_by_all = len(self.pending) == len(self.beats) and len(calls) == 1
         return is_queued_by_all and any(beat["phase"] == "sync" for beat in self.beats.values())
@@ -78,7 +87,7 @@ class Standstill:
 
     def is_about_to_time_out(self, now: float) -> bool:
         return any(
-            left <= max(TIMEOUT_MARGIN * timeout, LEAST_SECONDS)
+            left <= max(TIMEOUT_MARGIN * timeout, MIN_SECONDS)
             for left, timeout in self.timeouts(now)
         )
 
@@ -86,8 +95,8 @@ class Standstill:
         call = self.pending.get(min(self.waiting), {})
         return f"{call['kind']} at {call['line']}" if call.get("line") else "the exchange"
 
-    def is_tidying_up(self) -> bool:
-        """Training is over, and whoever is still there needs no one else."""
+    def is_shutting_down(self) -> bool:
+        """Whether training is over, and no remaining rank waits for another."""
         return not self.beats or bool(self.left and not self.waiting)
 
     def in_a_debugger(self) -> list[int]:
@@ -108,9 +117,9 @@ class Standstill:
         if self.mismatch:
             return self.mismatch.odd
         if self.waiting:
-            return sorted([*self.stuck, *self.mute] or self.left)
-        if self.mute:
-            return sorted(self.mute)
+            return sorted([*self.stuck, *self.silent] or self.left)
+        if self.silent:
+            return sorted(self.silent)
         places = {
             rank: (beat["step"], PHASES_IN_ORDER.index(beat["phase"]))
             for rank, beat in self.stuck.items()
@@ -167,7 +176,8 @@ class Hang(BuiltIn):
     ranks work between steps. NCCL's default timeout is 600 s."""
 
     longest: list[list[float]] = field(default_factory=list, init=False)
-    """The length and the end of the longest steps. One may yet turn out to hold a suspension."""
+    """The length and end time of the slowest steps. Several, as one may prove to be a suspension.
+    """
     signalled_at: float = field(default=-inf, init=False)
     continued_at: float = field(default=-inf, init=False)
     debugged: bool = field(default=False, init=False)
@@ -175,14 +185,14 @@ class Hang(BuiltIn):
     """The step before which a notebook last waited between cells."""
     steps: int = field(default=0, init=False)
     next_step: int = field(default=0, init=False)
-    """The first that not all ranks have finished."""
+    """The first step that not all ranks have finished."""
     hung: bool = field(default=False, init=False)
-    beats: dict[str, Beat] = field(default_factory=dict, init=False)
+    beats: dict[str, HeartbeatData] = field(default_factory=dict, init=False)
     left: list[int] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
         self.require(
-            min_seconds=(LEAST_SECONDS, inf), factor=(1, inf), slow_seconds=(LEAST_SECONDS, inf)
+            min_seconds=(MIN_SECONDS, inf), factor=(1, inf), slow_seconds=(MIN_SECONDS, inf)
         )
 
     def on_step(self, step: Step) -> Iterator[Alert]:
@@ -204,7 +214,7 @@ class Hang(BuiltIn):
 
     def on_event(self, event: Event) -> Iterator[Alert]:
         if event.kind == "heartbeat":
-            if _is_between_cells(hear(self.beats, event)):
+            if _is_between_cells(record_heartbeat(self.beats, event)):
                 self.rested_at = event.step
         elif event.kind == "exit" and event.rank is not None:
             self.left.append(event.rank)
@@ -215,15 +225,18 @@ class Hang(BuiltIn):
             self.signalled_at = event.time
         elif event.kind == "tick" and not self.hung:
             idle = event.data.get("idle", 0)
-            if idle >= LEAST_SECONDS:
+            if idle >= MIN_SECONDS:
                 yield from self._judge(event, idle)
 
     def _keep_longest(self, steps: list[list[float]]) -> None:
-        """Leave out a step in which the job was suspended. We hear of that a moment after it."""
+        """Keep the slowest steps, except one during which the job was suspended.
+
+        SIGCONT may be reported a moment after that step.
+        """
         normal = [
             [length, end] for length, end in steps if not -1 <= end - self.continued_at <= length
         ]
-        self.longest = sorted(normal)[-LONGEST_STEPS_KEPT:]
+        self.longest = sorted(normal)[-SLOWEST_STEPS_KEPT:]
 
     def _longest_step(self) -> float:
         return self.longest[-1][0] if self.longest else 0.0
@@ -232,11 +245,11 @@ class Hang(BuiltIn):
         return self.signalled_at >= since - max(REACTION_SECONDS, 2 * self._longest_step())
 
     def _judge(self, tick: Event, idle: float) -> Iterator[Alert]:
-        mute = [*tick.data.get("silent", ()), *tick.data.get("unreachable", ())]
-        gone = {*mute, *self.left}
+        silent = [*tick.data.get("silent", ()), *tick.data.get("unreachable", ())]
+        gone = {*silent, *self.left}
         beats = {int(rank): beat for rank, beat in self.beats.items() if int(rank) not in gone}
-        ranks = Standstill(beats, mute, self.left)
-        if ranks.is_tidying_up() or self.rested_at == self.next_step:
+        ranks = Standstill(beats, silent, self.left)
+        if ranks.is_shutting_down() or self.rested_at == self.next_step:
             return
         is_urgent = ranks.is_about_to_time_out(tick.time)
         if idle < max(self.min_seconds, self.factor * self._longest_step()) and not is_urgent:
@@ -286,18 +299,18 @@ class Hang(BuiltIn):
         )
 
 
-def _is_in_a_wait(beat: Beat) -> bool:
+def _is_in_a_wait(beat: HeartbeatData) -> bool:
     innermost = beat.get("stack", ())[-1:]
     return beat["phase"] == "sync" or any(map(IN_COLLECTIVE.search, innermost))
 
 
-def _is_between_cells(beat: Beat) -> bool:
+def _is_between_cells(beat: HeartbeatData) -> bool:
     stack = beat.get("stack", ())
     return any(map(IN_NOTEBOOK.search, stack)) and not any(map(IN_CELL.search, stack))
 
 
-def _in_words(beat: Beat, ranks: Standstill, waits: bool, is_odd: bool) -> tuple[str, str]:
-    """What a rank that is blamed, or else the first, is doing, and what to try."""
+def _in_words(beat: HeartbeatData, ranks: Standstill, waits: bool, is_odd: bool) -> tuple[str, str]:
+    """The verdict and the advice, for a blamed rank or else the first rank."""
     line = line_of_call(beat) if waits or is_odd else own_line(beat)
     place = f"It is at {line}." if line else "The stacks are in the alert's evidence."
     if waits and beat.get("error"):

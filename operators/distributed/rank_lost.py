@@ -1,3 +1,5 @@
+"""The `rank_lost` rule: finds the rank whose crash brought the job down."""
+
 from __future__ import annotations
 
 import re
@@ -21,12 +23,12 @@ SETTLE_TICKS = 3
 SIGNAL_SECONDS = 1
 """A signal may end a rank this long before we hear of the signal."""
 CARRIED_ON_STEPS = 10
-"""A job that trains this many steps, from SIGNAL_SECONDS after a signal, has got over it."""
+"""A job that trains this many steps, from SIGNAL_SECONDS after a signal, has survived it."""
 LEAVING_SECONDS = 600
-"""How long after a signal a job may still be saving its work, in order to leave."""
+"""How long after a signal a job may still be saving a checkpoint before it exits."""
 MAX_SIGNALS = 100
 MAX_EXITS_LISTED = 20
-LONGEST_ERROR = 300
+MAX_ERROR_LENGTH = 300
 
 Exit = dict[str, Any]
 """An `exit` event's data, with its `rank`, `time` and `step`."""
@@ -59,16 +61,16 @@ class RankLost(BuiltIn):
     world: int = field(default=0, init=False)
     next_step: int = field(default=0, init=False)
     reached: dict[str, int] = field(default_factory=dict, init=False)
-    """For each rank that steps are closing without, the first that it missed."""
+    """For each rank that is missing from the latest steps, the first step that it missed."""
     excused_from: float = field(default=inf, init=False)
     """Exits from this time on were asked for."""
     signal_times: list[float] = field(default_factory=list, init=False)
     step_times: list[float] = field(default_factory=list, init=False)
-    """Of the last CARRIED_ON_STEPS."""
+    """The end times of the last CARRIED_ON_STEPS steps."""
     trained_from: dict[str, float] = field(default_factory=dict, init=False)
     """For each rank that has ended, when the first of its last CARRIED_ON_STEPS ended."""
     ticks: int = field(default=0, init=False)
-    """Since the first fault."""
+    """Ticks since the first fault."""
     told: bool = field(default=False, init=False)
 
     def on_step(self, step: Step) -> None:
@@ -110,7 +112,7 @@ class RankLost(BuiltIn):
         self.excused_from = min(time, self.excused_from)
 
     def _faults(self) -> list[Exit]:
-        """The earliest first."""
+        """The abnormal exits that no signal or stop request explains, the earliest first."""
         ends = [exit for exit in self.exits if exit["how"] in ("exception", "vanished")]
         faults = []
         for exit in sorted(ends, key=by_time):
@@ -149,7 +151,9 @@ class RankLost(BuiltIn):
         causes = self._causes(faults)
         first = (causes or faults)[0]
         if "error" in first:
-            blamed = [exit["rank"] for exit in causes if _gist(exit) == _gist(first)]
+            blamed = [
+                exit["rank"] for exit in causes if _error_signature(exit) == _error_signature(first)
+            ]
         else:
             blamed = [first["rank"]]
         first_missed = self.reached.get(str(first["rank"]), self.next_step)
@@ -176,8 +180,8 @@ class RankLost(BuiltIn):
         )
 
 
-def _gist(exit: Exit) -> tuple[str, list[str]]:
-    """Its error without numbers, which may be each rank's own, and where that was raised."""
+def _error_signature(exit: Exit) -> tuple[str, list[str]]:
+    """An exit's error and where it was raised, without numbers, which may differ by rank."""
     return NUMBER.sub("", exit.get("error", "").partition("\n")[0]), exit.get("stack", [])[-1:]
 
 
@@ -190,7 +194,7 @@ def _in_words(exit: Exit) -> tuple[str, str]:
         )
     if exit["how"] == "finished":
         return "left while the others still needed it", "Check that all ranks get as many batches."
-    verdict = f"ended with {exit['error'].splitlines()[0][:LONGEST_ERROR]}"
+    verdict = f"ended with {exit['error'].splitlines()[0][:MAX_ERROR_LENGTH]}"
     if exit.get("stack"):
         return verdict, f"It was raised at {exit['stack'][-1]}."
     return verdict, "See the job's own output."

@@ -1,3 +1,5 @@
+"""The `replica_divergence` rule: finds weights that differ between data-parallel replicas."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator
@@ -9,7 +11,7 @@ import numpy as np
 from smdebug_stream import Alert, Stats, Step
 
 from .._built_in import BuiltIn
-from .._digests import in_full
+from .._steps import sampled_view
 
 ADVICE = {
     "start": "They differed from the start. Broadcast the weights after making or loading them.",
@@ -25,7 +27,7 @@ MAX_TENSORS_LISTED = 20
 
 
 class _Split(NamedTuple):
-    """Of ranks that hold several versions of what should be one."""
+    """How replicas divide into versions of the weights, and the minority to blame, if any."""
 
     blamed: list[int]
     who: str
@@ -60,17 +62,17 @@ class ReplicaDivergence(BuiltIn):
     clear_after: int = 10
 
     agreed: bool = field(default=False, init=False)
-    """Whether the weights ever have."""
+    """Whether the replicas' weights have ever been equal."""
     gradients_differed: bool = field(default=False, init=False)
-    """At the last step at which they did."""
+    """Whether the gradients differed at the last step at which the weights were equal."""
     shards: list[str] = field(default_factory=list, init=False)
-    """Weights that have turned out to be no copies."""
+    """Weights that turned out to be shards, not replicas."""
 
     def on_step(self, step: Step) -> Iterator[Alert]:
         if step.mode != "train":
             self.abstain("")
             return
-        seen = in_full(step)
+        seen = sampled_view(step)
         weights = seen.select("weights/*")
         groups = [self._comparable(weights, copies) for _, copies in weights.replica_groups()]
         groups = [copies for copies in groups if (copies.sum(axis=0) > 1).any()]
@@ -111,7 +113,7 @@ class ReplicaDivergence(BuiltIn):
         return "update" if self.agreed else "start"
 
     def _report_without_tensor(self, step: Step, split: _Split) -> Alert:
-        """A digest may have all rows of too few of the replicas."""
+        """The alert for a digest whose sampled ranks don't show which weight differs."""
         cause = self._cause(is_frozen=False)
         return self.alert(
             step,
@@ -135,8 +137,8 @@ class ReplicaDivergence(BuiltIn):
 
         # One rank stands for each of the two commonest versions.
         commonest = np.argsort(-counts, kind="stable")[:2]
-        sides = rows[np.sort(first_holder[commonest])]
-        norms = {int(step.ranks[row]): float(weights.l2[row, column]) for row in sides}
+        examples = rows[np.sort(first_holder[commonest])]
+        norms = {int(step.ranks[row]): float(weights.l2[row, column]) for row in examples}
         both = " and ".join(f"{norm:.9g} on rank {rank}" for rank, norm in norms.items())
         cause = self._cause(is_frozen=not weights.info(tensor).requires_grad)
         return self.alert(

@@ -1,3 +1,5 @@
+"""The `step_mismatch` rule: finds ranks whose backward passes or collectives don't match."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator
@@ -9,16 +11,16 @@ import numpy as np
 from smdebug_stream import Alert, Event, Scope, Step
 
 from .._built_in import BuiltIn
-from .._signals import NOT_SHOWN
+from .._steps import NOT_SHOWN
 from .._wording import and_more
-from ._waiting import Beat, find_mismatch, hear, line_of_call
+from ._waiting import HeartbeatData, find_mismatch, line_of_call, record_heartbeat
 
 REGULAR_STEPS = 3
 """Ranks must have run the same passes for so long, before a difference means anything."""
 MAX_SKIPPED = 3
 """In one step. A rank that runs more forward passes than that by itself is evaluating."""
 SETTLE_TICKS = 2
-"""Seconds for which the other ranks' news is awaited."""
+"""Seconds to wait for the other ranks' events before reporting."""
 FORWARD, BACKWARD, BATCHES = range(3)
 
 
@@ -49,12 +51,12 @@ class StepMismatch(BuiltIn):
     skipped: dict[str, int] = field(default_factory=dict, init=False)
     """By rank, the backward passes that it has left out and some other rank has not."""
     first_skip: dict[str, Any] = field(default_factory=dict, init=False)
-    beats: dict[str, Beat] = field(default_factory=dict, init=False)
+    beats: dict[str, HeartbeatData] = field(default_factory=dict, init=False)
     unused: dict[str, dict[str, Any]] = field(default_factory=dict, init=False)
     """By rank, its "unused" event's data and step."""
     world: int = field(default=0, init=False)
     ticks: int = field(default=0, init=False)
-    """Since a mismatch, or an unused parameter, was first heard of."""
+    """Ticks since a mismatch or an unused parameter was first seen."""
     told: bool = field(default=False, init=False)
 
     def on_step(self, step: Step) -> Iterator[Alert]:
@@ -77,16 +79,16 @@ class StepMismatch(BuiltIn):
         if event.kind == "join":
             self.world = event.data.get("world", 0)
         elif event.kind == "heartbeat":
-            hear(self.beats, event)
+            record_heartbeat(self.beats, event)
         elif event.kind == "unused":
             self.unused[str(event.rank)] = {**event.data, "step": event.step}
-        elif event.kind == "tick" and not self.told and self._stoppage(event):
+        elif event.kind == "tick" and not self.told and self._deadlock_alert(event):
             self.ticks += 1
             if self.ticks >= SETTLE_TICKS:
                 yield from self.on_end(event)
 
     def on_end(self, event: Event) -> Iterator[Alert]:
-        if not self.told and (alert := self._stoppage(event)):
+        if not self.told and (alert := self._deadlock_alert(event)):
             self.told = True
             yield alert
 
@@ -141,9 +143,9 @@ class StepMismatch(BuiltIn):
             scope=Scope(began=first),
         )
 
-    # An exchange that can never end
+    # A collective that can never complete
 
-    def _stoppage(self, event: Event) -> Alert | None:
+    def _deadlock_alert(self, event: Event) -> Alert | None:
         return self._report_unused(event) if self.unused else self._report_collective(event)
 
     def _report_unused(self, event: Event) -> Alert:

@@ -1,1 +1,1 @@
-"""Rules about values that arithmetic can't hold."""
+"""Rules about NaN, infinity and lost precision."""

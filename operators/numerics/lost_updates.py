@@ -1,3 +1,5 @@
+"""The `lost_updates` rule: finds 16-bit weights whose updates are too small to change them."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator
@@ -9,18 +11,16 @@ import numpy as np
 from smdebug_stream import Alert, Event, Scope, Step
 
 from .._built_in import MAX_LISTED
-from .._digests import by_tensor
-from .._reach import unheld_weights
-from .._signals import NOT_SHOWN, shows_its_loop
-from .._stillness import UNDECIDED, CountsStillness
+from .._steps import NOT_SHOWN, merged_view, shows_its_loop, unoptimized_weights
+from .._stillness import UNDECIDED, UnchangedWeightsRule
 from .._wording import and_more
 
 SPACING = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
-"""Between a value near 1 and the next."""
+"""The gap between 1 and the next larger value of each dtype."""
 
 
 @dataclass(kw_only=True)
-class LostUpdates(CountsStillness):
+class LostUpdates(UnchangedWeightsRule):
     """16-bit weights that get gradients and never change, because each update rounds away.
 
     Only torch's own optimizers count, since others may keep master weights. A step at which some
@@ -62,7 +62,7 @@ class LostUpdates(CountsStillness):
         if not rates or not all(rates):
             self.abstain(NOT_SHOWN)
             return
-        step = by_tensor(step)
+        step = merged_view(step)
         weights = step.select("weights/*")
         self.count_still(step, weights)
         is_held = ~weights.has("optimized", False).any(axis=0)
@@ -90,5 +90,5 @@ class LostUpdates(CountsStillness):
             tensor=names[0],
             phase="optimizer",
             evidence={"tensors": names[:MAX_LISTED]},
-            scope=Scope(began=0, tensors=names, spared_tensors=unheld_weights(step)),
+            scope=Scope(began=0, tensors=names, spared_tensors=unoptimized_weights(step)),
         )

@@ -1,19 +1,19 @@
+"""The `non_finite` rule: finds the rank, tensor and line where NaN or infinity first appeared."""
+
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from math import inf
-from typing import Any
+from pathlib import PurePath
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from smdebug_stream import Alert, Event, Scope, Stats, Step
 
 from .._built_in import BuiltIn
-from .._digests import in_full, with_their_like
-from .._reach import unheld_weights
-from . import _origin
-from ._source import PHASE, Source, enclosing_maker, find_source, rank_can_be_told
+from .._steps import sampled_view, unoptimized_weights, with_similar_ranks
 
 ADVICE = {
     "weights": "The last update or the loaded checkpoint wrote them. "
@@ -34,11 +34,24 @@ BEFORE_A_LAYER = (
 )
 NO_OUTPUTS = "No layer's output was read then. Check that batch, the forward pass and the loss."
 NEAR_OVERFLOW = 1e4
-"""An infinity beside finite values this large is no mask, though it may once have been masked."""
+"""An infinity next to finite values this large is an overflow, even in a tensor that had a mask."""
 MAX_ORIGINS = 64
 MANY_SKIPS = 22
 FAR = 2**16
-"""After so many skips, a scale that is at 1, or this far below one that worked, is no cause."""
+"""After MANY_SKIPS, the loss scale is ruled out if it is 1, or this many times below a good one."""
+
+PHASE = {
+    "weights": "optimizer",
+    "inputs": "input",
+    "outputs": "forward",
+    "losses": "forward",
+    "local_gradients": "backward",
+    "gradients": "sync",
+}
+"""The phase that writes each collection, in the order in which a step computes them."""
+NEVER = np.iinfo(np.int64).max
+
+MAX_SAMPLES_NAMED = 5
 
 
 @dataclass(kw_only=True)
@@ -89,7 +102,7 @@ class NonFinite(BuiltIn):
     """Tensors that have held such values on steps that came out finite."""
 
     origins: list[dict[str, Any]] = field(default_factory=list, init=False)
-    """What ranks' replays have found, each with its `rank` and `step`."""
+    """The results of ranks' replays of a step, each with its `rank` and `step`."""
 
     def __post_init__(self) -> None:
         self.require(max_skips=(1, inf))
@@ -99,7 +112,7 @@ class NonFinite(BuiltIn):
             self.origins.append({**event.data, "rank": event.rank, "step": event.step or 0})
 
     def on_step(self, step: Step) -> Iterator[Alert]:
-        of_all, step = step, in_full(step)
+        of_all, step = step, sampled_view(step)
         if step.mode == "train":
             self.origins = [each for each in self.origins if each["step"] >= step.step]
             self.skips = self.skips + 1 if step.skipped and not _was_withheld(step) else 0
@@ -115,7 +128,7 @@ class NonFinite(BuiltIn):
             if not step.skipped:
                 self._excuse(step.select("weights/*", "inputs/*", "outputs/*"))
             return
-        source = find_source(step, self._unexcused)
+        source = _find_source(step, self._unexcused)
         if (
             self.skips
             and source.may_be_overflow
@@ -124,7 +137,7 @@ class NonFinite(BuiltIn):
         ):
             return
         self.broken = step.mode == "train"
-        source = source._replace(ranks=with_their_like(of_all, source.ranks))
+        source = source._replace(ranks=with_similar_ranks(of_all, source.ranks))
         yield self._report(step, source, of_all)
 
     def on_unfinished_step(self, step: Step) -> Iterator[Alert]:
@@ -152,7 +165,7 @@ class NonFinite(BuiltIn):
         self.harmless_nan = sorted({*self.harmless_nan, *stats.names[stats.nan_count.any(axis=0)]})
         self.harmless_inf = sorted({*self.harmless_inf, *stats.names[stats.inf_count.any(axis=0)]})
 
-    def _origin_of(self, step: Step, source: Source, phase: str) -> dict[str, Any] | None:
+    def _origin_of(self, step: Step, source: _Source, phase: str) -> dict[str, Any] | None:
         found = [
             origin
             for origin in self.origins
@@ -161,8 +174,8 @@ class NonFinite(BuiltIn):
         ]
         return min(found, key=lambda each: ("operator" not in each, each["rank"]), default=None)
 
-    def _report(self, step: Step, source: Source, of_all: Step) -> Alert:
-        blamed = source.ranks.tolist() if rank_can_be_told(step, source) else []
+    def _report(self, step: Step, source: _Source, of_all: Step) -> Alert:
+        blamed = source.ranks.tolist() if _can_blame_rank(step, source) else []
         clean = np.setdiff1d(of_all.ranks, source.ranks)
         phase = PHASE[source.collection]
         if source.collection == "gradients" and f"local_{source.tensor}" not in step:
@@ -185,12 +198,15 @@ class NonFinite(BuiltIn):
             numbers += "; no rank's weights were updated"
         place, advice = _place_and_advice(step, source)
         tensor = source.tensor
-        if maker := enclosing_maker(step, source.tensor, source.ranks[0]):
-            tensor, place = maker, f"in {maker}, before its layer {source.tensor.partition('/')[2]}"
+        if enclosing := _enclosing_source(step, source.tensor, source.ranks[0]):
+            tensor, place = (
+                enclosing,
+                f"in {enclosing}, before its layer {source.tensor.partition('/')[2]}",
+            )
             advice = BEFORE_A_LAYER
         evidence: dict[str, Any] = {}
         if origin := self._origin_of(step, source, phase):
-            found = _origin.in_words(origin, origin["rank"])
+            found = _describe_origin(origin, origin["rank"])
             if "operator" in origin:
                 advice, evidence["origin"] = found, origin
             else:
@@ -215,7 +231,7 @@ class NonFinite(BuiltIn):
         )
 
 
-def _place_and_advice(step: Step, source: Source) -> tuple[str, str]:
+def _place_and_advice(step: Step, source: _Source) -> tuple[str, str]:
     """A layer whose output was not read may be the true source."""
     outputs = step.select("outputs/*")
     row = np.searchsorted(step.ranks, source.ranks[0])
@@ -253,11 +269,170 @@ def _does_harm(step: Step) -> bool:
 
 
 def _scope(step: Step) -> Scope:
-    """Such values spread to all that is computed from them, but not to the data."""
-    seen = in_full(step)
+    """What the fault can't have affected: clean ranks and inputs, and weights in no optimizer."""
+    seen = sampled_view(step)
     inputs = seen.select("inputs/*")
     clean_inputs = inputs.names[~inputs.non_finite.any(axis=0)]
     return Scope(
-        spared_ranks=with_their_like(step, seen.ranks[~seen.stats.non_finite.any(axis=1)]).tolist(),
-        spared_tensors=[*clean_inputs, *unheld_weights(step)],
+        spared_ranks=with_similar_ranks(
+            step, seen.ranks[~seen.stats.non_finite.any(axis=1)]
+        ).tolist(),
+        spared_tensors=[*clean_inputs, *unoptimized_weights(step)],
     )
+
+
+class _Source(NamedTuple):
+    """The first tensor of a step that is not finite, and the ranks on which it began."""
+
+    collection: str
+    tensor: str
+    ranks: np.ndarray
+    """The counts below are those of the first of these ranks."""
+    nans: int
+    infs: int
+    size: int
+
+    @property
+    def may_be_overflow(self) -> bool:
+        if self.collection in ("outputs", "losses"):
+            return self.infs > 0
+        return self.collection in ("local_gradients", "gradients")
+
+
+def _find_source(step: Step, unexcused: Callable[[Stats], np.ndarray]) -> _Source:
+    """Search the step's tensors in the order in which they were computed.
+
+    `unexcused` gives a mask of the non-finite tensors that are not known to be harmless.
+    """
+    downstream = np.zeros(len(step.ranks), bool)
+    for collection in PHASE:
+        stats = step.select(f"{collection}/*")
+        bad = unexcused(stats)
+        if collection == "inputs" and (not step.data_groups or len(step.data_groups) > 1):
+            downstream = _later_pipeline_stages(step, stats, bad)
+        bad &= ~downstream[:, None]
+        if collection == "local_gradients" and bad.any():
+            bad &= ~_earlier_pipeline_stages(step, stats, bad)[:, None]
+        if bad.any():
+            return _earliest(step, collection, stats, bad)
+    stats = step.select("outputs/*", "weights/*")
+    return _earliest(step, "outputs", stats, stats.non_finite)
+
+
+def _later_pipeline_stages(step: Step, inputs: Stats, bad: np.ndarray) -> np.ndarray:
+    """A mask of the ranks whose bad input came from another stage: it requires a gradient."""
+    received = (bad & inputs.has("requires_grad", True)).any(axis=1)
+    has_sender = (step.select("outputs/*").non_finite.any(axis=1) & ~received).any()
+    return np.asarray(received & has_sender)
+
+
+def _earlier_pipeline_stages(step: Step, gradients: Stats, bad: np.ndarray) -> np.ndarray:
+    """A mask of the ranks whose bad gradient came from a later stage.
+
+    Such a rank has no loss, and its very first gradient is already bad.
+    """
+    has_loss = step.select("losses/*").present.any(axis=1)
+    first = np.where(gradients.present, gradients.order, NEVER).argmin(axis=1)
+    received = ~has_loss & bad[np.arange(len(first)), first]
+    has_sender = (bad.any(axis=1) & ~received).any()
+    return np.asarray(received & has_sender & has_loss.any())
+
+
+def _run_the_same_layers(step: Step) -> bool:
+    weights = step.select("weights/*")
+    return bool(step.data_groups) or not weights.has("shards", "")[weights.present].all()
+
+
+def _earliest(step: Step, collection: str, stats: Stats, bad: np.ndarray) -> _Source:
+    order = np.where(bad, stats.order, NEVER)
+    rows = np.flatnonzero(bad.any(axis=1))
+    is_read_alike = collection != "outputs" or len(set(step.outputs_every[rows])) == 1
+    if (
+        collection in ("outputs", "local_gradients")
+        and is_read_alike
+        and _run_the_same_layers(step)
+    ):
+        # Layers such as SyncBatchNorm pass it on, so ranks that have it later are victims.
+        rows = rows[order[rows].min(axis=1) == order.min()]
+    cell = rows[0], order[rows[0]].argmin()
+    return _Source(
+        collection=collection,
+        tensor=stats.names[cell[1]],
+        ranks=step.ranks[rows],
+        nans=int(stats.nan_count[cell]),
+        infs=int(stats.inf_count[cell]),
+        size=int(stats.count[cell]),
+    )
+
+
+def _can_blame_rank(step: Step, source: _Source) -> bool:
+    """False if the values may have spread from another rank before they were recorded."""
+    everyone = step.world_size > 1 and len(source.ranks) == step.world_size
+    if source.collection == "inputs":
+        return True
+    if source.collection == "gradients":
+        return step.world_size == 1
+    if source.collection == "weights":
+        return not everyone and not step.stats.info(source.tensor).shards
+    has_unread_layers = step.outputs_every.max() > 1 or not step.select("outputs/*").names.size
+    if source.collection in ("outputs", "losses") and has_unread_layers:
+        return not everyone
+    return not everyone or bool(step.data_groups)
+
+
+def _enclosing_source(step: Step, output: str, rank: int) -> str | None:
+    """If a layer's input was already bad, the nearest enclosing module whose input was not."""
+    row = int(np.searchsorted(step.ranks, rank))
+    collection, _, name = output.partition("/")
+    path = name.partition(":")[0]
+    if (
+        collection != "outputs"
+        or step.outputs_every[row] > 1
+        or not _has_bad_input(step, path, row)
+    ):
+        return None
+    outputs = step.select("outputs/*")
+    is_later = outputs.order[row] > step[output].order[row]
+    later = outputs.names[is_later][np.argsort(outputs.order[row][is_later])]
+    for candidate in later:
+        outer = candidate.partition("/")[2].partition(":")[0]
+        if path.startswith(f"{outer}.") and not _has_bad_input(step, outer, row):
+            return str(candidate)
+    return str(later[-1]) if len(later) else None  # the model itself returns last
+
+
+def _has_bad_input(step: Step, path: str, row: int) -> bool:
+    name = f"layer_inputs/{path}"
+    return name in step and bool(step[name].non_finite[row])
+
+
+def _describe_origin(origin: Mapping[str, Any], rank: int) -> str:
+    """One sentence on what a rank's replay found, from the data of its "origin" event."""
+    if "operator" not in origin:
+        return _why_unknown(origin)
+    text = f"`{origin['operator']}` at {PurePath(origin['file']).name}:{origin['line']}"
+    if origin["phase"] == "backward":
+        text = f"The derivative of {text} made them"
+    elif operands := origin.get("operands"):
+        text += " got " + " and ".join(f"{float(each):.4g}" for each in operands)
+    else:
+        text += " made them"
+    if samples := origin["samples"]:
+        named = ", ".join(map(str, samples[:MAX_SAMPLES_NAMED]))
+        more = " and more" if len(samples) > MAX_SAMPLES_NAMED else ""
+        text += f", in sample{'s' * (len(samples) > 1)} {named}{more} of rank {rank}'s batch"
+    return f"{text}: {origin['code']}" if origin.get("code") else f"{text}."
+
+
+def _why_unknown(origin: Mapping[str, Any]) -> str:
+    if "problem" in origin:
+        return f"The operator is unknown, since the replay {origin['problem']}."
+    if origin["phase"] == "backward":
+        return (
+            "A replay of the model was clean: look at the loss, for overflow, or at the hardware."
+        )
+    if origin.get("random"):
+        return "A replay was clean, but the model draws random numbers, which may have differed."
+    if origin.get("altered"):
+        return "A plain replay was clean: look at hooks, the compiler or the hardware."
+    return "A replay was clean. If the model is deterministic, that points to the hardware."

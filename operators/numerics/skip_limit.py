@@ -1,3 +1,5 @@
+"""The `skip_limit` rule: reports that `--skip-non-finite` has given up and stopped the job."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator

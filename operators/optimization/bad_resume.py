@@ -1,3 +1,5 @@
+"""The `bad_resume` rule: finds state that was not restored when a job resumed from a checkpoint."""
+
 from __future__ import annotations
 
 import math
@@ -8,21 +10,21 @@ from typing import Any, NamedTuple
 from smdebug_stream import Alert, Event, Scope, Step
 
 from .._built_in import BuiltIn
-from .._lineage import IN_A_ROW, Lineage, Point, Seam, point_of
+from .._lineage import IN_A_ROW, Lineage, Point, Restart, point_of
 from .._wording import and_more
 
 STEPS_OF_A_SPIKE = 50
-"""A later one is not put down to the resume."""
-LEAST_RATE_CHANGE = 0.1
-LEAST_LEARNT = 0.3
+"""A loss spike within this many steps of the resume counts as its effect."""
+MIN_RATE_CHANGE = 0.1
+MIN_LOSS_DROP = 0.3
 """The share by which the loss must have fallen, for its return to show that weights are new."""
 MOSTLY = 0.8
-LEAST_BATCHES_LEFT = 8
+MIN_BATCHES_LEFT = 8
 """With fewer, the epoch may have been over."""
 
 
-class Loss(NamedTuple):
-    """Something that a resume has lost."""
+class _LostState(NamedTuple):
+    """One thing that a resume has failed to restore, with the words for its alert."""
 
     what: str
     numbers: str
@@ -56,11 +58,11 @@ class BadResume(BuiltIn):
 
     lineage: Lineage = field(default_factory=Lineage, init=False)
     seam: list[Any] = field(default_factory=list, init=False)
-    """The fields of the `Seam` that is being judged."""
+    """The fields of the `Restart` that is being judged."""
     since: list[Any] = field(default_factory=list, init=False)
-    """The `Point`s from it on."""
+    """The `Point`s from that restart on."""
     lost: list[Any] = field(default_factory=list, init=False)
-    """Each `Loss`. It stays lost, so its alert stays open."""
+    """The fields of each `_LostState`. It stays lost, so its alert stays open."""
 
     def save_state(self) -> Mapping[str, Any]:
         return {**super().save_state(), "lineage": vars(self.lineage)}
@@ -72,25 +74,27 @@ class BadResume(BuiltIn):
         self.lineage.restart_from(earlier["lineage"])
 
     def on_event(self, event: Event) -> None:
-        self.lineage.hear(event)
+        self.lineage.record_event(event)
 
     def on_step(self, step: Step) -> Iterator[Alert]:
         if step.mode != "train" or step.skipped or not len(step.ranks):
             self.abstain("")
             return
-        if seam := self.lineage.follow(step):
-            self.seam, self.since, self.lost = list(seam), [], []
+        if restart := self.lineage.follow(step):
+            self.seam, self.since, self.lost = list(restart), [], []
         if not self.seam:
             self.abstain("no resume")
             return
         if len(self.since) < IN_A_ROW:
             self.since.append(point_of(step))
             since = [Point(*each) for each in self.since]
-            self.lost = list(_losses(_restored(self.seam), since))
+            self.lost = list(_find_lost_state(_restored(self.seam), since))
         if self.lost:
-            yield self._report(step, Point(*self.since[0]).step, [Loss(*own) for own in self.lost])
+            yield self._report(
+                step, Point(*self.since[0]).step, [_LostState(*own) for own in self.lost]
+            )
 
-    def _report(self, step: Step, began: int, lost: list[Loss]) -> Alert:
+    def _report(self, step: Step, began: int, lost: list[_LostState]) -> Alert:
         is_recent = step.step - began < STEPS_OF_A_SPIKE
         return self.alert(
             step,
@@ -105,94 +109,102 @@ class BadResume(BuiltIn):
         )
 
 
-def _restored(fields: list[Any]) -> Seam:
-    """Saved state holds lists in place of tuples."""
-    seam = Seam(*fields)
-    first, source = ([Point(*each) for each in points] for points in (seam.first, seam.source))
-    return seam._replace(first=first, source=source, last=Point(*seam.last))
+def _restored(fields: list[Any]) -> Restart:
+    """Rebuild a `Restart` from saved state, which holds lists in place of tuples."""
+    restart = Restart(*fields)
+    first, source = (
+        [Point(*each) for each in points] for points in (restart.first, restart.source)
+    )
+    return restart._replace(first=first, source=source, last=Point(*restart.last))
 
 
-def _losses(seam: Seam, since: list[Point]) -> list[Loss]:
+def _find_lost_state(restart: Restart, since: list[Point]) -> list[_LostState]:
     now = since[0]
-    if not seam.is_a_resume(now):
+    if not restart.is_a_resume(now):
         return []
-    if _starts_over(seam, now):
-        has_later_optimizer = (now.optimizer_steps or 0) > (seam.first[0].optimizer_steps or 0)
-        had_somewhere_to_go = seam.crashed and seam.has_saved and not seam.first[0].optimizer_steps
-        return [_weights(seam, now)] if has_later_optimizer or had_somewhere_to_go else []
-    if not (seam.source or seam.follows_last) and seam.is_nearer_the_start:
+    if _starts_over(restart, now):
+        has_later_optimizer = (now.optimizer_steps or 0) > (restart.first[0].optimizer_steps or 0)
+        had_somewhere_to_go = (
+            restart.crashed and restart.has_saved and not restart.first[0].optimizer_steps
+        )
+        return [_weights(restart, now)] if has_later_optimizer or had_somewhere_to_go else []
+    if not (restart.source or restart.follows_last) and restart.is_nearer_the_start:
         return []  # perhaps new weights, of which nothing can be expected
-    found = _optimizer(seam, now), _schedule(seam, since), _data(seam, since)
+    found = _optimizer(restart, now), _schedule(restart, since), _data(restart, since)
     return [loss for loss in found if loss]
 
 
-def _starts_over(seam: Seam, now: Point) -> bool:
-    start, last = seam.first[0], seam.last
-    if seam.source:
+def _starts_over(restart: Restart, now: Point) -> bool:
+    start, last = restart.first[0], restart.last
+    if restart.source:
         return now.weights == start.weights != last.weights
-    if seam.follows_last:
+    if restart.follows_last:
         return False
     if start.loss is None or last.loss is None or now.loss is None:
-        return len(seam.back_at_start) == seam.moved > 0
+        return len(restart.back_at_start) == restart.moved > 0
     learnt = start.loss - last.loss
     has_forgotten = (
-        learnt > LEAST_LEARNT * abs(start.loss) and now.loss - last.loss > MOSTLY * learnt
+        learnt > MIN_LOSS_DROP * abs(start.loss) and now.loss - last.loss > MOSTLY * learnt
     )
-    return bool(seam.back_at_start) or (has_forgotten and seam.is_nearer_the_start)
+    return bool(restart.back_at_start) or (has_forgotten and restart.is_nearer_the_start)
 
 
-def _weights(seam: Seam, now: Point) -> Loss:
-    names = seam.back_at_start
-    numbers = f"{len(names)} of {seam.moved} trained weights have their first values again"
+def _weights(restart: Restart, now: Point) -> _LostState:
+    names = restart.back_at_start
+    numbers = f"{len(names)} of {restart.moved} trained weights have their first values again"
     if not names:
         numbers = "they are like those of the first step"
-    elif len(names) < seam.moved:
+    elif len(names) < restart.moved:
         numbers += f": {and_more(names)}"
-    if now.loss is not None and seam.last.loss is not None:
-        numbers += f"; the loss is {now.loss:.4g}, and was {seam.last.loss:.4g}"
+    if now.loss is not None and restart.last.loss is not None:
+        numbers += f"; the loss is {now.loss:.4g}, and was {restart.last.loss:.4g}"
     advice = "Check that the checkpoint is found, and that strict=False hides no missing keys."
-    return Loss("weights", numbers, advice, names[0] if names else None)
+    return _LostState("weights", numbers, advice, names[0] if names else None)
 
 
-def _optimizer(seam: Seam, now: Point) -> Loss | None:
-    before = seam.before
+def _optimizer(restart: Restart, now: Point) -> _LostState | None:
+    before = restart.before
     advice = "Save the optimizer's state with the weights, and load it too."
     if before.had_state and now.had_state is False:
-        return Loss("the optimizer's state", "it had moments before, and has none now", advice)
+        return _LostState(
+            "the optimizer's state", "it had moments before, and has none now", advice
+        )
     is_at_zero = now.optimizer_steps is not None and now.optimizer_steps <= 1
     if is_at_zero and (before.optimizer_steps or 0) > IN_A_ROW:
         numbers = f"its count of steps is {now.optimizer_steps}, and was {before.optimizer_steps}"
-        return Loss("the optimizer's state", numbers, advice)
+        return _LostState("the optimizer's state", numbers, advice)
     return None
 
 
-def _schedule(seam: Seam, since: list[Point]) -> Loss | None:
-    """A loaded optimizer brings its rate for one step, so the later ones tell."""
+def _schedule(restart: Restart, since: list[Point]) -> _LostState | None:
+    """Check the learning rate after the first step, which still has the loaded optimizer's rate."""
     if (
         len(since) < IN_A_ROW
-        or len(seam.first) < IN_A_ROW
-        or not (seam.source or seam.follows_last)
+        or len(restart.first) < IN_A_ROW
+        or not (restart.source or restart.follows_last)
     ):
         return None
-    rate, due = since[-1].rate, (seam.source[-1] if seam.source else seam.last).rate
-    pairs = zip(since[1:], seam.first[1:], strict=True)
+    rate, due = since[-1].rate, (restart.source[-1] if restart.source else restart.last).rate
+    pairs = zip(since[1:], restart.first[1:], strict=True)
     if rate is None or due is None or any(now.rate != first.rate for now, first in pairs):
         return None
-    if math.isclose(rate, due, rel_tol=LEAST_RATE_CHANGE):
+    if math.isclose(rate, due, rel_tol=MIN_RATE_CHANGE):
         return None
     numbers = f"the learning rate is {rate:.3g}, as at the start, where it had come to {due:.3g}"
-    return Loss("its place in the schedule", numbers, "Save and load the scheduler's state.")
+    return _LostState("its place in the schedule", numbers, "Save and load the scheduler's state.")
 
 
-def _data(seam: Seam, since: list[Point]) -> Loss | None:
+def _data(restart: Restart, since: list[Point]) -> _LostState | None:
     batches = [point.batch for point in since]
-    if len(set(batches) - {0}) < IN_A_ROW or batches != [point.batch for point in seam.first]:
+    if len(set(batches) - {0}) < IN_A_ROW or batches != [point.batch for point in restart.first]:
         return None
-    if seam.source:
-        is_wrong = seam.source[0].batch != batches[0]
+    if restart.source:
+        is_wrong = restart.source[0].batch != batches[0]
     else:
-        is_wrong = seam.follows_last and (seam.last.batches_left or 0) >= LEAST_BATCHES_LEFT
+        is_wrong = restart.follows_last and (restart.last.batches_left or 0) >= MIN_BATCHES_LEFT
     if not is_wrong:
         return None
     advice = "Restore the sampler's epoch, and skip the batches that were seen."
-    return Loss("its place in the data", "the batches are those of the first steps again", advice)
+    return _LostState(
+        "its place in the data", "the batches are those of the first steps again", advice
+    )

@@ -1,14 +1,34 @@
+"""The `dead_relu` rule: finds ReLU layers that output only zeros."""
+
 from __future__ import annotations
 
-from dataclasses import dataclass
+import re
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, field
 
-from .._built_in import BuiltIn, SharedName
-from ..sagemaker._dead_units import DeadUnits
-from ._dead_layers import DeadLayers
+import numpy as np
+
+from smdebug_stream import Alert, Need, Scope, Step
+
+from .._built_in import MAX_LISTED, BuiltIn, RuleWithVariants
+from .._choosing_tensors import by_regex, is_chosen
+from .._steps import merged_view, unoptimized_weights
+from .._wording import and_more
+from ..sagemaker._unit_activity import UnitActivity
+
+LAST_PART = re.compile(r"[./_][^./_]*$")
+"""What a weight's name adds to its layer's: `.weight`, `/kernel` or `_bias`."""
+READINGS_IN_ROTATION = 3
+"""Dead readings needed when layers are read in rotation. Each stands for many steps, so one or two
+unusual batches must not be enough.
+"""
+
+EVERY = 10
+"""Steps between the batches that are looked at."""
 
 
 @dataclass(kw_only=True)
-class DeadRelu(SharedName):
+class DeadRelu(RuleWithVariants):
     """A ReLU layer whose output is all zeros, or nearly, on every rank and for many steps.
 
     Layers are chosen by type, whatever their names. A ReLU that is called as a function has no
@@ -48,5 +68,147 @@ class DeadRelu(SharedName):
         names = ("threshold_inactivity", "threshold_layer")
         given = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
         if given or self.tensor_regex:
-            return DeadUnits(layer_types=self.layer_types, tensor_regex=self.tensor_regex, **given)
-        return DeadLayers(layer_types=self.layer_types, zero_share=self.zero_share)
+            return _DeadUnits(layer_types=self.layer_types, tensor_regex=self.tensor_regex, **given)
+        return _DeadLayers(layer_types=self.layer_types, zero_share=self.zero_share)
+
+
+@dataclass(kw_only=True)
+class _DeadLayers(BuiltIn):
+    """The default variant, which judges a whole layer by the share of zeros in its statistics."""
+
+    layer_types: tuple[str, ...]
+    zero_share: float
+
+    has_relus: bool = field(default=False, init=False)
+    dead_readings: dict[str, int] = field(default_factory=dict, init=False)
+    """For each layer that was dead when last read, how many times in a row it has been."""
+    last_share: dict[str, float] = field(default_factory=dict, init=False)
+    still_dead: list[str] = field(default_factory=list, init=False)
+    """The layers that were found dead, and have not been read alive since."""
+
+    def on_step(self, step: Step) -> Iterator[Alert]:
+        if step.mode != "train":
+            self.abstain("no ReLU layers seen")
+            return
+        read = self._zero_shares(merged_view(step))
+        rotates = bool((step.outputs_every > 1).any())
+        self.has_relus = bool(read) or (rotates and self.has_relus)
+        if not self.has_relus:
+            self.abstain("no ReLU layers seen")
+            return
+        latest = self.last_share | read if rotates else read
+        self.last_share = {
+            name: share for name, share in latest.items() if share >= self.zero_share
+        }
+        self.dead_readings = {
+            name: self.dead_readings.get(name, 0) + (name in read) for name in self.last_share
+        }
+        needed = READINGS_IN_ROTATION if rotates else 1
+        if names := [name for name, count in self.dead_readings.items() if count >= needed]:
+            yield self._report(merged_view(step), names, [self.last_share[name] for name in names])
+        self.still_dead = names or [name for name in self.still_dead if name not in read]
+        if self.still_dead:
+            self.keep_open("layers")
+
+    def _zero_shares(self, step: Step) -> dict[str, float]:
+        outputs = step.select("outputs/*")
+        is_relu = outputs.has("module_type", *self.layer_types).any(axis=0)
+        is_relu &= ~outputs.non_finite.any(axis=0)
+        shares = outputs.zero_count.sum(axis=0) / np.maximum(outputs.count.sum(axis=0), 1)
+        return dict(zip(outputs.names[is_relu].tolist(), shares[is_relu].tolist(), strict=True))
+
+    def _report(self, step: Step, names: list[str], zero_shares: list[float]) -> Alert:
+        spared = unoptimized_weights(step) + _unaffected_tensors(step, names, self.zero_share)
+        return self.alert(
+            step,
+            f"the ReLU {and_more(names)} is dead, as of step {step.step}\n"
+            f"{zero_shares[0]:.2%} of its outputs are zero, so next to no gradient passes it\n"
+            "Check the bias before it, and lower the learning rate or use a leaky activation.",
+            key="layers",
+            tensor=names[0],
+            phase="forward",
+            evidence={"zero_share": dict(zip(names[:MAX_LISTED], zero_shares, strict=False))},
+            scope=Scope(tensors=names, spared_tensors=spared),
+        )
+
+
+def _unaffected_tensors(step: Step, dead: Sequence[str], zero_share: float) -> list[str]:
+    """The weights and gradients that the dead layers can't have affected.
+
+    A dead layer cuts off the gradients of all layers before it, and the inputs of those after it.
+    The latter ends at the first layer with weights whose output is not zero, as with a bias.
+    """
+    outputs = step.select("outputs/*")
+    is_dead = np.isin(outputs.names, dead)
+    holders = np.flatnonzero(outputs.present[:, is_dead].all(axis=1))
+    if not is_dead.any() or not len(holders):  # in a pipeline, no one rank may know their order
+        return []
+    row = holders[0]
+    layers = [name.removeprefix("outputs/").partition(":")[0] for name in outputs.names]
+    known = set(layers)
+    owners = {
+        name: _layer_of(name, known) for name in step.select("weights/*", "gradients/*").names
+    }
+    has_weights = set(owners.values())
+
+    order = outputs.order[row]
+    is_alive = outputs.zero_count[row] < zero_share * outputs.count[row]
+    recovers = (order > order[is_dead].max()) & is_alive
+    recovers &= np.array([layer in has_weights for layer in layers])
+    if not recovers.any():
+        return []
+    spared = {layers[column] for column in np.flatnonzero(order > order[recovers].min())}
+    return [name for name, layer in owners.items() if layer in spared]
+
+
+def _layer_of(tensor: str, layers: Container[str]) -> str | None:
+    """The innermost layer whose name begins the tensor's."""
+    path = tensor.partition("/")[2]
+    while last := LAST_PART.search(path):
+        path = path[: last.start()]
+        if path in layers:
+            return path
+    return None
+
+
+@dataclass(kw_only=True)
+class _DeadUnits(UnitActivity):
+    """SageMaker Debugger's variant, which judges each unit of a layer from its full outputs."""
+
+    layer_types: tuple[str, ...]
+    tensor_regex: str
+    threshold_inactivity: float = 1.0
+    threshold_layer: float = 50.0
+
+    @property
+    def needs(self) -> Sequence[Need]:
+        return [
+            by_regex(
+                "outputs/*",
+                self.tensor_regex,
+                every=EVERY,
+                mode="train",
+                layer_types=self.layer_types,
+            )
+        ]
+
+    def is_active(self, step: Step, name: str, value: np.ndarray) -> np.ndarray | None:
+        return value > 0 if is_chosen(step, name, self.needs[0]) else None
+
+    def on_step(self, step: Step) -> Iterator[Alert]:
+        if step.mode == "train":
+            self.count(step, self.threshold_inactivity)
+        if step.mode != "train" or not self.shares:
+            self.abstain("no ReLU layers seen")
+        elif names := self.layers_above(self.threshold_layer):
+            yield self.alert(
+                step,
+                f"{self.shares[names[0]]:.0f}% of the units of {and_more(names)} are dead, "
+                f"as of step {step.step}\n"
+                "Check the bias before it, and lower the learning rate or use a leaky activation.",
+                key="layers",
+                tensor=names[0],
+                phase="forward",
+                # A verdict takes many steps' samples, so the units may have died at any time.
+                scope=Scope(began=0, tensors=names, spared_tensors=unoptimized_weights(step)),
+            )

@@ -1,3 +1,5 @@
+"""The `gradient_noise` rule: estimates the gradient noise scale, a guide to the batch size."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator
@@ -82,7 +84,7 @@ class GradientNoise(BuiltIn):
 
 
 def _is_average_times(factor: int, reduced: Stats, local: Stats, group: np.ndarray) -> bool:
-    """Judged by each tensor's sum, which an average of tensors averages too."""
+    """Whether the reduced gradients' sums are `factor` times the mean of the local ones'."""
     names = {name: column for column, name in enumerate(reduced.names)}
     columns = [names.get(name.removeprefix("local_"), -1) for name in local.names]
     paired = np.array(columns) >= 0
@@ -101,10 +103,10 @@ def _of_group(values: np.ndarray, group: np.ndarray) -> np.ndarray:
 
 
 def _sums(gradients: Stats) -> np.ndarray:
-    """A rank that has not used a weight adds nothing."""
+    """Each gradient's sum, which is 0 on a rank that has not used the weight."""
     return np.asarray(np.nan_to_num(gradients.mean * gradients.count))
 
 
 def _squared_norm(gradients: Stats, group: np.ndarray) -> float:
-    """Of all tensors together, as a mean over the group's ranks."""
+    """The squared norm of all gradients together, averaged over the group's ranks."""
     return float(np.nansum(_of_group(gradients.l2, group) ** 2, axis=1).mean())

@@ -1,27 +1,40 @@
+"""The `instability` rule: warns of growing logits or gradients before the loss diverges."""
+
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from smdebug_stream import Alert, Event, Step
+from smdebug_stream import Alert, Event, Stats, Step
 
-from .._across_ranks import mean_loss
 from .._built_in import BuiltIn
-from .._digests import in_full
-from ._logits import Gauge, find_gauges, read
+from .._steps import mean_loss, sampled_view
 
 SMOOTHING = 0.25
 """The weight of a new reading, so that one odd batch is no growth."""
 SETTLED_AFTER = 100
-"""Steps of an optimizer. Before that, gradients may well outgrow its moments."""
+"""Optimizer steps before Adam's moments are trusted. Until then gradients may outgrow them."""
 SURGE_STEPS = 3
 LOSS_SMOOTHING = 0.02
 CONVERGED = 0.05
-"""Of the first loss. From there on, gradients are so small that any hard batch dwarfs them."""
+"""A share of the first loss. Below it, gradients are so small that any hard batch dwarfs them."""
+
+SCORES = re.compile(r"score|logit|att(ention|n)_?weight|(^|[._/])qk$", re.IGNORECASE)
+QUERY = re.compile(r"(?<=[._/])(q|wq|to_q|q_proj|q_lin|query|query_dense)$")
+KEY_OF = {"q": "k", "wq": "wk", "to_q": "to_k", "q_proj": "k_proj", "q_lin": "k_lin"}
+KEY_OF |= {"query": "key", "query_dense": "key_dense"}
+FUSED = re.compile(r"[._/](w?qkv|to_qkv|qkv_proj|c_attn|query_key_value)$", re.IGNORECASE)
+FUSED_WEIGHT = re.compile(r"[._/]in_proj_weight$")
+NORMED = re.compile(r"[._/](q|query|qk)_?(layer_?)?norm$")
+OVER_PRODUCT = 10
+"""The largest logit over the product of the usual sizes of queries and keys. It is about 5 while
+the two are unrelated, and grows as they line up."""
+MIN_CLASSES = 4
 
 
 @dataclass(kw_only=True)
@@ -61,7 +74,7 @@ class Instability(BuiltIn):
     has_looked: bool = field(default=False, init=False)
     surging: int = field(default=0, init=False)
     losses: list[float] = field(default_factory=list, init=False)
-    """The first, and the smoothed latest."""
+    """The first loss, and the smoothed latest one."""
 
     def __post_init__(self) -> None:
         self.require(logit_limit=(1, inf), growth=(1, inf), moment_limit=(1, inf))
@@ -85,8 +98,8 @@ class Instability(BuiltIn):
 
     def _look_for_logits(self, step: Step) -> None:
         """Logits that have grown too large keep their lowest level under a new optimizer."""
-        gauges = list(find_gauges(in_full(step)))
-        if gauges != [Gauge(*each) for each in self.gauges] or not self._is_unstable().any():
+        gauges = list(_find_gauges(sampled_view(step)))
+        if gauges != [_LogitGauge(*each) for each in self.gauges] or not self._is_unstable().any():
             self.levels, self.lowest = np.full((2, len(gauges)), np.nan)
         self.gauges, self.has_looked = gauges, True
 
@@ -95,9 +108,9 @@ class Instability(BuiltIn):
         return np.asarray(has_grown & (self.levels >= np.log(self.logit_limit)))
 
     def _watch_logits(self, step: Step) -> Iterator[Alert]:
-        gauges = [Gauge(*each) for each in self.gauges]
+        gauges = [_LogitGauge(*each) for each in self.gauges]
         with np.errstate(all="ignore"):
-            readings = np.log(read(in_full(step), gauges))
+            readings = np.log(_read_logit_sizes(sampled_view(step), gauges))
         known = np.where(np.isnan(self.levels), readings, self.levels)
         is_read = np.isfinite(readings)
         self.levels[is_read] = known[is_read] + SMOOTHING * (readings[is_read] - known[is_read])
@@ -127,7 +140,7 @@ class Instability(BuiltIn):
                 evidence={"gradient_over_moment": ratio},
             )
 
-    def _report_logits(self, step: Step, gauges: list[Gauge], worst: int) -> Alert:
+    def _report_logits(self, step: Step, gauges: list[_LogitGauge], worst: int) -> Alert:
         gauge = gauges[worst]
         size, lowest = np.exp(self.levels[worst]), np.exp(self.lowest[worst])
         numbers = f"the largest is {'roughly' if gauge.partner else 'about'} {size:,.0f}"
@@ -145,3 +158,77 @@ class Instability(BuiltIn):
             phase="forward",
             evidence={"size": size, "lowest": lowest},
         )
+
+
+class _LogitGauge(NamedTuple):
+    """A tensor whose statistics show how large the attention or output logits are."""
+
+    tensor: str
+    what: str
+    partner: str = ""
+    """If set, the logits are not recorded, and are estimated from `tensor` and this tensor."""
+    factor: float = 1.0
+
+
+def _find_gauges(step: Step) -> list[_LogitGauge]:
+    """Find the tensors that hold or determine logits, by their names and shapes."""
+    outputs, weights = step.select("outputs/*"), step.select("weights/*")
+    shapes = [weights.info(name).shape for name in weights.names]
+    widths = {shape[0] for shape in shapes if len(shape) == 1}
+    has_pictures = any(len(shape) > 2 for shape in shapes)
+    normed = {NORMED.sub("", name) for name in outputs.names if NORMED.search(name)}
+    model_output = _model_output(step, outputs)
+    gauges = []
+    for name in outputs.names:
+        shape = outputs.info(name).shape
+        is_square = len(shape) > 2 and shape[-1] == shape[-2] > 1
+        is_attention = is_square and not has_pictures and shape[-1] not in widths
+        if name == model_output:
+            gauges.append(_LogitGauge(name, "output"))
+        elif is_attention or (is_square and SCORES.search(name)):
+            gauges.append(_LogitGauge(name, "attention"))
+        elif name.rpartition(".")[0] in normed:
+            continue
+        elif FUSED.search(name):
+            gauges.append(_LogitGauge(name, "attention", name, OVER_PRODUCT))
+        elif (query := QUERY.search(name)) and (
+            key := QUERY.sub(KEY_OF[query[1]], name)
+        ) in outputs:
+            gauges.append(_LogitGauge(name, "attention", key, OVER_PRODUCT))
+    for name, shape in zip(weights.names, shapes, strict=True):
+        if FUSED_WEIGHT.search(name) and shape:  # its inputs are taken to be normalised
+            gauges.append(_LogitGauge(name, "attention", name, OVER_PRODUCT * shape[-1]))
+    seen = tuple(f"{gauge.tensor}." for gauge in gauges if not gauge.partner)
+    return [gauge for gauge in gauges if not (gauge.partner and gauge.tensor.startswith(seen))]
+
+
+def _model_output(step: Step, outputs: Stats) -> str | None:
+    """The model's output, if it is a classifier's. A regression's may rightly grow to any size."""
+    named = [name for name in outputs.names if name.endswith(":logits")]
+    last = outputs.names[outputs.order[0].argmax()] if outputs.names.size else None
+    name = named[-1] if named else last
+    if name is None or outputs.info(name).shape[-1:] < (MIN_CLASSES,):
+        return None
+    inputs = step.select("inputs/*")
+    has_labels = any("int" in inputs.info(each).dtype for each in inputs.names)
+    target = inputs.info("inputs/target").dtype if "inputs/target" in inputs else "int"
+    return name if named or (has_labels and "int" in target) else None
+
+
+def _read_logit_sizes(step: Step, gauges: list[_LogitGauge]) -> np.ndarray:
+    """Each gauge's largest logit, on the rank where that is smallest. NaN if it was not read."""
+    stats = step.stats
+    if not gauges or not stats.names.size:
+        return np.full(len(gauges), np.nan)
+    column_of = {name: column for column, name in enumerate(stats.names)}
+    own = np.array([column_of.get(gauge.tensor, -1) for gauge in gauges])
+    partners = np.array([column_of.get(gauge.partner, -1) for gauge in gauges])
+    factors = np.array([gauge.factor for gauge in gauges])
+    is_estimated = np.array([bool(gauge.partner) for gauge in gauges])
+    with np.errstate(all="ignore"):
+        usual = stats.l2 / np.sqrt(stats.count)
+        estimated = factors * usual[:, own] * usual[:, partners]
+    seen = np.abs(stats.max[:, own])  # the smallest value may be a mask's
+    is_read = (own >= 0) & ((partners >= 0) | ~is_estimated)
+    sizes = np.fmin.reduce(np.where(is_estimated, estimated, seen), axis=0)
+    return np.where(is_read, sizes, np.nan)

@@ -1,3 +1,5 @@
+"""The `learning_rate` rule: finds a learning rate that is stuck at zero or is not finite."""
+
 from __future__ import annotations
 
 import math
@@ -7,8 +9,7 @@ from dataclasses import dataclass, field
 from smdebug_stream import Alert, Scope, Step
 
 from .._built_in import BuiltIn
-from .._reach import unheld_weights
-from .._signals import NOT_SHOWN, unless_all
+from .._steps import NOT_SHOWN, unless_all, unoptimized_weights
 from .._wording import on_ranks
 
 
@@ -93,5 +94,5 @@ class LearningRate(BuiltIn):
             ranks=ranks,
             phase="optimizer",
             evidence={"since_step": self.zero_since, "highest": self.highest},
-            scope=Scope(began=self.zero_since, spared_tensors=unheld_weights(step)),
+            scope=Scope(began=self.zero_since, spared_tensors=unoptimized_weights(step)),
         )

@@ -1,3 +1,5 @@
+"""The `loss_spike` rule: finds sudden jumps of the loss, and follows them until it recovers."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
@@ -10,9 +12,8 @@ import numpy as np
 from smdebug_stream import Alert, ChangeTracker, Event, Step
 
 from .._built_in import BuiltIn
-from .._digests import by_tensor
-from .._lineage import Lineage, Seam, point_of
-from ._recovery import LEVEL_STEPS, Recovery, ceilings_of
+from .._lineage import Lineage, Restart, point_of
+from .._steps import merged_view
 
 WARM_UP = 32
 """Steps before the first judgement. A level that lasts this long becomes the new baseline."""
@@ -24,21 +25,72 @@ TIMES_PAST_EXCESS = 3
 """A spike is this many times further above the median than the baseline's highest value."""
 NOISE_SIGMAS = 5
 """A series is all noise if this many deviations make up its median."""
-LEAST_SHARE_OF_START = 0.02
+MIN_SHARE_OF_START = 0.02
 """A jump below this share of the starting value never counts."""
 GRADIENT_JUMP = 10
 """Times its median, for a spike in the gradient norm alone."""
 STILL_STEPS = 8
-"""An untrained model that changes after so long has been refreshed, and is no moving average."""
+"""A frozen model that changes after this many steps is a refreshed target network, not an EMA."""
 EXCUSED_STEPS = 10
 MAX_RECOVERIES = 4
-"""Spikes that are followed apart. Later ones count as part of the last."""
+"""Spikes that are tracked separately. Later ones count as part of the last."""
 MAX_CHANGES_NAMED = 2
 TINY = 1e-300
 
 LOSSES = slice(None, -1)
 GRADIENT_NORM = -1
 """The series are each rank's loss, and last the gradient norm."""
+
+LEVEL_STEPS = 16
+"""The level before a spike is the median of so many steps. More would lag a falling loss."""
+SMOOTHING_STEPS = 8
+NOISE_MARGIN = 3
+"""The margin above the old level, in multiples of the median change from step to step."""
+MIN_MARGIN = 0.1
+"""The smallest such margin, as a share of the level."""
+
+
+def _recovery_ceilings(latest: np.ndarray, least_margin: np.ndarray) -> np.ndarray:
+    """For each row of [series, step], the highest value that counts as being back."""
+    level = np.median(latest, axis=1)
+    noise = np.median(np.abs(np.diff(latest, axis=1)), axis=1)
+    margins = [NOISE_MARGIN * noise, MIN_MARGIN * np.abs(level), least_margin]
+    return np.asarray(level + np.max(margins, axis=0))
+
+
+@dataclass
+class Recovery:
+    """Tracks a loss or gradient norm after one spike, until it is back at its earlier level.
+
+    Its fields are JSON types, so `vars` of it can be part of a rule's state.
+    """
+
+    series: list[int] = field(default_factory=list)
+    """The indices of the series that have spiked."""
+    ceilings: list[float] = field(default_factory=list)
+    excesses: list[float] = field(default_factory=list)
+    """Their mean distance above their ceilings, at the latest steps since they last spiked."""
+    steps_since_spike: int = 0
+    steps_back: int = 0
+
+    def spike(self, series: np.ndarray, ceilings: np.ndarray) -> None:
+        """A series that spikes again keeps its first ceiling."""
+        is_new = ~np.isin(series, self.series)
+        self.series += series[is_new].tolist()
+        self.ceilings += ceilings[is_new].tolist()
+        self.excesses = []
+        self.steps_since_spike = self.steps_back = 0
+
+    def is_back(self, values: np.ndarray) -> bool:
+        """Record a step that has no spike, and return whether the series have recovered."""
+        self.steps_since_spike += 1
+        excess = values[self.series] - self.ceilings
+        is_known = np.isfinite(excess)
+        if is_known.any():
+            self.excesses = [*self.excesses[1 - SMOOTHING_STEPS :], float(excess[is_known].mean())]
+        is_back = bool(is_known.any() and np.median(self.excesses) <= 0)
+        self.steps_back = self.steps_back + 1 if is_back else 0
+        return is_back
 
 
 @dataclass(kw_only=True)
@@ -81,7 +133,7 @@ class LossSpike(BuiltIn):
     """Starting values."""
     other_weights: int = field(default=0, init=False)
     still_steps: int = field(default=0, init=False)
-    """For which they have been the same."""
+    """Steps for which `other_weights` has not changed."""
     excused_steps: int = field(default=0, init=False)
     lineage: Lineage = field(default_factory=Lineage, init=False)
     tracker: ChangeTracker = field(default_factory=ChangeTracker, init=False)
@@ -113,7 +165,7 @@ class LossSpike(BuiltIn):
         self.recoveries = {}
 
     def on_event(self, event: Event) -> None:
-        self.lineage.hear(event)
+        self.lineage.record_event(event)
 
     def on_step(self, step: Step) -> Iterator[Alert]:
         if step.mode != "train" or step.skipped or not len(step.ranks):
@@ -121,9 +173,9 @@ class LossSpike(BuiltIn):
             return
         values = _series(step)
         self.tracker.follow(step)
-        is_at_a_seam = self.lineage.is_at_a_seam(step)
-        seam = self.lineage.follow(step)
-        starts_anew = is_at_a_seam and not (seam and self._goes_on(seam, step))
+        is_at_restart = self.lineage.is_at_restart(step)
+        restart = self.lineage.follow(step)
+        starts_anew = is_at_restart and not (restart and self._goes_on(restart, step))
         if starts_anew or self.history.shape != (len(values), self.window):
             self._start_afresh(len(values))
         ready = (self.counts >= WARM_UP) & np.isfinite(values)
@@ -157,7 +209,9 @@ class LossSpike(BuiltIn):
         if spiking.any():
             places = (self.counts[spiking, None] + np.arange(-LEVEL_STEPS, 0)) % self.window
             latest = np.take_along_axis(self.history[spiking], places, axis=1)
-            ceilings[spiking] = ceilings_of(latest, LEAST_SHARE_OF_START * abs(self.first[spiking]))
+            ceilings[spiking] = _recovery_ceilings(
+                latest, MIN_SHARE_OF_START * abs(self.first[spiking])
+            )
         return ceilings
 
     def _remember_spike(
@@ -180,12 +234,12 @@ class LossSpike(BuiltIn):
                 del self.recoveries[key]
 
     def _changes_in_words(self) -> str:
-        """To follow an alert's numbers. A rise of the learning rate comes first."""
+        """What changed before the spike, for the alert. A higher rate comes first."""
         changes = sorted(self.tracker.changes(), key=lambda change: not change.is_rate_rise)
         return "".join(f"; {change.text}" for change in changes[:MAX_CHANGES_NAMED])
 
     def _has_a_new_target(self, step: Step) -> bool:
-        """As when a target network is refreshed. The loss then measures something else."""
+        """Whether a target network was just refreshed, which changes what the loss measures."""
         self.excused_steps = max(self.excused_steps - 1, 0)
         mark = step.signals[0].other_weights
         if mark == self.other_weights:
@@ -196,13 +250,13 @@ class LossSpike(BuiltIn):
             self.other_weights, self.still_steps = mark, 0
         return self.excused_steps > 0
 
-    def _goes_on(self, seam: Seam, step: Step) -> bool:
-        """An older checkpoint rightly has a higher loss than the baseline."""
-        if seam.source:
-            is_recent = 0 <= seam.last.step - seam.source[0].step < min(self.window, WARM_UP)
+    def _goes_on(self, restart: Restart, step: Step) -> bool:
+        """Whether the baseline still holds: an older checkpoint rightly has a higher loss."""
+        if restart.source:
+            is_recent = 0 <= restart.last.step - restart.source[0].step < min(self.window, WARM_UP)
         else:
-            is_recent = seam.follows_last
-        return is_recent and seam.is_a_resume(point_of(step))
+            is_recent = restart.follows_last
+        return is_recent and restart.is_a_resume(point_of(step))
 
     def _start_afresh(self, series: int) -> None:
         self.history = np.full((series, self.window), np.nan)
@@ -232,7 +286,7 @@ class LossSpike(BuiltIn):
             self.deviations * sigma,
             TIMES_PAST_EXCESS * float(past.max() - median),
             self.min_jump * abs(median),
-            max(noise, LEAST_SHARE_OF_START) * abs(first),
+            max(noise, MIN_SHARE_OF_START) * abs(first),
         )
 
     def _learn(self, values: np.ndarray, spiking: np.ndarray) -> None:
@@ -294,10 +348,10 @@ class LossSpike(BuiltIn):
 
 
 def _series(step: Step) -> np.ndarray:
-    """NaN where the step has no such value."""
+    """Each rank's loss, and last the gradient norm. NaN where the step has no such value."""
     values = np.full(step.world_size + 1, np.nan)
     values[step.ranks] = step.loss
-    gradients = by_tensor(step).select("gradients/*")
+    gradients = merged_view(step).select("gradients/*")
     if gradients.names.size and not step.missing and not gradients.non_finite.any():
         values[GRADIENT_NORM] = np.linalg.norm(gradients.across_ranks().l2)
     return values

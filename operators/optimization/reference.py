@@ -1,3 +1,5 @@
+"""The `reference` rule: compares a live job with an earlier run, step by step."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
@@ -10,7 +12,7 @@ from smdebug_stream import Alert, Error, Step, diff, open_run
 from .._built_in import BuiltIn
 
 PHASES = {"inputs": "input", "exchange": "sync", "weights": None}
-"""By cause, where the two words differ."""
+"""The alert's phase for each cause that `diff` gives, where the two words differ."""
 
 
 @dataclass(kw_only=True)
@@ -29,7 +31,7 @@ class Reference(BuiltIn):
     last_same: int | None = field(default=None, init=False)
     """The reference's step that was last found the same."""
     shift: int | None = field(default=0, init=False)
-    """From this attempt's numbers to the reference's. None until its place is found."""
+    """The offset from this attempt's step numbers to the reference's. None until it is found."""
     finding: dict[str, Any] = field(default_factory=dict, init=False)
     """The alert's fields."""
 
@@ -96,7 +98,7 @@ class Reference(BuiltIn):
         return self._ahead if self._ahead and self._ahead.step == number else None
 
     def _place_of(self, step: Step) -> int:
-        """A later attempt goes on from the reference's step with its weights, or else the next."""
+        """The reference's step to resume at: the one with the same weights, or else the next."""
         following = 0 if self.last_same is None else self.last_same + 1
         own = step.select("weights/*").fingerprint[:1].tolist()
         for other in open_run(self.run).history():

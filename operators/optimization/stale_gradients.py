@@ -1,3 +1,5 @@
+"""The `stale_gradients` rule: finds a training loop that never calls `zero_grad`."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator
@@ -8,7 +10,7 @@ import numpy as np
 from smdebug_stream import Alert, Step
 
 from .._built_in import BuiltIn
-from .._signals import NOT_SHOWN, unless_all
+from .._steps import NOT_SHOWN, unless_all
 from .._wording import on_ranks
 
 
@@ -58,7 +60,7 @@ class StaleGradients(BuiltIn):
             self.keep_open("gradients")
 
     def _weights_have_moved(self, step: Step) -> bool:
-        """An optimizer that accumulates by itself is called at each batch, and mostly waits."""
+        """Whether this step updated the weights. An optimizer that accumulates often does not."""
         total = int(step.select("weights/*").fingerprint.sum(dtype=np.uint64))
         before, self.weights_mark = self.weights_mark, str(total)
         return not total or self.weights_mark != before

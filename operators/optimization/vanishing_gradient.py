@@ -1,3 +1,5 @@
+"""The `vanishing_gradient` rule: finds gradients that are too small to train the first layers."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator
@@ -9,8 +11,7 @@ import numpy as np
 from smdebug_stream import Alert, Scope, Stats, Step
 
 from .._built_in import MAX_LISTED, BuiltIn
-from .._digests import by_tensor
-from .._reach import unheld_weights
+from .._steps import merged_view, unoptimized_weights
 from .._wording import and_more
 
 EARLIEST_LAYERS = 2
@@ -52,13 +53,13 @@ class VanishingGradient(BuiltIn):
     level: float = field(default=0.0, init=False)
     """The earliest layer's gradient when it was first found to have vanished."""
     vanished: dict[str, float] = field(default_factory=dict, init=False)
-    """The name of the last one that was, with its `level`."""
+    """The name of the last gradient that was found to have vanished, with its `level`."""
 
     def __post_init__(self) -> None:
         self.require(threshold=(0, inf), ratio=(0, 1))
 
     def on_step(self, step: Step) -> Iterator[Alert]:
-        step = by_tensor(step)
+        step = merged_view(step)
         stats = step.select("gradients/*")
         if step.mode != "train" or step.skipped or not stats.names.size or stats.non_finite.any():
             self.abstain("no gradients seen")
@@ -102,12 +103,12 @@ class VanishingGradient(BuiltIn):
             tensor=vanished[0],
             phase="backward",
             evidence={"tensors": vanished[:MAX_LISTED], "abs_mean": earliest, "largest": largest},
-            scope=Scope(tensors=vanished, spared_tensors=spared + unheld_weights(step)),
+            scope=Scope(tensors=vanished, spared_tensors=spared + unoptimized_weights(step)),
         )
 
 
 def _matrices_in_order(step: Step, gradients: Stats, among: np.ndarray) -> list[int]:
-    """Their columns, from the input to the output: the earliest gets its gradient last."""
+    """The matrices' columns from input to output. The earliest layer gets its gradient last."""
     names = gradients.names
     matrices = [int(i) for i in np.flatnonzero(among) if len(gradients.info(names[i]).shape) > 1]
     local = step.select("local_gradients/*")

@@ -1,3 +1,5 @@
+"""The `wrong_mode` rule: finds a model that trains while it is in `eval()` mode."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator
@@ -6,7 +8,7 @@ from dataclasses import dataclass, field
 from smdebug_stream import Alert, Event, Step
 
 from .._built_in import BuiltIn
-from .._signals import NOT_SHOWN, shows_its_loop, unless_all
+from .._steps import NOT_SHOWN, shows_its_loop, unless_all
 from .._wording import on_ranks
 
 
@@ -34,7 +36,7 @@ class WrongMode(BuiltIn):
     clear_after: int = 20
 
     last_in_train_mode: dict[str, int] = field(default_factory=dict, init=False)
-    """For each model, the last step at which all ranks that have it had it so."""
+    """For each model, the last step at which it was in train mode on all ranks that have it."""
 
     def on_event(self, event: Event) -> None:
         if event.kind == "new_optimizer":  # the next training may only use the model

@@ -1,4 +1,4 @@
-"""The bases of the rules that judge a host's GPUs from the profiler's samples."""
+"""Base classes for the rules that judge a host's GPUs from the profiler's system samples."""
 
 from __future__ import annotations
 
@@ -32,9 +32,9 @@ def mean(histogram: np.ndarray) -> float:
 
 @dataclass(kw_only=True)
 class GpuRule(BuiltIn):
-    """Judges each host's samples, one span of them after another.
+    """The base class that collects each host's samples in histograms, and judges them periodically.
 
-    A GPU that has never worked is not the job's.
+    A GPU that has never been busy is taken to belong to another job, and is ignored.
     """
 
     on_by_default = True
@@ -88,7 +88,7 @@ class GpuRule(BuiltIn):
             yield from self._report(event, problem)
 
     def _take_sample(self, event: Event) -> dict[str, Any] | None:
-        """Its host, unless that has no GPU in use."""
+        """Count one sample, and return its host's state, or None if it has no GPU in use."""
         samples = event.data["samples"]
         use = {
             key.removeprefix("gpu_percent/"): value
@@ -137,7 +137,7 @@ class GpuRule(BuiltIn):
 
 @dataclass(kw_only=True)
 class Bottleneck(GpuRule):
-    """Counts the samples in which something is busy while a GPU idles."""
+    """The base class of rules that count how often a GPU idles while something else is busy."""
 
     threshold: float = 50
     """The share of the time, in percent, from which it is reported."""

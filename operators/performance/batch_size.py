@@ -1,3 +1,5 @@
+"""The `batch_size` rule: suggests a larger batch when a host is under-used."""
+
 from __future__ import annotations
 
 from collections.abc import Mapping

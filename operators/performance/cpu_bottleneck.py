@@ -1,3 +1,5 @@
+"""The `cpu_bottleneck` rule: finds GPUs that wait for the CPU."""
+
 from __future__ import annotations
 
 from collections.abc import Mapping

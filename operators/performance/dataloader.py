@@ -1,3 +1,5 @@
+"""The `dataloader` rule: compares a host's DataLoader workers with its cores."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator
@@ -9,7 +11,7 @@ from smdebug_stream import Alert, Event
 from .._built_in import BuiltIn, Severity
 
 SETTLING_SECONDS = 30.0
-"""With no news for this long, all ranks have told of their loaders."""
+"""After this long with no change, all ranks are taken to have reported their loaders."""
 
 
 @dataclass(kw_only=True)

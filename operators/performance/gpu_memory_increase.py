@@ -1,3 +1,5 @@
+"""The `gpu_memory_increase` rule: finds a sharp rise in a GPU's memory use."""
+
 from __future__ import annotations
 
 from collections.abc import Mapping

@@ -1,3 +1,5 @@
+"""The `io_bottleneck` rule: finds GPUs that wait for storage."""
+
 from __future__ import annotations
 
 from collections.abc import Mapping

@@ -1,3 +1,5 @@
+"""The `load_balancing` rule: finds uneven use of one host's GPUs."""
+
 from __future__ import annotations
 
 from collections.abc import Mapping

@@ -1,3 +1,5 @@
+"""The `low_gpu_utilization` rule: finds GPUs that are often idle."""
+
 from __future__ import annotations
 
 from collections.abc import Mapping

@@ -1,3 +1,5 @@
+"""The `max_initialization_time` rule: finds a job that is slow to reach its first step."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator

@@ -1,3 +1,5 @@
+"""The `memory_growth` rule: finds a memory leak before the job runs out of memory."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator
@@ -17,11 +19,11 @@ STRETCH_STEPS = (12, 120, 1200)
 """A slower leak needs longer stretches to show, so all of these are followed side by side."""
 EVENNESS = 2.5
 """No stretch of a leak grows by more than so many times the mean, or less than that part of it."""
-LEAST_LATER_SHARE = 0.8
-"""Of the earlier stretches' growth. What slows down more than that is settling."""
+MIN_LATER_SHARE = 0.8
+"""A leak's later growth is at least this share of its earlier growth. Less is a warm-up."""
 MEGABYTE = 1e6
 PLACES = {"host": "memory", "GPU": "device_memory"}
-"""Each with its field of `Signals`."""
+"""The kinds of memory, each with its field of `Signals`."""
 
 
 @dataclass(kw_only=True)
@@ -115,7 +117,7 @@ class MemoryGrowth(BuiltIn):
         mean = growth.mean(axis=0)
         is_even = ((growth > mean / EVENNESS) & (growth < mean * EVENNESS)).all(axis=0)
         earlier, later = (half.sum(axis=0) for half in np.split(growth, 2))
-        is_even &= later >= LEAST_LATER_SHARE * earlier
+        is_even &= later >= MIN_LATER_SHARE * earlier
         return np.where(is_even & (mean * STRETCHES >= self.min_megabytes * MEGABYTE), mean, 0.0)
 
     def _report(
@@ -149,7 +151,7 @@ class MemoryGrowth(BuiltIn):
 
 
 def _readings(step: Step, suffix: str) -> np.ndarray:
-    """By place and rank. NaN where there is none."""
+    """Bytes of memory, [place, rank]. NaN where there is no reading."""
     readings = np.full((len(PLACES), len(step.ranks)), np.nan)
     for row, name in zip(readings, PLACES.values(), strict=True):
         values = list(map(attrgetter(name + suffix), step.signals))

@@ -1,3 +1,5 @@
+"""The `slowdown` rule: finds that the whole job's steps have become slower."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator
@@ -21,7 +23,7 @@ STRETCH_STEPS = 15
 USUAL_STRETCHES = 3
 """The usual step is the quickest that so many stretches in a row have had, as their median."""
 SLOW_STRETCHES = 3
-LEAST_SLOW_SECONDS = 1.5
+MIN_SLOW_SECONDS = 1.5
 REMARK_FACTOR, REMARK_STRETCHES = 1.3, 60
 NEW_LOAD = 1.5
 """Inputs that change by this factor are a new kind of step, with a usual time of its own."""
@@ -63,9 +65,9 @@ class Slowdown(BuiltIn):
 
     steps: int = field(default=0, init=False)
     rows: list[list[float]] = field(default_factory=list, init=False)
-    """Of the stretch that is going on."""
+    """One row for each step of the current stretch."""
     stretches: list[list[float]] = field(default_factory=list, init=False)
-    """The medians of the last few."""
+    """The median rows of the last few stretches."""
     usual: list[float] = field(default_factory=list, init=False)
     slow: int = field(default=0, init=False)
     slower: int = field(default=0, init=False)
@@ -100,7 +102,7 @@ class Slowdown(BuiltIn):
                 self.keep_open(key)
             else:
                 del self.before[key]
-        is_slow = self.slow >= SLOW_STRETCHES and slow_seconds >= LEAST_SLOW_SECONDS
+        is_slow = self.slow >= SLOW_STRETCHES and slow_seconds >= MIN_SLOW_SECONDS
         if is_slow or self.slower >= REMARK_STRETCHES:
             severity = "warning" if is_slow else "info"
             self.before.setdefault(severity, self.usual[TIME])

@@ -1,3 +1,5 @@
+"""The `step_outlier` rule: finds frequent steps that take far longer than the rest."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator
@@ -7,16 +9,16 @@ from typing import Literal
 
 from smdebug_stream import Alert, Step
 
-from .._across_ranks import longest_time
 from .._built_in import MAX_LISTED, BuiltIn, Severity
+from .._steps import longest_time
 from .._wording import in_ms
 
 WARM_UP = 2
 """A mode's first steps, which are left out of its mean."""
-LEAST_STEPS = 20
-"""In the mean, before a step is judged."""
+MIN_STEPS = 20
+"""Steps that the mean must cover before a step is judged."""
 MEMORY = 1000
-LEAST_DEVIATION = 0.01
+MIN_DEVIATION = 0.01
 """As a share of the mean, so that very even steps don't make every hiccup an outlier."""
 
 
@@ -53,11 +55,11 @@ class StepOutlier(BuiltIn):
         seconds = longest_time(step)
         seen, mean, variance = self.moments.get(step.mode, [0, 0.0, 0.0])
         self.moments[step.mode] = _with_step(seen, mean, variance, seconds)
-        if seen < WARM_UP + LEAST_STEPS:
+        if seen < WARM_UP + MIN_STEPS:
             self.abstain("too few steps")
             return
         outliers = [past for past in self.outliers.get(step.mode, []) if past[0] > seen - MEMORY]
-        if seconds > mean + self.stddev * max(sqrt(variance), LEAST_DEVIATION * mean):
+        if seconds > mean + self.stddev * max(sqrt(variance), MIN_DEVIATION * mean):
             outliers.append([seen, step.step, seconds])
         self.outliers[step.mode] = outliers
         if len(outliers) > self.n_outliers:

@@ -1,10 +1,13 @@
+"""The `straggler` rule: finds the slow rank that the others wait for."""
+
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,9 +15,6 @@ from smdebug_stream import Alert, Event, Step
 
 from .._built_in import BuiltIn
 from .._wording import in_ms
-from . import _lateness, _stages
-from ._lateness import DESCHEDULED, DURATION, GAP, LIMIT, OWN_GAP, OWN_WORK, USUAL_WORK, WORK
-from ._profile_difference import Profile, largest_difference
 
 ADVICE = {
     "input": "Check its data loader, its storage, and whatever it alone does between steps.",
@@ -28,6 +28,35 @@ SECONDS_FOR_A_NEW_BYTE = 3e-9
 """What the first touch of memory may take on a virtual machine: 3 ms a megabyte."""
 FUNCTION_SHARE = 0.3
 """One function is named if it accounts for more than this share of the gap."""
+
+WORK = ("input", "forward", "backward", "optimizer")
+REFERENCE = 0.75
+"""Ranks are compared with the one at this quantile of the waits, so most of them may be slow."""
+
+# The columns of the lateness table, which has one row for each rank
+GAP = 0
+"""Seconds that the rank waited less than the reference did."""
+OWN_GAP = 1
+"""What remains of the gap if the scheduler is blamed for all that it could have caused."""
+LIMIT = 2
+"""The gap above which the rank is late."""
+DURATION = 3
+DESCHEDULED = 4
+OWN_WORK = slice(5, 5 + len(WORK))
+USUAL_WORK = slice(OWN_WORK.stop, OWN_WORK.stop + len(WORK))
+"""Seconds in each phase of WORK: the rank's, and the median of the ranks that were on time."""
+COLUMNS = USUAL_WORK.stop
+
+WARM_UP_STEPS, FIRST_STEPS = 2, 8
+MIN_GROWTH = 1.5
+"""A pipeline stage is late only from this multiple of its expected work, as growth is uneven."""
+UNEVEN = 1.5
+"""A stage with this multiple of the next busiest stage's work gets an `info` alert."""
+
+Profile = Mapping[str, Any]
+"""The data of a `profile` event."""
+ProfileRow = Mapping[str, Any]
+"""One entry of a profile's `functions`."""
 
 
 @dataclass(kw_only=True)
@@ -64,18 +93,18 @@ class Straggler(BuiltIn):
     clear_after: int = 20
 
     history: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
-    """[step, rank, column of `_lateness`]"""
+    """The lateness tables of the last `window` steps: [step, rank, column]."""
     first_work: list[np.ndarray] = field(default_factory=list, init=False)
-    """Of the first steps, if some ranks have no replica: see `_stages`."""
+    """Each rank's work at the first steps, if some have no replica: see `_measure_stages`."""
     most_memory: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
     """Bytes, by rank."""
     seen: int = field(default=0, init=False)
     quiet: int = field(default=0, init=False)
     """Steps since a rank was last slow."""
     phase: str | None = field(default=None, init=False)
-    """The one that it was slow in."""
+    """The phase in which that rank was slow."""
     profile: dict[str, Any] = field(default_factory=dict, init=False)
-    """The first to come of a request's two."""
+    """The first to arrive of the two profiles that were requested."""
 
     def __post_init__(self) -> None:
         self.require(
@@ -83,7 +112,7 @@ class Straggler(BuiltIn):
         )
 
     def on_step(self, step: Step) -> Iterator[Alert]:
-        stages = _stages.rows_of(step)
+        stages = _stage_rows(step)
         if not step.data_groups and not len(stages):
             self.abstain("no known data-parallel group")
             return
@@ -95,7 +124,7 @@ class Straggler(BuiltIn):
             yield from self._remark_on_uneven_stages(step, step.ranks[stages])
         late = self.history[..., GAP] > self.history[..., LIMIT]
         often_late = np.flatnonzero(late.mean(axis=0) >= self.persistence).tolist()
-        slow = [rank for rank in often_late if _is_own_doing(self._late_steps(rank))]
+        slow = [rank for rank in often_late if _is_late_by_itself(self._late_steps(rank))]
         self.quiet = 0 if slow else self.quiet + 1
         if self.quiet == self.clear_after:
             yield self.resolve(step, "function")
@@ -122,13 +151,13 @@ class Straggler(BuiltIn):
 
     def _remember(self, step: Step, stages: np.ndarray) -> None:
         limits = self.min_share, self.min_seconds
-        now = _lateness.measure(step, *limits)
-        if len(stages) and self.seen >= _stages.WARM_UP_STEPS:
-            if len(self.first_work) < _stages.FIRST_STEPS:
-                self.first_work.append(_stages.work_of(step))
+        now = _measure_replicas(step, *limits)
+        if len(stages) and self.seen >= WARM_UP_STEPS:
+            if len(self.first_work) < FIRST_STEPS:
+                self.first_work.append(_work_by_phase(step))
             else:
                 at_first = np.median(self.first_work, axis=0)
-                now[step.ranks[stages]] = _stages.measure(step, stages, at_first, *limits)
+                now[step.ranks[stages]] = _measure_stages(step, stages, at_first, *limits)
         self._excuse_new_memory(step, now)
         if not self.history.size:
             self.history = np.zeros((self.window, *now.shape))
@@ -136,7 +165,10 @@ class Straggler(BuiltIn):
         self.seen += 1
 
     def _excuse_new_memory(self, step: Step, now: np.ndarray) -> None:
-        """A cache that fills slows its rank only for a while, and a leak has a rule of its own."""
+        """Allow a rank extra time for memory that it has newly allocated.
+
+        A cache that fills slows its rank only for a while, and a leak has a rule of its own.
+        """
         if len(self.most_memory) != step.world_size:
             self.most_memory = np.full(step.world_size, np.nan)
         held = np.array([signals.memory for signals in step.signals], float)
@@ -192,7 +224,7 @@ class Straggler(BuiltIn):
             return
         work = np.median(self.first_work, axis=0)[ranks].sum(axis=1)
         second, most = np.sort(work)[-2:]
-        if most > _stages.UNEVEN * second and most - second > self.min_seconds:
+        if most > UNEVEN * second and most - second > self.min_seconds:
             yield self.alert(
                 step,
                 f"rank {ranks[work.argmax()]} has had the most work from the start\n"
@@ -223,7 +255,7 @@ class Straggler(BuiltIn):
         )
 
     def _report_changing(self, step: Step, late: np.ndarray) -> Alert:
-        if not _is_own_doing(self.history[late]):
+        if not _is_late_by_itself(self.history[late]):
             return self._report_busy_host(step, np.flatnonzero(late.any(axis=0)).tolist())
         gap = np.median(self.history[..., GAP].max(axis=1))
         return self.alert(
@@ -237,7 +269,7 @@ class Straggler(BuiltIn):
         )
 
     def _name_the_function(self, event: Event, slow: Profile, usual: Profile) -> Iterator[Alert]:
-        difference = largest_difference(slow, usual)
+        difference = _largest_difference(slow, usual)
         gap = np.median(self.history[:, slow["rank"], GAP])
         if difference is None or difference.seconds <= FUNCTION_SHARE * gap:
             return
@@ -259,6 +291,127 @@ class Straggler(BuiltIn):
         )
 
 
-def _is_own_doing(late_steps: np.ndarray) -> bool:
-    """Whether on most of these the rank would have been late on an idle host too."""
+def _is_late_by_itself(late_steps: np.ndarray) -> bool:
+    """Whether, on most of these steps, the rank would have been late on an idle host too."""
     return bool(np.median(late_steps[:, OWN_GAP] - late_steps[:, LIMIT]) > 0)
+
+
+def _measure_replicas(step: Step, min_share: float, min_seconds: float) -> np.ndarray:
+    """The lateness table of one step: how late each rank came to the gradient all-reduce.
+
+    It is [rank of the world, column]. A rank that is missing, or in no group, has zeros.
+    """
+    table = np.zeros((step.world_size, COLUMNS))
+    computed = step.phases["forward"] + step.phases["backward"] > 0
+    for group in step.data_groups:
+        # A rank that ran out of data under DDP.join only shadows the others.
+        rows = group[computed[group]] if computed[group].any() else group
+        table[step.ranks[rows]] = _measure_group(step, rows, min_share, min_seconds)
+    return table
+
+
+def _measure_group(
+    step: Step, rows: np.ndarray, min_share: float, min_seconds: float
+) -> np.ndarray:
+    phases = np.stack([step.phases[phase][rows] for phase in WORK], axis=1)
+    work = phases.sum(axis=1)
+    # The monitor's time counts as waiting, so that no rank is late through it.
+    sync = step.phases["sync"][rows]
+    wait = sync + np.clip(step.duration[rows] - work - sync, 0, step.cost[rows])
+    descheduled = np.nan_to_num(step.descheduled[rows])
+    reference = np.argsort(wait)[int(REFERENCE * len(rows))]
+    gap = wait[reference] - wait
+
+    # The scheduler widens a gap in two ways. It holds up the late rank's work. And it wakes the
+    # reference late, which shows as a wait that the late rank's extra work doesn't account for.
+    unaccounted = gap - (work - work[reference])
+    woken_late = np.clip(unaccounted, 0, descheduled[reference])
+
+    table = np.empty((len(rows), COLUMNS))
+    table[:, GAP] = gap
+    table[:, OWN_GAP] = gap - descheduled - woken_late
+    table[:, DURATION] = work + wait
+    table[:, LIMIT] = np.maximum(min_share * table[:, DURATION], min_seconds)
+    table[:, DESCHEDULED] = descheduled
+    table[:, OWN_WORK] = phases
+    table[:, USUAL_WORK] = np.median(phases[gap <= table[:, LIMIT]], axis=0)
+    return table
+
+
+def _stage_rows(step: Step) -> np.ndarray:
+    """The rows of ranks that wait for others but have no replica, if there are two or more."""
+    is_stage = step.phases["sync"] > 0
+    for group in step.data_groups:
+        is_stage[group] = False
+    return np.flatnonzero(is_stage) if is_stage.sum() > 1 else np.zeros(0, int)
+
+
+def _work_by_phase(step: Step) -> np.ndarray:
+    """Seconds of work, [rank of the world, phase of `WORK`]."""
+    work = np.zeros((step.world_size, len(WORK)))
+    work[step.ranks] = np.stack([step.phases[phase] for phase in WORK], axis=1)
+    return work
+
+
+def _measure_stages(
+    step: Step, rows: np.ndarray, at_first: np.ndarray, min_share: float, min_seconds: float
+) -> np.ndarray:
+    """The lateness table's rows for ranks that have no replica, such as pipeline stages.
+
+    Their work differs by design. So each is compared with its own first steps (`at_first`, from
+    `_work_by_phase`), scaled by how much the work of all has grown, as with longer sequences.
+    """
+    phases = _work_by_phase(step)[step.ranks[rows]]
+    work = phases.sum(axis=1)
+    first_phases = at_first[step.ranks[rows]]
+    growth = work / np.maximum(first_phases.sum(axis=1), min_seconds / 100)
+    expected = first_phases * max(np.sort(growth)[(len(rows) - 1) // 2], 1.0)
+    excess = work - expected.sum(axis=1)
+    wait = step.phases["sync"][rows]
+    descheduled = np.nan_to_num(step.descheduled[rows])
+
+    table = np.empty((len(rows), COLUMNS))
+    has_grown = work >= MIN_GROWTH * expected.sum(axis=1)
+    table[:, GAP] = np.where(has_grown, np.minimum(excess, wait.max() - wait), 0)
+    table[:, OWN_GAP] = np.minimum(table[:, GAP], excess - descheduled)
+    table[:, DURATION] = work + wait
+    table[:, LIMIT] = np.maximum(min_share * table[:, DURATION], min_seconds)
+    table[:, DESCHEDULED] = descheduled
+    table[:, OWN_WORK] = phases
+    table[:, USUAL_WORK] = expected
+    return table
+
+
+class _ProfileDifference(NamedTuple):
+    """The extra time that a slow rank spends in one function."""
+
+    seconds: float
+    """Extra seconds per step, over all lines of the function."""
+    row: ProfileRow
+    """The line with the most extra time."""
+
+
+def _largest_difference(slow: Profile, usual: Profile) -> _ProfileDifference | None:
+    """The function in which the slow rank's profile most exceeds the usual rank's.
+
+    Times are compared line by line, or one rank's wait in a loop would cancel the other's work.
+    """
+    theirs = {_place(row): row["seconds"] / usual["steps"] for row in usual.get("functions", ())}
+    by_function = defaultdict(list)
+    for row in slow.get("functions", ()):
+        extra = row["seconds"] / slow["steps"] - theirs.get(_place(row), 0)
+        if extra > 0:
+            by_function[row["function"], row["file"]].append(_ProfileDifference(extra, row))
+    totals = [
+        _ProfileDifference(sum(map(_seconds, lines)), max(lines, key=_seconds).row)
+        for lines in by_function.values()
+    ]
+    return max(totals, key=_seconds, default=None)
+
+
+def _seconds(difference: _ProfileDifference) -> float:
+    return difference.seconds
+
+
+def _place(row: ProfileRow) -> tuple[Any, ...]:
+    return row["function"], row["file"], row["line"], row["inside"]

@@ -1,4 +1,4 @@
-"""What the rules about a classifier's labels and predictions share."""
+"""Builds a confusion matrix, for the `confusion` and `class_imbalance` rules."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ import numpy as np
 
 from smdebug_stream import Need, Step
 
-from .._across_ranks import joined
 from .._built_in import BuiltIn
 from .._choosing_tensors import by_regex, is_chosen
+from .._steps import joined
 
 MAX_CLASSES = 2000
 NO_CLASS = -1
 
 
 def classes(value: np.ndarray) -> np.ndarray:
-    """From class numbers, one probability, or a score for each class."""
+    """Class numbers, from class numbers, a single probability, or a score for each class."""
     if value.ndim > 1 and value.shape[-1] > 1 and value.dtype.kind == "f":
         return np.asarray(value.argmax(axis=-1)).ravel()
     finite = np.nan_to_num(value, nan=NO_CLASS, posinf=NO_CLASS, neginf=NO_CLASS)
@@ -28,7 +28,9 @@ def classes(value: np.ndarray) -> np.ndarray:
 
 @dataclass(kw_only=True)
 class Classifier(BuiltIn):
-    """Gathers a confusion matrix, and starts a new one after each verdict."""
+    """The base class of rules that collect a confusion matrix, and start a new one after each
+    check.
+    """
 
     every: int = 10
     """Steps between the batches that are looked at."""

@@ -1,4 +1,4 @@
-"""Follows the mean loss of each evaluation, and of the training before it."""
+"""Compares training and evaluation loss, for the `overfit` and `overtraining` rules."""
 
 from __future__ import annotations
 
@@ -9,15 +9,17 @@ import numpy as np
 
 from smdebug_stream import Alert, Event, Step
 
-from .._across_ranks import mean_loss
 from .._built_in import BuiltIn
+from .._steps import mean_loss
 
 
 @dataclass(kw_only=True)
 class Evaluations(BuiltIn):
-    """An evaluation is over when training goes on.
+    """The base class of rules that judge each evaluation's mean loss against the training before
+    it.
 
-    `losses/validation` in a training step counts as one too.
+    An evaluation ends when training resumes. `losses/validation` in a training step counts as one
+    too.
     """
 
     sums: dict[str, list[float]] = field(default_factory=dict, init=False)

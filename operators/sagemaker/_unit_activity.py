@@ -1,4 +1,4 @@
-"""The base of the rules that count how often each unit of a layer is active."""
+"""Counts how often each unit of a layer is active, for `dead_relu` and `saturated_activation`."""
 
 from __future__ import annotations
 
@@ -9,15 +9,17 @@ import numpy as np
 from smdebug_stream import Step
 
 from .._built_in import BuiltIn
-from .._digests import by_tensor
+from .._steps import merged_view
 
-LEAST_SAMPLES = 200
+MIN_SAMPLES = 200
 """Values of each unit in one verdict. With fewer, a share of 1% can't be told from none."""
 IMAGE_DIMENSIONS = 4
 
 
 @dataclass(kw_only=True)
 class UnitActivity(BuiltIn):
+    """The base class of rules that measure the share of a layer's units that are rarely active."""
+
     counts: dict[str, np.ndarray] = field(default_factory=dict, init=False)
     """By layer: how many samples each unit was active for, and last how many there were."""
     shares: dict[str, float] = field(default_factory=dict, init=False)
@@ -34,8 +36,8 @@ class UnitActivity(BuiltIn):
                 has_units = value.ndim > 1 and value.size
                 active = self.is_active(step, name, value) if has_units else None
                 if active is not None:
-                    self._add(name, _by_unit(active, by_tensor(step)))
-            if name in self.counts and self.counts[name][-1] >= LEAST_SAMPLES:
+                    self._add(name, _by_unit(active, merged_view(step)))
+            if name in self.counts and self.counts[name][-1] >= MIN_SAMPLES:
                 seen = self.counts.pop(name)
                 percent_active = 100 * seen[:-1] / seen[-1]
                 self.shares[name] = float(100 * np.mean(percent_active < inactivity))

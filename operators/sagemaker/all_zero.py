@@ -1,3 +1,5 @@
+"""The `all_zero` rule: finds tensors that hold only zeros."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator
@@ -5,12 +7,12 @@ from dataclasses import dataclass
 
 from smdebug_stream import Alert, Step
 
-from .._choosing_tensors import Selecting
+from .._choosing_tensors import TensorSelectingRule
 from .._wording import and_more
 
 
 @dataclass(kw_only=True)
-class AllZero(Selecting):
+class AllZero(TensorSelectingRule):
     """A chosen tensor, by default a layer's output, is zero throughout on some rank."""
 
     threshold: float = 100

@@ -1,3 +1,5 @@
+"""The `check_input_images` rule: finds input images that are not normalised."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator
@@ -27,7 +29,7 @@ class CheckInputImages(BuiltIn):
     """Has no effect."""
     images: int = field(default=0, init=False)
     total: float = field(default=0.0, init=False)
-    """Of those images' means."""
+    """The sum of those images' means."""
 
     def __post_init__(self) -> None:
         self.require(threshold_mean=(0, inf), threshold_samples=(1, inf))

@@ -1,3 +1,5 @@
+"""The `class_imbalance` rule: finds classes that are rare or mostly mispredicted."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator

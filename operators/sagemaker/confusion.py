@@ -1,3 +1,5 @@
+"""The `confusion` rule: checks a classifier's confusion matrix."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator

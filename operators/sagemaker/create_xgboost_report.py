@@ -1,3 +1,5 @@
+"""The `create_xgboost_report` rule: records feature importances for the report."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence

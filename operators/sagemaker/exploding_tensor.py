@@ -1,3 +1,5 @@
+"""The `exploding_tensor` rule: finds NaN or infinity in chosen tensors."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator
@@ -5,12 +7,12 @@ from dataclasses import dataclass
 
 from smdebug_stream import Alert, Step
 
-from .._choosing_tensors import Selecting
+from .._choosing_tensors import TensorSelectingRule
 from .._wording import and_more
 
 
 @dataclass(kw_only=True)
-class ExplodingTensor(Selecting):
+class ExplodingTensor(TensorSelectingRule):
     """Any NaN or infinity in the chosen tensors, by default the gradients.
 
     `non_finite` also finds the source.

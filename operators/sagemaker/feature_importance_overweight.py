@@ -1,3 +1,5 @@
+"""The `feature_importance_overweight` rule: finds an XGBoost model that relies on few features."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
@@ -8,9 +10,9 @@ import numpy as np
 
 from smdebug_stream import Alert, Need, Step
 
-from .._across_ranks import of_first_rank
 from .._built_in import BuiltIn
 from .._choosing_tensors import by_regex
+from .._steps import of_first_rank
 
 EVERY = 10
 

@@ -1,3 +1,5 @@
+"""The `loss_not_decreasing` rule: finds a loss that has reached a plateau or is rising."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator
@@ -9,7 +11,7 @@ import numpy as np
 
 from smdebug_stream import Alert, Step
 
-from .._choosing_tensors import Selecting
+from .._choosing_tensors import TensorSelectingRule
 
 MAX_STALLS = 5
 NOISE_SIGMAS = 3
@@ -17,7 +19,7 @@ NOISE_SIGMAS = 3
 
 
 @dataclass(kw_only=True)
-class LossNotDecreasing(Selecting):
+class LossNotDecreasing(TensorSelectingRule):
     """The loss no longer falls.
 
     The mean of `num_steps` steps is compared with that of the steps before them. A rise of more

@@ -1,3 +1,5 @@
+"""The `nlp_sequence_ratio` rule: finds batches that are mostly one token, such as padding."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
@@ -7,9 +9,9 @@ import numpy as np
 
 from smdebug_stream import Alert, Need, Step
 
-from .._across_ranks import joined
 from .._built_in import BuiltIn
 from .._choosing_tensors import by_regex
+from .._steps import joined
 
 
 @dataclass(kw_only=True)

@@ -1,3 +1,5 @@
+"""The `overfit` rule: finds an evaluation loss that is well above the training loss."""
+
 from __future__ import annotations
 
 from dataclasses import dataclass, field

@@ -1,3 +1,5 @@
+"""The `overtraining` rule: finds that more training no longer lowers the loss."""
+
 from __future__ import annotations
 
 from dataclasses import dataclass, field

@@ -1,3 +1,5 @@
+"""The `poor_weight_initialization` rule: finds weights that start at a wrong scale."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator
@@ -10,9 +12,9 @@ import numpy as np
 
 from smdebug_stream import Alert, Step
 
-from .._across_ranks import mean_loss
 from .._built_in import BuiltIn
 from .._choosing_tensors import by_regex, chosen
+from .._steps import mean_loss
 
 ACTIVATIONS = ("ReLU", "Tanh", "Sigmoid", "GELU", "SiLU")
 SIGMAS_IN_RANGE = 3.29
@@ -20,6 +22,8 @@ SIGMAS_IN_RANGE = 3.29
 
 
 class Sign(NamedTuple):
+    """One symptom of poor initialisation: its numbers, and the tensor that shows it."""
+
     numbers: str
     tensor: str
 

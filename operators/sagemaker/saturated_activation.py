@@ -1,3 +1,5 @@
+"""The `saturated_activation` rule: finds tanh and sigmoid layers that pass no gradient."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence

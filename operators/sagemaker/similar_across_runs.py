@@ -1,3 +1,5 @@
+"""The `similar_across_runs` rule: compares tensors' statistics with those of other runs."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator
@@ -7,7 +9,7 @@ import numpy as np
 
 from smdebug_stream import Alert, Run, Stats, Step, open_run
 
-from .._choosing_tensors import Selecting
+from .._choosing_tensors import TensorSelectingRule
 from .._wording import and_more
 
 NO_END = 2**62
@@ -40,7 +42,7 @@ class OtherRun:
 
 
 @dataclass(kw_only=True)
-class SimilarAcrossRuns(Selecting):
+class SimilarAcrossRuns(TensorSelectingRule):
     """A chosen tensor, by default a weight, differs from that of another run at the same step.
 
     Mean, standard deviation and norm are compared rank by rank, to `rtol` of the tensor's typical

@@ -1,3 +1,5 @@
+"""The `stalled_training_rule` rule: finds a job in which no step has ended for a long time."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator

@@ -1,3 +1,5 @@
+"""The `tensor_variance` rule: checks tensors' variance against the user's bounds."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator
@@ -6,12 +8,12 @@ from math import inf
 
 from smdebug_stream import Alert, Step
 
-from .._choosing_tensors import Selecting
+from .._choosing_tensors import TensorSelectingRule
 from .._wording import and_more
 
 
 @dataclass(kw_only=True)
-class TensorVariance(Selecting):
+class TensorVariance(TensorSelectingRule):
     """The variance of a chosen tensor, by default a layer's output, is out of bounds.
 
     Set one bound or both.

@@ -1,3 +1,5 @@
+"""The `tree_depth` rule: finds XGBoost trees that stay shallow."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator

@@ -1,3 +1,5 @@
+"""The `weight_update_ratio` rule: compares the size of updates with the size of the weights."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
@@ -8,9 +10,9 @@ import numpy as np
 
 from smdebug_stream import Alert, Need, Step
 
-from .._across_ranks import of_first_rank
 from .._built_in import BuiltIn
 from .._choosing_tensors import SAMPLE
+from .._steps import of_first_rank
 from .._wording import and_more
 
 USUAL_STEPS = 10
