@@ -88,10 +88,6 @@ class Recorder(RecorderBase):
         """The framework that began the latest training step."""
         return self._trainer.framework if self._trainer else ""
 
-    @property
-    def side(self) -> Block | None:
-        return self.inference
-
     # Phases
 
     def use_clock(self, clock: Clock) -> None:

@@ -34,7 +34,6 @@ MAX_ERROR_LENGTH = 500
 MIN_INTERVAL = 1e-3
 MAX_QUEUED = 2048
 """More unfinished work than a CUDA stream can hold."""
-OUR_FOLDER = PACKAGE_FOLDER
 
 
 class Work(NamedTuple):
