@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import re
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
@@ -28,6 +29,8 @@ SHARD_BYTES = 256 << 20
 """The memory that a shard asks Ray for. Ray spreads evenly only actors that ask for a resource."""
 SPREAD_SECONDS = 45.0
 """How long a shard may take to start on any node, before it is started on the merge actor's."""
+_COLOR = re.compile(r"\x1b\[\d+m")
+"""Ray colors its tracebacks, and ours go to files."""
 
 
 class ProxyTarget:
@@ -79,7 +82,7 @@ def _unwrapped_errors() -> Iterator[None]:
     try:
         yield
     except ray.exceptions.RayTaskError as error:
-        cause = with_remote_traceback(error.cause, error.traceback_str)
+        cause = with_remote_traceback(error.cause, _COLOR.sub("", str(error)))
         raise cause from cause.__cause__
     except ray.exceptions.RayActorError as error:
         raise ActorUnavailable from error
