@@ -8,8 +8,7 @@ import torch
 import torch_steps
 
 from smdebug_stream.pytorch.record.loaders import Loaders
-from smdebug_stream.pytorch.record.loop_signals import LoopSignals
-from smdebug_stream.pytorch.record.unused import UnusedParameters
+from smdebug_stream.pytorch.record.loop_signals import LoopSignals, UnusedParameters
 from smdebug_stream.rank.step.block import Block
 from smdebug_stream.rank.step.process_stats import Memory
 

@@ -1,7 +1,8 @@
-"""The PyTorch adapter: it puts the parts together, and says which handles which event.
+"""The PyTorch adapter, which records a training process through PyTorch's hooks.
 
-`hooks.py` and the resolvers in `parallel/` say what raises each event, and `loop.py` has the
-states. The tap offers these, and never while torch compiles:
+This file builds the parts. `hooks.py` connects each hook to its handler, and `loop.py` lists the
+states of the training loop. The adapter's `Tap` offers these tensors to `compat/`, except while
+torch compiles:
 
 | Role | Source | Value |
 |---|---|---|
@@ -28,9 +29,8 @@ from .record.activations import Activations
 from .record.collectives import Collectives
 from .record.gradients import Gradients
 from .record.loaders import Loaders
-from .record.loop_signals import LoopSignals
+from .record.loop_signals import LoopSignals, UnusedParameters
 from .record.parameters import Parameters
-from .record.unused import UnusedParameters
 from .replay.tracer import Tracer
 from .skipping import Skipping
 from .steps import Steps
@@ -39,12 +39,14 @@ from .update import Update
 
 
 def attach() -> None:
-    """Watch this process for the run that started it."""
+    """Start recording this process, if it belongs to a monitored job."""
     if recorder := process.recorder():
         recorder.adapter(TorchAdapter)
 
 
 class TorchAdapter:
+    """Builds and owns all the parts that record PyTorch for one `Recorder`."""
+
     framework = "torch"
 
     def __init__(self, recorder: Recorder) -> None:

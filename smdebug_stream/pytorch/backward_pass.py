@@ -1,4 +1,4 @@
-"""Follows backward passes, and the waits for other ranks. `loop.py` has the states."""
+"""Handles the hooks of backward passes, and of waits for other ranks. `loop.py` has the states."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ from .tensors.reader import TensorReader, leaves
 
 
 class BackwardPass:
+    """Records the loss and the gradients of a backward pass, and times its phases."""
+
     def __init__(
         self,
         recorder: Recorder,
@@ -50,7 +52,8 @@ class BackwardPass:
         self._expected = 0
         """How many gradients the last pass finished."""
         self._last_gradient: Timestamp | None = None
-        """When the latest was finished. Under DDP, the rest of the pass is waiting."""
+        """When the latest gradient was finished. Under DDP, the rest of the pass is the all-reduce.
+        """
 
     def on_scale(self, scaler: Any, /, *_: Any, **__: Any) -> None:
         """A GradScaler has scaled a loss."""
@@ -79,9 +82,9 @@ class BackwardPass:
         if not self._models.parameters:
             return
         block = self._steps.begin_with_backward()
-        self._parameters.hook_wholes()
+        self._parameters.hook_unsharded()
         self._gradients.pass_begins(self._exchange_leaves_gradients_alone())
-        if self._gradients.may_wait and not self._tap.open and self._last_is_known():
+        if self._gradients.may_defer and not self._tap.open and self._last_is_known():
             guard.set_gradient_fast_path(self._on_gradient_fast)
         self._recorder.enter("backward")
         self._record_loss(block, tensors)
@@ -96,14 +99,17 @@ class BackwardPass:
         return len(ddps) == 1 and any(resolver.copies_gradients(ddps[0]) for resolver in RESOLVERS)
 
     def _last_is_known(self) -> bool:
-        """Under DDP, the last gradient marks where waiting begins. Its count must then not vary."""
+        """Whether every pass finishes the same number of gradients, so that the last is recognised.
+
+        Under DDP, the last gradient marks where the wait for the all-reduce begins.
+        """
         ddps = (known() for known in self._models.ddps)
         return not any(getattr(ddp, "find_unused_parameters", False) for ddp in ddps)
 
     def _on_gradient_fast(self, parameter: Parameter, tensor: torch.Tensor) -> bool:
-        """All that `on_gradient` comes to, for one that waits and is neither first nor last."""
+        """A cheaper `on_gradient`, for a deferred gradient that is neither first nor last."""
         is_last = len(self._arrived) + 1 >= self._expected
-        if is_last or not self._gradients.join_waiting(parameter, tensor):
+        if is_last or not self._gradients.defer(parameter, tensor):
             return False
         self._arrived.append(parameter)
         return True
@@ -134,7 +140,7 @@ class BackwardPass:
                 recorder.heartbeat.phase = "sync"  # should the rank hang now, it is in the exchange
 
     def on_arriving_gradient(self, parameter: Parameter, gradient: torch.Tensor | None) -> None:
-        """One pass's gradient of a sharded parameter, before its library has seen it."""
+        """Record a sharded parameter's gradient of this pass, before FSDP or DeepSpeed takes it."""
         block = self._recorder.train
         if block is not None and gradient is not None:
             slot = len(block.entries)
@@ -164,12 +170,12 @@ class BackwardPass:
         self._steps.end_if_postponed()
 
     def end_after_error(self) -> None:
-        """The least that must happen once a backward pass has ended."""
+        """Leave the BACKWARD state although `on_backward_end` has raised."""
         self._loop.backward_depth = 0
         self._steps.end_if_postponed()
 
     def _has_exchanged(self, ddps: list[Any]) -> bool:
-        """Under `no_sync`, DDP has not."""
+        """Whether the gradients have been all-reduced. Under DDP's `no_sync` they haven't."""
         parameters = self._models.parameters
         first = parameters[0] if parameters else None
         if first and first.shard and first.shard.gradient:  # not until its engine steps

@@ -15,7 +15,7 @@ _skipped: set[CodeType] = set()
 
 
 def not_compiled(function: _Function) -> _Function:
-    """Dynamo may inline this function, but must not compile it as a frame of its own."""
+    """Stop Dynamo from compiling this function as a frame of its own. It may still inline it."""
     code = function.__code__
     if code not in _skipped:
         _skipped.add(code)

@@ -1,4 +1,4 @@
-"""Follows the calls of modules. `loop.py` has the states.
+"""Handles the hooks that PyTorch calls before and after each module. `loop.py` has the states.
 
 `on_call` and `on_return` run for every module of the process, so their usual paths are kept short.
 """
@@ -32,6 +32,8 @@ _NO_GRAPH_TASK = -1
 
 
 class ForwardPass:
+    """Opens a step or an evaluation batch when a model is called, and records its layers."""
+
     def __init__(
         self,
         recorder: Recorder,
@@ -54,9 +56,9 @@ class ForwardPass:
         self._tap = tap
         self._heartbeat = recorder.heartbeat
         self._output_slots = range(0)
-        """Of the last layer in `calls` to return. A wrapper passes that output on."""
+        """The block's slots for the output of the last layer in `calls` to return."""
         self._has_batch_size = False
-        """Whether the running model's positional arguments have told it."""
+        """Whether the batch size was found in the running model's positional arguments."""
 
     def on_call(self, module: Module, args: tuple[Any, ...]) -> None:
         calls = self._loop.calls
@@ -91,7 +93,7 @@ class ForwardPass:
         layer = calls[-1] if is_innermost else self._models.layer(module)
         if layer is None or not (is_innermost or layer in calls):
             if is_first_run and not calls:
-                self._tracer.on_stranger(module, args, keywords)
+                self._tracer.on_unknown_module(module, args, keywords)
                 if isinstance(module, _Loss):
                     self._on_loss_module(args, output)
             return
@@ -122,7 +124,7 @@ class ForwardPass:
             self._tracer.on_layer(block, layer, args, keywords, first_slot)
 
     def on_stage(self, stage: Any, /, *_: Any, **__: Any) -> None:
-        """A stage of a pipeline is about to run."""
+        """A pipeline stage begins. If it has no replica, this rank is its own data group."""
         recorder = self._recorder
         if recorder.who is None or recorder.data_group:
             return
@@ -136,7 +138,7 @@ class ForwardPass:
             return  # a checkpoint's second run
         models = self._models
         if models.layer(module) is None:
-            models.meet_stranger(module)
+            models.on_unknown_module(module)
         if models.stale and next(module.parameters(), None) is not None:
             self._steps.search(module)
         layer = models.layer(module)
@@ -146,7 +148,7 @@ class ForwardPass:
             self._enter_model(module, layer, args)
 
     def _take_thread(self) -> bool:
-        """Whether this is the thread to follow. Between steps, one that may train takes over."""
+        """Whether to record this thread. Between steps, a thread that may train takes over."""
         recorder = self._recorder
         if recorder.train is None and (torch.is_grad_enabled() or recorder.who is None):
             self._heartbeat.thread = get_ident()
@@ -155,7 +157,7 @@ class ForwardPass:
     def _enter_model(self, module: Module, layer: Layer, args: tuple[Any, ...]) -> None:
         self._steps.end_if_updated_unseen()
         mode = self._recorder.forced_mode or self._guess_mode(module, layer)
-        block = self._training_block() if mode == "train" else self._side_block(mode, layer)
+        block = self._training_block() if mode == "train" else self._inference_block(mode, layer)
         self._loop.block = block
         self._signals.forward_begins(block, layer)
         self._tracer.on_call(block, layer, args)
@@ -169,12 +171,16 @@ class ForwardPass:
         self._stop_tracking_inner_layers()
 
     def _stop_tracking_inner_layers(self) -> None:
-        """Only a training step does, and only if no such layer is in `calls`, or must be seen."""
+        """Skip the hooks of inner layers for the rest of a training forward pass, to save time.
+
+        That is safe only if no inner layer is in `calls`, and nothing else needs to see their
+        calls.
+        """
         loop, inner = self._loop, self._models.inner
         block = loop.block
         if block is None or block.mode != "train" or self._tap.open or loop.calls[-1].kind == "ddp":
             return
-        if loop.runs_compiled_code or not loop.has_ended_a_step:  # its taps go by `calls`
+        if loop.runs_compiled_code or not loop.has_ended_a_step:  # compiled outputs rely on `calls`
             return
         if not any(id(layer.module()) in inner for layer in loop.calls):
             loop.unsampled = self._activations.rotation.unsampled(block)
@@ -194,8 +200,8 @@ class ForwardPass:
             timeline.rename("input")
         return block
 
-    def _side_block(self, mode: str, layer: Layer) -> Block:
-        """A batch lasts until a model that has run in it is called again."""
+    def _inference_block(self, mode: str, layer: Layer) -> Block:
+        """The open evaluation batch. A new one begins when a model is called a second time."""
         block = self._recorder.inference
         if block is None or block.mode != mode or layer in self._loop.called:
             block = self._recorder.begin_side(mode)
@@ -205,7 +211,7 @@ class ForwardPass:
     # Leaving it
 
     def _record_keywords(self, block: Block, layer: Layer, keywords: Mapping[str, Any]) -> None:
-        """A global hook is shown keyword arguments only after the call."""
+        """Record a model's keyword inputs. A global hook gets those only after the call."""
         samples = self._activations.record_inputs(block, layer.path, keywords)
         if not self._has_batch_size:
             _count_samples(block, layer, samples)

@@ -106,7 +106,7 @@ def _install() -> None:
     register_optimizer_step_pre_hook(_optimizer_hook(lambda h: h.update.on_optimizer))
     register_optimizer_step_post_hook(_optimizer_hook(lambda h: h.on_optimizer_end))
     inductor.install(_hook(lambda h: h.compiled.on_tap))
-    patching.apply("torch.export", functools.partial(_without, module_hooks))
+    patching.apply("torch.export", functools.partial(_without_hooks, module_hooks))
     for name, wrap in WRAPPERS.items():
         with guard.error_guard(f"wrapping {name}"):
             patching.apply(name, wrap)
@@ -253,18 +253,20 @@ WRAPPERS: dict[str, patching.Wrap] = {
 """The wrapper for each row of `rank/patching/table.py`, which lists the functions to wrap."""
 
 
-def _without(handles: list[RemovableHandle], original: patching.Function) -> patching.Function:
+def _without_hooks(
+    handles: list[RemovableHandle], original: patching.Function
+) -> patching.Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
             for handle in handles:
-                stack.enter_context(_lifted(handle))
+                stack.enter_context(_temporarily_removed(handle))
             return original(*args, **kwargs)
 
     return wrapper
 
 
 @contextlib.contextmanager
-def _lifted(handle: RemovableHandle) -> Iterator[None]:
+def _temporarily_removed(handle: RemovableHandle) -> Iterator[None]:
     """Take a hook off for a while. It returns to its old place among the script's own hooks."""
     hooks = handle.hooks_dict_ref()
     if hooks is None or handle.id not in hooks:

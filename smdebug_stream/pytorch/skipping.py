@@ -1,10 +1,10 @@
-"""`--skip-non-finite`: a step whose gradients are not finite changes nothing, on any rank.
+"""Implements `--skip-non-finite`: all ranks skip the update of a step with non-finite gradients.
 
 torch's optimizers leave alone a parameter that has no gradient, with its state. So the gradients
 are hidden while the optimizer steps, and put back. Batch norm's buffers are copied as each step
 begins, and put back too.
 
-Ranks that all hold the same exchanged gradients decide alike with no word between them. Otherwise
+Ranks that all hold the same exchanged gradients decide alike without communicating. Otherwise
 they all-reduce one number at each optimizer's step.
 
 Where the gradients can't be hidden in time, `Recorder.cannot_skip` stops the job.
@@ -23,17 +23,18 @@ from torch.optim import Optimizer
 from ..events.ranks import to_label
 from ..rank.recorder import Recorder
 from .compiler import not_compiled
-from .model.layers import Layer
+from .model.layers import Layer, tensors_of
 from .model.models import Models
-from .model.naming import tensors_of
 from .parallel import RESOLVERS
 from .tensors.reader import local
 
 protected: Recorder | None = None
-"""The recording that skips steps, if one does."""
+"""The recorder for which `--skip-non-finite` is on, if any. The optimizer hooks read it."""
 
 
 class Skipping:
+    """Hides non-finite gradients from the optimizer, and restores batch norm's buffers."""
+
     def __init__(self, recorder: Recorder, models: Models) -> None:
         self._recorder = recorder
         self._models = models
@@ -41,11 +42,12 @@ class Skipping:
         """The table that `_norms` was made from."""
         self._norms: list[Layer] = []
         self._buffers: list[tuple[torch.Tensor, torch.Tensor]] = []
-        """Each with its copy."""
+        """Each buffer of a norm layer, with a copy from the start of the step."""
         self._hiding_from: Optimizer | None = None
         self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._is_withheld = False
-        """Whether the latest step is. Other optimizers may step after the one that ends it."""
+        """Whether the latest update is skipped. Other optimizers may step after the counting one.
+        """
         self._has_seen_an_optimizer = False
         self._in_a_row = 0
         self._update_protected()
@@ -82,7 +84,10 @@ class Skipping:
     def optimizer_begins(
         self, optimizer: Optimizer, args: list[Any], keywords: dict[str, Any]
     ) -> None:
-        """`args` begin with the optimizer. A change to them or to `keywords` reaches its `step`."""
+        """Check the gradients now, or after the closure if the optimizer was given one.
+
+        `args` begin with the optimizer. A change to them or to `keywords` reaches its `step`.
+        """
         if not self.is_on or self._hiding_from is not None:
             return
         self._has_seen_an_optimizer = True
@@ -102,7 +107,10 @@ class Skipping:
             self._hiding_from, self._hidden = None, []
 
     def weights_changed_unseen(self, have_no_optimizer: bool) -> None:
-        """A script may change them once before its optimizer's first step, as SAM does."""
+        """Stop the job if its weights are updated outside `step()`, where no update can be skipped.
+
+        A script may change them once before its optimizer's first step, as SAM does.
+        """
         if not self._has_seen_an_optimizer and (have_no_optimizer or self._recorder.step):
             self._recorder.cannot_skip("weights that are updated outside an optimizer's step()")
 
@@ -161,7 +169,7 @@ class Skipping:
 
 
 def _has_non_finite(gradients: list[torch.Tensor]) -> bool:
-    """It waits for their device."""
+    """Whether any gradient has a NaN or an infinity. It synchronizes with their device."""
     own = [local(each).detach() for each in gradients]
     dense = [each.coalesce().values() if each.is_sparse else each for each in own]
     if not (filled := [each for each in dense if each.numel()]):
@@ -172,7 +180,7 @@ def _has_non_finite(gradients: list[torch.Tensor]) -> bool:
 
 
 def _on_any_rank(is_true: bool, tensors: list[torch.Tensor]) -> bool:
-    """The flag goes where `tensors` are. The current GPU may be another rank's."""
+    """All-reduce a flag, on the device of `tensors`. The current GPU may be another rank's."""
     device = torch.device("cpu")
     backends = dist.get_backend_config()
     if "gloo" not in backends:

@@ -1,12 +1,14 @@
-"""Begins and ends training steps, for the handlers of all events. `loop.py` has the states."""
+"""Opens and ends training steps, on behalf of the hooks' handlers. `loop.py` has the states."""
 
 from __future__ import annotations
 
 import math
 import sys
 import weakref
+from collections.abc import Callable, Iterator
+from itertools import islice
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
@@ -19,25 +21,31 @@ from ..rank.recorder import Recorder
 from ..rank.step.block import Block
 from ..rank.step.phases import Timeline
 from .loop import Loop
+from .model.layers import Parameter, tensors_of
 from .model.models import Models
-from .model.naming import tensors_of
 from .record.gradients import Gradients
 from .record.parameters import Parameters
 from .replay.tracer import Tracer
 from .skipping import Skipping
 from .tensors import streams
-from .tensors.cuda_clock import CudaClock
-from .unseen_updates import UnseenUpdates
+from .tensors.streams import CudaClock
 
 FIRST_STEPS = 3
 """If one of these has no forward pass that we see, the summary says so."""
 PATIENCE = 51
-"""At this many steps of other optimizers, the one that counts steps is taken to be out of use."""
-STEPS_OF_A_START = 5
-"""An optimizer that first steps within these works beside the counting one, as a twin's does."""
+"""After this many steps of other optimizers alone, one of them becomes the counting optimizer."""
+STARTUP_STEPS = 5
+"""An optimizer that first steps within these trains a second model, and replaces no other."""
+WEIGHTS_WATCHED = 8
+"""How many of each optimizer's weights are watched for updates that call no hook."""
+
+_Reference = Callable[[], Optimizer | None]
+"""A weak reference to an optimizer. For the weights that no optimizer holds, it returns None."""
 
 
 class Steps:
+    """Opens and ends training steps, and decides which optimizer's `step()` ends one."""
+
     def __init__(
         self,
         adapter: Adapter,
@@ -59,7 +67,7 @@ class Steps:
         self._gradients = gradients
         self.unseen = UnseenUpdates(models)
         self.have_stepped = weakref.WeakValueDictionary[int, Optimizer]()
-        """By id."""
+        """By id, every optimizer that has stepped."""
         self._postponed_skip: bool | None = None
         """Set if the step is to end with the backward pass: whether it was skipped."""
 
@@ -116,8 +124,11 @@ class Steps:
         self.have_stepped[id(optimizer)] = optimizer
 
     def _is_a_successor(self, optimizer: Optimizer) -> bool:
-        """As after a resume in this process: it is new, and holds a copy of the counting one's."""
-        if id(optimizer) in self.have_stepped or self._recorder.step < STEPS_OF_A_START:
+        """Whether this optimizer replaces the counting one, as after a resume in this process.
+
+        It does if it is new, and its parameters have the same shapes.
+        """
+        if id(optimizer) in self.have_stepped or self._recorder.step < STARTUP_STEPS:
             return False
         counting = self._recorder.counter.optimizer
         return isinstance(counting, Optimizer) and _shapes(counting) == _shapes(optimizer)
@@ -157,7 +168,7 @@ class Steps:
             self.end(self._postponed_skip)
 
     def on_graph_replay(self, /, *_: Any, **__: Any) -> None:
-        """It may be a whole step, unseen. That is progress, once the device has run it."""
+        """Count a CUDA graph's replay as progress once it has run. It may be a whole step."""
         recorder = self._recorder
         timeline = Timeline(CudaClock(streams.cuda.current_device()), recorder.own_time)
         recorder.heartbeat.expect(Work(recorder.step, recorder.heartbeat.mode, timeline))
@@ -178,6 +189,73 @@ class Steps:
             with self._recorder.error_guard("reading the gradients"):
                 self._gradients.read_final()
             self.end()
+
+
+class _Watch(NamedTuple):
+    """The version counters of some of an optimizer's weights, as a backward pass ended."""
+
+    optimizer: _Reference
+    ends_steps: bool
+    versions: list[tuple[Parameter, int]]
+
+    def has_stepped(self) -> bool:
+        """Whether most have changed. Clamping a weight or two between passes is no update."""
+        changed = 0
+        for parameter, version in self.versions:
+            tensor = parameter.get()
+            # A model may be freed right after its last step.
+            changed += self.ends_steps if tensor is None else tensor._version != version
+        return changed > len(self.versions) / 2
+
+
+class UnseenUpdates:
+    """Detects weight updates that call no hook: a compiled optimizer's, and those made by hand.
+
+    They show afterwards, in the version counters of the weights that had gradients.
+    """
+
+    def __init__(self, models: Models) -> None:
+        self._models = models
+        self._table: list[Parameter] | None = None
+        """The table of parameters that `_groups` was made from."""
+        self._groups: list[tuple[_Reference, list[Parameter]]] = []
+        self._watches: list[_Watch] = []
+
+    def watch(self, counting: object) -> None:
+        """Note the versions, as a backward pass ends. `counting` ends the steps, if it is known."""
+        if self._table is not self._models.parameters:
+            self._table = self._models.parameters
+            self._groups = list(_by_optimizer(self._models))
+        self._watches = [
+            _Watch(optimizer, counting in (None, optimizer()), _versions(parameters))
+            for optimizer, parameters in self._groups
+        ]
+
+    def forget(self) -> None:
+        self._watches = []
+
+    def take(self) -> list[Optimizer | None]:
+        """The optimizers that have stepped since `watch`. None stands for an update by hand."""
+        watches, self._watches = self._watches, []
+        return [watch.optimizer() for watch in watches if watch.has_stepped()]
+
+
+def _by_optimizer(models: Models) -> Iterator[tuple[_Reference, list[Parameter]]]:
+    left = {id(each.get()): each for each in models.parameters if each.optimized}
+    for optimizer in models.optimizers():
+        own = [left.pop(id(tensor)) for tensor in tensors_of(optimizer) if id(tensor) in left]
+        yield weakref.ref(optimizer), own
+    yield lambda: None, list(left.values())
+
+
+def _versions(parameters: list[Parameter]) -> list[tuple[Parameter, int]]:
+    """The version counters of the last few parameters that have gradients."""
+    found = (
+        (each, tensor._version)
+        for each in reversed(parameters)
+        if (tensor := each.get()) is not None and tensor.is_leaf and tensor.grad is not None
+    )
+    return list(islice(found, WEIGHTS_WATCHED))
 
 
 def optimizer_depth() -> int:

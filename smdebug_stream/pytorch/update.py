@@ -1,4 +1,8 @@
-"""Follows optimizers and loss scalers, which end training steps. `loop.py` has the states."""
+"""Handles the hooks of optimizers and loss scalers, which end training steps.
+
+An *engine* is a library object, such as DeepSpeed's, that runs the optimizer for the script.
+`loop.py` has the states.
+"""
 
 from __future__ import annotations
 
@@ -12,16 +16,17 @@ from ..rank.step.block import DISCARD, Block
 from .loop import Loop
 from .model.models import Models
 from .parallel import RESOLVERS
-from .record import optimizer_state
+from .record import optimizers
 from .record.gradients import Gradients
 from .record.loop_signals import LoopSignals
-from .record.other_optimizers import OtherOptimizers
 from .record.parameters import Parameters
 from .steps import Steps, optimizer_depth
 from .tensors.reader import TensorReader
 
 
 class Update:
+    """Records the final gradients and the optimizer's state, and ends the training step."""
+
     def __init__(
         self,
         recorder: Recorder,
@@ -42,19 +47,19 @@ class Update:
         self._reader = reader
         self._signals = signals
         self._step_before_scaler = 0
-        self._others = OtherOptimizers(recorder, models)
+        self._others = optimizers.OtherOptimizers(recorder, models)
 
     def on_optimizer_grew(self, optimizer: Optimizer, /, *_: Any, **__: Any) -> None:
-        self._models.meet_optimizer(optimizer)
+        self._models.add_optimizer(optimizer)
         self._models.stale = True
 
     def on_optimizer(self, optimizer: Optimizer, args: Any, keywords: Any) -> None:
-        if _is_a_librarys_step():
+        if _is_internal_step():
             return
         recorder = self._recorder
         self._steps.unseen.forget()
         with recorder.error_guard("reading the optimizer"):
-            self._models.meet_optimizer(optimizer)
+            self._models.add_optimizer(optimizer)
             self._steps.optimizer_begins(optimizer)
             if recorder.train is None and recorder.counter.may_count(optimizer):
                 self._steps.begin()
@@ -70,14 +75,14 @@ class Update:
         recorder = self._recorder
         self._signals.unused.check()
         if recorder.counter.may_count(optimizer):
-            optimizer_state.read(optimizer, block, self._reader)
+            optimizers.record_state(optimizer, block, self._reader)
         if not any(resolver.exchanges_in_step(optimizer) for resolver in RESOLVERS):
             self._gradients.read_final()
         only_waits = any(resolver.exchanges_updates(optimizer) for resolver in RESOLVERS)
         recorder.enter("sync" if only_waits else "optimizer")
 
     def on_optimizer_end(self, optimizer: Optimizer) -> None:
-        if _is_a_librarys_step():
+        if _is_internal_step():
             return
         recorder = self._recorder
         self._steps.skipping.optimizer_ends(optimizer)
@@ -95,7 +100,10 @@ class Update:
             recorder.stop_if_due()
 
     def _record_skip(self, block: Block, optimizer: Optimizer) -> None:
-        """A GradScaler always calls a fused optimizer, and tells it in a tensor to do nothing."""
+        """Record whether a GradScaler has skipped a fused optimizer's update.
+
+        It always calls such an optimizer, and passes a `found_inf` tensor that cancels the update.
+        """
         found_inf = getattr(optimizer, "found_inf", None)
         if isinstance(found_inf, torch.Tensor):
             block.skipped_if += self._reader.measure_all(
@@ -107,7 +115,7 @@ class Update:
         self._gradients.read_final()
 
     def on_scaler_step_end(self, scaler: Any, /, optimizer: Optimizer, *_: Any, **__: Any) -> None:
-        if _is_a_librarys_step():
+        if _is_internal_step():
             return
         recorder = self._recorder
         is_still_open = recorder.train is not None and recorder.step == self._step_before_scaler
@@ -124,19 +132,19 @@ class Update:
         self._recorder.enter("optimizer")
 
     def on_engine_step_end(self, engine: Any) -> None:
-        """The engine has more to do, so a stop waits for the next forward pass."""
+        """End the step. A stop waits for the next forward pass, since the engine has more to do."""
         if self._steps.count(engine):
             self._steps.end(any(resolver.scaler_has_skipped(engine) for resolver in RESOLVERS))
 
     def end_after_error(self, optimizer: Any) -> None:
-        """The least that must happen once an optimizer or an engine has stepped."""
+        """End the step although `on_optimizer_end` or `on_engine_step_end` has raised."""
         if self._recorder.train is not None and self._steps.count(optimizer):
             self._steps.end()
 
     def on_joined_step(self, /, *_: Any, **__: Any) -> None:
-        """Out of data, this rank shadows its peers under `DDP.join`. Its count must keep up."""
+        """Count a step that this rank, out of data, only shadows under `DDP.join`."""
         self._recorder.end_step()
 
 
-def _is_a_librarys_step() -> bool:
+def _is_internal_step() -> bool:
     return any(resolver.is_stepping_by_itself() for resolver in RESOLVERS)

@@ -14,7 +14,7 @@ from smdebug_stream.pytorch.backward_pass import BackwardPass
 from smdebug_stream.pytorch.forward_pass import ForwardPass
 from smdebug_stream.pytorch.parallel.deepspeed import DeepSpeed
 from smdebug_stream.pytorch.parallel.resolver import Resolver
-from smdebug_stream.pytorch.record import optimizer_state
+from smdebug_stream.pytorch.record import optimizers
 from smdebug_stream.pytorch.record.activations import Activations
 from smdebug_stream.pytorch.record.gradients import Gradients
 from smdebug_stream.pytorch.record.loaders import Loaders
@@ -67,7 +67,7 @@ class Engine(nn.Module):
 def old_deepspeed(monkeypatch):
     module = types.SimpleNamespace(DeepSpeedEngine=Engine)
     monkeypatch.setitem(sys.modules, "deepspeed.runtime.engine", module)
-    monkeypatch.setattr("smdebug_stream.pytorch.parallel.ranks.of_process_group", lambda _: "")
+    monkeypatch.setattr("smdebug_stream.pytorch.parallel.deepspeed.ranks_of", lambda _: "")
 
 
 def with_an_optimizer():
@@ -126,7 +126,7 @@ def test_steps_end_whichever_part_raises(bus, old_deepspeed, monkeypatch, make_s
     resolvers = [each for each in Resolver.__subclasses__() if not each.__name__.startswith("_")]
     assert DeepSpeed in resolvers
     places = methods_of(*HANDLERS, *PARTS, *OF_EVERY_ADAPTER, *resolvers)
-    places.append((optimizer_state, "read"))
+    places.append((optimizers, "record_state"))
     broken, raised = None, set()
 
     def breakable(place, function):

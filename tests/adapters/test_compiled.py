@@ -3,11 +3,13 @@
 import os
 import runpy
 import subprocess
+import types
 
 import pytest
 from support import JOBS, THREADS, alarms, assert_statistics, python
 
 import smdebug_stream as ss
+from smdebug_stream.pytorch.compile import inductor
 
 job = runpy.run_path(str(JOBS / "compiled.py"))
 IN_A_BLOCK = ("norm", "up", "act", "down")
@@ -19,6 +21,12 @@ def outputs_in_eager(net, x):
         module.register_forward_hook(lambda _, __, y, name=name: found.update({name: y.detach()}))
     net(x)
     return found
+
+
+def test_cached_code_that_looks_for_its_tap_in_another_module_is_not_reused():
+    key = types.SimpleNamespace()
+    inductor._with_names(lambda *_: None)(key, None)
+    assert inductor.__name__ in inductor._FIND_TAP and inductor.__name__ in key.smdebug_stream
 
 
 @pytest.mark.timeout(900)

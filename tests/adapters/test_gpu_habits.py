@@ -110,9 +110,9 @@ def test_pinned_memory_is_let_go_only_where_a_copy_may_begin(gpu):
     elsewhere = threading.Thread(target=downloads.clear)
     elsewhere.start()
     elsewhere.join()
-    assert [tensor.tolist() for tensor in streams._spent] == [[1, 1, 1]]
+    assert [tensor.tolist() for tensor in streams._to_free] == [[1, 1, 1]]
     kept = streams.Download(torch.zeros(3), stream)
-    assert not streams._spent and kept.ready()
+    assert not streams._to_free and kept.ready()
 
 
 def test_each_stream_reads_by_itself_and_a_block_waits_for_all(gpu):

@@ -152,7 +152,7 @@ def test_a_fault_that_does_not_come_again(bus, has_hook, said):
 
 
 def test_a_replay_has_a_time_limit(bus, monkeypatch):
-    monkeypatch.setattr(rerun, "LONGEST_SECONDS", -1)
+    monkeypatch.setattr(rerun, "MAX_SECONDS", -1)
     [alert] = alarms(watched(bus, made(in_place))[0])
     assert "the replay ran out of time" in alert.message
 

@@ -134,7 +134,7 @@ def test_reading_importing_and_printing_go_on_and_nothing_is_printed(tmp_path, m
         __import__("imported_late")
         print((tmp_path / "imported_late.py").read_text(), "seen")
 
-    assert replayed(harmless).birth.place.operator == "log"
+    assert replayed(harmless).origin.place.operator == "log"
     assert capfd.readouterr().out == ""
 
 
@@ -157,7 +157,7 @@ def test_other_threads_and_signal_handlers_are_left_alone(tmp_path, capfd):
     thread.start()
     earlier = signal.signal(signal.SIGUSR1, lambda *_: append_to(tmp_path / "log"))
     try:
-        assert replayed(wait_for_both).birth.place.operator == "log"
+        assert replayed(wait_for_both).origin.place.operator == "log"
     finally:
         signal.signal(signal.SIGUSR1, earlier)
     assert capfd.readouterr().out == "other\n"

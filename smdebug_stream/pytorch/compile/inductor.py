@@ -1,4 +1,4 @@
-"""Adds *taps* to the Python that Inductor writes for a forward pass, and changes nothing else.
+"""Inserts calls of our hook (*taps*) into the Python that Inductor generates for a forward pass.
 
 Anything that is added to a graph can change which operations are fused, and so the bits. Here the
 graph is left alone. A tap is a line beside the call of a matrix product or a convolution, written
@@ -27,14 +27,16 @@ from ...rank import patching
 from .. import guard
 
 VERSION = 1
-"""Of the lines that are written. It is part of the keys of torch's caches."""
+"""The version of the generated lines. It is part of the keys of torch's compile caches."""
+_CACHE_KEY = VERSION, __name__
+"""The generated lines find `tap` by this module's name, so code cached under another is useless."""
 aten = torch.ops.aten
 _PLACES = {
     aten.mm.default: (0, 1, None),
     aten.addmm.default: (1, 2, 0),
     aten.convolution.default: (0, 1, 2),
 }
-"""Those of the input, the weight and the bias among a call's arguments."""
+"""For each tapped operator, the positions of its input, weight and bias arguments."""
 _VIEWS = {aten.view.default, aten.reshape.default, aten._unsafe_view.default}
 _SAME_WEIGHT = {aten.permute.default, aten.t.default, torch.ops.prims.convert_element_type.default}
 _NOT_IN_NAMES = {"L", "G", "getattr", "_modules", "_orig_mod", "_checkpoint_wrapped_module"}
@@ -50,13 +52,16 @@ _tapped: weakref.WeakKeyDictionary[Any, set[Node]] = weakref.WeakKeyDictionary()
 
 
 class TapSite(NamedTuple):
-    """What is known of a tap as it is written."""
+    """What is known about a tap at compile time. The generated call passes it as a tuple."""
 
     trains: bool
     addend: str = ""
     """For a call's result, what has been added to the product: "nothing", "bias" or "other"."""
     module_type: str = ""
-    """For a call's input, that of the layer which gave it. The way there begins at the call's."""
+    """For a call's input, the type of the layer that produced it.
+
+    That layer's path is the calling layer's, with `up` parts dropped and `down` added.
+    """
     up: int = 0
     down: tuple[str, ...] = ()
 
@@ -70,16 +75,16 @@ def install(hook: Callable[..., None]) -> None:
 
 
 def _with_names(original: patching.Function) -> patching.Function:
-    """Graphs that differ only in their layers' names, or in having taps, must not share code."""
+    """Add layers' names to the cache key, so that code is reused only with the right taps."""
 
     def wrapper(self: Any, gm: Any, *args: Any, **kwargs: Any) -> None:
         original(self, gm, *args, **kwargs)
-        self.smdebug_stream = VERSION
+        self.smdebug_stream = repr(_CACHE_KEY)
         with guard.error_guard("naming the layers of a compiled graph"):
             parts = gm.modules() if isinstance(gm, GraphModule) else ()
             graphs = [part.graph for part in parts if isinstance(part, GraphModule)]
             layers = [_innermost(node)[1:] for graph in graphs for node in graph.nodes]
-            self.smdebug_stream = repr((VERSION, layers))
+            self.smdebug_stream = repr((_CACHE_KEY, layers))
 
     return wrapper
 
@@ -101,7 +106,7 @@ def _with_taps(original: patching.Function) -> patching.Function:
 
 
 class _TapCall:
-    """A product with a weight, about to be written."""
+    """A matrix product or convolution with a weight, around which taps are written."""
 
     def __init__(self, graph: Any, kernel: Any, weight: Node) -> None:
         self._code = graph.wrapper_code
@@ -163,7 +168,7 @@ class _TapCall:
 
 
 def _argument_behind(node: Any) -> Node | None:
-    """The graph's argument, if this is one that has at most been transposed and cast."""
+    """The graph input that this node is, apart from transposes and casts, or None."""
     while isinstance(node, Node) and node.target in _SAME_WEIGHT:
         node = node.args[0]
     return node if isinstance(node, Node) and node.op == "placeholder" else None

@@ -1,4 +1,4 @@
-"""Records the tensors that compiled code hands to its taps. `inductor.py` writes those."""
+"""Records layer outputs from inside compiled code, through the taps that `inductor.py` inserts."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ Target = tuple[Layer, str] | None
 
 
 class CompiledOutputs:
+    """Works out which layer a tapped tensor belongs to, and records it as that layer's output."""
+
     def __init__(
         self, recorder: Recorder, loop: Loop, models: Models, steps: Steps, activations: Activations
     ) -> None:
@@ -67,22 +69,26 @@ class CompiledOutputs:
                 self._activations.record_buffer(block, layer, suffix, tensor)
 
     def _review(self, block: Block) -> None:
-        """After a model's first step: say what the taps have not shown."""
+        """After a model's first step, tell the user which compiled layers were not recorded."""
         layers = self._models.layers
         if block.mode != "train" or "outputs" not in block.collections or self._reviewed is layers:
             return
         self._reviewed = layers
         for layer in layers.values():
             module = layer.module()
-            if module is not None and wrappers.is_compiled(module) and self._is_dark(layer, module):
+            if (
+                module is not None
+                and wrappers.is_compiled(module)
+                and self._has_no_tapped_layer(layer, module)
+            ):
                 self._recorder.note(NOT_TAPPED)
         unseen = (each for each in layers.values() if each.turn is None and each.kind == "layer")
         if self._loop.has_taps and any(layer.module_type in _RELUS for layer in unseen):
             self._recorder.note(RELUS_FUSED)
 
-    def _is_dark(self, compiled: Layer, module: nn.Module) -> bool:
-        family = [layer for each in module.modules() if (layer := self._models.layer(each))]
-        inner = [layer for layer in family if layer.path != compiled.path]
+    def _has_no_tapped_layer(self, compiled: Layer, module: nn.Module) -> bool:
+        submodules = [layer for each in module.modules() if (layer := self._models.layer(each))]
+        inner = [layer for layer in submodules if layer.path != compiled.path]
         return bool(inner) and all(layer.turn is None for layer in inner)
 
     def _block(self, trains: bool) -> Block | None:
@@ -109,14 +115,14 @@ class CompiledOutputs:
         if owner is None:
             return None
         if not site.addend:
-            return self._giver(owner, site)
+            return self._producer(owner, site)
         module = owner.module()
         has_bias = module is not None and _own(module, "bias") is not None
         if site.addend == "other":
             return owner, ":sum"
         return owner, "" if has_bias == (site.addend == "bias") else ":product"
 
-    def _giver(self, owner: Layer, site: TapSite) -> Target:
+    def _producer(self, owner: Layer, site: TapSite) -> Target:
         parts = owner.path.split(".")
         path = ".".join([*parts[: len(parts) - site.up], *site.down])
         layer = self._by_path.get(path) if site.up <= len(parts) else None
@@ -135,5 +141,5 @@ class CompiledOutputs:
 
 
 def _own(module: nn.Module, name: str) -> torch.Tensor | None:
-    """Asking ZeRO's mapping for one item would gather it from all ranks."""
+    """A module's own parameter. Under ZeRO 3, `_parameters[name]` would all-gather it."""
     return dict(module._parameters.items()).get(name)

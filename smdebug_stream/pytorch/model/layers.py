@@ -1,36 +1,44 @@
-"""What the adapter keeps about each layer and parameter.
+"""Describes a model's layers and parameters, and walks the model to name them.
 
-Neither keeps a model alive. Nor is there a weak reference to a parameter, since that would make
-`torch.utils.swap_tensors`, and so `Module.to`, fail. A parameter is fetched from its module.
+A description keeps no model alive. Nor is there a weak reference to a parameter, since that would
+make `torch.utils.swap_tensors`, and so `Module.to`, fail. A parameter is fetched from its module.
 """
 
 from __future__ import annotations
 
+import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 from torch.nn import Module
+from torch.optim import Optimizer
 
-from ..parallel.resolver import Getter, ShardsByPlace, TensorShard
+from ...rank.recorder import Recorder
+from ..parallel import RESOLVERS
+from ..parallel.resolver import Getter, ParallelScope, ShardsByPlace, TensorShard
+from ..tensors.dtypes import CODES_UNREAD, holds_codes
+from . import wrappers
 
 Kind = Literal["layer", "wrapper", "ddp", "opaque"]
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Layer:
+    """What the adapter knows about one module of a model that it records."""
+
     module: Callable[[], Module | None]
     path: str
-    """Empty for the first model itself."""
+    """Its dotted name. It is empty for the first model itself."""
     module_type: str
     kind: Kind
     """A "wrapper" or "ddp" returns its child's output. An "opaque" one is compiled or scripted."""
     is_model: bool
     """Whether it is a whole model, or a wrapper around one."""
     entries: dict[Any, int] = field(default_factory=dict)
-    """Its tensors' places in the catalog, as far as they have been looked up."""
+    """A cache of its tensors' indices in the rank's catalog."""
     turn: int | None = None
     """Its place in the rotation of outputs, which is the order of their first calls."""
     trains_in_eval_mode: bool = False
@@ -38,6 +46,8 @@ class Layer:
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Parameter:
+    """What the adapter knows about one parameter, such as its name and the ranks that hold it."""
+
     get: Getter
     path: str
     module_type: str = ""
@@ -52,13 +62,13 @@ class Parameter:
     hook: Any = None
     """The handle of our hook on its gradient."""
     local_slot: int | None = None
-    """Where in the open block its local gradient is."""
+    """The slot of its local gradient in the open block."""
 
 
 def own_parameters(
     module: Module, shards: ShardsByPlace
 ) -> Iterator[tuple[str, Getter, TensorShard | None]]:
-    """Those that are not a child's, with their names."""
+    """A module's direct parameters: each one's name, getter and shard."""
     for name, parameter in module._parameters.items():
         if shard := shards.get((id(module), name)):
             yield name, shard.get, shard
@@ -77,3 +87,150 @@ def _getter(module: Module, name: str) -> Getter:
             return None
 
     return get
+
+
+class Prefixes:
+    """Gives each model the prefix of its layers' names, which it keeps for as long as it lives.
+
+    The first model has none. A later one has the name of its class.
+    """
+
+    def __init__(self) -> None:
+        self._given: list[tuple[Callable[[], Module | None], str]] = []
+
+    def of(self, model: Module) -> str:
+        self._given = [(known, prefix) for known, prefix in self._given if known() is not None]
+        for known, prefix in self._given:
+            if known() is model:
+                return prefix
+        taken = {prefix for _, prefix in self._given}
+        name = type(model).__name__
+        numbered = (f"{name}{number}" for number in itertools.count(2))
+        prefix = next(each for each in itertools.chain(["", name], numbered) if each not in taken)
+        self._given.append((weakref.ref(model), prefix))
+        return prefix
+
+
+class Walk:
+    """Walks the chosen models once, to name each layer and parameter and find its replicas."""
+
+    def __init__(
+        self, recorder: Recorder, optimized: Collection[int], shards: ShardsByPlace
+    ) -> None:
+        """`optimized` has the ids of the parameters that optimizers hold."""
+        self.layers: dict[int, Layer] = {}
+        self.parameters: list[Parameter] = []
+        self.ddps: list[Callable[[], Module | None]] = []
+        self._recorder = recorder
+        self._world = recorder.world
+        self._optimized = optimized
+        self._shards = shards
+        self._shard_owners = {module for module, _ in shards}
+        self._seen_parameters: set[int] = set()
+
+    def add_model(self, model: Module, prefix: str) -> None:
+        scope = ParallelScope(replicas=self._recorder.declared_group)
+        is_sharded = any(id(module) in self._shard_owners for module in model.modules())
+        for resolver in () if is_sharded else RESOLVERS:
+            scope = resolver.scope_of_model(model, scope, self._world)
+        self._recorder.data_group = scope.data_group or self._recorder.data_group
+        self._add_module(model, prefix, scope, is_model=True)
+
+    def add_bare_parameters(self, optimizer: Optimizer) -> None:
+        """With no model, a parameter has the name that the optimizer was given, or a number."""
+        for number, group in enumerate(optimizer.param_groups):
+            names = group.get("param_names")
+            for index in range(len(group["params"])):
+                parameter = Parameter(
+                    get=_getter_in(optimizer, number, index),
+                    path=names[index] if names else str(len(self.parameters)),
+                    replicas=self._recorder.declared_group,
+                    optimized=True,
+                )
+                self.parameters.append(parameter)
+
+    def add_exchange(self, optimizer: Optimizer) -> None:
+        """Mark the parameters of an optimizer that all-reduces gradients as replicated."""
+        for resolver in RESOLVERS:
+            if replicas := resolver.exchange_group(optimizer, self._world):
+                self._recorder.data_group = replicas
+                held = {id(tensor) for tensor in tensors_of(optimizer)}
+                for parameter in self.parameters:
+                    if id(parameter.get()) in held:
+                        parameter.replicas = replicas
+                        parameter.has_own_gradient = resolver.exchanges_updates(optimizer)
+
+    def _add_module(self, module: Module, path: str, outer: ParallelScope, is_model: bool) -> None:
+        if id(module) in self.layers:
+            return
+        scope = outer
+        for resolver in RESOLVERS:
+            scope = resolver.scope_inside(module, scope, self._world)
+        if scope is not outer:
+            self._recorder.data_group = scope.data_group
+        layer = self.layers[id(module)] = Layer(
+            module=weakref.ref(module),
+            path=path,
+            module_type=wrappers.class_name(module),
+            kind=self._kind(module),
+            is_model=is_model,
+        )
+        if layer.kind == "ddp":
+            self.ddps.append(layer.module)
+        self._add_parameters(module, layer, scope)
+        for name, child in wrappers.children(module):
+            self._add_module(child, _join(path, name), scope, is_model and not name)
+
+    def _kind(self, module: Module) -> Kind:
+        if wrappers.is_ddp(module):
+            return "ddp"
+        if wrappers.is_compiled(module):
+            return "opaque"
+        if isinstance(module, torch.jit.ScriptModule):
+            self._recorder.note("Layer outputs inside TorchScript are not recorded.")
+            return "opaque"
+        return "wrapper" if wrappers.wrapped_child(module) else "layer"
+
+    def _add_parameters(self, module: Module, layer: Layer, scope: ParallelScope) -> None:
+        for name, get, shard in own_parameters(module, self._shards):
+            key = id(get())
+            if key in self._seen_parameters:  # a tied weight counts once
+                continue
+            self._seen_parameters.add(key)
+            if holds_codes(module, name, get()):
+                self._recorder.note(CODES_UNREAD)
+                continue
+            shards = shard.group if shard else scope.shards
+            is_replicated = not shards and key not in scope.unreplicated
+            parameter = Parameter(
+                get=get,
+                path=_join(layer.path, name),
+                module_type=layer.module_type,
+                replicas=scope.replicas if is_replicated else "",
+                sharded_over=shards,
+                shard=shard,
+                optimized=key in self._optimized,
+            )
+            self.parameters.append(parameter)
+            if shards:
+                self._recorder.data_group = self._recorder.data_group or shards
+            if shards and not shard:
+                self._recorder.note("Under FSDP 1, gradients before the exchange are not recorded.")
+
+
+def tensors_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
+def _getter_in(optimizer: Optimizer, group: int, index: int) -> Getter:
+    reference = weakref.ref(optimizer)
+
+    def get() -> torch.Tensor | None:
+        owner = reference()
+        return None if owner is None else owner.param_groups[group]["params"][index]
+
+    return get
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path and name else path or name

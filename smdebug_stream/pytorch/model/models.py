@@ -1,15 +1,16 @@
-"""The models that are being trained, as tables of their layers and parameters.
+"""Finds the models that are being trained, and keeps tables of their layers and parameters.
 
 The tables are *stale* from when an optimizer, a wrapper or a model appears until the next `search`.
-A search picks the models among the registered modules with `selection.py`, and names their
-parts with `naming.py`. It happens a few times in a job, not at each step.
+A search picks the models from the module registry, and names their parts with `layers.py`. It
+happens a few times in a job, not at each step.
 """
 
 from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
@@ -19,20 +20,23 @@ from torch.optim import Optimizer
 from ...rank.recorder import Recorder
 from ..parallel import RESOLVERS
 from ..parallel.resolver import ShardsByPlace
-from . import module_registry, selection, wrappers
-from .layers import Layer, Parameter
-from .naming import Prefixes, Walk, tensors_of
+from . import module_registry, wrappers
+from .layers import Layer, Parameter, Prefixes, Walk, own_parameters, tensors_of
 
 MAX_SEARCHES = 50
 """A search collects garbage. A script that makes optimizers without end gets no more than these."""
 _Thing = TypeVar("_Thing")
 
 _retired: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
-"""By id, the optimizers of recordings that have ended. A sweep may keep them, with their models,
-and what has gone wrong with those is no fault of the next training."""
+"""By id, the optimizers of recordings that have ended.
+
+A hyperparameter sweep may keep them and their models, whose faults are not the next trial's.
+"""
 
 
 class Models:
+    """The layers, parameters and optimizers of the models that this recording watches."""
+
     def __init__(self, recorder: Recorder, on_optimizer: Callable[[Optimizer], None]) -> None:
         """`on_optimizer` is called with each optimizer, at every search."""
         self.layers: dict[int, Layer] = {}
@@ -54,7 +58,9 @@ class Models:
         """Those of them that the last search knew."""
         self._optimized: dict[int, int] = {}
         """For the id of each parameter that they hold, its place among all of them."""
-        self._strangers: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
+        self._unknown_modules: weakref.WeakValueDictionary[int, Module] = (
+            weakref.WeakValueDictionary()
+        )
         self._searches = 0
 
     def layer(self, module: Module) -> Layer | None:
@@ -72,7 +78,7 @@ class Models:
         self.stale = True
         self._searches = 0
 
-    def meet_optimizer(self, optimizer: Optimizer) -> None:
+    def add_optimizer(self, optimizer: Optimizer) -> None:
         if not any(known() is optimizer for known in self._optimizers):
             self._optimizers = [known for known in self._optimizers if known() is not None]
             self._optimizers.append(weakref.ref(optimizer))
@@ -83,21 +89,21 @@ class Models:
         return _alive(self._searched)
 
     def retire(self) -> None:
-        """The recording ends. A later one passes over its models, until they are used again."""
+        """Make later recordings ignore these models, until they are used again."""
         _retired.update((id(optimizer), optimizer) for optimizer in self.optimizers())
 
-    def meet_stranger(self, module: Module) -> None:
-        """A module that is in no known model is being called."""
-        if id(module) in self._strangers:
+    def on_unknown_module(self, module: Module) -> None:
+        """A module that is in no known model is being called. Decide whether to search again."""
+        if id(module) in self._unknown_modules:
             return
-        self._strangers[id(module)] = module
+        self._unknown_modules[id(module)] = module
         if module_registry.add(module) and self._is_trained(module):
             self.stale = True
         if wrappers.wrapped_child(module) and self.layer(wrappers.core(module)):
             self.stale = True
 
     def search(self, called: Module | None = None) -> None:
-        """`called` is the module whose forward pass is beginning."""
+        """Rebuild the tables. `called` is the module whose forward pass is beginning."""
         self.stale = False
         if self._searches >= MAX_SEARCHES:
             self._recorder.note(
@@ -109,7 +115,7 @@ class Models:
             gc.collect()  # a model that is garbage on one rank and gone on another gets no name
         for optimizer in module_registry.optimizers():
             if id(optimizer) not in _retired or self._is_in_use(optimizer, called):
-                self.meet_optimizer(optimizer)
+                self.add_optimizer(optimizer)
         self.stale = False
         self._searched = list(self._optimizers)
         optimizers = _alive(self._optimizers)
@@ -121,7 +127,7 @@ class Models:
             held += [tensor for module in modules for tensor in resolver.trained_by(module)]
         self._optimized = {id(tensor): place for place, tensor in enumerate(held)}
         shards = _shards_in(modules)
-        models = selection.choose(
+        models = _choose_models(
             modules,
             optimized=self._optimized,
             registered=_alive(self._registered),
@@ -181,7 +187,7 @@ def _alive(references: Iterable[Callable[[], _Thing | None]]) -> list[_Thing]:
 
 
 def _presumably_trained(called: Module | None) -> list[torch.Tensor]:
-    """An optimizer that the census has missed shows itself only as the first step ends."""
+    """Guess what is trained. An optimizer that the registry missed is seen only as it steps."""
     if called is None or not torch.is_grad_enabled():
         return []
     return [tensor for tensor in called.parameters() if tensor.requires_grad]
@@ -193,3 +199,89 @@ def _shards_in(modules: list[Module]) -> ShardsByPlace:
         for resolver in RESOLVERS:
             shards |= resolver.shards(module)
     return shards
+
+
+@dataclass(kw_only=True)
+class _Candidate:
+    """An outermost module, which may be a model to record. Its fields cover its submodules too."""
+
+    module: Module
+    trained: set[int]
+    """The places, in the optimizers' order, of its parameters."""
+    registered: set[int]
+    """The places, in the order of registering, of the registered modules that it has."""
+    is_called: bool
+    has_ddp: bool
+    size: int
+
+    def priority(self) -> tuple[bool, int, int]:
+        """Among candidates that share parameters, the highest priority gives them their names."""
+        return self.is_called or self.has_ddp, len(self.trained), self.size
+
+
+def _choose_models(
+    modules: Sequence[Module],
+    *,
+    optimized: Mapping[int, int],
+    registered: Sequence[Module],
+    called: Module | None,
+    shards: ShardsByPlace,
+) -> list[Module]:
+    """The outermost modules that are registered or hold the optimizers' parameters.
+
+    `optimized` gives the place of each such parameter, by its id. `called` is the module whose
+    forward pass is beginning. All ranks agree on the order, as it follows from the script alone.
+    """
+    candidates = [
+        _describe(module, optimized, registered, called, shards) for module in _outermost(modules)
+    ]
+    if called is not None and optimized and not any(each.trained for each in candidates):
+        # The optimizer trains copies of the weights, as mixed-precision wrappers do.
+        return [each.module for each in candidates if each.is_called][:1]
+
+    def order(candidate: _Candidate) -> tuple[int, int]:
+        first_registered = min(candidate.registered, default=len(registered))
+        return first_registered, min(candidate.trained, default=0)
+
+    return [each.module for each in sorted(_enough_to_cover(candidates), key=order)]
+
+
+def _outermost(modules: Sequence[Module]) -> list[Module]:
+    own = {id(module): module for module in modules if not wrappers.is_compilers_own(module)}
+    inner = {id(child) for module in own.values() for child in module._modules.values()}
+    return [module for key, module in own.items() if key not in inner]
+
+
+def _describe(
+    module: Module,
+    optimized: Mapping[int, int],
+    registered: Sequence[Module],
+    called: Module | None,
+    shards: ShardsByPlace,
+) -> _Candidate:
+    submodules = list(module.modules())
+    members = {id(member) for member in submodules}
+    parameters = {
+        id(get()) for member in submodules for _, get, _ in own_parameters(member, shards)
+    }
+    return _Candidate(
+        module=module,
+        trained={optimized[key] for key in parameters if key in optimized},
+        registered={place for place, model in enumerate(registered) if id(model) in members},
+        is_called=id(called) in members,
+        has_ddp=any(wrappers.is_ddp(member) for member in submodules),
+        size=len(submodules),
+    )
+
+
+def _enough_to_cover(candidates: list[_Candidate]) -> list[_Candidate]:
+    """Drop each candidate that adds nothing to those of higher priority."""
+    chosen = []
+    trained: set[int] = set()
+    registered: set[int] = set()
+    for candidate in sorted(candidates, key=_Candidate.priority, reverse=True):
+        if candidate.trained - trained or candidate.registered - registered:
+            chosen.append(candidate)
+            trained |= candidate.trained
+            registered |= candidate.registered
+    return chosen

@@ -1,12 +1,12 @@
-"""Knows the modules and optimizers of this process, and keeps none of them alive.
+"""A registry of weak references to all the modules and optimizers of this process.
 
 A forward pass shows a model, but not always all of it: the script may call `model.forward(x)`, call
 a container's children one by one, or bypass its DDP. So modules are also noted as they are built,
 copied or unpickled.
 
-Under `run` the census starts as torch is imported, and so misses nothing. It runs in processes that
-never train, and imports next to nothing. A hook that is made without `run` starts it late. Only
-then is the heap read, once, for what the script has made already.
+Under `run` the registry starts as torch is imported, and so misses nothing. It runs in processes
+that never train, and imports next to nothing. A hook that is made without `run` starts it late.
+Only then is the heap scanned, once, for what the script has made already.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ def start(late: bool = False) -> None:
     _started = True
     register_module_module_registration_hook(_on_registration)
     register_module_parameter_registration_hook(_on_registration)
-    patching.apply("torch.census", _then_add)
+    patching.apply("torch.module_registry", _then_add)
     if late:
         may_have_missed = gc.get_freeze_count() > 0
         for item in gc.get_objects():

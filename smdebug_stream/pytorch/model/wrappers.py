@@ -1,4 +1,4 @@
-"""Looks through the modules that only wrap another, so that stored names are the script's own."""
+"""Unwraps modules such as DDP and torch.compile's, so that layers keep the script's own names."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def core(module: Module) -> Module:
 
 
 def class_name(module: Module) -> str:
-    """As the script wrote it."""
+    """The name of the module's class as the script wrote it, before any library wrapped it."""
     inner = core(module)
     for resolver in RESOLVERS:
         if name := resolver.class_name(inner):
@@ -57,7 +57,7 @@ def is_compiled(module: Module) -> bool:
 
 
 def is_compilers_own(module: Module) -> bool:
-    """torch.compile keeps graphs that hold the script's parameters too."""
+    """Whether it is one of torch.compile's graphs, which hold the script's parameters too."""
     if not isinstance(module, torch.fx.GraphModule):
         return False
     return "dynamo_compile_id" in module.meta or hasattr(module, "compile_subgraph_reason")

@@ -1,6 +1,8 @@
-"""One small resolver for each way to train on several ranks. `resolver.py` has their contract.
+"""Support for DDP, FSDP, DeepSpeed and the other ways to train on several ranks.
 
-To support another way, write a resolver in a file of its own, and add it to `RESOLVERS`.
+Each has a *resolver*, which answers the adapter's questions about that library's objects. To
+support another, subclass `Resolver` and add it to `RESOLVERS`. If some of its functions must be
+wrapped, add them to `WRAPPERS` in `../hooks.py`.
 """
 
 from __future__ import annotations
@@ -9,18 +11,16 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import guard
-from .ddp import Ddp
+from .ddp import Ddp, Smddp
 from .deepspeed import DeepSpeed
-from .dtensor import DTensor
 from .fsdp import FsdpWrapper, FullyShard
 from .horovod import Horovod
-from .pipeline import PipelineParallel
+from .model_parallel import DTensor, PipelineParallel
 from .resolver import Resolver
-from .smddp import Smddp
 
 
 class _Guarded(Resolver):
-    """Asks a resolver. If that raises, it reports the error and gives `Resolver`'s own answer.
+    """Wraps a resolver so that an error is reported, and the default answer is returned.
 
     Resolvers read other libraries' private attributes, which change from release to release.
     """

@@ -1,7 +1,7 @@
-"""DeepSpeed's engine, with or without ZeRO.
+"""Support for DeepSpeed's engine, with or without ZeRO.
 
-It keeps the script's optimizer to itself, gives it flat partitions, and steps it any number of
-times for one step of its own. From stage 1, each rank has the exchanged gradients of one stretch of
+The engine keeps the script's optimizer to itself, gives it flat partitions, and steps it any number
+of times for one step of its own. From stage 1, each rank has the reduced gradients of one range of
 the parameters. In stage 3, it has a slice of each parameter, and of its gradient.
 """
 
@@ -19,8 +19,7 @@ import torch
 import torch.distributed as dist
 from torch.nn import Module
 
-from . import ranks
-from .resolver import ParallelScope, Resolver, ShardsByPlace, TensorShard
+from .resolver import ParallelScope, Resolver, ShardsByPlace, TensorShard, ranks_of
 
 _RUNTIME = "deepspeed.runtime."
 _GROUPS = ("bit16_groups", "fp16_groups", "bf16_groups")
@@ -29,6 +28,8 @@ _STAGE_3_GRADIENTS = "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
 
 
 class DeepSpeed(Resolver):
+    """The resolver for DeepSpeed, which finds each rank's part of the weights and gradients."""
+
     def wrapped_child(self, module: Module) -> str:
         return "module" if _is_engine(module) else ""
 
@@ -38,8 +39,8 @@ class DeepSpeed(Resolver):
         experts = {id(each) for each in module.parameters() if not getattr(each, "allreduce", True)}
         return replace(
             outer,
-            replicas=ranks.of_process_group(module.seq_data_parallel_group),
-            data_group=ranks.of_process_group(module.data_parallel_group),
+            replicas=ranks_of(module.seq_data_parallel_group),
+            data_group=ranks_of(module.data_parallel_group),
             unreplicated=outer.unreplicated | experts,
         )
 
@@ -91,7 +92,7 @@ class DeepSpeed(Resolver):
 
 
 def _is_engine(module: Any) -> bool:
-    """An engine passes unknown attributes on to its model, so only its class tells."""
+    """Go by the class, since an engine passes unknown attributes on to its model."""
     engine = getattr(sys.modules.get(f"{_RUNTIME}engine"), "DeepSpeedEngine", ())
     return isinstance(module, engine)
 
@@ -104,13 +105,13 @@ def _getter(module: Module, name: str) -> Callable[[], Any]:
 
 def _shard(engine: Any, parameter: Any, get: Callable[[], Any]) -> TensorShard | None:
     if hasattr(parameter, "ds_tensor"):
-        group = ranks.of_process_group(parameter.ds_process_group)
+        group = ranks_of(parameter.ds_process_group)
         gradient = functools.partial(_gradient_slice, weakref.ref(engine), get)
         return TensorShard(
             get, group, get, lambda: _own_part(get(), get().ds_tensor), gradient, group
         )
     if hasattr(parameter, "_hp_mapping"):
-        group = ranks.of_process_group(parameter._dp_group)
+        group = ranks_of(parameter._dp_group)
         return TensorShard(get, "", get, None, lambda: _gradient_fragment(get()), group)
     return None
 
@@ -122,7 +123,7 @@ def _own_part(parameter: Any, padded: torch.Tensor) -> torch.Tensor:
 
 
 def _gradient_slice(engine: Callable[[], Any], get: Callable[[], Any]) -> torch.Tensor | None:
-    """DeepSpeed's own function for this waits for the device."""
+    """This rank's slice of a ZeRO 3 gradient. DeepSpeed's own getter would wait for the device."""
     parameter, optimizer = get(), engine().optimizer
     if not optimizer.offload_optimizer:
         padded = getattr(optimizer, _STAGE_3_GRADIENTS).get(parameter.ds_id)

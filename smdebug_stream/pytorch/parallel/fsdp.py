@@ -1,4 +1,4 @@
-"""FSDP, in both forms: the wrapper FullyShardedDataParallel, and `fully_shard`."""
+"""Resolvers for both forms of FSDP: FullyShardedDataParallel and `fully_shard`."""
 
 from __future__ import annotations
 
@@ -9,14 +9,13 @@ from typing import Any
 
 from torch.nn import Module
 
-from . import ranks
-from .resolver import ParallelScope, Resolver, ShardsByPlace, TensorShard
+from .resolver import ParallelScope, Resolver, ShardsByPlace, TensorShard, ranks_along, ranks_of
 
 _WRAPPED = "_fsdp_wrapped_module"
 
 
 class FsdpWrapper(Resolver):
-    """It replaces the parameters inside it by flat shards."""
+    """The resolver for FSDP 1, a wrapper that replaces the parameters inside it by flat shards."""
 
     def wrapped_child(self, module: Module) -> str:
         return _WRAPPED if _WRAPPED in module._modules else ""
@@ -24,12 +23,15 @@ class FsdpWrapper(Resolver):
     def scope_inside(self, module: Module, outer: ParallelScope, world: int) -> ParallelScope:
         if _WRAPPED not in module._modules:
             return outer
-        group = ranks.of_process_group(module.process_group)
+        group = ranks_of(module.process_group)
         return replace(outer, shards=group, data_group=group)
 
 
 class FullyShard(Resolver):
-    """It changes a module's class, and swaps each parameter between a shard and the whole."""
+    """The resolver for FSDP 2 (`fully_shard`).
+
+    That changes a module's class, and swaps each parameter between a shard and the whole tensor.
+    """
 
     def gathers_weights(self, module: Module) -> bool:
         return _is_sharded(module)
@@ -41,7 +43,7 @@ class FullyShard(Resolver):
         found: ShardsByPlace = {}
         for group in _parameter_groups(module):
             mesh = group.mesh_info.mesh
-            label = ranks.along(mesh, range(mesh.ndim))
+            label = ranks_along(mesh, range(mesh.ndim))
             for record in group.fsdp_params:
                 place = record._module_info
                 shard = TensorShard(

@@ -1,4 +1,4 @@
-"""Horovod's DistributedOptimizer: each rank of its process set holds a copy of its parameters.
+"""Support for Horovod's DistributedOptimizer, whose ranks each hold a copy of its parameters.
 
 With `op=hvd.Adasum` it exchanges no gradients. As each one is finished, the optimizer steps that
 parameter alone, and exchanges the change. The script's `step` then waits, and applies the result.
@@ -22,6 +22,8 @@ _STEPPERS = {
 
 
 class Horovod(Resolver):
+    """The resolver for Horovod, where the optimizer all-reduces, and not a module wrapper."""
+
     def exchanges_in_step(self, optimizer: Optimizer) -> bool:
         return _is_horovods(optimizer) and hasattr(optimizer, "_handles")
 
@@ -46,5 +48,5 @@ class Horovod(Resolver):
 
 
 def _is_horovods(optimizer: Optimizer) -> bool:
-    """Each has a class of its own, which derives from the script's optimizer's."""
+    """Go by the module, since Horovod derives a new class from each optimizer's at run time."""
     return type(optimizer).__module__.startswith("horovod.")

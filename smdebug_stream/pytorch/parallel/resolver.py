@@ -1,19 +1,25 @@
-"""The questions that the adapter asks about each way to train on several ranks."""
+"""The interface that tells the adapter how a distributed training library splits a model.
+
+A group of ranks is given as a label, such as "0-7".
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch.nn import Module
 from torch.optim import Optimizer
+
+from ...events.ranks import to_label
 
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelScope:
-    """What the wrappers around a module say of its parameters. Groups are labels, such as "0-7"."""
+    """How the parameters inside a module are replicated or sharded, given its wrappers."""
 
     replicas: str = ""
     """The ranks that hold copies."""
@@ -49,7 +55,10 @@ ShardsByPlace = dict[tuple[int, str], TensorShard]
 
 
 class Resolver:
-    """A subclass answers what its library has a say in. It only reads: nothing is sent."""
+    """Answers the adapter's questions about one distributed training library.
+
+    The defaults mean "not mine". A resolver only reads attributes, and never communicates.
+    """
 
     # Modules
 
@@ -94,11 +103,11 @@ class Resolver:
         return False
 
     def is_still_exchanging(self, optimizer: Optimizer) -> bool:
-        """Whether they are just now. It then calls the step of the optimizer that it wraps."""
+        """Whether an all-reduce is pending. If so, it later steps the optimizer that it wraps."""
         return False
 
     def exchanges_updates(self, optimizer: Optimizer) -> bool:
-        """Whether it exchanges what steps of its own change, and leaves each rank its gradients."""
+        """Whether it all-reduces weight updates and not gradients, as Adasum does."""
         return False
 
     def is_stepping_by_itself(self) -> bool:
@@ -106,7 +115,7 @@ class Resolver:
         return False
 
     def exchange_group(self, optimizer: Optimizer, world: int) -> str:
-        """If it exchanges gradients, follow that, and return the ranks that take part."""
+        """The ranks with which this optimizer all-reduces gradients, if it does."""
         return ""
 
     # Engines, which run the backward pass and the step for the script, and stages of a pipeline
@@ -123,10 +132,25 @@ class Resolver:
         return False
 
     def has_no_replica(self, stage: Any, world: int) -> bool:
+        """Whether this pipeline stage runs on this rank alone."""
         return False
 
     # Tensors
 
     def groups_of(self, tensor: Any) -> tuple[str, str] | None:
-        """The replicas and the shards of a tensor that knows them itself."""
+        """The ranks with replicas and with shards, for a tensor that knows them, like a DTensor."""
         return None
+
+
+def ranks_of(group: Any) -> str:
+    return to_label(dist.get_process_group_ranks(group or dist.group.WORLD))
+
+
+def ranks_along(mesh: Any, axes: Collection[int]) -> str:
+    """The ranks that differ from this one only along these axes. Empty if it is alone."""
+    here = mesh.get_coordinate()
+    if here is None or not axes:
+        return ""
+    index = tuple(slice(None) if axis in axes else at for axis, at in enumerate(here))
+    ranks = mesh.mesh[index]
+    return to_label(ranks.flatten().tolist()) if ranks.numel() > 1 else ""

@@ -1,4 +1,9 @@
-"""Records what flows through a model: its inputs, its layers' outputs, and modules' losses."""
+"""Records a model's inputs, its layers' outputs, and the losses of evaluation batches.
+
+A layer's output goes one way: `ForwardPass.on_return` finds the layer, `Activations` decides
+whether to read the output and names it, and `TensorReader` computes its statistics into the step's
+block.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +14,7 @@ from typing import Any
 
 import torch
 
+from ...protocol.capture import OUTPUT_PERIODS
 from ...rank.arrays import keep_input
 from ...rank.full_tensors import RING_BYTES
 from ...rank.recorder import Recorder
@@ -20,13 +26,14 @@ from ..model.models import Models
 from ..tensors import streams
 from ..tensors.reader import TensorReader, dtype_name, hold, leaves, local
 from .gradients import Gradients
-from .rotation import Rotation
 
-KEPT_FROM_A_GPU = 16 << 20
+MAX_GPU_INPUT_BYTES = 16 << 20
 """Bytes of a step's inputs. The stream does nothing else while it copies them to the host."""
 
 
 class Activations:
+    """Chooses and names the inputs and outputs to record, and passes them to the reader."""
+
     def __init__(
         self, recorder: Recorder, models: Models, reader: TensorReader, gradients: Gradients
     ) -> None:
@@ -59,7 +66,7 @@ class Activations:
             self._reader.keep(block, name, entry, tensor)
             size = tensor.numel() * tensor.element_size()
             copy = functools.partial(hold, tensor)
-            room = RING_BYTES if streams.gpu_of(tensor) is None else KEPT_FROM_A_GPU
+            room = RING_BYTES if streams.gpu_of(tensor) is None else MAX_GPU_INPUT_BYTES
             with timed_by(block.account.device_for_rest):
                 keep_input(self._recorder, block, name, size, copy, room)
 
@@ -92,7 +99,11 @@ class Activations:
             self._hook_outputs(block, layer, output)
 
     def _record_if_non_finite(self, block: Block, layer: Layer, arguments: Any) -> None:
-        """Its first input, which then clears it. A later one may be a mask that is full of -inf."""
+        """Record the first input of a layer whose output is not finite, if that isn't either.
+
+        This shows that the layer is not the source. Later inputs may be masks that are full of
+        -inf.
+        """
         if block.began_with_nans(self._recorder.names.catalog):
             return
         floats = (tensor for _, tensor in leaves(arguments) if tensor.is_floating_point())
@@ -102,7 +113,10 @@ class Activations:
             block.entries[slot] = self._entry("layer_inputs", layer, "", tensor)
 
     def record_buffer(self, block: Block, layer: Layer, suffix: str, buffer: torch.Tensor) -> None:
-        """An output inside compiled code, which writes to its buffers with no change of version."""
+        """Record a layer's output from inside compiled code.
+
+        Such code overwrites its buffers without changing their version, so no row can be reused.
+        """
         is_due = self.rotation.has_turn(block, layer)
         if "outputs" not in block.collections or not (is_due or block.wanted):
             return
@@ -149,3 +163,58 @@ class Activations:
                 name, shape, dtype_name(tensor), module_type=layer.module_type
             )
         return entry
+
+
+class Rotation:
+    """Decides which layers' outputs a step reads, when the budget doesn't allow reading all.
+
+    The layers take turns. `rank/step/budget.py` sets how often each is read.
+    """
+
+    def __init__(self, models: Models) -> None:
+        self._models = models
+        self._inner = models.inner
+        """The table that `_order` belongs to."""
+        self._order: list[int] = []
+        """The ids of the modules that have had a turn, in the order of their first calls."""
+        self._unsampled: dict[tuple[int, int], set[int]] = {}
+        """A cache of `unsampled`, by period and turn."""
+
+    def has_turn(self, block: Block, layer: Layer) -> bool:
+        """Whether this block reads the layer's output. A layer's first call is always read."""
+        if layer.turn is None:
+            order = self._current_order()
+            layer.turn = len(order)
+            order.append(id(layer.module()))
+            self._unsampled.clear()
+            return True
+        every = block.account.outputs_every
+        return every == 1 or layer.turn % every == _due(block)
+
+    def unsampled(self, block: Block) -> set[int]:
+        """The ids of the inner modules from which this block records nothing."""
+        if block.wanted or "output_gradients" in block.collections:
+            return set()
+        if "outputs" not in block.collections:
+            return set(self._models.inner)
+        every = block.account.outputs_every
+        if every == 1:
+            return set()
+        order, due = self._current_order(), _due(block)
+        if (every, due) not in self._unsampled:
+            unsampled = self._unsampled[every, due] = self._models.inner.keys() & order
+            unsampled.difference_update(order[due::every])
+        return self._unsampled[every, due]
+
+    def _current_order(self) -> list[int]:
+        if self._inner is not self._models.inner:
+            self._inner = self._models.inner
+            self._order = []
+            self._unsampled.clear()
+        return self._order
+
+
+def _due(block: Block) -> int:
+    # Without this drift, a layer that runs only at every other step might never have its turn.
+    drift = block.index // OUTPUT_PERIODS[-1]
+    return (block.index + drift) % block.account.outputs_every

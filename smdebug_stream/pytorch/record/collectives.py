@@ -3,8 +3,8 @@
 NCCL's calls return at once, and the rank waits in whichever later line needs a result. So its stack
 shows neither that it waits nor where the call was, and the recorder's entry shows both.
 
-It runs on the sender's thread, and only once the rank has stood still for unusually long: a full
-dump takes a tenth of a second. So it is taken once for each wait.
+It runs on the sender's thread, and only once the rank has made no progress for unusually long: a
+full dump takes a tenth of a second. So it is taken once for each wait.
 """
 
 from __future__ import annotations
@@ -34,6 +34,8 @@ Entry = dict[str, Any]
 
 
 class Collectives:
+    """Polls the Flight Recorder while the rank is idle, and caches what it finds for each wait."""
+
     def __init__(self) -> None:
         self._statuses: list[Any] = []
         self._idle = 0.0
@@ -41,7 +43,7 @@ class Collectives:
         self._has_looked = False
 
     def pending(self, idle: float) -> Collective | None:
-        """The oldest that has not ended. The rank has made no progress for `idle` seconds."""
+        """The oldest unfinished collective. The rank has made no progress for `idle` seconds."""
         distributed = sys.modules.get("torch.distributed")
         if not (distributed and distributed.is_available() and distributed.is_initialized()):
             return None
@@ -53,7 +55,7 @@ class Collectives:
             return [pickle.loads(dump(*options)).get(part, ()) for dump in dumps if dump]
 
         is_new_wait, self._idle = idle < self._idle, idle
-        with streams.beside_all_captures():
+        with streams.relaxed_capture_mode():
             statuses = read("pg_status", False, False, False)
             if is_new_wait or statuses != self._statuses:  # they may only just have stopped
                 self._statuses, self._found, self._has_looked = statuses, None, False
@@ -65,7 +67,7 @@ class Collectives:
 
 
 def oldest_pending(entries: list[Entry], idle: float) -> Collective | None:
-    """Of a dump's entries, which are in the order of their calls.
+    """The oldest unfinished collective among a dump's entries, which are in the order of calls.
 
     Gloo never changes an entry's `state`, but it does retire it. NCCL does neither to the parts of
     a coalesced call, but ends a group's collectives in order.
@@ -100,7 +102,7 @@ def _share_a_queue(one: Entry, of_nccl: Entry) -> bool:
 
 
 def _line_of_call(entry: Entry) -> str:
-    """The innermost that is the script's. A backward pass's collectives have none."""
+    """The script's own line that called the collective. Those of a backward pass have none."""
     for frame in entry.get("frames", ()):
         file = frame["filename"]
         if file.startswith(f"{_TORCH_FOLDER}autograd"):
@@ -111,7 +113,7 @@ def _line_of_call(entry: Entry) -> str:
 
 
 def _stacks_are_cheap() -> bool:
-    """For them, a dump imports Inductor, and may look up C++ symbols. Each takes seconds."""
+    """A dump with stacks imports Inductor, and may look up C++ symbols. Each takes seconds."""
     switches = ("TORCH_FR_CPP_STACK", "TORCH_NCCL_TRACE_CPP_STACK")
     has_cpp = any(os.environ.get(name, "0") != "0" for name in switches)
     return "torch._inductor" in sys.modules and not has_cpp

@@ -1,10 +1,12 @@
 """Records a step's gradients at the right moments, and divides them by the loss scale.
 
-A *local* gradient is read as autograd finishes it. All gradients are read again, once, when they
-are *final*: after the exchange, and before anything unscales or clips them.
+A *local* gradient is this rank's own, and is read as autograd finishes it. All gradients are read
+again, once, when they are *final*: after the all-reduce, and before anything unscales or clips
+them.
 
-On a GPU, a launch for each local gradient costs the host more than all else. So where nothing is
-known to change them before the backward pass ends, they *wait*, and one launch then reads them all.
+On a GPU, a kernel launch for each local gradient costs the host more than all else. So where
+nothing is known to change them before the backward pass ends, they are *deferred*, and one launch
+then reads them all.
 """
 
 from __future__ import annotations
@@ -24,6 +26,8 @@ from .parameters import Pairs, Parameters
 
 
 class Gradients:
+    """Decides when each gradient is read, and tracks the loss scale to divide it by."""
+
     def __init__(self, recorder: Recorder, parameters: Parameters, reader: TensorReader) -> None:
         self._recorder = recorder
         self._parameters = parameters
@@ -31,24 +35,24 @@ class Gradients:
         self.unread = False
         """Whether they have changed since they were last read as final."""
         self._scale_slot: int | None = None
-        self.may_wait = False
-        self._waiting = Pairs([], [])
+        self.may_defer = False
+        self._deferred = Pairs([], [])
         self._versions: list[int] = []
-        """Those that the waiting parameters' gradients had."""
-        self._have_changed_waiting = False
-        self._at_end_of_pass = guard.hook(self.read_waiting)
+        """The version counter of each deferred gradient, to detect a change before it is read."""
+        self._changed_while_deferred = False
+        self._at_end_of_pass = guard.hook(self.read_deferred)
 
     def step_begins(self) -> None:
         self._scale_slot = None
 
     def pass_begins(self, leaves_them_alone: bool) -> None:
         """`leaves_them_alone` says that the exchange writes to no gradient until the pass ends."""
-        self._waiting, self._versions = Pairs([], []), []
-        is_safe = leaves_them_alone and not self._have_changed_waiting
-        self.may_wait = is_safe and self._reader.uses_a_device()
+        self._deferred, self._versions = Pairs([], []), []
+        is_safe = leaves_them_alone and not self._changed_while_deferred
+        self.may_defer = is_safe and self._reader.uses_a_device()
 
     def use_scale(self, block: Block, scale: torch.Tensor) -> None:
-        """The scale is measured like any tensor, so that nothing waits for its device."""
+        """Note the loss scale. It is read like any tensor, so nothing waits for its device."""
         if self._scale_slot is None:
             self._scale_slot = self._reader.measure(block, DISCARD, scale)
 
@@ -58,21 +62,19 @@ class Gradients:
 
     def read_local(self, block: Block, parameter: Parameter, tensor: torch.Tensor) -> None:
         self.unread = True
-        if self.may_wait:
+        if self.may_defer:
             is_first = not self._versions
-            if self.join_waiting(parameter, tensor, may_be_first=True):
+            if self.defer(parameter, tensor, may_be_first=True):
                 if is_first:  # it comes before DDP's, which writes the averages
                     Variable._execution_engine.queue_callback(self._at_end_of_pass)
                 return
-            self.read_waiting()  # or the order would be wrong
+            self.read_deferred()  # or the order would be wrong
         slot = self._parameters.record_local_gradient(block, parameter, tensor)
         if self._scale_slot is not None and slot is not None:
             self.unscale(block, [slot])
 
-    def join_waiting(
-        self, parameter: Parameter, tensor: torch.Tensor, may_be_first: bool = False
-    ) -> bool:
-        """Whether it has. Whoever brings the first must see to it that they are read."""
+    def defer(self, parameter: Parameter, tensor: torch.Tensor, may_be_first: bool = False) -> bool:
+        """Try to defer this gradient. Whoever defers the first schedules `read_deferred`."""
         if not (self._versions or may_be_first):
             return False
         gradient = tensor.grad
@@ -80,25 +82,25 @@ class Gradients:
         if gradient is None or has_other_hooks or gradient.is_sparse:
             return False
         self._versions.append(gradient._version)
-        self._waiting.parameters.append(parameter)
-        self._waiting.tensors.append(tensor)
+        self._deferred.parameters.append(parameter)
+        self._deferred.tensors.append(tensor)
         return True
 
-    def read_waiting(self) -> None:
-        (parameters, tensors), versions = self._waiting, self._versions
-        self._waiting, self._versions = Pairs([], []), []
+    def read_deferred(self) -> None:
+        (parameters, tensors), versions = self._deferred, self._versions
+        self._deferred, self._versions = Pairs([], []), []
         block = self._recorder.train
         if block is None or not parameters:
             return
         pairs = Pairs(parameters, [tensor.grad for tensor in tensors])
         present = [None if gradient is None else gradient._version for gradient in pairs.tensors]
         if present != versions:
-            self._have_changed_waiting = True
+            self._changed_while_deferred = True
             pairs = pairs.where(list(map(operator.eq, present, versions)))
         self.unscale(block, self._parameters.record_local_gradients(block, pairs))
 
     def read_arriving(self, block: Block, parameter: Parameter, gradient: torch.Tensor) -> None:
-        """Those of a step's several passes are merged, as none holds the others."""
+        """Record one pass's gradient. These don't accumulate, so their rows are merged."""
         self.unread = True
         slot = self._parameters.measure_local_gradient(block, parameter, gradient)
         if slot is not None:

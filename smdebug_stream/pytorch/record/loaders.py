@@ -1,49 +1,139 @@
-"""Follows the batches that DataLoaders give, and the order in which their samplers draw.
+"""Records how a job uses its DataLoaders: the shuffling order, and each step's dataset indices.
 
-A *pass* is one run through a loader. A batch is *drawn*, and then either a training step takes it,
-or it was an evaluation's. Once training has taken a few of a pass, a "loader" event describes it.
+A *pass* is one run through a loader. A batch is *drawn* when the script gets it, and then either a
+training step takes it, or it was an evaluation's. Once training has taken a few batches of a pass,
+a "loader" event describes the pass.
+
+The indices are evidence for an alert. A loader's workers get them long before their batch is drawn,
+and a script may draw a batch a step before it trains on it. Where it isn't certain which batches a
+step took, that step gets no indices.
 """
 
 from __future__ import annotations
 
 import itertools
+import traceback
 import weakref
 import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from numbers import Integral
+from threading import get_ident
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils import data
 
+from ...events.tensors import DATASET_INDICES
 from ...rank.recorder import Recorder
-from ...rank.step.block import Block
-from .batch_indices import PassIndices, StepIndices
+from ...rank.step.block import Block, held
 
 SAMPLES_IN_AN_ORDER = 16
-"""The first so many stand for the order of a pass."""
+"""A checksum of this many first indices identifies the order of a pass."""
 BATCHES_OF_TRAINING = 3
-"""A script may also look at a batch or two, and train on none of them."""
+"""A pass is reported after this many, since a script may only peek at a batch or two."""
 DATASETS_REMEMBERED = 16
-DEEPEST_SAMPLER = 4
+MAX_SAMPLER_DEPTH = 4
 _RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+MAX_BATCHES = 1024
+"""How many batches' indices each queue remembers."""
+
+
+class PassIndices:
+    """Queues the indices of one pass, from when the sampler picks them until a step takes them."""
+
+    def __init__(self) -> None:
+        self.is_certain = True
+        self.has_trained = False
+        self.thread = 0
+        """The one that drew the last batch."""
+        self._chosen: deque[Any] = deque(maxlen=MAX_BATCHES)
+        self._drawn: deque[Any] = deque(maxlen=MAX_BATCHES)
+        self._accelerate = _accelerates_loader()
+
+    def choose(self, indices: Any) -> None:
+        self._chosen.append(_copy_of(indices))
+
+    def draw(self, iterator: Any) -> None:
+        with_workers = getattr(iterator, "_send_idx", 0) - getattr(iterator, "_rcvd_idx", 0)
+        self.is_certain &= getattr(iterator, "_in_order", True) and len(self._chosen) > with_workers
+        self.thread = get_ident()
+        if self.is_certain:
+            self._drawn.append(self._chosen[-1 - with_workers])
+        while len(self._chosen) > with_workers:
+            self._chosen.popleft()
+
+    def take(self) -> list[Any]:
+        """The batches that the script has been given since the last call."""
+        self.is_certain &= self.thread == get_ident()
+        is_one_ahead = not getattr(self._accelerate(), "end_of_dataloader", True)
+        return [self._drawn.popleft() for _ in range(len(self._drawn) - is_one_ahead)]
+
+
+class StepIndices:
+    """Collects the dataset indices of the training step that is under way."""
+
+    def __init__(self) -> None:
+        self._batches: dict[PassIndices, list[Any]] = {}
+
+    def take_from(self, source: PassIndices) -> None:
+        if batches := source.take():
+            self._batches.setdefault(source, []).extend(batches)
+
+    def add_to(self, block: Block) -> None:
+        """Attach the indices to a step that ends. Several batches must add up to its samples."""
+        if block.mode != "train" or not self._batches:
+            return
+        taken, self._batches = self._batches, {}
+        for source, batches in taken.items():
+            adds_up = len(batches) == 1 or sum(map(len, batches)) == block.samples
+            source.is_certain &= adds_up or source.has_trained  # else it may be read ahead
+            source.has_trained = True
+        if len(taken) == 1 and source.is_certain and adds_up and all(map(len, batches)):
+            block.batch_copy[DATASET_INDICES] = held(np.concatenate(batches, dtype=np.int64))
+
+
+def _copy_of(indices: Any) -> Any:
+    """A batch's indices, or none if they are not whole numbers: other keys may be private."""
+    if isinstance(indices, np.ndarray) or (torch.is_tensor(indices) and indices.is_cpu):
+        indices = indices.tolist()
+    listed = indices if isinstance(indices, list) else [indices]
+    if all(issubclass(kind, int | np.integer) for kind in set(map(type, listed))):
+        copy = np.array(listed)
+        if np.can_cast(copy.dtype, np.int64):
+            return copy
+    return ()
+
+
+def _accelerates_loader() -> Callable[[], Any]:
+    """A weak reference to the loader of Accelerate's that is drawing. It stays a batch ahead."""
+    for frame, _ in traceback.walk_stack(None):
+        is_theirs = frame.f_globals.get("__name__") == "accelerate.data_loader"
+        if is_theirs and hasattr(loader := frame.f_locals.get("self"), "end_of_dataloader"):
+            return weakref.ref(loader)
+    return lambda: None
 
 
 @dataclass(eq=False)
 class LoaderEpoch:
+    """The state of one pass through a DataLoader."""
+
     token: int
-    """The id of its sampler's iterator, since a loader with lasting workers reuses its own."""
+    """The id of its sampler's iterator, since a loader with persistent workers reuses its own."""
     length: int | None
     description: dict[str, Any]
     first_samples: list[Any] = field(default_factory=list)
     indices: PassIndices = field(default_factory=PassIndices)
     drawn: int = 0
     trained_on: int = 0
-    is_told: bool = False
+    is_reported: bool = False
 
 
 class Loaders:
+    """Handles the DataLoader hooks, and assigns each batch that is drawn to a step."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._passes = weakref.WeakKeyDictionary[Any, LoaderEpoch]()
@@ -77,11 +167,15 @@ class Loaders:
             self._drawn[current] += 1
 
     def evaluation_begins(self) -> None:
-        """It may be a teacher's. So the batches are given up only when another is drawn."""
+        """A forward pass of evaluation begins.
+
+        It may be a teacher's, before the student trains. So batches are dropped only at the next
+        draw.
+        """
         self._have_been_evaluated = True
 
     def training_begins(self, block: Block) -> None:
-        """A forward or a backward pass of a training step does."""
+        """A training step's forward or backward pass begins, and takes the batches drawn so far."""
         self._have_been_evaluated = False
         self._latest = list(self._drawn) or self._latest
         for each in self._latest:
@@ -93,8 +187,8 @@ class Loaders:
             if taken.length is not None:
                 block.signals["batches_left"] = max(taken.length - taken.drawn, 0)
             has_order = len(taken.first_samples) == SAMPLES_IN_AN_ORDER
-            if not taken.is_told and has_order and taken.trained_on >= BATCHES_OF_TRAINING:
-                taken.is_told = True
+            if not taken.is_reported and has_order and taken.trained_on >= BATCHES_OF_TRAINING:
+                taken.is_reported = True
                 order = _order_of(taken.first_samples)
                 self._recorder.emit("loader", taken.description | {"order": order})
 
@@ -117,7 +211,7 @@ class Loaders:
         )
 
     def _number_of(self, dataset: Any) -> int:
-        """An id alone may pass to the next dataset, where a script makes one for each file."""
+        """A number for the dataset. An id could be reused, if a script makes one for each file."""
         for known, number in self._datasets:
             if known() is dataset:
                 return number
@@ -130,7 +224,7 @@ class Loaders:
 
 def _with_inner(sampler: Any) -> Iterator[Any]:
     """A sampler, and those that it wraps."""
-    for _ in range(DEEPEST_SAMPLER):
+    for _ in range(MAX_SAMPLER_DEPTH):
         yield sampler
         own = getattr(sampler, "__dict__", {})
         sampler = own.get("batch_sampler", own.get("sampler"))
@@ -143,7 +237,7 @@ def _shuffles(sampler: Any) -> bool:
 
 
 def _order_of(samples: list[Any]) -> int | None:
-    """None for an iterable dataset, which has no indices, and for very few samples."""
+    """A checksum of the indices. None for an iterable dataset, and for very few samples."""
     if not all(isinstance(each, Integral) for each in samples) or len(set(samples)) < 3:
         return None
     return zlib.crc32(repr(list(map(int, samples))).encode())

@@ -26,7 +26,7 @@ _ORDINARY = frozenset({torch.nn.Parameter})
 
 
 class Pairs(NamedTuple):
-    """Parameters, and a tensor for each.
+    """Two parallel lists: parameters, and a tensor for each.
 
     They are two lists, since hundreds of tuples a step would set off the garbage collector.
     """
@@ -49,6 +49,8 @@ class GradientHandler(Protocol):
 
 
 class Parameters:
+    """Hooks the models' parameters, and names and records their weights and gradients."""
+
     gradient_handler: GradientHandler
     """Set by the adapter, since the handler is built from this object."""
 
@@ -57,7 +59,7 @@ class Parameters:
         self._models = models
         self._reader = reader
         self.hooked = 0
-        """How many have a hook that raises the event "gradient"."""
+        """How many parameters have a hook on their finished gradient."""
         self._last_entries: dict[str, tuple[Any, list[int]]] = {}
         """What `_entries` was last given, and gave. Most steps are like the one before."""
         self._last_copies: tuple[list[int], list[int]] = [], []
@@ -71,7 +73,7 @@ class Parameters:
         self.hook_all(pairs)
 
     def hook_all(self, pairs: Pairs | None = None) -> None:
-        """At every step, since a parameter may have been unfrozen or replaced."""
+        """Hook the trainable parameters. Call it each step: one may be unfrozen or replaced."""
         hooked = 0
         for parameter in self._models.parameters:
             parameter.local_slot = None
@@ -87,8 +89,8 @@ class Parameters:
             hooked += 1
         self.hooked = hooked
 
-    def hook_wholes(self) -> None:
-        """As a backward pass begins, by when FSDP has made them."""
+    def hook_unsharded(self) -> None:
+        """Hook sharded parameters' gathered tensors, which exist once backward begins."""
         for parameter in self._models.sharded:
             whole = parameter.shard.whole() if parameter.shard else None
             if whole is None or not whole.requires_grad:
@@ -114,7 +116,7 @@ class Parameters:
         return slot
 
     def record_local_gradients(self, block: Block, pairs: Pairs) -> list[int]:
-        """Of several at once. Each parameter comes with its gradient."""
+        """Record several local gradients at once. `pairs` has each parameter with its gradient."""
         if "local_gradients" not in block.collections:
             return []
         slots = self._record(block, "local_gradients", pairs)
@@ -137,7 +139,7 @@ class Parameters:
         return self._reader.measure(block, entry, gradient)
 
     def record_gradients(self, block: Block, alone: bool) -> list[int]:
-        """A rank that is `alone` has no exchange, so its local gradients are not read again."""
+        """Record the final gradients. A rank that is `alone` reuses the rows of its local ones."""
         if "gradients" not in block.collections:
             return []
         may_reuse = alone and not block.wanted
@@ -160,7 +162,7 @@ class Parameters:
         return slots
 
     def _record_again(self, block: Block, parameters: list[Parameter]) -> range:
-        """Their local gradients, as their final ones."""
+        """Reuse the rows of these parameters' local gradients for their final ones."""
         sources: list[int] = list(map(_local_slot, parameters))
         local_entries = list(map(block.entries.__getitem__, sources))
         if local_entries != self._last_copies[0]:
@@ -188,7 +190,7 @@ class Parameters:
         return all(is_finite(local(tensor)) for tensor in tensors)
 
     def gpu(self) -> int | None:
-        """That of the first parameter, or else of any tensor that was read: it may be offloaded."""
+        """The GPU of the first parameter or, if that is offloaded, of any tensor that was read."""
         for parameter in self._models.parameters:
             tensor = parameter.get()
             if tensor is not None and not is_lazy(tensor):

@@ -1,10 +1,9 @@
-"""Finds the operator, the line and the samples in which a NaN or an infinity was born.
+"""Replays a step to find the operator, line and samples that first made a NaN or an infinity.
 
 | File | Its job |
 |---|---|
 | `tracer.py` | Keeps a step's calls, and decides when one is replayed |
-| `rerun.py` | Runs one call again, forward or backward too |
-| `model_copy.py` | The copy of the model that it runs on |
+| `rerun.py` | Runs one call again on a copy of the model, with a backward pass if need be |
 | `dispatch_mode.py` | Follows non-finite values through the operators, and keeps that harmless |
-| `side_effects.py` | Gives it up before it writes a file, uses the network or starts a process |
+| `side_effects.py` | Aborts it before it writes a file, uses the network or starts a process |
 """

@@ -1,8 +1,8 @@
 """A dispatch mode that follows non-finite values through a replay, and keeps that harmless.
 
-A value is *born* in an operator that makes a NaN from no NaN, or an infinity from finite values. A
-tensor that is not finite inherits the earliest birth among its inputs. An infinity that the script
-asked for, as in a mask, has no birth, so the softmax that turns it into a NaN is the one named.
+An *origin* is an operator that makes a NaN from no NaN, or an infinity from finite values. A tensor
+that is not finite inherits the earliest origin among its inputs. An infinity that the script asked
+for, as in a mask, has no origin, so the softmax that turns it into a NaN is the one named.
 
 The replay runs no collective, stops at a deadline, writes only to memory that it has made, and
 draws from copies of the script's generators.
@@ -32,11 +32,16 @@ _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_f
 FINITE, INFINITE, NAN = range(3)
 
 
-class GivenUp(BaseException):
-    """Its text completes "the replay …". No `except Exception` of the model's can swallow it."""
+class ReplayAborted(BaseException):
+    """Ends a replay early. Its text completes the sentence "the replay …".
+
+    It is a `BaseException`, so that no `except Exception` in the model can swallow it.
+    """
 
 
 class LayerCall(NamedTuple):
+    """One call of a layer during a replay, with its arguments."""
+
     path: str
     layer: Module
     args: tuple[Any, ...]
@@ -44,7 +49,7 @@ class LayerCall(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Of an operator in the forward pass."""
+    """Where an operator ran in the forward pass: its source line, and the layer that called it."""
 
     operator: str
     file: str
@@ -53,7 +58,9 @@ class Place(NamedTuple):
     """The innermost layer's."""
 
 
-class Birth(NamedTuple):
+class NonFiniteOrigin(NamedTuple):
+    """The operator that first made a NaN or an infinity, and the samples that it affected."""
+
     number: int
     place: Place
     is_backward: bool
@@ -63,6 +70,8 @@ class Birth(NamedTuple):
 
 
 class NonFiniteMode(TorchDispatchMode):
+    """Checks the result of every operator, and tracks where each non-finite value came from."""
+
     def __init__(self, batch: int, deadline: float, caller: tuple[str, int]) -> None:
         """`caller` is the script's line that called the model. It stands for torch's own layers."""
         super().__init__()
@@ -75,27 +84,27 @@ class NonFiniteMode(TorchDispatchMode):
         self._batch = batch
         self._deadline = deadline
         self._caller = caller
-        self._births: dict[int, Birth] = {}
+        self._origins: dict[int, NonFiniteOrigin] = {}
         """By the address of a storage, as is the next."""
         self._own: set[int] = set()
         self._places: dict[int, Place] = {}
         """By the number of autograd's node."""
 
     def adopt(self, tensor: torch.Tensor) -> None:
-        """The replay may write to this one."""
+        """Allow the replay to write to this tensor."""
         self._own.add(_storage(tensor))
 
-    def birth_in(self, value: Any) -> Birth | None:
-        """The earliest among its tensors."""
-        marked = [each for each in _floats(value) if _storage(each) in self._births]
-        births = [self._births[_storage(each)] for each in marked if state_of(each) != FINITE]
-        return min(births, key=lambda birth: birth.number, default=None)
+    def origin_of(self, value: Any) -> NonFiniteOrigin | None:
+        """The earliest origin among the non-finite tensors in `value`."""
+        marked = [each for each in _floats(value) if _storage(each) in self._origins]
+        origins = [self._origins[_storage(each)] for each in marked if state_of(each) != FINITE]
+        return min(origins, key=lambda origin: origin.number, default=None)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace in _COLLECTIVES:
-            raise GivenUp("stopped at a collective")
+            raise ReplayAborted("stopped at a collective")
         if time.monotonic() > self._deadline:
-            raise GivenUp("ran out of time")
+            raise ReplayAborted("ran out of time")
         self.operators += 1
         self.has_drawn |= torch.Tag.nondeterministic_seeded in func.tags
         args, kwargs = tree_map_only(torch.Generator, _copy_of, (args, kwargs or {}))
@@ -112,14 +121,14 @@ class NonFiniteMode(TorchDispatchMode):
         self._follow(func, given, result if result is not None else written, before)
         return result
 
-    def _look_at(self, given: Any) -> tuple[Birth | None, int]:
-        """The birth that the inputs pass on, and the worst state among them."""
+    def _look_at(self, given: Any) -> tuple[NonFiniteOrigin | None, int]:
+        """The origin that the inputs pass on, and the worst state among them."""
         numbers = [each for each in tree_leaves(given) if isinstance(each, float)]
         states = [NAN if math.isnan(each) else int(math.isinf(each)) for each in numbers]
-        return self.birth_in(given), max([*states, *map(state_of, _floats(given))], default=FINITE)
+        return self.origin_of(given), max([*states, *map(state_of, _floats(given))], default=FINITE)
 
     def _follow(
-        self, func: Any, given: Any, result: Any, before: tuple[Birth | None, int] | None
+        self, func: Any, given: Any, result: Any, before: tuple[NonFiniteOrigin | None, int] | None
     ) -> None:
         is_in_place = before is not None
         foreign = {_storage(each) for each in _tensors(given)} - self._own
@@ -127,27 +136,27 @@ class NonFiniteMode(TorchDispatchMode):
         is_blank = "empty" in func.__name__
         for tensor in _floats(result):
             state = FINITE if is_blank else state_of(tensor)
-            birth = None
+            origin = None
             if state != FINITE:
-                birth, worst = before = before or self._look_at(given)
-                if birth is None and state > worst:
-                    birth = self._born(func, () if is_in_place else given[0], tensor)
-            if birth:
-                self._births[_storage(tensor)] = birth
+                origin, worst = before = before or self._look_at(given)
+                if origin is None and state > worst:
+                    origin = self._new_origin(func, () if is_in_place else given[0], tensor)
+            if origin:
+                self._origins[_storage(tensor)] = origin
             elif not is_in_place:
-                self._births.pop(_storage(tensor), None)
+                self._origins.pop(_storage(tensor), None)
 
-    def _born(self, func: Any, args: Any, result: torch.Tensor) -> Birth:
+    def _new_origin(self, func: Any, args: Any, result: torch.Tensor) -> NonFiniteOrigin:
         node = torch._C._current_autograd_node()
         is_bad = result.isnan() if result.isnan().any() else result.isinf()
         samples = _samples(is_bad, self._batch)
         if node is None or torch.is_grad_enabled():  # the second: a checkpoint's second run
             operands = _operands(func, args, is_bad)
-            return Birth(self.operators, self._place(func), False, samples, operands)
+            return NonFiniteOrigin(self.operators, self._place(func), False, samples, operands)
         place = self._places.get(node._sequence_nr(), Place(node.name(), *self._caller, None))
         if isinstance(node, BackwardCFunction):  # the script's own autograd function
             place = place._replace(operator=node.name().removesuffix("Backward"))
-        return Birth(self.operators, place, True, samples, [])
+        return NonFiniteOrigin(self.operators, place, True, samples, [])
 
     def _note_place(self, func: Any) -> None:
         """Autograd has just made this operator's node, if it gets one."""
@@ -162,7 +171,7 @@ class NonFiniteMode(TorchDispatchMode):
 
 
 def scripts_line(outermost: FrameType | None = None) -> tuple[str, int] | None:
-    """The innermost that is running outside torch and this package."""
+    """The file and line of the innermost frame outside torch and this package."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not outermost:
         file = frame.f_code.co_filename
@@ -206,7 +215,10 @@ def _written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tens
 
 
 def _samples(is_bad: torch.Tensor, batch: int) -> list[int]:
-    """The batch is the first dimension, or is folded into it, or is a later one of its size."""
+    """The indices of the samples that have a bad value.
+
+    The batch is the first dimension, or is folded into it, or is the second if that has its size.
+    """
     sizes = list(is_bad.shape)
     if not batch or not sizes:
         return []

@@ -1,10 +1,10 @@
-"""Gives up a replay before it repeats what a `forward` does outside its module.
+"""Aborts a replay before it repeats a side effect of the model's `forward`, such as a file write.
 
-| Way out | What shows it |
+| Side effect | How it is detected |
 |---|---|
 | Opening or changing a file, connecting, starting a process | An audit hook |
 | Writing to an open file, socket or queue | A profile function, which is the thread's own |
-| `print`, whose writes no profile function sees | A stand-in, while the replay runs |
+| `print`, whose writes no profile function sees | A replacement, while the replay runs |
 
 An audit hook can't be removed, so it is added by the first replay. Other threads, signal handlers
 and imports are left alone. What native code writes by itself is not seen.
@@ -26,7 +26,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType, ModuleType
 from typing import Any, TypeVar
 
-from .dispatch_mode import GivenUp
+from .dispatch_mode import ReplayAborted
 
 _Result = TypeVar("_Result")
 FILE, NETWORK = "wrote a file", "used the network"
@@ -66,22 +66,24 @@ _CALLED_NAMES = frozenset(name.partition(".")[2] for name in _CALLED)
 
 
 class _Replay(threading.local):
+    """The state of the replay that is running on this thread, if any."""
+
     is_running = False
     reason = ""
-    """Why it was given up."""
+    """Why it was aborted."""
     is_raising = False
-    """Whether the profile function is just now giving it up."""
+    """Whether the profile function is aborting it at this moment."""
 
 
 _replay = _Replay()
 
 
 def without_side_effects(function: Callable[[], _Result]) -> _Result:
-    """Call the function, and raise `GivenUp` in place of its first effect on the outside."""
+    """Call the function, and raise `ReplayAborted` in place of its first effect on the outside."""
     _add_audit_hook()
     profiler: Any = sys.getprofile()
     if profiler and not callable(profiler) and not hasattr(profiler, "enable"):
-        raise GivenUp("would have stopped the script's profiler")
+        raise ReplayAborted("would have stopped the script's profiler")
     collects, own_print = gc.isenabled(), builtins.print
     try:
         gc.disable()  # the finalizers of the script's garbage must not be interrupted
@@ -99,7 +101,7 @@ def without_side_effects(function: Callable[[], _Result]) -> _Result:
         if collects:
             gc.enable()
     if _replay.reason:  # the model has caught it
-        raise GivenUp(_replay.reason)
+        raise ReplayAborted(_replay.reason)
     return result
 
 
@@ -113,11 +115,13 @@ def _on_audit(event: str, arguments: tuple[Any, ...]) -> None:
         return
     if event == "sys.setprofile" and _replay.is_raising:
         _replay.is_raising = False
-        raise GivenUp(_replay.reason)  # or Python removes the profile function that has raised
+        raise ReplayAborted(
+            _replay.reason
+        )  # or Python removes the profile function that has raised
     if event == "open" and arguments[2] & _WRITING:
-        _give_up(FILE)
+        _abort(FILE)
     elif effect := _AUDITED.get(event):
-        _give_up(effect)
+        _abort(effect)
 
 
 def _on_call(frame: FrameType, event: str, function: Any) -> None:
@@ -134,16 +138,16 @@ def _on_call(frame: FrameType, event: str, function: Any) -> None:
 def _check(name: str, modules: list[str]) -> None:
     for module in modules:
         if effect := _CALLED.get(f"{module.partition('.')[0]}.{name}"):
-            _give_up(effect, in_profile_function=True)
+            _abort(effect, in_profile_function=True)
 
 
 def _print(own_print: Callable[..., None], *values: Any, file: Any = None, **options: Any) -> None:
-    """What a replay prints to the console has been printed once already."""
-    if _replay.is_running and _is_replays_own():
+    """Replace `print`, and drop console output, which the original call has printed already."""
+    if _replay.is_running and _is_replay_code():
         if file in (None, sys.stdout, sys.stderr):
             return
         if not isinstance(file, io.StringIO):
-            _give_up(FILE)
+            _abort(FILE)
     own_print(*values, file=file, **options)
 
 
@@ -153,14 +157,14 @@ def _is_console(file: Any) -> bool:
     return False
 
 
-def _give_up(effect: str, in_profile_function: bool = False) -> None:
-    if _is_replays_own():
+def _abort(effect: str, in_profile_function: bool = False) -> None:
+    if _is_replay_code():
         _replay.reason = _replay.reason or f"was given up before it {effect}"
         _replay.is_raising = in_profile_function
-        raise GivenUp(_replay.reason)
+        raise ReplayAborted(_replay.reason)
 
 
-def _is_replays_own() -> bool:
+def _is_replay_code() -> bool:
     """False inside an import or a signal handler, which would not run a second time."""
     handlers = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
     for frame, _ in traceback.walk_stack(sys._getframe()):

@@ -1,14 +1,14 @@
-"""Keeps the calls of a training step, and replays one when non-finite values have done harm.
+"""Keeps the calls of a training step, and replays one if the loss or a gradient is not finite.
 
-| Harm shows | What is replayed | When |
+| The problem shows | What is replayed | When |
 |---|---|---|
 | in the loss, or as an exception | the model's and the loss's calls | as backward begins |
 | in the local gradients | the model's calls, with a backward pass | as backward ends |
 
-A sharded model's weights are whole only while their unit runs. So there, the layer that first
+A sharded model's weights are whole only while their FSDP unit runs. So there, the layer that first
 returns such values is replayed at once, and so is the unit whose gradient first has them.
 
-It is *armed* until it has told of a replay, and again after QUIET_STEPS without harm.
+After it has reported a replay, it stays off for `QUIET_STEPS` steps without non-finite values.
 """
 
 from __future__ import annotations
@@ -34,34 +34,36 @@ from ..model.models import Models
 from ..parallel import RESOLVERS
 from ..tensors.dtypes import KNOWN, is_finite
 from ..tensors.reader import TensorReader, hold, leaves, local
-from .dispatch_mode import Birth, LayerCall, scripts_line
+from .dispatch_mode import LayerCall, NonFiniteOrigin, scripts_line
 from .rerun import Conditions, ModuleCall, Outcome, deadline_from_now, replay
 
 QUIET_STEPS = 20
 MAX_CALLS = 8
-"""That are kept for one backward pass."""
-MAX_STRANGERS = 3
+"""How many calls of models are kept for one backward pass."""
+MAX_UNKNOWN_MODULES = 3
 MAX_TRIALS = 16
-"""Replays of a sharded model's layers that no harm has followed. Each layer gets one."""
-SAVED_BYTES = 64 << 20
-LONGEST_LINE = 160
+"""The limit on replays of sharded layers after which the loss was finite. Each layer gets one."""
+MAX_SAVED_BYTES = 64 << 20
+MAX_LINE_LENGTH = 160
 
 
 class Tracer:
+    """Decides when to replay a call, and reports what it finds as an `origin` event."""
+
     def __init__(self, recorder: Recorder, models: Models, reader: TensorReader) -> None:
         self._recorder = recorder
         self._models = models
         self._reader = reader
         self._calls: list[ModuleCall] = []
-        self._strangers: deque[ModuleCall] = deque(maxlen=MAX_STRANGERS)
+        self._unknown_modules: deque[ModuleCall] = deque(maxlen=MAX_UNKNOWN_MODULES)
         self._running: ModuleCall | None = None
         self._units: dict[str, ModuleCall] = {}
-        """Of a sharded model, by path."""
+        """By path, the latest call of each FSDP unit."""
         self._trial: tuple[ModuleCall, Outcome] | None = None
         """A sharded layer's replay, which counts only if the loss turns out not to be finite."""
         self._tried: set[str] = set()
         self._armed_from = 0
-        """A step."""
+        """The first step that may be replayed."""
         self._first_gradient_slot = 0
 
     def _is_on(self, block: Block) -> bool:
@@ -96,13 +98,13 @@ class Tracer:
                 call.came_out_finite = not block.has_non_finite(slots)
             self._calls.append(call)
 
-    def on_stranger(self, module: Module, args: Any, keywords: Any) -> None:
+    def on_unknown_module(self, module: Module, args: Any, keywords: Any) -> None:
         """A module that is in no model has returned. After a model, it may be the loss."""
         if self._calls and torch.is_grad_enabled():
             name = type(module).__name__
             call = self._within(self._calls[-1], module, name, args, keywords)
             call.module = lambda: module  # the script may have made it for this one call
-            self._strangers.append(call)
+            self._unknown_modules.append(call)
 
     def on_layer(
         self, block: Block, layer: Layer, args: Any, keywords: Any, first_slot: int
@@ -119,12 +121,12 @@ class Tracer:
             call.batch = call.batch or _batch_of(args or keywords)
             if is_unit:
                 self._units[layer.path] = call
-            if is_suspect and _is_finite(args[:1]) and not self._came_with_them(block):
+            if is_suspect and _is_finite(args[:1]) and not self._began_with_nans(block):
                 self._tried.add(layer.path)
                 outcome = replay(call, False, deadline_from_now())
-                if outcome.birth:
+                if outcome.origin:
                     self._trial = call, outcome
-                    self._save(block, outcome.birth.place.call)  # while its weights are whole
+                    self._save(block, outcome.origin.place.call)  # while its weights are whole
 
     def _within(
         self, outer: ModuleCall, module: Module, path: str, args: Any, keywords: Any
@@ -142,17 +144,17 @@ class Tracer:
 
     def forget(self) -> None:
         self._calls, self._units, self._trial, self._running = [], {}, None, None
-        self._strangers.clear()
+        self._unknown_modules.clear()
 
-    # Seeing harm
+    # Detecting non-finite values
 
     def backward_begins(self, block: Block, roots: Any) -> None:
         self._first_gradient_slot = len(block.entries)
         if block.awaited:  # on a device, which only the setting lets us wait for
-            is_harmed = bool(self._calls) and not _is_finite(roots)
+            is_non_finite = bool(self._calls) and not _is_finite(roots)
         else:
-            is_harmed = block.has_non_finite(block.loss[-MAX_CALLS:])
-        if is_harmed:
+            is_non_finite = block.has_non_finite(block.loss[-MAX_CALLS:])
+        if is_non_finite:
             self._trace_forward(block)
 
     def step_is_abandoned(self, block: Block) -> None:
@@ -172,49 +174,49 @@ class Tracer:
         if self._calls and not may_overflow:
             if block.awaited:
                 tensors = (each.get() for each in self._models.parameters)
-                is_harmed = not _is_finite([each.grad for each in tensors if each is not None])
+                is_non_finite = not _is_finite([each.grad for each in tensors if each is not None])
             else:
-                is_harmed = self._has_bad_local_gradient(block)
-            if is_harmed:
-                self._trace(block, [*self._calls, *self._strangers][::-1], backward=True)
+                is_non_finite = self._has_bad_local_gradient(block)
+            if is_non_finite:
+                self._trace(block, [*self._calls, *self._unknown_modules][::-1], backward=True)
         self.forget()
 
     def _has_bad_local_gradient(self, block: Block) -> bool:
-        """Exchanged ones are read later, so a rank that only receives NaNs replays nothing."""
+        """Check only this rank's own, so that a rank that merely receives NaNs replays nothing."""
         rows = block.rows[self._first_gradient_slot : len(block.entries)]
         return bool(rows[:, R.NANS].any() or rows[:, R.INFS].any())
 
-    # Tracing it
+    # Replaying
 
     def _trace_forward(self, block: Block) -> None:
         if self._trial and self._is_on(block):
-            self._tell(block, *self._trial, backward=False)
+            self._report(block, *self._trial, backward=False)
         suspects = [call for call in self._calls if not call.came_out_finite]
-        self._trace(block, [*suspects, *self._strangers], backward=False)
+        self._trace(block, [*suspects, *self._unknown_modules], backward=False)
 
     def _trace(self, block: Block, calls: list[ModuleCall], backward: bool) -> None:
-        if calls and self._is_on(block) and not self._came_with_them(block):
+        if calls and self._is_on(block) and not self._began_with_nans(block):
             deadline = deadline_from_now()
             tried = []
             for call in calls:
                 tried.append((call, replay(call, backward, deadline)))
-                if birth := tried[-1][1].birth:
-                    self._save(block, birth.place.call)
+                if origin := tried[-1][1].origin:
+                    self._save(block, origin.place.call)
                     break
-            telling = max(tried, key=lambda pair: (bool(pair[1].birth), bool(pair[1].problem)))
-            self._tell(block, *telling, backward)
+            best = max(tried, key=lambda pair: (bool(pair[1].origin), bool(pair[1].problem)))
+            self._report(block, *best, backward)
         self._armed_from = block.step + QUIET_STEPS
         self.forget()
 
-    def _came_with_them(self, block: Block) -> bool:
+    def _began_with_nans(self, block: Block) -> bool:
         return block.began_with_nans(self._recorder.names.catalog)
 
-    def _tell(self, block: Block, call: ModuleCall, outcome: Outcome, backward: bool) -> None:
+    def _report(self, block: Block, call: ModuleCall, outcome: Outcome, backward: bool) -> None:
         self._armed_from = block.step + QUIET_STEPS
         self._tried.clear()
         data: dict[str, Any] = {"phase": "backward" if backward else "forward"}
-        if outcome.birth:
-            data |= _describe(outcome.birth, call)
+        if outcome.origin:
+            data |= _describe(outcome.origin, call)
             if not self._recorder.capture.keep_batches:  # they may be the data itself
                 data["operands"] = []
         elif outcome.problem:
@@ -225,29 +227,29 @@ class Tracer:
             return
         self._recorder.emit("origin", data)
 
-    def _save(self, block: Block, guilty: LayerCall | None) -> None:
-        """Beside the batch, so that the alert that asks for that gets these too."""
-        if guilty is None or not self._recorder.capture.keep_batches:
+    def _save(self, block: Block, origin_call: LayerCall | None) -> None:
+        """Keep the layer's inputs and weights with the batch, for an alert that saves the batch."""
+        if origin_call is None or not self._recorder.capture.keep_batches:
             return
-        layer = guilty.layer
-        tensors = {f"inputs/{key[1:]}": each for key, each in leaves(guilty.args)}
-        tensors |= {f"inputs/{key[1:]}": each for key, each in leaves(guilty.keywords)}
+        layer = origin_call.layer
+        tensors = {f"inputs/{key[1:]}": each for key, each in leaves(origin_call.args)}
+        tensors |= {f"inputs/{key[1:]}": each for key, each in leaves(origin_call.keywords)}
         state = (*layer.named_parameters(), *layer.named_buffers())
         tensors |= {f"weights/{name}": each for name, each in state}
         tensors = {name: each for name, each in tensors.items() if each.dtype in KNOWN}
-        if sum(each.nbytes for each in tensors.values()) <= SAVED_BYTES:
+        if sum(each.nbytes for each in tensors.values()) <= MAX_SAVED_BYTES:
             block.batch_copy |= {
                 f"{OF_AN_ORIGIN}{name}": hold(each) for name, each in tensors.items()
             }
 
 
-def _describe(birth: Birth, call: ModuleCall) -> dict[str, Any]:
-    place = birth.place
+def _describe(origin: NonFiniteOrigin, call: ModuleCall) -> dict[str, Any]:
+    place = origin.place
     data: dict[str, Any] = {"operator": place.operator, "file": place.file, "line": place.line}
-    data["code"] = masked(linecache.getline(place.file, place.line).strip())[:LONGEST_LINE]
-    data["samples"] = [call.first_sample + row for row in birth.samples]
-    data["phase"] = "backward" if birth.is_backward else "forward"
-    data["operands"] = birth.operands
+    data["code"] = masked(linecache.getline(place.file, place.line).strip())[:MAX_LINE_LENGTH]
+    data["samples"] = [call.first_sample + row for row in origin.samples]
+    data["phase"] = "backward" if origin.is_backward else "forward"
+    data["operands"] = origin.operands
     if place.call:
         data |= {"module": place.call.path, "module_type": wrappers.class_name(place.call.layer)}
     if call.conditions.autocast:

@@ -1,4 +1,4 @@
-"""Finds where ordinary tensors' cells lie, so that a kernel can read them in place.
+"""Finds the memory addresses of ordinary tensors, so that a kernel can read them in place.
 
 Reading through the pointer is quick, and `.numpy()` would bar FSDP from ever resizing the storage.
 """
@@ -20,7 +20,7 @@ _is_nested = attrgetter("is_nested")
 
 
 def address_of(tensor: Tensor) -> int:
-    """Where an ordinary tensor's cells lie in order, on whatever device, or 0."""
+    """The address of a plain, contiguous tensor's data, on any device. It is 0 for any other."""
     try:
         if type(tensor) not in PLAIN or not tensor.is_contiguous():
             return 0
@@ -32,7 +32,7 @@ def address_of(tensor: Tensor) -> int:
 
 
 class TensorAddresses(NamedTuple):
-    """Of several tensors on one device, each of which has an `address_of` and some cells."""
+    """The addresses, sizes and dtypes of several plain, non-empty tensors on one device."""
 
     device: int
     """Its index. The host's is -1."""
@@ -42,7 +42,7 @@ class TensorAddresses(NamedTuple):
 
 
 def columns_of(tensors: Sequence[Tensor]) -> TensorAddresses | None:
-    """None unless all are ordinary. It is for speed: no loop here is Python's."""
+    """Describe many tensors with no Python loop, for speed. None unless all are ordinary."""
     try:
         if not PLAIN.issuperset(map(type, tensors)) or not all(map(Tensor.is_contiguous, tensors)):
             return None

@@ -1,8 +1,8 @@
-"""Statistics of tensors that are not in host memory, with no synchronisation.
+"""Computes statistics of tensors on a GPU, without synchronizing with it.
 
-Each stream has a *lane* of its own, with memory that no other stream touches. So a tensor is read
-in order with the work that made it, and before any that changes it. When the block ends, each lane
-sends its results to the host in one asynchronous copy.
+Each CUDA stream has its own readers, with memory that no other stream touches. So a tensor is read
+after the work that made it, and before any that changes it. When the block ends, each stream's
+results go to the host in one asynchronous copy.
 
 The Triton kernel reads all that it can, and torch's own operations read the rest. After the first
 error from Triton they read everything, beginning with the tensors of the call that failed.
@@ -25,22 +25,27 @@ from .triton_reader import Item, TritonReader
 
 MAX_READERS_BY_STREAM = 4
 """On one device. It bounds our memory there, however many streams the script uses."""
-LONGEST_REASON = 200
+MAX_REASON_LENGTH = 200
 NO_TRITON = "The Triton kernel can't be used, so slower operations of torch take its place: {}"
 ROWS_LOST = "The Triton kernel failed, and some tensors of that step are not recorded."
 
 
 class StreamReaders:
+    """The Triton reader of one CUDA stream, and the fallback that uses torch's operations."""
+
     def __init__(self, stream: DeviceStream) -> None:
         self.stream = stream
         self.triton: TritonReader | None = None
         self.torch = TorchReader(stream)
         self.is_used = False
-        """Whether it has read anything since it last sent results home."""
+        """Whether it has read anything since its last download."""
 
 
 class DeviceStatistics:
-    """It holds one block's tensors at a time. Autograd has a thread for each device."""
+    """Sends each tensor to the readers of the current stream, and downloads their results.
+
+    It works on one block at a time. It has a lock, since autograd has a thread for each device.
+    """
 
     def __init__(self, note: Callable[..., None]) -> None:
         self.gpu: int | None = None
@@ -86,10 +91,10 @@ class DeviceStatistics:
                         batch.read_one(slot, address, count, kind, hashed)
                         return
                     except Exception as error:
-                        self._give_up_triton(error)
+                        self._disable_triton(error)
         self.add([(tensor, slot)], hashed)
 
-    def send_home(self) -> list[Pending]:
+    def start_download(self) -> list[Pending]:
         with self._lock:
             try:
                 streams.refuse_capture()
@@ -141,7 +146,7 @@ class DeviceStatistics:
                 else:
                     readers.triton.read(zip(tensors, slots, strict=True), hashed, done)
             except Exception as error:
-                self._give_up_triton(error)
+                self._disable_triton(error)
         return done
 
     def _readers_of(self, stream: DeviceStream) -> StreamReaders:
@@ -161,16 +166,16 @@ class DeviceStatistics:
         with readers.stream.entered():
             if readers.triton:
                 try:
-                    self._sent += readers.triton.send_home()
+                    self._sent += readers.triton.start_download()
                 except Exception as error:
-                    self._give_up_triton(error)
+                    self._disable_triton(error)
                     self._note(ROWS_LOST)
                 if not self._uses_triton:
                     readers.triton = None
-            self._sent += readers.torch.send_home()
+            self._sent += readers.torch.start_download()
 
-    def _give_up_triton(self, error: Exception) -> None:
+    def _disable_triton(self, error: Exception) -> None:
         if self._uses_triton:
             self._uses_triton = False
             reason = " ".join(f"{type(error).__name__}: {error}".split())
-            self._note(NO_TRITON.format(reason[:LONGEST_REASON]), "cost")
+            self._note(NO_TRITON.format(reason[:MAX_REASON_LENGTH]), "cost")

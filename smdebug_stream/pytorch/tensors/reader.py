@@ -1,4 +1,7 @@
-"""Reads a PyTorch tensor into a block, whatever its type, layout and device, and leaves it be."""
+"""Computes a tensor's statistics into a step's block, for any dtype, layout and device.
+
+The tensor is never changed.
+"""
 
 from __future__ import annotations
 
@@ -23,8 +26,8 @@ from .dtypes import KNOWN
 from .torch_reader import wide_type
 
 MAX_LEAVES = 32
-"""Of each list, mapping or dataclass in a module's arguments or result."""
-DEEPEST_LEAVES = 4
+"""How many members are read of each list, mapping or dataclass in arguments or results."""
+MAX_DEPTH = 4
 
 _KINDS = {
     torch.float32: reducer.FLOAT32,
@@ -35,7 +38,7 @@ _KINDS = {
 _DEVICE_KINDS = triton_reader.KINDS
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 
-Elsewhere = list[triton_reader.Item]
+DeviceItems = list[triton_reader.Item]
 """Tensors that are not in host memory."""
 
 
@@ -47,7 +50,7 @@ def leaves(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, to
     """The tensors in a structure, each with a suffix such as ":0" or ":logits"."""
     if isinstance(value, torch.Tensor):
         yield path, value
-    elif depth < DEEPEST_LEAVES:
+    elif depth < MAX_DEPTH:
         for key, item in islice(_members(value), MAX_LEAVES):
             yield from leaves(item, f"{path}:{key}", depth + 1)
 
@@ -68,7 +71,7 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def hold(tensor: torch.Tensor) -> Held:
-    """A copy of a GPU's tensor goes straight to the host, and so takes none of its memory."""
+    """Copy a whole tensor. A GPU's goes straight to the host, and takes no device memory."""
     if tensor.dtype not in KNOWN:
         raise Unseen(f"Tensors of dtype {dtype_name(tensor)} are not recorded.")
     source = local(tensor).detach()
@@ -94,6 +97,11 @@ def _exporter(on_host: Callable[[], torch.Tensor]) -> Callable[[], R.Array]:
 
 
 class TensorReader:
+    """Picks the kernel for each tensor, and has it write one row of statistics to the block.
+
+    A CPU tensor is read at once. A GPU tensor's row is filled in after the block has ended.
+    """
+
     on_host: tuple[str, ...] = ("cpu",)
     """The device types whose memory is read directly."""
 
@@ -107,10 +115,10 @@ class TensorReader:
         """The block whose tensors the devices are reading."""
         self._last_output: tuple[Callable[[], Any], int, Block, int] | None = None
         """A weak reference to it, its version, and the block and slot with its statistics."""
-        recorder.before_publish.append(self._send_home)
+        recorder.before_publish.append(self._start_download)
 
     def gpu(self) -> int | None:
-        """The index of one on which a tensor has been read."""
+        """The index of a GPU on which a tensor has been read, if any has."""
         return self._device.gpu
 
     def uses_a_device(self) -> bool:
@@ -124,9 +132,9 @@ class TensorReader:
         hashed: bool = False,
         takes_turns: bool = False,
     ) -> int | None:
-        """The slot that it was recorded in, or None if it can't be read.
+        """Record a tensor's statistics, and return their slot, or None if it can't be read.
 
-        `takes_turns` says whose time it is, in the block's account.
+        With `takes_turns`, the budget counts the device's time as that of the rotating outputs.
         """
         address = address_of(tensor)
         if address and self._direct and tensor.is_cpu:
@@ -210,7 +218,7 @@ class TensorReader:
             return None
         slots = block.slots(entries)
         block.awaited += slots
-        self._turn_devices_to(block)
+        self._switch_device_block(block)
         self._device.add_columns(tensors, slots, columns, hashed)
         return slots
 
@@ -218,7 +226,7 @@ class TensorReader:
         self, block: Block, items: Sequence[tuple[int, torch.Tensor]], hashed: bool
     ) -> list[int]:
         slots = []
-        elsewhere: Elsewhere = []
+        device_items: DeviceItems = []
         for entry, tensor in items:
             address = address_of(tensor)
             if address and self._direct and tensor.is_cpu and tensor.dtype in _KINDS:
@@ -226,19 +234,19 @@ class TensorReader:
                 slots.append(block.add(entry, address, tensor.numel(), kind, hashed))
             elif address and self._is_for_kernel(tensor):
                 slots.append(block.awaited_slot(entry))
-                elsewhere.append((tensor, slots[-1]))
+                device_items.append((tensor, slots[-1]))
             else:
-                slot = self._measure_other(block, entry, tensor, hashed, elsewhere)
+                slot = self._measure_other(block, entry, tensor, hashed, device_items)
                 if slot is not None:
                     slots.append(slot)
-        if elsewhere:
-            self._turn_devices_to(block)
-            self._device.add(elsewhere, hashed)
+        if device_items:
+            self._switch_device_block(block)
+            self._device.add(device_items, hashed)
         return slots
 
-    def _turn_devices_to(self, block: Block) -> None:
+    def _switch_device_block(self, block: Block) -> None:
         if self._device_block is not block:
-            self._send_home(self._device_block)
+            self._start_download(self._device_block)
             self._device_block = block
 
     def measure_saved(self, block: Block, entry: int, tensor: torch.Tensor) -> None:
@@ -252,11 +260,11 @@ class TensorReader:
             block.full[name] = hold(tensor)
 
     def _is_for_kernel(self, ordinary: torch.Tensor) -> bool:
-        is_elsewhere = ordinary.is_cuda or (not self._direct and ordinary.is_cpu)
-        return is_elsewhere and ordinary.dtype in _DEVICE_KINDS and ordinary.numel() > 0
+        is_on_device = ordinary.is_cuda or (not self._direct and ordinary.is_cpu)
+        return is_on_device and ordinary.dtype in _DEVICE_KINDS and ordinary.numel() > 0
 
     def _measure_other(
-        self, block: Block, entry: int, given: torch.Tensor, hashed: bool, elsewhere: Elsewhere
+        self, block: Block, entry: int, given: torch.Tensor, hashed: bool, device_items: DeviceItems
     ) -> int | None:
         if is_lazy(given):
             return None
@@ -290,21 +298,23 @@ class TensorReader:
             slot = block.add(entry, cells.data_ptr(), cells.numel(), _KINDS[cells.dtype], hashed)
         else:
             slot = block.awaited_slot(entry)
-            elsewhere.append((tensor, slot))
+            device_items.append((tensor, slot))
         if unstored:
             block.pending.append(Unstored(slot, unstored))
         return slot
 
-    def _send_home(self, block: Block | None) -> None:
+    def _start_download(self, block: Block | None) -> None:
         if block is not None and block is self._device_block:
             self._device_block = None
             error_guard = self._recorder.error_guard("fetching statistics from a device")
             with error_guard, timed_by(block.account.device_for_rest):
-                block.pending[:0] = self._device.send_home()  # before what builds on those rows
+                block.pending[:0] = (
+                    self._device.start_download()
+                )  # before what builds on those rows
 
 
 def _without_subclass(tensor: torch.Tensor) -> torch.Tensor:
-    """A subclass that leaves dispatch alone holds ordinary cells."""
+    """View a subclass as a plain tensor, unless it overrides `__torch_dispatch__`."""
     kind = type(tensor)
     if kind in PLAIN or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return tensor

@@ -1,13 +1,15 @@
-"""The adapter's CUDA calls, but for Triton's launches. Each is made so that it can't harm the job.
+"""Wraps the adapter's CUDA calls (streams, events and copies), so that none can harm the job.
+
+Only Triton's launches are elsewhere.
 
 - Work goes into the stream that the script is using at that point, and so comes in order with
   the script's own. No stream is made to wait for another.
-- The training thread never waits. Results come home by an async copy, and a `DeviceEvent` tells
-  the sender's thread when they have.
-- While the script captures a CUDA graph, the hooks do nothing. By default, asking
-  about an event on *any* thread would spoil the capture too, so `_beside_captures` comes first.
+- The training thread never waits. Results reach the host by an async copy, and a `DeviceEvent`
+  tells the sender's thread when they have.
+- While the script captures a CUDA graph, the hooks do nothing. By default, querying an event on
+  *any* thread would invalidate the capture too, so queries run in `_relaxed_capture_mode`.
 - torch records an event in a stream as it frees pinned memory. On another thread, that could land
-  in a capture. So pinned memory is let go only where we could also begin a copy.
+  in a capture. So pinned memory is freed only where we could also begin a copy.
 """
 
 from __future__ import annotations
@@ -34,8 +36,8 @@ _RELAXED = 2
 """The driver's CU_STREAM_CAPTURE_MODE_RELAXED."""
 
 _known: dict[tuple[int, int], DeviceStream] = {}
-_spent: deque[torch.Tensor] = deque()
-"""Pinned tensors that wait to be let go."""
+_to_free: deque[torch.Tensor] = deque()
+"""Pinned tensors that are kept until it is safe to free them."""
 
 
 def is_capturing() -> bool:
@@ -43,7 +45,7 @@ def is_capturing() -> bool:
 
 
 def refuse_capture() -> None:
-    """For what the script calls itself. Our work must not become part of its graph."""
+    """Raise during a CUDA graph capture, so that our work doesn't become part of the graph."""
     if is_capturing():
         raise Unseen(IN_A_GRAPH)
 
@@ -66,7 +68,7 @@ def current(index: int) -> DeviceStream:
 
 
 class DeviceStream:
-    """Where a device's work is queued. On the host, work is done when the call returns."""
+    """A CUDA stream, or the host, whose work is done as soon as a call returns."""
 
     def __init__(self, device: torch.device, index: int, handle: int) -> None:
         self.device = device
@@ -93,46 +95,73 @@ class DeviceStream:
 
 
 class DeviceEvent:
-    """A point in a GPU's stream, which the device passes once the work before it is done."""
+    """A CUDA event that any thread may query, even while the script captures a graph."""
 
     def __init__(self, stream: DeviceStream, timed: bool = False) -> None:
         self._event = cuda.Event(enable_timing=timed)
         self.move(stream)
 
     def move(self, stream: DeviceStream) -> None:
-        """To the present end of a stream of the same device."""
+        """Record it again, at the present end of a stream of the same device."""
         self._index = stream.index
         self._has_passed = False
         self._event.record(stream.own)
 
     def passed(self) -> bool:
         if not self._has_passed:
-            with _beside_captures(self._index):
+            with _relaxed_capture_mode(self._index):
                 self._has_passed = bool(self._event.query())
         return self._has_passed
 
     def wait(self) -> None:
-        """Never on the training thread."""
+        """Block until the device has passed it. Never call this on the training thread."""
         if not self._has_passed:
-            with _beside_captures(self._index):
+            with _relaxed_capture_mode(self._index):
                 self._event.synchronize()
 
 
 def seconds_in(spans: Sequence[tuple[DeviceEvent, DeviceEvent]]) -> float:
-    """The total time between these timed marks, all of which have been passed."""
+    """The total time between these pairs of timed events, all of which have been passed."""
     if not spans:
         return 0.0
-    with _beside_captures(spans[0][0]._index):
+    with _relaxed_capture_mode(spans[0][0]._index):
         return float(sum(first._event.elapsed_time(last._event) for first, last in spans)) / 1000
 
 
+class CudaClock:
+    """Times a step's phases with CUDA events, since the host sees only when work is launched."""
+
+    name = "cuda"
+
+    def __init__(self, index: int) -> None:
+        """`index` is the device's."""
+        self._index = index
+        self._latest: DeviceEvent | None = None
+
+    def stamp(self, reuse: DeviceEvent | None = None) -> DeviceEvent:
+        if self._latest and is_capturing():  # a new mark would join the script's graph
+            return self._latest
+        stream = current(self._index)
+        if reuse:
+            reuse.move(stream)
+            return reuse
+        self._latest = DeviceEvent(stream, timed=True)
+        return self._latest
+
+    def passed(self, stamp: DeviceEvent) -> bool:
+        return stamp.passed()
+
+    def between(self, first: DeviceEvent, last: DeviceEvent) -> float:
+        return seconds_in([(first, last)])
+
+
 class Download:
-    """A copy of a tensor that is on its way to the host. The stream must be the current one."""
+    """An asynchronous copy of a tensor to the host. The stream must be the current one."""
 
     def __init__(self, tensor: torch.Tensor, stream: DeviceStream) -> None:
         self._mark: DeviceEvent | None = None
         if stream.on_gpu:
-            _spent.clear()
+            _to_free.clear()
             self._host = _pinned_like(tensor)
             self._host.copy_(tensor, non_blocking=True)
             self._mark = DeviceEvent(stream)
@@ -143,19 +172,19 @@ class Download:
         return self._mark is None or self._mark.passed()
 
     def result(self) -> torch.Tensor:
-        """In ordinary memory. It waits, unless `ready`."""
+        """The copy, in memory that is not pinned. It blocks unless `ready`."""
         if self._mark is None:
             return self._host
         self._mark.wait()
         return self._host.clone()
 
-    def __del__(self, keep: Callable[[torch.Tensor], None] = _spent.append) -> None:
+    def __del__(self, keep: Callable[[torch.Tensor], None] = _to_free.append) -> None:
         if self._mark is not None:
             keep(self._host)
 
 
 def _handle(index: int) -> int:
-    """`cuda.current_stream` makes an object, which takes about as long as a launch."""
+    """The current stream's raw handle. `cuda.current_stream` costs about as much as a launch."""
     return int(torch._C._cuda_getCurrentRawStream(index)) if index >= 0 else 0
 
 
@@ -163,10 +192,10 @@ def _pinned_like(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(tensor, device="cpu", pin_memory=True)
 
 
-def beside_all_captures() -> contextlib.AbstractContextManager[None]:
+def relaxed_capture_mode() -> contextlib.AbstractContextManager[None]:
     """For another thread's call that may ask about any CUDA event."""
     indices = [index for index, _ in list(_known) if index >= 0]
-    return _beside_captures(indices[0]) if indices else contextlib.nullcontext()
+    return _relaxed_capture_mode(indices[0]) if indices else contextlib.nullcontext()
 
 
 def memory_of(index: int) -> tuple[int, int]:
@@ -177,7 +206,7 @@ def memory_of(index: int) -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def _beside_captures(index: int) -> Iterator[None]:
+def _relaxed_capture_mode(index: int) -> Iterator[None]:
     """Tell CUDA that this thread's calls have nothing to do with any capture that is under way.
 
     The device is named too, since a thread's first call would else make a context on device 0.

@@ -1,4 +1,4 @@
-"""Reads one stream's tensors with torch's own operations, where the Triton kernel can't.
+"""Computes statistics on a GPU with torch's own operations, where the Triton kernel can't.
 
 A *small* tensor gets every statistic and its fingerprint. It is copied into a bucket, cut into
 *lines* of equal width, and a full bucket is reduced line by line with a fixed number of operations.
@@ -26,8 +26,8 @@ WIDENED_CELLS = 1 << 22
 """A large tensor that torch can't reduce as it is, such as one of integers, is widened in parts."""
 MAX_VIEWS = 20_000
 MAX_RESULTS = 256
-"""Of buckets, or of large tensors, that wait on the device for the block to end."""
-SMALLEST_SCALE = 1e-300
+"""How many results of buckets or large tensors may wait on the device for the block to end."""
+MIN_SCALE = 1e-300
 LOW_HALF = 0xFFFFFFFF
 LEFT_OUT = (
     f"Where the Triton kernel is not used, a tensor of over {LARGEST_SMALL:,} values gets no"
@@ -46,7 +46,7 @@ _SUMMED_AS = {
 
 
 class TensorSlice(NamedTuple):
-    """A tensor in a bucket."""
+    """A tensor's place in a bucket, and its slot in the block."""
 
     slot: int
     start: int
@@ -55,6 +55,8 @@ class TensorSlice(NamedTuple):
 
 
 class Reduced(NamedTuple):
+    """The statistics of each line of a bucket, and which tensor each line belongs to."""
+
     results: torch.Tensor
     """On the device: a row for each line, as the bits of its cells."""
     lines: R.Array
@@ -81,6 +83,8 @@ def _cut_into_lines(pieces: R.Array) -> R.Array:
 
 
 class Bucket:
+    """A device buffer that many small tensors are copied into, to be reduced together."""
+
     def __init__(self, stream: DeviceStream, dtype: torch.dtype) -> None:
         self.used = 0
         self.size = BUCKET_BYTES // dtype.itemsize
@@ -126,7 +130,7 @@ class Bucket:
             raise
 
     def reduce(self) -> Reduced:
-        """It leaves the bucket empty."""
+        """Compute the statistics of each line, and empty the bucket."""
         self.copy_in()
         lines = _cut_into_lines(np.array(self._pieces, dtype=np.int64))
         cells = self._cells[: self.used].view(-1, LINE)
@@ -152,7 +156,7 @@ class Bucket:
         zeros = (values == 0).sum(1)
         l1 = torch.linalg.vector_norm(values.masked_fill_(left_out, 0), 1, dim=1)
         mean = values.sum(1) / finite
-        scale = torch.maximum(low.abs(), high.abs()).clamp_min(SMALLEST_SCALE)
+        scale = torch.maximum(low.abs(), high.abs()).clamp_min(MIN_SCALE)
         deviations = values.sub_(mean[:, None]).div_(scale[:, None]).masked_fill_(left_out, 0)
         std = torch.linalg.vector_norm(deviations, dim=1) * scale / finite.double().sqrt()
         counts = torch.stack([length, length, nans, length - finite - nans, zeros], 1).double()
@@ -169,7 +173,7 @@ class Bucket:
 
 
 class Lines:
-    """The results of small tensors, on their way to the host."""
+    """The statistics of small tensors' lines, while they are being copied to the host."""
 
     def __init__(self, reduced: list[Reduced], stream: DeviceStream) -> None:
         self._lines = np.concatenate([each.lines for each in reduced])
@@ -195,7 +199,7 @@ class Lines:
 
 
 class Summed(NamedTuple):
-    """A large tensor, or a part of one."""
+    """The reductions of a large tensor, or of a part of one, still on the device."""
 
     slot: int
     length: int
@@ -224,7 +228,7 @@ def _parts_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 class PendingSums:
-    """The results of large tensors, on their way to the host. All were of one type."""
+    """The reductions of large tensors of one dtype, while they are being copied to the host."""
 
     def __init__(self, summed: list[Summed], stream: DeviceStream) -> None:
         self._slots = np.array([each.slot for each in summed])
@@ -255,6 +259,8 @@ class PendingSums:
 
 
 class TorchReader:
+    """Computes the statistics of one stream's tensors with torch's own operations."""
+
     def __init__(self, stream: DeviceStream) -> None:
         self.has_left_out = False
         """Whether it has met a large tensor."""
@@ -276,7 +282,7 @@ class TorchReader:
             if len(self._reduced) + sum(map(len, self._summed.values())) >= MAX_RESULTS:
                 self._send_results()
 
-    def send_home(self) -> list[Lines | PendingSums]:
+    def start_download(self) -> list[Lines | PendingSums]:
         with torch.no_grad():
             self._reduced += [bucket.reduce() for bucket in self._buckets.values() if bucket.used]
             self._send_results()

@@ -1,4 +1,4 @@
-"""Hands one stream's tensors to the Triton kernel, which reads each where it lies."""
+"""Computes statistics on a GPU with the Triton kernel, which reads each tensor in place."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ Item = tuple[torch.Tensor, int]
 
 
 class Rows:
-    """Those of one batch, on their way to the host."""
+    """One batch of the kernel's results, while they are being copied to the host."""
 
     def __init__(self, download: Download, slots: list[int]) -> None:
         self.ready = download.ready
@@ -48,14 +48,20 @@ class Rows:
 
 
 class Tables:
-    """The latest stay on the device, since those of weights and gradients come at each step."""
+    """Caches on the device the kernel's latest argument tables, which list the tensors to read.
+
+    Those for weights and gradients are the same at each step.
+    """
 
     def __init__(self, stream: DeviceStream) -> None:
         self._stream = stream
         self._latest: dict[bytes, torch.Tensor] = {}
 
     def address_of(self, data: bytes) -> int:
-        """One that is dropped may still be read, but only this stream can get its memory next."""
+        """The device address of a table, which is uploaded if need be.
+
+        An evicted table may still be read. That is safe, as only this stream can reuse its memory.
+        """
         tensor = self._latest.pop(data, None)
         if tensor is None:
             tensor = self._stream.upload(np.frombuffer(data, np.uint8).copy())
@@ -66,7 +72,10 @@ class Tables:
 
 
 class TritonReader:
-    """Making it raises if Triton can't be used. So may any call, and `read` says how far it got."""
+    """Launches the Triton kernel on one stream's tensors, and collects the results.
+
+    The constructor raises if Triton can't be used. So may any call, and `read` says how far it got.
+    """
 
     def __init__(self, stream: DeviceStream) -> None:
         self._stream = stream
@@ -120,7 +129,7 @@ class TritonReader:
             self.batch.read_many(now, hashed)
             done.update(now.slots)
 
-    def send_home(self) -> list[Rows]:
+    def start_download(self) -> list[Rows]:
         self._end_batch()
         sent, self._sent = self._sent, []
         return sent

@@ -1,7 +1,4 @@
-"""DTensor, for tensor and expert parallelism and `fully_shard`: each says where its parts are.
-
-A plain parameter in a model that is split over a mesh has a copy on each rank of that mesh.
-"""
+"""Resolvers for tensor, expert and pipeline parallelism, where ranks hold parts of a model."""
 
 from __future__ import annotations
 
@@ -11,8 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ...events.ranks import to_label
-from . import ranks
-from .resolver import ParallelScope, Resolver
+from .resolver import ParallelScope, Resolver, ranks_along
 
 DATA_AXES = frozenset(("dp", "ddp", "data", "batch", "data_parallel", "dp_replicate", "replicate"))
 EXPERT_AXES = frozenset(("ep", "expert", "experts"))
@@ -20,13 +16,18 @@ EXPERT_AXES = frozenset(("ep", "expert", "experts"))
 
 
 class DTensor(Resolver):
+    """The resolver for DTensors, which tensor and expert parallelism and `fully_shard` use.
+
+    A plain parameter in a model that is split over a mesh has a copy on each rank of that mesh.
+    """
+
     def scope_of_model(self, model: Any, outer: ParallelScope, world: int) -> ParallelScope:
         """It is asked only if no other library shards the model."""
         meshes = {each.device_mesh for each in model.parameters() if _is_dtensor(each)}
         if len(meshes) != 1 or outer.replicas:
             return outer
         [mesh] = meshes
-        replicas = ranks.along(mesh, range(mesh.ndim))
+        replicas = ranks_along(mesh, range(mesh.ndim))
         return replace(outer, replicas=replicas, data_group=_data_group(mesh, world))
 
     def groups_of(self, tensor: Any) -> tuple[str, str] | None:
@@ -38,7 +39,14 @@ class DTensor(Resolver):
                 copied.append(axis)
             elif not placement.is_partial():
                 split.append(axis)
-        return ranks.along(tensor.device_mesh, copied), ranks.along(tensor.device_mesh, split)
+        return ranks_along(tensor.device_mesh, copied), ranks_along(tensor.device_mesh, split)
+
+
+class PipelineParallel(Resolver):
+    """The resolver for torch.distributed.pipelining, where each rank runs some of the layers."""
+
+    def has_no_replica(self, stage: Any, world: int) -> bool:
+        return bool(stage.group_size == world)
 
 
 def _is_dtensor(tensor: Any) -> bool:
@@ -46,10 +54,10 @@ def _is_dtensor(tensor: Any) -> bool:
 
 
 def _data_group(mesh: Any, world: int) -> str:
-    """Going by the names of the axes of the mesh that this one was cut from."""
+    """The ranks that train on different data, going by the axis names of the root mesh."""
     root = mesh._get_root_mesh() if hasattr(mesh, "_get_root_mesh") else mesh
     names = [name.lower() for name in root.mesh_dim_names or ()]
     axes = [axis for axis, name in enumerate(names) if name in DATA_AXES | EXPERT_AXES]
-    if group := ranks.along(root, axes):
+    if group := ranks_along(root, axes):
         return group
     return to_label([dist.get_rank()]) if mesh.size() == world else ""
