@@ -1,8 +1,9 @@
-"""Test a rule on made-up steps, with no job and no Ray.
+"""Helpers to unit-test a rule on synthetic steps, with no training job and no Ray.
 
-steps = [make_step(i, {"losses/loss": [0.5, 0.5 + i]}) for i in range(3)]
-[alert] = run_rules(LossGap(limit=1.5), steps)
-assert (alert.step, alert.ranks) == (2, (1,))
+Example:
+    steps = [make_step(i, {"losses/loss": [0.5, 0.5 + i]}) for i in range(3)]
+    [alert] = run_rules(LossGap(limit=1.5), steps)
+    assert (alert.step, alert.ranks) == (2, (1,))
 """
 
 from __future__ import annotations

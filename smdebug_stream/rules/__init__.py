@@ -1,14 +1,19 @@
-"""The Operator contract, its runner, the configuration, and actions. No Ray."""
+"""The rule engine: the `Operator` base class, running rules, configuration and alert actions.
 
-import importlib
-from typing import Any
+Nothing here imports Ray.
+"""
 
-_MODULES = {"Rule": "rule", "invoke_rule": "rule_invoker"}
-__all__ = list(_MODULES)
+from typing import TYPE_CHECKING
 
+from .. import lazy_exports
 
-def __getattr__(name: str) -> Any:
-    """smdebug's two names, on first use: they bring in the store, which a rank does without."""
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+__all__ = ["Rule", "invoke_rule"]
+
+# smdebug's two names are imported on first use: they bring in the store, which a rank doesn't need.
+if TYPE_CHECKING:
+    from .rule import Rule
+    from .rule_invoker import invoke_rule
+else:
+    __getattr__, __dir__ = lazy_exports(
+        globals(), {".rule": ("Rule",), ".rule_invoker": ("invoke_rule",)}
+    )

@@ -1,4 +1,7 @@
-"""What can be done about an alert. Each class is one `[[actions]]` table of the configuration."""
+"""The actions that an alert can trigger: stop the job, post a webhook, call a function, or use AWS.
+
+Each class is one type of `[[actions]]` table in the configuration.
+"""
 
 from __future__ import annotations
 
@@ -17,24 +20,26 @@ from ..events.records import SEVERITIES, Alert
 from ..masking import masked
 from . import registry, webhooks
 
-LONGEST_ERROR = 500
-LONGEST_SUBJECT = 99
-LONGEST_SMS = 1500
-LONGEST_MESSAGE = 60_000
-"""Characters. All three are within what SNS takes."""
-LONGEST_TIMEOUT = 86_400.0
-"""A socket takes no endless one."""
+MAX_ERROR_LENGTH = 500
+MAX_SUBJECT_LENGTH = 99
+MAX_SMS_LENGTH = 1500
+MAX_MESSAGE_LENGTH = 60_000
+"""In characters. The subject, SMS and message limits are all within SNS's own."""
+MAX_TIMEOUT = 86_400.0
+"""Seconds. A socket does not accept an infinite timeout."""
 _TOPIC_ARN = re.compile(r"arn:[^:]+:sns:(?P<region>[^:]+):[^:]+:[^:]+")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Action:
+    """The base class of actions: which alerts trigger one, and its timeout and retries."""
+
     type: ClassVar[str]
-    tells_of_the_end: ClassVar[bool] = True
+    runs_on_resolve: ClassVar[bool] = True
     """Whether it also runs when the incident is resolved."""
 
     on: tuple[str, ...] = ("warning",)
-    """Rules, and severities. A severity includes those above it."""
+    """Names of rules and severities that trigger it. A severity includes those above it."""
     timeout: float = 10.0
     """Seconds for one try."""
     retries: int = 3
@@ -42,13 +47,13 @@ class Action:
     def __post_init__(self) -> None:
         if self.timeout <= 0 or self.retries < 0:
             raise ValueError("timeout must be above 0, and retries 0 or more")
-        object.__setattr__(self, "timeout", min(self.timeout, LONGEST_TIMEOUT))
+        object.__setattr__(self, "timeout", min(self.timeout, MAX_TIMEOUT))
 
     def wants(self, alert: Alert) -> bool:
         if alert.rule in self.on:
             return True
-        stops_the_job = not self.tells_of_the_end
-        if alert.rule == "monitor" and stops_the_job:  # our own trouble is no reason to
+        stops_the_job = not self.runs_on_resolve
+        if alert.rule == "monitor" and stops_the_job:  # a monitor error must not stop the job
             return False
         reached = SEVERITIES[: SEVERITIES.index(alert.severity) + 1]
         return any(severity in self.on for severity in reached)
@@ -60,12 +65,12 @@ class Action:
         raise NotImplementedError
 
     def parts(self, alert: Alert, run: str) -> list[Callable[[], None]]:
-        """Each is retried by itself, so that one's failure doesn't repeat another."""
+        """The calls to make. Each is retried by itself, so one's failure doesn't repeat another."""
         return [functools.partial(self.run, alert, run)]
 
     def describe(self, error: BaseException) -> str:
         text: str = masked(f"{type(error).__name__}: {error}")
-        return text[:LONGEST_ERROR]
+        return text[:MAX_ERROR_LENGTH]
 
     def is_worth_retrying(self, error: BaseException) -> bool:
         return True
@@ -78,10 +83,10 @@ def _headline(alert: Alert, run: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Stop(Action):
-    """The process that hosts the bus carries this one out."""
+    """Stops the training job. The launcher carries it out, so it has no `run`."""
 
     type = "stop"
-    tells_of_the_end = False
+    runs_on_resolve = False
     on: tuple[str, ...] = ("critical",)
     grace: float = 60.0
     """Seconds for the ranks to finish their step and their `finally` blocks, before SIGTERM."""
@@ -93,6 +98,8 @@ class Stop(Action):
 
 @dataclass(frozen=True, kw_only=True)
 class Webhook(Action):
+    """Posts the alert to Slack, Discord, Teams or any HTTP server."""
+
     type = "webhook"
     url: str = field(default="", repr=False)
     url_env: str = ""
@@ -124,21 +131,24 @@ class Webhook(Action):
         webhooks.post(self._url, self.format.lower(), text, details, self.timeout)
 
     def describe(self, error: BaseException) -> str:
-        """Some errors quote the URL, which is a secret."""
+        """Give only the type of errors other than `OSError`: they may quote the secret URL."""
         return super().describe(error) if isinstance(error, OSError) else type(error).__name__
 
     def is_worth_retrying(self, error: BaseException) -> bool:
-        """urllib raises a bare `TimeoutError` only once the message has gone out."""
+        """Don't retry a redirect, or a bare `TimeoutError`, which means the request was sent."""
         return not isinstance(error, webhooks.Redirected | TimeoutError)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CallAction(Action):
+    """Calls a Python function of the user's with the alert."""
+
     type = "call"
     function: str
     """`package.module:name` or `file.py:name`. It is given the `Alert`."""
 
-    def beside(self, folder: Path) -> CallAction:
+    def relative_to(self, folder: Path) -> CallAction:
+        """A copy whose `file.py` is resolved against the configuration's folder."""
         in_file = self.function.rpartition(":")[0].endswith(".py")
         return replace(self, function=str(folder.resolve() / self.function)) if in_file else self
 
@@ -168,7 +178,10 @@ class CallAction(Action):
 
 @dataclass(frozen=True, kw_only=True)
 class Sns(Action):
-    """Publishes to a topic, or sends one SMS. An `email` is subscribed to the topic first."""
+    """Sends the alert through Amazon SNS, to a topic or as an SMS.
+
+    An `email` is subscribed to the topic first.
+    """
 
     type = "sns"
     topic: str = ""
@@ -192,7 +205,7 @@ class Sns(Action):
                 raise Error(f"{where}: SNS can't be set up: {error}") from None
 
     def _client(self) -> Any:
-        """A topic can be reached only in its own region."""
+        """A client for the topic's own region, the only one in which it can be reached."""
         arn = _TOPIC_ARN.fullmatch(self.topic)
         return aws.client("sns", self.timeout, region=arn["region"] if arn else None)
 
@@ -210,7 +223,7 @@ class Sns(Action):
         return parts
 
     def is_worth_retrying(self, error: BaseException) -> bool:
-        """After a read timeout, SNS may well have the message."""
+        """Don't retry after a read timeout, since SNS may already have the message."""
         from botocore.exceptions import ReadTimeoutError
 
         return not isinstance(error, ReadTimeoutError)
@@ -220,19 +233,21 @@ class Sns(Action):
         headline = _headline(alert, run)
         client.publish(
             TopicArn=self._topic(client),
-            Subject=ascii(headline)[1:-1][:LONGEST_SUBJECT],  # escaped, without the quotes
-            Message=f"{headline}\n{alert.message}"[:LONGEST_MESSAGE],
+            Subject=ascii(headline)[1:-1][:MAX_SUBJECT_LENGTH],  # escaped, without the quotes
+            Message=f"{headline}\n{alert.message}"[:MAX_MESSAGE_LENGTH],
         )
 
     def _send_sms(self, alert: Alert) -> None:
         first_line = f"{alert.rule}: {alert.message}".splitlines()[0]
-        self._client().publish(PhoneNumber=self.phone, Message=first_line[:LONGEST_SMS])
+        self._client().publish(PhoneNumber=self.phone, Message=first_line[:MAX_SMS_LENGTH])
 
 
 @dataclass(frozen=True, kw_only=True)
 class StopTrainingJob(Action):
+    """Stops a SageMaker training job through the AWS API."""
+
     type = "stop_training_job"
-    tells_of_the_end = False
+    runs_on_resolve = False
     on: tuple[str, ...] = ("critical",)
     job_name: str = field(default_factory=lambda: os.environ.get("TRAINING_JOB_NAME", ""))
 

@@ -1,4 +1,4 @@
-"""Fills a dataclass from a table of the configuration, or says exactly what is wrong and where.
+"""Builds a dataclass from a TOML table, with errors that name the key and what is wrong with it.
 
 msgspec checks and converts each value. This module walks the tables and lists around the values,
 because a configuration is more lenient than msgspec is: keys may be spelt in any case and with `-`
@@ -24,13 +24,13 @@ from ..errors import Error
 
 T = TypeVar("T")
 
-LONGEST_QUOTE = 60
+MAX_QUOTE_LENGTH = 60
 _IN_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _TRUTH = {"true": True, "false": False}
 
 
 def choose(given: str, known: Iterable[str], what: str, where: str = "") -> str:
-    """The known name that was meant. Letter case, "-" and "_" make no difference."""
+    """The known name that matches `given`, ignoring case, "-" and "_". Raises if none does."""
     names = {_folded(name): name for name in known}
     if _folded(given) in names:
         return names[_folded(given)]
@@ -82,7 +82,7 @@ def bind(cls: type[T], values: Any, where: str) -> T:
 
 
 def refusal(error: Exception, where: str) -> Error:
-    """For an error that a configured object raised. A ValueError says what is wrong by itself."""
+    """Turn an exception from a configured object into an `Error` that names its table."""
     if isinstance(error, Error):
         return error
     return Error(f"{where}: {error if isinstance(error, ValueError) else repr(error)}")
@@ -110,7 +110,10 @@ def convert(value: Any, kind: Any, where: str) -> Any:
 
 
 def _scalar(value: Any, kind: type, where: str) -> Any:
-    """msgspec's own lax mode would take "1" for true, and refuse 1e18 as a whole number."""
+    """Convert a bool, number or string.
+
+    msgspec's own lax mode would take "1" for true, and refuse 1e18 as a whole number.
+    """
     if kind is bool and isinstance(value, str):
         value = _TRUTH.get(value.lower(), value)
     if kind is int and isinstance(value, float) and value.is_integer():
@@ -152,5 +155,5 @@ def _folded(name: str) -> str:
 
 
 def _quoted(value: Any) -> str:
-    """A URL may hold a password or a token, so only its scheme is shown."""
-    return re.sub(r"://.*", "://…", repr(value))[:LONGEST_QUOTE]
+    """Quote a value for an error. Of a URL only the scheme is shown, as it may hold a secret."""
+    return re.sub(r"://.*", "://…", repr(value))[:MAX_QUOTE_LENGTH]

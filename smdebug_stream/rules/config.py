@@ -1,9 +1,14 @@
-"""The TOML configuration and the flags that add to it. All is checked before a job starts."""
+"""Loads the TOML configuration file and merges the command line's flags into it.
+
+Everything is validated here, before the job starts.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import re
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,20 +19,39 @@ from ..events.records import SEVERITIES
 from ..events.tensors import Need
 from ..protocol.capture import COLLECTIONS, Capture
 from ..protocol.profiling import Profiling
-from . import binding, registry, toml_file
+from . import binding, registry
 from .actions import ACTIONS, Action, CallAction, Stop
 from .registry import RuleSpec
 
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
 CONFIG = "SMDEBUG_STREAM_CONFIG"
 TABLES = ("capture", "profile", "rules", "rule_files", "actions")
-LONGEST_ERROR = 800
+MAX_ERROR_LENGTH = 800
+
+# Limits on the file, far above what any real configuration needs
+MAX_MEGABYTES = 1
+MAX_LEVELS = 50
+MAX_DIGITS = 100
+NOT_UTF_8 = "is not UTF-8 text; save it with the encoding UTF-8"
+TOO_DEEP = f"keys, tables and lists may nest at most {MAX_LEVELS} deep"
+TOO_LARGE = f"a whole number may have at most {MAX_DIGITS} digits"
+
+_KEY_PART = r"""[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*'"""
+_DEEP_KEY = re.compile(rf"(?:\.[ \t]*(?:{_KEY_PART})[ \t]*){{{MAX_LEVELS}}}")
+"""Finds an over-long dotted key before parsing, whose time and memory are quadratic in it."""
 
 
 @dataclass(frozen=True)
 class Config:
+    """A validated configuration: the rules to run, what ranks record, and the actions on alerts."""
+
     rules: list[RuleSpec] = field(default_factory=list)
     capture: Capture = field(default_factory=Capture)
-    """With what the rules need."""
+    """Includes the full tensors that the rules ask for."""
     actions: list[Action] = field(default_factory=list)
     shards: int | None = None
 
@@ -45,7 +69,7 @@ def load(
     path = path or os.environ.get(CONFIG)
     folder = Path(path or ".").parent
     with _errors_in(path):
-        top = binding.table(toml_file.read(path) if path else {}, TABLES, "the top level")
+        top = binding.table(_read_toml(path) if path else {}, TABLES, "the top level")
         files = binding.convert(top.get("rule_files", []), list[str], "rule_files")
         profile = binding.bind(Profiling, top.get("profile", {}), "profile")
         capture = _capture(top.get("capture", {}), profile)
@@ -68,6 +92,44 @@ def load(
     return Config(specs, replace(capture, tensors=tensors), actions, shards)
 
 
+def _read_toml(path: str) -> dict[str, Any]:
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read((MAX_MEGABYTES << 20) + 1)
+    except OSError as error:
+        raise Error(f"can't be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise Error(f"{NOT_UTF_8} ({error})") from None
+    if len(text) > MAX_MEGABYTES << 20:
+        raise Error(f"a configuration may have at most {MAX_MEGABYTES} MB")
+    if "\0" in text:
+        raise Error(f"{NOT_UTF_8} (it has zero bytes, as UTF-16 does)")
+    if deep := _DEEP_KEY.search(text):
+        line = text.count("\n", 0, deep.start()) + 1
+        raise Error(f"line {line}: {TOO_DEEP}")
+    try:
+        tables = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise Error(f"is not valid TOML: {error}") from None
+    except RecursionError:
+        raise Error(TOO_DEEP) from None
+    except ValueError:  # Python has a limit of its own on a number's digits
+        raise Error(TOO_LARGE) from None
+    _check_limits(tables, ())
+    return tables
+
+
+def _check_limits(value: Any, keys: tuple[str, ...]) -> None:
+    if len(keys) > MAX_LEVELS:
+        raise Error(TOO_DEEP)
+    if isinstance(value, dict | list):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, item in items:
+            _check_limits(item, (*keys, str(key)))
+    elif isinstance(value, int) and abs(value) >= 10**MAX_DIGITS:
+        raise Error(f"{'.'.join(keys)}: {TOO_LARGE}")
+
+
 @contextlib.contextmanager
 def _errors_in(path: str | None) -> Iterator[None]:
     """Name the file in an error, and cut out the middle of one that quotes a long value."""
@@ -75,8 +137,8 @@ def _errors_in(path: str | None) -> Iterator[None]:
         yield
     except Error as error:
         text = str(error)
-        if len(text) > LONGEST_ERROR:
-            quarter = LONGEST_ERROR // 4
+        if len(text) > MAX_ERROR_LENGTH:
+            quarter = MAX_ERROR_LENGTH // 4
             text = f"{text[:quarter]} … {text[-quarter:]}"
         raise Error(f"{path}: {text}" if path else text) from None
 
@@ -135,7 +197,7 @@ def _choose_rules(asked: Sequence[str], defaults: bool) -> tuple[dict[str, RuleS
 
 
 def _in_full(location: str) -> str:
-    """The rules run in another process, with another working folder."""
+    """Make a local path absolute, since rules run in a process with another working folder."""
     return location if "://" in location else os.path.abspath(os.path.expanduser(location))
 
 
@@ -185,6 +247,6 @@ def _action(fields: dict[str, Any], where: str, specs: list[RuleSpec], folder: P
     action = binding.bind(kind, others, where)
     action = replace(action, on=tuple(_trigger(name, specs, f"{where}.on") for name in action.on))
     if isinstance(action, CallAction):
-        action = action.beside(folder)
+        action = action.relative_to(folder)
     action.check(where)
     return action

@@ -1,7 +1,7 @@
-"""Runs each action on a thread of its own, with timeouts and retries. Submitting never waits.
+"""Runs alert actions in the background, with timeouts and retries. Submitting never blocks.
 
-An action is tried again only after a try has ended in an error. One that is merely slow may yet do
-its work, so it is given the time of the remaining tries instead.
+An action is retried only after a try has ended in an error. A try that is merely slow may still
+succeed, so it is given the time of the remaining tries instead.
 """
 
 from __future__ import annotations
@@ -15,24 +15,26 @@ from ..events.records import SEVERITIES, Alert
 from .actions import Action
 
 FIRST_PAUSE = 0.5
-LONGEST_PAUSE = 30.0
+MAX_PAUSE = 30.0
 """Seconds between two tries. Each pause is twice the last."""
 STUCK_SECONDS = 300.0
-"""The next alert waits this long for a try that has timed out, and then goes ahead beside it."""
+"""How long the next alert waits for a try that has timed out, before running alongside it."""
 
 
 class _Worker:
+    """The thread and queue of one action. It decides which alerts the action runs for."""
+
     def __init__(self, action: Action, run: str, on_failure: Callable[[str], None]) -> None:
         self._action = action
         self._run = run
         self._on_failure = on_failure
-        self._told: dict[str, int] = {}
+        self._notified_level: dict[str, int] = {}
         """The highest severity at which each incident has been acted on."""
-        self._end_untold: set[str] = set()
+        self._awaiting_resolve: set[str] = set()
         self._open: dict[str, set[str]] = {}
         """By incident, its open alerts that are above `info` or that the action wants."""
         self.failure = ""
-        """The first one, which alone is told."""
+        """The first failure. Later ones are not reported."""
         self._latest_problem = ""
         self._latest_try: threading.Thread | None = None
         self._failure_lock = threading.Lock()
@@ -59,14 +61,14 @@ class _Worker:
         return self._done < self._to_do
 
     def give_up(self) -> None:
-        """The run can't wait for what is still to be done."""
+        """Record a failure, because the run is ending with work still queued."""
         self._fail(self._latest_problem or "it had not finished when the run ended")
 
     def _on_firing(self, alert: Alert) -> None:
         level = SEVERITIES.index(alert.severity)
-        if level > self._told.get(alert.incident, -1):
-            self._told[alert.incident] = level
-            self._end_untold.add(alert.incident)
+        if level > self._notified_level.get(alert.incident, -1):
+            self._notified_level[alert.incident] = level
+            self._awaiting_resolve.add(alert.incident)
             self._put(alert)
 
     def _on_resolved(self, alert: Alert) -> None:
@@ -75,8 +77,8 @@ class _Worker:
         if still_open:
             return
         del self._open[alert.incident]
-        if alert.incident in self._end_untold and self._action.tells_of_the_end:
-            self._end_untold.remove(alert.incident)
+        if alert.incident in self._awaiting_resolve and self._action.runs_on_resolve:
+            self._awaiting_resolve.remove(alert.incident)
             self._put(alert)
 
     def _put(self, alert: Alert) -> None:
@@ -107,7 +109,7 @@ class _Worker:
             if not try_again or tries_left == 1:
                 return
             time.sleep(pause)
-            pause = min(2 * pause, LONGEST_PAUSE)
+            pause = min(2 * pause, MAX_PAUSE)
 
     def _try(self, work: Callable[[], None], seconds: float) -> tuple[str, bool]:
         """What went wrong, or "", and whether to try again.
@@ -131,6 +133,8 @@ class _Worker:
 
 
 class Dispatcher:
+    """Passes each alert to all configured actions, each of which runs on its own thread."""
+
     def __init__(
         self, actions: Sequence[Action], run: str, on_failure: Callable[[str], None]
     ) -> None:
@@ -146,7 +150,7 @@ class Dispatcher:
             worker.submit(alert)
 
     def close(self, timeout: float = 20.0) -> bool:
-        """Whether all actions were done in time. One that was not has failed."""
+        """Wait for the actions, and return whether all finished. Any other has failed."""
         deadline = time.monotonic() + timeout
         for worker in self._workers:
             worker.queue.put(None)

@@ -1,4 +1,4 @@
-"""The base class of every rule."""
+"""`Operator`, the base class of every rule, and the `Scope` that a rule can give an alert."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ..events.step import Step
 from ..events.tensors import Need
 
 IMPLICIT = "@"
-"""Starts the key of an alert that was given none."""
+"""The prefix of a key that was generated because the rule gave its alert none."""
 _WORD_BOUNDARY = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 
 
@@ -54,7 +54,9 @@ def _names(given: Iterable[str]) -> tuple[str, ...]:
 
 @dataclass(frozen=True, kw_only=True)
 class ScopedAlert(Alert):
-    """An alert on its way from a rule to the runner. Its scope is not stored."""
+    """An alert together with its `Scope`, as a rule hands it to the runner. The scope is not
+    stored.
+    """
 
     scope: Scope
 

@@ -1,7 +1,7 @@
-"""Turns the alerts that one rule yields into findings, once they have lasted `fire_after` steps.
+"""Debounces a rule's alerts: a condition is passed on once it has held for `fire_after` steps.
 
-It also keeps the traffic to the incident stage small. A rule with nothing to report gives no
-finding, and one that finds thousands of conditions at a step gives a few of them.
+This also keeps the traffic to the incident stage small. A rule with nothing to report sends no
+finding, and one that finds thousands of conditions at a step sends a few of them.
 """
 
 from __future__ import annotations
@@ -28,11 +28,12 @@ from .incidents.findings import (
 from .operator import IMPLICIT, Operator, ScopedAlert
 
 MAX_DUE = 4 * MAX_OPEN
-"""Claims in one finding. It leaves room for those that are open, and for effects of other rules."""
+"""Conditions in one finding. It leaves room for those already open, and for other rules' effects.
+"""
 
 
 class Streak(Struct):
-    """A condition that was found at steps."""
+    """Counts the consecutive steps at which one condition has held."""
 
     mode: str
     """The mode whose steps can break it."""
@@ -41,13 +42,13 @@ class Streak(Struct):
     quiet: int = 0
     """Steps since it last held."""
     claimed: bool = False
-    """Whether the stage has heard of it, and so may have it open."""
+    """Whether it was sent to the incident stage, which may therefore have an alert open for it."""
     ranks: tuple[int, ...] = ()
-    """Those that it last blamed."""
+    """The ranks that it last blamed."""
 
 
 class Patience(Struct):
-    """The conditions of one rule in one attempt."""
+    """The debouncing state of one rule in one attempt: a `Streak` for each of its conditions."""
 
     streaks: dict[str, Streak] = {}
     raised: dict[str, None] = {}
@@ -61,7 +62,11 @@ class Patience(Struct):
         kept_open: Container[str],
         position: int,
     ) -> list[Finding]:
-        """A condition goes on if it is found, is `kept_open`, or blames a rank that is missing."""
+        """Update the streaks with one step's alerts, and return what the incident stage must know.
+
+        A condition continues if it is found again, is in `kept_open`, or blames a rank that is
+        missing from the step.
+        """
         found: dict[str, Alert] = {}
         for alert in alerts:
             found.setdefault(alert.key, alert)
@@ -89,12 +94,12 @@ class Patience(Struct):
         return [finding]
 
     def at_event(self, rule: str, attempt: int, alert: Alert, position: int) -> list[Finding]:
-        claim = _claim(rule, alert, alert.step, {})
+        details = _checked_details(rule, alert, alert.step, {})
         if not alert.key.startswith(IMPLICIT):
             self.raised[alert.key] = None
         if len(self.raised) > MAX_REMEMBERED:
             del self.raised[next(iter(self.raised))]
-        return [AtEvent(position=position, rule=rule, attempt=attempt, claim=claim)]
+        return [AtEvent(position=position, rule=rule, attempt=attempt, claim=details)]
 
     def resolve(self, rule: str, attempt: int, end: Alert, position: int) -> list[Finding]:
         streak = self.streaks.pop(end.key, None)
@@ -142,7 +147,7 @@ class Patience(Struct):
                 evidence["since_step"] = streak.since
             if len(found) > MAX_OPEN:
                 evidence["conditions_found"] = len(found)
-            due.append(_claim(rule.name, alert, streak.since, evidence))
+            due.append(_checked_details(rule.name, alert, streak.since, evidence))
             streak.claimed, streak.ranks = True, due[-1].alert.ranks
         return due
 
@@ -151,8 +156,10 @@ def _lacks(step: Step, ranks: Sequence[int]) -> bool:
     return bool(step.missing) and not set(step.missing).isdisjoint(ranks)
 
 
-def _claim(rule: str, alert: Alert, since: int, evidence: dict[str, int]) -> FindingDetails:
-    """The alert is checked here, where a bad one harms only its own rule."""
+def _checked_details(
+    rule: str, alert: Alert, since: int, evidence: dict[str, int]
+) -> FindingDetails:
+    """Validate an alert and mask its secrets, here where a bad alert fails only its own rule."""
     given = {field.name: getattr(alert, field.name) for field in fields(Alert)}
     given |= {"rule": rule, "evidence": {**evidence, **alert.evidence}}
     given = plain(given)

@@ -1,4 +1,4 @@
-"""Runners and the incident stage in one process, for a stream that is at hand."""
+"""Runs rules and incident grouping in one process with no actors, for replay, import and tests."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from .runner import MakeRules, Runner
 
 
 class Pipeline:
+    """Takes steps and events one at a time, and returns the alerts that a live run would give."""
+
     def __init__(self, rule_workers: Mapping[str, MakeRules], strict: bool = False) -> None:
         self._runners = {
             rule_worker: Runner(make_rules, strict)
@@ -34,7 +36,7 @@ class Pipeline:
 
     @classmethod
     def of(cls, specs: Iterable[RuleSpec]) -> Pipeline:
-        """With the lanes of a live run, so that ids and incidents come out the same."""
+        """Group the rules into workers as a live run does, to get the same ids and incidents."""
         rule_workers = registry.rule_workers(specs)
         return cls(
             {
@@ -44,7 +46,7 @@ class Pipeline:
         )
 
     def feed(self, item: Step | Event, digest: Step | None = None) -> list[Alert | Metric | Event]:
-        """All that the item gives: alerts, metrics, and for an `end` the coverage."""
+        """The alerts and metrics for one item. An `end` event also gives the `coverage` event."""
         alerts: list[Alert] = []
         records: list[Metric | Event] = []
         for rule_worker, runner in self._runners.items():

@@ -28,7 +28,7 @@ OURS = "smdebug_stream."
 
 @dataclass(frozen=True)
 class RuleSpec:
-    """All that another process needs to make the same rule."""
+    """A rule's name, parameters and source, from which another process can build the same rule."""
 
     name: str
     parameters: dict[str, Any] = field(default_factory=dict)
@@ -43,7 +43,11 @@ class RuleSpec:
 
     @property
     def rule_worker(self) -> str:
-        """Rules of one lane share an actor. Nobody else's rule can delay the built-in ones."""
+        """The name of the actor that runs this rule.
+
+        Each user's file and each other package gets its own, so that none can delay the built-in
+        rules.
+        """
         if self.path:
             return self.path
         module = self.rule_class.__module__
@@ -81,7 +85,10 @@ def make_all(specs: Iterable[RuleSpec]) -> list[Operator]:
 
 
 def take_digests(rules: Iterable[Operator]) -> bool:
-    """A rule that looks at no step loses nothing by it."""
+    """Whether all these rules can be given digests in place of whole steps.
+
+    A rule that handles no steps at all can.
+    """
     steps_seen = ("on_step", "on_unfinished_step")
     return all(
         rule.takes_digests
@@ -118,7 +125,10 @@ def rules_in(module: ModuleType) -> dict[str, type[Operator]]:
 
 @cache
 def installed() -> dict[str, type[Operator]]:
-    """An entry point names a rule's class, or a module of rules. No other can replace ours."""
+    """All rules that packages install, by name. Another package can't replace a built-in rule.
+
+    An entry point names a rule's class, or a module of rules.
+    """
     ours_first = sorted(entry_points(group=GROUP), key=lambda entry: not _is_ours(entry))
     found: dict[str, type[Operator]] = {}
     for entry in ours_first:
@@ -153,7 +163,7 @@ def read_source(path: str | Path) -> tuple[str, str]:
 
 @cache
 def run_source(path: str, source: str) -> ModuleType:
-    """A user's file as a module. Tracebacks quote this text, even if the file has changed."""
+    """Run a user's file as a module. Tracebacks quote `source`, even if the file has changed."""
     module = ModuleType(f"_rules_{digest(path + source)[:12]}")
     module.__file__ = path
     sys.modules[module.__name__] = module

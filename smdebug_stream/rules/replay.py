@@ -1,4 +1,4 @@
-"""Runs rules over records that were stored."""
+"""Runs rules again over a stored run, for the `replay` command."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ from .registry import RuleSpec
 def replay(
     read: Callable[[Literal["digest", "both"]], Iterable[Record]], specs: Sequence[RuleSpec]
 ) -> Iterator[Alert | Metric | Event]:
-    """`read` gives the records in that form. The events are those that tell the rules' coverage."""
+    """Yield the rules' alerts, metrics and `coverage` events.
+
+    `read` returns the run's records, either with digests only or with both digests and whole steps.
+    """
     pipeline = Pipeline.of(specs)
     digest = None
     for item in _for_rules(read("both" if pipeline.needs_whole_steps else "digest")):
@@ -44,7 +47,7 @@ def _for_rules(records: Iterable[Record]) -> Iterator[Step | Event]:
 
 
 def stored_specs(stored: Iterable[dict[str, Any]]) -> list[RuleSpec]:
-    """A run's own rules. A rule's file is run only if it still is what it was."""
+    """The rules that a run was started with. Raises if a rule's file has changed since then."""
     specs = []
     for entry in stored:
         path, source = registry.read_source(entry["path"]) if entry["path"] else ("", "")

@@ -1,27 +1,28 @@
-"""Runs the rules of one lane. The same code runs live, in a replay and in tests.
+"""Feeds steps and events to a group of rules. The same code runs live, in a replay and in tests.
 
-It gives each attempt fresh rules, contains their errors, and keeps track of which had something to
-check. What they find goes to the incident stage, which makes the alerts.
+Each attempt (one start of the job) gets fresh rule instances. A rule that raises is disabled, and
+the others go on. What the rules find goes to the incident stage, which makes the alerts.
 """
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import json
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 
 from ..events.catalog import matches
 from ..events.records import Alert, Event, Metric
 from ..events.step import Step, is_unfinished
 from ..masking import masked
-from . import rule_state
-from .incidents.findings import Finding, Finished, claims_in
+from .incidents.findings import Finding, Finished, details_of
 from .operator import Operator
 from .patience import Patience
 
@@ -29,17 +30,20 @@ FOR_ALL_ATTEMPTS = ("tick", "job", "signal", "stop")
 PATTERN_STEPS = 20
 """A pattern that has matched no tensor in this many steps is reported."""
 LIVE_ATTEMPTS = 2
-"""The exits of one attempt may arrive after the next has begun."""
+"""Attempts whose rules are kept, since one attempt's exits may arrive after the next has begun."""
 
 _YIELDS = (Alert, Metric)
 
 MakeRules = Callable[[], Sequence[Operator]]
-"""Gives new instances at each call."""
+"""A factory that returns new rule instances at each call."""
+
+ARRAY_KEY = "__array__"
+NUMERIC_KINDS = "biuf"
 
 
 @dataclass
 class RuleOutput:
-    """What one record of the stream gave."""
+    """The findings and metrics that the rules produced for one record of the stream."""
 
     position: int
     findings: list[Finding] = field(default_factory=list)
@@ -49,7 +53,7 @@ class RuleOutput:
 
 
 class Coverage(Struct):
-    """Whether a rule's silence means that it passed."""
+    """Records whether a rule had anything to check, so that silence is not mistaken for a pass."""
 
     checked: bool = False
     reason: str = ""
@@ -62,7 +66,7 @@ class Coverage(Struct):
 
 
 class RuleProgress(Struct):
-    """What the runner keeps of an attempt, apart from the rules' own state."""
+    """The runner's own bookkeeping for one attempt, apart from the rules' state."""
 
     steps: int = 0
     unmatched: dict[str, list[str]] = {}
@@ -71,14 +75,18 @@ class RuleProgress(Struct):
 
 
 class RunnerState(Struct):
+    """A runner's checkpoint, which is stored with the run."""
+
     coverage: dict[str, Coverage]
     progress: dict[int, RuleProgress]
     rule_states: dict[int, dict[str, str]]
-    bequests: dict[str, str] = {}
+    restart_states: dict[str, str] = msgspec.field(default_factory=dict, name="bequests")
 
 
 @dataclass
 class AttemptRules:
+    """The rule instances of one attempt, with the runner's bookkeeping for them."""
+
     number: int
     rules: Sequence[Operator]
     progress: RuleProgress
@@ -94,18 +102,22 @@ class AttemptRules:
 
 
 class RunnerMonitor(Operator):
-    """Speaks for the runner itself."""
+    """A pseudo-rule under whose name the runner reports rules' errors and unmatched patterns."""
+
+    name = "monitor"
 
 
 class Runner:
+    """Calls the rules of one rule worker for each step and event, and collects their findings."""
+
     def __init__(self, make_rules: MakeRules, strict: bool = False) -> None:
         """With `strict`, a rule's error is raised instead of being reported."""
         self._make_rules = make_rules
         self._strict = strict
         self._attempts: dict[int, AttemptRules] = {}
         self._coverage: dict[str, Coverage] = {}
-        self._bequests: dict[str, str] = {}
-        """For the rules that have an `on_restart`, their state in the last attempt that trained."""
+        self._restart_states: dict[str, str] = {}
+        """By rule, the state to pass to `on_restart`: that of the last attempt that had steps."""
 
     def feed(self, item: Step | Event, position: int) -> RuleOutput:
         """`position` is that of the item's record in the stream."""
@@ -127,7 +139,7 @@ class Runner:
 
     def save(self) -> str | None:
         """All state as JSON, or None if some rule can't give its own."""
-        checkpoint = RunnerState(self._coverage, {}, {}, self._bequests)
+        checkpoint = RunnerState(self._coverage, {}, {}, self._restart_states)
         try:
             for number, attempt in self._attempts.items():
                 checkpoint.progress[number] = attempt.progress
@@ -136,7 +148,7 @@ class Runner:
                     state = rule.save_state()
                     if state is None:
                         return None
-                    checkpoint.rule_states[number][rule.name] = rule_state.encode(state)
+                    checkpoint.rule_states[number][rule.name] = _encode_state(state)
             return msgspec.json.encode(checkpoint).decode()
         except Exception:
             if self._strict:
@@ -146,36 +158,42 @@ class Runner:
     def load(self, text: str) -> None:
         checkpoint = msgspec.json.decode(text, type=RunnerState)
         self._coverage = checkpoint.coverage
-        self._bequests = checkpoint.bequests
+        self._restart_states = checkpoint.restart_states
         for number, progress in checkpoint.progress.items():
             attempt = self._begin_attempt(number)
             attempt.progress = progress
             for rule in self._working(attempt):
-                rule.load_state(rule_state.decode(checkpoint.rule_states[number][rule.name]))
+                rule.load_state(_decode_state(checkpoint.rule_states[number][rule.name]))
 
     def inherit(self, text: str) -> None:
-        """Take from what was saved before the run was resumed only what `on_restart` needs."""
+        """Load only what `on_restart` needs from the checkpoint of a run that is resumed."""
         checkpoint = msgspec.json.decode(text, type=RunnerState)
-        self._bequests = checkpoint.bequests
+        self._restart_states = checkpoint.restart_states
         for number, progress in sorted(checkpoint.progress.items()):
             if progress.steps:
-                self._bequests |= checkpoint.rule_states[number]
+                self._restart_states |= checkpoint.rule_states[number]
 
-    def _bequeath(self, attempt: AttemptRules, at: Step | Event, results: RuleOutput) -> None:
+    def _save_for_restart(
+        self, attempt: AttemptRules, at: Step | Event, results: RuleOutput
+    ) -> None:
         for rule in self._working(attempt):
             if attempt.progress.steps and _overrides(rule, "on_restart"):
                 with self._contained(attempt, rule, at, results):
-                    self._bequests[rule.name] = rule_state.encode(rule.save_state() or {})
+                    self._restart_states[rule.name] = _encode_state(rule.save_state() or {})
 
-    def _hand_over(self, attempt: AttemptRules, first: Step, results: RuleOutput) -> None:
-        """Not as an attempt begins, since the last one's steps may still be closing then."""
+    def _call_on_restart(self, attempt: AttemptRules, first: Step, results: RuleOutput) -> None:
+        """Give each rule its state from the previous attempt.
+
+        This is done at an attempt's first step. When the attempt begins, the previous one's last
+        steps may still be arriving.
+        """
         for number in sorted(self._attempts):
             if number < attempt.number:
-                self._bequeath(self._attempts[number], first, results)
+                self._save_for_restart(self._attempts[number], first, results)
         for rule in self._working(attempt):
-            if rule.name in self._bequests:
+            if rule.name in self._restart_states:
                 with self._contained(attempt, rule, first, results):
-                    rule.on_restart(rule_state.decode(self._bequests[rule.name]))
+                    rule.on_restart(_decode_state(self._restart_states[rule.name]))
 
     def _begin_attempt(self, number: int) -> AttemptRules:
         rules = self._make_rules()
@@ -189,7 +207,7 @@ class Runner:
         attempt = self._attempts.pop(number)
         end = Event(kind="end", time=time, attempt=number)
         self._run_all(attempt, "on_end", end, results)
-        self._bequeath(attempt, end, results)
+        self._save_for_restart(attempt, end, results)
         if attempt.progress.steps:
             _report_unmatched(attempt, end, results)
         for rule, patience in attempt.progress.patience.items():
@@ -213,7 +231,7 @@ class Runner:
             self._run_all(attempt, "on_unfinished_step", step, results)
             return
         if not attempt.progress.steps:
-            self._hand_over(attempt, step, results)
+            self._call_on_restart(attempt, step, results)
         self._run_all(attempt, "on_step", step, results)
         attempt.progress.steps += 1
         for patterns in attempt.progress.unmatched.values():
@@ -242,7 +260,7 @@ class Runner:
             coverage = self._coverage[rule.name]
             if coverage.failed:
                 continue
-            try:  # as `_contained` does, which would cost more than most rules do with an event
+            try:  # `_contained` inlined: a context manager costs more than most rules do
                 given = getattr(rule, method)(item)
                 yielded = [] if given is None else _checked(given)
                 reason = vars(rule).pop("_abstained", None)
@@ -251,9 +269,9 @@ class Runner:
                 elif not coverage.checked:
                     coverage.checked = _counts_as_a_check(rule, item, yielded)
                 if yielded or is_step:
-                    findings = _take(attempt, rule, item, yielded, reason is not None, results)
-                    claims = (claim for each in findings for claim in claims_in(each))
-                    coverage.found |= any(claim.alert.severity != "info" for claim in claims)
+                    findings = _collect(attempt, rule, item, yielded, reason is not None, results)
+                    requested = (details for each in findings for details in details_of(each))
+                    coverage.found |= any(details.alert.severity != "info" for details in requested)
             except (Exception, SystemExit) as error:
                 self._contain(attempt, rule, item, error, results)
 
@@ -276,18 +294,18 @@ class Runner:
     ) -> None:
         if self._strict:
             raise error
-        self._set_aside(rule, results)
-        _remark(attempt, _failure(rule, item, error), results)
+        self._disable(rule, results)
+        _add_monitor_alert(attempt, _failure(rule, item, error), results)
 
-    def _set_aside(self, rule: Operator, results: RuleOutput) -> None:
-        """Its open alerts can never be resolved, so they must stop explaining other findings."""
+    def _disable(self, rule: Operator, results: RuleOutput) -> None:
+        """Turn off a failed rule. Its open alerts can't resolve, so they stop being causes."""
         self._coverage[rule.name].failed = True
         for number in self._attempts:
             finished = Finished(position=results.position, rule=rule.name, attempt=number)
             results.findings.append(finished)
 
 
-def _take(
+def _collect(
     attempt: AttemptRules,
     rule: Operator,
     item: Step | Event,
@@ -314,7 +332,7 @@ def _take(
 
 
 def _counts_as_a_check(rule: Operator, item: Step | Event, yielded: list[Alert | Metric]) -> bool:
-    """A rule that judges steps has checked nothing by being silent at an event."""
+    """Whether this call checked something. For a rule about steps, a silent event did not."""
     if isinstance(item, Step) or not _overrides(rule, "on_step"):
         return True
     return bool(yielded) and any(isinstance(each, Alert) for each in yielded)
@@ -330,7 +348,7 @@ def _matches_any(pattern: str, step: Step) -> bool:
 
 
 def _checked(given: Any) -> list[Alert | Metric]:
-    """All that a rule returned or yielded."""
+    """What a rule returned or yielded, as a list. Raises for anything but alerts and metrics."""
     yielded = [given] if isinstance(given, _YIELDS) else list(given or ())
     for each in yielded:
         if not isinstance(each, Alert | Metric):
@@ -342,7 +360,7 @@ def _checked(given: Any) -> list[Alert | Metric]:
     return yielded
 
 
-def _remark(attempt: AttemptRules, alert: Alert, results: RuleOutput) -> None:
+def _add_monitor_alert(attempt: AttemptRules, alert: Alert, results: RuleOutput) -> None:
     patience = attempt.patience(RunnerMonitor.name)
     results.findings += patience.at_event(
         RunnerMonitor.name, attempt.number, alert, results.position
@@ -353,7 +371,9 @@ def _report_unmatched(attempt: AttemptRules, at: Step | Event, results: RuleOutp
     for rule, patterns in attempt.progress.unmatched.items():
         for pattern in patterns:
             text = f"the pattern {pattern!r} of the rule {rule} matches no tensor so far"
-            _remark(attempt, RunnerMonitor().alert(at, text, severity="info", key=text), results)
+            _add_monitor_alert(
+                attempt, RunnerMonitor().alert(at, text, severity="info", key=text), results
+            )
     attempt.progress.unmatched = {}
 
 
@@ -370,3 +390,32 @@ def _failure(rule: Operator, at: Step | Event, error: BaseException) -> Alert:
         key=f"rule {rule.name}",
         evidence={"traceback": traceback.format_list(frames)},
     )
+
+
+def _encode_state(state: Mapping[str, Any]) -> str:
+    """A rule's state as JSON, with NumPy arrays in base64.
+
+    It uses the standard library because a state may hold NaN or infinity, which strict JSON
+    encoders turn into null.
+    """
+    return json.dumps(state, default=_from_numpy)
+
+
+def _decode_state(text: str) -> Any:
+    return json.loads(text, object_hook=_to_numpy)
+
+
+def _from_numpy(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype.kind in NUMERIC_KINDS:
+        data = base64.b64encode(value.tobytes()).decode()
+        return {ARRAY_KEY: data, "dtype": value.dtype.str, "shape": value.shape}
+    if isinstance(value, np.generic):
+        return value.item()
+    raise TypeError(f"a rule's state can't hold a {type(value).__name__}")
+
+
+def _to_numpy(fields: dict[str, Any]) -> Any:
+    if ARRAY_KEY not in fields:
+        return fields
+    flat = np.frombuffer(base64.b64decode(fields[ARRAY_KEY]), fields["dtype"])
+    return flat.reshape(fields["shape"]).copy()

@@ -1,7 +1,7 @@
-"""Posts an alert to a webhook, in the form that its service takes.
+"""Formats an alert for Slack, Discord or Teams, and posts it to a webhook.
 
-Names in an alert are the user's. In each form they stay text, which pings nobody and marks up
-nothing, and a message that is too long for the service is cut.
+An alert holds names that the user chose. Every format escapes them, so that they mention nobody and
+are not read as markup. A message that is too long for the service is truncated.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ SLACK_CHARACTERS = 40_000
 DISCORD_CHARACTERS = 2000
 TEAMS_BYTES = 28_000
 """Of the whole body."""
-LONGEST_ANSWER = 4096
+MAX_RESPONSE_BYTES = 4096
 
 _HOST = re.compile(r"[\w.-]+(:\d*)?|\[[0-9A-Fa-f:.]+\](:\d*)?", re.ASCII)
 _DISCORD_PATH = re.compile(r"(/api(?:/v\d+)?/webhooks/\d+/[^/]+)(?:/slack)?/?")
@@ -46,11 +46,14 @@ Body = dict[str, Any]
 
 
 class Redirected(OSError):
-    """Trying again won't help."""
+    """The server answered with a redirect, which is neither followed nor retried."""
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """urllib would follow with a GET that has no body, and take its 200 for a delivery."""
+    """Stops urllib from following redirects.
+
+    It would follow with a GET that has no body, and we would take that 200 for a delivery.
+    """
 
     def redirect_request(self, *_: Any, **__: Any) -> None:
         return None
@@ -85,7 +88,7 @@ def split_url(url: str) -> tuple[str, dict[str, str]]:
 
 
 def format_of(url: str) -> str:
-    """The path alone decides, so that a service is known behind a proxy too."""
+    """Tell the service from the URL's path alone, which also works behind a proxy."""
     path = urlsplit(url).path
     if _DISCORD_PATH.fullmatch(path):
         return "discord"
@@ -95,30 +98,30 @@ def format_of(url: str) -> str:
 
 
 def post(url: str, format: str, text: str, details: Body, timeout: float) -> None:
-    """Raises `OSError` unless it was delivered.
+    """Post one message, and raise `OSError` unless it was delivered.
 
-    `details` are fields for a program to read. With no `format`, the URL tells which.
+    `details` are fields for a program to read. With no `format`, the URL decides.
     """
     url, login = split_url(url)
     format = format or format_of(url)
     if format == "discord":
-        url = _to_confirm(url)
-        body = _fitted(_for_discord, text, _fits_discord)
+        url = _with_discord_wait(url)
+        body = _truncated(_for_discord, text, _fits_discord)
     elif format == "teams":
-        body = _fitted(_for_teams, text, _fits_teams)
+        body = _truncated(_for_teams, text, _fits_teams)
         if _WORKFLOW_PATH.fullmatch(urlsplit(url).path):  # a flow may be the user's own program
             whole = _for_slack(text) | details | body
             body = whole if _fits_teams(whole) else body
     else:
-        body = _fitted(_for_slack, text, _fits_slack) | details
+        body = _truncated(_for_slack, text, _fits_slack) | details
     with _send(url, body, _HEADERS | login, timeout) as answer:
-        said = answer.read(LONGEST_ANSWER) if format == "teams" else b""
+        said = answer.read(MAX_RESPONSE_BYTES) if format == "teams" else b""
     if failure := _CONNECTOR_FAILURE.search(said):
         raise OSError(failure[0].decode())
 
 
 def _send(url: str, body: Body, headers: dict[str, str], timeout: float) -> Any:
-    """Returns the open answer."""
+    """Post JSON, and return the open response."""
     request = urllib.request.Request(url, json.dumps(body).encode(), headers)
     try:
         return urllib.request.build_opener(_NoRedirects).open(request, timeout=timeout)
@@ -130,8 +133,8 @@ def _send(url: str, body: Body, headers: dict[str, str], timeout: float) -> Any:
         raise
 
 
-def _fitted(make: Callable[[str], Body], text: str, fits: Callable[[Body], bool]) -> Body:
-    """The text is cut before it is escaped, so that no cut falls inside an escape."""
+def _truncated(make: Callable[[str], Body], text: str, fits: Callable[[Body], bool]) -> Body:
+    """Shorten the text until its body fits. It is cut before escaping, so no escape is split."""
     body = make(text)
     while not fits(body):
         text = text[: len(text) * 9 // 10]
@@ -148,7 +151,7 @@ def _fits_slack(body: Body) -> bool:
 
 
 def _for_discord(text: str) -> Body:
-    """Nothing is markup in a code block, which only three backticks in a row can end."""
+    """Wrap the text in a code block, where nothing is markup, and keep backticks from ending it."""
     inert = text.replace("`", "`" + _ZERO_WIDTH_SPACE)
     return {
         "content": f"```\n{inert}\n```",
@@ -162,10 +165,10 @@ def _fits_discord(body: Body) -> bool:
     return len(body["content"].encode("utf-16-le", "replace")) <= 2 * DISCORD_CHARACTERS
 
 
-def _to_confirm(url: str) -> str:
-    """Without `wait`, Discord gives no error for a message that it drops.
+def _with_discord_wait(url: str) -> str:
+    """Add `wait=true` to the URL, without which Discord gives no error for a dropped message.
 
-    Under /slack it takes Slack's form, which has no way to forbid pings.
+    A trailing /slack is removed: there Discord takes Slack's format, which can't forbid mentions.
     """
     parts = urlsplit(url)
     known = _DISCORD_PATH.fullmatch(parts.path)

@@ -74,7 +74,7 @@ def test_a_whole_file(load):
     [
         codecs.BOM_UTF8 + TEXT.encode(),
         TEXT.replace("\n", "\r\n").encode(),
-        TEXT.encode("utf-16"),
+        TEXT.replace("\n", "\r").encode(),
         TEXT.replace("rules.dead_relu", "Rules.DeadRelu")
         .replace("min_share", "MIN-SHARE")
         .encode(),
@@ -83,6 +83,17 @@ def test_a_whole_file(load):
 )
 def test_files_as_people_save_them(load, saved):
     assert load(saved) == load(TEXT)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_a_file_in_another_encoding_is_refused_with_the_cause(load, encoding):
+    with pytest.raises(Error, match="c.toml: is not UTF-8 text; save it with the encoding UTF-8"):
+        load((TEXT + "# größe").encode(encoding))
+
+
+def test_utf_16_with_no_mark_is_refused_though_its_bytes_are_valid_utf_8(load):
+    with pytest.raises(Error, match="is not UTF-8 text.*UTF-16"):
+        load(TEXT.encode("utf-16-le"))
 
 
 @pytest.mark.parametrize(

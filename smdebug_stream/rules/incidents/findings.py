@@ -1,8 +1,10 @@
-"""What a runner hands to the incident stage.
+"""The messages that rule runners send to the incident stage, and the causes they are matched to.
 
-A *condition* is one thing that a rule finds, named by its alert's `key`. A *finding* is news of a
-rule's conditions. It carries the stream position of the record that gave it, so that the stage can
-put the findings of all lanes in one order.
+A *condition* is one problem that a rule sees, named by its alert's `key`. A *finding* is an update
+on a rule's conditions. It carries the stream position of the record that produced it, so that the
+stage can put the findings of all rule workers in one order.
+
+The class and field names here are stored in a run's checkpoints.
 """
 
 from __future__ import annotations
@@ -15,13 +17,13 @@ from ..operator import Scope
 RELAPSE_STEPS = 100
 """A rule that fires again within this many steps continues its incident."""
 MAX_OPEN = 8
-"""Conditions of one rule that steps may have open. Others wait, and are counted in the evidence."""
+"""Open alerts per rule, for conditions found at steps. The rest wait, counted in the evidence."""
 MAX_REMEMBERED = 1000
-"""Conditions of one rule that events may have open. Past this, the oldest is never resolved."""
+"""Open alerts per rule, for conditions raised at events. Past this, the oldest never resolves."""
 
 
 class FindingDetails(Struct, frozen=True):
-    """An alert that a rule asks for. It has no id and no incident yet."""
+    """An alert that a rule has asked for, before it is given an id and an incident."""
 
     alert: Alert
     began: int
@@ -30,13 +32,15 @@ class FindingDetails(Struct, frozen=True):
 
 
 class _Finding(Struct, frozen=True, kw_only=True, tag=True):
+    """The fields of every finding: its position in the stream, its rule and its attempt."""
+
     position: int
     rule: str
     attempt: int
 
 
 class AtStep(_Finding, frozen=True, kw_only=True):
-    """What holds at a step. A rule that has had nothing to report for a while gives none."""
+    """A rule's conditions at one step. A rule with nothing due or open sends none."""
 
     mode: str
     step: int
@@ -49,13 +53,13 @@ class AtStep(_Finding, frozen=True, kw_only=True):
 
 
 class AtEvent(_Finding, frozen=True, kw_only=True):
-    """A condition that an event raised."""
+    """A condition that a rule raised while handling an event."""
 
     claim: FindingDetails
 
 
 class Resolved(_Finding, frozen=True, kw_only=True):
-    """The rule itself says that a condition is over."""
+    """A rule's own statement that a condition is over."""
 
     key: str
     step: int
@@ -64,13 +68,48 @@ class Resolved(_Finding, frozen=True, kw_only=True):
 
 
 class Finished(_Finding, frozen=True, kw_only=True):
-    """The rule has no more to say of this attempt: that has ended, or the rule has failed."""
+    """A notice that a rule will send no more for an attempt: that ended, or the rule failed."""
 
 
 Finding = AtStep | AtEvent | Resolved | Finished
 
+Turn = tuple[int, int]
+"""The order in which findings are judged: by stream position, then causes before effects."""
 
-def claims_in(finding: Finding) -> list[FindingDetails]:
+
+class Cause(Struct):
+    """An alert that may explain other rules' findings, with the span of turns for which it was
+    open.
+
+    It is kept for a while after it closes, for effects from rule workers that lag behind.
+    """
+
+    attempt: int
+    alert_id: str
+    incident: str
+    ranks: tuple[int, ...]
+    began: int
+    scope: Scope | None
+    opened: Turn
+    closed: Turn | None = None
+
+    def is_open_at(self, turn: Turn) -> bool:
+        return self.opened <= turn and (self.closed is None or turn < self.closed)
+
+    def can_explain(self, effect: FindingDetails) -> bool:
+        """Whether the effect lies within this cause's scope. With no scope, every effect does."""
+        if self.scope is None:
+            return True
+        if effect.began < self.began:
+            return False
+        blamed = set(effect.alert.ranks)
+        if blamed and blamed.issubset(self.scope.spared_ranks):
+            return False
+        tensors = {effect.alert.tensor, *(effect.scope.tensors if effect.scope else ())}
+        return tensors.isdisjoint(self.scope.spared_tensors)
+
+
+def details_of(finding: Finding) -> list[FindingDetails]:
     if isinstance(finding, AtStep):
         return finding.due
     return [finding.claim] if isinstance(finding, AtEvent) else []

@@ -1,10 +1,10 @@
-"""One rule's alerts in one attempt: which are open, their ids, and the incident they belong to.
+"""Tracks which of one rule's alerts are open, and gives each alert its id and its incident.
 
 A condition is closed or open:
 
     state    finding                                   then     alert
     closed   due at a step                             open     firing
-    closed   due, but explained or MAX_OPEN are open  closed
+    closed   due, but explained or MAX_OPEN are open   closed
     closed   raised at an event, with a key            open     firing, in its cause's incident
     closed   raised at an event, with no key           closed   firing, in its cause's incident
     open     due or raised again                       open
@@ -24,22 +24,22 @@ from msgspec import Struct
 
 from ...events.records import Alert
 from ..operator import IMPLICIT, Scope
-from .causes import Cause
-from .findings import MAX_OPEN, MAX_REMEMBERED, RELAPSE_STEPS, AtStep, FindingDetails
+from .findings import MAX_OPEN, MAX_REMEMBERED, RELAPSE_STEPS, AtStep, Cause, FindingDetails
 
 MAX_AT_EVENTS = 100
 """After this many alerts at events, those with no key are dropped."""
-FLAPS = 8
-"""After this many alerts in an incident, a condition must be gone for RELAPSE_STEPS to end."""
+MAX_FLAPS = 8
+"""After this many alerts in one incident, a condition must be absent for RELAPSE_STEPS to resolve.
+"""
 ID_DIGITS = 12
 BY_EVENT = ""
-"""In place of a mode: no step ends the condition."""
+"""The `mode` of a condition that an event raised, which no step can resolve."""
 
 FindCause = Callable[[FindingDetails], Cause | None]
 
 
 class Condition(Struct):
-    """An open one."""
+    """A problem whose alert has fired and is not yet resolved."""
 
     alert: Alert
     mode: str
@@ -51,41 +51,43 @@ class Condition(Struct):
 
 
 class Incidents(Struct):
+    """The open alerts and the current incident of one rule in one attempt."""
+
     open: dict[str, Condition] = {}
     incident: str = ""
-    """The latest."""
+    """The id of the latest incident."""
     fired_in_incident: int = 0
     fired_at_events: int = 0
     last_step: int = 0
-    """Of the latest alert."""
+    """The step of the latest alert."""
     alerts_at_last_step: int = 0
 
     def at_step(self, finding: AtStep, find_cause: FindCause) -> list[Alert]:
         alerts = self._end_quiet_conditions(finding)
-        for claim in finding.due:
-            key = claim.alert.key
+        for details in finding.due:
+            key = details.alert.key
             if key in self.open:
-                self.open[key].scope = claim.scope
-            elif len(self.open) < MAX_OPEN and not find_cause(claim):
-                alert = self._fire(claim.alert)
-                self.open[key] = Condition(alert, finding.mode, claim.began, claim.scope)
+                self.open[key].scope = details.scope
+            elif len(self.open) < MAX_OPEN and not find_cause(details):
+                alert = self._fire(details.alert)
+                self.open[key] = Condition(alert, finding.mode, details.began, details.scope)
                 alerts.append(alert)
         return alerts
 
-    def at_event(self, claim: FindingDetails, find_cause: FindCause) -> list[Alert]:
-        """An event comes only once, so its alert is given even if it is an effect."""
-        alert = claim.alert
+    def at_event(self, details: FindingDetails, find_cause: FindCause) -> list[Alert]:
+        """Fire an alert for an event. An event comes only once, so it fires even as an effect."""
+        alert = details.alert
         has_key = not alert.key.startswith(IMPLICIT)
         if alert.key in self.open or (not has_key and self.fired_at_events >= MAX_AT_EVENTS):
             return []
         self.fired_at_events += 1
-        if cause := find_cause(claim):
+        if cause := find_cause(details):
             not_victims = tuple(sorted(set(alert.ranks) & set(cause.ranks)))
             alert = self._fire(replace(alert, ranks=not_victims), cause.incident)
         else:
             alert = self._fire(alert)
         if has_key:
-            self.open[alert.key] = Condition(alert, BY_EVENT, claim.began, claim.scope)
+            self.open[alert.key] = Condition(alert, BY_EVENT, details.began, details.scope)
         if len(self.open) > MAX_REMEMBERED:
             del self.open[next(iter(self.open))]
         return [alert]
@@ -108,7 +110,7 @@ class Incidents(Struct):
 
     def _end_quiet_conditions(self, finding: AtStep) -> list[Alert]:
         patience = finding.clear_after
-        if self.fired_in_incident >= FLAPS:
+        if self.fired_in_incident >= MAX_FLAPS:
             patience = max(patience, RELAPSE_STEPS)
         holding = set(finding.holding)
         alerts = []

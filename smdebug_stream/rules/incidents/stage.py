@@ -1,20 +1,21 @@
-"""The incident stage: the findings of all lanes go in, and alerts come out. No I/O, no clock.
+"""Turns the findings of all rules into alerts, and groups a cause's effects under its incident.
 
-A *lane* is a group of rules that share an actor. Lanes read the same stream, each at its own pace.
+It does no I/O and reads no clock. A *rule worker* is an actor that runs a group of rules. All
+workers read the same stream, each at its own pace.
 
-    lane      on                              becomes
+    worker    on                              becomes
     running   `retire`                        retired: no finding waits for it
     retired   an `offer` that moves it on     running
 
 A finding is *waiting* until its causes are known, and is then *judged*, once. Invariants:
 
 - The findings of one rule are judged in the order of the stream.
-- A finding is judged against the causes that were open at its own turn, however far their lanes
-  have come since. So alerts, ids and incidents don't depend on how the lanes interleave.
+- A finding is judged against the causes that were open at its own turn, however far their workers
+  have come since. So alerts, ids and incidents don't depend on how the workers interleave.
 - A finding waits only for the rules that explain its rule, and for whatever those wait for.
-- A cause counts only as far as its lane has come, so a retired lane hides nothing.
-- State is bounded. A lane that falls further behind than the bounds allow is not waited for. Only
-  that, or retiring a lane, can make a replay differ, by grouping what was left apart.
+- A cause counts only as far as its worker has come, so a retired worker hides nothing.
+- State is bounded. A worker that falls further behind than the bounds allow is not waited for.
+  Only that, or retiring a worker, can make a replay differ: it may group alerts that were separate.
 """
 
 from __future__ import annotations
@@ -25,20 +26,31 @@ import msgspec
 from msgspec import Struct
 
 from ...events.records import Alert
-from .causes import Cause, Graph, Turn
-from .findings import AtEvent, AtStep, Finding, FindingDetails, Finished, Resolved, claims_in
+from .findings import (
+    AtEvent,
+    AtStep,
+    Cause,
+    Finding,
+    FindingDetails,
+    Finished,
+    Resolved,
+    Turn,
+    details_of,
+)
 from .rule_alerts import Incidents
 
 MAX_WAITING = 2000
-"""Claims of one rule that may wait for another lane."""
+"""Conditions of one rule that may be queued while waiting for another worker."""
 MAX_PAST_CAUSES = 256
-"""Causes of one rule that are over, and are kept for a lane that is behind."""
+"""Closed causes of one rule that are kept for a worker that lags behind."""
 
 Explains = Mapping[str, Mapping[str, Sequence[str]]]
-"""For each lane, the names of its rules, each with its `explains`."""
+"""For each rule worker, the names of its rules, each with its `explains`."""
 
 
 class RuleState(Struct):
+    """The stage's state for one rule: queued findings, open alerts, and the causes it provides."""
+
     waiting: list[Finding] = []
     waiting_size: int = 0
     attempts: dict[int, Incidents] = {}
@@ -46,20 +58,63 @@ class RuleState(Struct):
 
 
 class RuleWorkerState(Struct):
+    """The stage's state for one rule worker: how far it has read, and its rules' states."""
+
     through: int = 0
-    """It has offered its findings for all positions before this one."""
+    """The worker has sent its findings for all stream positions before this one."""
     retired: bool = False
     rules: dict[str, RuleState] = {}
     """Only those that have had a finding."""
 
 
 class StageState(Struct):
+    """The incident stage's checkpoint, which is stored with the run."""
+
     rule_workers: dict[str, RuleWorkerState] = msgspec.field(default_factory=dict, name="lanes")
 
 
+class _CauseGraph:
+    """The graph of which rules explain which, built from each rule's `explains`."""
+
+    def __init__(self, explains: Mapping[str, Sequence[str]]) -> None:
+        self.effects = {
+            rule: [effect for effect in effects if effect in explains]
+            for rule, effects in explains.items()
+        }
+        direct = {
+            rule: [cause for cause in explains if rule in explains[cause]] for rule in explains
+        }
+        # A cause has fewer rules upstream than its effect has. Rules in a circle have the same
+        # ones, and stay in the order in which they were given.
+        in_order = sorted(explains, key=lambda rule: len(_upstream(rule, direct)))
+        self._places = {rule: place for place, rule in enumerate(in_order)}
+        self._causes = {rule: sorted(direct[rule], key=self.place) for rule in explains}
+
+    def place(self, rule: str) -> int:
+        """A rule's index, with causes before effects and the runner's own alerts last."""
+        return self._places.get(rule, len(self._places))
+
+    def causes(self, rule: str) -> list[str]:
+        """The rules that explain this one, the deepest cause first."""
+        return self._causes.get(rule, [])
+
+
+def _upstream(rule: str, causes: Mapping[str, Sequence[str]]) -> set[str]:
+    """A rule, and all that explain it directly or through others."""
+    found = {rule}
+    unvisited = [rule]
+    while unvisited:
+        further = set(causes[unvisited.pop()]) - found
+        found |= further
+        unvisited += further
+    return found
+
+
 class IncidentStage:
+    """Orders the findings of all rule workers, and turns them into alerts and incidents."""
+
     def __init__(self, explains: Explains, state: StageState | None = None) -> None:
-        """`state` is what `state()` gave, in a stage with the same lanes."""
+        """`state` is a checkpoint from `state()`, of a stage with the same rule workers."""
         saved = _copy(state).rule_workers if state else {}
         self._rule_workers = {
             rule_worker: saved.get(rule_worker, RuleWorkerState()) for rule_worker in explains
@@ -69,14 +124,15 @@ class IncidentStage:
             for rule_worker in explains
             for rule in explains[rule_worker]
         }
-        self._graph = Graph(
+        self._graph = _CauseGraph(
             {rule: effects for rules in explains.values() for rule, effects in rules.items()}
         )
 
     def offer(self, rule_worker: str, findings: Iterable[Finding], *, through: int) -> list[Alert]:
-        """Take a lane's further findings, which are all that it has before position `through`.
+        """Add a worker's findings up to position `through`, and return the alerts that are ready.
 
-        Call it with no findings too: other lanes' findings may be waiting for this one to move on.
+        Call it with no findings too: other workers' findings may be waiting for this one to
+        advance.
         """
         own = self._rule_workers[rule_worker]
         for finding in findings:
@@ -89,7 +145,7 @@ class IncidentStage:
         return self._judge_all_ready()
 
     def retire(self, rule_worker: str) -> list[Alert]:
-        """Stop waiting for a lane: it has crashed or is stuck, or the run is closing."""
+        """Stop waiting for a worker: it has crashed or is stuck, or the run is closing."""
         self._rule_workers[rule_worker].retired = True
         return self._judge_all_ready()
 
@@ -118,13 +174,15 @@ class IncidentStage:
         finding = rule.waiting[0]
         incidents = rule.attempts.get(finding.attempt)
         already_open = incidents.open if incidents else {}
-        may_fire = any(claim.alert.key not in already_open for claim in claims_in(finding))
+        may_fire = any(details.alert.key not in already_open for details in details_of(finding))
         if not may_fire or rule.waiting_size > MAX_WAITING:
             return True
-        return all(self._has_spoken(cause, finding) for cause in self._graph.causes(finding.rule))
+        return all(
+            self._has_caught_up(cause, finding) for cause in self._graph.causes(finding.rule)
+        )
 
-    def _has_spoken(self, rule: str, before: Finding) -> bool:
-        """Whether all that a rule has to say before a finding's turn has been judged."""
+    def _has_caught_up(self, rule: str, before: Finding) -> bool:
+        """Whether all of a rule's findings that come before this one have been judged."""
         rule_worker = self._rule_worker_of[rule]
         if rule_worker.through <= before.position and not rule_worker.retired:
             return False
@@ -137,8 +195,8 @@ class IncidentStage:
         incidents = rule.attempts.setdefault(finding.attempt, Incidents())
         turn = self._turn(finding)
 
-        def find_cause(claim: FindingDetails) -> Cause | None:
-            return self._cause_of(claim, finding)
+        def find_cause(details: FindingDetails) -> Cause | None:
+            return self._cause_of(details, finding)
 
         match finding:
             case AtStep():
@@ -156,7 +214,7 @@ class IncidentStage:
             _update_causes(rule.causes, incidents, finding.attempt, turn)
         return alerts
 
-    def _cause_of(self, claim: FindingDetails, finding: Finding) -> Cause | None:
+    def _cause_of(self, details: FindingDetails, finding: Finding) -> Cause | None:
         turn = self._turn(finding)
         for name in self._graph.causes(finding.rule):
             rule_worker = self._rule_worker_of[name]
@@ -164,7 +222,7 @@ class IncidentStage:
                 continue
             for cause in rule_worker.rules[name].causes:
                 is_current = cause.attempt == finding.attempt and cause.is_open_at(turn)
-                if is_current and cause.can_explain(claim):
+                if is_current and cause.can_explain(details):
                     return cause
         return None
 
@@ -186,7 +244,7 @@ class IncidentStage:
 
 
 def _update_causes(causes: list[Cause], incidents: Incidents, attempt: int, turn: Turn) -> None:
-    """Make the open causes match the open alerts. One whose scope changes is opened anew."""
+    """Make the open causes match the open alerts. One whose scope has changed is reopened."""
     unlisted = {
         condition.alert.id: condition
         for condition in incidents.open.values()
@@ -215,7 +273,7 @@ def _update_causes(causes: list[Cause], incidents: Incidents, attempt: int, turn
 
 
 def _size(finding: Finding) -> int:
-    return max(len(claims_in(finding)), 1)
+    return max(len(details_of(finding)), 1)
 
 
 def _copy(state: StageState) -> StageState:
