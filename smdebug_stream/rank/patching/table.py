@@ -497,4 +497,3 @@ PATCHES: dict[str, Patch] = {
         lost="a profile of ours may be in the way of the script's own",
     ),
 }
-PATCHES["torch.census"] = PATCHES["torch.module_registry"]
