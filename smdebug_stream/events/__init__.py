@@ -1,1 +1,1 @@
-"""The data that travels and is stored: statistics, steps, alerts, and their wire form."""
+"""The data model: steps, tensors' statistics, events and alerts. It does no I/O."""

@@ -28,13 +28,18 @@ MAX_HELD_BYTES = 256 << 20
 
 
 class Assembler:
+    """Makes `Step`s from a run's records, which it must be fed in order.
+
+    It keeps the catalog of tensors, and holds the chunks of full tensors until their step comes.
+    """
+
     def __init__(self, catalog: Iterable[TensorInfo] = (), only: tuple[str, ...] = ()) -> None:
         self.catalog = Catalog(catalog)
         self._only = only
         self._held: dict[StepKey, dict[tuple[str, int], list[TensorChunk]]] = {}
         self._held_bytes = 0
         self._released: tuple[StepKey | None, dict[tuple[str, int], R.Array]] = None, {}
-        """Those of the last digest. In a replay, its whole step may follow."""
+        """The last digest's full tensors. In a replay, its whole step may follow and need them."""
 
     @property
     def holds_tensors(self) -> bool:

@@ -1,4 +1,4 @@
-"""What is known of each tensor apart from its numbers. Rows refer to it by index."""
+"""The catalog of tensors: their names, shapes and types. Rows of statistics hold only an index."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _REMEMBERED_COLUMNS = 16
 
 @dataclass(frozen=True, kw_only=True)
 class TensorInfo:
+    """A tensor's description: its name, shape and dtype, and how it is spread over the ranks."""
+
     name: Name
     shape: Shape = ()
     """This rank's part of the tensor, when it was first seen."""
@@ -44,7 +46,7 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 class Columns:
-    """An ordered set of names. Most steps share one, so it remembers what patterns select."""
+    """The tensor names of a step, in order. Most steps share one, so it caches pattern matches."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self.names = np.array(list(names), dtype=object)
@@ -61,7 +63,7 @@ class Columns:
 
 
 class Catalog:
-    """An append-only list of distinct entries. A tensor that changes gets a new one."""
+    """An append-only list of distinct `TensorInfo`s. A tensor that changes gets a new entry."""
 
     def __init__(self, entries: Iterable[TensorInfo] = ()) -> None:
         self.entries: list[TensorInfo] = []

@@ -17,16 +17,17 @@ RECENT_STEPS = 16
 """These are compared with as many steps before them."""
 MIN_STEPS = 4
 MAX_READINGS = 8
-"""Of groups of parameters, and of inputs."""
+"""How many parameter groups, inputs or models are tracked."""
 RATE, BATCH_SIZE, INPUT_SIZE = "the learning rate", "the batch size", "the root mean square of"
 RATE_FACTOR, WEIGHTS_FACTOR, SIZE_FACTOR, SCALE_FACTOR = 1.5, 1.2, 2.0, 8.0
 """By how much a value must leave its earlier range."""
 
 
 class Reading(NamedTuple):
-    """One quantity at one step, over the ranks."""
+    """The lowest and highest value over the ranks of one quantity, such as the batch size."""
 
     factor: float
+    """By how much it must leave its earlier range, to count as a change."""
     lowest: float
     highest: float
     lowest_rank: int = 0
@@ -34,6 +35,8 @@ class Reading(NamedTuple):
 
 
 class Change(NamedTuple):
+    """Something that changed at a step, described for an alert's message."""
+
     step: int
     text: str
     is_rate_rise: bool = False
@@ -41,13 +44,13 @@ class Change(NamedTuple):
 
 @dataclass
 class ChangeTracker:
-    """Follows training steps, and says what the latest ones had that those before them did not.
+    """Compares the latest training steps with those before them, and reports what has changed.
 
     Its fields are JSON types, so `vars` of it can be part of a rule's state.
     """
 
     steps: list[Any] = field(default_factory=list)
-    """For each of the latest: its number, its `Reading`s by name, and its circumstances."""
+    """For each recent step: its number, its `Reading`s by name, and its circumstances."""
 
     def follow(self, step: Step) -> None:
         if step.mode == "train" and len(step.ranks):

@@ -1,4 +1,4 @@
-"""A step of a job of many ranks, in a size that one process can keep up with."""
+"""Presents a digest as a `Step`. A digest is the summary of a step of over 1,024 ranks."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ from .step import Step, groups_among, missing_among
 
 
 class _MergedDigest:
+    """Implements `Digest` by joining the shards' excerpts, in the order of the ranks."""
+
     def __init__(self, record: DigestRecord, catalog: Catalog) -> None:
         self._catalog = catalog
         self._merged = record.merged
@@ -111,6 +113,8 @@ class _MergedDigest:
 
 
 class Digested(Step):
+    """A `Step` made from a digest: every rank's timings, but statistics only by collection."""
+
     def __init__(
         self,
         record: DigestRecord,
@@ -144,7 +148,7 @@ class Digested(Step):
 
 
 class _OfSomeRanks(Step):
-    """The ranks that it leaves out are not missing, and are still in their groups."""
+    """A `Step` with a subset of the ranks. The rest don't count as missing, or as out of groups."""
 
     def __init__(self, record: StepRecord, catalog: Catalog, of_all: Array) -> None:
         """`of_all` is what all ranks reported."""

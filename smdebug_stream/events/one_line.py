@@ -10,17 +10,17 @@ import re
 from collections.abc import Iterable
 
 _BREAK = re.compile("[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
-"""All at which `str.splitlines` splits."""
+"""Every character at which `str.splitlines` splits."""
 _SEPARATOR = re.compile("[/.:]")
 
 
 def on_one_line(text: str) -> str:
-    """With each line break spelt out, as in a Python string."""
+    """Escape each line break, as in a Python string."""
     return _BREAK.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def with_names_on_one_line(message: str, names: Iterable[str]) -> str:
-    """A message may hold a part of a tensor's name, such as its layer's."""
+    """Escape the line breaks of these names in a message, also of their parts, such as a layer."""
     broken = sorted(filter(_BREAK.search, names), key=len, reverse=True)
     parts = [part for name in broken for part in _SEPARATOR.split(name) if part.strip()]
     for name in (*broken, *parts):

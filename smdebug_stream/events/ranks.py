@@ -1,4 +1,4 @@
-"""Sets of ranks: as short labels such as "0-3,8", and in words."""
+"""Formats and parses sets of ranks: as short labels such as "0-3,8", and in words."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from functools import lru_cache
 
 MAX_RANKS = 65_536
 _MAX_LISTED = 4
-_LONGEST_LIST = 60
+_MAX_LIST_LENGTH = 60
 
 
 def to_label(ranks: Iterable[int]) -> str:
@@ -42,4 +42,4 @@ def in_words(ranks: Iterable[int]) -> str:
     if len(listed) <= _MAX_LISTED:
         return f"ranks {', '.join(map(str, listed))}"
     runs = to_label(listed).replace(",", ", ")
-    return f"ranks {runs}" if len(runs) <= _LONGEST_LIST else f"{len(listed)} ranks"
+    return f"ranks {runs}" if len(runs) <= _MAX_LIST_LENGTH else f"{len(listed)} ranks"

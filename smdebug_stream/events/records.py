@@ -20,6 +20,8 @@ SEVERITIES = ("info", "warning", "critical")
 
 
 class StepKey(NamedTuple):
+    """Identifies a step in a run. `attempt` counts restarts, and `batch` evaluation batches."""
+
     attempt: int
     mode: str
     step: int
@@ -31,7 +33,10 @@ class StepKey(NamedTuple):
 
 
 class Report(NamedTuple):
-    """What one rank says of a step, apart from its tensors."""
+    """One rank's timings and other facts for one step, apart from its tensors' statistics.
+
+    Runs store its fields in order, so a new one comes last.
+    """
 
     rank: int
     start: float = 0.0
@@ -58,6 +63,8 @@ class Report(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class StepRecord:
+    """One step as the stream holds it: each rank's report, and a row for each of its tensors."""
+
     key: StepKey
     time: float
     world: int
@@ -68,12 +75,12 @@ class StepRecord:
     """How many of `rows` belong to each report."""
     rows: Array
     missing: str | None = None
-    """In a shard's piece, which has only its own ranks: those that the whole step lacks."""
+    """If the record has only one shard's ranks: the label of those that the whole step lacks."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class DigestRecord:
-    """Stands for the main part of a step that is too large for the stream. Shards store that."""
+    """The summary of a step that is too large for the stream. The shards store the whole step."""
 
     key: StepKey
     time: float
@@ -81,17 +88,19 @@ class DigestRecord:
     merged: Array
     """A row for each tensor."""
     excerpts: list[bytes]
-    """Each is a packed `bundles.Excerpt`."""
+    """Each is a packed `shard_steps.Excerpt`."""
 
 
 @dataclass(frozen=True)
 class CatalogRecord:
+    """Adds tensors to the run's catalog. It comes before any step that refers to them."""
+
     entries: list[TensorInfo]
 
 
 @dataclass(frozen=True, kw_only=True)
 class TensorChunk:
-    """A piece of a full tensor."""
+    """Some of the bytes of a tensor that is saved in full."""
 
     attempt: int = 0
     mode: str
@@ -104,7 +113,7 @@ class TensorChunk:
     stored_as: str
     shape: tuple[int, ...]
     offset: int = 0
-    """Of `data` within the whole tensor, in bytes."""
+    """Where `data` begins within the whole tensor, in bytes."""
     alert: str = ""
     """The id of the alert that asked for it, if one did."""
     data: bytes = field(default=b"", repr=False)

@@ -1,4 +1,7 @@
-"""What a shard tells the sequencer of one step of its ranks, whose rows it keeps and stores."""
+"""What a shard sends to the sequencer for each step: its ranks' rows, or a summary of them.
+
+A shard is an actor that receives and stores the data of some of a large job's ranks.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +34,7 @@ _ZSTD = pa.Codec("zstd")
 
 
 class Whole(NamedTuple):
-    """All that some ranks sent, in the order of their numbers."""
+    """The complete reports and rows of one shard's ranks, in the order of the ranks."""
 
     reports: list[Report]
     counts: Array
@@ -39,7 +42,7 @@ class Whole(NamedTuple):
 
 
 class Excerpt(msgspec.Struct, frozen=True, kw_only=True):
-    """Some ranks' part of a digest. Each array has an item for each rank. Runs store this."""
+    """One shard's part of a digest. Each array has an item for each rank. Runs store this type."""
 
     reported: bytes
     """Of the type `REPORTED`. As `Report`s they would take the rules a third of their time."""
@@ -54,7 +57,7 @@ class Excerpt(msgspec.Struct, frozen=True, kw_only=True):
     replicas: bytes
     """The sum of those replicas' fingerprints."""
     like: bytes
-    """As 32 bits, the specimen that stands for the rank, or -1. A specimen stands for itself."""
+    """As 32 bits, the sampled rank that represents the rank, or -1. It may be the rank itself."""
     specimen_reports: list[Report]
     specimen_counts: list[int]
     specimen_rows: bytes
@@ -73,15 +76,19 @@ class Excerpt(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ShardSummary(NamedTuple):
+    """A shard's summary of its ranks at one step, from which the sequencer makes the digest."""
+
     excerpt: bytes
-    """Packed. The sequencer passes it on as it is."""
+    """A packed `Excerpt`. The sequencer passes it on as it is."""
     totals: Array
-    """Of each tensor over these ranks, in the order of execution."""
+    """Each tensor's statistics, added up over these ranks, in the order of execution."""
     holders: Array
-    """How many of the ranks have each."""
+    """How many of the ranks have each tensor."""
 
 
 class ShardStep(NamedTuple):
+    """One step of one shard's ranks, as the shard hands it to the merge."""
+
     shard: int
     number: int
     """The shard holds the rows under this number, until it is told their position."""

@@ -9,12 +9,15 @@ from msgspec import Meta, Struct
 from .field_types import Count, Finite, Name
 
 MAX_LISTED = 256
-"""Learning rates, or models."""
+"""How many learning rates, or models, one step may list."""
 _Names = Annotated[tuple[Name, ...], Meta(max_length=MAX_LISTED)]
 
 
 class Signals(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
-    """Of one rank at one training step. What its framework doesn't show is None, or empty."""
+    """The state of one rank's training loop at one step: learning rates, memory and the like.
+
+    What its framework doesn't show is None, or empty.
+    """
 
     learning_rates: Annotated[tuple[float, ...], Meta(max_length=MAX_LISTED)] = ()
     """Of each group of parameters, in all optimizers that have stepped since the last step."""
@@ -32,14 +35,14 @@ class Signals(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """The squared gradient over Adam's second moment, in two small tensors. It is usually 1."""
     loss_scale: float | None = None
     batches: Count | None = None
-    """How many the step has drawn from loaders."""
+    """How many batches the step has drawn from data loaders."""
     batches_left: Count | None = None
-    """Of that loader's present pass."""
+    """How many are left in that loader's current epoch."""
     forward_passes: Count | None = None
     """Calls of the first model with gradients on. Under DDP, only those through the wrapper."""
     backward_passes: Count | None = None
     other_weights: Count | None = None
-    """A mark of two weights of models that ran and aren't trained, such as a target network."""
+    """A hash of two weights of models that ran and aren't trained, such as a target network."""
     in_train_mode: _Names = ()
     """The models with dropout or batch norm that were in training mode at some backward pass."""
     in_eval_mode: _Names = ()

@@ -24,7 +24,7 @@ from .stats import Stats, spread_out
 
 @runtime_checkable
 class Digest(Protocol):
-    """What a step has of single tensors, where its `stats` has only whole collections."""
+    """The details of single tensors in a summarized step, whose `stats` has only collections."""
 
     @property
     def merged(self) -> Step:
@@ -36,7 +36,7 @@ class Digest(Protocol):
 
     @property
     def replicas(self) -> list[tuple[Array, Array]]:
-        """Each set of ranks that should hold the same weights, and a mark of what each holds."""
+        """Each set of ranks that should hold the same weights, and a hash of what each holds."""
 
     def ranks_like(self, specimens: Array) -> Array:
         """These ranks, and all whose non-finite values are in the same tensors as theirs."""
@@ -49,8 +49,8 @@ class Step:
     """
 
     digest: Digest | None = None
-    """Only for those who take digests, in a job of over 1,024 ranks. `stats` then has the loss,
-    and `inputs/all`, `weights/all`, `local_gradients/all` and `gradients/all`."""
+    """Set only for readers that accept digests, in a job of over 1,024 ranks. `stats` then has the
+    loss, and `inputs/all`, `weights/all`, `local_gradients/all` and `gradients/all`."""
 
     def __init__(
         self,
@@ -196,7 +196,7 @@ def _ranks_in(label: str) -> Array:
 
 
 def is_unfinished(step: Step) -> bool:
-    """Whether it has only ranks that raised in it. Only those who ask are given such a step."""
+    """Whether all of its ranks raised an exception in it. Readers get such steps only by asking."""
     return bool(step.signals) and all(signals.unfinished for signals in step.signals)
 
 
@@ -206,7 +206,7 @@ def catalog_of(step: Step) -> list[TensorInfo]:
 
 
 def group_labels_of(step: Step) -> set[str]:
-    """Of the ranks' data-parallel groups, also those of one rank. Unknown ones are empty."""
+    """The labels of the data-parallel groups, also those of one rank. Unknown ones are empty."""
     return step._group_labels()
 
 
@@ -219,7 +219,7 @@ def missing_label(record: StepRecord) -> str:
 
 
 def of_ranks(record: StepRecord, places: Array) -> StepRecord:
-    """With only the reports at these places, in this order, and their rows."""
+    """A copy with only the reports at these indices, in this order, and their rows."""
     blocks = np.split(record.rows, np.cumsum(record.counts)[:-1])
     return dataclasses.replace(
         record,

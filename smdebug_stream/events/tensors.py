@@ -19,7 +19,7 @@ _SCATTER = 7919
 """A prime. It keeps a sample's places from all falling in one column."""
 SAMPLES = "samples/"
 OF_AN_ORIGIN = "origin/"
-"""Begins the names of the guilty module's inputs and weights, among an alert's evidence."""
+"""In an alert's evidence, the prefix of the inputs and weights of the module that made a NaN."""
 DATASET_INDICES = "dataset_indices"
 """Among an alert's evidence: for each sample of the step, its index in the loader's dataset."""
 OFFERED = "offered"

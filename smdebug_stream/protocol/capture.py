@@ -18,12 +18,16 @@ DEFAULT_COLLECTIONS = (
 )
 COLLECTIONS = (*DEFAULT_COLLECTIONS, "output_gradients", "optimizer")
 OUTPUT_PERIODS = (1, 2, 4, 8, 16, 32, 64)
-"""The steps that a rotation of layers' outputs may take. Each divides the next, so ranks that
-choose differently still read some layers together."""
+"""How many steps it may take to read every layer's output once, when layers are read in turns.
+
+Each divides the next, so ranks that choose differently still read some layers at the same step.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Capture:
+    """The settings for which tensors the ranks record, and how often."""
+
     every: dict[str, int] = field(default_factory=dict)
     """Steps between a collection's records. 0 turns it off, and 1 turns an opt-in collection on."""
     budget: float | None = None

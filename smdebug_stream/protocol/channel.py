@@ -34,7 +34,7 @@ _SHARD_SECONDS = 4.0
 
 
 class Refused(Error):
-    """The bus said no. Trying again won't help."""
+    """The bus rejected the connection or the request. Trying again won't help."""
 
 
 class OtherRelease(Refused):
@@ -62,7 +62,10 @@ def ask(link: Link, request: HostRequest, timeout: float = _REQUEST_SECONDS) -> 
 
 
 class Channel:
-    """Connects and shakes hands as it is made. A lost connection raises `OSError`."""
+    """A TCP or TLS connection to the bus, which sends and receives whole messages.
+
+    The constructor connects and does the handshake. A lost connection raises `OSError`.
+    """
 
     def __init__(self, link: Link, hello: Hello, timeout: float = 5.0) -> None:
         link = link.latest()
@@ -104,7 +107,10 @@ class Channel:
             raise
 
     def _join(self, hello: PublisherHello, host: str, port: int) -> None:
-        """Times go by the clock at the bus's address, whichever shard gets them."""
+        """Do a publisher's handshake, and move to its shard if the bus names one.
+
+        The clock offset is measured against the first address, so all shards' ranks share a clock.
+        """
         sent = time.time()
         self.welcome = self._shake_hands(hello)
         received = time.time()

@@ -1,4 +1,7 @@
-"""The stream's records to and from messages. A message's number is the record's position."""
+"""Converts the stream's records to and from the messages that carry them to the bus's consumers.
+
+A message's sequence number is its record's position. Runs on disk have a format of their own.
+"""
 
 from __future__ import annotations
 
@@ -45,7 +48,9 @@ class _MergedHead(Struct):
     counts: list[int]
 
 
-class _DigestHead(Struct):
+class _SentDigest(Struct):
+    """A `DigestRecord` but for its rows and excerpts, which are the message's body."""
+
     key: StepKey
     time: float
     world: int
@@ -59,7 +64,7 @@ def encode(record: Record, position: int = 0) -> bytes:
         )
         return wire.encode(Kind.STEP, head, wire.pack_rows(record.rows), position)
     if isinstance(record, DigestRecord):
-        place = _DigestHead(record.key, record.time, record.world)
+        place = _SentDigest(record.key, record.time, record.world)
         body = msgspec.msgpack.encode((record.merged.tobytes(), record.excerpts))
         return wire.encode(Kind.DIGEST, place, body, position)
     if isinstance(record, TensorChunk):
@@ -81,7 +86,7 @@ def decode(packet: wire.Packet) -> Record:
             rows=wire.unpack_rows(packet.body),
         )
     if packet.kind == Kind.DIGEST:
-        place: _DigestHead = packet.read(_DigestHead)
+        place: _SentDigest = packet.read(_SentDigest)
         merged, excerpts = msgspec.msgpack.decode(packet.body, type=tuple[bytes, list[bytes]])
         fields = msgspec.structs.asdict(place)
         return DigestRecord(**fields, merged=rows_in(merged), excerpts=excerpts)

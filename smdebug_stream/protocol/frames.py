@@ -1,4 +1,7 @@
-"""A rank's frames as the merge takes them: on the bus's clock, and in the run's catalog."""
+"""Validates the numbered messages (*frames*) that a rank sends, and converts them for the merge.
+
+Times are moved to the bus's clock, and tensor indices from the rank's catalog to the run's.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,11 @@ from .wire import Kind, Packet, WireError
 
 
 class StepFrame(msgspec.Struct, frozen=True, kw_only=True, eq=False, gc=False):
-    """Says that the rank has finished through this step of this mode, unless it `follows` one."""
+    """One rank's statistics and timings for one step.
+
+    It also shows that the rank has finished all steps of this mode up to this one, unless `follows`
+    is set: then it only adds values that were saved after the step had ended.
+    """
 
     seq: int
     mode: str
@@ -32,6 +39,8 @@ class StepFrame(msgspec.Struct, frozen=True, kw_only=True, eq=False, gc=False):
 
 @dataclass(frozen=True, kw_only=True)
 class EventFrame:
+    """An event that a rank has sent, such as its exit or a profile."""
+
     seq: int
     kind: str
     time: float
@@ -41,13 +50,15 @@ class EventFrame:
 
 @dataclass(frozen=True, kw_only=True)
 class TensorFrame:
+    """A chunk of a full tensor that a rank has sent."""
+
     seq: int
     chunk: TensorChunk
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExcludedFrame:
-    """In place of a tensor that the run must not hold. Only its number is taken."""
+    """A placeholder for a tensor that the configuration excludes. It only uses up its number."""
 
     seq: int
 
@@ -115,7 +126,7 @@ def _step(packet: Packet, rank: int, entries: R.Array, clock_offset: float) -> S
 
 
 def _rows_in_the_runs_catalog(body: bytes, entries: R.Array) -> R.Array:
-    """They lie in memory a cell at a time, which is how they are summed up and stored."""
+    """Map the rows to the run's catalog. The result is column-major, for summing and storing."""
     cells = wire.unpack_rows(body).T.copy()
     if not cells.size:
         return cells.T

@@ -80,6 +80,8 @@ def split_address(address: str) -> tuple[str, int, bool]:
 
 @dataclass(frozen=True, kw_only=True)
 class Link:
+    """The settings that a process needs to connect to a bus: its address, token and the like."""
+
     address: str
     token: str = field(repr=False)
     spool: str = ""
@@ -87,14 +89,14 @@ class Link:
     agent: bool = False
     """Whether a process on this host sends on what a rank leaves in its spool."""
     capture: Capture = field(default_factory=Capture)
-    """It holds until the bus has been reached."""
+    """What to record until the bus has been reached, and has sent its own settings."""
     tls_ca: str = ""
     tls_any_name: bool = False
     """On the bus's own host, `tls_ca` is its certificate, which need not name loopback."""
     owner: int = 0
     """The pid of the process that wrote this link."""
     file: str = ""
-    """Where a guest keeps the latest address and token, since its bus may move to another host."""
+    """Where a follower node keeps the latest address and token, since its bus may move."""
 
     def latest(self) -> Link:
         return (self.file and Link.load(Path(self.file))) or self

@@ -35,6 +35,8 @@ from .wire import Kind
 
 
 class Message(Struct, frozen=True, kw_only=True):
+    """The base of all messages. `wire_kind` is the code that goes in the header."""
+
     wire_kind: ClassVar[Kind]
 
     def encode(self, body: bytes = b"", seq: int = 0) -> bytes:
@@ -45,7 +47,7 @@ class Message(Struct, frozen=True, kw_only=True):
 
 
 class Identity(Struct, frozen=True, kw_only=True):
-    """Who a process is. It opens every publisher's connection and every spool."""
+    """Identifies a publishing process. It opens every publisher's connection and every spool."""
 
     incarnation: Name
     """Random, and new for each process."""
@@ -59,7 +61,7 @@ class Identity(Struct, frozen=True, kw_only=True):
     age: Finite = 0.0
     """Seconds for which the process had run by then."""
     role: Literal["rank", "side"] = "rank"
-    """A side is a second stream of a rank or of its host. It takes no part in closing steps."""
+    """A "side" is an auxiliary publisher of a rank or of its host. No step waits for it."""
 
 
 class Release(Struct, frozen=True, kw_only=True):
@@ -70,18 +72,22 @@ class Release(Struct, frozen=True, kw_only=True):
 
 
 class Credentials(Release, frozen=True, kw_only=True):
-    """What every hello holds beside its own fields."""
+    """The token and the client's role, which every hello holds beside its own fields."""
 
     token: str = ""
     role: str = ""
 
 
 class Hello(Message, frozen=True, kw_only=True):
+    """The base of the messages with which a client opens a connection."""
+
     wire_kind = Kind.HELLO
     role: ClassVar[str]
 
 
 class PublisherHello(Hello, frozen=True, kw_only=True):
+    """Opens a connection over which a process sends its steps, events and tensors."""
+
     role = "publisher"
 
     identity: Identity
@@ -92,6 +98,8 @@ class PublisherHello(Hello, frozen=True, kw_only=True):
 
 
 class SubscriberHello(Hello, frozen=True, kw_only=True):
+    """Opens a connection that receives the run's records, and says which ones, and from where."""
+
     role = "subscriber"
 
     kinds: list[int]
@@ -105,12 +113,14 @@ class SubscriberHello(Hello, frozen=True, kw_only=True):
     from_origin: bool = False
     """Leave out what came before the run was last resumed."""
     digests: bool = False
-    """Where a step has a digest, that will do."""
+    """Where a step has a digest, send that in place of the whole step."""
     notices_only: bool = False
     """Of the events, it wants only "stop"."""
 
 
 class Welcome(Message, frozen=True, kw_only=True):
+    """The bus's answer to a hello that it accepts."""
+
     wire_kind = Kind.WELCOME
 
     time: float
@@ -133,14 +143,16 @@ class Welcome(Message, frozen=True, kw_only=True):
     """Whether all rules are running."""
     finished: bool = False
     progress: list[int] = []
-    """Counts, of which some rise as long as a finishing run is getting somewhere."""
+    """Counters. As long as a finishing run makes progress, at least one of them rises."""
     ranks: list[int] = []
-    """Those that are running."""
+    """The ranks that are running."""
     awaited_followers: int = 0
-    """The job's other tasks that have not said goodbye, and are still heard."""
+    """How many follower nodes still send heartbeats, and have not said that they are leaving."""
 
 
 class Refusal(Message, frozen=True, kw_only=True):
+    """The bus's answer to a client that it rejects."""
+
     wire_kind = Kind.REFUSED
 
     reason: str
@@ -157,6 +169,8 @@ class Refusal(Message, frozen=True, kw_only=True):
 
 
 class SpoolHeader(Message, frozen=True, kw_only=True):
+    """The first message of a spool, where a rank keeps on disk what the bus has not stored yet."""
+
     wire_kind = Kind.HELLO
 
     identity: Identity
@@ -168,19 +182,23 @@ class SpoolHeader(Message, frozen=True, kw_only=True):
 
 
 class Stored(Message, frozen=True, kw_only=True):
-    """All frames through this message's number are on disk."""
+    """Acknowledges that all of a rank's frames through this message's number are on disk."""
 
     wire_kind = Kind.ACK
 
     ended: bool = False
-    """So is the process's end."""
+    """The end of the process is on disk too."""
 
 
 class _Command(Message, frozen=True, kw_only=True, tag_field="do"):
+    """The base of the commands that the bus sends to a rank."""
+
     wire_kind = Kind.COMMAND
 
 
 class Configure(_Command, frozen=True, kw_only=True, tag="configure"):
+    """Replace your capture settings with these."""
+
     capture: Capture
 
 
@@ -189,6 +207,8 @@ class PromiseStep(_Command, frozen=True, kw_only=True, tag="promise"):
 
 
 class StopAt(_Command, frozen=True, kw_only=True, tag="stop"):
+    """Stop training at this step, which is the same for all ranks."""
+
     step: int | None
     """None calls the stop off."""
     reason: str
@@ -214,8 +234,10 @@ class SendTensor(_Command, frozen=True, kw_only=True, tag="send_tensor"):
 
 
 class StartProfile(_Command, frozen=True, kw_only=True, tag="profile"):
+    """Profile some steps in detail, and send the result as a "profile" event."""
+
     request: str
-    """Comes back in the "profile" event."""
+    """An id, which comes back in that event."""
     automatic: bool
     """An alert asked for it, and not a person."""
     window: Window
@@ -228,6 +250,8 @@ RankCommand = Configure | PromiseStep | StopAt | SendBatch | SendTensor | StartP
 
 
 class ClockOffset(Message, frozen=True, kw_only=True):
+    """Tells the bus how far the publisher's clock is from its own."""
+
     wire_kind = Kind.CLOCK
 
     offset: Finite
@@ -244,7 +268,7 @@ class CatalogPage(Message, frozen=True, kw_only=True):
 
 
 class Collective(Struct, frozen=True, kw_only=True):
-    """One that a rank has begun, and that has not ended."""
+    """A collective operation, such as an all-reduce, that a rank has begun and that is pending."""
 
     group: Name
     number: Count
@@ -261,10 +285,12 @@ class Collective(Struct, frozen=True, kw_only=True):
 
 
 class Heartbeat(Message, frozen=True, kw_only=True, omit_defaults=True):
+    """Shows periodically that a publisher is alive, and what its training thread is doing."""
+
     wire_kind = Kind.HEARTBEAT
 
     idle: Finite | None = None
-    """Seconds since the rank made progress. None from a side."""
+    """Seconds since the rank made progress. None from an auxiliary publisher."""
     step: Count = 0
     mode: str = "train"
     phase: str = "input"
@@ -273,13 +299,13 @@ class Heartbeat(Message, frozen=True, kw_only=True, omit_defaults=True):
     stack: list[str] | None = None
     """The training thread's calls, innermost last, once it has been idle for a while."""
     collective: Collective | None = None
-    """Once it has been idle for unusually long."""
+    """The pending collective, once the rank has been idle for unusually long."""
     error: str | None = None
     """An exception that the idle thread is handling, as in a `finally`."""
 
 
 class Reply(Message, frozen=True, kw_only=True, omit_defaults=True):
-    """One of its fields is set."""
+    """A publisher's answer to a command, or its notice that it has ended. One field is set."""
 
     wire_kind = Kind.COMMAND
 
@@ -318,7 +344,7 @@ class StepHead(Message, frozen=True, kw_only=True):
 
 
 class ChunkHead(Message, frozen=True, kw_only=True):
-    """A piece of a full tensor, as in `TensorChunk`. The body holds its bytes."""
+    """A chunk of a full tensor, as in `TensorChunk`. The body holds its bytes."""
 
     wire_kind = Kind.TENSOR
 
@@ -341,6 +367,8 @@ RANK_EVENTS = frozenset(
 
 
 class EventHead(Message, frozen=True, kw_only=True):
+    """An event, as a rank sends it."""
+
     wire_kind = Kind.EVENT
 
     kind: Name
@@ -351,6 +379,8 @@ class EventHead(Message, frozen=True, kw_only=True):
 
 
 class Span(Struct, kw_only=True):
+    """A named interval on a rank's timeline, such as a wait for data or a garbage collection."""
+
     name: Name
     category: Name
     track: Name = ""
@@ -361,16 +391,20 @@ class Span(Struct, kw_only=True):
 
 
 class SpansData(Struct, frozen=True, kw_only=True):
+    """The `data` of a "spans" event."""
+
     spans: list[Span]
 
 
 class SystemData(Struct, frozen=True, kw_only=True):
+    """The `data` of a "system" event: one reading of a host's CPU, memory and the like."""
+
     host: Name
     samples: dict[Name, Finite]
 
 
 class Outgoing(NamedTuple):
-    """A frame that has no number yet."""
+    """A frame that waits to be sent, and has no sequence number yet."""
 
     head: StepHead | ChunkHead | EventHead
     body: bytes = b""
@@ -380,7 +414,7 @@ class Outgoing(NamedTuple):
 
 
 class Delivered(Message, frozen=True, kw_only=True):
-    """All wanted records before the position in this message's number have been sent."""
+    """Tells a subscriber that it has all wanted records before this message's sequence number."""
 
     wire_kind = Kind.ACK
 
@@ -389,6 +423,8 @@ class Delivered(Message, frozen=True, kw_only=True):
 
 
 class FeedNotice(Message, frozen=True, kw_only=True, omit_defaults=True):
+    """Tells a subscriber that it has missed records, or that the run has finished."""
+
     wire_kind = Kind.COMMAND
 
     missed: int = 0
@@ -400,14 +436,18 @@ class FeedNotice(Message, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class _Request(Hello, frozen=True, kw_only=True, tag_field="do"):
+    """The base of a launcher's requests. Each is a hello, and the welcome is its answer."""
+
     role = "host"
 
 
 class AskStatus(_Request, frozen=True, kw_only=True, tag="ask"):
-    pass
+    """Asks only for the run's status, which every welcome holds."""
 
 
 class ReportEvent(_Request, frozen=True, kw_only=True, tag="event"):
+    """Adds a launcher's event to the run, such as the job's exit or a signal."""
+
     kind: Literal["job", "signal", "fault"]
     data: dict[str, Any]
     ago: Finite = 0.0
@@ -415,6 +455,8 @@ class ReportEvent(_Request, frozen=True, kw_only=True, tag="event"):
 
 
 class StopJob(_Request, frozen=True, kw_only=True, tag="stop"):
+    """Asks the bus to stop the training job."""
+
     reason: str
     grace: float
     """Seconds for the ranks to end by themselves."""
@@ -423,10 +465,12 @@ class StopJob(_Request, frozen=True, kw_only=True, tag="stop"):
 
 
 class FinishRun(_Request, frozen=True, kw_only=True, tag="finish"):
+    """Asks the bus to end the run, once the frames that are still expected have come."""
+
     spools: list[str]
     """The incarnations whose spools this host still holds. The run waits for them."""
     wait_for_peers: bool
-    """It also waits for ranks that are running on other hosts, and for the guests."""
+    """It also waits for ranks that are running on other hosts, and for follower nodes."""
     followers: int = 0
     """How many other tasks the job has."""
     why_absent: str = ""
@@ -434,7 +478,7 @@ class FinishRun(_Request, frozen=True, kw_only=True, tag="finish"):
 
 
 class Attend(_Request, frozen=True, kw_only=True, tag="attend"):
-    """A *guest*, a task of the job that doesn't serve the bus, says so every few seconds."""
+    """The heartbeat of a follower node, which is a task of the job that doesn't serve the bus."""
 
     follower: Name
     launch: str = ""
@@ -442,6 +486,8 @@ class Attend(_Request, frozen=True, kw_only=True, tag="attend"):
 
 
 class TellRanks(_Request, frozen=True, kw_only=True, tag="tell"):
+    """Asks the bus to forward a command to some ranks."""
+
     ranks: list[int] | None
     """None is all."""
     command: RankCommand

@@ -1,4 +1,4 @@
-"""Hosts and ports, over IPv4 and IPv6 alike. A host is kept without brackets."""
+"""Helpers for addresses and sockets, for IPv4 and IPv6 alike. Hosts have no brackets."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ..errors import Error
 
 LOOPBACK = "127.0.0.1"
 ALL_IPV4, ALL_INTERFACES = "0.0.0.0", "::"
-"""A socket of ours on the second takes IPv4 as well as IPv6."""
+"""A socket that `bind` makes on `ALL_INTERFACES` takes IPv4 as well as IPv6."""
 
 
 def join(host: str, port: int) -> str:

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 WindowKind = Literal["python", "cprofile", "pyinstrument", "framework", "smddp"]
 Timer = Literal["wall", "cpu", "off_cpu"]
-LEAST_SYSTEM_SECONDS = 0.1
+MIN_SYSTEM_SECONDS = 0.1
 
 
 def _require_one_of(choices: object, name: str, value: str) -> None:
@@ -49,6 +49,8 @@ class Window:
 
 @dataclass(frozen=True, kw_only=True)
 class Profiling:
+    """The settings for the ranks' timelines, system samples and detailed profiles."""
+
     spans: bool = True
     """Record DataLoader waits, garbage collections and the user's spans."""
     system_seconds: float = 1.0
@@ -60,8 +62,8 @@ class Profiling:
     """Trace files for rank 0 to follow, apart from the one in HOROVOD_TIMELINE."""
 
     def __post_init__(self) -> None:
-        if self.system_seconds != 0 and self.system_seconds < LEAST_SYSTEM_SECONDS:
+        if self.system_seconds != 0 and self.system_seconds < MIN_SYSTEM_SECONDS:
             raise ValueError(
-                f"system_seconds must be 0 (off), or {LEAST_SYSTEM_SECONDS} or more, "
+                f"system_seconds must be 0 (off), or {MIN_SYSTEM_SECONDS} or more, "
                 f"not {self.system_seconds}"
             )

@@ -1,4 +1,4 @@
-"""On a SageMaker job of several hosts, the first host serves the bus and the others join it."""
+"""Reads the hosts of a SageMaker job. The first one serves the bus, and the others join it."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from ..errors import Error
 
 
 class Cluster(NamedTuple):
+    """The hosts of a SageMaker job, and which of them this is."""
+
     hosts: list[str]
     here: str
 

@@ -1,8 +1,10 @@
 """Framing: a message is a fixed header, a JSON object, and a body that may be empty.
 
-Sockets, spools and the store's log all use it. The JSON is written by the standard library, whose
-dialect has NaN and lone surrogates, as users' values and released files do. msgspec turns it into
-the types in `messages`, and checks it on the way.
+Sockets and spools use it. The JSON is written by the standard library, whose dialect has NaN and
+lone surrogates, as users' values do. msgspec converts it to the types in `messages`, and checks it.
+
+Spools of earlier releases must still import. So the header, the codes of `HELLO`, `CATALOG`,
+`STEP`, `EVENT` and `TENSOR`, and a step's body can change only if spools get a reader of their own.
 """
 
 from __future__ import annotations
@@ -36,6 +38,8 @@ _JSON = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
 class Kind(IntEnum):
+    """The code in a header that says what type of message follows."""
+
     HELLO = 1
     WELCOME = 2
     REFUSED = 3
@@ -58,11 +62,13 @@ class WireError(ValueError):
 
 
 class Header(NamedTuple):
+    """A message's parsed header."""
+
     kind: int
     seq: int
     json_length: int
     length: int
-    """Of the whole message."""
+    """The bytes of the whole message."""
 
 
 class Packet(NamedTuple):
@@ -143,7 +149,7 @@ def read_header(data: bytes | bytearray, limit: int = MAX_RECORD_BYTES) -> Heade
 
 
 def kind_of(message: bytes) -> int:
-    """Of one whose header has been checked."""
+    """The kind of a message whose header has been checked already."""
     return message[len(MAGIC) + 1]
 
 
@@ -201,13 +207,13 @@ def _batch(cells: Array) -> bytes:
 
 @functools.lru_cache(maxsize=256)
 def _head_of_batch(rows: int) -> bytes:
-    """What precedes so many rows. To copy or compare it takes a twentieth of Arrow's time."""
+    """The bytes before the rows in a batch. Reusing them takes a twentieth of Arrow's time."""
     return _batch(np.zeros(rows * WIDTH))[: -rows * _CELL.byte_width]
 
 
 @functools.lru_cache(maxsize=256)
 def _usual_batch(size: int) -> tuple[int, bytes]:
-    """The rows of a batch of this size from `pack_rows`, and what precedes them, if it is small."""
+    """The row count and the leading bytes that a small `pack_rows` body of this size must have."""
     head_size = len(_head_of_batch(1))
     count, rest = divmod(size - head_size, _CELL.byte_width)
     if rest or not 0 < size - head_size < _SMALL_BATCH:

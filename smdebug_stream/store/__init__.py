@@ -1,4 +1,8 @@
-"""A run on disk or S3: the private log, the public Arrow tables, and reading both."""
+"""Stores a run on disk or in S3, as a write-ahead log and public Arrow tables, and reads it back.
+
+A *run* is all that was recorded of one job. Its records form one stream, and a record's number in
+that stream is its *position*.
+"""
 
 PRIVATE = "_smdebug_stream"
 """The folder, inside a run, for all that only this package reads. No job has one of that name."""

@@ -1,7 +1,8 @@
-"""Lines up a run's attempts as one training.
+"""Joins the attempts of a restarted job into one training history.
 
-A later attempt takes up an earlier one where that had the weights that it begins with. If none
-had, it goes by its own numbers, or follows on if those begin again at 0.
+An *attempt* is one start of the job's ranks. It continues the history from the step that had the
+weights that it begins with. If no step had them, it keeps its own step numbers, or is appended if
+those begin again at 0.
 """
 
 from __future__ import annotations
@@ -23,12 +24,13 @@ class Stretch(NamedTuple):
 
     attempt: int
     steps: range
-    """By the attempt's own numbers."""
+    """As the attempt numbered them."""
     shift: int
-    """What makes those the training's numbers."""
+    """Add this to get their numbers in the joined history."""
 
 
 def line_up(table: ReadTable) -> list[Stretch]:
+    """The ranges of steps, in order, that led to the last weights."""
     rows = table("steps", ["attempt", "mode", "step"])
     trained = rows.filter(pc.equal(rows["mode"], "train"))
     spans = trained.group_by("attempt").aggregate([("step", "min"), ("step", "max")])
@@ -51,7 +53,7 @@ def line_up(table: ReadTable) -> list[Stretch]:
 def _place_of(
     mark: int | None, line: list[Stretch], marks: dict[int, dict[int, int]]
 ) -> int | None:
-    """The last step of the line that began with these weights."""
+    """The last step of the history so far that began with the weights of this fingerprint."""
     for stretch in reversed(line):
         own = marks.get(stretch.attempt, {})
         alike = [step for step, each in own.items() if each == mark and step in stretch.steps]

@@ -1,5 +1,8 @@
-"""Keeps large checkpoints of rules out of the state, which every seal writes and every reader
-parses. With thousands of ranks they are tens of megabytes."""
+"""Stores large checkpoints of rules in files of their own.
+
+With thousands of ranks they are tens of megabytes. That is too much for the state file, which every
+flush writes and every reader parses.
+"""
 
 from __future__ import annotations
 
@@ -18,14 +21,16 @@ LARGEST_IN_STATE = 1 << 20
 
 
 class CheckpointStore:
+    """Converts checkpoints to and from their entries in the state file: inline, or a file name."""
+
     def __init__(self, storage: Storage, token: Token) -> None:
         self._storage = storage
         self._token = token
         self._files: dict[Checkpoint, str] = {}
         self._unused: list[str] = []
 
-    def take(self, listed: Mapping[str, Any]) -> dict[str, Checkpoint]:
-        """A lane whose file is lost has none, and so is fed the run again."""
+    def load(self, listed: Mapping[str, Any]) -> dict[str, Checkpoint]:
+        """A rule worker whose file is lost gets no checkpoint, so it reads the run again."""
         found = {}
         for rule_worker, entry in listed.items():
             if "file" not in entry:
@@ -38,8 +43,8 @@ class CheckpointStore:
                 self._files[found[rule_worker]] = entry["file"]
         return found
 
-    def put(self, checkpoints: Mapping[str, Checkpoint]) -> dict[str, Any]:
-        """Returns what the state is to hold."""
+    def save(self, checkpoints: Mapping[str, Checkpoint]) -> dict[str, Any]:
+        """Write the large ones that are new. Returns the entries for the state file."""
         listed: dict[str, Any] = {}
         for rule_worker, checkpoint in checkpoints.items():
             if len(checkpoint.state or checkpoint.earlier or "") <= LARGEST_IN_STATE:
@@ -55,8 +60,8 @@ class CheckpointStore:
             self._unused.append(self._files.pop(old))
         return listed
 
-    def tidy(self) -> None:
-        """Once the state no longer names the old files."""
+    def delete_unused(self) -> None:
+        """Call it only once the stored state no longer names the old files."""
         if self._unused:
             with contextlib.suppress(OSError):
                 self._storage.delete(self._unused)

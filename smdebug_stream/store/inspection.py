@@ -31,6 +31,8 @@ def fingerprint(location: str) -> str:
 
 
 class Inspection(Run):
+    """A `Run` that keeps one snapshot, so all reads agree, and that lists its damaged files."""
+
     def __init__(self, location: str | os.PathLike[str]) -> None:
         super().__init__(location)
         self.damage = Damage(self.location)
@@ -50,11 +52,11 @@ class Inspection(Run):
 
     @property
     def has_checksums(self) -> bool:
-        """Whether all of its public files have."""
+        """Whether all of its public files have checksums."""
         return not self.snapshot.flushed or self.snapshot.state.get("listed_from") == 0
 
     def check(self, seconds: float = math.inf) -> int:
-        """Look for each file, and then at its bytes. Returns how many there was no time for."""
+        """Verify that each file exists and is intact. Returns how many there was no time for."""
         public = self.snapshot.files
         files = sorted(public.everything(), key=lambda file: file[0] in _BULK)
         public.check_lists_of_no_file()

@@ -1,4 +1,4 @@
-"""A shard's files of the log.
+"""Reads and writes *pieces*: the log files in which a shard stores its own ranks' part of steps.
 
 A piece is a list of *portions* in MessagePack, and a checksum. A portion is some ranks' part of one
 record of the stream. Its rows are one LZ4 frame, a cell at a time: first all entries, then all
@@ -29,6 +29,8 @@ PlacedStep = tuple[int, StepRecord]
 
 
 class _Portion(msgspec.Struct, frozen=True, kw_only=True):
+    """Some ranks' part of one step, as a piece stores it."""
+
     position: int
     key: StepKey
     time: float
@@ -55,7 +57,7 @@ class _Portion(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def size(self) -> int:
-        """Of its rows, before compression."""
+        """The bytes of its rows, before compression."""
         return sum(self.counts) * R.ABSENT.nbytes
 
     def record(self) -> StepRecord:
@@ -90,7 +92,7 @@ def read(storage: Storage, piece: Piece) -> list[PlacedStep]:
 
 
 def joined(records: Iterable[tuple[int, object]]) -> Iterator[PlacedStep]:
-    """One record for each position, in order, from those of some ranks."""
+    """Join the shards' records of the same position into one, in the order of the stream."""
     at: dict[int, list[StepRecord]] = defaultdict(list)
     for position, record in records:
         assert isinstance(record, StepRecord)

@@ -1,7 +1,7 @@
-"""The monitor's problems that a run's stream can't be relied on to hold, kept in its manifest.
+"""Keeps a list of the monitor's own problems in a run's manifest.
 
-An action may fail after the last record, and the log is deleted only then. The summary must still
-tell of both.
+These are problems that come too late for the stream: an action may fail after the last record, and
+the log is deleted only then. The summary must still report both.
 """
 
 from __future__ import annotations

@@ -27,13 +27,13 @@ from ..events.records import (
 )
 from ..events.rows import Array
 from ..events.step import Step, is_unfinished, join_parts
-from . import attempts, sharded_steps
+from . import attempts
 from .arrow import from_tables, to_tables
 from .arrow.schemas import SCHEMAS
 from .files import filters, layout
 from .files.filters import Filter
 from .files.storage import storage_at
-from .snapshot import Snapshot
+from .snapshot import SHARD_TABLES, Snapshot
 
 _KINDS: dict[str, list[type]] = {
     "stats": [StepRecord],
@@ -64,7 +64,7 @@ def open_run(location: str | os.PathLike[str]) -> Run:
 
 
 class Run:
-    """Each call reads the run as it is then.
+    """A stored run: its steps, alerts, events and tensors. Each call reads it as it is then.
 
     A damaged file is left out, with a warning that names it.
     """
@@ -209,7 +209,7 @@ class Run:
         """The tensors that were saved for an alert, by rank and name.
 
         In place of the alert, it takes its id, or that of a whole incident. `origin` adds the
-        inputs and weights of the module in which a NaN was born.
+        inputs and weights of the module that first produced a NaN.
         """
         if isinstance(alert, Alert):
             ids = [alert.id]
@@ -231,7 +231,7 @@ class Run:
 
 
 def _as_range(steps: Steps) -> range | None:
-    """One that counts upward."""
+    """The steps as a range that counts upward."""
     if steps is None:
         return None
     if not isinstance(steps, range):
@@ -257,7 +257,7 @@ def _scan(
     logged: Iterable[Iterable[to_tables.Placed]] = (
         [snapshot.tail(_KINDS[name])] if snapshot.log else []
     )
-    if name in sharded_steps.TABLES:
+    if name in SHARD_TABLES:
         logged = itertools.chain(logged, snapshot.tail_of_shards(steps))
     for records in logged:
         if (

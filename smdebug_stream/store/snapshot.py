@@ -1,20 +1,25 @@
 """A consistent view of a run that may be growing.
 
 The records before the position `flushed` are read from the public files, and the rest from the log.
-The log is read at once, since the writer deletes it as it seals. Public files never change, so they
-are read when they are wanted, and any that reach past `flushed` are passed over. So are the shards'
-pieces of the log, which are large. If those have been sealed meanwhile, the new files serve.
+The log is read at once, since the writer deletes it at each flush. Public files never change, so
+they are read on demand, and any that reach past `flushed` are ignored. The shards' log files
+(pieces) are large, and are read on demand too. If they have been flushed meanwhile, the new public
+files are read in their place.
 """
 
 from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Collection, Container, Iterable, Iterator
 from functools import cached_property
 from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any, Literal, cast, get_args
+
+import numpy as np
+import pyarrow as pa
 
 from ..errors import Error
 from ..events import rows as R
@@ -22,11 +27,12 @@ from ..events.catalog import Catalog, TensorInfo
 from ..events.ranks import MAX_RANKS
 from ..events.records import CatalogRecord, DigestRecord, Record, StepRecord
 from ..events.shard_steps import WHOLE_RANKS
-from . import log_format, old_formats, pieces, sharded_steps
+from ..events.step import of_ranks
+from . import log_format, old_formats, pieces
 from .arrow import from_tables, to_tables
 from .arrow.schemas import SCHEMAS
 from .commit_metadata import CommitMarker, Piece
-from .files import fencing, inventory, layout
+from .files import fencing, filters, inventory, layout
 from .files.damage import MISSING, Damage
 from .files.layout import EMPTY, Part, Segment
 from .files.public_files import PublicFiles
@@ -34,28 +40,35 @@ from .files.storage import Storage
 from .log_format import LogEntry
 
 TRIES = 20
-"""To read the log between two of the writer's seals."""
+"""How often to try to read the log before the writer's next flush deletes it."""
+_STEP_TABLES = ("steps", "stats", "scheduling", "budget", "signals")
+SHARD_TABLES = (*_STEP_TABLES, "spans")
+"""The tables that shards write files of."""
+REPORTS_AT_ONCE = 4096
+"""The shards' files of one flush may be gigabytes, so they are read this many reports at a time."""
 Form = Literal["whole", "digest", "both"]
-"""Of a step that has a digest. With both, they have one position, and the digest comes first."""
+"""How to read a step that has a digest. With both, they share a position, the digest first."""
 
 
 class Snapshot:
+    """A run's records as of one moment. Lost or damaged files are left out, and put in `damage`."""
+
     def __init__(self, storage: Storage, damage: Damage | None = None) -> None:
         self.storage = storage
         self.damage = damage or Damage(storage.location)
         self.state_name = ""
         self._ends: dict[str, float] | None = None
-        """By writer, how far its segments count. None if the state is lost, and all do."""
+        """By writer, how far its segments are valid. None if the state is lost: all are."""
         with_old = False
         for _ in range(TRIES):
-            # In this order, a seal in between can only make the state newer than the list.
+            # In this order, a flush in between can only make the state newer than the list.
             self.segments = segments = layout.segments(storage, with_old)
             self.state = self._read_state()
             self.flushed: int = self.state["sealed"]
             if not with_old and (self.state_name == old_formats.STATE or "" in (self._ends or ())):
                 with_old = True
                 continue
-            unflushed = self._those_that_count(segments)
+            unflushed = self._valid_unflushed(segments)
             has_gaps = any(layout.gaps(unflushed, self.flushed, self.flushed))
             if has_gaps and layout.segments(storage, with_old)[: len(segments)] != segments:
                 continue  # the listing caught the writer at work
@@ -110,7 +123,7 @@ class Snapshot:
             yield from _decoded(entries, kinds)
 
     def tail_of_shards(self, steps: range | None = None) -> Iterator[list[to_tables.Placed]]:
-        """The rest, a few at a time. Each has only some of its step's ranks."""
+        """The records in the shards' pieces, in batches. Each has only some of its step's ranks."""
         for segment, _ in self.log:
             yield from self._in_pieces(segment, steps)
 
@@ -121,7 +134,7 @@ class Snapshot:
         names: Iterable[str] = SCHEMAS,
         form: Form = "whole",
     ) -> Iterator[to_tables.Placed]:
-        """From position `start` on.
+        """The records from position `start` on, in order.
 
         Only the files of the tables in `names` that hold something of `steps` are opened. Other
         records may come too.
@@ -134,7 +147,7 @@ class Snapshot:
     def _all_records(
         self, start: int, steps: range | None, names: list[str], form: Form
     ) -> Iterator[to_tables.Placed]:
-        # The files of one share of a seal have the same `Part` in every table.
+        # The files of one share of a flush have the same `Part` in every table.
         parts = sorted({part for name in names for part in self.parts(name) if part.last > start})
         for _, of_one_flush in groupby(parts, key=lambda part: part.first):
             wanted = [part for part in of_one_flush if part.may_hold(steps)]
@@ -144,14 +157,14 @@ class Snapshot:
                 own = from_tables.to_records(found)
             shares = [part for part in wanted if part.share]
             skipped = self._digested(wanted[0].first) if shares and form == "digest" else set()
-            shared = sharded_steps.records(self.files, shares, start, steps, skipped)
+            shared = _from_shares(self.files, shares, start, steps, skipped)
             yield from heapq.merge(own, shared, key=itemgetter(0))
         for segment, entries in self.log:
             if segment.last > start:
                 yield from self._of_segment(segment, entries, steps, form)
 
     def _digested(self, first: int) -> set[int]:
-        """The positions of the digests in the seal that begins there."""
+        """The positions of the digests in the flush that begins at `first`."""
         parts = [part for part in self.parts("digests") if part.first == first]
         found = (self.read("digests", part, ["position"])["position"] for part in parts)
         return {position for column in found for position in column.to_pylist()}
@@ -168,12 +181,12 @@ class Snapshot:
         return heapq.merge(own, pieces.joined(shared), key=itemgetter(0))
 
     def _in_pieces(
-        self, segment: Segment, steps: range | None, most_ranks: int = MAX_RANKS
+        self, segment: Segment, steps: range | None, max_ranks: int = MAX_RANKS
     ) -> Iterator[list[to_tables.Placed]]:
         given: set[tuple[int, int]] = set()
         for piece in self._pieces.get(segment, ()):
             holds_steps = Part(0, 0, piece.min_step, piece.max_step).may_hold(steps)
-            if not holds_steps or piece.least_world > most_ranks:
+            if not holds_steps or piece.least_world > max_ranks:
                 continue
             try:
                 found = pieces.read(self.storage, piece)
@@ -185,7 +198,7 @@ class Snapshot:
                 if later.flushed < segment.last:
                     self.damage.add(piece.name, MISSING)
                     continue
-                yield from sharded_steps.in_place_of(later.files, segment, steps, given)
+                yield from _in_place_of_pieces(later.files, segment, steps, given)
                 return
             given.update((at, report.rank) for at, record in found for report in record.reports)
             yield list(found)
@@ -196,10 +209,10 @@ class Snapshot:
         last = {segment: entries[-1].read() for segment, entries in self.log if entries}
         return {at: item.pieces for at, item in last.items() if isinstance(item, CommitMarker)}
 
-    def _those_that_count(self, segments: list[Segment]) -> list[Segment]:
-        """The unsealed ones, but for any that landed after their writer was replaced.
+    def _valid_unflushed(self, segments: list[Segment]) -> list[Segment]:
+        """The unflushed segments, without any that were written after their writer was replaced.
 
-        In formats 1 and 2 only its length tells such a one from the retry, which has more records.
+        Formats 1 and 2 have no tokens. There, of two that begin alike, the longer is the valid one.
         """
         ends = self._ends
         unflushed = [each for each in segments if each.first >= self.flushed]
@@ -209,7 +222,7 @@ class Snapshot:
         return list({each.first: each for each in valid}.values())
 
     def _locate_state(self) -> tuple[str, str, bytes | None]:
-        """Its name, its writer, and its bytes if it is there."""
+        """The state file's name, its writer's token, and its bytes if it exists."""
         if found := fencing.newest(self.storage, fencing.STATES):
             return found[0].name, str(found[0].token), found[1]
         manifest = layout.find_manifest(self.storage, self.damage)
@@ -294,3 +307,56 @@ class Snapshot:
 
 def _decoded(entries: list[LogEntry], kinds: Collection[type]) -> Iterator[to_tables.Placed]:
     return ((each.position, cast(Record, each.read())) for each in entries if each.kind in kinds)
+
+
+def _from_shares(
+    files: PublicFiles, shares: list[Part], start: int, steps: range | None, skipped: Container[int]
+) -> Iterator[to_tables.Placed]:
+    """Read whole steps from the shards' public files, from `start` on, but for the `skipped`."""
+    sizes: Counter[int] = Counter()
+    for share in shares:
+        if share in files.parts("steps"):
+            where = {} if steps is None else {"step": filters.within(steps)}
+            positions = files.read("steps", share, ["position"], where)["position"].to_numpy()
+            sizes.update(dict(zip(*np.unique(positions, return_counts=True), strict=True)))
+    window: list[int] = []
+    reports = 0
+    for position in sorted(map(int, sizes)):
+        if position >= start and position not in skipped:
+            window.append(position)
+            reports += sizes[position]
+        if reports >= REPORTS_AT_ONCE:
+            yield from _at_positions(files, shares, window)
+            window, reports = [], 0
+    if window:
+        yield from _at_positions(files, shares, window)
+
+
+def _in_place_of_pieces(
+    files: PublicFiles, segment: Segment, steps: range | None, given: Container[tuple[int, int]]
+) -> Iterator[list[to_tables.Placed]]:
+    """Read from public files what a flushed segment's pieces held, but for what was `given`."""
+    shares = [part for part in files.parts("steps") if part.share]
+    shares = [part for part in shares if part.first <= segment.first < part.last]
+    for position, record in _from_shares(files, shares, segment.first, steps, ()):
+        if position >= segment.last:
+            return
+        assert isinstance(record, StepRecord)
+        is_new = [(position, report.rank) not in given for report in record.reports]
+        if any(is_new):
+            yield [(position, of_ranks(record, np.flatnonzero(is_new)))]
+
+
+def _at_positions(
+    files: PublicFiles, shares: list[Part], positions: list[int]
+) -> Iterator[to_tables.Placed]:
+    where = {"position": filters.among(positions)}
+    tables = {}
+    for name in _STEP_TABLES:
+        found = [
+            files.read(name, part, None, where) for part in shares if part in files.parts(name)
+        ]
+        if found:
+            tables[name] = pa.concat_tables(found)
+    tables["steps"] = tables["steps"].sort_by([("position", "ascending"), ("rank", "ascending")])
+    return from_tables.to_records(tables)

@@ -194,10 +194,11 @@ def test_the_actor_of_a_replaced_writer_does_not_start_over(tmp_path, monkeypatc
         if len(told) == 2:
             stop.set()
 
-    merge = types.SimpleNamespace(
-        flush=None, next_commit=next_commit, report_writing=report_writing
+    methods = {"next_commit": next_commit, "report_writing_fails": report_writing}
+    coordinator = types.SimpleNamespace(
+        call_blocking=lambda method, *arguments: methods[method.__name__](*arguments)
     )
-    monkeypatch.setattr(writer_actor.MergeHandle, "starting", lambda *_: merge)
+    monkeypatch.setattr(writer_actor.CoordinatorProxy, "start", lambda *_: coordinator)
     monkeypatch.setattr(writer_actor, "RETRY_SECONDS", 0)
     writer_actor.WriterLoop(types.SimpleNamespace(out=str(tmp_path), holder=""), None, stop).run()
     assert "another writer has continued" in told[1] and "nothing more is stored" in told[1]

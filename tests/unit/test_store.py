@@ -15,7 +15,7 @@ from smdebug_stream.events import rows as R
 from smdebug_stream.events.records import CatalogRecord
 from smdebug_stream.store import log_format, snapshot
 from smdebug_stream.store.commit_metadata import CommitMetadata
-from smdebug_stream.store.files import batches, inventory, layout
+from smdebug_stream.store.files import inventory, layout, public_files
 from smdebug_stream.store.files.storage import LocalStorage
 from smdebug_stream.store.inspection import Inspection
 from smdebug_stream.store.write import writer
@@ -211,13 +211,13 @@ def test_one_tensor_or_some_steps_are_read_without_the_rest(tmp_path, monkeypatc
     write(new_run(tmp_path), entries_of(600, tensors=200), per_segment=200, flush_every=1)
     run = ss.open_run(tmp_path)
     cells = []
-    validated = batches._valid
+    validated = public_files._valid
 
     def counted(batch):
         cells.append(len(batch) * batch.num_columns)
         return validated(batch)
 
-    monkeypatch.setattr(batches, "_valid", counted)
+    monkeypatch.setattr(public_files, "_valid", counted)
 
     def cost(rows, **options):
         cells.clear()

@@ -1,4 +1,4 @@
-"""Turns rows of the public tables back into the stream's records. tables.py says how they map."""
+"""Turns rows of the public tables back into records. to_tables.py says how they correspond."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from operator import itemgetter
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ...events import rows as R
 from ...events.catalog import TensorInfo
@@ -26,8 +27,8 @@ from ...events.records import (
     TensorChunk,
 )
 from ...events.signals import Signals
+from ...protocol import phase_marks
 from ..log_format import from_builtins, to_digest
-from .phase_spans import without_phases
 from .schemas import SCHEMAS
 from .to_tables import Placed, Row, listed
 
@@ -49,7 +50,7 @@ def to_records(tables: Mapping[str, pa.Table]) -> Iterator[Placed]:
         return listed(name, tables.get(name))
 
     stats = _StatsRows(tables.get("stats"))
-    spans = _grouped(listed("spans", without_phases(tables.get("spans"))))
+    spans = _grouped(listed("spans", _without_phases(tables.get("spans"))))
     samples = _grouped(rows("system"))
     signals = ((position, _with_signals(row)) for position, row in rows("signals"))
     sources: list[Iterable[Placed]] = [
@@ -77,7 +78,7 @@ def _grouped(rows: Iterable[tuple[int, Row]]) -> dict[int, list[Row]]:
 
 
 class _StatsRows:
-    """The rows of `stats`, which are stored by tensor, back in the order in which they came."""
+    """The rows of `stats`, which are stored by tensor, sorted back into their original order."""
 
     def __init__(self, table: pa.Table | None) -> None:
         if table is None:
@@ -112,7 +113,7 @@ def _with_signals(row: Row) -> Row:
 
 
 def _report(row: Row) -> Report:
-    """Its marks are left out. They are in `spans`."""
+    """The report's phase marks are left out, since they are stored in `spans`."""
     fields = {name: row[name] for name in Report._fields if name in row}
     return Report(**fields, phases=tuple(row[phase] for phase in PHASES))
 
@@ -174,5 +175,12 @@ def _events(
 
 
 def _span(row: Row) -> Row:
-    """Its event has the attempt and the rank."""
+    """Drop the attempt and the rank, which the span's event has."""
     return {name: value for name, value in row.items() if name not in ("attempt", "rank")}
+
+
+def _without_phases(spans: pa.Table | None) -> pa.Table | None:
+    """The rows of `spans` that came from "spans" events, and not from a step's phase marks."""
+    if spans is None:
+        return None
+    return spans.filter(pc.not_equal(spans["category"], phase_marks.CATEGORY))

@@ -1,4 +1,7 @@
-"""The tables that have a row for each rank or tensor of a step, made a column at a time."""
+"""Builds the tables that have a row for each rank, tensor or phase of a step.
+
+They have too many rows to make one by one, so they are built a column at a time.
+"""
 
 from __future__ import annotations
 
@@ -15,15 +18,19 @@ from ...events.catalog import Catalog
 from ...events.records import MODES, PHASES, DigestRecord, Report, StepRecord
 from ...events.signals import NO_SIGNALS, Signals
 from ...events.step import missing_label
+from ...protocol import phase_marks
 from .schemas import SCHEMAS
 
 Steps = Sequence[tuple[int, StepRecord]]
-"""With their positions."""
+"""Step records with their positions."""
 _OF_REPORTS = ("steps", "scheduling", "budget", "signals")
+NUMBERS_A_SPAN = 3
+"""In a report's marks: the phase, and when it began and ended. A space follows each."""
+MICROSECONDS = 1e6
 
 
 def of_reports(steps: Steps, wanted: Callable[[str], bool]) -> dict[str, pa.Table]:
-    """Those of the wanted tables that get a row."""
+    """Build the wanted tables that have a row for each rank. Empty ones are left out."""
     steps = [(position, record) for position, record in steps if record.part != "follow"]
     reports = [report for _, record in steps for report in record.reports]
     if not reports or not any(map(wanted, _OF_REPORTS)):
@@ -57,7 +64,7 @@ def of_reports(steps: Steps, wanted: Callable[[str], bool]) -> dict[str, pa.Tabl
 
 
 def stats(steps: Steps, catalog: Catalog) -> pa.Table:
-    """Sorted by tensor, which compresses well and lets a reader of one tensor skip most batches."""
+    """Build `stats`, sorted by tensor. That compresses well, and lets readers skip most batches."""
     records = [record for _, record in steps]
     blocks = [record.rows for record in records]
     is_by_cell = len(blocks) == 1 and blocks[0].T.flags.c_contiguous
@@ -85,7 +92,7 @@ def stats(steps: Steps, catalog: Catalog) -> pa.Table:
 
 
 def _by_name(cells: R.Array, name: R.Array, counts: R.Array) -> tuple[R.Array, R.Array, R.Array]:
-    """The sorted `[cell, row]`, each row's report, and its place among that report's rows."""
+    """Sort `[cell, row]` by name. Also returns each row's report, and its index in that report."""
     reports, width = len(counts), int(counts[0])
     if (counts == width).all() and (name.reshape(reports, width) == name[:width]).all():
         # All have the same tensors in the same order, so only one report's need be sorted.
@@ -113,7 +120,7 @@ def merged(digests: Sequence[tuple[int, DigestRecord]], catalog: Catalog) -> pa.
 
 
 def _keys(placed: Sequence[tuple[int, Any]], owner: R.Array) -> dict[str, Any]:
-    """`owner` says which record each row is of."""
+    """The position and step key columns. `owner` has the index of each row's record."""
     keys = [record.key for _, record in placed]
     modes = _spread([MODES.index(key.mode) for key in keys], owner, np.int32)
     return {
@@ -132,7 +139,7 @@ def _spread(values: Sequence[int], owner: R.Array, dtype: type) -> R.Array:
 
 
 def _texts(texts: Sequence[str], codes: R.Array) -> pa.Array:
-    """Neighbours are mostly the same, and Arrow repeats a text faster than it takes one."""
+    """Look up each code's text, by runs: neighbours are mostly equal, and repeating is faster."""
     ends = np.flatnonzero(np.append(codes[1:] != codes[:-1], True)[: len(codes)]) + 1
     of_runs = pa.array(texts, pa.string()).take(codes[ends - 1])
     return pc.run_end_decode(pa.RunEndEncodedArray.from_arrays(ends, of_runs))
@@ -152,3 +159,40 @@ def _numbers(cells: R.Array, catalog: Catalog) -> dict[str, Any]:
 def _table(name: str, columns: dict[str, Any]) -> pa.Table:
     schema = SCHEMAS[name]
     return pa.table({column: columns[column] for column in schema.names}, schema)
+
+
+def with_phases(spans: pa.Table | None, steps: Steps) -> pa.Table | None:
+    """Add a row to `spans` for each interval that a rank spent in one phase of a step."""
+    marked = [
+        (position, record.key, report)
+        for position, record in steps
+        for report in record.reports
+        if report.marks
+    ]
+    if not marked:
+        return spans
+    positions, keys, reports = zip(*marked, strict=True)
+
+    # All marks are parsed at once. `owner` says which report each span came from.
+    texts = [report.marks for report in reports]
+    numbers = np.fromstring("".join(texts), np.int64, sep=" ")
+    phase, begin, end = numbers.reshape(-1, NUMBERS_A_SPAN).T
+    owner = np.repeat(np.arange(len(texts)), [text.count(" ") // NUMBERS_A_SPAN for text in texts])
+
+    def of_report(values: Any) -> Any:
+        return np.array(values)[owner]
+
+    columns = {
+        "attempt": of_report([key.attempt for key in keys]),
+        "rank": of_report([report.rank for report in reports]),
+        "step": of_report([key.step for key in keys]),
+        "name": pa.array(PHASES).take(phase),
+        "category": pa.repeat(phase_marks.CATEGORY, len(owner)),
+        "track": pa.array(MODES).take(of_report([MODES.index(key.mode) for key in keys])),
+        "start": of_report([report.start for report in reports]) + begin / MICROSECONDS,
+        "duration": (end - begin) / MICROSECONDS,
+        "args": pa.repeat("{}", len(owner)),
+        "position": of_report(positions),
+    }
+    phases = pa.table(columns, SCHEMAS["spans"])
+    return phases if spans is None else pa.concat_tables([spans, phases])

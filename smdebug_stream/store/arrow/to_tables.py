@@ -1,4 +1,4 @@
-"""Turns the stream's records into rows of the public tables. rebuild.py turns them back.
+"""Turns the stream's records into rows of the public tables. from_tables.py turns them back.
 
 Nothing is lost on the way, so a replay sees what the rules saw live. Most records are one row.
 These are more:
@@ -37,14 +37,13 @@ from ...events.records import (
 )
 from ..log_format import digest_data
 from . import step_tables
-from .phase_spans import with_phases
 from .schemas import JSON_COLUMNS, SCHEMAS
 
 Placed = tuple[int, Record]
 """A record and its position."""
 Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]
-"""Each with the name of its table."""
+"""Rows, each with the name of its table."""
 
 LISTED_AT_ONCE = 4096
 _TABLE_OF = {Alert: "alerts", Metric: "metrics", TensorChunk: "tensors"}
@@ -53,7 +52,7 @@ _TABLE_OF = {Alert: "alerts", Metric: "metrics", TensorChunk: "tensors"}
 def to_tables(
     records: Iterable[Placed], catalog: Catalog, only: str | None = None
 ) -> dict[str, pa.Table]:
-    """All tables that get a row, or `only` one. New entries are added to `catalog`."""
+    """Build all tables that get a row, or `only` one. New tensors are added to `catalog`."""
 
     def wanted(table: str) -> bool:
         return only is None or only == table
@@ -79,14 +78,14 @@ def to_tables(
     if wanted("merged") and digests:
         tables["merged"] = step_tables.merged(digests, catalog)
     if wanted("spans"):
-        spans = with_phases(tables.get("spans"), steps)
+        spans = step_tables.with_phases(tables.get("spans"), steps)
         if spans is not None:
             tables["spans"] = spans
     return tables
 
 
 def listed(name: str, table: pa.Table | None) -> Iterator[tuple[int, Row]]:
-    """Each row with its position, and its JSON parsed."""
+    """Iterate over a table as (position, row), with its JSON columns parsed."""
     if table is None:
         return
     for batch in table.to_batches(1 if name == "digests" else LISTED_AT_ONCE):

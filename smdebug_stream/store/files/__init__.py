@@ -1,1 +1,1 @@
-"""A run's files, on disk or in S3: their names, checksums and damage."""
+"""Access to a run's files, on disk or in S3: their names, their checksums, and writer fencing."""

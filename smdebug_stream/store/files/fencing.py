@@ -1,6 +1,6 @@
 """Fencing tokens, which keep a writer that has been replaced from changing a run.
 
-A writer may stand still at any point, and a request may land long after it was sent. So a check
+A writer may be suspended at any point, and a request may land long after it was sent. So a check
 before a write proves nothing. Instead, each writer takes a token that is higher than all before it.
 
 1. No file that changes is written twice. Each version of the state and of the manifest is a new
@@ -37,7 +37,7 @@ class Replaced(Error):
 
 
 class Token(NamedTuple):
-    """One writer's place in the order of all. A later host's is higher than any earlier host's."""
+    """A writer's fencing token. Tokens are ordered, and a later host's are always higher."""
 
     claim: int
     sequence: int
@@ -49,7 +49,7 @@ class Token(NamedTuple):
 
 
 class Version(NamedTuple):
-    """One file of the state or of the manifest."""
+    """Names one version of the state file or of the manifest."""
 
     token: Token
     number: int
@@ -91,7 +91,7 @@ def put(storage: Storage, folder: str, token: Token, data: bytes) -> None:
 
 
 def newest(storage: Storage, folder: str) -> tuple[Version, bytes] | None:
-    """The version that counts, and its bytes. None if there is none."""
+    """The highest version that has been written, and its bytes. None if there is none."""
     for _ in range(TRIES):
         written = [each for each in _versions(storage, folder) if each.number]
         if not written:

@@ -1,4 +1,4 @@
-"""Chooses rows of a table, by tests on a few of its columns."""
+"""Row filters for Arrow tables, made of one test for each of a few columns."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Filter = dict[str, Test]
 
 
 def mask(where: Filter, rows: pa.Table | pa.RecordBatch) -> Any:
-    """`where` must not be empty."""
+    """Which rows pass the filter, which must not be empty."""
     return functools.reduce(pc.and_, (test(rows[name]) for name, test in where.items()))
 
 
@@ -28,7 +28,7 @@ def one_of(texts: Sequence[str]) -> Test:
 
 
 def matching(patterns: Sequence[str]) -> Test:
-    """A column repeats few names many times, so each name is matched only once."""
+    """Test names against wildcards. A column repeats few names, so each is matched only once."""
     is_match = functools.cache(lambda name: matches(name, patterns))
 
     def test(column: Any) -> Any:
@@ -39,7 +39,7 @@ def matching(patterns: Sequence[str]) -> Test:
 
 
 def within(steps: range) -> Test:
-    """`steps` must count upward."""
+    """Test whether a step is in the range, which must count upward."""
 
     def test(column: Any) -> Any:
         if steps.step == 1:
@@ -51,7 +51,7 @@ def within(steps: range) -> Test:
 
 
 def entries(catalog: Catalog, of_names: Test) -> Test:
-    """For the column `entry`, in place of a test of `tensor`."""
+    """Turn a test of the column `tensor` into one of `entry`, which is faster to read."""
     codes, names = catalog.codes("name")
     passes = of_names(pa.array(names, pa.string())).to_numpy(zero_copy_only=False)
     by_entry = np.append(passes, False)[codes]  # the last is for any that the catalog lacks

@@ -1,6 +1,6 @@
 """The list of a run's public files, and their checksums.
 
-Each share of a seal adds one list, so the cost of a seal does not grow with the run:
+At a flush, the writer and each shard add one list, so its cost does not grow with the run:
 
     checksums/<first>-<last>.s<min>-<max>.<table>+<table>....json
 
@@ -34,7 +34,7 @@ _NAME = re.compile(rf"{layout.PART}\.([a-z_+]*)\.json")
 
 
 class Checksums(NamedTuple):
-    """Of one file."""
+    """One file's size, and the CRC-32 of each of its blocks."""
 
     size: int
     blocks: str
@@ -46,6 +46,8 @@ class Checksums(NamedTuple):
 
 
 class FileList(NamedTuple):
+    """One file in `checksums/`: it says which tables have a file for this part of the stream."""
+
     part: Part
     tables: tuple[str, ...]
 
@@ -58,7 +60,7 @@ class FileList(NamedTuple):
         return f"{layout.CHECKSUMS}/{self.part.stem}.{'+'.join(self.tables)}.json"
 
     def read(self, storage: Storage) -> dict[str, Checksums]:
-        """By table. Raises `ValueError` if the list is damaged."""
+        """The checksums, by table. Raises `ValueError` if the list is damaged."""
         content = layout.parse_json(storage.get(self.name))
         return {table: Checksums(*sums) for table, sums in content["files"].items()}
 
@@ -68,7 +70,7 @@ def write(storage: Storage, part: Part, files: Mapping[str, Checksums]) -> None:
 
 
 def file_lists(storage: Storage) -> list[FileList]:
-    """In order."""
+    """All of the run's lists, in the order of the stream."""
     found = []
     for match in filter(None, map(_NAME.fullmatch, storage.names(layout.CHECKSUMS))):
         *numbers, tables = match.groups()
@@ -96,7 +98,7 @@ def _checksum(block: bytes | memoryview) -> str:
 
 
 class _CheckedFile(io.RawIOBase):
-    """Each read is widened to whole blocks, which are checked."""
+    """A file that verifies checksums as it is read. Each read is widened to whole blocks."""
 
     def __init__(self, file: Any, sums: Checksums) -> None:
         self._file = file

@@ -1,4 +1,4 @@
-"""The names of a run's files, and its JSON files.
+"""The names of a run's files, and reading and writing its JSON files and its manifest.
 
     run.json                    the format version. It is never written over a job's own run.json
     <table>/<first>-<last>.s<min>-<max>.arrow
@@ -8,25 +8,24 @@
       manifest/<token>.<number>.json
                                 the status, the rules and the problems. For tokens, see fencing.py
       state/<token>.<number>.json
-                                how far the public files reach, and the ledger at that point
+                                how far the public files reach, and the commit metadata there
       log/<first>-<last>.<token>.log
-                                a segment: messages as on the wire, the ledger, and a checksum
+                                a segment of the log, which is one commit: see log_format.py
       log/<first>-<last>.<token>.seal
-                                the same, and the last segment of one set of public files
+                                the same, for the last segment before a flush
       log/<epoch>-<shard>-<number>.piece
                                 a shard's part of some steps. It counts once a segment names it
       checkpoints/              rules' states that are too large for the state, which names them
-      claims/<number>.json      who writes or wrote the run, and its sign of life: see claim.py
+      claims/<number>.json      who writes or wrote the run, and its heartbeat: see claim.py
 
 A job may keep its own files in the same folder. Any other name is the job's, and is left alone.
 
 `first` and `last` are positions in the run's stream. `last` is one past the file's last record.
-Where shards wrote files too, each of one seal has `.<share>of<shares>` before its ending, and the
+Where shards wrote files too, each of one flush has `.<share>of<shares>` before its ending, and the
 writer's own are share 0.
 Each JSON file opens with a checksum of the rest of its bytes. One that has none is taken on trust.
 
-That is format 3. In formats 1 and 2, run.json is the manifest, the state is in state.json, log/
-lies beside them, and no name has a token.
+That is format 3. old_formats.py says how formats 1 and 2 differ.
 """
 
 from __future__ import annotations
@@ -63,7 +62,7 @@ _SEGMENT = re.compile(
 
 
 class Part(NamedTuple):
-    """One public file."""
+    """The positions and steps that a public file covers. With a table, they give its name."""
 
     first: int
     last: int
@@ -71,7 +70,7 @@ class Part(NamedTuple):
     max_step: int = 0
     share: int = 0
     shares: int = 0
-    """How many the shards have in its seal. They are numbered from 1."""
+    """How many shards wrote files in the same flush. Their `share` counts from 1."""
 
     @classmethod
     def from_name(cls, numbers: Iterable[str | None]) -> Part:
@@ -95,7 +94,7 @@ EMPTY = Part(0, 0)
 
 
 class Segment(NamedTuple):
-    """One file of the log."""
+    """Names one file of the write-ahead log, which holds one commit."""
 
     first: int
     last: int
@@ -126,7 +125,7 @@ def parts(storage: Storage, table: str) -> list[Part]:
 
 
 def segments(storage: Storage, with_old: bool = False) -> list[Segment]:
-    """All that are there, in order. The state says which of them count."""
+    """All segments that exist, in order. The state file says which of them are valid."""
     names = [*storage.names(LOG), *(storage.names(old_formats.LOG) if with_old else ())]
     return sorted(
         Segment(int(each["first"]), int(each["last"]), each["end"] == "seal", each["writer"] or "")
@@ -144,7 +143,7 @@ def in_the_log(storage: Storage) -> list[str]:
 
 
 def gaps(files: Iterable[Part | Segment], start: int, end: int) -> Iterator[tuple[int, int]]:
-    """The stretches of the stream, between two positions, that none of these files covers."""
+    """The ranges of the stream, between two positions, that none of these files covers."""
     for file in sorted(files):
         if file.first > start:
             yield start, file.first
@@ -212,7 +211,7 @@ def write_manifest(storage: Storage, token: Token, manifest: dict[str, Any]) -> 
 
 
 def write_format_file(storage: Storage) -> None:
-    """Earlier releases refuse the run by it. One that a job has written, or added to, stays."""
+    """Write run.json, by which earlier releases refuse the run. A job's own run.json is kept."""
     data = get(storage, FORMAT_FILE)
     if data is None:
         with contextlib.suppress(FileExistsError):
@@ -229,7 +228,7 @@ def read_manifest(storage: Storage, damage: Damage | None = None) -> dict[str, A
 
 
 def find_manifest(storage: Storage, damage: Damage | None = None) -> dict[str, Any] | None:
-    """None if no run is there. For one that is lost, there is a stand-in, which has no rules."""
+    """None if no run is there. A lost manifest is replaced by a minimal one, with no rules."""
     damage = damage or Damage(storage.location)
     for _ in range(2):  # the run may have begun just now
         name, data = _locate_manifest(storage, damage)
@@ -249,7 +248,7 @@ def find_manifest(storage: Storage, damage: Damage | None = None) -> dict[str, A
 
 
 def _locate_manifest(storage: Storage, damage: Damage) -> tuple[str, bytes | None]:
-    """Its name, and its bytes if it is there."""
+    """The manifest's name, and its bytes if it exists."""
     found = fencing.newest(storage, MANIFESTS)
     data = get(storage, FORMAT_FILE)
     if data is not None:
@@ -275,13 +274,13 @@ def _has_a_checksum(data: bytes) -> bool:
 
 
 def _is_a_damaged_format_file(data: bytes) -> bool:
-    """One that has grown is the job's."""
+    """A run.json that is longer than ours is the job's, and so not damaged."""
     is_short = len(data) <= len(_format_file())
     return is_short and _has_a_checksum(data) and not _has_right_checksum(data)
 
 
 def _begins_as_an_old_manifest(data: bytes) -> bool:
-    """As the run.json of format 1 or 2 does. The first release's has no checksum."""
+    """Whether a run.json begins as a manifest of format 1 or 2 does."""
     return _has_a_checksum(data) or bool(old_formats.MANIFEST_START.match(data))
 
 
@@ -315,7 +314,7 @@ def _refuse_a_newer_format(where: str, data: bytes) -> None:
 
 
 def _stand_in(storage: Storage) -> dict[str, Any] | None:
-    """What the other files can tell in place of the manifest. None if they are not a run's."""
+    """Rebuild a minimal manifest from the other files. None if they are not a run's."""
     if EMPTY not in parts(storage, "steps"):
         return None
     found = fencing.newest(storage, STATES)

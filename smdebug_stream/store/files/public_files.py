@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import errno
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ..arrow.schemas import SCHEMAS
-from . import inventory, layout
-from .batches import Contents, read_batches
+from . import filters, inventory, layout
 from .damage import MISSING, Damage
 from .filters import Filter
 from .inventory import Checksums, FileList
@@ -20,12 +20,14 @@ from .layout import EMPTY, Part
 from .storage import Storage
 
 T = TypeVar("T")
+Contents = dict[int, Any]
+"""By batch of a file, its distinct catalog entries. They let a later read skip the batch."""
 
 
 class PublicFiles:
-    """Those before the position `flushed`.
+    """Reads the Arrow files that hold a run's records before the position `flushed`.
 
-    From the position `listed_from` on, they are in the inventory. With None, none of them need be.
+    From the position `listed_from` on, each must be listed in `checksums/`. With None, none need.
     """
 
     def __init__(
@@ -42,7 +44,7 @@ class PublicFiles:
         """By the file's name."""
 
     def parts(self, table: str) -> list[Part]:
-        """A table's files that are there, but for the empty one that it starts with."""
+        """A table's existing files, without the empty one that it starts with."""
         if table not in self._parts:
             present = self._in_folder(table)
             for part, listed in self._lists.items():
@@ -66,20 +68,20 @@ class PublicFiles:
         def rows(stored: Any) -> pa.Table:
             file = inventory.checked(stored, sums) if sums else stored
             contents = self._contents[part.name(table)]
-            batches = read_batches(file, schema, wanted, where or {}, contents)
+            batches = _read_batches(file, schema, wanted, where or {}, contents)
             return pa.Table.from_batches(list(batches), wanted)
 
         found = self._use(part.name(table), rows)
         return wanted.empty_table() if found is None else found
 
     def everything(self) -> list[tuple[str, Part]]:
-        """All files that are there, the empty ones too. Asking notices all that are not."""
+        """All existing files, the empty ones too. Missing ones are recorded as damage."""
         for table in SCHEMAS:
             self.parts(table)
         return [(table, part) for table in SCHEMAS for part in sorted(self._in_folder(table))]
 
     def check(self, table: str, part: Part) -> None:
-        """Look at every byte of a file. One that has no checksums can only be read on trial."""
+        """Look at every byte of a file. One that has no checksums is checked by reading it."""
         sums = self._sums_of(table, part)
         if sums:
             self._use(part.name(table), lambda file: inventory.check_whole(file, sums))
@@ -87,13 +89,13 @@ class PublicFiles:
             self.read(table, part)
 
     def check_lists_of_no_file(self) -> None:
-        """Any other list is checked along with its files."""
+        """Check the lists that name no file. The others are checked along with their files."""
         for part, listed in self._lists.items():
             if not listed.tables:
                 self._sums_of("", part)
 
     def _use(self, name: str, use: Callable[[Any], T]) -> T | None:
-        """None if the file is damaged."""
+        """Open a file and call `use` with it. None if the file is damaged."""
         try:
             file = self._storage.open(name)
         except FileNotFoundError:
@@ -126,7 +128,7 @@ class PublicFiles:
                 self._sums[part] = {}
         return self._sums[part].get(table)
 
-    @cached_property
+    @functools.cached_property
     def _lists(self) -> dict[Part, FileList]:
         found = inventory.file_lists(self._storage)
         lists = {each.part: each for each in found if each.part.last <= self._flushed}
@@ -146,7 +148,7 @@ class PublicFiles:
         return lists
 
     def _share(self, first: int, last: int, share: int, shares: int) -> Part:
-        """With its steps, if one of its files is left."""
+        """The `Part` of a share whose list is lost. It has its steps only if a file is left."""
         present = (part for table in SCHEMAS for part in self._in_folder(table))
         own = (part for part in present if (part.first, part.share) == (first, share))
         return next(own, Part(first, last, share=share, shares=shares))
@@ -154,3 +156,58 @@ class PublicFiles:
     def _report_lost_list(self, part: Part) -> None:
         tables = [table for table in SCHEMAS if part in self._in_folder(table)]
         self._damage.add(FileList.of(part, tables).name, MISSING)
+
+
+def _read_batches(
+    file: Any, schema: pa.Schema, wanted: pa.Schema, where: Filter, contents: Contents
+) -> Iterator[pa.RecordBatch]:
+    """Read the batches of an Arrow file that have a wanted row, and little of the others."""
+    whole = pa.ipc.open_file(file)
+    stored = whole.schema.names
+    # An older file lacks columns, and a newer one has more. One that does both is neither.
+    if not (set(stored) <= set(schema.names) or set(stored) >= set(schema.names)):
+        raise KeyError(f"its columns are {', '.join(stored)}")
+
+    @functools.cache
+    def reader(*names: str) -> Any:
+        indices = [index for index, name in enumerate(stored) if name in names]
+        options = pa.ipc.IpcReadOptions(included_fields=indices, use_threads=False)
+        return pa.ipc.open_file(file, options=options)
+
+    def read(index: int, *names: str) -> pa.RecordBatch:
+        return _valid(reader(*names).get_batch(index))
+
+    def has_a_wanted_entry(index: int) -> bool:
+        """Rows are sorted by tensor, so most batches have none."""
+        if index not in contents:
+            contents[index] = pc.unique(read(index, "entry")["entry"])
+        return _count(where["entry"](contents[index])) > 0
+
+    for index in range(whole.num_record_batches):
+        if "entry" in where and not has_a_wanted_entry(index):
+            continue
+        passing = filters.mask(where, read(index, *where)) if where else None
+        if passing is None or (count := _count(passing)) == len(passing):
+            yield _with_columns(read(index, *wanted.names), wanted)
+        elif count:
+            yield _with_columns(read(index, *wanted.names).filter(passing), wanted)
+
+
+def _count(mask: Any) -> int:
+    """`true_count` can crash the process in the oldest pyarrow that we allow."""
+    return int(pc.sum(mask, min_count=0).as_py())
+
+
+def _with_columns(batch: pa.RecordBatch, wanted: pa.Schema) -> pa.RecordBatch:
+    """In the order wanted. A column that was added after the file was written is null."""
+    present = batch.schema.names
+    columns = [
+        batch[field.name] if field.name in present else pa.nulls(len(batch), field.type)
+        for field in wanted
+    ]
+    return pa.RecordBatch.from_arrays(columns, names=wanted.names)
+
+
+def _valid(batch: pa.RecordBatch) -> pa.RecordBatch:
+    batch.validate(full=True)
+    return batch

@@ -1,4 +1,4 @@
-"""A run in S3, through boto3."""
+"""File operations for a run in S3, through boto3."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from .scratch import fresh_folder
 
 READ_WHOLE_BYTES = 8 << 20
 """Larger files are read by ranges."""
-SMALLEST_RANGE_BYTES = 64 << 10
+MIN_RANGE_BYTES = 64 << 10
 MAX_DELETES_A_REQUEST = 1000
 LOCK_SECONDS = 30.0
 LOCK_PAUSE = 0.5
@@ -31,11 +31,11 @@ _PROBE = f"{PRIVATE}/probe"
 
 
 class _NoSuchRange(OSError):
-    pass
+    """The requested bytes lie beyond the object's end."""
 
 
 class _NotImplemented(OSError):
-    pass
+    """The server does not support the request, such as a conditional write."""
 
 
 _ERROR_OF_CODE: dict[str | None, type[OSError]] = {
@@ -48,6 +48,8 @@ _ERROR_OF_CODE: dict[str | None, type[OSError]] = {
 
 
 class S3Storage:
+    """The `Storage` for an `s3://` prefix."""
+
     commit_seconds = 2.0
 
     def __init__(self, location: str) -> None:
@@ -154,7 +156,7 @@ class S3Storage:
             return pa.BufferReader(b"")
         if size == len(head):
             return pa.BufferReader(head)
-        file = io.BufferedReader(_RemoteFile(self, name, size), SMALLEST_RANGE_BYTES)
+        file = io.BufferedReader(_RemoteFile(self, name, size), MIN_RANGE_BYTES)
         return pa.PythonFile(file, mode="r")
 
     def names(self, folder: str = "") -> list[str]:
@@ -168,7 +170,7 @@ class S3Storage:
         return sorted(filter(None, (key.removeprefix(prefix) for key in keys)))
 
     def versions(self, names: Collection[str]) -> dict[str, object]:
-        """One request for a usual run."""
+        """It lists the whole prefix, which for a usual run takes one request."""
         found: dict[str, object] = {}
         tops = {name.partition("/")[0] for name in names}
         after = self._prefix
@@ -213,7 +215,7 @@ class S3Storage:
 
 
 class _RemoteFile(io.RawIOBase):
-    """Each read is one request for a range."""
+    """A seekable file over an S3 object. Each read is one request for a range."""
 
     def __init__(self, storage: S3Storage, name: str, size: int) -> None:
         self._storage = storage

@@ -9,9 +9,9 @@ from pathlib import Path
 
 
 def fresh_folder(parent: Path, prefix: str, since: int) -> Path:
-    """Make a folder, in place of those with that prefix that earlier processes have left.
+    """Make a folder, and delete those with the same prefix that earlier processes have left.
 
-    `since` is when the caller began. It leaves alone the folder of one that has replaced it.
+    `since` is when the caller began. A later process has replaced the caller, so its folder stays.
     """
     for other in parent.glob(f"{prefix}*"):
         began = re.match(r"(\d+)-", other.name.removeprefix(prefix))

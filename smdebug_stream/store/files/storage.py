@@ -1,4 +1,4 @@
-"""The few file operations that a run needs, and the ones for a local folder.
+"""The interface to where a run is stored, and its implementation for a local folder.
 
 A file appears whole or not at all. Failures are `OSError`, also on S3.
 """
@@ -29,6 +29,8 @@ T = TypeVar("T")
 
 
 class Storage(Protocol):
+    """The file operations that a run needs. Names are relative to the run's location."""
+
     location: str
     commit_seconds: float
     """How often it is reasonable to write a segment of the log."""
@@ -85,6 +87,8 @@ def _retrying_stale_handles(operation: Callable[P, T]) -> Callable[P, T]:
 
 
 class LocalStorage:
+    """The `Storage` for a folder on a local or network file system."""
+
     commit_seconds = 1.0
 
     def __init__(self, location: str) -> None:
@@ -114,7 +118,7 @@ class LocalStorage:
             file.write(data)
 
     def scratch(self, owner: str) -> Path:
-        """Inside the run, so that a move from it is a rename."""
+        """The folder is inside the run, so that a move from it is a rename."""
         parent = self._root / LOG
         parent.mkdir(parents=True, exist_ok=True)
         return fresh_folder(parent, f"{SCRATCH_PREFIX}{owner}-", self._since)

@@ -1,7 +1,8 @@
-"""Says who writes a run. A host that begins or continues one makes the next file of `claims/`.
+"""Claim files, which say which host writes a run.
 
-The file is made exclusively, so of all the hosts that want a number, one gets it. Only that host
-writes it afterwards. None is ever deleted, so a number is never given twice.
+A host that begins or continues a run creates the next numbered file in `claims/`. It is created
+exclusively, so of all the hosts that want a number, one gets it. Only that host writes it
+afterwards. None is ever deleted, so a number is never given twice.
 """
 
 from __future__ import annotations
@@ -30,15 +31,17 @@ class Launch(Struct, frozen=True, kw_only=True):
     job: str = ""
     """The scheduler's name for the job, which it keeps when it is started again."""
     restarts: int = 0
-    """How often it has been, where the scheduler counts that."""
+    """How often the job has been restarted, where the scheduler counts that."""
     is_retried: bool = False
     """Whether it may be started again, uncounted, after a launch that did not succeed."""
 
 
 class Claim(Struct, frozen=True, kw_only=True):
+    """A claim file: who holds the run's lease, and how the job's other tasks reach its bus."""
+
     number: int
     holder: str = ""
-    """Random. Empty if the file can't be read: it is just being made, or is damaged."""
+    """The lease's random id. Empty if the file is just being made, or is damaged."""
     host: str = ""
     pid: int = 0
     launch: Launch = Launch()
@@ -49,7 +52,7 @@ class Claim(Struct, frozen=True, kw_only=True):
     """Where other hosts may reach the bus."""
     has_token_file: bool = False
     unnamed_tasks: Literal["none", "maybe", "awaited"] = "none"
-    """Whether the job has tasks that no launch id tells apart. See `hidden_hosts.py`."""
+    """Whether the job has tasks that no launch id tells apart. `launcher.discovery` sets it."""
 
     @property
     def name(self) -> str:

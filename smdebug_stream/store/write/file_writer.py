@@ -29,7 +29,8 @@ BATCH_ROWS = 8192
 TENSOR_BATCH_BYTES = 1 << 20
 _OPTIONS = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
 _QUICK_OPTIONS = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
-"""A shard's `stats` come out a quarter larger, in a third of the time. Digests are packed."""
+"""For a shard's `stats`: a quarter larger, in a third of the time. Digests are compressed already.
+"""
 
 
 def empty_file(table: str) -> bytes:
@@ -47,24 +48,27 @@ class _Draft(NamedTuple):
 
 
 class FileWriter:
-    """`add` records, and then `publish` or `discard` it, once. After an error, discard it."""
+    """Writes the Arrow files of one flush.
+
+    `add` records, and then `publish` or `discard` it, once. After an error, discard it.
+    """
 
     def __init__(self, storage: Storage, catalog: Catalog, owner: str = WRITER) -> None:
-        """A run has one sealer at a time for each `owner`. All but the writer's are for shares."""
+        """`owner` names the scratch folder, so a run has one file writer at a time for each."""
         self._owner = owner
         self._storage = storage
         self._catalog = catalog
         self.bytes = 0
-        """Of all that was added."""
+        """The size of all records that were added."""
         self._slice: list[to_tables.Placed] = []
         self._slice_bytes = 0
         self._folder: Path | None = None
         self._drafts: dict[str, _Draft] = {}
         self._extreme_steps: set[int] = set()
-        """The lowest and highest of each table in each slice."""
+        """The lowest and highest step of each table in each slice."""
 
     def add(self, position: int, record: Record, size: int) -> None:
-        if isinstance(record, CatalogRecord):  # at once: the shards' shares may be sealed first
+        if isinstance(record, CatalogRecord):  # at once: the shards' files may be flushed first
             for entry in record.entries:
                 self._catalog.intern(entry)
         self._slice.append((position, record))
@@ -74,9 +78,9 @@ class FileWriter:
             self._write_slice()
 
     def publish(self, first: int, last: int, share: int = 0, shares: int = 0) -> None:
-        """The catalog goes first, so that no reader meets a row whose entry it can't find.
+        """Move the files into the run, and then write their list of checksums.
 
-        The list of the files goes last.
+        The catalog goes first, so that no reader meets a row whose entry it can't find.
         """
         self._write_slice()
         steps = self._extreme_steps or {0}

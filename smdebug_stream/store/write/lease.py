@@ -1,4 +1,4 @@
-"""Gives a run to one host, keeps every other writer out, and lets the job's other tasks find it.
+"""A lease on a run's folder, so that only one host writes it, and the job's other tasks find it.
 
 The holder rewrites its `Claim` every few seconds. A host that wants the run watches the latest:
 
@@ -35,20 +35,22 @@ from .writer import check_location, check_room
 
 RENEW_SECONDS = 2.0
 LAPSE_SECONDS = 10.0
-"""How long a claim must stand still before its holder counts as dead."""
+"""How long a claim must stay unchanged before its holder counts as dead."""
 LOOK_SECONDS = 0.25
 LAST_WRITE_SECONDS = 2.0
 ALONE = Launch()
 
 
-class _Life(enum.Enum):
+class _Liveness(enum.Enum):
+    """Whether a run's latest claim still has a living holder."""
+
     FREE = enum.auto()
     LIVE = enum.auto()
     UNKNOWN = enum.auto()
 
 
-class _Lookout:
-    """What a run's folder holds, and whether anyone is writing it."""
+class _RunWatcher:
+    """Polls a run's folder, to learn what it holds and whether anyone is writing it."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
@@ -66,16 +68,18 @@ class _Lookout:
             self._has_changed = self._changed_at is not None
             self._changed_at = time.monotonic()
 
-    def life(self) -> _Life:
+    def liveness(self) -> _Liveness:
         has_lapsed = time.monotonic() - (self._changed_at or 0) > LAPSE_SECONDS
         if self.claim is None or self.claim.state != "held" or has_lapsed:
-            return _Life.FREE
-        return _Life.LIVE if self._has_changed and self.claim.holder else _Life.UNKNOWN
+            return _Liveness.FREE
+        return _Liveness.LIVE if self._has_changed and self.claim.holder else _Liveness.UNKNOWN
 
 
 class Lease:
+    """One host's exclusive right to write a run. A thread renews it, from `take` to `release`."""
+
     def __init__(self, storage: Storage, folder: Path) -> None:
-        """`folder` is this host's own for the run. It has a lock, and its last holder's name."""
+        """`folder` is this host's private one for the run, for a lock and the last holder's id."""
         self.storage = storage
         self.holder = os.urandom(8).hex()
         self.met: Claim | None = None
@@ -85,7 +89,7 @@ class Lease:
         self.is_run_removed = False
         self._say: Callable[[str], None] = lambda text: None
         self._folder = folder
-        self._keepsake = folder / "holder"
+        self._holder_file = folder / "holder"
         self._lock: BinaryIO | None = None
         self._claim: Claim | None = None
         self._changing = threading.Lock()
@@ -104,9 +108,10 @@ class Lease:
         wait: float | None = 0.0,
         say: Callable[[str], None] = lambda text: None,
     ) -> bool:
-        """False if it is left to another task of the job. Raises `Error` if the job is refused.
+        """Try to get the lease. False if another task of the job is to have it.
 
         Other tasks get `wait` seconds to take it first. With None, it is always left to them.
+        Raises `Error` if this job may not write there.
         """
         where = self.storage.location
         check_location(where)
@@ -133,58 +138,62 @@ class Lease:
         self._write_now.set()
 
     def release(self, job_succeeded: bool = False) -> None:
-        """Once nothing more is written. It may be called again."""
+        """Give up the lease, once nothing more is written. It may be called again."""
         if self._claim and self._claim.state == "held":
             self.announce(state="succeeded" if job_succeeded else "left")
             self._thread.join(LAST_WRITE_SECONDS)
         self._unlock()
 
     def _take(self, resume: bool, launch: Launch, wait: float | None) -> bool:
-        lookout = _Lookout(self.storage)
+        watcher = _RunWatcher(self.storage)
         began = time.monotonic()
-        has_spoken = False
+        has_warned = False
         while True:
-            claim, life, waited = lookout.claim, lookout.life(), time.monotonic() - began
+            claim, liveness, waited = watcher.claim, watcher.liveness(), time.monotonic() - began
             is_due = wait is not None and waited >= wait
             has_lock = is_due and self._try_to_lock()
             if has_lock and claim and self._was_this_hosts(claim):
-                life = _Life.FREE
+                liveness = _Liveness.FREE
 
-            is_kin = _is_of_the_same_job(claim, launch, resume) if life is not _Life.FREE else False
-            is_sure = life is _Life.LIVE or (launch.is_unique and not resume)
-            if is_kin and is_sure:
+            is_same_job = (
+                _is_of_the_same_job(claim, launch, resume)
+                if liveness is not _Liveness.FREE
+                else False
+            )
+            is_sure = liveness is _Liveness.LIVE or (launch.is_unique and not resume)
+            if is_same_job and is_sure:
                 self.met = claim
                 return False
-            may_be_kin = is_kin or (is_kin is None and waited < LAPSE_SECONDS)
-            if not may_be_kin:
+            may_be_same_job = is_same_job or (is_same_job is None and waited < LAPSE_SECONDS)
+            if not may_be_same_job:
                 if is_due and not has_lock and (not launch.id or waited > 2 * LAPSE_SECONDS):
                     raise Error(
                         f"{self.storage.location} is being written by another smdebug-stream"
                         " process; choose another folder"
                     )
-                self._refuse_unless_it_may_follow(lookout, life, launch, resume)
+                self._refuse_unless_it_may_follow(watcher, liveness, launch, resume)
 
-            if life is _Life.FREE:
+            if liveness is _Liveness.FREE:
                 if wait is None:
                     return False
                 if has_lock and self._claim_the_next(claim, launch):
                     return True
-            elif not has_spoken and not may_be_kin:
-                has_spoken = True
+            elif not has_warned and not may_be_same_job:
+                has_warned = True
                 self._say(
                     f"{self.storage.location} is not finished; looking for up to"
                     f" {LAPSE_SECONDS:g} s whether it is live"
                 )
             time.sleep(LOOK_SECONDS)
-            lookout.look()
+            watcher.look()
 
     def _refuse_unless_it_may_follow(
-        self, lookout: _Lookout, life: _Life, launch: Launch, resume: bool
+        self, watcher: _RunWatcher, liveness: _Liveness, launch: Launch, resume: bool
     ) -> None:
-        claim = lookout.claim
+        claim = watcher.claim
         continues = resume or bool(claim and claim.is_of_an_earlier_start_of(launch))
-        check_room(self.storage.location, lookout.present, lookout.manifest, continues)
-        if claim and life is _Life.LIVE:
+        check_room(self.storage.location, watcher.present, watcher.manifest, continues)
+        if claim and liveness is _Liveness.LIVE:
             who = f"process {claim.pid} on {claim.host}"
             raise Error(
                 f"{self.storage.location} is still being written, by {who};"
@@ -207,7 +216,7 @@ class Lease:
                 return False
         self._claim = claim
         with contextlib.suppress(OSError):
-            self._keepsake.write_text(self.holder)
+            self._holder_file.write_text(self.holder)
         self._thread.start()
         return True
 
@@ -223,7 +232,7 @@ class Lease:
             self._lock = None
 
     def _was_this_hosts(self, claim: Claim) -> bool:
-        return self._keepsake.exists() and self._keepsake.read_text() == claim.holder
+        return self._holder_file.exists() and self._holder_file.read_text() == claim.holder
 
     def _keep_renewing(self) -> None:
         is_held = True

@@ -1,7 +1,7 @@
-"""How a shard's pieces become its *share* of a seal.
+"""Writes a shard's log files (pieces), and at a flush its own public files (its *share*).
 
-A shard drafts its share as it writes the pieces, while their rows are at hand. But sealing needs
-nothing but the pieces, so the writer or another shard can make the same files for one that is gone.
+A shard drafts its share as it writes the pieces, while their rows are in memory. But a flush needs
+only the pieces, so the writer or another shard can make the same files for a shard that has died.
 """
 
 from __future__ import annotations
@@ -22,6 +22,8 @@ from .file_writer import FileWriter
 
 
 class Share(NamedTuple):
+    """One shard's part of a flush: the pieces to convert, and the numbers that name the files."""
+
     shard: int
     pieces: list[Piece]
     first: int
@@ -31,6 +33,7 @@ class Share(NamedTuple):
 
 
 def largest(written: Iterable[Piece]) -> int:
+    """The most bytes that any one shard has written."""
     sizes: Counter[int] = Counter()
     for piece in written:
         sizes[piece.shard] += piece.size
@@ -70,7 +73,7 @@ def flush_from_pieces(storage: Storage, share: Share, catalog: Catalog) -> dict[
 
 
 class ShardWriter:
-    """Its methods may be called on any thread, and again after an error."""
+    """Stores one shard's steps. Its methods may be called on any thread, and again after errors."""
 
     def __init__(self, storage: Storage, catalog: Catalog, shard: int) -> None:
         self._storage = storage
@@ -91,7 +94,7 @@ class ShardWriter:
             return piece
 
     def flush(self, share: Share) -> dict[str, str]:
-        """As `flush_from_pieces`."""
+        """Like `flush_from_pieces`, but it uses the draft if that has the same pieces."""
         with self._lock:
             try:
                 if share.pieces != self._drafted:

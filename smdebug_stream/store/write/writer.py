@@ -1,18 +1,18 @@
-"""Writes a run.
+"""Writes a run: commits records to the write-ahead log, and flushes the log into Arrow files.
 
-To **commit** is to put one segment in the log. That one write makes its records count, in all
-tables at once. To **seal** is to turn the log so far into public files, in three moves:
+A **commit** puts one segment in the log. That one write makes its records visible, in all tables at
+once. A **flush** turns the log so far into public files, in three steps:
 
-1. Publish the files, and their list. Each shard does so with its own pieces. A `Snapshot` passes
-   over them until the next move.
-2. Write the state, which says how far the public files reach.
+1. Publish the files, and their list. Each shard does so with its own pieces. A `Snapshot` ignores
+   them until the next step.
+2. Write the state file, which says how far the public files reach.
 3. Delete the segments.
 
-A segment's name says whether a seal follows it. So a writer that recovers from a crash at any point
-takes the log again, makes the same files under the same names, and no reader sees a row twice.
+A segment's name says whether a flush follows it. So a writer that recovers from a crash at any
+point replays the log, makes the same files under the same names, and no reader sees a row twice.
 
 A new writer takes a fencing token, reads the run, and writes a state that says how much of its
-predecessors' logs it has inherited. Whatever they write later is not read. A writer seals only
+predecessors' logs it has inherited. Whatever they write later is not read. A writer flushes only
 segments that its successor is sure to inherit, so it can publish no file that the successor won't.
 """
 
@@ -66,7 +66,7 @@ class Recovered:
 
 
 class Writer:
-    """After an error it must be discarded. A new one recovers from what was written."""
+    """A run's one writer. After an error, discard it: a new one recovers from what was written."""
 
     def __init__(self, storage: Storage, holder: str = "", previous: Token | None = None) -> None:
         """Replaces the run's writer. Raises `Replaced` unless the run is of this lease's `holder`.
@@ -88,9 +88,9 @@ class Writer:
         state = snapshot.state
         self.metadata: CommitMetadata = from_builtins(state.get("ledger", {}), CommitMetadata)
         self._checkpoint_store = CheckpointStore(storage, self.token)
-        self._checkpoints = self._checkpoint_store.take(state.get("checkpoints", {}))
+        self._checkpoints = self._checkpoint_store.load(state.get("checkpoints", {}))
         self.delegate: Callable[[list[Share]], dict[str, str] | None] = lambda _: None
-        """Has the shards do as `flush_from_pieces` does. Returns None if they are not running."""
+        """Asks the shards to flush their own shares. Returns None if they are not running."""
         self._pieces: list[Piece] = []
         self.is_flushing = False
         listed_from = state.get("listed_from")
@@ -100,11 +100,11 @@ class Writer:
             for name, problem in snapshot.damage.files.items()
             if name.startswith((old_formats.STATE, fencing.STATES, f"{old_formats.LOG}/", LOG))
         }
-        """Damaged files that a seal replaces. The state keeps their names."""
+        """Damaged files that a flush replaces. The state keeps their names."""
         self._catalog = Catalog(snapshot.flushed_entries)
         self._file_writer = FileWriter(storage, self._catalog)
         self._segments = [each.name for each in snapshot.segments if each.last <= self._flushed]
-        """Those that the next seal deletes."""
+        """The names of the log files that the next flush deletes."""
         self.undeleted = ""
         """Why segments were left behind, if any were. Readers pass over them."""
         self._inherited = {segment.writer: segment.last for segment, _ in snapshot.log}
@@ -128,7 +128,6 @@ class Writer:
         written: Sequence[Piece] = (),
     ) -> None:
         """Write one segment, which ends before the position `last`. `flush` forces a flush."""
-        entries = [_converted(each) for each in entries]  # TRANSITION
         self._take_over()
         self._check_token()  # a run that has been removed is not made again
         flushes = flush or self._flush_is_due(written)
@@ -239,7 +238,7 @@ class Writer:
         self._segments = []
 
     def _delete_segments(self) -> None:
-        """An outage raises, like any failed write. Only a store that takes writes is refusing."""
+        """A failed delete may be an outage or a refusal. A write tells which: an outage raises."""
         with contextlib.suppress(OSError):
             self._storage.delete(self._segments)
             return
@@ -256,28 +255,16 @@ class Writer:
             "listed_from": self._listed_from,
             "lost": self._lost,
             "ledger": self.metadata,
-            "checkpoints": self._checkpoint_store.put(self._checkpoints),
+            "checkpoints": self._checkpoint_store.save(self._checkpoints),
         }
         self._put_state(to_builtins(state))
-        self._checkpoint_store.tidy()
+        self._checkpoint_store.delete_unused()
 
     def _put_state(self, state: dict[str, Any]) -> None:
         inherited = {who: end for who, end in self._inherited.items() if end > state["sealed"]}
         data = layout.encode_json(state | {"inherited": inherited})
         fencing.put(self._storage, fencing.STATES, self.token, data)
         self._check_token()
-
-
-def _converted(message: Any) -> LogEntry:  # TRANSITION
-    from ...protocol import codec, wire
-
-    if isinstance(message, LogEntry):
-        return message
-    packet = wire.decode(message)
-    if packet.kind != wire.Kind.STATE:
-        return log_format.encode(codec.decode(packet), packet.seq)
-    kind = CommitMarker if "ledger" in packet.meta else Checkpoint
-    return log_format.encode(packet.read(kind), packet.seq)
 
 
 def prepare(storage: Storage, rules: list[dict[str, Any]], resume: bool, holder: str = "") -> bool:
@@ -339,7 +326,7 @@ def _create(storage: Storage, token: Token, fields: dict[str, Any]) -> None:
 
 
 def _start_tables(storage: Storage) -> None:
-    """Give each table its empty file. They hold nothing, so they are made anew for each attempt."""
+    """Write each table's empty file. They hold nothing, so each attempt may overwrite them."""
     sums = {}
     for table in SCHEMAS:
         data = empty_file(table)
