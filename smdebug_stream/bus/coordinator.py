@@ -36,7 +36,7 @@ from .archive import Archive, Pages
 from .control.evidence import Evidence
 from .control.stop_round import StopRound
 from .error_log import ErrorLog
-from .ingest.peers import Acknowledgements, Peers
+from .ingest.peers import Acknowledgements, PeerRegistry
 from .lifecycle import BusProgress, Followers, Lifecycle, Stage
 from .local_ingest import LocalSink
 from .merge.machine import Merge
@@ -94,7 +94,7 @@ class Coordinator:
         self.pages = Pages(self.stream, launcher.archive)
         self._merge = Merge(recovered.metadata.merge)
         self.sequencer = Sequencer(self.stream, self._merge, Catalog(recovered.catalog), self.run)
-        self._peers = Peers(self._merge)
+        self._peers = PeerRegistry(self._merge)
         self._followers = Followers(settings.launch)
         self._evidence = Evidence(self.sequencer, self._merge, self._peers)
         self._stop_round = StopRound(self._peers.tell, self.sequencer.event)

@@ -17,7 +17,7 @@ from ..protocol.wire import WireError
 from .control.evidence import Evidence
 from .control.stop_round import StopRound
 from .ingest.connection import Connection
-from .ingest.peers import Ack, Acknowledgements, Peer, Peers
+from .ingest.peers import Ack, Acknowledgements, Peer, PeerRegistry
 from .lifecycle import BusProgress, Lifecycle
 from .merge.machine import Merge
 from .merge.members import Member, RankConflict
@@ -41,7 +41,7 @@ class LocalSink:
         stream: Stream,
         merge: Merge,
         sequencer: Sequencer,
-        peers: Peers,
+        peers: PeerRegistry,
         acks: Acknowledgements,
         evidence: Evidence,
         stop_round: StopRound,

@@ -19,7 +19,7 @@ from ..protocol.messages import Identity
 from ..store.write.shard_writer import Share
 from .actors import ActorProxy, ActorUnavailable, R
 from .error_log import ErrorLog, describe
-from .ingest.peers import Peers, ShardPeers
+from .ingest.peers import PeerRegistry, ShardPeers
 from .local_ingest import LocalSink
 from .settings import BusSettings
 from .shards.deliveries import (
@@ -97,7 +97,7 @@ class ShardManager:
         settings: BusSettings,
         start_shard: Callable[[int], Awaitable[StartedShard]],
         sink: LocalSink,
-        peers: Peers,
+        peers: PeerRegistry,
         stream: Stream,
         sequencer: Sequencer,
         on_lost: Callable[[str], None],

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ...events.records import Alert, StepKey, TensorChunk
 from ...protocol.messages import SendBatch, SendTensor, StartProfile
 from ...protocol.profiling import Window
-from ..ingest.peers import Peers
+from ..ingest.peers import PeerRegistry
 from ..merge.machine import Merge
 from ..stream.sequencer import Sequencer
 
@@ -26,7 +26,7 @@ SPARE_STEPS = 2
 class Evidence:
     """Asks the ranks for an alert's evidence, and caches the batches that they send unasked."""
 
-    def __init__(self, sequencer: Sequencer, merge: Merge, peers: Peers) -> None:
+    def __init__(self, sequencer: Sequencer, merge: Merge, peers: PeerRegistry) -> None:
         self._sequencer = sequencer
         self._merge = merge
         self._peers = peers

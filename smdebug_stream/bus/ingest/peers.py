@@ -174,7 +174,7 @@ class ShardPeers:
     """Called when there is something to tell."""
 
 
-class Peers:
+class PeerRegistry:
     """All publishers, wherever they are connected."""
 
     def __init__(self, merge: Merge) -> None:
@@ -252,7 +252,7 @@ class Acknowledgements:
     They are prepared when the writer takes a commit, and sent once it has stored that commit.
     """
 
-    def __init__(self, merge: Merge, peers: Peers, position: int) -> None:
+    def __init__(self, merge: Merge, peers: PeerRegistry, position: int) -> None:
         self.frames_stored = 0
         self._merge = merge
         self._peers = peers

@@ -159,7 +159,7 @@ class _Failures:
         return tries < FRAME_TRIES
 
 
-class _CatalogPage(NamedTuple):
+class _MappedEntries(NamedTuple):
     """A run of entries in a rank's catalog of tensors, mapped to the run's catalog."""
 
     start: int
@@ -173,12 +173,12 @@ class _Catalogs:
     def __init__(self, sink: FrameSink, capture: Capture) -> None:
         self._sink = sink
         self._exclude = capture.exclude
-        self._pages: deque[tuple[bytes, asyncio.Task[_CatalogPage]]] = deque(
+        self._pages: deque[tuple[bytes, asyncio.Task[_MappedEntries]]] = deque(
             maxlen=REMEMBERED_PAGES
         )
         """To compare a message with all of these is quicker than to hash it."""
 
-    def read(self, message: bytes) -> asyncio.Task[_CatalogPage]:
+    def read(self, message: bytes) -> asyncio.Task[_MappedEntries]:
         for known, page in self._pages:
             if known == message and not (page.done() and page.exception()):
                 return page
@@ -190,7 +190,7 @@ class _Catalogs:
         """Whether the run must not hold this tensor. A rank sends it until it has our settings."""
         return matches(name.removeprefix(SAMPLES), self._exclude)
 
-    async def _read_anew(self, message: bytes) -> _CatalogPage:
+    async def _read_anew(self, message: bytes) -> _MappedEntries:
         page: CatalogPage = wire.decode(message).read(CatalogPage)
         if page.start + len(page.entries) > MAX_TENSORS:
             raise WireError(_OUT_OF_ORDER)
@@ -201,7 +201,7 @@ class _Catalogs:
         indices = np.full(len(is_kept), LEFT_OUT)
         kept = list(itertools.compress(page.entries, is_kept))
         indices[is_kept] = await self._sink.intern(kept)
-        return _CatalogPage(page.start, indices)
+        return _MappedEntries(page.start, indices)
 
 
 class _PublisherSession:
@@ -271,10 +271,10 @@ class _PublisherSession:
             raise _SendAgain
         self._offer(in_place_of(seq))
 
-    async def _extend_catalog_once_read(self, page: asyncio.Task[_CatalogPage]) -> None:
+    async def _extend_catalog_once_read(self, page: asyncio.Task[_MappedEntries]) -> None:
         self._extend_catalog(await asyncio.shield(page))
 
-    def _extend_catalog(self, page: _CatalogPage) -> None:
+    def _extend_catalog(self, page: _MappedEntries) -> None:
         known = len(self._entries)
         if page.start > known:
             raise WireError(_OUT_OF_ORDER)
