@@ -1,1 +1,1 @@
-"""What people look at."""
+"""Everything that shows a run to people: the terminal, the live page, the report and exports."""

@@ -1,4 +1,4 @@
-"""Plain lines for a terminal or a log. Users' text can't move the cursor or set a colour."""
+"""Prints messages to a terminal or log, escaped so that users' text can't control the terminal."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u20
 _COLOURS = {"critical": "1;31", "warning": "1;33", "info": "36", "resolved": "32"}
 """ANSI codes: bold red, bold yellow, cyan and green."""
 _PLAINER = str.maketrans("▁▂▃▄▅▆▇█░×◀✓·…", "_.,-=+*#:x<+|~")
-"""For the characters that the screen is drawn with."""
+"""ASCII substitutes for the characters that `watch` draws with."""
 
 
 def show_any_character() -> None:
-    """Where the terminal's encoding lacks a character, it is spelt out, or drawn more plainly."""
+    """Make stdout and stderr substitute any character that their encoding lacks."""
 
     def replace(error: UnicodeError) -> tuple[str, int]:
         assert isinstance(error, UnicodeEncodeError)
@@ -38,7 +38,7 @@ def show_any_character() -> None:
 
 
 def printable(text: str) -> str:
-    """With each control character spelt out, as in a Python string."""
+    """Spell out each control character but the newline, as in a Python string."""
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
@@ -67,7 +67,7 @@ def say(text: str) -> None:
 
 
 def show(lines: list[str]) -> None:
-    """Several lines as one remark, with all but the first indented."""
+    """Print several lines as one message, with all but the first indented."""
     _write("\n  ".join(map(printable_line, lines)))
 
 

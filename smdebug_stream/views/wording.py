@@ -1,4 +1,4 @@
-"""Small phrases that the views share."""
+"""Formats counts, durations and alerts' messages in the same way for every view."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def agreement(steps: int, tolerance: float | None) -> str:
 
 
 def message(alert: Alert) -> str:
-    """A stored alert may have its tensor's name as it is, line breaks and all."""
+    """An alert's message, with any line break in its tensor's name spelt out."""
     return with_names_on_one_line(alert.message, [alert.tensor or ""])
 
 
@@ -45,5 +45,5 @@ def level(alert: Alert) -> str:
 
 
 def verdict(alert: Alert) -> str:
-    """The first line of a message says what was found. The rest gives numbers and advice."""
+    """The first line of an alert's message, which says what was found."""
     return message(alert).partition("\n")[0]

@@ -1,5 +1,6 @@
 """The live page in Chromium, and its server."""
 
+import gzip
 import http.client
 import json
 import shutil
@@ -286,6 +287,15 @@ def test_the_server_wants_its_token_and_its_name_and_only_reads(address):
         {"run": "long", "chart": "?"},
     ):
         assert json.loads(fetch(address, "/chart", **wrong)[1]).keys() == {"problem"}
+
+
+def test_scripts_are_compressed_for_a_client_that_accepts_it(address):
+    parts = urllib.parse.urlsplit(address)
+    connection = http.client.HTTPConnection(parts.netloc, timeout=30)
+    connection.request("GET", f"/page.js?{parts.query}", headers={"Accept-Encoding": "gzip"})
+    answer = connection.getresponse()
+    assert answer.getheader("cache-control") == "private, max-age=86400"
+    assert (200, gzip.decompress(answer.read()).decode()) == fetch(address, "/page.js")
 
 
 def test_a_place_that_is_not_there_is_refused(tmp_path):

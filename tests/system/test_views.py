@@ -1,5 +1,6 @@
 """What people look at: `watch`, the report in a real browser, and the exports in their readers."""
 
+import html
 import io
 import json
 import os
@@ -8,6 +9,7 @@ import urllib.request
 
 import numpy as np
 import pytest
+from made_runs import event, job, store
 from playwright.sync_api import sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
@@ -19,7 +21,8 @@ import smdebug_stream as ss
 from smdebug_stream.cli import COMMANDS
 from smdebug_stream.testing import make_step, run_rules
 from smdebug_stream.views.analysis.live import LiveState
-from smdebug_stream.views.charts import binning
+from smdebug_stream.views.charts import grids
+from smdebug_stream.views.export import report
 from smdebug_stream.views.terminal import dashboard
 
 HOSTILE = '</script><script>window.broken=1</script><b>[red]"\x1b[2J'
@@ -82,10 +85,25 @@ def test_the_report_opens_offline_with_no_error_and_names_stay_text(stored, tmp_
     assert [url for url in requests if not url.startswith(("file:", "data:", "blob:"))] == []
 
 
+def test_the_report_escapes_and_shortens_hosts_functions_and_the_runs_name(tmp_path):
+    function = {"seconds": 1, "function": HOSTILE + "x" * 9000, "file": HOSTILE, "line": 3}
+    items = [
+        *job(),
+        event("system", host=HOSTILE, samples={f"{HOSTILE}_percent": 5.0}),
+        event("profile", 0, steps=2, start=0, functions=[function | {"inside": "{{ 6 * 7 }}"}]),
+    ]
+    page = report.page(ss.open_run(store(tmp_path, items)), HOSTILE)
+    body = page.partition("<main>")[2].partition("</main>")[0]
+    assert "<script>" not in body and "\x1b" not in body
+    assert html.unescape(body).count(SHOWN) == 5
+    assert "<td>{{ 6 * 7 }}</td>" in body
+    assert "x" * 5000 in body and "x" * report.MAX_CHARACTERS not in body
+
+
 def test_a_spike_survives_binning():
     steps = np.arange(100_000)
-    bins = binning.Bins(0, 99_999, 500)
-    grid = binning.Grid(1, bins)
+    bins = grids.Bins(0, 99_999, 500)
+    grid = grids.Grid(1, bins)
     grid.add(0, steps, np.where(steps == 54_321, 9.0, 1.0))
     assert len(bins) == 500
     assert np.flatnonzero(grid.high[0] == 9).tolist() == [54_321 // 200]

@@ -14,8 +14,9 @@ from support import wait_until
 
 from smdebug_stream.store.files import fencing, layout
 from smdebug_stream.store.files.storage import storage_at
-from smdebug_stream.views.web import app, comparison, watched
-from smdebug_stream.views.web.finding import Finder
+from smdebug_stream.testing import make_step
+from smdebug_stream.views.web import app, comparison, watched_run
+from smdebug_stream.views.web.run_finder import RunFinder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is damaged")
 HEALTHY, NAN = "No fault found", "Non-finite values began"
@@ -23,17 +24,17 @@ HEALTHY, NAN = "No fault found", "Non-finite values began"
 
 @pytest.fixture(autouse=True)
 def no_rests(monkeypatch):
-    for module in comparison, watched:
+    for module in comparison, watched_run:
         monkeypatch.setattr(module, "IDLE_FACTOR", 0)
-    monkeypatch.setattr(watched, "REREAD_SECONDS", 0.05)
-    monkeypatch.setattr(watched, "FIRST_CHECK_SECONDS", 60)
+    monkeypatch.setattr(watched_run, "REREAD_SECONDS", 0.05)
+    monkeypatch.setattr(watched_run, "FIRST_CHECK_SECONDS", 60)
     yield
-    monkeypatch.setattr(watched, "UNWATCHED_SECONDS", 0)
-    wait_until(lambda: not is_any_run_tended())
+    monkeypatch.setattr(watched_run, "UNWATCHED_SECONDS", 0)
+    wait_until(lambda: not is_any_run_refreshing())
 
 
-def is_any_run_tended():
-    return any("_tend" in thread.name for thread in threading.enumerate())
+def is_any_run_refreshing():
+    return any("_refresh_loop" in thread.name for thread in threading.enumerate())
 
 
 @pytest.fixture(params=["disk", "s3"])
@@ -55,7 +56,7 @@ def remove(location):
 
 class Server:
     def __init__(self, place):
-        self._site = app._Routes(Finder([str(place)]), "token")
+        self._site = app._Routes(RunFinder([str(place)]), "token")
 
     def ask(self, what, run="a", **fields):
         query = urlencode({"run": run, **fields}).encode()
@@ -135,8 +136,8 @@ def test_a_live_run_that_was_left_alone_is_read_again_before_it_is_told_of(
     server = Server(tmp_path)
     assert server.title("status").startswith("No incident so far")
     with monkeypatch.context() as patch:
-        patch.setattr(watched, "UNWATCHED_SECONDS", 0)
-        wait_until(lambda: not is_any_run_tended())
+        patch.setattr(watched_run, "UNWATCHED_SECONDS", 0)
+        wait_until(lambda: not is_any_run_refreshing())
     grow(tmp_path / "a", job(nan_in="outputs/a"), finish=finish)
     told = server.ask("summary")
     assert told["heading"]["title"].startswith(NAN)
@@ -150,3 +151,14 @@ def test_a_comparison_follows_a_run_that_grows(tmp_path):
     assert server.comparison() == "The runs are the same over the 4 steps that both have"
     grow(tmp_path / "a", job(nan_in="outputs/a"), finish=False)
     wait_until(lambda: server.comparison().startswith("The runs part at step 5"), 20)
+
+
+def test_two_runs_units_of_throughput_are_in_the_order_of_the_runs(tmp_path):
+    for name, samples in ("a", 4), ("b", 0):
+        steps = [make_step(step, phases={"forward": [0.1]}, samples=samples) for step in range(4)]
+        store(tmp_path / name, steps)
+    server = Server(tmp_path)
+    units = [
+        server.ask("overlay", a, other=b, chart="throughput")["aside"] for a, b in ("ab", "ba")
+    ]
+    assert units == ["samples a second and steps a second", "steps a second and samples a second"]

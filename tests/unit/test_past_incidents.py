@@ -8,15 +8,15 @@ from made_runs import event, job, store
 import smdebug_stream as ss
 from smdebug_stream.cli import main
 from smdebug_stream.store.inspection import Inspection
-from smdebug_stream.views.analysis import cards
+from smdebug_stream.views import cards
 from smdebug_stream.views.analysis.facts import Facts
 from smdebug_stream.views.analysis.live import LiveState
 from smdebug_stream.views.analysis.verdict import judge
 from smdebug_stream.views.export import report
 from smdebug_stream.views.terminal import summary
-from smdebug_stream.views.web import run_views
-from smdebug_stream.views.web.questions import Question, Unanswerable
-from smdebug_stream.views.web.watched import Watched
+from smdebug_stream.views.web import api
+from smdebug_stream.views.web.api import NothingToShow, Query
+from smdebug_stream.views.web.watched_run import WatchedRun
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is damaged")
 HUNG = "the job hung at step 2: rank 1 was stuck in input"
@@ -49,7 +49,7 @@ def test_a_nan_comes_before_a_hang_that_is_over_in_every_view(tmp_path, capsys):
     _, first, second, *_ = summary.describe(ss.open_run(run))
     assert first.startswith("critical non_finite: non-finite values began")
     assert second == f"critical hang (resolved): {HUNG}"
-    status = run_views.status(Watched(run, keeps_up=False), Question())
+    status = api.status(WatchedRun(run, follow=False), Query())
     assert status["heading"]["title"].startswith("Non-finite values began")
     assert status["incidents"][1]["title"].lower() == f"{HUNG} (resolved)"
     assert "<h1>Non-finite values began" in report.page(ss.open_run(run))
@@ -60,7 +60,7 @@ def test_a_nan_comes_before_a_hang_that_is_over_in_every_view(tmp_path, capsys):
 
 def test_a_hang_that_is_over_heads_a_run_only_in_the_past_tense(tmp_path):
     run = store(tmp_path, with_a_hang(job(2)), finish=False)
-    heading = run_views.status(Watched(run, keeps_up=False), Question())["heading"]
+    heading = api.status(WatchedRun(run, follow=False), Query())["heading"]
     assert heading["title"].lower() == f"{HUNG} (resolved)"
     assert heading["level"] == "warning"
 
@@ -127,9 +127,9 @@ def test_no_view_says_that_a_cut_off_or_damaged_run_had_no_trouble(tmp_path, cap
         max(tmp_path.glob("alerts/*")).unlink()
     else:
         run = store(tmp_path, job()[:-1], finish=False)
-    watched = Watched(run, keeps_up=False)
-    with pytest.raises(Unanswerable) as refusal:
-        run_views.incident(watched, Question())
+    watched = WatchedRun(run, follow=False)
+    with pytest.raises(NothingToShow) as refusal:
+        api.incident(watched, Query())
     said = {
         "summary": "\n".join(summary.describe(ss.open_run(run))),
         "report": report.page(ss.open_run(run)).partition("</main>")[0],
@@ -141,7 +141,7 @@ def test_no_view_says_that_a_cut_off_or_damaged_run_had_no_trouble(tmp_path, cap
         said[" ".join([command, *words])] = (printed.out or printed.err).splitlines()[0]
     for view, text in said.items():
         assert flaw in text.lower(), view
-    text = "\n".join([*said.values(), *run_views.account(watched, Question())["checks"]])
+    text = "\n".join([*said.values(), *api.account(watched, Query())["checks"]])
     for comfort in "has no incident", "is no incident", "no problems", "passed:":
         assert comfort not in text
 

@@ -1,1 +1,1 @@
-"""Works out what every view shows: the verdict, incidents, blind spots and lost time."""
+"""Works out what every view shows: the verdict, incidents, what was not seen, and lost time."""

@@ -60,43 +60,43 @@ _COLLECTION_OF_REASON = {
     "no local gradients in a data-parallel group": "gradients",
     "no loss seen": "losses",
 }
-_FOR_WANT_OF_A_GROUP = (
+_REASONS_OF_NO_GROUP = (
     "no known data-parallel group",
     "no known replicas",
     "no local gradients in a data-parallel group",
 )
-_FOR_WANT_OF_HOOKS = ("no inputs seen", "no waits seen", _FOR_WANT_OF_A_GROUP[-1])
+_REASONS_OF_NO_HOOKS = ("no inputs seen", "no waits seen", _REASONS_OF_NO_GROUP[-1])
 
 
 class BlindSpot(NamedTuple):
-    """Both are whole sentences."""
+    """Something that the monitor did not see, and what to do about it. Each is a whole sentence."""
 
     missing: str
     advice: str
 
 
 def find(facts: Facts) -> list[BlindSpot]:
-    """The gravest first."""
-    found = [*_unheard_ranks(facts), *_lost_data(facts)]
+    """All of a run's blind spots, the most serious first."""
+    found = [*_missing_ranks(facts), *_lost_data(facts)]
     is_settled = facts.steps >= (1 if facts.finished else SETTLING_STEPS)
     if is_settled:
-        found += _lacking_tensors(facts)
-    found += [_noted(text) for text in facts.notes if not is_about_extras(text)]
+        found += _missing_tensors(facts)
+    found += [_from_note(text) for text in facts.notes if not is_about_extras(text)]
     if is_settled:
         found += _idle_rules(facts)
     return found
 
 
 def has_lost_steps(facts: Facts) -> bool:
-    """Whether the rules went without some process, or some of its steps."""
-    return any(_unheard_ranks(facts)) or any(_lost_data(facts))
+    """Whether the rules missed a whole process, or some of its steps."""
+    return any(_missing_ranks(facts)) or any(_lost_data(facts))
 
 
 def is_about_extras(note: str) -> bool:
     return any(fnmatchcase(note, pattern) for pattern in _ABOUT_EXTRAS)
 
 
-def _unheard_ranks(facts: Facts) -> Iterator[BlindSpot]:
+def _missing_ranks(facts: Facts) -> Iterator[BlindSpot]:
     all_were_heard = all(len(each.last_step) >= each.world for each in facts.attempts.values())
     is_one_hosts_world = facts.steps and all_were_heard and facts.one_rank
     if facts.absent_tasks and is_one_hosts_world:
@@ -125,7 +125,7 @@ def _unheard_ranks(facts: Facts) -> Iterator[BlindSpot]:
 
 
 def _missed_steps(attempt: AttemptFacts) -> dict[int, int]:
-    """A rank that was heard to its end had no part in the steps after its last."""
+    """By rank, the first step judged without it. Steps after a rank's known exit don't count."""
     return {
         rank: step
         for rank, step in attempt.first_missed.items()
@@ -154,8 +154,10 @@ def _lost_data(facts: Facts) -> Iterator[BlindSpot]:
         yield BlindSpot("This view was too slow for some steps.", "Open the stored run.")
 
 
-def _lacking_tensors(facts: Facts) -> Iterator[BlindSpot]:
-    names = [_WORDS.get(collection, collection) for collection in coverage.lacking(facts)]
+def _missing_tensors(facts: Facts) -> Iterator[BlindSpot]:
+    names = [
+        _WORDS.get(collection, collection) for collection in coverage.missing_collections(facts)
+    ]
     explained = any("layer outputs" in note.lower() for note in facts.notes)
     if not names or (names == ["layer outputs"] and explained) or _is_jax(facts):
         return
@@ -168,21 +170,21 @@ def _lacking_tensors(facts: Facts) -> Iterator[BlindSpot]:
 
 
 def _is_jax(facts: Facts) -> bool:
-    """Its own notes say what it lacks."""
+    """Whether it is a JAX job, whose own notes already say what is missing."""
     return any(note.startswith("Under JAX, inputs") for note in facts.notes)
 
 
-def _noted(text: str) -> BlindSpot:
+def _from_note(text: str) -> BlindSpot:
     fitting = (advice for pattern, advice in _ADVICE_ON_NOTES.items() if fnmatchcase(text, pattern))
     return BlindSpot(text, next(fitting, _SEE_THE_DOCS))
 
 
 def _idle_rules(facts: Facts) -> Iterator[BlindSpot]:
-    standings = coverage.standings(facts)
-    blind = [standing for standing in standings if standing.lacked_something]
+    covered = coverage.of_rules(facts)
+    blind = [each for each in covered if each.is_blind_spot]
     if not facts.one_batch and not facts.has_groups:
-        others = [standing for standing in blind if standing.reason not in _FOR_WANT_OF_A_GROUP]
-        if others != blind or not standings:
+        others = [each for each in blind if each.reason not in _REASONS_OF_NO_GROUP]
+        if others != blind or not covered:
             yield BlindSpot(
                 "No data-parallel group is known, so the ranks were not compared.",
                 "If they train copies of one model, set data_parallel = true under [capture].",
@@ -190,12 +192,12 @@ def _idle_rules(facts: Facts) -> Iterator[BlindSpot]:
         blind = others
 
     if _is_jax(facts):
-        blind = [standing for standing in blind if standing.reason not in _FOR_WANT_OF_HOOKS]
+        blind = [each for each in blind if each.reason not in _REASONS_OF_NO_HOOKS]
 
     by_reason = defaultdict(list)
-    for standing in blind:
-        if _COLLECTION_OF_REASON.get(standing.reason) not in coverage.lacking(facts):
-            by_reason[standing.reason or "no step that it could judge"].append(standing.rule)
+    for each in blind:
+        if _COLLECTION_OF_REASON.get(each.reason) not in coverage.missing_collections(facts):
+            by_reason[each.reason or "no step that it could judge"].append(each.rule)
     for reason, rules in by_reason.items():
         advice = f"If [capture] or [profile] leaves that out, put it back; if not, {_SEE_THE_DOCS}"
         if "GPU" in reason:
@@ -209,7 +211,7 @@ def _idle_rules(facts: Facts) -> Iterator[BlindSpot]:
         ),
     }
     for outcome, (missing, advice) in troubles.items():
-        rules = [standing.rule for standing in standings if standing.outcome == outcome]
+        rules = [each.rule for each in covered if each.outcome == outcome]
         if rules:
             names = ", ".join(rules) if len(rules) <= MAX_RULES_NAMED else f"{len(rules)} rules"
             yield BlindSpot(missing.format(names), advice)

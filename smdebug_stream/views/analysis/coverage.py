@@ -1,10 +1,10 @@
-"""Sorts a run's rules by how far they got: passed, set aside, or with nothing to check.
+"""Reports how much each rule checked in a run: it passed, failed, or had nothing to check.
 
 A rule that checked nothing is never called passed. The reason that it gave to `abstain` decides
 what that means:
 
     it can't apply to this job     there are no replicas to compare on one rank
-    the job gave it no material    a model has no ReLU, or a run is too short for a baseline
+    the job gave it no data        a model has no ReLU, or a run is too short for a baseline
     anything else                  a blind spot, if the rule is a default one
 
 Nor is a rule that raised only `info`, which may be how it says that it can't tell. Its latest
@@ -58,7 +58,7 @@ NOT_APPLICABLE: dict[str, Callable[[Facts], bool]] = {
     "no 16-bit weights are updated": lambda job: True,
 }
 """By a rule's reason for abstaining, the jobs in which there was nothing for it to find."""
-NO_MATERIAL = (
+HARMLESS_REASONS = (
     "no ReLU layers seen",
     "too few steps",
     "too few steps with a finite loss",
@@ -68,18 +68,18 @@ NO_MATERIAL = (
     "no shuffled loader seen",
     "no logits or Adam seen",
 )
-"""Where no layer's output was seen at all, `lacking` says so."""
+"""Reasons for abstaining that are no blind spot. See `missing_collections` for absent outputs."""
 LOST_STEPS = "some of the job was not seen"
-_OF_ONE_OPTIMIZER = ("bad_resume", "instability", "lost_updates", "stale_gradients")
+_RULES_OF_ONE_OPTIMIZER = ("bad_resume", "instability", "lost_updates", "stale_gradients")
 """These read signals of the optimizer that counts the steps, and of no other."""
-_OF_OUTPUTS = ("dead_relu", "instability", "non_finite")
+_RULES_OF_OUTPUTS = ("dead_relu", "instability", "non_finite")
 _HIDDEN_BY_NOTES = {
-    "*ayer outputs *": _OF_OUTPUTS,
+    "*ayer outputs *": _RULES_OF_OUTPUTS,
     "Some ReLU layers *": ("dead_relu",),
-    "Inside XLA *": _OF_OUTPUTS,
+    "Inside XLA *": _RULES_OF_OUTPUTS,
     "* gradients before the exchange *": ("no_signal", "non_finite"),
 }
-"""By a pattern for what a rank said that it can't see, the rules that would have read it."""
+"""By a pattern for a rank's note on unrecorded tensors, the rules that would have read them."""
 _NOTES_OF_LOST_STEPS = (
     "Steps inside a CUDA graph *",
     "Models made after *",
@@ -92,27 +92,29 @@ _UNDECIDED = "some weights stood still, but for too few steps"
 """The reason for which a rule abstains at the end of a run, though it has checked the steps."""
 
 
-class Standing(NamedTuple):
+class RuleCoverage(NamedTuple):
+    """One rule's outcome in a run, such as `PASSED` or `NOTHING`, and the reason for it."""
+
     rule: str
     outcome: str
     reason: str = ""
 
     @property
-    def lacked_something(self) -> bool:
-        is_excused = self.reason in NO_MATERIAL or self.rule not in DEFAULT_RULES
+    def is_blind_spot(self) -> bool:
+        is_excused = self.reason in HARMLESS_REASONS or self.rule not in DEFAULT_RULES
         return self.outcome == NOTHING and not is_excused
 
 
-def lacking(facts: Facts) -> list[str]:
+def missing_collections(facts: Facts) -> list[str]:
     """The collections that a job of this kind has, and of which nothing is stored."""
     needed = ["losses"] if facts.is_booster else ["weights", "gradients", "losses", "outputs"]
     return [collection for collection in needed if collection not in facts.collections]
 
 
-def standings(facts: Facts) -> list[Standing]:
-    """By name. An unfinished run has none for its latest attempt."""
+def of_rules(facts: Facts) -> list[RuleCoverage]:
+    """Each rule's coverage, sorted by name. An unfinished run has none for its latest attempt."""
     expected = facts.rules if facts.finished else ()
-    return [_standing(rule, facts) for rule in sorted({*facts.coverage, *expected})]
+    return [_of_rule(rule, facts) for rule in sorted({*facts.coverage, *expected})]
 
 
 def describe(facts: Facts, verbose: bool, has_lost_steps: bool) -> list[str]:
@@ -127,13 +129,13 @@ def describe(facts: Facts, verbose: bool, has_lost_steps: bool) -> list[str]:
     by_reason: dict[str, dict[str, list[str]]] = {outcome: defaultdict(list) for outcome in shown}
     remarks = {alert.rule: alert for alert in facts.alerts.values() if alert.state == "firing"}
     lines = []
-    for rule, outcome, reason in standings(facts):
+    for rule, outcome, reason in of_rules(facts):
         if rule in remarks and rule != "monitor" and outcome != FIRED:
             lines.append(f"{remarks[rule].severity} {rule}: {wording.verdict(remarks[rule])}")
         if outcome == PASSED and has_lost_steps:
             outcome, reason = IN_PART, LOST_STEPS
-        is_told_elsewhere = outcome in (PASSED, IN_PART) and (rule in remarks or rule == "monitor")
-        if outcome in shown and not is_told_elsewhere:
+        is_shown_elsewhere = outcome in (PASSED, IN_PART) and (rule in remarks or rule == "monitor")
+        if outcome in shown and not is_shown_elsewhere:
             by_reason[outcome][reason].append(rule)
     for outcome, groups in by_reason.items():
         listed = [
@@ -145,35 +147,35 @@ def describe(facts: Facts, verbose: bool, has_lost_steps: bool) -> list[str]:
     return lines
 
 
-def _standing(rule: str, facts: Facts) -> Standing:
-    """Each time that a run was ended, its rules gave an account. The worst one counts."""
-    accounts = facts.coverage.get(rule, {})
-    entries = [entry for of_attempt in accounts.values() for entry in of_attempt]
+def _of_rule(rule: str, facts: Facts) -> RuleCoverage:
+    """The runner reports on a rule each time that the run ends. The worst report counts."""
+    reports = facts.coverage.get(rule, {})
+    entries = [entry for of_attempt in reports.values() for entry in of_attempt]
     if any(entry["failed"] for entry in entries):
-        return Standing(rule, FAILED)
+        return RuleCoverage(rule, FAILED)
     if not entries or any(entry.get("unfinished") for entry in entries):
-        return Standing(rule, UNFINISHED)
+        return RuleCoverage(rule, UNFINISHED)
     if any(alert.rule == rule and alert.severity != "info" for alert in facts.alerts.values()):
-        return Standing(rule, PASSED if rule == "monitor" else FIRED)
+        return RuleCoverage(rule, PASSED if rule == "monitor" else FIRED)
     if rule != "monitor" and any(entry.get("found") for entry in entries):
-        return Standing(rule, EXPLAINED)
+        return RuleCoverage(rule, EXPLAINED)
 
     trained = {number for number, attempt in facts.attempts.items() if attempt.steps}
     abstained = [
-        _abstained(rule, accounts[attempt][0]["reason"], facts)
-        for attempt in accounts.keys() & trained or accounts
-        if not any(entry["checked"] for entry in accounts[attempt])
+        _abstained(rule, reports[attempt][0]["reason"], facts)
+        for attempt in reports.keys() & trained or reports
+        if not any(entry["checked"] for entry in reports[attempt])
     ]
-    blind = [standing for standing in abstained if standing.lacked_something]
+    blind = [each for each in abstained if each.is_blind_spot]
     if blind or not any(entry["checked"] for entry in entries):
         return (blind or abstained)[0]
     unchecked = _unchecked(rule, entries, facts)
-    return Standing(rule, IN_PART if unchecked else PASSED, unchecked)
+    return RuleCoverage(rule, IN_PART if unchecked else PASSED, unchecked)
 
 
 def _unchecked(rule: str, entries: list[Mapping[str, Any]], facts: Facts) -> str:
     """What a rule that found nothing was kept from checking, if anything."""
-    missing = lacking(facts)
+    missing = missing_collections(facts)
     if rule == "non_finite" and missing:  # it looks at whatever there is
         return f"no {', '.join(missing)}"
     if any(entry.get("undecided") for entry in entries):
@@ -182,7 +184,7 @@ def _unchecked(rule: str, entries: list[Mapping[str, Any]], facts: Facts) -> str
         return _UNDECIDED
     if any(rule in rules and _has_note(facts, note) for note, rules in _HIDDEN_BY_NOTES.items()):
         return "some tensors were not recorded"
-    if rule in _OF_ONE_OPTIMIZER and facts.has_other_optimizers:
+    if rule in _RULES_OF_ONE_OPTIMIZER and facts.has_other_optimizers:
         return "one of several optimizers"
     return ""
 
@@ -191,8 +193,8 @@ def _has_note(facts: Facts, pattern: str) -> bool:
     return any(fnmatchcase(note, pattern) for note in facts.notes)
 
 
-def _abstained(rule: str, reason: str, facts: Facts) -> Standing:
+def _abstained(rule: str, reason: str, facts: Facts) -> RuleCoverage:
     cannot_apply = reason in NOT_APPLICABLE and NOT_APPLICABLE[reason](facts)
     if rule == "straggler":  # ranks that share a batch can still hold one another up
         cannot_apply = facts.one_rank and cannot_apply
-    return Standing(rule, DOES_NOT_APPLY if cannot_apply else NOTHING, reason)
+    return RuleCoverage(rule, DOES_NOT_APPLY if cannot_apply else NOTHING, reason)

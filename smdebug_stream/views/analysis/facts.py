@@ -1,6 +1,6 @@
-"""What a verdict rests on. It is read from a stored run, and kept up from a live one's items.
+"""Collects the facts that a run's verdict is computed from, out of stored or live data.
 
-Taking an item a second time changes nothing, so the two sources may overlap.
+Adding an item a second time changes nothing, so the two sources may overlap.
 """
 
 from __future__ import annotations
@@ -21,17 +21,17 @@ from ...store.inspection import Inspection
 from ...store.run import Run
 
 FEEDING_THE_RULES = "feeding the rules"
-"""An error there holds the rules up until it is over, and loses nothing."""
-_OF_A_BOOSTER = frozenset(("feature_importance", "trees"))
-_OF_A_CROSS_VALIDATION = frozenset(("losses", "scalars"))
-"""It has no booster to look into. It has these, and a metric whose name begins as below."""
+"""The `where` of a `fault` event that only delays the rules, and loses no data."""
+_XGBOOST_COLLECTIONS = frozenset(("feature_importance", "trees"))
+_XGBOOST_CV_COLLECTIONS = frozenset(("losses", "scalars"))
+"""`xgboost.cv` exposes no booster. It is recognized by having only these, and the metric below."""
 _TRAINING_METRIC = "scalars/train-"
 _EVENTS = ("join", "exit", "note", "fault", "dropped", "coverage", "other_optimizers")
 _COLUMNS = ["attempt", "mode", "step", "rank", "world", "late", "missing", "clock", "data_group"]
 
 
 def without_unfinished(run: Run, rows: pa.Table) -> pa.Table:
-    """Of a table's rows for training steps, those of the steps that their ranks came through."""
+    """Drop the rows of training steps that their rank began but did not finish."""
     key = ["attempt", "step", "rank"]
     signals = run.table("signals", [*key, "unfinished"])
     unfinished = signals.filter(signals["unfinished"]).select(key)
@@ -40,7 +40,7 @@ def without_unfinished(run: Run, rows: pa.Table) -> pa.Table:
 
 @dataclass
 class AttemptFacts:
-    """Only training steps count."""
+    """The ranks and training steps seen in one attempt. Each restart of the job is an attempt."""
 
     world: int = 0
     steps: int = 0
@@ -49,7 +49,7 @@ class AttemptFacts:
     joined: set[int] = field(default_factory=set)
     exited: set[int] = field(default_factory=set)
     last_step: dict[int, int] = field(default_factory=dict)
-    """Of each rank that sent one."""
+    """By rank, the last step that it sent."""
     first_missed: dict[int, int] = field(default_factory=dict)
     """By rank, the first step that the rules judged without it."""
 
@@ -59,6 +59,8 @@ class AttemptFacts:
 
 
 class Facts:
+    """A running summary of a run: its progress, alerts, damage, and what could not be recorded."""
+
     def __init__(self) -> None:
         self.finished = False
         self.damaged: dict[str, str] = {}
@@ -66,23 +68,23 @@ class Facts:
         self.unchecked_files = 0
         self.has_checksums = True
         self.skipped_steps = False
-        """Whether a live view was too slow for some of its items."""
+        """Whether this live view fell behind, and missed some steps."""
         self.attempts: dict[int, AttemptFacts] = defaultdict(AttemptFacts)
         self.alerts: dict[str, Alert] = {}
         self.coverage: dict[str, dict[int, list[Mapping[str, Any]]]] = defaultdict(dict)
-        """By rule and attempt, what the runner said of it as the run ended."""
+        """By rule and attempt, the runner's final reports of how much the rule checked."""
         self.rules: list[str] = []
-        """Those that the run was started with, as far as their names are stored."""
+        """The rules that the run was started with, as far as their names are stored."""
         self.notes: dict[str, None] = {}
-        """What the ranks said that they can't see. A set that keeps its order."""
+        """The ranks' notes on what they can't record, as an ordered set."""
         self.absent_tasks = ""
-        """That some of the job's tasks never reached the bus, and the likely cause."""
+        """A message that some of the job's tasks never reached the bus, with the likely cause."""
         self.faults: dict[str, str] = {}
         """The monitor's own errors, by what it was doing."""
         self.dropped: dict[tuple[int, int, float, str], int] = {}
         """How many frames were dropped, by rank, attempt, time and cause."""
         self.collections: set[str] = set()
-        """Those with a tensor that is not empty."""
+        """The collections that have a tensor that is not empty."""
         self.has_shards = False
         self.has_groups = False
         self.has_no_peers = False
@@ -90,14 +92,14 @@ class Facts:
         self.has_other_optimizers = False
         """Whether some weights belong to another optimizer than the one that counts the steps."""
         self.why_unwatched = ""
-        """What to do, from a process that may have trained unseen."""
+        """Advice from a process that may have trained without being monitored."""
         self.on_gpu = False
         self._has_training_metric = False
         self._entries_taken = 0
 
     @classmethod
     def of(cls, run: Inspection, seconds: float) -> Facts:
-        """`seconds` limits the checking of the files that it doesn't read."""
+        """Read a stored run. `seconds` limits the time spent on other files' checksums."""
         facts = cls()
         facts.finished = run.finished
         facts.rules = [rule["name"] for rule in run.manifest.get("rules", ()) if not rule["path"]]
@@ -123,17 +125,18 @@ class Facts:
 
     @property
     def one_batch(self) -> bool:
-        """Whether there is no data parallelism to check."""
+        """Whether all ranks work on the same batch, so there is no data parallelism to check."""
         return self.one_rank or self.has_no_peers
 
     @property
     def is_booster(self) -> bool:
-        if self.collections & _OF_A_BOOSTER:
+        """Whether the job trains XGBoost's trees, and not a neural network."""
+        if self.collections & _XGBOOST_COLLECTIONS:
             return "gradients" not in self.collections
-        return self._has_training_metric and self.collections <= _OF_A_CROSS_VALIDATION
+        return self._has_training_metric and self.collections <= _XGBOOST_CV_COLLECTIONS
 
     def forget_the_rules(self) -> None:
-        """For a replay, whose own rules' alerts and coverage take their place."""
+        """Drop the stored alerts and coverage, so that a replay's can take their place."""
         self.alerts.clear()
         self.coverage.clear()
         self.rules = []
@@ -194,7 +197,7 @@ class Facts:
         self.has_no_peers = not self.has_groups and (self.has_no_peers or any(labels))
 
     def _take_catalog(self, entries: list[TensorInfo]) -> None:
-        """A run's catalog only grows."""
+        """Look only at the new entries, since a run's catalog only grows."""
         for entry in entries[self._entries_taken :]:
             if 0 not in entry.shape:
                 self.collections.add(entry.name.partition("/")[0])

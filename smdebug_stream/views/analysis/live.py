@@ -1,4 +1,4 @@
-"""The latest state of a run, as `watch` and the Prometheus endpoint show it. It is bounded."""
+"""Tracks a run's latest state in bounded memory, for `watch` and the Prometheus endpoint."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from ...events.step import Step
 from .verdict import LiveVerdict
 
 TENSORS = ("losses/*", "gradients/*")
-"""What `LiveState` needs of each step."""
+"""The tensors that a subscription must include for `LiveState`."""
 HISTORY_STEPS = 400
 PHASE_STEPS = 20
-PACE_STEPS = 50
+RATE_STEPS = 50
 MAX_ALERTS = 200
 MAX_METRICS = 10_000
 
@@ -26,7 +26,7 @@ def has_gradients(step: Step) -> bool:
 
 
 def gradient_norm(step: Step) -> float:
-    """Of the whole model. NaN if there are no gradients, or if one is not finite."""
+    """The whole model's gradient norm. NaN if there are no gradients, or one is not finite."""
     gradients = (step.digest.merged if step.digest else step).select("gradients/*").across_ranks()
     if not gradients.l2.size or gradients.non_finite.any():
         return math.nan
@@ -34,7 +34,7 @@ def gradient_norm(step: Step) -> float:
 
 
 def mean_loss(step: Step) -> float:
-    """Over the ranks that have one. NaN if any of those is not finite."""
+    """The mean over the ranks that have a loss. NaN if any of those is not finite."""
     if "losses/loss" not in step:
         return math.nan
     present = step["losses/loss"].present
@@ -42,6 +42,8 @@ def mean_loss(step: Step) -> float:
 
 
 class LiveState:
+    """A run's recent losses, timings and open alerts, updated from a subscription's items."""
+
     def __init__(self, run: str | None = None) -> None:
         self.verdict = LiveVerdict(run)
         self.step: Step | None = None
@@ -62,7 +64,7 @@ class LiveState:
         """How each rank ended, if it has."""
         self.idle = 0.0
         """Seconds since any rank made progress."""
-        self._step_times: deque[tuple[int, float]] = deque(maxlen=PACE_STEPS)
+        self._step_times: deque[tuple[int, float]] = deque(maxlen=RATE_STEPS)
         self._phases: deque[Array] = deque(maxlen=PHASE_STEPS)
 
     def take(self, item: object) -> None:

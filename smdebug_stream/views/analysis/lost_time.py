@@ -1,6 +1,7 @@
-"""Where a job's wall time went, from its first process's start to its last one's end.
+"""Splits a job's wall time into training and kinds of lost time, such as waiting for input.
 
-Each second is in one part. A step's time is the mean over its ranks, and is split in this order:
+It covers the first process's start to the last one's end, and each second is in one part. A step's
+time is the mean over its ranks, and is split in this order:
 
     monitoring                 the monitor's own work, with the wait for the rank that had most
     evaluation, checkpoints    the longest that any rank took, since the others wait for it
@@ -37,21 +38,21 @@ HANGS = "hangs"
 START_UP = "start-up"
 REPEATED = "steps repeated after a restart"
 SHUT_DOWN = "shutting down"
-LEAST_SHARE_LISTED = 0.005
-LONGEST_START = 1800
-"""Seconds. A process that was older when it began to train, as a notebook, had other work."""
+MIN_SHARE_LISTED = 0.005
+MAX_START_UP_SECONDS = 1800
+"""A process that was older when it began to train, such as a notebook, was not just starting up."""
 _KEY = ["attempt", "step"]
 
 Parts = dict[str, float]
-"""Seconds, the largest first."""
+"""Seconds by part, the largest first."""
 
 
 def account(run: Inspection, facts: Facts) -> Parts:
-    """Empty if no step took any time."""
+    """Split the run's wall time. The result is empty if no step took any time."""
     rows = run.table("steps", [*_KEY, "mode", "rank", "start", "duration", "cost", *PHASES])
     is_training = pc.equal(rows["mode"], "train")
-    side = rows.filter(pc.invert(is_training))
-    steps = _by_step(run, without_unfinished(run, rows.filter(is_training)), side)
+    other_modes = rows.filter(pc.invert(is_training))
+    steps = _by_step(run, without_unfinished(run, rows.filter(is_training)), other_modes)
     events = run.events("join", "exit", "end")
     attempts = sorted({*steps["attempt"].tolist(), *facts.attempts})
     trained = [attempt for attempt in attempts if attempt in steps["attempt"]]
@@ -60,7 +61,7 @@ def account(run: Inspection, facts: Facts) -> Parts:
     previous_end = None
     for attempt in attempts:
         own = {name: column[steps["attempt"] == attempt] for name, column in steps.items()}
-        began, ended = _extent([each for each in events if each.attempt == attempt], own)
+        began, ended = _start_and_end([each for each in events if each.attempt == attempt], own)
         joined = min((each.time for each in events if each.attempt == attempt), default=began)
         if previous_end and not any(_is_end_between(each, previous_end, joined) for each in events):
             began = previous_end
@@ -73,7 +74,7 @@ def account(run: Inspection, facts: Facts) -> Parts:
         total.update(_within_steps(own, kept, hung))
         total.update({START_UP: max(own["start"][0] - began, 0)})
         after = max(ended - own["end"][-1], 0)
-        evaluating = min(_evaluation_after(side, attempt, own["step"][-1]), after)
+        evaluating = min(_evaluation_after(other_modes, attempt, own["step"][-1]), after)
         total.update({EVALUATION: evaluating})
         total.update({HANGS if hangs_at_the_end else SHUT_DOWN: after - evaluating})
     if not steps["duration"].any():
@@ -89,11 +90,11 @@ def describe(parts: Parts) -> list[str]:
     shares = [
         f"{part} {seconds / whole:.0%}"
         for part, seconds in parts.items()
-        if seconds >= LEAST_SHARE_LISTED * whole
+        if seconds >= MIN_SHARE_LISTED * whole
     ]
     lines = [f"time: {wording.duration(whole)}, of which {', '.join(shares)}"]
     losses = [(part, seconds) for part, seconds in parts.items() if part != TRAINING]
-    if losses and LEAST_SHARE_LISTED * whole <= losses[0][1] < whole:
+    if losses and MIN_SHARE_LISTED * whole <= losses[0][1] < whole:
         part, seconds = losses[0]
         lines.append(
             f"time: with no {part}, the job would take {wording.duration(seconds)} less "
@@ -102,10 +103,10 @@ def describe(parts: Parts) -> list[str]:
     return lines
 
 
-def _by_step(run: Inspection, rows: pa.Table, side: pa.Table) -> dict[str, Array]:
-    """Columns with a value for each training step, in order. `side` has the other modes."""
+def _by_step(run: Inspection, rows: pa.Table, other_modes: pa.Table) -> dict[str, Array]:
+    """Columns with a value for each training step, in order. `rows` are the training rows."""
     of_a_rank = [*_KEY, "rank"]
-    rows = rows.join(side.group_by(of_a_rank).aggregate([("cost", "sum")]), of_a_rank)
+    rows = rows.join(other_modes.group_by(of_a_rank).aggregate([("cost", "sum")]), of_a_rank)
     seconds = {phase: rows[phase].to_numpy() for phase in PHASES}
     start, duration = rows["start"].to_numpy(), rows["duration"].to_numpy()
     cost = rows["cost"].to_numpy() + rows["cost_sum"].fill_null(0).to_numpy()
@@ -135,7 +136,7 @@ def _by_step(run: Inspection, rows: pa.Table, side: pa.Table) -> dict[str, Array
 
 
 def _within_steps(steps: dict[str, Array], kept: int, hung: list[int]) -> dict[str, float]:
-    """Steps from the place `kept` on were done again by a later attempt."""
+    """Split one attempt's steps. All but the first `kept` were repeated by a later attempt."""
     left = steps["duration"].copy()
     parts: dict[str, Array] = {}
 
@@ -144,13 +145,13 @@ def _within_steps(steps: dict[str, Array], kept: int, hung: list[int]) -> dict[s
         parts[part] = parts.get(part, 0) + taken
         left[:] -= taken
 
-    places = np.arange(len(left))
-    take(REPEATED, left * (places >= kept))
+    positions = np.arange(len(left))
+    take(REPEATED, left * (positions >= kept))
     take(MONITORING, steps["ours"])
     take(EVALUATION, steps["evaluation"])
     take(CHECKPOINTS, steps["saving"])
     excess = left - np.median(steps["duration"] - steps["ours"])
-    take(START_UP, excess * (places == 0))
+    take(START_UP, excess * (positions == 0))
     take(HANGS, excess * np.isin(steps["step"], hung))
     take(TRAINING, steps["work"] + steps["sync"])
     take(INPUT, steps["input"] - steps["saving"] - parts[START_UP] - parts[HANGS])
@@ -159,10 +160,10 @@ def _within_steps(steps: dict[str, Array], kept: int, hung: list[int]) -> dict[s
     return {part: seconds.sum() for part, seconds in parts.items()}
 
 
-def _extent(events: list[Event], steps: dict[str, Array]) -> tuple[float, float]:
+def _start_and_end(events: list[Event], steps: dict[str, Array]) -> tuple[float, float]:
     ages = [event.data.get("age", 0) for event in events]
     times = [
-        event.time - (age if age < LONGEST_START else 0)
+        event.time - (age if age < MAX_START_UP_SECONDS else 0)
         for event, age in zip(events, ages, strict=True)
         if event.kind != "end" and event.time
     ]
@@ -185,7 +186,9 @@ def _hangs(facts: Facts, attempt: int) -> tuple[list[int], bool]:
     return steps, bool(alerts) and alerts[-1].state == "firing"
 
 
-def _evaluation_after(side: pa.Table, attempt: int, last_step: int) -> float:
-    is_after = pc.and_(pc.equal(side["attempt"], attempt), pc.greater(side["step"], last_step))
-    by_rank = side.filter(is_after).group_by("rank").aggregate([("duration", "sum")])
+def _evaluation_after(other_modes: pa.Table, attempt: int, last_step: int) -> float:
+    is_after = pc.and_(
+        pc.equal(other_modes["attempt"], attempt), pc.greater(other_modes["step"], last_step)
+    )
+    by_rank = other_modes.filter(is_after).group_by("rank").aggregate([("duration", "sum")])
     return float(pc.max(by_rank["duration_sum"]).as_py() or 0)

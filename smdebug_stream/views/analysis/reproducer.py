@@ -58,7 +58,7 @@ print({name: value.shape for name, value in tensors.items()})
 
 
 def about_the_batch(run: Run, lead: Alert) -> Iterator[str]:
-    """Lines that give its indices in the dataset, and say how to get its values if they lack."""
+    """Lines with the batch's indices in the dataset, and how to get its values if not stored."""
     if not lead.saves.get("batch"):
         return
     saved = run.evidence(lead.incident, origin=True)
@@ -77,7 +77,7 @@ def about_the_batch(run: Run, lead: Alert) -> Iterator[str]:
 
 
 def _samples(run: Run, lead: Alert, rank: int) -> int:
-    """How many the rank's model was given in that step."""
+    """The number of samples that the rank's model was given in the alert's step."""
     rows = run.table("steps", ["attempt", "mode", "rank", "samples"], steps=lead.step).to_pylist()
     place = lead.attempt, lead.mode, rank
     return sum(
@@ -90,7 +90,7 @@ def _has_values(saved: Mapping[int, Mapping[str, Array]]) -> bool:
 
 
 def save(run: Run, incident: Incident, folder: str) -> list[str]:
-    """Returns the files' names. It overwrites none."""
+    """Write the tensors and a script into `folder`, overwriting nothing. Returns their names."""
     lead = incident.lead
     saved = run.evidence(lead.incident, origin=True)
     if not _has_values(saved):
@@ -135,7 +135,7 @@ def _as_file(tensors: Mapping[str, Array]) -> bytes:
 
 
 def _script_for(origin: Mapping[str, Any]) -> str:
-    """The user's names go in as string literals."""
+    """The reproducing script. The user's names go in as string literals, never as code."""
     return FOR_A_MODULE.format(
         module=origin.get("module", ""),
         module_type=origin.get("module_type", ""),

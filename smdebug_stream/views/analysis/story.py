@@ -1,4 +1,4 @@
-"""One incident's whole story, as titled sections of plain lines."""
+"""Explains one incident in titled sections of plain text, for `explain` and the page."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ from . import reproducer
 from .verdict import Incident
 
 MAX_RANKS, MAX_ITEMS, MAX_FRAMES = 8, 12, 6
-LONGEST_VALUE = 200
+MAX_VALUE_LENGTH = 200
 STEPS_FOLLOWED = 3
-SHORTEST_ID = 4
-_TOLD_APART = ("origin", "stacks", "exits", "calls", "resolves", "changes")
+MIN_ID_LENGTH = 4
+_IN_OTHER_SECTIONS = ("origin", "stacks", "exits", "calls", "resolves", "changes")
 _TABLES_OF_STEPS = ("stats", "steps", "scheduling", "budget", "signals", "events", "digests")
 _COLUMNS = ("nan_count", "inf_count", "min", "max", "mean", "l2")
 
@@ -35,11 +35,11 @@ Section = tuple[str, list[str]]
 
 
 def choose(incidents: list[Incident], wanted: str) -> Incident:
-    """By its number in the summary, or by the start of its id or of one of its alerts'."""
+    """Find an incident by its number in the summary, or by a prefix of its id or an alert's."""
     numbered = {str(number): each for number, each in enumerate(incidents, 1)}
     if incident := numbered.get(wanted or "1"):
         return incident
-    for incident in incidents if len(wanted) >= SHORTEST_ID else ():
+    for incident in incidents if len(wanted) >= MIN_ID_LENGTH else ():
         ids = [incident.lead.incident, *(alert.id for alert in incident.alerts)]
         if any(each.startswith(wanted.lower()) for each in ids):
             return incident
@@ -50,7 +50,7 @@ def choose(incidents: list[Incident], wanted: str) -> Incident:
 
 
 def tell(run: Inspection, incident: Incident, incidents: list[Incident]) -> list[Section]:
-    """No title or line holds a line break."""
+    """The incident's sections, without empty ones. No title or line holds a line break."""
     lead = incident.lead
     place = f"{incidents.index(incident) + 1} of {len(incidents)}"
     title = f"Incident {lead.incident} ({place}): {lead.severity} {lead.rule}"
@@ -68,7 +68,7 @@ def tell(run: Inspection, incident: Incident, incidents: list[Incident]) -> list
 
 
 def _changes(run: Inspection, lead: Alert) -> list[str]:
-    """In the training steps up to the one at which the rule first found the fault."""
+    """What changed in the job, in the steps up to the one where the rule first found the fault."""
     began = lead.evidence.get("since_step")
     last = began if isinstance(began, int) else lead.step
     steps = range(max(last + 1 - 2 * RECENT_STEPS, 0), last + 1)
@@ -150,13 +150,13 @@ def _stacks(incident: Incident) -> Iterator[str]:
 
 def _numbers(lead: Alert) -> Iterator[str]:
     for key, value in list(lead.evidence.items())[:MAX_ITEMS]:
-        if key not in _TOLD_APART:
+        if key not in _IN_OTHER_SECTIONS:
             text = (
                 f"{value:.6g}"
                 if isinstance(value, float)
                 else json.dumps(value, ensure_ascii=False)
             )
-            yield f"{key}: {text:.{LONGEST_VALUE}}"
+            yield f"{key}: {text:.{MAX_VALUE_LENGTH}}"
 
 
 def _saved(run: Run, lead: Alert) -> Iterator[str]:

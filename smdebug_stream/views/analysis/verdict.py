@@ -1,4 +1,4 @@
-"""The one judgement of a run's health, which every view shows.
+"""Computes the verdict on a run's health, so that every view shows the same one.
 
 Its state is the first of these that holds:
 
@@ -31,7 +31,7 @@ from .facts import Facts
 
 STATES = ("incidents", "damaged", "blind", "unfinished", "no_fault")
 CHECKING_SECONDS = 2.0
-"""For the checksums of files that a view doesn't read. `report` and `replay` take all they need."""
+"""Time limit for checksums of files that a view doesn't read. `report` and `replay` have none."""
 MAX_FILES_NAMED = 3
 MAX_BLIND_SPOTS = 10
 NO_TRAINING = "no training was seen, so nothing can be said of this job's health"
@@ -54,6 +54,8 @@ _HANG_IN_THE_PAST = {
 
 @dataclass(frozen=True)
 class Incident:
+    """A group of alerts that have one cause, and whether the problem is still going on."""
+
     alerts: list[Alert]
     """Oldest first. At least one is above `info`."""
     is_before_a_restart: bool = False
@@ -62,9 +64,9 @@ class Incident:
 
     @property
     def lead(self) -> Alert:
-        """The alert that stands for it: its first above `info`.
+        """The alert that represents the incident: the first one above `info`.
 
-        If that one is resolved and its rule has a critical one open, it is the open one.
+        If that one is resolved and its rule has an open critical alert, it is the open one.
         """
         first = next(alert for alert in self.alerts if alert.severity != "info")
         own = [alert for alert in self._open if alert.rule == first.rule]
@@ -81,12 +83,12 @@ class Incident:
 
     @property
     def ending(self) -> str:
-        """How it came to be over, if it is."""
+        """Why the incident is over, in words. Empty if it goes on."""
         return "resolved" if self.resolved else "before a restart" if self.is_over else ""
 
     @property
     def finding(self) -> str:
-        """The first line of its lead. Only a hang that goes on is told in the present tense."""
+        """The lead alert's first line. A hang that has ended is put in the past tense."""
         line = wording.verdict(self.lead)
         if self.lead.rule == "hang" and (self.is_over or self.is_of_a_finished_run):
             for present, past in _HANG_IN_THE_PAST.items():
@@ -104,15 +106,17 @@ class Incident:
 
     @cached_property
     def _open(self) -> list[Alert]:
-        grave = [alert for alert in self.alerts if alert.severity != "info"]
-        ended = {alert.evidence.get("resolves") for alert in grave if alert.state == "resolved"}
-        return [alert for alert in grave if alert.state == "firing" and alert.id not in ended]
+        serious = [alert for alert in self.alerts if alert.severity != "info"]
+        ended = {alert.evidence.get("resolves") for alert in serious if alert.state == "resolved"}
+        return [alert for alert in serious if alert.state == "firing" and alert.id not in ended]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
+    """The conclusion about a run: its incidents, its damaged files, and what was not seen."""
+
     incidents: list[Incident]
-    """The job's, above `info`. Those that are not over come first, and then the worst."""
+    """Without the monitor's own. Ongoing ones come first, and within each group the most severe."""
     damaged: dict[str, str]
     blind_spots: list[BlindSpot]
     finished: bool
@@ -144,7 +148,7 @@ class Verdict:
 
     @property
     def caveats(self) -> list[str]:
-        """All that keeps a lack of alerts from meaning health."""
+        """Every reason why a lack of alerts may not mean that the job is healthy."""
         return self.gaps if self.finished else [*self.gaps, _UNFINISHED]
 
     @property
@@ -204,7 +208,7 @@ class Verdict:
 
 
 def judge(facts: Facts) -> Verdict:
-    # What a damaged run lacks may have been in the lost files, so the damage is all that is told.
+    # What a damaged run lacks may have been in the lost files, so no blind spot is claimed.
     lost_a_record = any(name.startswith(_RECORDS_OF_THE_JOB) for name in facts.damaged)
     return Verdict(
         incidents=_incidents(facts),
@@ -217,7 +221,11 @@ def judge(facts: Facts) -> Verdict:
 
 
 class LiveVerdict:
-    """Of a run that a view follows. At a bus's address, the items are all that it has to go on."""
+    """Keeps a verdict up to date from a subscription's items.
+
+    It starts from the stored run, if there is one to read. Given only a bus's address, it has
+    nothing but the items.
+    """
 
     def __init__(self, run: str | os.PathLike[str] | None = None) -> None:
         self._run = run
@@ -232,7 +240,7 @@ class LiveVerdict:
             self._facts.skipped_steps = True
 
     def end(self) -> None:
-        """The last item has been taken."""
+        """Call this after the subscription's last item."""
         if not self._facts.finished:
             self._facts.finished = True
             self._facts = self._stored() or self._facts

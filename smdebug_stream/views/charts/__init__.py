@@ -1,1 +1,1 @@
-"""Turns a run's tables into charts, for the page and the report."""
+"""Turns a run's tables into Plotly figures, for the page and the report."""

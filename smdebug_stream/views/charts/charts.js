@@ -1,4 +1,4 @@
-// Draws a figure from figures.py in the page's colours, which it takes from CSS variables.
+// Draws a figure from figures.py, in the page or the report. Its colours are CSS variables.
 
 function drawChart(element, figure) {
   const style = getComputedStyle(element);

@@ -1,4 +1,4 @@
-"""The charts of the report and of the live page, as Plotly's JSON. One with nothing in it is None.
+"""Builds Plotly figures, as JSON, from grids. A figure that would be empty is None.
 
 Plotly reads a few HTML tags in labels, so users' text is escaped. `charts.js` adds the theme.
 """
@@ -8,15 +8,17 @@ from __future__ import annotations
 import base64
 import html
 from collections.abc import Sequence
+from importlib.resources import files
 from typing import Any
 
 import numpy as np
+from plotly.offline import get_plotlyjs
 
 from ...events.records import PHASES
 from ...events.rows import Array
-from . import tracks
-from .binning import Bins, Grid, StepRange
-from .tracks import Rows
+from . import series
+from .grids import Bins, Grid, StepRange
+from .series import SeriesValues
 
 Figure = dict[str, Any]
 Trace = dict[str, Any]
@@ -31,7 +33,7 @@ LINE_COLOURS = (
 )
 RUN_STYLES = ("#3b82f6", 4, 0.5), ("#e8710a", 1.4, 1)
 SIZES = [[0, "#30306d"], [0.35, "#2f6f9f"], [0.7, "#4fbd8c"], [1, "#f4e96b"]]
-"""No red, which is for what is not finite."""
+"""A colour scale without red, which is reserved for non-finite values."""
 DIFFERENCES = [[0, "#2f7df6"], [0.5, "rgba(139, 148, 158, 0.12)"], [1, "#f59e0b"]]
 
 MAX_LINES = len(LINE_COLOURS)
@@ -43,13 +45,21 @@ WIDE_RANGE = 100
 """Positive values whose largest is this many times their smallest get a logarithmic scale."""
 
 
+def plotly_script() -> str:
+    return str(get_plotlyjs())
+
+
+def chart_script() -> str:
+    return files(__package__).joinpath("charts.js").read_text("utf-8")
+
+
 def text(name: Any) -> str:
     escaped = html.escape(str(name), quote=False)
     return escaped.replace("%{", "%\u200b{")  # or Plotly would fill it in as a template
 
 
 def numbers(values: Array, kind: str = "f4") -> dict[str, str]:
-    """As a typed array, which is small and can hold NaN."""
+    """Encode values as a Plotly typed array, which is compact and can hold NaN."""
     with np.errstate(over="ignore"):
         data = base64.b64encode(values.astype(f"<{kind}").tobytes()).decode()
     return {"dtype": kind, "bdata": data, "shape": ",".join(map(str, values.shape))}
@@ -67,7 +77,7 @@ def over_steps(traces: list[Trace], span: StepRange, **layout: Any) -> Figure:
 
 
 def marked(figure: Figure | None, marks: Sequence[tuple[int, str]]) -> Figure | None:
-    """With a line and a label at each of these steps. Labels that would collide are left out."""
+    """Add a vertical line and a label at each marked step. Colliding labels are left out."""
     if figure is None:
         return None
     layout = figure["layout"]
@@ -87,8 +97,8 @@ def marked(figure: Figure | None, marks: Sequence[tuple[int, str]]) -> Figure | 
 
 
 def line(grid: Grid, row: int, name: str, colour: str, **more: Any) -> Trace:
-    """Where a point stands for several steps, the line goes through both of its extremes."""
-    shown = np.isfinite(grid.high[row]) | grid.broken[row]
+    """A line for one row. Where a bin covers several steps, it goes through both extremes."""
+    shown = np.isfinite(grid.high[row]) | grid.non_finite[row]
     x, y = grid.bins.middles[shown], grid.high[row, shown]
     if grid.bins.width > 1:
         x, y = np.repeat(x, 2), np.column_stack([grid.low[row, shown], y]).ravel()
@@ -104,6 +114,7 @@ def line(grid: Grid, row: int, name: str, colour: str, **more: Any) -> Trace:
 
 
 def band(grid: Grid, row: int, name: str, fill: str = BAND) -> list[Trace]:
+    """A shaded band between one row's lowest and highest values."""
     shown = np.isfinite(grid.high[row])
     shared = {"x": numbers(grid.bins.middles[shown], "f8"), "mode": "lines", "name": text(name)}
     shared["line"] = {"color": GREY, "width": 0.6}
@@ -116,7 +127,7 @@ def band(grid: Grid, row: int, name: str, fill: str = BAND) -> list[Trace]:
 
 def crosses(grid: Grid) -> list[Trace]:
     """Marks, along the top of a chart, the steps at which some value is not finite."""
-    x = grid.bins.middles[grid.broken.any(axis=0)]
+    x = grid.bins.middles[grid.non_finite.any(axis=0)]
     top = np.nan_to_num(np.fmax.reduce(grid.high, None))
     trace = {"x": numbers(x, "f8"), "y": numbers(np.full(len(x), top)), "mode": "markers"}
     style = {
@@ -126,41 +137,37 @@ def crosses(grid: Grid) -> list[Trace]:
     return [trace | style | {"name": "not finite"}] if len(x) else []
 
 
-def grid_of(rows: Rows, span: StepRange, series: Sequence[Sequence[int]]) -> Grid:
-    """With a row for each group of a track's series."""
-    steps, values = tracks.within(rows, span)
-    grid = Grid(len(series), Bins(span.first, span.last, MAX_POINTS))
-    for row, group in enumerate(series if len(steps) else ()):
+def grid_of(rows: SeriesValues, span: StepRange, groups: Sequence[Sequence[int]]) -> Grid:
+    """Bin a series into a grid, with a row for each group of its columns."""
+    steps, values = series.within(rows, span)
+    grid = Grid(len(groups), Bins(span.first, span.last, MAX_POINTS))
+    for row, group in enumerate(groups if len(steps) else ()):
         for own in values[:, group].T:
-            grid.add(row, steps[own != tracks.ABSENT], own[own != tracks.ABSENT])
+            grid.add(row, steps[own != series.ABSENT], own[own != series.ABSENT])
     return grid
 
 
-def lined_ranks(world: int, blamed: Sequence[int]) -> list[int]:
-    """Those that get a line of their own. The others share a band."""
+def ranks_with_lines(world: int, blamed: Sequence[int]) -> list[int]:
+    """The ranks that get a line of their own: all of a few, or else the blamed ones."""
     if world <= MAX_LINES:
         return list(range(world))
     return [rank for rank in blamed if rank < world][:MAX_LINES]
 
 
 def by_rank(
-    grid: Grid, span: StepRange, lined: Sequence[int], blamed: Sequence[int]
+    grid: Grid, span: StepRange, line_ranks: Sequence[int], blamed: Sequence[int]
 ) -> Figure | None:
-    """The grid has a row for each lined rank, and may have one more, for the others."""
+    """A line for each of `line_ranks`. A further row in the grid is a band for the others."""
     if grid.is_empty:
         return None
     traces = []
-    if np.isfinite(grid.high[len(lined) :]).any():
-        traces += band(grid, len(lined), "the other ranks" if lined else "all ranks")
-    for row in sorted(range(len(lined)), key=lambda row: lined[row] in blamed):  # those go on top
-        colour = RED if lined[row] in blamed else LINE_COLOURS[row]
-        traces.append(line(grid, row, f"rank {lined[row]}", colour))
+    if np.isfinite(grid.high[len(line_ranks) :]).any():
+        traces += band(grid, len(line_ranks), "the other ranks" if line_ranks else "all ranks")
+    blamed_on_top = sorted(range(len(line_ranks)), key=lambda row: line_ranks[row] in blamed)
+    for row in blamed_on_top:
+        colour = RED if line_ranks[row] in blamed else LINE_COLOURS[row]
+        traces.append(line(grid, row, f"rank {line_ranks[row]}", colour))
     return over_steps(traces + crosses(grid), span, showlegend=True)
-
-
-def loss(rows: Rows, span: StepRange, lined: Sequence[int], blamed: Sequence[int]) -> Figure | None:
-    series = [*([row] for row in range(len(lined))), [-2, -1]]
-    return by_rank(grid_of(rows, span, series), span, lined, blamed)
 
 
 def curves(
@@ -169,7 +176,7 @@ def curves(
     if grid.is_empty:
         return None
     traces = [line(grid, row, name, LINE_COLOURS[row]) for row, name in enumerate(names)]
-    scale = _room_for([grid])
+    scale = _y_range([grid])
     if may_be_log and is_wide(grid.low, grid.high):
         decades = np.log10(np.nanmax(grid.high) / np.nanmin(grid.low))
         scale = {"type": "log", "dtick": int(decades // 6) + 1}
@@ -177,7 +184,7 @@ def curves(
 
 
 def overlay(grids: Sequence[Grid], span: StepRange, names: Sequence[str]) -> Figure | None:
-    """Of two runs. The first is wider, so that it shows where they are alike."""
+    """Two runs' curves in one chart. The first is wider, so it shows where they coincide."""
     if all(grid.is_empty for grid in grids):
         return None
     traces = []
@@ -189,36 +196,36 @@ def overlay(grids: Sequence[Grid], span: StepRange, names: Sequence[str]) -> Fig
             traces.append(lowest | style)
         traces.append(drawn | style)
         traces += [each | {"name": f"not finite in {text(name)}"} for each in crosses(grid)]
-    return over_steps(traces, span, showlegend=True, yaxis=_room_for(grids))
+    return over_steps(traces, span, showlegend=True, yaxis=_y_range(grids))
 
 
-def _room_for(grids: Sequence[Grid]) -> dict[str, Any]:
-    """Around a constant, Plotly would leave 1 on each side."""
-    least = np.fmin.reduce([np.fmin.reduce(grid.low, None) for grid in grids])
-    most = np.fmax.reduce([np.fmax.reduce(grid.high, None) for grid in grids])
-    return {"range": [0, 2 * most]} if least == most > 0 else {}
+def _y_range(grids: Sequence[Grid]) -> dict[str, Any]:
+    """A y range for a constant curve, around which Plotly would leave 1 on each side."""
+    lowest = np.fmin.reduce([np.fmin.reduce(grid.low, None) for grid in grids])
+    highest = np.fmax.reduce([np.fmax.reduce(grid.high, None) for grid in grids])
+    return {"range": [0, 2 * highest]} if lowest == highest > 0 else {}
 
 
 def is_wide(low: Array, high: Array) -> bool:
-    least, most = np.fmin.reduce(low, None), np.fmax.reduce(high, None)
-    return bool(least > 0 and most > WIDE_RANGE * least)
+    lowest, highest = np.fmin.reduce(low, None), np.fmax.reduce(high, None)
+    return bool(lowest > 0 and highest > WIDE_RANGE * lowest)
 
 
-def throughput(pace: Rows) -> tuple[Rows, str]:
-    """A track, and its unit."""
-    steps, values = pace
+def throughput(timing: SeriesValues) -> tuple[SeriesValues, str]:
+    """Samples or steps a second, worked out from the timing series, and which unit it is."""
+    steps, values = timing
     if not len(steps):
-        return pace, ""
-    has_samples = values[:, tracks.SAMPLES].all()
-    seconds = values[:, tracks.DURATION]
-    rate = (values[:, tracks.SAMPLES] if has_samples else 1) / np.where(seconds > 0, seconds, 1)
+        return timing, ""
+    has_samples = values[:, series.SAMPLES].all()
+    seconds = values[:, series.DURATION]
+    rate = (values[:, series.SAMPLES] if has_samples else 1) / np.where(seconds > 0, seconds, 1)
     unit = "samples a second" if has_samples else "steps a second"
     return (steps[seconds > 0], rate[seconds > 0, None]), unit
 
 
-def phases_over_time(pace: Rows, span: StepRange) -> Figure | None:
-    """Of the steps that share a bar, the slowest."""
-    steps, values = tracks.within(pace, span)
+def phases_over_time(timing: SeriesValues, span: StepRange) -> Figure | None:
+    """Stacked bars of each phase's time. A bar that covers several steps shows the slowest."""
+    steps, values = series.within(timing, span)
     if not len(steps) or not values[:, : len(PHASES)].any():
         return None
     bins = Bins(span.first, span.last, MAX_COLUMNS // 2)
@@ -235,14 +242,14 @@ def phases_over_time(pace: Rows, span: StepRange) -> Figure | None:
 
 
 def heat(
-    grid: Grid, span: StepRange, values: Array, usual: Array | None, unit: str
+    grid: Grid, span: StepRange, values: Array, centre: Array | None, unit: str
 ) -> Figure | None:
-    """A row for each of the grid's. With `usual`, colours show the difference from that."""
+    """A heat map of `values`. With `centre`, the colours show the difference from it."""
     if grid.is_empty:
         return None
     place = {"type": "heatmap", "x0": grid.bins.middles[0], "dx": grid.bins.width, "y0": 0, "dy": 1}
     place["hoverongaps"] = False
-    colours, scale = _differences(values - usual) if usual is not None else _sizes(values)
+    colours, scale = _differences(values - centre) if centre is not None else _sizes(values)
     bar = {"orientation": "h", "thickness": 8, "len": 180, "lenmode": "pixels", "outlinewidth": 0}
     bar |= {"x": 1, "xanchor": "right", "y": 0, "yanchor": "top", "ypad": 30, "xpad": 14}
     traces = [
@@ -255,10 +262,10 @@ def heat(
             "hovertemplate": f"step %{{x:,d}}: %{{customdata:,.4~g}} {unit}<extra></extra>",
         }
     ]
-    if grid.broken.any():
+    if grid.non_finite.any():
         red = {"colorscale": [[0, RED], [1, RED]], "showscale": False}
         hover = {"hovertemplate": "step %{x:,d}: not finite<extra></extra>"}
-        traces.append(place | red | hover | {"z": numbers(np.where(grid.broken, 1, np.nan))})
+        traces.append(place | red | hover | {"z": numbers(np.where(grid.non_finite, 1, np.nan))})
     rows = {"range": [len(values) - 0.5, -0.5], "showgrid": False, "showticklabels": False}
     return over_steps(traces, span, yaxis=rows, hovermode="closest")
 
@@ -277,7 +284,37 @@ def _sizes(values: Array) -> tuple[Array, dict[str, Any]]:
 
 
 def _differences(values: Array) -> tuple[Array, dict[str, Any]]:
-    """One huge value would make the rest pale, so the scale ends at the oddest row's usual."""
+    """A diverging colour scale. It ends at the highest 90th percentile of any row.
+
+    Ending it at the maximum would let one huge value make all the others pale.
+    """
     sizes = np.nan_to_num(np.abs(values))
     reach = float(np.percentile(sizes, 90, axis=1).max() or sizes.max() or 1)
     return values, {"colorscale": DIFFERENCES, "zmin": -reach, "zmax": reach}
+
+
+def with_row_labels(figure: Figure | None, labels: Sequence[str]) -> Figure | None:
+    if figure:
+        ticks = {"tickvals": list(range(len(labels))), "ticktext": list(map(text, labels))}
+        figure["layout"]["yaxis"] |= ticks | {"showticklabels": True}
+        figure["layout"] |= {"height": 110 + 16 * max(len(labels), 3), "margin": {"b": 72}}
+    return figure
+
+
+def stacked_bars(labels: list[str], parts: list[tuple[str, Array, str]], unit: str) -> Figure:
+    """A horizontal bar for each label, stacked from parts: (name, values, colour)."""
+    shared = {"type": "bar", "orientation": "h", "y": labels}
+    bars = [
+        shared | {"x": numbers(values), "name": name, "marker": {"color": colour}}
+        for name, values, colour in parts
+    ]
+    layout = {
+        "barmode": "stack",
+        "xaxis": {"title": {"text": unit}},
+        "yaxis": {"autorange": "reversed"},
+        "height": 130 + 24 * len(labels),
+        "hovermode": "closest",
+        "showlegend": len(parts) > 1,
+        "legend": {"y": 1, "yanchor": "bottom", "yref": "paper"},
+    }
+    return {"data": bars, "layout": layout}

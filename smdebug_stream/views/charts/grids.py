@@ -1,10 +1,14 @@
-"""Reads a run's numbers into grids: by rank and step, or by tensor and step."""
+"""Reads a run's tables into small grids for drawing: by rank and step, or by tensor and step.
+
+A cell may cover many steps. It keeps their minimum and maximum, so no spike is smoothed away.
+"""
 
 from __future__ import annotations
 
+import functools
 import glob
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +18,6 @@ from ...events.ranks import from_label
 from ...events.records import PHASES
 from ...events.rows import Array
 from ...store.run import Run
-from .binning import Bins, Grid, StepRange, column, in_pieces
 
 LOSS = "losses/loss"
 STATISTICS = {
@@ -34,29 +37,123 @@ QUANTITIES = {
     "memory": "host memory",
     "device_memory": "GPU memory",
 }
-"""What there is of each rank."""
+"""The per-rank measurements that can be drawn, with their labels."""
 UNITS = dict.fromkeys(("work", *PHASES), "ms") | {"memory": "MB", "device_memory": "MB"}
 MAX_CELLS = 2_000_000
+CHUNK_ROWS = 2_000_000
 _COLUMNS = {"abs_mean": ["l1", "count"], "zeros": ["zero_count", "count"]}
 
 
-class Readings:
-    """Of one run, with so many ranks."""
+class StepRange(NamedTuple):
+    """A range of training steps, `last` included."""
+
+    first: int
+    last: int
+    attempt: int | None = None
+    """None means all attempts, drawn over one another."""
+
+
+class Bins:
+    """Equal-width bins that cover the integers from `first` to `last`, at most `max_bins`."""
+
+    def __init__(self, first: int, last: int, max_bins: int) -> None:
+        self.first = first
+        self.width = (last - first + max_bins) // max_bins
+        self.starts = np.arange(first, last + 1, self.width)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    @property
+    def middles(self) -> Array:
+        return np.asarray(self.starts + (self.width - 1) / 2)
+
+    def of(self, values: Array) -> Array:
+        """The bin of each value."""
+        return np.clip((values - self.first) // self.width, 0, len(self) - 1).astype(np.int64)
+
+
+class Grid:
+    """A table of values with a column for each bin of steps.
+
+    Each cell has its `high` and `low` finite value, and `non_finite` marks any NaN or infinity.
+    """
+
+    def __init__(self, rows: int, bins: Bins) -> None:
+        self.bins = bins
+        self.high = np.full((rows, len(bins)), np.nan)
+        self.low = np.full((rows, len(bins)), np.nan)
+        self.non_finite = np.zeros((rows, len(bins)), bool)
+
+    @property
+    def is_empty(self) -> bool:
+        return not np.isfinite(self.high).any() and not self.non_finite.any()
+
+    def add(self, rows: Array | int, steps: Array, values: Array) -> None:
+        cells = rows * len(self.bins) + self.bins.of(steps)
+        is_non_finite = ~np.isfinite(values)
+        if is_non_finite.any():
+            self.non_finite.reshape(-1)[cells[is_non_finite]] = True
+            cells, values = cells[~is_non_finite], values[~is_non_finite]
+        np.fmax.at(self.high.reshape(-1), cells, values.astype(float, copy=False))
+        np.fmin.at(self.low.reshape(-1), cells, values.astype(float, copy=False))
+
+    def grouped(self, groups: Sequence[Sequence[int] | Array]) -> Grid:
+        """A new grid in which each group of rows is merged into one row."""
+        joined = Grid(len(groups), self.bins)
+        for row, own in enumerate(groups):
+            joined.high[row] = np.fmax.reduce(self.high[own], initial=np.nan)
+            joined.low[row] = np.fmin.reduce(self.low[own], initial=np.nan)
+            joined.non_finite[row] = self.non_finite[own].any(axis=0)
+        return joined
+
+    def furthest_from(self, centre: Array | float) -> Array:
+        """For each cell, whichever of its two extremes is further from `centre`."""
+        return np.where(centre - self.low > self.high - centre, self.low, self.high)
+
+
+def column(table: pa.Table, name: str) -> Array:
+    return np.asarray(table[name].to_numpy())
+
+
+def read_in_chunks(
+    run: Run,
+    table: str,
+    span: StepRange,
+    rows_per_step: int,
+    columns: Sequence[str],
+    tensors: str | Sequence[str] | None = None,
+) -> Iterator[pa.Table]:
+    """Read a table's training rows in the span, a few million at a time to bound the memory."""
+    steps_per_chunk = max(CHUNK_ROWS // max(rows_per_step, 1), 1)
+    for start in range(span.first, span.last + 1, steps_per_chunk):
+        chunk = range(start, min(start + steps_per_chunk, span.last + 1))
+        rows = run.table(table, ["attempt", "mode", "step", *columns], tensors=tensors, steps=chunk)
+        tests = [pc.equal(rows["mode"], "train")]
+        if span.attempt is not None:
+            tests.append(pc.equal(rows["attempt"], span.attempt))
+        is_wanted = functools.reduce(pc.and_, tests)
+        if pc.any(is_wanted).as_py():
+            yield rows if pc.all(is_wanted).as_py() else rows.filter(is_wanted)
+
+
+class GridReader:
+    """Reads the statistics and timings of one stored run, which has `world` ranks, into grids."""
 
     def __init__(self, run: Run, world: int) -> None:
         self.run = run
         self.world = max(world, 1)
 
-    @cached_property
+    @functools.cached_property
     def catalog(self) -> pa.Table:
         return self.run.table("catalog", ["entry", "name", "replicas"]).sort_by("entry")
 
-    @cached_property
+    @functools.cached_property
     def names(self) -> list[str]:
-        """In the order in which they were first recorded, which is that of execution."""
+        """Tensor names in the order first recorded, which is the order of execution."""
         return list(dict.fromkeys(self.catalog["name"].to_pylist()))
 
-    @cached_property
+    @functools.cached_property
     def collections(self) -> list[str]:
         return list(dict.fromkeys(name.partition("/")[0] for name in self.names if "/" in name))
 
@@ -66,10 +163,10 @@ class Readings:
     def by_tensor(
         self, span: StepRange, names: Sequence[str], statistic: str, columns: int
     ) -> Grid:
-        """Over all ranks."""
+        """A row for each tensor, with the extremes over all ranks."""
         grid = Grid(len(names), _bins(span, columns, len(names)))
         row_of_entry = self._by_entry({name: row for row, name in enumerate(names)})
-        for rows in self._over_ranks(span, names, ["entry", *_columns_of(statistic)]):
+        for rows in self._read_all_ranks(span, names, ["entry", *_columns_of(statistic)]):
             own = row_of_entry[column(rows, "entry")]
             grid.add(own, column(rows, "step"), _statistic(rows, statistic))
         return grid
@@ -77,6 +174,7 @@ class Readings:
     def tensor_by_rank(
         self, span: StepRange, name: str, statistic: str, columns: int, row_of_rank: Array
     ) -> Grid:
+        """One tensor's statistic. `row_of_rank` says which row each rank goes into."""
         count = int(row_of_rank.max()) + 1
         grid = Grid(count, _bins(span, columns, count))
         for ranks, steps, values in self.values_of(span, name, statistic):
@@ -89,27 +187,27 @@ class Readings:
         grid = Grid(self.world, _bins(span, columns, self.world))
         table, factor = ("steps", 1e3) if UNITS[quantity] == "ms" else ("signals", 1e-6)
         added = [each for each in PHASES if each != "sync"] if quantity == "work" else [quantity]
-        for piece in in_pieces(self.run, table, span, self.world, ["rank", *added]):
-            rows = piece.drop_null()
+        for chunk in read_in_chunks(self.run, table, span, self.world, ["rank", *added]):
+            rows = chunk.drop_null()
             values = np.sum([column(rows, name) for name in added], axis=0) * factor
             grid.add(column(rows, "rank"), column(rows, "step"), values)
         return grid
 
     def values_of(self, span: StepRange, name: str, statistic: str) -> Iterator[tuple[Array, ...]]:
-        """Ranks, steps and values, some steps at a time."""
+        """Yield (ranks, steps, values) of one tensor's statistic, a chunk at a time."""
         columns = ["rank", *_columns_of(statistic)]
-        for rows in in_pieces(self.run, "stats", span, self.world, columns, glob.escape(name)):
+        for rows in read_in_chunks(self.run, "stats", span, self.world, columns, glob.escape(name)):
             yield column(rows, "rank"), column(rows, "step"), _statistic(rows, statistic)
 
     def gradient_norms(self, span: StepRange) -> Iterator[tuple[Array, Array]]:
-        """Steps of one attempt, and the whole model's norm at each. Replicas count once."""
+        """Yield (steps, the whole model's gradient norm) for one attempt. Replicas count once."""
         names = self.names_in("gradients")
         is_gradient = self._by_entry(dict.fromkeys(names, 1)) > 0
         labels = self.catalog["replicas"].to_pylist()
         is_replica = np.array([len(from_label(label)) > 1 for label in labels], bool)
         place_of_entry = np.cumsum(is_gradient) - 1
         entries = int(is_gradient.sum())
-        for rows in self._over_ranks(span, names, ["entry", *_columns_of("l2")]):
+        for rows in self._read_all_ranks(span, names, ["entry", *_columns_of("l2")]):
             steps = column(rows, "step")
             first, count = steps.min(), np.ptp(steps) + 1
             cells = (steps - first) * entries + place_of_entry[column(rows, "entry")]
@@ -121,21 +219,23 @@ class Readings:
             seen = np.flatnonzero(copies.any(axis=1))
             yield first + seen, norms[seen]
 
-    def _over_ranks(
+    def _read_all_ranks(
         self, span: StepRange, names: Sequence[str], columns: Sequence[str]
     ) -> Iterator[pa.Table]:
-        """Attempts that have digests have each tensor merged already, in far fewer rows."""
+        """Use the `merged` table for attempts that have one, since it has far fewer rows."""
         patterns = _patterns_for(names, self.names)
         attempts, digested = self._attempts
         for attempt in attempts if span.attempt is None else [span.attempt]:
             table, ranks = ("merged", 1) if attempt in digested else ("stats", self.world)
             own = span._replace(attempt=attempt)
             if names:
-                yield from in_pieces(self.run, table, own, ranks * len(names), columns, patterns)
+                yield from read_in_chunks(
+                    self.run, table, own, ranks * len(names), columns, patterns
+                )
 
-    @cached_property
+    @functools.cached_property
     def _attempts(self) -> tuple[list[int], list[int]]:
-        """All, and those with digests."""
+        """All attempts, and those that have rows in the `merged` table."""
         tables = (self.run.table(name, ["attempt"]) for name in ("events", "merged"))
         every, digested = (pc.unique(table["attempt"]).to_pylist() for table in tables)
         return every, digested
@@ -149,7 +249,7 @@ def _bins(span: StepRange, columns: int, rows: int) -> Bins:
 
 
 def _patterns_for(names: Sequence[str], known: Sequence[str]) -> list[str]:
-    """One for a whole collection, since each is tried on every name."""
+    """Glob patterns for the names: just one for a whole collection, which is faster to match."""
     prefix = names[0].partition("/")[0] + "/" if names else ""
     if {name for name in known if name.startswith(prefix)} == set(names):
         return [f"{glob.escape(prefix)}*"]
@@ -161,8 +261,8 @@ def _columns_of(statistic: str) -> list[str]:
 
 
 def _statistic(rows: pa.Table, statistic: str) -> Array:
-    """NaN for a tensor that is not finite throughout, and 0 for an empty one."""
+    """The statistic of each row: NaN if the tensor has a non-finite value, 0 if it is empty."""
     first, *divisor = (column(rows, name) for name in _COLUMNS.get(statistic, [statistic]))
     values = first / np.maximum(divisor[0], 1) if divisor else np.nan_to_num(first)
-    is_broken = (column(rows, "nan_count") > 0) | (column(rows, "inf_count") > 0)
-    return np.where(is_broken, np.nan, values)
+    is_non_finite = (column(rows, "nan_count") > 0) | (column(rows, "inf_count") > 0)
+    return np.where(is_non_finite, np.nan, values)

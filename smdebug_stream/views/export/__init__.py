@@ -1,1 +1,1 @@
-"""Views that other tools open: the report, a trace, TensorBoard and Prometheus."""
+"""Writes a run for other tools: the HTML report, a Perfetto trace, TensorBoard and Prometheus."""

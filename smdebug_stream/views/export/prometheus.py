@@ -1,4 +1,4 @@
-"""A run's latest state as Prometheus metrics. docs/views.md lists them."""
+"""Serves a run's latest state as Prometheus metrics. docs/views.md lists them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ...events.catalog import matches
 from ...events.records import PHASES
 from ...events.step import Step
 from ...protocol import network
-from ..analysis.live import PACE_STEPS, PHASE_STEPS, LiveState
+from ..analysis.live import PHASE_STEPS, RATE_STEPS, LiveState
 from ..analysis.verdict import STATES
 
 PREFIX = "smdebug_stream_"
@@ -36,7 +36,10 @@ def _gauges(name: str, text: str, labels: list[str], values: Mapping[Any, Any]) 
 
 
 class Exporter:
-    """One thread calls `take`, and the server's threads call `collect`."""
+    """A Prometheus collector over a `LiveState`, with its HTTP server.
+
+    One thread calls `take`, and the server's threads call `collect`.
+    """
 
     def __init__(self, state: LiveState, tensors: tuple[str, ...]) -> None:
         self._state = state
@@ -44,7 +47,7 @@ class Exporter:
         self._lock = threading.Lock()
 
     def serve(self, host: str, port: int) -> int:
-        """Returns the port."""
+        """Start the HTTP server, and return its port."""
         registry = CollectorRegistry()
         registry.register(self)  # type: ignore[arg-type]
         try:
@@ -107,7 +110,7 @@ class Exporter:
         yield _gauge("step", "The latest training step.", step.step)
         yield _gauge("attempt", "How often the job has restarted.", step.attempt)
         yield _gauge("step_timestamp_seconds", "When the latest step ended.", step.time)
-        yield _gauge("steps_per_second", f"Over the last {PACE_STEPS} steps.", pace)
+        yield _gauge("steps_per_second", f"Over the last {RATE_STEPS} steps.", pace)
         yield _gauge("gradient_norm", "Of the whole model.", self._state.norms[-1])
 
     def _ranks(self, step: Step) -> Iterator[Any]:

@@ -20,7 +20,7 @@ from .. import wording
 from ..analysis.live import gradient_norm, has_gradients, mean_loss
 
 MAX_RANKS = 16
-"""With more, only the lowest, highest and mean loss are written."""
+"""With more ranks, only the lowest, highest and mean loss are written."""
 STEPS_BETWEEN_NORMS = 10
 HISTOGRAM_BINS = 64
 FLUSH_SECONDS = 5.0
@@ -28,14 +28,14 @@ MAX_QUEUED = 1000
 
 
 class Board:
-    """Each mode has a folder, which TensorBoard shows as a run."""
+    """Writes a subscription's items to TensorBoard, with a folder (a TensorBoard run) per mode."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._writers: dict[str, Any] = {}
         self._flushed_at = time.monotonic()
         self._batch_losses: dict[tuple[str, int], list[float]] = {}
-        """By mode and step, those of an evaluation that may not have ended. It gets one point."""
+        """By mode and step, the batch losses of an evaluation, to be written as one mean."""
 
     def take(self, item: object) -> None:
         match item:

@@ -1,4 +1,4 @@
-"""One timeline of all ranks, in the JSON trace format that Perfetto and Chrome read.
+"""Writes one timeline of all ranks, in the JSON trace format that Perfetto and Chrome read.
 
 That format draws events on the threads of processes. Here each rank and each host is a process,
 and each kind of span is one of its threads. Times are microseconds from the first span.
@@ -32,8 +32,8 @@ METADATA = "M"
 TraceEvent = dict[str, Any]
 
 
-class _TraceEvents:
-    """Turns rows into events. It numbers the processes and threads as they appear."""
+class _TraceBuilder:
+    """Turns spans, samples and alerts into trace events, numbering processes and threads."""
 
     def __init__(self, origin: float) -> None:
         self._origin = origin
@@ -108,7 +108,7 @@ OPENING = '{"displayTimeUnit": "ms", "traceEvents": [\n'
 
 
 def write(run: Run, file: TextIO, steps: range | None = None) -> int:
-    """Returns the number of events."""
+    """Write the trace, and return its number of events."""
     file.write(OPENING)
     count = 0
     for event in _events(run, steps):
@@ -125,7 +125,7 @@ def _events(run: Run, steps: range | None) -> Iterator[TraceEvent]:
         return
     start = pc.min(spans["start"]).as_py()
     end = pc.max(pc.add(spans["start"], spans["duration"])).as_py()
-    timeline = _TraceEvents(start)
+    timeline = _TraceBuilder(start)
     for _, span in progress.track(
         to_tables.listed("spans", spans), "writing the trace", len(spans)
     ):

@@ -1,4 +1,4 @@
-"""What `watch` draws: a heading, the open incidents, two curves, and a row for each rank.
+"""Draws the screen of `watch`: a heading, the open incidents, two curves, and a row per rank.
 
 All text goes in as `Text`, so none of it is read as markup.
 """
@@ -35,8 +35,8 @@ FIXED_LINES = 8
 PANEL_LINES = 3
 CURVE_LABEL_COLUMNS = 28
 RANK_NUMBER_COLUMNS = 78
-NARROWEST_CURVE = 8
-FEWEST_RANK_ROWS = 2
+MIN_CURVE_COLUMNS = 8
+MIN_RANK_ROWS = 2
 
 
 def draw(state: LiveState, title: str, ended: bool, width: int, height: int) -> Group:
@@ -53,8 +53,8 @@ def draw(state: LiveState, title: str, ended: bool, width: int, height: int) -> 
     heading.append(f"   {_progress(state, step, ended)}", "not bold")
     panel_lines = sum(PANEL_LINES + alert.message.count("\n") for alert in shown)
     verdict_lines = sum(math.ceil(len(line) / width) for line in verdict)
-    rank_rows = max(height - FIXED_LINES - verdict_lines - panel_lines, FEWEST_RANK_ROWS)
-    curves = _curves(state, step, max(width - CURVE_LABEL_COLUMNS, NARROWEST_CURVE))
+    rank_rows = max(height - FIXED_LINES - verdict_lines - panel_lines, MIN_RANK_ROWS)
+    curves = _curves(state, step, max(width - CURVE_LABEL_COLUMNS, MIN_CURVE_COLUMNS))
     ranks = _ranks(state, step, rank_rows, max(width - RANK_NUMBER_COLUMNS, 0))
     return Group(heading, *verdict, *_incidents(alerts), Text(), curves, Text(), ranks)
 
@@ -66,8 +66,8 @@ def _progress(state: LiveState, step: Step, ended: bool) -> str:
         status = f"no progress for {state.idle:.0f} s"
     else:
         status = "running"
-    pace = f"{wording.number(state.steps_per_second)} steps/s"
-    facts = [f"step {step.step:,}", pace, f"{step.world_size} ranks", status]
+    rate = f"{wording.number(state.steps_per_second)} steps/s"
+    facts = [f"step {step.step:,}", rate, f"{step.world_size} ranks", status]
     if step.attempt:
         facts.append(f"attempt {step.attempt}")
     return " · ".join(facts)

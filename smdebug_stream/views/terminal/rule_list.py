@@ -1,4 +1,4 @@
-"""A rule as `smdebug-stream rules` shows it."""
+"""Formats a rule's description and parameters for `smdebug-stream rules`."""
 
 from __future__ import annotations
 
@@ -18,9 +18,10 @@ SETTING_WIDTH = 30
 
 
 def describe(spec: RuleSpec, on: bool, in_full: bool) -> str:
-    """Its name, its docstring, and each parameter's value and doc.
+    """The rule's name, its docstring, and each parameter's value and doc.
 
-    Unless `in_full`, that is the first paragraph, without what it leaves as every rule has it.
+    Unless `in_full`, it gives only the docstring's first paragraph, and leaves out the parameters
+    common to all rules that are at their defaults.
     """
     rule = spec.rule_class
     lines = [f"{spec.name} ({'on' if on else 'off'})"]
@@ -65,7 +66,7 @@ def _field_docs(rule: type, source: str) -> dict[str, str]:
 
 
 def _body_of(cls: type, source: str) -> list[ast.stmt]:
-    """`source` is that of the user's file, whose classes `inspect` can't always find."""
+    """A class's statements. `source` is the user's file, for classes that `inspect` can't find."""
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(cls)))
     except (OSError, TypeError):

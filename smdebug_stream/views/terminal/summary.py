@@ -1,6 +1,6 @@
-"""The few lines that end a run.
+"""Builds the summary that is printed when a run ends.
 
-They give the verdict, the incidents, what was checked, what could not be seen, how the job and the
+It gives the verdict, the incidents, what was checked, what could not be seen, how the job and the
 monitor fared, and where the time went.
 """
 
@@ -25,7 +25,7 @@ _COLUMNS = ["mode", "step", "late", "cost", "duration"]
 
 
 def describe(run: Run, verbose: bool = False) -> list[str]:
-    """With `verbose`, it also names the rules that don't apply to this job."""
+    """The summary's lines. With `verbose`, it also names the rules that don't apply to this job."""
     inspection = Inspection(run.location)
     facts = Facts.of(inspection, CHECKING_SECONDS)
     verdict = judge(facts)
@@ -77,6 +77,7 @@ def checks(run: Inspection, facts: Facts, verbose: bool) -> list[str]:
 
 
 def _rotation(budget: pa.Table) -> list[str]:
+    """A line on how seldom layer outputs were read, if the budget made it less than every step."""
     periods = sorted(set(pc.unique(budget["outputs_every"]).to_pylist()) - {1})
     if not periods:
         return []
@@ -103,7 +104,7 @@ def _ending(events: list[Event]) -> list[str]:
 
 
 def _count_of_problems(facts: Facts, listed: list[str]) -> str:
-    """Those `listed` in the manifest have lines of their own. Some have an alert as well."""
+    """Count the monitor's problems. One that is `listed` and has an alert too counts once."""
     alerted = [
         alert.message
         for alert in facts.alerts.values()

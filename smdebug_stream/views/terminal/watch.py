@@ -24,40 +24,40 @@ Items = Iterator[Any]
 """What a subscription gives, and None whenever it has been quiet for a moment."""
 
 
-class _Teller:
-    """Tells the verdict when a live run shows something new that is not seen, and at the end."""
+class _VerdictReporter:
+    """Passes items through, and reports the verdict when its gaps change or the run goes silent."""
 
-    def __init__(self, live: LiveVerdict, tell: Callable[[Verdict], None]) -> None:
+    def __init__(self, live: LiveVerdict, report: Callable[[Verdict], None]) -> None:
         self._live = live
-        self._tell = tell
-        self._told: list[str] = []
-        self._next_look = 0.0
+        self._report = report
+        self._reported: list[str] = []
+        self._next_check = 0.0
 
-    def beside(self, items: Items) -> Items:
+    def follow(self, items: Items) -> Items:
         try:
             for item in items:
                 yield item
-                self._look()
+                self._check()
         except Error:  # the run has gone silent
-            self._tell(self._live.now())
+            self._report(self._live.now())
             raise
         self._live.end()
 
-    def _look(self) -> None:
-        if time.monotonic() < self._next_look:
+    def _check(self) -> None:
+        if time.monotonic() < self._next_check:
             return
-        self._next_look = time.monotonic() + LINE_SECONDS
+        self._next_check = time.monotonic() + LINE_SECONDS
         verdict = self._live.now()
-        if not verdict.finished and verdict.gaps != self._told:
-            self._told = verdict.gaps
-            self._tell(verdict)
+        if not verdict.finished and verdict.gaps != self._reported:
+            self._reported = verdict.gaps
+            self._report(verdict)
 
 
 def as_json(items: Items, live: LiveVerdict) -> None:
-    def tell(verdict: Verdict) -> None:
+    def report(verdict: Verdict) -> None:
         print(json.dumps({"type": "verdict", **verdict.to_dict()}), flush=True)
 
-    for item in _Teller(live, tell).beside(items):
+    for item in _VerdictReporter(live, report).follow(items):
         live.take(item)
         if isinstance(item, Alert):
             print(json.dumps({"type": "alert", **item.to_dict()}), flush=True)
@@ -66,13 +66,13 @@ def as_json(items: Items, live: LiveVerdict) -> None:
             fields["gradient_norm"] = gradient_norm(item)
             fields["phases"] = item.phases
             print(json.dumps(plain({"type": "step", **fields})), flush=True)
-    tell(live.now())
+    report(live.now())
 
 
 def as_lines(items: Items, state: LiveState) -> None:
-    """Each alert, a line for every few seconds of training, one for the last step, the verdict."""
+    """Print each alert, a progress line every few seconds and at the end, and the verdict."""
     shown: Step | None = None
-    for item in _Teller(state.verdict, _print_verdict).beside(items):
+    for item in _VerdictReporter(state.verdict, _print_verdict).follow(items):
         state.take(item)
         if isinstance(item, Alert):
             print(console.alert_text(item, sys.stdout), flush=True)

@@ -1,4 +1,4 @@
-"""The answers for two runs side by side. Steps are numbered as `diff` numbers them."""
+"""The JSON endpoints that compare two runs. Steps are numbered as `diff` numbers them."""
 
 from __future__ import annotations
 
@@ -9,39 +9,37 @@ from concurrent.futures import Future, wait
 from ...client.diff import Comparison, diff
 from ...errors import Error
 from ...store.attempts import Stretch, line_up
-from .. import wording
-from ..analysis import cards
-from ..charts import figures, tracks
-from ..charts.binning import StepRange
-from ..charts.tracks import Rows
+from .. import cards, wording
+from ..charts import figures, series
+from ..charts.grids import StepRange
+from ..charts.series import SeriesValues
 from ..console import printable
-from .questions import Question, Unanswerable
-from .run_views import TRACK_OF, Answer, narrowed
-from .watched import IDLE_FACTOR, Watched
+from .api import SERIES_OF_CHART, Answer, NothingToShow, Query, narrowed
+from .watched_run import IDLE_FACTOR, WatchedRun
 
-PATIENCE_SECONDS = 0.5
-"""After this the page is told to ask again."""
-MAX_KEPT = 32
+WAIT_SECONDS = 0.5
+"""How long a request waits for a comparison before the page is told to ask again."""
+MAX_CACHED = 32
 
 
-class _Diff:
-    """One comparison of two runs as they are stored, on a thread of its own."""
+class _DiffTask:
+    """One `diff` of two stored runs, running on a background thread."""
 
     def __init__(
-        self, one: Watched, other: Watched, tolerance: float | None, turn: threading.Lock
+        self, one: WatchedRun, other: WatchedRun, tolerance: float | None, run_lock: threading.Lock
     ) -> None:
         self.versions = one.stored_version, other.stored_version
         self.result: Future[Comparison] = Future()
-        self._rests_until = 0.0
+        self._not_before = 0.0
         runs = one.now().run, other.now().run
 
         def work() -> None:
             try:
-                with turn:
+                with run_lock:
                     began = time.monotonic()
                     found = diff(*runs, tolerance=tolerance)
                 ended = time.monotonic()
-                self._rests_until = ended + IDLE_FACTOR * (ended - began)
+                self._not_before = ended + IDLE_FACTOR * (ended - began)
                 if found.same and any(run.damage.files for run in runs):
                     raise Error("one of the runs is damaged, so it can't be told")
                 self.result.set_result(found)
@@ -50,29 +48,32 @@ class _Diff:
 
         threading.Thread(target=work, daemon=True).start()
 
-    def is_due_again(self, one: Watched, other: Watched) -> bool:
-        """Runs that still grow are compared that much less often than it takes."""
+    def is_due_again(self, one: WatchedRun, other: WatchedRun) -> bool:
+        """Whether to compare again. Growing runs first wait a multiple of the time it took."""
         if not self.result.done():
             return False
         is_growing = not all(each.now().facts.finished for each in (one, other))
-        if is_growing and time.monotonic() < self._rests_until:
+        if is_growing and time.monotonic() < self._not_before:
             return False
         has_changed = self.versions != (one.stored_version, other.stored_version)
         return has_changed or isinstance(self.result.exception(), OSError)
 
 
 class Comparisons:
-    """Equal runs are read to their ends, so this is done beside the requests, one at a time."""
+    """Starts and caches comparisons of runs, and answers the page's requests about them.
+
+    Equal runs must be read to their ends, so comparisons run in the background, one at a time.
+    """
 
     def __init__(self) -> None:
-        self._diffs: dict[object, _Diff] = {}
+        self._diffs: dict[object, _DiffTask] = {}
         self._lock = threading.Lock()
-        self._turn = threading.Lock()
+        self._run_lock = threading.Lock()
 
-    def difference(self, one: Watched, other: Watched, asked: Question) -> Answer:
-        result = self._result(one, other, asked.tolerance, may_renew=True)
+    def difference(self, one: WatchedRun, other: WatchedRun, query: Query) -> Answer:
+        result = self._result(one, other, query.tolerance, may_renew=True)
         span = _whole_span(one, other)._asdict()
-        level, title, details = _in_words(result, asked.tolerance)
+        level, title, details = _in_words(result, query.tolerance)
         return {
             "span": span,
             "level": level,
@@ -81,38 +82,39 @@ class Comparisons:
             "basis": f"{other.stored_version} {title}",  # the charts are drawn anew as it changes
         }
 
-    def chart(self, one: Watched, other: Watched, asked: Question) -> Answer:
-        span = narrowed(_whole_span(one, other), asked)
-        rows = [_history(each, TRACK_OF[asked.chart]) for each in (one, other)]
-        unit = "lowest to highest rank" if asked.chart == "loss" else ""
-        if asked.chart in ("throughput", "phases"):
+    def chart(self, one: WatchedRun, other: WatchedRun, query: Query) -> Answer:
+        span = narrowed(_whole_span(one, other), query)
+        rows = [_history(each, SERIES_OF_CHART[query.chart]) for each in (one, other)]
+        unit = "lowest to highest rank" if query.chart == "loss" else ""
+        if query.chart in ("throughput", "phases"):
             rates = [figures.throughput(each) for each in rows]
-            rows, unit = [own for own, _ in rates], " and ".join({own for _, own in rates} - {""})
-        series = [[0, 1]] if asked.chart == "loss" else [[0]]
+            rows = [values for values, _ in rates]
+            unit = " and ".join(dict.fromkeys(own for _, own in rates if own))
+        groups = [[0, 1]] if query.chart == "loss" else [[0]]
         figure = figures.overlay(
-            [figures.grid_of(own, span, series) for own in rows], span, [asked.run, asked.other]
+            [figures.grid_of(own, span, groups) for own in rows], span, [query.run, query.other]
         )
-        result = self._result(one, other, asked.tolerance)
+        result = self._result(one, other, query.tolerance)
         found = result.result().difference if result.done() and not result.exception() else None
         marks = [(found.step, "first difference")] if found else []
         return {"figure": figures.marked(figure, marks), "aside": unit}
 
     def _result(
-        self, one: Watched, other: Watched, tolerance: float | None, may_renew: bool = False
+        self, one: WatchedRun, other: WatchedRun, tolerance: float | None, may_renew: bool = False
     ) -> Future[Comparison]:
         key = one.id, other.id, tolerance
         with self._lock:
             known = self._diffs.get(key)
             if known is None or (may_renew and known.is_due_again(one, other)):
-                known = self._diffs[key] = _Diff(one, other, tolerance, self._turn)
-                if len(self._diffs) > MAX_KEPT:
+                known = self._diffs[key] = _DiffTask(one, other, tolerance, self._run_lock)
+                if len(self._diffs) > MAX_CACHED:
                     del self._diffs[next(iter(self._diffs))]
             return known.result
 
 
 def _in_words(result: Future[Comparison], tolerance: float | None) -> tuple[str, str, list[str]]:
-    """Its level, its title and its details."""
-    if not wait([result], PATIENCE_SECONDS).done:
+    """The result as (level, title, details)."""
+    if not wait([result], WAIT_SECONDS).done:
         return "pending", "Comparing…", []
     if error := result.exception():
         return "warning", printable(str(error)), []
@@ -123,23 +125,24 @@ def _in_words(result: Future[Comparison], tolerance: float | None) -> tuple[str,
     return "warning", title, details
 
 
-def _stretches(watched: Watched) -> list[Stretch]:
-    moment = watched.now()
-    return moment.once("stretches", lambda: line_up(moment.run.table))
+def _stretches(watched: WatchedRun) -> list[Stretch]:
+    snapshot = watched.now()
+    return snapshot.cache.get("stretches", lambda: line_up(snapshot.run.table))
 
 
-def _whole_span(*runs: Watched) -> StepRange:
+def _whole_span(*runs: WatchedRun) -> StepRange:
     stretches = [each for run in runs for each in _stretches(run)]
     if not stretches:
-        raise Unanswerable("Neither run has a training step.")
+        raise NothingToShow("Neither run has a training step.")
     first = min(each.steps.start + each.shift for each in stretches)
     return StepRange(first, max(each.steps.stop - 1 + each.shift for each in stretches))
 
 
-def _history(watched: Watched, track: str) -> Rows:
+def _history(watched: WatchedRun, name: str) -> SeriesValues:
+    """A series over all of a run's attempts, without steps that a restart repeated."""
     parts = []
     for each in _stretches(watched):
         kept = StepRange(each.steps.start, each.steps.stop - 1)
-        steps, values = tracks.within(watched.track(track, each.attempt, []), kept)
+        steps, values = series.within(watched.series_values(name, each.attempt, []), kept)
         parts.append((steps + each.shift, values))
-    return tracks.joined(parts)
+    return series.concatenate(parts)

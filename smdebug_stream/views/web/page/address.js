@@ -1,4 +1,5 @@
-// The address holds the view: its part after # has all that is needed to show the same again.
+// Keeps the page's state in the URL's fragment, so that a link shows the same view, and calls the
+// server. `place` is that fragment, parsed.
 
 const token = new URLSearchParams(location.search).get("token");
 const KEPT_ACROSS_VIEWS = ["run", "attempt", "from", "to"];
@@ -17,7 +18,7 @@ function asQuery(fields) {
   return new URLSearchParams(given).toString();
 }
 
-/** The address of another view of the same steps. */
+/** A link to another view of the same steps. */
 function linkTo(view, fields = {}) {
   const kept = Object.fromEntries(KEPT_ACROSS_VIEWS.map((key) => [key, place[key]]));
   return `#${asQuery({ view, ...kept, ...fields })}`;

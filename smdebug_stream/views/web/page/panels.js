@@ -1,6 +1,6 @@
-// The parts that views are made of. A *panel* asks the server one thing, and shows the answer.
+// The parts that views are made of: panels, plots and the zoom bar.
 
-// Plotly holds up the page for a while as it starts, so the verdict and the questions go first.
+// Plotly holds up the page for a while as it starts, so it loads after the verdict is shown.
 let plotly = null;
 function plotlyLoaded() {
   const src = `plotly.js?${asQuery({ token })}`;
@@ -14,9 +14,11 @@ function plotlyLoaded() {
   }));
 }
 
-// A live run's server shares a host with the job, so a slow answer is asked for that much less.
+// A live run's server shares a host with the job, so a slow request is repeated only after this
+// many times its duration.
 const REST_FACTOR = 5;
 
+/** Calls one of the server's endpoints, shows the answer, and calls again when that is stale. */
 class Panel {
   /** `follows` names the field of a run's status whose change makes the answer stale. */
   constructor(what, fields, show, { follows = "stored", element = h("div") } = {}) {
@@ -25,7 +27,7 @@ class Panel {
     this.isBusy = false;
   }
 
-  /** One request at a time, so that a slow answer is never buried under more of them. */
+  /** One request at a time, so that requests never pile up behind a slow one. */
   async refresh(status) {
     this.status = status;
     const wanted = JSON.stringify([place, status?.[this.follows], this.fields]);
@@ -57,7 +59,7 @@ class Panel {
 const CLICK_PIXELS = 4;
 
 /**
- * Where a figure is drawn. Dragging across it zooms all charts.
+ * An element that a figure is drawn in. Dragging across it zooms all charts.
  * `onClick` is told how far down a click was, from 0 to 1.
  */
 class Plot {

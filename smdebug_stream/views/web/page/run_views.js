@@ -1,4 +1,5 @@
-// A run's first view, and an incident's. A view has an `element`, `panels`, and may `update`.
+// The Overview and Incidents tabs. A view is an object with an `element`, its `panels`, and
+// optionally `update(status)`.
 
 const STEPS_AROUND_AN_INCIDENT = 40;
 const NOTHING_STORED = "Nothing is stored of it in these steps.";
@@ -105,7 +106,7 @@ function overview() {
   };
 }
 
-/** What shows the culprit beside its peers: its tensor, or else its memory or its time. */
+/** The request for a chart of the blamed rank beside the others: its tensor, memory or time. */
 function culpritsChart({ tensor, rule, phase }) {
   if (tensor && tensor !== "losses/loss") return ["tensor", { tensor }];
   if (rule === "memory_growth") return ["quantity", { quantity: "memory" }];

@@ -1,4 +1,4 @@
-"""Finds the runs in the places that were given. The page can ask for no others."""
+"""Finds the runs under the folders and S3 prefixes given to `ui`. The page can open no others."""
 
 from __future__ import annotations
 
@@ -12,12 +12,14 @@ from ...store.files import layout
 from ...store.files.storage import storage_at
 
 DEPTH = 2
-"""Runs are looked for in a folder's folders, and in theirs."""
+"""How many levels of subfolders are searched."""
 MAX_RUNS, MAX_FOLDERS = 1000, 5000
 FRESH_SECONDS = 3.0
 
 
-class Finder:
+class RunFinder:
+    """Maps the names that the page shows to runs' locations, and searches again when stale."""
+
     def __init__(self, places: Sequence[str]) -> None:
         self._places = [storage_at(place).location for place in places]
         for given, place in zip(places, self._places, strict=True):
@@ -32,7 +34,7 @@ class Finder:
         return self._found.get(name) or self.runs().get(name)
 
     def runs(self) -> dict[str, str]:
-        """Their locations, by name."""
+        """Each run's location, by name."""
         with self._lock:
             if time.monotonic() >= self._stale_at:
                 self._found = self._look()

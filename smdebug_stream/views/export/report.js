@@ -1,5 +1,0 @@
-for (const chart of document.querySelectorAll(".chart")) {
-  const figure = JSON.parse(chart.firstElementChild.textContent);
-  chart.replaceChildren();
-  drawChart(chart, figure);
-}
