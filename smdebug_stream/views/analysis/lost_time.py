@@ -122,7 +122,7 @@ def _by_step(run: Inspection, rows: pa.Table, other_modes: pa.Table) -> dict[str
         "input": (seconds["input"], "min"),
         "evaluation": (in_no_phase - ours, "max"),
         "ours": (ours, "mean"),
-        "most_ours": (ours, "max"),
+        "max_ours": (ours, "max"),
     }
     table = pa.table({key: rows[key] for key in _KEY} | {n: c for n, (c, _) in columns.items()})
     merged = table.group_by(_KEY).aggregate([(name, how) for name, (_, how) in columns.items()])
@@ -155,7 +155,7 @@ def _within_steps(steps: dict[str, Array], kept: int, hung: list[int]) -> dict[s
     take(HANGS, excess * np.isin(steps["step"], hung))
     take(TRAINING, steps["work"] + steps["sync"])
     take(INPUT, steps["input"] - steps["saving"] - parts[START_UP] - parts[HANGS])
-    take(MONITORING, steps["most_ours"] - steps["ours"])
+    take(MONITORING, steps["max_ours"] - steps["ours"])
     take(STRAGGLERS, left.copy())
     return {part: seconds.sum() for part, seconds in parts.items()}
 
