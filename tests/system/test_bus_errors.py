@@ -70,7 +70,6 @@ def train(running, steps, world=2):
 def test_a_store_outage_is_not_charged_to_the_rules(bus, monkeypatch, tmp_path, outage):
     monkeypatch.setattr(stream, "KEPT_RECORDS", 0)
     monkeypatch.setattr(operator_actor, "FIRST_PAUSE", 0.01)
-    monkeypatch.setattr(operator_actor, "ARCHIVE_SECONDS", 0.01 if outage == "hangs" else 60)
     running, tries, is_back = bus(), [], threading.Event()
     rank = running.rank(0, 1)
     rank.step(0)
@@ -86,7 +85,8 @@ def test_a_store_outage_is_not_charged_to_the_rules(bus, monkeypatch, tmp_path, 
         if outage == "is empty" and while_away():
             return Snapshot(archive.storage_at(str(tmp_path)))
         if outage == "hangs":
-            wait_until(lambda: not while_away())
+            wait_until(lambda: not while_away() and faults(ss.open_run(running.out)))
+            monkeypatch.setattr(operator_actor, "ARCHIVE_SECONDS", 60)  # for the reads that follow
         return Snapshot(storage)
 
     error = OSError(errno.EIO, "the store is away")
@@ -96,6 +96,7 @@ def test_a_store_outage_is_not_charged_to_the_rules(bus, monkeypatch, tmp_path, 
     elif outage == "as the rules are made":  # as `reference` opens another run
         fail(monkeypatch, operator_actor, "make_all", error, while_away)
     running.host.supervisor.engine.stop()  # so the rules read the run back from its start
+    monkeypatch.setattr(operator_actor, "ARCHIVE_SECONDS", 0.01 if outage == "hangs" else 60)
     assert is_back.wait(60)
     wait_until(
         lambda: any(each.data.get("over") for each in ss.open_run(running.out).events("fault"))
