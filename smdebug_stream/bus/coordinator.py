@@ -20,8 +20,8 @@ from ..events.catalog import Catalog
 from ..events.records import plain
 from ..masking import masked
 from ..protocol.messages import (
-    Attend,
     FinishRun,
+    FollowerHeartbeat,
     HostRequest,
     ReportEvent,
     StopJob,
@@ -249,13 +249,13 @@ class Coordinator:
             case FinishRun():
                 self._end(request)
                 await self.stream.wait(lambda: self.run.finished, FINISH_WAIT_SECONDS)
-            case Attend():
+            case FollowerHeartbeat():
                 self._followers.hear(request)
             case TellRanks():
                 for rank in self._merge.ranks() if request.ranks is None else request.ranks:
                     self._peers.tell(rank, request.command)
         # There may be thousands of followers, and they don't need the list of ranks.
-        members = {} if isinstance(request, Attend) else self._merge.ranks()
+        members = {} if isinstance(request, FollowerHeartbeat) else self._merge.ranks()
         return replace(
             self.welcome(),
             ready=self._rule_workers.all_started and self.shard_manager.all_started,

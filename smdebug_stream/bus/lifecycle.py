@@ -13,7 +13,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
-from ..protocol.messages import Attend
+from ..protocol.messages import FollowerHeartbeat
 from ..protocol.wire import WireError
 from ..store.commit_metadata import CommitMetadata
 
@@ -97,7 +97,7 @@ class Followers:
     def tick(self) -> None:
         self._ticks += 1
 
-    def hear(self, request: Attend) -> None:
+    def hear(self, request: FollowerHeartbeat) -> None:
         """Note a follower's check-in. Refuse another job's, which may share our token and port."""
         if request.launch and self._launch and request.launch != self._launch:
             raise WireError("it belongs to another job")

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..events.catalog import TensorInfo
 from ..events.records import Event
-from ..events.shard_steps import WHOLE_RANKS
+from ..events.shard_steps import MAX_RANKS_IN_FULL
 from ..protocol.frames import in_place_of
 from ..protocol.messages import Identity
 from ..store.write.shard_writer import Share
@@ -80,7 +80,7 @@ def shard_of(who: Identity, requested: int | None) -> int | None:
 
     Launchers number a host's ranks consecutively, so a shard gets whole hosts where it can.
     """
-    shards = requested or math.ceil(who.world / WHOLE_RANKS)
+    shards = requested or math.ceil(who.world / MAX_RANKS_IN_FULL)
     if shards == 1:
         return None
     block = math.ceil(who.world / shards)

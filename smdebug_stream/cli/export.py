@@ -42,10 +42,10 @@ def main(options: argparse.Namespace) -> int:
 def _to_tensorboard(options: argparse.Namespace) -> None:
     from ..client import feeds
     from ..views import console
-    from ..views.export.tensorboard import Board
+    from ..views.export.tensorboard import TensorBoardWriter
     from ..views.terminal import progress
 
-    with contextlib.closing(Board(options.tensorboard)) as board:
+    with contextlib.closing(TensorBoardWriter(options.tensorboard)) as board:
         for item in progress.track(feeds.all_stored(options.run, options.timeout), "exporting"):
             board.take(item)
     console.say(f"wrote {options.tensorboard}")
@@ -57,14 +57,14 @@ def _to_prometheus(options: argparse.Namespace) -> None:
     from ..protocol.link import split_address
     from ..views import console
     from ..views.analysis.live import TENSORS, LiveState
-    from ..views.export.prometheus import Exporter
+    from ..views.export.prometheus import PrometheusExporter
 
     address = options.prometheus
     if address.isdecimal():
         address = f"127.0.0.1:{address}"
     host, port, _ = split_address(address)
     exported = ("scalars/*", *options.tensors)
-    exporter = Exporter(LiveState(options.run), exported)
+    exporter = PrometheusExporter(LiveState(options.run), exported)
     port = exporter.serve(host, port)
     console.say(f"serving http://{network.join(host, port)}/metrics")
     for item in feeds.recent(options.run, (*TENSORS, *exported), options.timeout):

@@ -19,7 +19,7 @@ from ..rank.arrays import copy_of
 from ..rank.hook import BaseHook
 from ..rank.lifecycle.identity import who_am_i
 from ..rank.recorder import Recorder
-from ..rank.step.block import Held
+from ..rank.step.block import TensorCopy
 from .config import hook_config
 from .config.collection import Collection
 from .config.plan import Plan
@@ -275,7 +275,7 @@ class CollectingHook(HookSettings):
 
         The script may have made other hooks since this one.
         """
-        if self._take_run_back():
+        if self._resume_superseded_run():
             self._join()
             self._register_again()
             if self.tensorboard_dir:
@@ -295,7 +295,7 @@ class CollectingHook(HookSettings):
     def _register_again(self) -> None:
         """Tell a new recorder of the models that the last one knew."""
 
-    def _copy(self, value: Any) -> Held:
+    def _copy(self, value: Any) -> TensorCopy:
         return copy_of(np.asarray(value))
 
     def _size(self, value: Any) -> int:

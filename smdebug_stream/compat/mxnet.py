@@ -13,7 +13,7 @@ from mxnet import gluon
 from ..mxnet.adapter import MXNetAdapter
 from ..rank import arrays
 from ..rank.recorder import Recorder
-from ..rank.step.block import Block, Held
+from ..rank.step.block import Block, TensorCopy
 from .config.plan import LAYERED
 from .exceptions import SMDebugTypeError
 from .hook import CollectingHook, HookRegistry
@@ -62,7 +62,7 @@ class Hook(CollectingHook):
     def _add(self, block: Block, entry: int, value: Any) -> None:
         super()._add(block, entry, _on_host(value))
 
-    def _copy(self, value: Any) -> Held:
+    def _copy(self, value: Any) -> TensorCopy:
         return super()._copy(_on_host(value))
 
 

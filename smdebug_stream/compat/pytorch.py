@@ -19,7 +19,7 @@ from ..pytorch.adapter import TorchAdapter
 from ..pytorch.tensors.dtypes import KNOWN
 from ..pytorch.tensors.reader import hold
 from ..rank.recorder import Recorder
-from ..rank.step.block import Block, Held
+from ..rank.step.block import Block, TensorCopy
 from .config.plan import Plan
 from .exceptions import SMDebugTypeError
 from .hook import CollectingHook, HookRegistry
@@ -100,7 +100,7 @@ class Hook(CollectingHook):
         else:
             super()._add(block, entry, value)
 
-    def _copy(self, value: Any) -> Held:
+    def _copy(self, value: Any) -> TensorCopy:
         return hold(value) if isinstance(value, torch.Tensor) else super()._copy(value)
 
 

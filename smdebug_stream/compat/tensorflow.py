@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from ..rank import arrays
 from ..rank.recorder import Recorder
-from ..rank.step.block import Block, Held
+from ..rank.step.block import Block, TensorCopy
 from ..tensorflow.adapter import TensorFlowAdapter
 from ..tensorflow.graph.items import Origin
 from .config.plan import Dialect
@@ -184,7 +184,7 @@ class _KerasListener:
         return True
 
     def take(self, role: str, source: Origin, value: Any) -> None:
-        def copy() -> Held:
+        def copy() -> TensorCopy:
             return arrays.copy_of(np.asarray(value))
 
         if role in ("batch_log", "epoch_log"):
@@ -198,7 +198,7 @@ class _KerasListener:
                 self._saver.plan.get("optimizer_variables").add_tensor_name(name)
             self._saver.offer(name, copy)
 
-    def _take_log(self, role: str, name: str, copy: Callable[[], Held]) -> None:
+    def _take_log(self, role: str, name: str, copy: Callable[[], TensorCopy]) -> None:
         if not name.endswith("loss"):
             self._saver.plan.get("metrics").add_tensor_name(name)
         # An epoch's means of training are left out if it ends in a batch of its validation.

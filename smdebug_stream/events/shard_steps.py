@@ -16,7 +16,7 @@ from .records import PHASES, Report, StepKey
 from .rows import Array
 from .signals import Signals
 
-WHOLE_RANKS = 1024
+MAX_RANKS_IN_FULL = 1024
 """In a larger job that has shards, a step goes into the stream as a digest."""
 SUMMED_UP = ("losses/loss", "inputs", "weights", "local_gradients", "gradients")
 """What a digest has of every rank: the loss, and each of these collections as one tensor."""

@@ -18,7 +18,7 @@ CHUNK_BYTES = 4 << 20
 _SCATTER = 7919
 """A prime. It keeps a sample's places from all falling in one column."""
 SAMPLES = "samples/"
-OF_AN_ORIGIN = "origin/"
+ORIGIN_PREFIX = "origin/"
 """In an alert's evidence, the prefix of the inputs and weights of the module that made a NaN."""
 DATASET_INDICES = "dataset_indices"
 """Among an alert's evidence: for each sample of the step, its index in the loader's dataset."""

@@ -329,11 +329,11 @@ class TensorBoardExport:
             pass
         if not self._request.exists():
             return
-        from ..views.export.tensorboard import Board
+        from ..views.export.tensorboard import TensorBoardWriter
 
         folder = json.loads(self._request.read_text()) or f"{self._out}/tensorboard"
         try:
-            with contextlib.closing(Board(folder)) as board:
+            with contextlib.closing(TensorBoardWriter(folder)) as board:
                 for item in all_stored(self._out):
                     board.take(item)
         except Exception as error:

@@ -23,7 +23,7 @@ from ..protocol.channel import Channel, Refused
 from ..protocol.link import Link, try_lock
 from ..protocol.messages import Identity, PublisherHello, Reply, SpoolHeader, Stored
 from ..protocol.wire import Kind
-from ..rank.lifecycle.ray_actors import goodbye_file
+from ..rank.lifecycle.ray_actors import exit_event_file
 from ..rank.transport import spool
 from ..rank.transport.uplink import SILENCE_SECONDS
 
@@ -108,7 +108,7 @@ class SpoolAgent:
                 while not self._stop.is_set():
                     its_turn = all(map(self._has_gone_ahead, header.after))
                     if its_turn and self._send(file, path.name, header, ended):
-                        goodbye_file(self._link.spool, header.identity).unlink(missing_ok=True)
+                        exit_event_file(self._link.spool, header.identity).unlink(missing_ok=True)
                         path.unlink()
                         return
                     self._stop.wait(RETRY_SECONDS)
@@ -142,7 +142,7 @@ class SpoolAgent:
                         channel.send(message)
                         last = max(last, head.seq)
                 with contextlib.suppress(FileNotFoundError):
-                    channel.send(goodbye_file(self._link.spool, header.identity).read_bytes())
+                    channel.send(exit_event_file(self._link.spool, header.identity).read_bytes())
                 channel.send(Reply(ended=ended).encode())
                 self._sent_at[name] = time.monotonic()
                 return self._wait_until_stored(channel, last)

@@ -13,7 +13,7 @@ import threading
 
 from ..errors import Error
 from ..protocol.link import TOKEN, link_path, try_lock
-from ..rank.lifecycle.own_bus import FINISHING, USERS, hosts_are_apart, is_deleted
+from ..rank.lifecycle.own_bus import FINISHING, USERS, hosts_run_separately, is_deleted
 from ..rules import config
 from ..store.run import Run
 from ..views import console
@@ -25,7 +25,7 @@ from .host import Host
 
 def main(out: str, resume: bool) -> None:
     """Host the run in `out`. The first line of output is empty, or says why it can't begin."""
-    apart = hosts_are_apart()
+    apart = hosts_run_separately()
     try:
         host = Host(
             out,

@@ -351,7 +351,7 @@ class TensorRecorder:
         """The training step, which may be open already, or a new batch of another mode."""
         if mode == "train":
             return self._recorder.begin_train(self._adapter)
-        return self._recorder.begin_side(mode)
+        return self._recorder.begin_inference(mode)
 
     def record(self, block: Block, name: str, value: Any, **info: Any) -> None:
         collection = name.partition("/")[0]

@@ -477,7 +477,7 @@ class FinishRun(_Request, frozen=True, kw_only=True, tag="finish"):
     """The likely cause, should any of them never have come."""
 
 
-class Attend(_Request, frozen=True, kw_only=True, tag="attend"):
+class FollowerHeartbeat(_Request, frozen=True, kw_only=True, tag="attend"):
     """The heartbeat of a follower node, which is a task of the job that doesn't serve the bus."""
 
     follower: Name
@@ -493,4 +493,4 @@ class TellRanks(_Request, frozen=True, kw_only=True, tag="tell"):
     command: RankCommand
 
 
-HostRequest = AskStatus | ReportEvent | StopJob | FinishRun | Attend | TellRanks
+HostRequest = AskStatus | ReportEvent | StopJob | FinishRun | FollowerHeartbeat | TellRanks

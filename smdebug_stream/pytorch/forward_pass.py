@@ -204,7 +204,7 @@ class ForwardPass:
         """The open evaluation batch. A new one begins when a model is called a second time."""
         block = self._recorder.inference
         if block is None or block.mode != mode or layer in self._loop.called:
-            block = self._recorder.begin_side(mode)
+            block = self._recorder.begin_inference(mode)
             self._loop.called.clear()
         return block
 
@@ -221,7 +221,7 @@ class ForwardPass:
         self._reader.forget_last_output()
         self._recorder.enter("forward")
         if block.mode != "train":
-            self._recorder.side_rests()
+            self._recorder.inference_may_be_over()
             self._heartbeat.progress()
             self._heartbeat.phase = "input"
 
@@ -243,7 +243,7 @@ class ForwardPass:
             self._activations.record_inputs(block, "", {"target": target})
         if block.mode != "train":
             self._activations.record_loss(block, loss)
-            self._recorder.side_rests()
+            self._recorder.inference_may_be_over()
 
 
 def _count_samples(block: Block, layer: Layer, samples: int) -> None:

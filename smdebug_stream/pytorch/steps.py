@@ -92,7 +92,7 @@ class Steps:
                 self.search()
             is_on_host = recorder.clock.name != CudaClock.name
             if is_on_host and (gpu := self._parameters.gpu()) is not None:
-                recorder.end_side()
+                recorder.end_inference()
                 recorder.use_clock(CudaClock(gpu))
         block = recorder.begin_train(self._adapter)
         self._prepare(block)
@@ -101,7 +101,7 @@ class Steps:
     def begin_with_backward(self) -> Block:
         """Like `begin`. A backward pass shows that what looked like evaluation was training."""
         if self._recorder.forced_mode is None:
-            block = self._recorder.side_was_training(self._adapter)
+            block = self._recorder.inference_was_training(self._adapter)
             if block is not None:
                 for layer in self._loop.called:
                     layer.trains_in_eval_mode = True

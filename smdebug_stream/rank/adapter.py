@@ -7,7 +7,7 @@ the same instance afterwards. Its package has a module `adapter` with a function
 
 From the framework's hooks, and always inside `recorder.timed`, it reports each step:
 
-    block = recorder.begin_train(self)          # or recorder.begin_side("eval")
+    block = recorder.begin_train(self)          # or recorder.begin_inference("eval")
     recorder.enter("forward")                   # and each later phase
     arrays.record(recorder, block, name, value) # or a quicker way of its own
     if recorder.counter.optimizer_stepped(optimizer):

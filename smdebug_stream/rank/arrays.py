@@ -10,7 +10,7 @@ import numpy as np
 from ..events.rows import Array
 from .full_tensors import RING_BYTES
 from .recorder import Recorder
-from .step.block import DISCARD, Block, Held
+from .step.block import DISCARD, Block, TensorCopy
 
 HASHED = ("weights/", "inputs/")
 """The collections that get a fingerprint."""
@@ -19,10 +19,10 @@ _USER_DEFINED = 2
 """A value of `dtype.isbuiltin`."""
 
 
-def copy_of(value: Array) -> Held:
+def copy_of(value: Array) -> TensorCopy:
     """Copy an array. Floats that NumPy itself lacks, such as bfloat16, become float32."""
     copy = np.array(value, np.float32 if value.dtype.isbuiltin == _USER_DEFINED else None)
-    return Held(lambda: copy, value.dtype.name, copy.nbytes)
+    return TensorCopy(lambda: copy, value.dtype.name, copy.nbytes)
 
 
 def keep_input(
@@ -30,7 +30,7 @@ def keep_input(
     block: Block,
     name: str,
     nbytes: int,
-    copy: Callable[[], Held],
+    copy: Callable[[], TensorCopy],
     room: int = RING_BYTES,
 ) -> None:
     """Keep an input as evidence. Those of later micro-batches are `name#1`, `name#2` and so on."""

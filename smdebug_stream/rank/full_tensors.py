@@ -25,7 +25,7 @@ from ..events.tensors import SAMPLES, Need, split
 from ..protocol.messages import ChunkHead, Outgoing, SendTensor
 from .lifecycle.session import Session
 from .notes import Notes
-from .step.block import Block, Held, Where, have_arrived
+from .step.block import Block, TensorCopy, Where, have_arrived
 from .step.tensor_names import Names
 from .transport.sender import Sender
 
@@ -41,10 +41,12 @@ RING_BYTES = 64 << 20
 RING_STEPS = 64
 
 
-def by_size(copies: Mapping[str, Held]) -> tuple[dict[str, Held], dict[str, Held]]:
+def by_size(
+    copies: Mapping[str, TensorCopy],
+) -> tuple[dict[str, TensorCopy], dict[str, TensorCopy]]:
     """Split copies into the smallest, which together fit in `INLINE_BYTES`, and the others."""
-    small: dict[str, Held] = {}
-    large: dict[str, Held] = {}
+    small: dict[str, TensorCopy] = {}
+    large: dict[str, TensorCopy] = {}
     total = 0
     for name, copy in sorted(copies.items(), key=lambda item: item[1].nbytes):
         total += copy.nbytes
@@ -134,7 +136,7 @@ class FullTensors:
                 self._asked.remove(request)
                 self._send({request.tensor: block.full[request.tensor]}, block.where, request.alert)
 
-    def _send(self, copies: Mapping[str, Held], where: Where, alert: str = "") -> None:
+    def _send(self, copies: Mapping[str, TensorCopy], where: Where, alert: str = "") -> None:
         small, large = by_size(copies)
         if small and self._session.sender:
             build = functools.partial(chunks, small, where, alert)
@@ -166,12 +168,12 @@ class _CountedJob:
         del self._waiting[id(self)]
 
 
-def _sample(copy: Held, need: Need) -> Held:
+def _sample(copy: TensorCopy, need: Need) -> TensorCopy:
     nbytes = min(copy.nbytes, SAMPLE_CELL_BYTES * need.sample)
     return copy._replace(export=lambda: need.take(copy.export()), nbytes=nbytes)
 
 
-def chunks(copies: dict[str, Held], where: Where, alert: str = "") -> Iterator[Outgoing]:
+def chunks(copies: dict[str, TensorCopy], where: Where, alert: str = "") -> Iterator[Outgoing]:
     """Yield the frames that carry these whole tensors."""
     mode, step, batch = where
     for name, copy in copies.items():
@@ -196,11 +198,11 @@ class BatchRing:
     """A thread-safe buffer of the latest input batches, bounded in bytes and in steps."""
 
     def __init__(self) -> None:
-        self._batches: OrderedDict[Where, dict[str, Held]] = OrderedDict()
+        self._batches: OrderedDict[Where, dict[str, TensorCopy]] = OrderedDict()
         self._bytes = 0
         self._lock = threading.Lock()
 
-    def keep(self, where: Where, batch: dict[str, Held]) -> None:
+    def keep(self, where: Where, batch: dict[str, TensorCopy]) -> None:
         with self._lock:
             self._bytes -= _size(self._batches.pop(where, {}))  # an earlier attempt's
             self._batches[where] = batch
@@ -209,12 +211,12 @@ class BatchRing:
                 _, oldest = self._batches.popitem(last=False)
                 self._bytes -= _size(oldest)
 
-    def get(self, where: Where) -> dict[str, Held]:
+    def get(self, where: Where) -> dict[str, TensorCopy]:
         with self._lock:
             return self._batches.get(where, {})
 
 
-def _size(batch: dict[str, Held]) -> int:
+def _size(batch: dict[str, TensorCopy]) -> int:
     return sum(copy.nbytes for copy in batch.values())
 
 

@@ -125,7 +125,7 @@ class BaseHook:
     def __getstate__(self) -> dict[str, Any]:
         return {"_recorder": None}  # a hook that is copied or saved with its owner records nothing
 
-    def _take_run_back(self) -> bool:
+    def _resume_superseded_run(self) -> bool:
         """Reopen this hook's run if another folder's superseded it. Returns whether it did."""
         old = self._recorder
         if old is None or not old.is_superseded or self._is_closed or self._folder is None:

@@ -63,7 +63,7 @@ def recorder(
         if _shared is not None and _shared.session.state is not SessionState.CLOSED:
             return _shared
         _drop_closed()
-        if not _open and not own_bus.hosts_are_apart() and (link := Link.from_environment()):
+        if not _open and not own_bus.hosts_run_separately() and (link := Link.from_environment()):
             _shared = Recorder(link)
             return _shared
         if out_dir is not None and own_bus.serves_other_hosts():
@@ -113,7 +113,7 @@ def _start(folder: str, resume: bool) -> Recorder:
         del _superseded[folder]
         made.goes_on = True
         made.counter.jump_to(earlier.step)
-    if own_bus.hosts_are_apart():
+    if own_bus.hosts_run_separately():
         made.note(HOSTS_APART)
     made.before_publish.append(_share_progress)
     made.on_close.append(bus.leave)

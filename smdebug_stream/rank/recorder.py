@@ -10,9 +10,9 @@ in the middle of a step.
 | Call | `inference` | `train` |
 |---|---|---|
 | `begin_train` | ends | opens, unless it is open |
-| `begin_side` | ends, and the next opens | stays, with its clock paused |
-| `end_side` | ends | stays |
-| `side_was_training`, if `train` is not open | becomes `train` | |
+| `begin_inference` | ends, and the next opens | stays, with its clock paused |
+| `end_inference` | ends | stays |
+| `inference_was_training`, if `train` is not open | becomes `train` | |
 | `end_step` | ends | ends, after opening if need be; the step advances |
 | `restart` | ends | is dropped; the step goes back |
 
@@ -128,7 +128,7 @@ class Recorder(RecorderBase):
     def begin_train(self, trainer: Adapter | None = None) -> Block:
         """Open the training step. Whatever evaluation came before it is over."""
         self._trainer = trainer or self._trainer
-        self.end_side(at=self._inference_idle_since)
+        self.end_inference(at=self._inference_idle_since)
         if self.train is None:
             self.train = self._open("train", 0)
         return self.train
@@ -184,7 +184,7 @@ class Recorder(RecorderBase):
             raise ValueError(
                 f"the step can only move forward, between steps; it is {self.step} now"
             )
-        self.end_side()
+        self.end_inference()
         self.counter.jump_to(step)
 
     def restart(self, step: int) -> None:
@@ -192,7 +192,7 @@ class Recorder(RecorderBase):
         if not self.active:
             return
         with self.error_guard("ending an attempt"):
-            self.end_side()
+            self.end_inference()
             self._publish_following()
             for action in self.on_restart:
                 action()
@@ -206,23 +206,23 @@ class Recorder(RecorderBase):
 
     # Inference batches
 
-    def begin_side(self, mode: str) -> Block:
+    def begin_inference(self, mode: str) -> Block:
         """Open the next batch of evaluation or prediction."""
-        self.end_side()
+        self.end_inference()
         self.inference = self._open(mode, self.counter.next_batch(mode))
         self.heartbeat.mode = mode
         self._train_timeline.enter("")
         self.timeline = self._new_timeline("forward")
         return self.inference
 
-    def side_rests(self) -> None:
+    def inference_may_be_over(self) -> None:
         """Note where the inference batch may have ended.
 
         If training comes next, the time from here on counts as that step's input phase.
         """
         self._inference_idle_since = self.timeline.now()
 
-    def end_side(self, at: Timestamp | None = None) -> None:
+    def end_inference(self, at: Timestamp | None = None) -> None:
         """End and publish the open inference batch, if any: now, or `at` an earlier moment."""
         self._inference_idle_since = None
         block = self.inference
@@ -236,7 +236,7 @@ class Recorder(RecorderBase):
         self.enter("input", at)
         self._publish(block, timeline)
 
-    def side_was_training(self, trainer: Adapter) -> Block | None:
+    def inference_was_training(self, trainer: Adapter) -> Block | None:
         """Make the open inference batch the training step, since a backward pass followed it."""
         block = self.inference
         if block is None or self.train is not None:
@@ -308,7 +308,7 @@ class Recorder(RecorderBase):
 
     def _finish(self) -> None:
         super()._finish()
-        self.end_side()
+        self.end_inference()
         self._publish_following()
         self._publish_unfinished()
         if self.sender and self.step:

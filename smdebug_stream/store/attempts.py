@@ -19,7 +19,7 @@ ReadTable = Callable[..., pa.Table]
 """`Run.table`."""
 
 
-class Stretch(NamedTuple):
+class AttemptRange(NamedTuple):
     """The steps of one attempt that no later attempt did again."""
 
     attempt: int
@@ -29,13 +29,13 @@ class Stretch(NamedTuple):
     """Add this to get their numbers in the joined history."""
 
 
-def line_up(table: ReadTable) -> list[Stretch]:
+def join_attempts(table: ReadTable) -> list[AttemptRange]:
     """The ranges of steps, in order, that led to the last weights."""
     rows = table("steps", ["attempt", "mode", "step"])
     trained = rows.filter(pc.equal(rows["mode"], "train"))
     spans = trained.group_by("attempt").aggregate([("step", "min"), ("step", "max")])
     marks = _marks(table) if len(spans) > 1 else {}
-    line: list[Stretch] = []
+    line: list[AttemptRange] = []
     for span in spans.sort_by("attempt").to_pylist():
         attempt, first = span["attempt"], span["step_min"]
         begins = _place_of(marks.get(attempt, {}).get(first), line, marks)
@@ -46,12 +46,12 @@ def line_up(table: ReadTable) -> list[Stretch]:
             for each in line
             if each.steps.start + each.shift < begins
         ]
-        line.append(Stretch(attempt, range(first, span["step_max"] + 1), begins - first))
+        line.append(AttemptRange(attempt, range(first, span["step_max"] + 1), begins - first))
     return line
 
 
 def _place_of(
-    mark: int | None, line: list[Stretch], marks: dict[int, dict[int, int]]
+    mark: int | None, line: list[AttemptRange], marks: dict[int, dict[int, int]]
 ) -> int | None:
     """The last step of the history so far that began with the weights of this fingerprint."""
     for stretch in reversed(line):

@@ -17,7 +17,7 @@ from .files.fencing import Token
 from .files.storage import Storage
 from .log_format import from_builtins, to_builtins
 
-LARGEST_IN_STATE = 1 << 20
+MAX_INLINE_BYTES = 1 << 20
 
 
 class CheckpointStore:
@@ -47,7 +47,7 @@ class CheckpointStore:
         """Write the large ones that are new. Returns the entries for the state file."""
         listed: dict[str, Any] = {}
         for rule_worker, checkpoint in checkpoints.items():
-            if len(checkpoint.state or checkpoint.earlier or "") <= LARGEST_IN_STATE:
+            if len(checkpoint.state or checkpoint.earlier or "") <= MAX_INLINE_BYTES:
                 listed[rule_worker] = checkpoint
                 continue
             if checkpoint not in self._files:

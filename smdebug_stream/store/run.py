@@ -131,7 +131,7 @@ class Run:
 
     def history(self) -> Iterator[Step]:
         """The training steps that led to the last weights, numbered as if nothing had restarted."""
-        for stretch in attempts.line_up(self.table):
+        for stretch in attempts.join_attempts(self.table):
             for step in self.steps(steps=stretch.steps, attempt=stretch.attempt):
                 yield step.renumbered(step.step + stretch.shift) if stretch.shift else step
 
@@ -219,7 +219,7 @@ class Run:
         saved: dict[int, dict[str, Array]] = {}
         for (name, rank, _), chunks in _chunks(table).items():
             value = tensors.join(chunks)
-            if value is not None and (origin or not name.startswith(tensors.OF_AN_ORIGIN)):
+            if value is not None and (origin or not name.startswith(tensors.ORIGIN_PREFIX)):
                 saved.setdefault(rank, {}).setdefault(name, value)
         return saved
 

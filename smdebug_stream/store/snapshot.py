@@ -26,7 +26,7 @@ from ..events import rows as R
 from ..events.catalog import Catalog, TensorInfo
 from ..events.ranks import MAX_RANKS
 from ..events.records import CatalogRecord, DigestRecord, Record, StepRecord
-from ..events.shard_steps import WHOLE_RANKS
+from ..events.shard_steps import MAX_RANKS_IN_FULL
 from ..events.step import of_ranks
 from . import log_format, old_formats, pieces
 from .arrow import from_tables, to_tables
@@ -176,7 +176,9 @@ class Snapshot:
         skipped = {
             at for at, record in own if form == "digest" and isinstance(record, DigestRecord)
         }
-        found = self._in_pieces(segment, steps, WHOLE_RANKS if form == "digest" else MAX_RANKS)
+        found = self._in_pieces(
+            segment, steps, MAX_RANKS_IN_FULL if form == "digest" else MAX_RANKS
+        )
         shared = [placed for some in found for placed in some if placed[0] not in skipped]
         return heapq.merge(own, pieces.joined(shared), key=itemgetter(0))
 

@@ -117,7 +117,7 @@ class Forward:
             shared.passes.current().began = None
             first = context.is_first_replica()
             shared.emitter.emit(
-                items, functools.partial(shared.steps.begin_side, inference_mode, first)
+                items, functools.partial(shared.steps.begin_inference, inference_mode, first)
             )
 
     def _await_gradient(self, model: Any, items: list[Item]) -> None:

@@ -95,7 +95,7 @@ def _run_loop(
     finally:
         watcher.shared.loops.pop()
         if mode != "train":
-            watcher.safely(watcher.recorder.end_side)
+            watcher.safely(watcher.recorder.end_inference)
 
 
 def _pass_logs(

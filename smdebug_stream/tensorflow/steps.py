@@ -62,9 +62,9 @@ class TensorFlowSteps:
         self._recorder.enter("forward", forward_began)
         return block
 
-    def begin_side(self, mode: str, first_replica: bool) -> Block | None:
+    def begin_inference(self, mode: str, first_replica: bool) -> Block | None:
         """Open a batch of evaluation or prediction. Later replicas add to the first one's."""
-        return self._recorder.begin_side(mode) if first_replica else self._recorder.inference
+        return self._recorder.begin_inference(mode) if first_replica else self._recorder.inference
 
     def training(self) -> Block | None:
         return self._recorder.train

@@ -42,7 +42,7 @@ def record(out):
     ranks._random = FewValues()
     ranks.join().step(0, 1.0)
     wait_until(lambda: list(out.glob("stats/*2of2*")))
-    writer.SHORTEST_FLUSH = writer.LONGEST_FLUSH
+    writer.MIN_FLUSH_SECONDS = writer.MAX_FLUSH_SECONDS
     ranks.step(1, 1.0, Faults(nan=NAN_ON))
     wait_until(lambda: ss.open_run(out).alerts())
     running.host.abandon()

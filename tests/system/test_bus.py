@@ -68,7 +68,7 @@ def test_a_subscriber_gets_merged_steps_and_alerts_live(bus):
 
 def test_a_late_subscriber_can_start_from_an_earlier_step(bus, monkeypatch):
     monkeypatch.setattr(buffer, "KEPT_RECORDS", 5)
-    monkeypatch.setattr(writer, "SHORTEST_FLUSH", 0)
+    monkeypatch.setattr(writer, "MIN_FLUSH_SECONDS", 0)
     running = bus()
     ranks = [running.rank(0, 1)]
     for first in (0, 300):
@@ -127,7 +127,7 @@ def test_subscribing_to_nothing_or_with_a_wrong_token_says_so(bus, tmp_path):
 
 
 def test_outside_readers_see_whole_files_while_the_job_runs_and_after(bus, monkeypatch):
-    monkeypatch.setattr(writer, "SHORTEST_FLUSH", 0)
+    monkeypatch.setattr(writer, "MIN_FLUSH_SECONDS", 0)
     running = bus()
     ranks, stats = [running.rank(rank, 2) for rank in range(2)], Path(running.out, "stats")
     for step in range(30):

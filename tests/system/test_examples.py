@@ -40,7 +40,8 @@ def test_the_demo_from_a_wheel_installed_outside_the_checkout(tmp_path):
     wheel = build_wheel(tmp_path / "source")
     modules = {str(path.relative_to(ROOT)) for path in ROOT.glob("smdebug_stream/**/*.py")}
     rules = {f"smdebug_stream/{path.relative_to(ROOT)}" for path in ROOT.glob("operators/**/*.py")}
-    page = {str(path.relative_to(ROOT)) for path in ROOT.glob("smdebug_stream/views/web/page/*")}
+    views = ROOT.glob("smdebug_stream/views/**/*.*")
+    page = {str(path.relative_to(ROOT)) for path in views if path.suffix != ".pyc"}
     assert modules | rules | page <= set(zipfile.ZipFile(wheel).namelist())
 
     programs = install(wheel, tmp_path / "environment")

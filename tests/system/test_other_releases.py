@@ -14,7 +14,7 @@ from smdebug_stream.bus.ingest import listener as listener
 from smdebug_stream.protocol import wire
 from smdebug_stream.protocol.channel import ask
 from smdebug_stream.protocol.link import TOKEN, Link, split_address
-from smdebug_stream.protocol.messages import Attend
+from smdebug_stream.protocol.messages import FollowerHeartbeat
 from smdebug_stream.protocol.wire import Kind
 from smdebug_stream.views.terminal import summary
 
@@ -54,7 +54,7 @@ def test_ranks_are_refused_and_the_run_says_so_once(other_bus, caplog):
 
 def test_a_guest_is_refused_and_the_run_says_so(other_bus):
     with other_bus() as running, pytest.raises(ss.Error) as refusal:
-        ask(running.link, Attend(follower="a"))
+        ask(running.link, FollowerHeartbeat(follower="a"))
     assert gives_both(str(refusal.value)) and gives_both(alarms(running.finish())[0].message)
 
 
@@ -94,5 +94,5 @@ def test_a_bus_that_would_let_another_release_in_is_left():
         threading.Thread(target=welcome, daemon=True).start()
         link = Link(address=f"127.0.0.1:{listener.getsockname()[1]}", token="a")
         with pytest.raises(ss.Error) as refusal:
-            ask(link, Attend(follower="a"), 30)
+            ask(link, FollowerHeartbeat(follower="a"), 30)
     assert gives_both(str(refusal.value))

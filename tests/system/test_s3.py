@@ -146,7 +146,7 @@ def test_throttling_and_an_outage_are_survived_and_a_subscriber_catches_up(
     out, proxy, bus, monkeypatch
 ):
     monkeypatch.setattr(buffer, "KEPT_RECORDS", 3)
-    monkeypatch.setattr(writer, "SHORTEST_FLUSH", 0)
+    monkeypatch.setattr(writer, "MIN_FLUSH_SECONDS", 0)
     monkeypatch.setattr(s3, "READ_WHOLE_BYTES", 1000)
     monkeypatch.setattr(s3.S3Storage, "commit_seconds", 0.3)
     running = bus(out)
@@ -174,7 +174,7 @@ def test_throttling_and_an_outage_are_survived_and_a_subscriber_catches_up(
 def test_refused_deletes_are_reported_and_cost_nothing(moto, bus, monkeypatch):
     """MinIO's only user is exempt from policies, so this one is on moto."""
     monkeypatch.setenv("AWS_ENDPOINT_URL", moto)
-    monkeypatch.setattr(writer, "SHORTEST_FLUSH", 0)
+    monkeypatch.setattr(writer, "MIN_FLUSH_SECONDS", 0)
     monkeypatch.setattr(s3.S3Storage, "commit_seconds", 0.1)
     client = boto3.client("s3")
     client.create_bucket(Bucket="keeps")

@@ -56,7 +56,7 @@ def stored_steps(out):
 
 def test_with_shards_a_run_holds_what_it_holds_without(bus, tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "SHARD_FLUSH_BYTES", 4000)
-    monkeypatch.setattr(checkpoints, "LARGEST_IN_STATE", 10)
+    monkeypatch.setattr(checkpoints, "MAX_INLINE_BYTES", 10)
     found = []
     for shards in (1, 3):
         running = bus(tmp_path / str(shards), shards=shards)

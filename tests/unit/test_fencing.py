@@ -30,8 +30,8 @@ MADE = make_step(0, {"outputs/a": [[1.0, 2.0]]})
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr("smdebug_stream.store.files.storage._sync", lambda path: None)
-    monkeypatch.setattr(checkpoints, "LARGEST_IN_STATE", 1)
-    monkeypatch.setattr(writer, "SHORTEST_FLUSH", 300)
+    monkeypatch.setattr(checkpoints, "MAX_INLINE_BYTES", 1)
+    monkeypatch.setattr(writer, "MIN_FLUSH_SECONDS", 300)
 
 
 class Suspended(LocalStorage):

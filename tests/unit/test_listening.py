@@ -9,7 +9,7 @@ from support import free_port
 import smdebug_stream as ss
 from smdebug_stream.bus.lifecycle import Followers
 from smdebug_stream.launcher.discovery.listening import Listen
-from smdebug_stream.protocol.messages import Attend
+from smdebug_stream.protocol.messages import FollowerHeartbeat
 
 
 def test_a_port_is_reserved_once_though_nothing_listens_on_it_yet():
@@ -27,7 +27,7 @@ def test_a_port_is_reserved_once_though_nothing_listens_on_it_yet():
 def test_a_task_of_another_job_is_no_guest():
     followers = Followers("job 1")
     with pytest.raises(ValueError, match="another job"):
-        followers.hear(Attend(follower="a", launch="job 2"))
-    followers.hear(Attend(follower="b", launch="job 1"))
-    followers.hear(Attend(follower="only its script knows"))
+        followers.hear(FollowerHeartbeat(follower="a", launch="job 2"))
+    followers.hear(FollowerHeartbeat(follower="b", launch="job 1"))
+    followers.hear(FollowerHeartbeat(follower="only its script knows"))
     assert followers.present() == 2

@@ -21,7 +21,7 @@ from smdebug_stream.store.files.storage import LocalStorage
 from smdebug_stream.store.inspection import Inspection
 from smdebug_stream.store.write import writer
 from smdebug_stream.store.write.lease import Lease
-from smdebug_stream.views.export.tensorboard import Board
+from smdebug_stream.views.export.tensorboard import TensorBoardWriter
 
 pytestmark = pytest.mark.filterwarnings("error:.*is damaged")
 RELEASED = Path(__file__).parents[1] / "released" / "data"
@@ -138,7 +138,7 @@ def test_the_jobs_tensorboard_file_of_the_same_second(tmp_path, monkeypatch):
     now = time.time()
     with monkeypatch.context() as stopped:
         stopped.setattr(time, "time", lambda: now)
-        theirs, board = FileWriter(str(tmp_path / "train")), Board(str(tmp_path))
+        theirs, board = FileWriter(str(tmp_path / "train")), TensorBoardWriter(str(tmp_path))
         board.take(ss.Metric(name="gap", value=1.0, step=0, time=now))
     theirs.close()
     board.close()

@@ -20,7 +20,7 @@ from smdebug_stream.views.analysis import coverage
 from smdebug_stream.views.analysis.live import LiveState
 from smdebug_stream.views.analysis.verdict import Incident
 from smdebug_stream.views.export import report
-from smdebug_stream.views.export.prometheus import Exporter
+from smdebug_stream.views.export.prometheus import PrometheusExporter
 from smdebug_stream.views.terminal import dashboard, summary, watch
 
 HEALTHY = "no fault found"
@@ -143,7 +143,7 @@ def screen(state):
 
 
 def gauges(state):
-    families = Exporter(state, ("scalars/*",)).collect()
+    families = PrometheusExporter(state, ("scalars/*",)).collect()
     samples = [sample for family in families for sample in family.samples]
     return {(each.name, *each.labels.values()): each.value for each in samples}
 

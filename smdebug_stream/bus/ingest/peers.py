@@ -14,7 +14,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from ...events.records import Event, plain
-from ...events.shard_steps import WHOLE_RANKS
+from ...events.shard_steps import MAX_RANKS_IN_FULL
 from ...protocol.messages import Heartbeat, RankCommand, Stored
 from ..merge.machine import Merge
 from ..merge.members import Member
@@ -60,7 +60,7 @@ class Peer:
         """Take a heartbeat. Returns its event, if it is one to store."""
         if beat.idle is None or self.member.ended is not None:
             return None
-        is_one_of_many = self.member.identity.world > WHOLE_RANKS
+        is_one_of_many = self.member.identity.world > MAX_RANKS_IN_FULL
         min_idle = IDLE_SECONDS_OF_MANY if is_one_of_many else IDLE_SECONDS
         self.idle = 0.0 if is_one_of_many and beat.idle < min_idle else beat.idle
         self.step = beat.step

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...events import rows as R
 from ...events.records import StepKey, StepRecord
-from ...events.shard_steps import WHOLE_RANKS, ShardStep, ShardSummary, Whole
+from ...events.shard_steps import MAX_RANKS_IN_FULL, ShardStep, ShardSummary, Whole
 from ...protocol.frames import StepFrame
 from ...protocol.summarize import Summarizer
 from ...store.pieces import PlacedStep
@@ -86,7 +86,7 @@ class StepBuffer:
         reports = [frame.report for frame in frames]
         blocks = [frame.rows for frame in frames]
         content: Whole | ShardSummary
-        if self._worlds[key.attempt] > WHOLE_RANKS:
+        if self._worlds[key.attempt] > MAX_RANKS_IN_FULL:
             content = self.summarizer.summarize(reports, blocks)
         else:
             content = Whole(reports, np.array(list(map(len, blocks))), np.concatenate(blocks))

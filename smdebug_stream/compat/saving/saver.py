@@ -29,7 +29,7 @@ from ...rank.adapter import Tap, TapListener
 from ...rank.full_tensors import by_size, chunks
 from ...rank.lifecycle import own_bus
 from ...rank.recorder import Recorder
-from ...rank.step.block import Block, Held, Where, held
+from ...rank.step.block import Block, TensorCopy, Where, held
 from ...rank.transport.sender import event
 from ..config.collection import Collection
 from ..config.plan import Plan, SaveSpec
@@ -39,7 +39,7 @@ from ..modes import ModeKeys
 from . import index
 from .progress import SaverProgress
 
-Copies = dict[str, tuple[Held, SaveSpec]]
+Copies = dict[str, tuple[TensorCopy, SaveSpec]]
 """By smdebug's name: a tensor's copy, and what to save of it."""
 MAX_TENSORS = 50_000
 """The most that are saved in one step."""
@@ -186,7 +186,7 @@ class Saver:
         at.listener = self._listeners.setdefault(at, listener)
         self._set_taps()
 
-    def offer(self, name: str, copy: Callable[[], Held]) -> None:
+    def offer(self, name: str, copy: Callable[[], TensorCopy]) -> None:
         """Save a tensor, if a collection that is due wants it."""
         current = self.current
         spec = self.plan.save_spec(name, current.due)
@@ -198,7 +198,7 @@ class Saver:
             if collection.name not in self._matched and name in collection:
                 self._matched.add(collection.name)
 
-    def put(self, name: str, copy: Callable[[], Held], scheduled: bool = False) -> None:
+    def put(self, name: str, copy: Callable[[], TensorCopy], scheduled: bool = False) -> None:
         """Save a value whole, whether or not anything is due."""
         is_early = self.current.block is None  # the rank may not be known yet, so it isn't asked
         if not self.plan.dry_run and (is_early or self.saves_here):
@@ -324,7 +324,7 @@ class Saver:
         """How many workers save into this run."""
         if not self.plan.all_workers:
             return 1
-        cluster = sagemaker.cluster() if own_bus.hosts_are_apart() else None
+        cluster = sagemaker.cluster() if own_bus.hosts_run_separately() else None
         runs = len(cluster.hosts) if cluster else 1
         return max(self.recorder.start().world // runs, 1)
 

@@ -24,7 +24,7 @@ from ...errors import Error
 from ...protocol import network
 from ...protocol.channel import Refused, ask
 from ...protocol.link import TOKEN, Link, live_link, split_address
-from ...protocol.messages import Attend
+from ...protocol.messages import FollowerHeartbeat
 from ...store.files.storage import Storage
 from ...store.write import claim as claims
 from ...store.write.claim import Claim
@@ -129,7 +129,7 @@ class BusFinder:
         self._placement = placement
         self._storage = storage
         self._claim = met
-        self._attend = Attend(follower=os.urandom(8).hex(), launch=placement.launch.id)
+        self._attend = FollowerHeartbeat(follower=os.urandom(8).hex(), launch=placement.launch.id)
         self._stopped = threading.Event()
         threading.Thread(target=self._send_heartbeats, name="finder", daemon=True).start()
 
@@ -137,7 +137,11 @@ class BusFinder:
         self._stopped.set()
         if not self.trouble:
             with contextlib.suppress(Refused):
-                ask(self._link, Attend(follower=self._attend.follower, leaves=True), ANSWER_SECONDS)
+                ask(
+                    self._link,
+                    FollowerHeartbeat(follower=self._attend.follower, leaves=True),
+                    ANSWER_SECONDS,
+                )
 
     def _send_heartbeats(self) -> None:
         while not self._stopped.is_set():

@@ -24,7 +24,7 @@ from torch.utils._pytree import tree_leaves
 
 from ...events import rows as R
 from ...events.records import plain
-from ...events.tensors import OF_AN_ORIGIN
+from ...events.tensors import ORIGIN_PREFIX
 from ...masking import masked
 from ...rank.recorder import Recorder
 from ...rank.step.block import Block
@@ -239,7 +239,7 @@ class Tracer:
         tensors = {name: each for name, each in tensors.items() if each.dtype in KNOWN}
         if sum(each.nbytes for each in tensors.values()) <= MAX_SAVED_BYTES:
             block.batch_copy |= {
-                f"{OF_AN_ORIGIN}{name}": hold(each) for name, each in tensors.items()
+                f"{ORIGIN_PREFIX}{name}": hold(each) for name, each in tensors.items()
             }
 
 

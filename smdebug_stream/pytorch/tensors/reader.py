@@ -17,7 +17,7 @@ from torch.nn.parameter import is_lazy
 from ...events import rows as R
 from ...rank.kernels import reducer, triton_is_forced
 from ...rank.recorder import Recorder
-from ...rank.step.block import DISCARD, Block, Held, Unseen, Unstored
+from ...rank.step.block import DISCARD, Block, ImplicitZeros, TensorCopy, Unseen
 from ...rank.step.budget import timed_by
 from . import streams, triton_reader
 from .addresses import PLAIN, TensorAddresses, address_of, columns_of
@@ -70,7 +70,7 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def hold(tensor: torch.Tensor) -> Held:
+def hold(tensor: torch.Tensor) -> TensorCopy:
     """Copy a whole tensor. A GPU's goes straight to the host, and takes no device memory."""
     if tensor.dtype not in KNOWN:
         raise Unseen(f"Tensors of dtype {dtype_name(tensor)} are not recorded.")
@@ -81,9 +81,9 @@ def hold(tensor: torch.Tensor) -> Held:
         streams.refuse_capture()
         stream = streams.current(gpu)
         download = streams.Download(source if is_dense else source.to_dense(), stream)
-        return Held(_exporter(download.result), dtype_name(tensor), nbytes, download.ready)
+        return TensorCopy(_exporter(download.result), dtype_name(tensor), nbytes, download.ready)
     copy = source.clone() if is_dense else source.to_dense()
-    return Held(_exporter(copy.cpu), dtype_name(tensor), nbytes)
+    return TensorCopy(_exporter(copy.cpu), dtype_name(tensor), nbytes)
 
 
 def _exporter(on_host: Callable[[], torch.Tensor]) -> Callable[[], R.Array]:
@@ -300,7 +300,7 @@ class TensorReader:
             slot = block.awaited_slot(entry)
             device_items.append((tensor, slot))
         if unstored:
-            block.pending.append(Unstored(slot, unstored))
+            block.pending.append(ImplicitZeros(slot, unstored))
         return slot
 
     def _start_download(self, block: Block | None) -> None:

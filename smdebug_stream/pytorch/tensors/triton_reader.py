@@ -104,7 +104,7 @@ class TritonReader:
                 groups[kind, layout].append((slot, address, tensor.numel(), shape))
         for (kind, layout), group in groups.items():
             *columns, shapes = zip(*group, strict=True)
-            alike = kernel.Alike(kind, layout, *columns, shapes if any(shapes) else ())
+            alike = kernel.TensorGroup(kind, layout, *columns, shapes if any(shapes) else ())
             self._read_alike(alike, hashed, done)
 
     def read_columns(
@@ -118,7 +118,7 @@ class TritonReader:
                 is_own = [each is dtype for each in columns.dtypes]
                 own = [tuple(compress(column, is_own)) for column in own]
             layout = self._kernel.layout_at(own[1])
-            self._read_alike(self._kernel.Alike(KINDS[dtype], layout, *own), hashed, done)
+            self._read_alike(self._kernel.TensorGroup(KINDS[dtype], layout, *own), hashed, done)
 
     def _read_alike(self, tensors: Any, hashed: bool, done: set[int]) -> None:
         while tensors.slots:

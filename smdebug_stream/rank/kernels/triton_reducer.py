@@ -53,7 +53,7 @@ Shape = tuple[tuple[int, int], ...]
 """Each dimension's size and stride, innermost first."""
 
 
-class Alike(NamedTuple):
+class TensorGroup(NamedTuple):
     """A group of tensors with the same element type and layout, which one launch can read."""
 
     kind: int
@@ -65,9 +65,11 @@ class Alike(NamedTuple):
     shapes: Sequence[Shape] = ()
     """Given only if the layout is `STRIDED`."""
 
-    def part(self, which: slice) -> Alike:
+    def part(self, which: slice) -> TensorGroup:
         kind, layout, slots, addresses, counts, shapes = self
-        return Alike(kind, layout, slots[which], addresses[which], counts[which], shapes[which])
+        return TensorGroup(
+            kind, layout, slots[which], addresses[which], counts[which], shapes[which]
+        )
 
 
 class LaunchTable(NamedTuple):
@@ -161,7 +163,7 @@ class Batch:
         slots.append(slot)
         self.room -= 1
 
-    def read_many(self, tensors: Alike, hashed: bool) -> None:
+    def read_many(self, tensors: TensorGroup, hashed: bool) -> None:
         """Read a group of tensors in one launch."""
         kind, layout, slots, addresses, counts, shapes = tensors
         if len(slots) > self.room:

@@ -35,14 +35,14 @@ TIME_TO_EXIT = 10.0
 POLL = 0.02
 
 
-def hosts_are_apart() -> bool:
+def hosts_run_separately() -> bool:
     """Whether this is a SageMaker job of several hosts that have no way to share a bus."""
     is_told_of_a_bus = any(os.environ.get(name) for name in (TOKEN, BUS, LINK))
     return not is_told_of_a_bus and sagemaker.cluster() is not None
 
 
 def serves_other_hosts() -> bool:
-    return sagemaker.cluster() is not None and not hosts_are_apart()
+    return sagemaker.cluster() is not None and not hosts_run_separately()
 
 
 def location_for(folder: str) -> str:
@@ -51,7 +51,7 @@ def location_for(folder: str) -> str:
     Hosts with separate runs need a path each, even on disks of their own: SageMaker uploads all
     hosts' folders to one prefix.
     """
-    cluster = sagemaker.cluster() if hosts_are_apart() else None
+    cluster = sagemaker.cluster() if hosts_run_separately() else None
     if cluster is None or cluster.here == cluster.first:
         return folder
     return f"{folder}/{cluster.here}"

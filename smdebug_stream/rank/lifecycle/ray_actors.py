@@ -23,7 +23,7 @@ from .session import Session, SessionState
 _actors: set[RayActorExit] = set()
 
 
-def goodbye_file(spools: str, who: Identity) -> Path:
+def exit_event_file(spools: str, who: Identity) -> Path:
     return Path(spools, f"{who.incarnation}.goodbye")
 
 
@@ -69,7 +69,7 @@ class RayActorExit:
     def _write_exit_event(self) -> None:
         session = self._session
         if session.who and session.state is SessionState.JOINED and session.link.agent:
-            self._file = goodbye_file(session.link.spool, session.who)
+            self._file = exit_event_file(session.link.spool, session.who)
             draft = self._file.with_suffix(".draft")
             draft.write_bytes(session.exit_event(self._heartbeat.phase).encode())
             draft.replace(self._file)

@@ -47,7 +47,7 @@ class Pending(Protocol):
     def fill(self, rows: Array) -> None: ...
 
 
-class Held(NamedTuple):
+class TensorCopy(NamedTuple):
     """A private copy of a tensor. `export` makes it a NumPy array without loss, on any thread."""
 
     export: Callable[[], Array]
@@ -57,17 +57,17 @@ class Held(NamedTuple):
     """For a copy from a device: tells whether `export` would return without waiting."""
 
 
-def held(value: Array) -> Held:
+def held(value: Array) -> TensorCopy:
     """Wrap an array that nothing else will change, without copying it."""
-    return Held(lambda: value, value.dtype.name, value.nbytes)
+    return TensorCopy(lambda: value, value.dtype.name, value.nbytes)
 
 
-def have_arrived(copies: Mapping[str, Held]) -> bool:
+def have_arrived(copies: Mapping[str, TensorCopy]) -> bool:
     """Whether all copies are on the host. Waiting for a hung device would stop the heartbeats."""
     return all(copy.ready is None or copy.ready() for copy in copies.values())
 
 
-class Unstored:
+class ImplicitZeros:
     """Adds a sparse tensor's implicit zeros to the statistics of its stored values."""
 
     def __init__(self, slot: int, count: int) -> None:
@@ -108,8 +108,8 @@ class Block:
         self.samples = 0
         self.wanted: Callable[[str], bool] | None = None
         """Says which tensors belong in `full`, if any do."""
-        self.full: dict[str, Held] = {}
-        self.batch_copy: dict[str, Held] = {}
+        self.full: dict[str, TensorCopy] = {}
+        self.batch_copy: dict[str, TensorCopy] = {}
         """The inputs, in case an alert wants them."""
         self.pending: list[Pending] = []
         self.awaited: list[int] = []

@@ -50,8 +50,8 @@ FLUSH_BYTES = 256 << 20
 SHARD_FLUSH_BYTES = 128 << 20
 FLUSH_SHARE_OF_AGE = 0.25
 """A young run's files appear soon, and a long run doesn't make too many."""
-SHORTEST_FLUSH = 5.0
-LONGEST_FLUSH = 300.0
+MIN_FLUSH_SECONDS = 5.0
+MAX_FLUSH_SECONDS = 300.0
 _UNDELETED = "the run is whole, but its log, a second copy of its data, can't be deleted: {}"
 
 
@@ -193,7 +193,7 @@ class Writer:
             return True
         now = time.time()
         interval = (now - self._manifest.get("started", 0.0)) * FLUSH_SHARE_OF_AGE
-        interval = min(max(interval, SHORTEST_FLUSH), LONGEST_FLUSH)
+        interval = min(max(interval, MIN_FLUSH_SECONDS), MAX_FLUSH_SECONDS)
         return now - self._flushed_at >= interval or self._file_writer.bytes >= FLUSH_BYTES
 
     def _apply(self, segment: Segment, entries: list[LogEntry]) -> None:

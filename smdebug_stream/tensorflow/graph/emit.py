@@ -20,7 +20,7 @@ from ...events.rows import Array
 from ...rank import arrays
 from ...rank.adapter import Tap
 from ...rank.recorder import Recorder
-from ...rank.step.block import DISCARD, Block, Unstored
+from ...rank.step.block import DISCARD, Block, ImplicitZeros
 from . import context, statistics
 from .items import SCALE, Item
 
@@ -152,7 +152,7 @@ class Emitter:
                 slot = measured[number, hashed] = measure(entry, number, hashed)
                 if item.whole_shape:
                     zeros = math.prod(item.whole_shape) - int(np.prod(form.shape, dtype=np.int64))
-                    block.pending.append(Unstored(slot, zeros))
+                    block.pending.append(ImplicitZeros(slot, zeros))
             slots.append((item, slot))
         return slots
 

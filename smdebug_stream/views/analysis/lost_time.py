@@ -23,7 +23,7 @@ import pyarrow.compute as pc
 
 from ...events.records import PHASES, Event
 from ...events.rows import Array
-from ...store.attempts import line_up
+from ...store.attempts import join_attempts
 from ...store.inspection import Inspection
 from .. import wording
 from .facts import Facts, without_unfinished
@@ -56,7 +56,7 @@ def account(run: Inspection, facts: Facts) -> Parts:
     events = run.events("join", "exit", "end")
     attempts = sorted({*steps["attempt"].tolist(), *facts.attempts})
     trained = [attempt for attempt in attempts if attempt in steps["attempt"]]
-    kept_steps = {stretch.attempt: stretch.steps for stretch in line_up(run.table)}
+    kept_steps = {stretch.attempt: stretch.steps for stretch in join_attempts(run.table)}
     total: Counter[str] = Counter()
     previous_end = None
     for attempt in attempts:

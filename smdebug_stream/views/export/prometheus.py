@@ -35,7 +35,7 @@ def _gauges(name: str, text: str, labels: list[str], values: Mapping[Any, Any]) 
     return family
 
 
-class Exporter:
+class PrometheusExporter:
     """A Prometheus collector over a `LiveState`, with its HTTP server.
 
     One thread calls `take`, and the server's threads call `collect`.

@@ -27,7 +27,7 @@ FLUSH_SECONDS = 5.0
 MAX_QUEUED = 1000
 
 
-class Board:
+class TensorBoardWriter:
     """Writes a subscription's items to TensorBoard, with a folder (a TensorBoard run) per mode."""
 
     def __init__(self, folder: str) -> None:

@@ -8,7 +8,7 @@ from concurrent.futures import Future, wait
 
 from ...client.diff import Comparison, diff
 from ...errors import Error
-from ...store.attempts import Stretch, line_up
+from ...store.attempts import AttemptRange, join_attempts
 from .. import cards, wording
 from ..charts import figures, series
 from ..charts.grids import StepRange
@@ -125,9 +125,9 @@ def _in_words(result: Future[Comparison], tolerance: float | None) -> tuple[str,
     return "warning", title, details
 
 
-def _stretches(watched: WatchedRun) -> list[Stretch]:
+def _stretches(watched: WatchedRun) -> list[AttemptRange]:
     snapshot = watched.now()
-    return snapshot.cache.get("stretches", lambda: line_up(snapshot.run.table))
+    return snapshot.cache.get("stretches", lambda: join_attempts(snapshot.run.table))
 
 
 def _whole_span(*runs: WatchedRun) -> StepRange:
