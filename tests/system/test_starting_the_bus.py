@@ -144,7 +144,7 @@ def test_a_long_job_does_not_wait_for_ever_for_ray(bus, tmp_path, monkeypatch):
 
 def test_a_driver_that_keeps_crashing_is_given_up_and_the_run_says_so(bus, tmp_path, monkeypatch):
     monkeypatch.setenv(*with_ray_as("raise ImportError('a broken Ray')", tmp_path).popitem())
-    monkeypatch.setattr(supervisor, "MOST_FAILED_STARTS", 1)
+    monkeypatch.setattr(supervisor, "MOST_FAILED_STARTS", 2)  # a crash may precede any answer
     monkeypatch.setattr(supervisor, "MOST_CRASHES", 2)
     (tmp_path / "crash.py").write_text(CRASH)
     running = bus(threads=False, rules=[tmp_path / "crash.py"])

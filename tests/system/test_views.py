@@ -172,10 +172,11 @@ def test_prometheuss_parser_reads_the_live_endpoint(bus):
 
 
 def test_a_failed_view_leaves_the_file_that_was_there(stored, tmp_path):
-    (tmp_path / "trace.json").write_text("mine")
+    assert cli("trace", stored, "--out", tmp_path / "trace.json").returncode == 0
+    earlier = (tmp_path / "trace.json").read_text()
     result = cli("trace", stored, "--out", tmp_path / "trace.json", "--steps", "500:600")
     assert "no spans in those steps" in result.stderr and os.listdir(tmp_path) == ["trace.json"]
-    assert (tmp_path / "trace.json").read_text() == "mine"
+    assert (tmp_path / "trace.json").read_text() == earlier
 
 
 def test_help_has_examples_and_imports_nothing_heavy():

@@ -124,6 +124,6 @@ def test_an_evaluation_takes_the_period_and_has_no_say_in_it():
     assert job.train(ROUND) == 8
 
 
-def test_a_budget_that_is_not_set_is_not_sent():
-    assert "budget" not in wire.untyped(Capture())
+def test_a_budget_reaches_the_ranks_as_it_was_set_or_not_set():
+    assert wire.typed(wire.untyped(Capture()), Capture).budget is None
     assert wire.typed(wire.untyped(Capture(budget=0.1)), Capture).budget == 0.1
