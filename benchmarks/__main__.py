@@ -1,4 +1,4 @@
-"""Prints docs/performance.md's table, on two quiet cores: `python -m benchmarks [FIGURE]…`."""
+"""Prints docs/performance.md's figures, on two quiet cores: `python -m benchmarks [FIGURE]…`."""
 
 from __future__ import annotations
 
