@@ -4,7 +4,7 @@ It is independent of the network protocol, so either can change without the othe
 sequence of entries and a checksum. An entry is a 24-byte header, a head, and a body:
 
     kind            head                                    body
-    step            MessagePack: `_StepHead`                its rows, as float64
+    step            MessagePack: `_LoggedStep`              its rows, as float64
     digest          JSON: `_DigestHead`                     as in the table `digests`
     tensor chunk    JSON: its fields, but for `data`        `data`
     any other       JSON: its fields                        empty
@@ -74,7 +74,7 @@ class LogEntry(NamedTuple):
     read: Callable[[], Item]
 
 
-class _StepHead(msgspec.Struct):
+class _LoggedStep(msgspec.Struct):
     """A stored `StepRecord` without its rows."""
 
     key: StepKey
@@ -120,7 +120,7 @@ def read_segment(data: memoryview) -> list[LogEntry]:
 def _head_and_body(item: Item) -> tuple[bytes, bytes | memoryview]:
     if isinstance(item, StepRecord):
         counts = item.counts.tolist()
-        head = _StepHead(item.key, item.time, item.world, item.part, item.reports, counts)
+        head = _LoggedStep(item.key, item.time, item.world, item.part, item.reports, counts)
         rows = np.ascontiguousarray(item.rows).reshape(-1).view(np.uint8)
         return msgspec.msgpack.encode(head, enc_hook=_from_numpy), rows.data
     if isinstance(item, DigestRecord):
@@ -134,7 +134,7 @@ def _head_and_body(item: Item) -> tuple[bytes, bytes | memoryview]:
 def _decode(kind: type, head: memoryview, body: memoryview) -> Item:
     # Bodies are copied, so that rows are aligned, and no record keeps its whole segment in memory.
     if kind is StepRecord:
-        fields = msgspec.structs.asdict(msgspec.msgpack.decode(head, type=_StepHead))
+        fields = msgspec.structs.asdict(msgspec.msgpack.decode(head, type=_LoggedStep))
         fields["counts"] = np.array(fields["counts"], np.int64)
         return StepRecord(**fields, rows=rows_in(bytes(body)))
     if kind is DigestRecord:

@@ -125,7 +125,7 @@ def test_the_parts_of_any_launch_fit_the_workspace():
     for total in (10**6, 10**8, 10**10, 10**12):
         for tensors in (1, 300, triton_reducer.MAX_TENSORS):
             count = total // tensors + 1
-            blocks = triton_reducer._blocks_a_chunk(count * tensors)
+            blocks = triton_reducer._blocks_per_chunk(count * tensors)
             assert tensors * triton_reducer._chunks(count, blocks) <= triton_reducer.MAX_PARTS
 
 
