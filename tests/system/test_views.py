@@ -22,7 +22,7 @@ from smdebug_stream.cli import COMMANDS
 from smdebug_stream.testing import make_step, run_rules
 from smdebug_stream.views.analysis.live import LiveState
 from smdebug_stream.views.charts import grids
-from smdebug_stream.views.export import report
+from smdebug_stream.views.export import report, trace
 from smdebug_stream.views.terminal import dashboard
 
 HOSTILE = '</script><script>window.broken=1</script><b>[red]"\x1b[2J'
@@ -191,8 +191,8 @@ def test_prometheuss_parser_reads_the_live_endpoint(bus):
 
 
 def test_a_failed_view_leaves_the_file_that_was_there(stored, tmp_path):
-    assert cli("trace", stored, "--out", tmp_path / "trace.json").returncode == 0
-    earlier = (tmp_path / "trace.json").read_text()
+    earlier = f"{trace.OPENING}]}}"
+    (tmp_path / "trace.json").write_text(earlier)
     result = cli("trace", stored, "--out", tmp_path / "trace.json", "--steps", "500:600")
     assert "no spans in those steps" in result.stderr and os.listdir(tmp_path) == ["trace.json"]
     assert (tmp_path / "trace.json").read_text() == earlier
