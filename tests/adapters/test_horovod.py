@@ -68,7 +68,6 @@ def test_a_rank_that_the_process_set_leaves_out_is_no_replica(tmp_path):
     assert alarms(run) == []
 
 
-@pytest.mark.slow
 def test_each_world_of_an_elastic_job_is_an_attempt(tmp_path):
     """All three hosts' names mean this one."""
     hosts, discover = tmp_path / "hosts", tmp_path / "discover"

@@ -67,9 +67,7 @@ def test_hsdp(tmp_path):
     assert "gradient_noise" in run.table("metrics")["name"].to_pylist()
 
 
-@pytest.mark.parametrize(
-    "stage", [pytest.param(1, marks=pytest.mark.slow), 2, pytest.param(3, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("stage", [1, 2, 3])
 def test_deepspeed(tmp_path, stage):
     run, found = run_planted(tmp_path, "zero.py", stage, env=with_deepspeed())
     assert_first_step_is_right(run, seeds=range(2))

@@ -40,7 +40,6 @@ def isolated(*command):
 
 
 @pytest.mark.timeout(700)
-@pytest.mark.slow
 def test_two_hosts_and_a_ray_cluster_of_two_nodes_survive_a_partition(tmp_path):
     command = isolated(sys.executable, Path(__file__).parents[1] / "two_hosts.py", tmp_path)
     variables = os.environ | {
@@ -81,7 +80,6 @@ def test_joining_needs_the_right_token_before_the_job_starts(bus, tmp_path):
     assert not (tmp_path / "started").exists()
 
 
-@pytest.mark.slow
 def test_ray_train_workers_publish(tmp_path):
     variables = stock_ray_settings(tmp_path / "home") | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     run_job(tmp_path / "run", [sys.executable, ROOT / "examples" / "ray_train.py"], env=variables)

@@ -202,7 +202,6 @@ def test_a_hang_is_blamed_with_stacks_and_stopped_by_signal(tmp_path):
     assert hang.step == 40 and "ddp.py" in hang.message and len(hang.evidence["stacks"]) == 2
 
 
-@pytest.mark.slow
 def test_fsdp_shards_merge_into_the_whole_tensor(tmp_path):
     run_job(tmp_path / "run", torchrun("sharded.py", "fsdp", tmp_path / "whole.json"))
     [step] = ss.open_run(tmp_path / "run").steps(steps=2)
@@ -222,7 +221,6 @@ def test_ddp_join_with_batch_norm_and_forked_loaders_is_quiet(tmp_path):
     assert alarms(tmp_path / "run") == []
 
 
-@pytest.mark.slow
 def test_an_unchanged_lightning_script(tmp_path):
     run_job(tmp_path / "run", python("lightning_job.py"))
     run = ss.open_run(tmp_path / "run")
