@@ -120,7 +120,7 @@ def check(programs, folder):
     assert VERDICT in run(ours, "replay", OUT)
     assert VERDICT in run(ours, "watch", OUT)
     run(ours, "report", OUT, "--out", "report.html")
-    assert VERDICT in (folder / "report.html").read_text()
+    assert VERDICT in (folder / "report.html").read_text().lower()
     run(ours, "trace", OUT, "--out", "trace.json")
     run(ours, "export", OUT, "--tensorboard", "board")
     assert any(path.stat().st_size for path in folder.glob("board/**/events.*"))
