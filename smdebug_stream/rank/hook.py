@@ -14,7 +14,6 @@ import numpy as np
 from ..errors import Error
 from ..events.records import MODES
 from ..job_log import log
-from ..masking import masked
 from ..protocol.link import canonical, disabled
 from . import process
 from .recorder import Recorder
@@ -83,11 +82,7 @@ class BaseHook:
             yield
         finally:
             with recorder.error_guard("recording a span"):
-                seconds = time.time() - began
-                for key, value in args.items():
-                    if not isinstance(value, int | float):
-                        args[key] = masked(str(value))
-                recorder.profiler.add_span(masked(name), began, seconds, args, step)
+                recorder.profiler.add_span(name, began, time.time() - began, args, step)
 
     def set_mode(self, mode: str | None) -> None:
         """Say that what follows is "train", "eval" or "predict". With None, it is worked out."""

@@ -35,6 +35,7 @@ for step in range(4):
     with hook.span("download", url=URL, headers={"X-Key": TOKEN}):
         model(torch.full((3, 2), -9.0 if step == 3 else 9.0)).sum().backward()
     optimizer.step()
+hook.record_trace_events(time.time(), op_name=f"fetch {URL}", duration=0.1, key=TOKEN)
 with hook.span("upload", to=Unprintable()):
     pass
 try:

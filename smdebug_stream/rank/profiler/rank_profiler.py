@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from ...masking import masked
 from ...protocol.link import Link, canonical
 from ...protocol.messages import Identity
 from ...protocol.profiling import Profiling, Window
@@ -80,8 +81,13 @@ class Profiler:
             return
         if not (0 <= start < MAX_SECONDS and 0 <= duration < MAX_SECONDS):
             return
+        shown = {
+            key: value if isinstance(value, int | float) else str(value)
+            for key, value in (args or {}).items()
+        }
+        name, args = masked([str(name), shown])  # before the texts are cut
         span = RecordedSpan(
-            name=str(name),
+            name=name,
             category="user",
             start=float(start),
             duration=float(duration),
