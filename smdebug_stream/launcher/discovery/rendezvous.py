@@ -10,7 +10,6 @@ import contextlib
 import dataclasses
 import ipaddress
 import os
-import queue
 import socket
 import threading
 import time
@@ -19,6 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import psutil
+from msgspec.structs import replace
 
 from ...errors import Error
 from ...protocol import network
@@ -129,7 +129,11 @@ class BusFinder:
         self._placement = placement
         self._storage = storage
         self._claim = met
-        self._attend = FollowerHeartbeat(follower=os.urandom(8).hex(), launch=placement.launch.id)
+        self._heartbeat = FollowerHeartbeat(
+            follower=os.urandom(8).hex(), launch=placement.launch.id
+        )
+        self._trying: set[tuple[str, str]] = set()
+        self._lock = threading.Lock()
         self._stopped = threading.Event()
         threading.Thread(target=self._send_heartbeats, name="finder", daemon=True).start()
 
@@ -137,42 +141,52 @@ class BusFinder:
         self._stopped.set()
         if not self.trouble:
             with contextlib.suppress(Refused):
-                ask(
-                    self._link,
-                    FollowerHeartbeat(follower=self._attend.follower, leaves=True),
-                    ANSWER_SECONDS,
-                )
+                ask(self._link, replace(self._heartbeat, leaves=True), ANSWER_SECONDS)
 
     def _send_heartbeats(self) -> None:
         while not self._stopped.is_set():
-            if not self._answers(self._link):
+            if self.trouble or not self._answers(self._link):
                 self._search()
             self._stopped.wait(SEARCH_SECONDS if self.trouble else HEARTBEAT_SECONDS)
 
     def _answers(self, link: Link) -> bool:
         try:
-            if ask(link, self._attend, ANSWER_SECONDS) is None:
-                return False
+            return ask(link, self._heartbeat, ANSWER_SECONDS) is not None
         except Refused as error:
             self.trouble, self.has_token_problem = f"at {link.address}, {error}", True
-            return False
-        self.trouble, self.has_token_problem = "", False
-        return True
+        except (Error, ValueError):  # no address at all
+            pass
+        return False
 
     def _search(self) -> None:
+        """Try each address on its own thread, and wait for none.
+
+        A lost host's address takes long to fail, and a short job's new bus doesn't wait that long.
+        """
         with contextlib.suppress(OSError, Error):
             self._read_the_claim()
-        candidates = self._candidates()
-        if self._claim and self._claim.state != "held":
-            self.trouble = f"{self._claim.host} has ended the run"
-        elif candidates and not self.has_token_problem:
-            tried = ", ".join(link.address for link in candidates)
-            self.trouble = f"it does not answer at {tried}; is that port blocked, or its host lost?"
-        if found := self._first_to_answer(candidates):
-            self._link = dataclasses.replace(self._link, address=found.address, token=found.token)
-            with contextlib.suppress(OSError):  # the task is ending, and has removed its folder
-                if not self._stopped.is_set():
+        with self._lock:
+            candidates = self._candidates()
+            if self._claim and self._claim.state != "held":
+                self.trouble = f"{self._claim.host} has ended the run"
+            elif candidates and not self.has_token_problem:
+                tried = ", ".join(link.address for link in candidates)
+                causes = "is that port blocked, or its host lost?"
+                self.trouble = f"it does not answer at {tried}; {causes}"
+            for link in candidates:
+                if (link.address, link.token) not in self._trying:
+                    self._trying.add((link.address, link.token))
+                    threading.Thread(target=self._try, args=(link,), daemon=True).start()
+
+    def _try(self, link: Link) -> None:
+        answers = self._answers(link)
+        with self._lock:
+            self._trying.remove((link.address, link.token))
+            if answers and self.trouble and not self._stopped.is_set():
+                self._link = dataclasses.replace(self._link, address=link.address, token=link.token)
+                with contextlib.suppress(OSError):  # the task is ending, and has removed its folder
                     self._link.save(Path(self._link.file))
+                self.trouble, self.has_token_problem = "", False
 
     def _read_the_claim(self) -> None:
         claim = claims.latest(self._storage)
@@ -201,25 +215,6 @@ class BusFinder:
             self.trouble = f"this host has no token for it: {ASK_FOR_A_TOKEN}"
             self.has_token_problem = True
         return []
-
-    def _first_to_answer(self, candidates: list[Link]) -> Link | None:
-        """Try all addresses at once, since a wrong address or name may take long to fail."""
-        answers: queue.SimpleQueue[Link | None] = queue.SimpleQueue()
-
-        def try_one(link: Link) -> None:
-            with contextlib.suppress(Error, ValueError):  # no address at all
-                if self._answers(link):
-                    answers.put(link)
-                    return
-            answers.put(None)
-
-        for link in candidates:
-            threading.Thread(target=try_one, args=(link,), daemon=True).start()
-        with contextlib.suppress(queue.Empty):
-            for _ in candidates:
-                if found := answers.get(timeout=ANSWER_SECONDS):
-                    return found
-        return None
 
 
 class MultiHostDetector:
