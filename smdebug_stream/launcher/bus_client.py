@@ -86,12 +86,12 @@ class BusClient:
     def all_requests_sent(self) -> bool:
         return not self._requests
 
-    def drain(self, patience: float, give_up: Callable[[], bool] = lambda: False) -> None:
-        """Wait until the bus has all of this host's frames, or stalls for `patience` seconds."""
+    def drain(self, timeout: float, give_up: Callable[[], bool] = lambda: False) -> None:
+        """Wait until the bus has all of this host's frames, or stalls for `timeout` seconds."""
         linger_until = time.monotonic() + LINGER_SECONDS
         stall = StallTimer()
         while self.agent.unsent(time.monotonic() < linger_until) or not self.all_requests_sent:
-            if stall.seconds > patience or give_up():
+            if stall.seconds > timeout or give_up():
                 return
             time.sleep(POLL_SECONDS)
             try:

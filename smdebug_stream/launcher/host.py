@@ -145,20 +145,20 @@ class Host:
 
     def finish(
         self,
-        patience: float = SERVE_FINISH_SECONDS,
+        timeout: float = SERVE_FINISH_SECONDS,
         peers: Peers | None = None,
         job_succeeded: bool = False,
     ) -> bool:
         """Close the run's last steps, wait for its files, and return whether they are complete.
 
-        It gives up when the bus and the actions have made no progress for `patience` seconds.
+        It gives up when the bus and the actions have made no progress for `timeout` seconds.
         """
         peers = peers or Peers(seconds=0 if self._listen.loopback else PEER_SECONDS)
         self._job_succeeded = job_succeeded
         try:
-            whole, patience_left = self._wait_for_the_files(patience, peers)
+            whole, seconds_left = self._wait_for_the_files(timeout, peers)
             self.client.close(wait=LAST_ALERTS_SECONDS if whole else 0)
-            self._dispatcher.close(patience_left)
+            self._dispatcher.close(seconds_left)
             if whole:
                 self._tensorboard.finish()
             self._keep_or_delete_spools(whole)
@@ -217,15 +217,15 @@ class Host:
             owner=os.getpid(),
         )
 
-    def _wait_for_the_files(self, patience: float, peers: Peers) -> tuple[bool, float]:
-        """Return whether the files are complete, and how many seconds of `patience` are left."""
+    def _wait_for_the_files(self, timeout: float, peers: Peers) -> tuple[bool, float]:
+        """Return whether the files are complete, and how many seconds of `timeout` are left."""
         began = time.monotonic()
         stall = StallTimer()
-        while stall.seconds < patience and not self._lease.is_run_removed:
+        while stall.seconds < timeout and not self._lease.is_run_removed:
             request = self._finish_request(peers, waited=time.monotonic() - began)
             status = ask(self.link, request, ANSWER_SECONDS)
             if status and status.finished:
-                return True, patience
+                return True, timeout
             if self.supervisor.has_given_up:
                 break
             stall.update(status)
@@ -233,9 +233,9 @@ class Host:
             if waits_for_peers and status and (status.ranks or status.awaited_followers):
                 stall.reset()
             is_up = status is not None and status.ready
-            if not is_up and self.supervisor.on_ray and stall.seconds > patience / 2:
+            if not is_up and self.supervisor.on_ray and stall.seconds > timeout / 2:
                 # Ray is frozen, or slower to start than the job was to end. Finish on threads.
-                patience -= stall.seconds
+                timeout -= stall.seconds
                 self.supervisor.finish_without_ray()
                 stall = StallTimer()
             time.sleep(0.05)

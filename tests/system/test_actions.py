@@ -327,7 +327,7 @@ def test_actions_that_fail_or_hang_after_the_runs_last_record_are_in_its_summary
     rank = running.rank(0, 1)
     rank.step(0, {"losses/loss": np.nan})
     rank.close()
-    assert running.host.finish(patience=3)
+    assert running.host.finish(timeout=3)
     assert monitor_lines(open_run(running.out)) == [
         "monitor: 2 problems",
         "monitor: the call action failed: ValueError: too late",

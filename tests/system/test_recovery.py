@@ -257,5 +257,5 @@ def test_a_frozen_ray_is_done_without_at_the_end(bus):
     rank.close(timeout=0.2)
     for path in Path(running.link.spool).glob("*.spool"):
         path.rename(Path(running.host.link.spool, path.name))
-    assert running.host.finish(patience=JOB_FINISH_SECONDS)
+    assert running.host.finish(timeout=JOB_FINISH_SECONDS)
     assert_stored_once(ss.open_run(running.out), 1, 1)
