@@ -17,7 +17,7 @@ from ..protocol.messages import FollowerHeartbeat
 from ..protocol.wire import WireError
 from ..store.commit_metadata import CommitMetadata
 
-ARRIVAL_TICKS = 3
+ARRIVAL_TICKS = 6
 """A follower that is running finds the bus within this many seconds of the bus's start."""
 SILENT_TICKS = 10
 """A follower that has been silent for this many seconds is no longer waited for."""
