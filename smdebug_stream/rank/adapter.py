@@ -74,7 +74,10 @@ class Tap:
 
 
 class Adapter(Protocol):
-    """What the recorder needs from the code that hooks into one framework."""
+    """What the recorder needs from the code that hooks into one framework.
+
+    A class that derives from it may leave out `attach`, `flush` and `close`.
+    """
 
     framework: str
     """Such as "torch". A script may import several, and the one that trains is profiled."""
@@ -82,12 +85,15 @@ class Adapter(Protocol):
 
     def attach(self) -> None:
         """Install the hooks. An earlier recorder of this process may have installed some."""
+        return None
 
     def weights_finite(self) -> bool:
         """Whether the weights are free of NaN and infinity. Asked only as the job is stopped."""
 
     def flush(self) -> None:
         """Before the recorder closes, end a step that is over but has not been reported."""
+        return None
 
     def close(self) -> None:
         """After the recorder has closed, remove our hooks from the script's objects."""
+        return None

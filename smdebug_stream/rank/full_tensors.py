@@ -15,16 +15,16 @@ import functools
 import os
 import statistics
 import threading
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
 from ..events import rows as R
-from ..events.tensors import SAMPLES, Need, split
-from ..protocol.messages import ChunkHead, Outgoing, SendTensor
+from ..events.tensors import OFFERED, SAMPLES, Need, split
+from ..protocol.messages import ChunkHead, Outgoing, SendBatch, SendTensor
 from .lifecycle.session import Session
-from .notes import Notes
 from .step.block import Block, TensorCopy, Where, have_arrived
 from .step.tensor_names import Names
 from .transport.sender import Sender
@@ -60,14 +60,26 @@ def by_size(
 class FullTensors:
     """Decides which tensors a step must copy whole, and sends the copies when the step ends."""
 
-    def __init__(self, session: Session, notes: Notes, names: Names) -> None:
+    def __init__(self, session: Session, names: Names) -> None:
         self._session = session
-        self._notes = notes
         self._names = names
         self._asked: list[SendTensor] = []
         self._second_sender: Sender | None = None
         self._waiting_bytes: dict[int, int] = {}
         """The size of each job that is queued on the second sender."""
+        self._batches = BatchRing()
+        self._suspects = SuspectBatches(names.loss)
+
+    def send_batch(self, request: SendBatch) -> None:
+        """Send a past step's inputs, which an alert wants. Called on the sender's thread."""
+        where = request.mode, request.step, request.batch
+        if sender := self._session.sender:
+            sender.put_later(lambda: chunks(self._batches.get(where), where, request.alert))
+
+    def suspect_batch(self, block: Block, rows: R.Array) -> Iterator[Outgoing]:
+        """Yield the frames of a block's inputs, if its finished `rows` make them suspect."""
+        if self._suspects.should_offer(rows, block.mode == "train"):
+            yield from chunks(block.batch_copy, block.where, OFFERED)
 
     def ask(self, request: SendTensor) -> None:
         """Note that an alert wants a tensor. Called on the sender's thread."""
@@ -75,25 +87,30 @@ class FullTensors:
             self._asked.append(request)
 
     def has_room(self) -> bool:
+        """Whether a step may copy tensors. If not, the summary is told."""
         if sum(self._waiting_bytes.copy().values()) < MAX_WAITING_BYTES:
             return True
-        self._notes.note(
+        self._session.note(
             "Full tensors came faster than they could be sent, so some steps lack them."
         )
         return False
 
     def want(self, block: Block) -> None:
         """Set `block.wanted`, which tells the adapter which tensors to copy into a new block."""
+        block.wanted = None
+        if not (self._session.capture.tensors or self._asked):
+            return
         needs = self._needs(block)
         asked = set()
         if block.mode == "train":
             asked = {request.tensor for request in self._asked if request.step <= block.step}
-        block.wanted = None
         if (needs or asked) and self.has_room():
             block.wanted = lambda name: name in asked or bool(self._covering(needs, name))
 
     def publish(self, block: Block) -> None:
         """Queue the block's copies. Call it before queuing the block's statistics."""
+        if block.batch_copy:
+            self._batches.keep(block.where, block.batch_copy)
         if not block.full:
             return
         self._answer_alerts(block)
@@ -117,7 +134,9 @@ class FullTensors:
             assert self._session.who, "only a rank that has joined sends tensors"
             who = replace(self._session.who, role="side", incarnation=os.urandom(8).hex())
             self._second_sender = Sender(self._session.link, who)
-        self._second_sender.put_later(_CountedJob(build, nbytes, self._waiting_bytes))
+        self._waiting_bytes[id(build)] = nbytes
+        weakref.finalize(build, self._waiting_bytes.pop, id(build), None)  # sent or dropped
+        self._second_sender.put_later(build)
 
     def close(self) -> None:
         self._asked.clear()
@@ -125,10 +144,10 @@ class FullTensors:
         if second:
             second.close(timeout=CLOSING_SECONDS)
 
-    def forget(self) -> None:
+    def after_fork(self) -> None:
         """In a forked child, close the parent's descriptors."""
         if self._second_sender:
-            self._second_sender.forget()
+            self._second_sender.after_fork()
 
     def _answer_alerts(self, block: Block) -> None:
         for request in self._asked.copy():
@@ -151,21 +170,6 @@ class FullTensors:
     def _covering(self, needs: list[Need], name: str) -> list[Need]:
         module_type = self._names.module_type(name)
         return [need for need in needs if need.covers(name, module_type)]
-
-
-class _CountedJob:
-    """A job for the sender, whose bytes count as waiting until it is freed, sent or not."""
-
-    def __init__(self, build: Build, nbytes: int, waiting: dict[int, int]) -> None:
-        self._build = build
-        self._waiting = waiting
-        waiting[id(self)] = nbytes
-
-    def __call__(self) -> Iterator[Outgoing]:
-        yield from self._build()
-
-    def __del__(self) -> None:
-        del self._waiting[id(self)]
 
 
 def _sample(copy: TensorCopy, need: Need) -> TensorCopy:
@@ -223,7 +227,7 @@ def _size(batch: dict[str, TensorCopy]) -> int:
 class SuspectBatches:
     """Picks the input batches to send unasked: those at which NaNs begin or the loss jumps.
 
-    A token bucket, the allowance, limits them to about one step in a hundred.
+    A token bucket limits them to about one step in a hundred.
     """
 
     LOSSES_KEPT = 31
@@ -232,15 +236,15 @@ class SuspectBatches:
     """How far a suspect loss must be above the median, as a share of the median."""
     MIN_RISE_OVER_HIGHEST = 2.5
     """The same, as a multiple of how far the highest recent loss is above the median."""
-    MAX_ALLOWANCE = 8.0
-    ALLOWANCE_PER_STEP = 0.01
-    KEPT_FOR_NANS = 2
+    MAX_TOKENS = 8.0
+    TOKENS_PER_STEP = 0.01
+    TOKENS_KEPT_FOR_NANS = 2
 
     def __init__(self, loss_entry: int) -> None:
         self._loss_entry = loss_entry
         self._losses: deque[float] = deque(maxlen=self.LOSSES_KEPT)
         self._was_broken = False
-        self._allowance = self.MAX_ALLOWANCE
+        self._tokens = self.MAX_TOKENS
 
     def should_offer(self, rows: R.Array, training: bool) -> bool:
         """Whether NaNs or an infinite loss begin in this block, or its loss stands out."""
@@ -253,10 +257,10 @@ class SuspectBatches:
             unusual = self._stands_out(value)
             self._losses.append(value)
 
-        self._allowance = min(self._allowance + self.ALLOWANCE_PER_STEP, self.MAX_ALLOWANCE)
-        reserve = 0 if broken else self.KEPT_FOR_NANS
-        if unusual and self._allowance >= 1 + reserve:
-            self._allowance -= 1
+        self._tokens = min(self._tokens + self.TOKENS_PER_STEP, self.MAX_TOKENS)
+        reserve = 0 if broken else self.TOKENS_KEPT_FOR_NANS
+        if unusual and self._tokens >= 1 + reserve:
+            self._tokens -= 1
             return True
         return False
 

@@ -12,24 +12,14 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from typing import Any, Protocol
+from typing import Any
 
 from ..events.ranks import to_label
 from . import patching
+from .recorder import Recorder
 
-
-class Restartable(Protocol):
-    """The part of `Recorder` that an elastic reset needs."""
-
-    @property
-    def step(self) -> int: ...
-
-    def restart(self, step: int) -> None: ...
-
-    def error_guard(self, where: str) -> contextlib.AbstractContextManager[None]: ...
-
-
-_first_steps: weakref.WeakKeyDictionary[Restartable, int] = weakref.WeakKeyDictionary()
+_first_steps: weakref.WeakKeyDictionary[Recorder, int] = weakref.WeakKeyDictionary()
+"""For each recorder, the step from which it counts again after a reset."""
 
 
 def group_of(process_set: Any, world: int) -> str:
@@ -43,28 +33,20 @@ def group_of(process_set: Any, world: int) -> str:
     return to_label(getattr(process_set, "ranks", None) or range(world))
 
 
-def follow_resets(recorder: Restartable) -> None:
+def follow_resets(recorder: Recorder) -> None:
     _first_steps[recorder] = 0
-    patching.apply("horovod.elastic_entry", _noting_first_step)
-    patching.apply("horovod.elastic_reset", _restarting)
+    patching.call_before("horovod.elastic_entry", _on_entry)
+    patching.call_before("horovod.elastic_reset", _on_reset)
 
 
-def _noting_first_step(original: patching.Function) -> patching.Function:
-    def wrapper(manager: Any, *args: Any, **kwargs: Any) -> Any:
-        is_first_entry = getattr(manager, "_service", None) is None
-        if is_first_entry:
-            for recorder in list(_first_steps):
-                _first_steps[recorder] = recorder.step
-        return original(manager, *args, **kwargs)
-
-    return wrapper
+def _on_entry(manager: Any, *_: Any) -> None:
+    is_first_entry = getattr(manager, "_service", None) is None
+    if is_first_entry:
+        for recorder in list(_first_steps):
+            _first_steps[recorder] = recorder.step
 
 
-def _restarting(original: patching.Function) -> patching.Function:
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        for recorder, step in list(_first_steps.items()):
-            with recorder.error_guard("following a reset of Elastic Horovod"):
-                recorder.restart(step)
-        return original(*args, **kwargs)
-
-    return wrapper
+def _on_reset(*_: Any) -> None:
+    for recorder, step in list(_first_steps.items()):
+        with recorder.error_guard("following a reset of Elastic Horovod"):
+            recorder.restart(step)

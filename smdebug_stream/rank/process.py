@@ -24,8 +24,9 @@ from msgspec.structs import replace
 
 from ..job_log import log
 from ..protocol.link import TOKEN, Link, canonical, disabled
+from . import horovod
 from .lifecycle import own_bus
-from .lifecycle.identity import who_am_i
+from .lifecycle.identity import is_elastic_horovod, who_am_i
 from .lifecycle.session import SessionState
 from .recorder import Recorder
 from .step.block import Block
@@ -60,11 +61,11 @@ def recorder(
     with _lock:
         if disabled():
             return None
-        if _shared is not None and _shared.session.state is not SessionState.CLOSED:
+        if _shared is not None and _shared.state is not SessionState.CLOSED:
             return _shared
         _drop_closed()
         if not _open and not own_bus.hosts_run_separately() and (link := Link.from_environment()):
-            _shared = Recorder(link)
+            _shared = _new_recorder(link)
             return _shared
         if out_dir is not None and own_bus.serves_other_hosts():
             _shared = _start(canonical(out_dir), resume)
@@ -90,6 +91,13 @@ def advise_if_unwatched(advice: str) -> None:
         sender.close(event("note", {"text": advice, "about": "unwatched"}))
 
 
+def _new_recorder(link: Link) -> Recorder:
+    made = Recorder(link)
+    if is_elastic_horovod():
+        horovod.follow_resets(made)
+    return made
+
+
 def _own_recorder(folder: str, resume: bool, framework: str) -> Recorder:
     if own_bus.is_deleted(own_bus.location_for(folder)):  # as a notebook does, to start afresh
         _superseded.pop(folder, None)
@@ -107,23 +115,23 @@ def _own_recorder(folder: str, resume: bool, framework: str) -> Recorder:
 def _start(folder: str, resume: bool) -> Recorder:
     earlier = _superseded.get(folder)
     bus = own_bus.OwnBus(own_bus.location_for(folder), resume or earlier is not None)
-    made = Recorder(bus.link)
+    made = _new_recorder(bus.link)
     made.location = bus.location
     if earlier:
         del _superseded[folder]
-        made.goes_on = True
+        made.is_resumed = True
         made.counter.jump_to(earlier.step)
     if own_bus.hosts_run_separately():
         made.note(HOSTS_APART)
     made.before_publish.append(_share_progress)
     made.on_close.append(bus.leave)
-    made.session.close_at_exit()
+    made.close_at_exit()
     return made
 
 
 def _supersede(folder: str, to: str) -> None:
     ending = _open.pop(folder).recorder
-    if ending.session.is_inherited:  # the parent goes on with it
+    if ending.is_inherited:  # the parent process still records it
         return
     ending.is_superseded = True
     ending.close()
@@ -139,7 +147,7 @@ def _supersede(folder: str, to: str) -> None:
 
 def _drop_closed() -> None:
     for folder, run in list(_open.items()):
-        if run.recorder.session.state is SessionState.CLOSED:
+        if run.recorder.state is SessionState.CLOSED:
             del _open[folder]
 
 
@@ -161,7 +169,7 @@ def _after_fork() -> None:
     _superseded.clear()
     for inherited in (_shared, *(run.recorder for run in _open.values())):
         if inherited is not None:
-            inherited.forget()
+            inherited.after_fork()
 
 
 os.register_at_fork(after_in_child=_after_fork)

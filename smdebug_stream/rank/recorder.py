@@ -1,8 +1,8 @@
 """The recorder, which every framework's adapter tells when steps and their phases begin and end.
 
 A *block* holds the statistics of one training step, or of one *inference* batch, which is a batch
-of evaluation or prediction. `adapter.py` shows how an adapter drives the recorder, and
-`recorder_base.py` has its components.
+of evaluation or prediction. `adapter.py` shows how an adapter drives the recorder. Its base class,
+`Session`, joins the run and sends events.
 
 The state is which of the blocks `train` and `inference` are open. Both are, if the script evaluates
 in the middle of a step.
@@ -23,46 +23,80 @@ and else that of the training step, whose time begins as the step before it ends
 from __future__ import annotations
 
 import contextlib
+import functools
+import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import TypeVar, cast
 
 from ..errors import TrainingStopped
+from ..events.ranks import to_label
 from ..job_log import log
-from ..protocol.capture import COLLECTIONS
+from ..protocol import messages
 from ..protocol.link import Link
-from ..protocol.messages import Heartbeat
-from . import horovod
+from ..protocol.messages import Heartbeat, Identity, RankCommand, Reply
+from . import patching
 from .adapter import Adapter
-from .lifecycle.identity import is_elastic_horovod
-from .recorder_base import RecorderBase
-from .step.block import USUAL_ROWS, Block
+from .full_tensors import FullTensors
+from .kernels import best_reducer, numpy_reducer
+from .lifecycle.identity import who_am_i
+from .lifecycle.ray_actors import RayActorExit
+from .lifecycle.session import ErrorGuard, Session, SessionState
+from .lifecycle.stopping import StopGate
+from .profiler.rank_profiler import Profiler
+from .publisher import Publisher
+from .step.block import USUAL_ROWS, BetweenSteps, Block
 from .step.phases import Clock, HostClock, OwnTime, Timeline, Timestamp
+from .step.process_stats import time_checkpoints
+from .step.tensor_names import Names
 
+NO_NUMBA = "Numba is missing, so CPU statistics cost several times more: add the `fast` extra."
 SPARE_ROWS = 8
 PATTERNS_CHECKED_AT = 20
 """The step at which a configured pattern that has matched no tensor is reported as a typo."""
 _Adapter = TypeVar("_Adapter", bound=Adapter)
 
 
-class Recorder(RecorderBase):
+class Recorder(Session):
     """Opens a block for each training step or inference batch, times it, and publishes it."""
 
     def __init__(self, link: Link) -> None:
         super().__init__(link)
+        self.names = Names(link.capture.exclude)
+        self.gate = StopGate()
+        self.tensors = FullTensors(self, self.names)
+        self.publisher = Publisher(self, self.tensors)
+        self.profiler = Profiler(self)
+        self.own_time = OwnTime()
+        self.clock: Clock = HostClock()
+        self.timeline = self._train_timeline = self._new_timeline()
+
         self.train: Block | None = None
         self.inference: Block | None = None
         self.forced_mode: str | None = None
         """The mode that the user has set, in place of the adapter's guess."""
-        self.own_time = OwnTime()
         self.stop_due = False
         """Whether `stop_if_due` would raise."""
+        self.data_group = ""
+        """The data-parallel group that the adapter has found."""
+        self.location = ""
+        """Where the run is stored, if this process has started or joined it by its folder."""
+        self.is_superseded = False
+        """Whether it was closed only to let another folder's run record: see `process.py`."""
+        self.is_resumed = False
+        """Whether it continues a run that was superseded."""
+
         self.on_begin: list[Callable[[Block], None]] = []
         """Called when a block opens, and again if it turns out to be a training step's."""
+        self.before_publish = self.publisher.before_publish
         self.on_restart: list[Callable[[], None]] = []
-        """Called while things can still be sent to the attempt that is about to be left."""
-        self.clock: Clock = HostClock()
-        self.timeline = self._train_timeline = self._new_timeline()
+        """Called before a restart, while things can still be sent to the old attempt."""
+        self.before_close: list[Callable[[], None]] = []
+        """Called in order, while things can still be sent."""
+        self.on_close: list[Callable[[], None]] = []
+        """Called after the sender has closed, in reverse order."""
+
+        self._declared_group = ""
         self._adapters: dict[object, Adapter] = {}
         self._trainer: Adapter | None = None
         """The adapter that began the latest training step."""
@@ -71,8 +105,21 @@ class Recorder(RecorderBase):
         self._inference_idle_since: Timestamp | None = None
         self._rows_needed: dict[str, int] = {}
         """For each mode, the capacity of its next block, judged by its last."""
-        if is_elastic_horovod():
-            horovod.follow_resets(self)
+
+        patching.report_missing(self.note)
+        time_checkpoints()
+        if "ray" in sys.modules:
+            actor = RayActorExit(self)
+            self.before_publish.append(lambda _: actor.remove_exit_event())
+            self.on_close.append(actor.close)
+
+    @property
+    def session(self) -> Recorder:
+        return self
+
+    @property
+    def goes_on(self) -> bool:
+        return self.is_resumed
 
     def adapter(self, kind: Callable[[Recorder], _Adapter]) -> _Adapter:
         """Get this recorder's one adapter of a class, which is made and attached on first use."""
@@ -88,6 +135,16 @@ class Recorder(RecorderBase):
         """The framework that began the latest training step."""
         return self._trainer.framework if self._trainer else ""
 
+    @property
+    def declared_group(self) -> str:
+        """The data-parallel group that the user has declared."""
+        if not self._declared_group and self.capture.data_parallel:
+            return to_label(range(self.world))
+        return self._declared_group
+
+    def declare_group(self, ranks: Iterable[int]) -> None:
+        self._declared_group = to_label(ranks)
+
     # Phases
 
     def use_clock(self, clock: Clock) -> None:
@@ -102,17 +159,9 @@ class Recorder(RecorderBase):
         self._inference_idle_since = None
         self.timeline.enter(phase, at)
 
-    @contextlib.contextmanager
-    def timed(self, where: str) -> Iterator[None]:
-        """Like `error_guard`, for work that holds up the job. Its time counts as the monitor's."""
-        has_started = self.own_time.start()
-        try:
-            yield
-        except Exception as error:
-            self.fault(where, error)
-        finally:
-            if has_started:
-                self.own_time.stop()
+    def timed(self, where: str) -> contextlib.AbstractContextManager[None]:
+        """Like `error_guard`, for work that delays the job. Its time counts as the monitor's."""
+        return _TimedGuard(self, where)
 
     def _new_timeline(self, phase: str = "input") -> Timeline:
         return Timeline(self.clock, self.own_time, phase)
@@ -128,7 +177,9 @@ class Recorder(RecorderBase):
     def begin_train(self, trainer: Adapter | None = None) -> Block:
         """Open the training step. Whatever evaluation came before it is over."""
         self._trainer = trainer or self._trainer
-        self.end_inference(at=self._inference_idle_since)
+        if self.inference is not None:
+            self.end_inference(at=self._inference_idle_since)
+        self._inference_idle_since = None
         if self.train is None:
             self.train = self._open("train", 0)
         return self.train
@@ -136,7 +187,7 @@ class Recorder(RecorderBase):
     def end_step(self, skipped: bool = False) -> None:
         """End and publish the training step. `skipped`: a loss scaler left out the update."""
         block = self.begin_train()
-        if self.session.who is None:
+        if self.who is None:
             self.start(has_trained=True)
         if self.framework not in ("torch", ""):
             self.cannot_skip(f"{self.framework}, only with PyTorch")
@@ -146,8 +197,7 @@ class Recorder(RecorderBase):
         self.train = None
         self.timeline = self._train_timeline = self._new_timeline()
         self.heartbeat.phase = "input"
-        with self.error_guard("profiling a step"):
-            self.profiler.step_ends(block.step)
+        self.profiler.step_ends(block.step)
         self.counter.advance()
         self._between_steps.step_ended(block)
         self._publish(block, timeline)
@@ -174,8 +224,8 @@ class Recorder(RecorderBase):
         with self.error_guard("checking the weights"):
             weights_finite = self._trainer is None or self._trainer.weights_finite()
         stopped = TrainingStopped(self.step - 1, self.gate.reason, weights_finite)
-        if self.who and self.session.exit_handler:
-            self.session.exit_handler.stopped()
+        if self.who and self.exit_handler:
+            self.exit_handler.stopped()
             log.warning("smdebug_stream: rank %d: %s", self.who.rank, stopped)
         raise stopped
 
@@ -196,7 +246,11 @@ class Recorder(RecorderBase):
             self._publish_following()
             for action in self.on_restart:
                 action()
-        self._leave_attempt()
+        self.profiler.close_windows()
+        self._leave()
+        self.tensors.close()
+        self.gate = StopGate()
+        self.data_group = ""
         self.counter.restart_at(step)
         self.train = None
         self.stop_due = self._is_unprotected = False
@@ -248,75 +302,60 @@ class Recorder(RecorderBase):
         self.counter.take_back_batch(block.mode)
         block.mode = self.heartbeat.mode = "train"
         block.batch = 0
-        self._announce(block)
+        self._configure(block)
         return block
 
-    # Values that the user saves
+    # Opening and publishing blocks
 
     def block_for(self, entry: int) -> Block:
         """The block for a value that the user saves now."""
-        if block := self.inference or self.train:
-            return block
-        if self._between_steps.is_repeat(entry):
-            self._publish_following()
-        return self._between_steps.block_for(entry)
-
-    # Opening and publishing
+        open_block = self.inference or self.train
+        return open_block or self._between_steps.block_for(entry, self._publish_following)
 
     def _open(self, mode: str, batch: int) -> Block:
-        if self.session.who is None:
+        if self.who is None:
             self.start()
         self._publish_following()
         block = None
         if mode == "train":
-            block = self._between_steps.take_early()
-            if self.session.exit_handler:
-                self.session.exit_handler.clear_reason()
+            # Values that were saved before the first step are part of it.
+            block, self._between_steps.block = self._between_steps.block, None
+            if self.exit_handler:
+                self.exit_handler.clear_reason()
         if block is None:
             capacity = self._rows_needed.get(mode, USUAL_ROWS)
             block = Block(mode, self.step, batch, frozenset(), capacity)
         block.step = self.step
         block.serial = self.counter.next_serial()
-        self._announce(block)
+        self._configure(block)
         return block
 
-    def _announce(self, block: Block) -> None:
-        """Let each component say what to record in a new block."""
+    def _configure(self, block: Block) -> None:
+        """Set what to record in a new block, and tell the profiler and the listeners of it."""
         block.collections = self.capture.due(block.index)
         if threading.get_ident() == self.heartbeat.thread:  # not from inside a TensorFlow graph
-            with self.error_guard("profiling a step"):
-                self.profiler.block_begins(self.framework, block.mode, block.step, block.batch)
+            self.profiler.block_begins(self.framework, block.mode, block.step, block.batch)
         with self.error_guard("beginning a step"):
             self.tensors.want(block)
             for action in self.on_begin:
                 action(block)
 
     def _publish_following(self) -> None:
-        if block := self._between_steps.take_following():
+        """Send the values that the user has saved since the last step ended."""
+        between = self._between_steps
+        if between.block and between.last_step:
+            block, between.block = between.block, None
             self._publish(block, self._new_timeline(), follows=True)
 
     def _publish(self, block: Block, timeline: Timeline, follows: bool = False) -> None:
         if not follows:
             self._rows_needed[block.mode] = len(block.entries) + SPARE_ROWS
         timeline.end()
-        cost = timeline.cost()
-        group = self.declared_group or self.data_group
-        self.publisher.publish(block, timeline, follows=follows, data_group=group, cost=cost)
-
-    def _heartbeat(self) -> Heartbeat:
-        return self.heartbeat.read(self.step, self.timeline)
-
-    def _finish(self) -> None:
-        super()._finish()
-        self.end_inference()
-        self._publish_following()
-        self._publish_unfinished()
-        if self.sender and self.step:
-            self._report_unmatched()
+        self.publisher.publish(block, timeline, self.declared_group or self.data_group, follows)
 
     def _publish_unfinished(self) -> None:
         """Send the step in which the script raised an exception, since it may show why."""
-        block, exit_handler = self.train, self.session.exit_handler
+        block, exit_handler = self.train, self.exit_handler
         if block and block.entries and exit_handler and exit_handler.reason()["how"] == "exception":
             self.train = None
             block.signals["unfinished"] = True
@@ -326,54 +365,98 @@ class Recorder(RecorderBase):
         for pattern in self.names.unmatched([need.pattern for need in self.capture.tensors]):
             self.note(f"The pattern {pattern!r} matches no tensor so far.", "pattern")
 
+    # Joining the run, and closing
 
-class BetweenSteps:
-    """Collects the values that the user saves while no step is open.
+    def start(self, has_trained: bool = False) -> Identity:
+        """Join the run if it is time to, and return this process's identity, joined or not.
 
-    Before the first step they belong to it. Later they are sent as a follow-up to the step that
-    ended last. A name that is saved again for the same step goes under the next `batch` number, so
-    that no row is stored twice.
-    """
+        The first block calls it. By then the launcher and the script have set the rank up.
+        """
+        if self.who is None and self._may_join(has_trained):
+            on_command = functools.partial(self._on_command, self.gate)
+            who = self._join(self.names.catalog, self._heartbeat, on_command)
+            self.heartbeat.progress()
+            if self.state is SessionState.JOINED:
+                with self.error_guard("starting the profiler"):
+                    self.profiler.start(who)
+            if best_reducer() is numpy_reducer.measure:
+                self.note(NO_NUMBA, "cost")
+        return self.who or who_am_i()
 
-    def __init__(self) -> None:
-        self._block: Block | None = None
-        """The block that is being filled."""
-        self._last: Block | None = None
-        """The training step that ended last."""
-        self._batch = 0
-        self._saved: set[int] | None = None
-        """The entries that this batch has. Computed on demand, since most steps never need it."""
+    def close(self) -> None:
+        if not self._begin_closing():
+            return
+        with self.error_guard("closing"):
+            if self.active:
+                self._flush()
+        with self.error_guard("closing the profiler"):
+            self.profiler.close()
+        self._disconnect()
+        self.on_close.append(self.tensors.close)
+        while self.on_close:
+            with self.error_guard("closing"):
+                self.on_close.pop()()
 
-    def step_ended(self, block: Block) -> None:
-        self._last = block
-        self._batch = 0
-        self._saved = None
+    def _flush(self) -> None:
+        """Send what is still open."""
+        for action in self.before_close:
+            action()
+        self.end_inference()
+        self._publish_following()
+        self._publish_unfinished()
+        if self.sender and self.step:
+            self._report_unmatched()
 
-    def is_repeat(self, entry: int) -> bool:
-        return self._last is not None and entry in self._entries_saved()
+    def after_fork(self) -> None:
+        """In a forked child, release the parent's resources, and go silent if it had joined."""
+        self.on_close.clear()
+        super().after_fork()
+        if self.sender:
+            self.tensors.after_fork()
+            self.profiler.stop_spans()
 
-    def block_for(self, entry: int) -> Block:
-        """The block for this entry. If it `is_repeat`, call `take_following` first."""
-        if self.is_repeat(entry):
-            self._batch += 1
-            self._saved = set()
-        if self._block is None:
-            step = self._last.step if self._last else 0
-            self._block = Block("train", step, self._batch, frozenset(COLLECTIONS))
-        self._entries_saved().add(entry)
-        return self._block
+    # On the sender's thread
 
-    def _entries_saved(self) -> set[int]:
-        if self._saved is None:
-            self._saved = set(self._last.entries if self._last else ())
-        return self._saved
+    def _heartbeat(self) -> Heartbeat:
+        return self.heartbeat.read(self.step, self.timeline)
 
-    def take_early(self) -> Block | None:
-        return None if self._last else self._take()
+    def _on_command(self, gate: StopGate, command: RankCommand) -> Reply | None:
+        """Take a command from the bus. `gate` is that of the attempt for which it was sent.
 
-    def take_following(self) -> Block | None:
-        return self._take() if self._last else None
+        This thread must not touch the job's tensors. So it only stores requests, on which the
+        training thread acts as the next step begins or ends.
+        """
+        match command:
+            case messages.Configure():
+                self.capture = command.capture
+                self.profiler.request_configured()
+            case messages.PromiseStep():
+                return Reply(promise=gate.promise())
+            case messages.StopAt():
+                gate.commit(command.step, command.reason)
+                if self.exit_handler and self.exit_handler.stopped_exit:
+                    self.exit_handler.stopped_exit.grace = command.grace
+            case messages.SendTensor():
+                self.tensors.ask(command)
+            case messages.SendBatch():
+                self.tensors.send_batch(command)
+            case messages.StartProfile():
+                with self.error_guard("taking a request for a profile"):
+                    self.profiler.request(command.window, command.request, command.automatic)
+        return None
 
-    def _take(self) -> Block | None:
-        block, self._block = self._block, None
-        return block
+
+class _TimedGuard(ErrorGuard):
+    """An error guard that also counts the time inside it as the monitor's."""
+
+    _session: Recorder
+
+    def __enter__(self) -> None:
+        self._has_started = self._session.own_time.start()
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        try:
+            return error is not None and super().__exit__(kind, error, trace)
+        finally:
+            if self._has_started:
+                self._session.own_time.stop()

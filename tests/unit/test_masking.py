@@ -6,7 +6,8 @@ from urllib.parse import quote
 import pytest
 
 from smdebug_stream.masking import masked
-from smdebug_stream.rank.notes import MAX_ERROR_LENGTH, Notes
+from smdebug_stream.protocol.link import Link
+from smdebug_stream.rank.lifecycle.session import MAX_ERROR_LENGTH, Session
 
 VALUE = "p@ss w/rd\n'of' 20\\26"
 
@@ -85,11 +86,12 @@ def test_ordinary_text_stays(text):
     assert masked(text) == text
 
 
-def test_no_half_of_a_secret_is_left_where_a_text_is_cut(monkeypatch):
+def test_no_half_of_a_secret_is_left_where_a_text_is_cut(monkeypatch, tmp_path):
     monkeypatch.setenv("HF_TOKEN", "abcdefghijkl")
     sent = []
-    notes = Notes(lambda _, data: sent.append(data))
-    notes.fault(
+    session = Session(Link(address="", token="", spool=str(tmp_path)))
+    session.emit = lambda _, data: sent.append(data)
+    session.fault(
         "testing", OSError("x" * (MAX_ERROR_LENGTH - len("OSError('abcdef")) + "abcdefghijkl")
     )
     assert sent[0]["error"].endswith("x***')")

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from smdebug_stream.rank import patching
-from smdebug_stream.rank.patching.table import PATCHES, PUBLIC, Patch
+from smdebug_stream.rank.patching.table import PATCHES, Patch
 
 LIBRARY = """
 class Base:
@@ -29,12 +29,12 @@ def library(tmp_path, monkeypatch):
     monkeypatch.setattr(patching, "_missing", {})
     monkeypatch.setattr(patching, "_report", None)
 
-    def patched(*paths):
+    def patched(*paths, apply=lambda name: patching.apply(name, plus_one)):
         targets = tuple(f"small_library:{path}" for path in paths)
-        row = Patch(targets, PUBLIC, why="A test.", lost="nothing is added")
+        row = Patch(targets, why="A test.", lost="nothing is added")
         monkeypatch.setitem(PATCHES, "test", row)
         for _ in range(2):
-            patching.apply("test", plus_one)
+            apply("test")
         assert "small_library" not in sys.modules
         return importlib.import_module("small_library")
 
@@ -69,3 +69,14 @@ def test_a_missing_target_is_reported_to_a_listener_that_comes_later(library, pa
         f"This version of the library has no small_library.{path}, so nothing is added."
     ]
     assert module.Base().scale(5) == 11
+
+
+def test_a_function_runs_though_the_action_before_it_raises(library):
+    seen = []
+
+    def action(_, x):
+        seen.append(x)
+        raise RuntimeError("planted")
+
+    module = library("Base.scale", apply=lambda name: patching.call_before(name, action))
+    assert (module.Base().scale(5, by=3), seen) == (15, [5])

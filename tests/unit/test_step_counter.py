@@ -27,7 +27,7 @@ def ends_of(turns, **options):
     ("turns", "options", "ends", "takeovers"),
     [
         ("ababbbbb", {}, "AbAbbbbb", []),
-        ("abbabbbb", {"patience": 3}, "AbbAbbBB", [2]),
+        ("abbabbbb", {"max_idle_steps": 3}, "AbbAbbBB", [2]),
         ("ababbb", {"replaces": lambda new, old: True}, "AbAbBB", [2]),
         ("abbb", {"replaces": lambda new, old: False}, "Abbb", []),
     ],

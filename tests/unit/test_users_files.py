@@ -147,12 +147,11 @@ def test_the_jobs_tensorboard_file_of_the_same_second(tmp_path, monkeypatch):
 
 def test_a_profile_of_the_same_name(tmp_path):
     put(tmp_path, {"cprofile-rank0-step0.pstats": "theirs"})
-    closed = []
-    windows = Windows(lambda opened: None, closed.append)
+    windows = Windows()
     windows.request(Window(kind="cprofile", folder=str(tmp_path)))
     windows.advance(0, "pytorch", 0, "train", 0)
     windows.close_all(1)
-    assert closed[0].session.result().file == tmp_path / "cprofile-rank0-step0-2.pstats"
+    assert windows.closed[0].session.result().file == tmp_path / "cprofile-rank0-step0-2.pstats"
     assert (tmp_path / "cprofile-rank0-step0.pstats").read_text() == "theirs"
 
 

@@ -42,7 +42,7 @@ def best_reducer() -> Reducer:
     """The fastest reducer for host memory that works in this environment."""
     if triton_is_forced():
         try:
-            return _tried(load_triton(for_host_memory=True).measure)
+            return _self_tested(load_triton(for_host_memory=True).measure)
         except Exception as error:
             log.warning("smdebug_stream: %s=triton has no effect: %s", SWITCH, error)
     try:
@@ -54,7 +54,7 @@ def best_reducer() -> Reducer:
     return measure
 
 
-def _tried(measure: Reducer) -> Reducer:
+def _self_tested(measure: Reducer) -> Reducer:
     one = np.ones(1)
     measure(one.ctypes.data, 1, FLOAT64, False, np.zeros((1, R.WIDTH)), 0)
     return measure

@@ -1,7 +1,7 @@
 """Computes a CPU tensor's statistics in one pass, with code that Numba compiles and caches.
 
-The quick pass takes plain sums. Where those can't be trusted (a NaN or an infinity, an overflow, a
-mean that swallows the spread), and for 64-bit values, a careful one takes its place.
+The fast pass takes plain sums. Where those can't be trusted (a NaN or an infinity, an overflow, a
+mean that swallows the spread), and for 64-bit values, an exact one takes its place.
 """
 
 from __future__ import annotations
@@ -86,7 +86,7 @@ def _widen(address: int, start: int, count: int, kind: int, into: Any) -> int:
 
 
 @numba.njit
-def _quickly(address: int, count: int, kind: int, hashed: bool, row: Any) -> Any:
+def _fast_pass(address: int, count: int, kind: int, hashed: bool, row: Any) -> Any:
     """Fill the row. Returns the fingerprint's sum, and whether the row can be trusted."""
     halves = kind == BFLOAT16
     cell_bytes = 2 if halves else 4
@@ -155,7 +155,7 @@ def _ordered(bits: Any) -> Any:
 
 
 @numba.njit(fastmath=_FAST)
-def _carefully(address: int, count: int, kind: int, row: Any) -> None:
+def _exact_pass(address: int, count: int, kind: int, row: Any) -> None:
     """One pass for the scale and the mean, and one for the spread. Neither loop has a branch."""
     nans = finite = zeros = 0
     least, most = _LARGEST, -_LARGEST
@@ -222,20 +222,21 @@ def _measure(address: int, count: int, kind: int, hashed: bool, rows: Any, slot:
     digest = uint64(0)
     trusted = False
     if kind == FLOAT32 or kind == BFLOAT16:
-        digest, trusted = _quickly(address, count, kind, hashed, row)
+        digest, trusted = _fast_pass(address, count, kind, hashed, row)
     elif hashed:
         digest = _hash_64_bit_cells(address, count)
     if not trusted:
-        _carefully(address, count, kind, row)
+        _exact_pass(address, count, kind, row)
     row[COUNT] = count
     fingerprint = digest + uint64(SEED) * uint64(count + 1) if hashed else uint64(0)
     row[FINGERPRINT] = np.uint64(fingerprint).view(np.float64)
 
 
 def _compile(version: int) -> Any:
-    """Numba's cache notices a change to this file or to a closure's values, but to no other file.
+    """Compile the kernel, or load it from Numba's cache.
 
-    So `version`, a checksum of what else the kernel is made from, is put in its closure.
+    That cache notices a change to this file or to a closure's values, but to no other file. So
+    `version`, a checksum of what else the kernel is made from, is put in its closure.
     """
 
     def measure(address: int, count: int, kind: int, hashed: bool, rows: Any, slot: int) -> int:

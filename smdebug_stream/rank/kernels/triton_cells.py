@@ -28,7 +28,7 @@ MAX_DIMENSIONS = tl.constexpr(4)
 
 _HALF_QUIET_NAN = tl.constexpr(0x7F80)
 _E4M3_TO_HALF = tl.constexpr(256.0)
-"""Their exponents' biases differ by 8."""
+"""2 ** 8, since the exponent biases of E4M3 and float16 differ by 8."""
 _FLOAT_QUIET_NAN = tl.constexpr(0x7FC00000)
 
 
@@ -72,7 +72,7 @@ def load(pointer, shape, index, mask, LAYOUT: tl.constexpr):
 
 @triton.jit
 def _half_bits(cells, KIND: tl.constexpr):
-    """As a float16's. Those of an E4M3 stand for a 256th of its value."""
+    """The cells as the bits of a float16. For E4M3, that float is a 256th of the true value."""
     bits = cells.to(tl.uint16)
     if KIND == FLOAT8_E5M2:
         bits = bits << 8
@@ -85,7 +85,7 @@ def _half_bits(cells, KIND: tl.constexpr):
 
 @triton.jit
 def values_of(cells, KIND: tl.constexpr):
-    """As float32 where that is exact, and else as float64."""
+    """Decode cells to float32 where that is exact, and else to float64."""
     if KIND == BFLOAT16:
         values = (cells.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     elif KIND == FLOAT16 or (KIND == FLOAT8_E5M2 or KIND == FLOAT8_E4M3):
@@ -101,7 +101,7 @@ def values_of(cells, KIND: tl.constexpr):
 
 @triton.jit
 def words_of(cells, values, KIND: tl.constexpr, MAY_BE_NAN: tl.constexpr):
-    """See `fingerprint.py`."""
+    """The words that these cells add to the fingerprint, as `fingerprint.py` defines them."""
     if KIND == FLOAT32 or KIND == BFLOAT16:
         words = values.to(tl.uint32, bitcast=True).to(tl.uint64)
     elif KIND == FLOAT16 or (KIND == FLOAT8_E5M2 or KIND == FLOAT8_E4M3):

@@ -4,8 +4,8 @@ A tensor is cut into *chunks* of whole fingerprint blocks, and one more for the 
 One program of a *scan* reads one chunk, and writes a row of statistics for it: a *part*. `merge`
 then pools each tensor's parts. There are no atomics, so no result depends on scheduling.
 
-As in the Numba reducer, a quick pass takes plain sums, and reads each byte once. Where those can't
-be trusted, a careful one reads that chunk again.
+As in the Numba reducer, a fast pass takes plain sums, and reads each byte once. Where those can't
+be trusted, an exact one reads that chunk again.
 
 Every address is passed as an integer. The *workspace* holds a row for each tensor, then each
 tensor's span of parts, and then the parts.
@@ -46,7 +46,7 @@ BLOCK, STRIDE, SEED = map(tl.constexpr, (F.BLOCK, F.STRIDE, F.SEED))
 
 _THREADS = tl.constexpr(128)
 """The threads of one program: Triton's default of 4 warps."""
-_CAREFUL_TILE = tl.constexpr(512)
+_EXACT_TILE = tl.constexpr(512)
 _MERGE_TILE = tl.constexpr(256)
 _INF = tl.constexpr(float("inf"))
 _NAN_BITS = tl.constexpr(0x7FF8 << 48)
@@ -86,13 +86,13 @@ def _stride_to_the(exponent):
 
 @triton.jit
 def _scale_of(low, high):
-    """Values are divided by it before they are squared, so that nothing overflows."""
+    """The number by which values are divided before they are squared, so that none overflows."""
     return tl.maximum(tl.maximum(-low, high), _double(_SMALLEST_SCALE))
 
 
 @triton.jit
 def _store(row, count, nans, infs, zeros, low, high, mean, std, l1, digest):
-    """All but the entry and L2."""
+    """Write a row of statistics, apart from its entry and L2."""
     tl.store(row + COUNT, count.to(tl.float64))
     tl.store(row + NANS, nans.to(tl.float64))
     tl.store(row + INFS, infs.to(tl.float64))
@@ -106,7 +106,7 @@ def _store(row, count, nans, infs, zeros, low, high, mean, std, l1, digest):
 
 
 @triton.jit
-def _quickly(
+def _fast_pass(
     cells_at, shape, keys, start, end, seed, part,
     KIND: tl.constexpr, HASHED: tl.constexpr, LAYOUT: tl.constexpr,
 ):  # fmt: skip
@@ -190,20 +190,20 @@ def _quickly(
 
 
 @triton.jit
-def _carefully(
+def _exact_pass(
     cells_at, shape, keys, start, end, seed, part,
     KIND: tl.constexpr, HASHED: tl.constexpr, LAYOUT: tl.constexpr,
 ):  # fmt: skip
     """One pass for the counts, the scale and the mean, and one for the spread."""
-    places = tl.arange(0, _CAREFUL_TILE)
-    nans = tl.zeros((_CAREFUL_TILE,), tl.int32)
+    places = tl.arange(0, _EXACT_TILE)
+    nans = tl.zeros((_EXACT_TILE,), tl.int32)
     finites = tl.zeros_like(nans)
     zeros = tl.zeros_like(nans)
-    lows = tl.full((_CAREFUL_TILE,), _INF, tl.float64)
-    highs = tl.full((_CAREFUL_TILE,), -_INF, tl.float64)
+    lows = tl.full((_EXACT_TILE,), _INF, tl.float64)
+    highs = tl.full((_EXACT_TILE,), -_INF, tl.float64)
     totals = tl.zeros_like(lows)
     magnitudes = tl.zeros_like(lows)
-    digests = tl.zeros((_CAREFUL_TILE,), tl.uint64)
+    digests = tl.zeros((_EXACT_TILE,), tl.uint64)
     power = tl.full((), 1, tl.uint64)
     if HASHED:
         power = _stride_to_the(start // BLOCK)
@@ -225,9 +225,9 @@ def _carefully(
         if HASHED:  # past the end, cells are 0, and so are their words
             factors = tl.load(keys + at % BLOCK + places).to(tl.uint64)
             digests += words_of(cells, narrow, KIND, True) * factors * power
-            ends_block = (at + _CAREFUL_TILE) % BLOCK == 0
+            ends_block = (at + _EXACT_TILE) % BLOCK == 0
             power = tl.where(ends_block, power * tl.full((), STRIDE, tl.uint64), power)
-        at += _CAREFUL_TILE
+        at += _EXACT_TILE
 
     nan_count = tl.sum(nans, 0)
     finite = tl.sum(finites, 0)
@@ -254,7 +254,7 @@ def _carefully(
         deviation = tl.where(is_finite, halved * inverse * 2, 0)
         deviations += deviation
         squares += deviation * deviation
-        at += _CAREFUL_TILE
+        at += _EXACT_TILE
 
     bias = tl.sum(deviations, 0) / divisor
     variance = tl.maximum(tl.sum(squares, 0) / divisor - bias * bias, _double(0))
@@ -270,7 +270,7 @@ def _scan_chunk(
     workspace, keys, address, count, shape, blocks, chunk, number, first_part,
     KIND: tl.constexpr, HASHED: tl.constexpr, LAYOUT: tl.constexpr,
 ):  # fmt: skip
-    """A chunk has this many `blocks`. The tensor's row is the workspace's `number`."""
+    """Scan one chunk, of `blocks` blocks. `number` is the tensor's row in the workspace."""
     count = count.to(tl.int64)
     chunk = chunk.to(tl.int64)
     size = blocks.to(tl.int64) * BLOCK
@@ -294,9 +294,9 @@ def _scan_chunk(
     part = _doubles_at(workspace) + PARTS_AT + (first_part + chunk) * WIDTH
     is_done = is_whole
     if is_whole:
-        is_done = _quickly(cells, shape, factors, start, end, seed, part, KIND, HASHED, LAYOUT)
+        is_done = _fast_pass(cells, shape, factors, start, end, seed, part, KIND, HASHED, LAYOUT)
     if not is_done:
-        _carefully(cells, shape, factors, start, end, seed, part, KIND, HASHED, LAYOUT)
+        _exact_pass(cells, shape, factors, start, end, seed, part, KIND, HASHED, LAYOUT)
 
 
 # Each kernel has one build for each set of constants, whatever the other arguments' values are.
@@ -342,7 +342,7 @@ def scan_many(
 
 @triton.jit
 def _tile_of_parts(workspace, at, end):
-    """Their rows, which of them exist, and how many finite values each has."""
+    """For the parts from `at` on: their rows, which exist, and each one's finite values."""
     index = at + tl.arange(0, _MERGE_TILE)
     rows = _doubles_at(workspace) + PARTS_AT + index * WIDTH
     exists = index < end

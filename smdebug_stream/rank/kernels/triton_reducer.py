@@ -115,7 +115,7 @@ def _launch(
 
 
 def _interpret(kernel: Any, programs: int, integers: Any, constants: Any) -> None:
-    """The interpreter serves one thread at a time, and NumPy would warn of each NaN."""
+    """Run a kernel in Triton's interpreter, which is not thread-safe and warns of each NaN."""
     with _interpreting, np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         kernel[(programs,)](*integers, *constants)
@@ -124,8 +124,8 @@ def _interpret(kernel: Any, programs: int, integers: Any, constants: Any) -> Non
 class Batch:
     """Launches the kernels for up to `MAX_TENSORS` tensors, each read in its stream's order.
 
-    After `merge`, their rows open the workspace, in the order of `slots`. If a launch fails, the
-    tensors before it can still be merged.
+    After `merge`, their rows are at the start of the workspace, in the order of `slots`. If a
+    launch fails, the tensors before it can still be merged.
     """
 
     def __init__(
@@ -152,7 +152,7 @@ class Batch:
 
     def read_one(self, slot: int, address: int, count: int, kind: int, hashed: bool) -> None:
         """Read a tensor. There must be `room`. It runs for each layer, so it makes few calls."""
-        blocks, programs = _cut_up(count)
+        blocks, programs = _chunking_of(count)
         if self._parts + programs > MAX_PARTS:
             self.merge()
         slots = self.slots
@@ -219,8 +219,8 @@ def _chunks(count: int, blocks: int) -> int:
 
 
 @functools.lru_cache(maxsize=MAX_TENSORS)
-def _cut_up(count: int) -> tuple[int, int]:
-    """For one tensor by itself: the blocks of a chunk, and the chunks."""
+def _chunking_of(count: int) -> tuple[int, int]:
+    """For a launch over one tensor: the blocks in a chunk, and the number of chunks."""
     blocks = _blocks_per_chunk(count)
     return blocks, _chunks(count, blocks)
 

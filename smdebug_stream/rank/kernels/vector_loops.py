@@ -84,7 +84,7 @@ class _Code:
         return self.builder.load(self.builder.inttoptr(address, kind.as_pointer()), align=1)
 
     def prefetch(self, base: Any, offset: Any) -> None:
-        """The processor's own look-ahead stops at each page. Going past the end is harmless."""
+        """Prefetch ahead, since the CPU's prefetcher stops at each page. Overshoot is harmless."""
         builder = self.builder
         pointer = _I8.as_pointer()
         signature = ir.FunctionType(ir.VoidType(), [pointer, _I32, _I32, _I32])
@@ -127,7 +127,7 @@ class _Code:
 
 
 def _float32(code: _Code, address: Any, groups: Any) -> list[Any]:
-    """The sum and the squares are float64, so a mean near 0 is right and nothing overflows."""
+    """Emit the float32 loop. It sums in float64, so a mean near 0 is right and none overflows."""
     builder = code.builder
     lesser = code.chooser(builder.fcmp_ordered, "<")
     greater = code.chooser(builder.fcmp_ordered, ">")
@@ -173,7 +173,7 @@ def _float32(code: _Code, address: Any, groups: Any) -> list[Any]:
 
 
 def _bfloat16(code: _Code, address: Any, groups: Any) -> list[Any]:
-    """Sums are float32, in which a block's 8-bit values add up almost exactly.
+    """Emit the bfloat16 loop. It sums in float32, where a block's values add up almost exactly.
 
     The extremes are found on the bits. As signed integers the greatest is the highest value, and
     as unsigned ones it is the lowest negative value. If all values have one sign, the least as a
@@ -235,7 +235,7 @@ def _as_double(builder: Any, half: Any) -> Any:
 
 @intrinsic
 def scan(_: Any, address: Any, groups: Any, keys: Any, halves: Any, hashed: Any) -> Any:
-    """`keys` is the address of a block's keys, followed by the same moved on by one."""
+    """Scan `groups` groups of cells. `keys` points to the keys, and then a copy shifted by one."""
     returned = types.Tuple([float64, float64, int64, float64, float64, float64, uint64])
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

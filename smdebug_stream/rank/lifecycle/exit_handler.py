@@ -1,13 +1,12 @@
 """Closes the recorder as the process exits, and finds out why it is exiting.
 
-It installs no signal handler. A rank that a signal kills sends no exit event, and the bus tells
-from that that it was killed.
+It installs no signal handler. A rank that a signal kills sends no exit event, which is how the bus
+knows that it was killed.
 """
 
 from __future__ import annotations
 
 import atexit
-import contextlib
 import multiprocessing.util
 import operator
 import sys
@@ -16,11 +15,11 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from ... import PACKAGE_FOLDER
 from ...errors import STOPPED_STATUS, TrainingStopped
 from ...masking import masked
 from .. import patching
 from . import stopping
+from .heartbeat import format_stack
 
 MAX_ERROR_LENGTH = 2000
 MAX_FRAMES = 30
@@ -44,8 +43,8 @@ class ExitHandler:
         self._finalizer = multiprocessing.util.Finalize(
             None, close, exitpriority=FINALIZER_PRIORITY
         )
-        patching.apply("python.exit", _noting_status)
-        patching.apply("python.excepthook", _noting_exception)
+        patching.call_before("python.exit", _on_sys_exit)
+        patching.call_before("python.excepthook", _on_uncaught_exception)
         patching.apply("python.os_exit", _closing_first)
 
     def cancel(self) -> None:
@@ -79,38 +78,29 @@ class ExitHandler:
             self._reason = {
                 "how": "exception",
                 "error": text[:MAX_ERROR_LENGTH],
-                "stack": masked(_stack_of(error)[-MAX_FRAMES:]),
+                "stack": format_stack(traceback.walk_tb(error.__traceback__))[-MAX_FRAMES:],
                 "at": time.time(),
             }
 
 
-def _stack_of(error: BaseException) -> list[str]:
-    frames = traceback.extract_tb(error.__traceback__)
-    return [
-        f"{frame.filename}:{frame.lineno} in {frame.name}"
-        for frame in frames
-        if not frame.filename.startswith(PACKAGE_FOLDER)
-    ]
-
-
 def _record_error(error: BaseException) -> None:
     """Tell every handler that the process is about to exit with a status other than 0."""
-    if stopping.due:
-        stopping.due.has_own_status = True
+    if stopping.armed:
+        stopping.armed.has_own_status = True
     for exit_handler in list(_pending):
         exit_handler.raised(error)
 
 
-def _noting_status(original: patching.Function) -> patching.Function:
-    def exit(status: Any = None, /) -> Any:
-        with contextlib.suppress(Exception):
-            if status not in (None, 0):
-                # torch.multiprocessing catches a worker's exception, and calls sys.exit(1).
-                being_handled = sys.exc_info()[1]
-                _record_error(being_handled or SystemExit(status))
-        return original(status)
+def _on_sys_exit(status: Any = None) -> None:
+    if status not in (None, 0):
+        # torch.multiprocessing catches a worker's exception, and calls sys.exit(1).
+        _record_error(sys.exc_info()[1] or SystemExit(status))
 
-    return exit
+
+def _on_uncaught_exception(kind: object, error: BaseException, trace: object) -> None:
+    is_interactive = hasattr(sys, "ps1")
+    if not is_interactive:
+        _record_error(error)
 
 
 def _closing_first(original: patching.Function) -> patching.Function:
@@ -127,14 +117,3 @@ def _closing_first(original: patching.Function) -> patching.Function:
             original(status)
 
     return _exit
-
-
-def _noting_exception(original: patching.Function) -> patching.Function:
-    def excepthook(kind: type[BaseException], error: BaseException, trace: Any, /) -> Any:
-        is_interactive = hasattr(sys, "ps1")
-        with contextlib.suppress(Exception):
-            if not is_interactive:
-                _record_error(error)
-        return original(kind, error, trace)
-
-    return excepthook

@@ -12,8 +12,9 @@ import sys
 import threading
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from time import monotonic, process_time
+from types import FrameType
 from typing import NamedTuple
 
 from ... import PACKAGE_FOLDER
@@ -33,7 +34,7 @@ MAX_FRAMES = 60
 MAX_ERROR_LENGTH = 500
 MIN_INTERVAL = 1e-3
 MAX_QUEUED = 2048
-"""More unfinished work than a CUDA stream can hold."""
+"""How many unfinished steps are tracked. A CUDA stream can't queue that many."""
 
 
 class Work(NamedTuple):
@@ -54,10 +55,10 @@ class HeartbeatSource:
         """The id of the training thread."""
         self.pending_collective: Callable[[float], Collective | None] = lambda idle: None
         """Given the idle seconds, finds the collective that the rank waits in. Set by adapters."""
-        self._last_stretch = 0.0
+        self._previous_idle = 0.0
         self._step_at_last_read = 0
         self._error_at_last_read = self._survived_error = 0
-        """Ids of exceptions. One that training outlived is not reported: it is in an `except`."""
+        """Ids of exceptions. If training goes on inside an `except`, that one is not reported."""
         self._progress_at = self._read_at = monotonic()
         self._cpu_seconds = process_time()
         self._idle = 0.0
@@ -77,7 +78,7 @@ class HeartbeatSource:
         cores = (cpu_seconds - self._cpu_seconds) / max(now - self._read_at, MIN_INTERVAL)
         progress_at = self._progress_at
         if progress_at > self._read_at:
-            self._last_stretch = self._idle if self._step_at_last_read else 0.0  # not the start-up
+            self._previous_idle = self._idle if self._step_at_last_read else 0.0  # not the start-up
             self._idle = 0.0
             self._survived_error = self._error_at_last_read
         since = max(progress_at, self._read_at)
@@ -85,7 +86,7 @@ class HeartbeatSource:
         self._read_at, self._step_at_last_read = now, step
         self._cpu_seconds = cpu_seconds
         is_unusual = idle >= max(
-            STACK_AFTER, min(UNUSUAL_IDLE_FACTOR * self._last_stretch, UNUSUAL_IDLE_SECONDS)
+            STACK_AFTER, min(UNUSUAL_IDLE_FACTOR * self._previous_idle, UNUSUAL_IDLE_SECONDS)
         )
         error = self._error_in_flight()
         step, mode, phase = on_device or (step, self.mode, self.phase)
@@ -95,7 +96,7 @@ class HeartbeatSource:
             phase=phase,
             idle=idle,
             cpu=0.0 if on_device else round(cores, 2),  # spinning on the device is no work
-            stack=masked(self._stack()) if idle >= STACK_AFTER else None,
+            stack=self._stack() if idle >= STACK_AFTER else None,
             collective=self.pending_collective(idle) if is_unusual else None,
             error=_format_error(error) if error and idle >= STACK_AFTER else None,
         )
@@ -123,14 +124,18 @@ class HeartbeatSource:
 
     def _stack(self) -> list[str]:
         """The training thread's calls, innermost last."""
-        lines: list[str] = []
         frame = sys._current_frames().get(self.thread)
-        while frame is not None and len(lines) < MAX_FRAMES:
-            code = frame.f_code
-            if not code.co_filename.startswith(PACKAGE_FOLDER):
-                lines.append(f"{code.co_filename}:{frame.f_lineno} in {code.co_name}")
-            frame = frame.f_back
-        return lines[::-1]
+        return format_stack(traceback.walk_stack(frame))[:MAX_FRAMES][::-1] if frame else []
+
+
+def format_stack(calls: Iterable[tuple[FrameType, int]]) -> list[str]:
+    """One line for each call that is not in this package, with secrets masked."""
+    lines = [
+        f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
+        for frame, line in calls
+        if not frame.f_code.co_filename.startswith(PACKAGE_FOLDER)
+    ]
+    return masked(lines)
 
 
 def _format_error(error: Exception) -> str:

@@ -48,7 +48,7 @@ def is_elastic_horovod() -> bool:
 
 
 def from_libraries() -> tuple[int, int] | None:
-    """The rank and the world's size, if a library has been initialised."""
+    """The rank and the world size, if a distributed library has been initialised."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
@@ -150,7 +150,7 @@ class RankLock:
             self._marker_file(os.getpid()).touch(mode=0o600)
 
     def may_be_helper(self) -> bool:
-        """Whether only a training step can show that this process is a rank."""
+        """Whether this process may be a helper, in which case it joins only once it has trained."""
         has_joined_a_group = from_libraries() is not None
         if has_joined_a_group and not self._library_is_inherited:
             return False
@@ -171,7 +171,7 @@ class RankLock:
         with contextlib.suppress(OSError):
             self._marker_file(os.getpid()).unlink()
 
-    def forget(self) -> None:
+    def after_fork(self) -> None:
         """In a forked child, close the parent's lock, and note an inherited process group."""
         if self._rank_lock is None:
             self._library_is_inherited = from_libraries() is not None

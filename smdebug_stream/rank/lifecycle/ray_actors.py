@@ -8,16 +8,13 @@ that file to the bus. An actor that dies while it trains has no such file, and c
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from ...protocol.messages import Identity
 from .. import patching
-from .heartbeat import HeartbeatSource
 from .session import Session, SessionState
 
 _actors: set[RayActorExit] = set()
@@ -30,16 +27,14 @@ def exit_event_file(spools: str, who: Identity) -> Path:
 class RayActorExit:
     """Writes a recorder's exit event to disk as a Ray task ends, and removes it as work resumes."""
 
-    def __init__(self, session: Session, heartbeat: HeartbeatSource) -> None:
+    def __init__(self, session: Session) -> None:
         self._session = session
-        self._heartbeat = heartbeat
+        self._heartbeat = session.heartbeat
         self._file: Path | None = None
         _actors.add(self)
-        patching.apply(
-            "ray.task_start", functools.partial(_calling_first, RayActorExit.task_starts)
-        )
-        patching.apply("ray.task_end", functools.partial(_calling_first, RayActorExit.task_ends))
-        patching.apply("ray.task_error", functools.partial(_calling_first, RayActorExit.task_fails))
+        _call_on("ray.task_start", RayActorExit.task_starts)
+        _call_on("ray.task_end", RayActorExit.task_ends)
+        _call_on("ray.task_error", RayActorExit.task_fails)
 
     def task_starts(self) -> None:
         if self._heartbeat.thread == threading.get_ident():
@@ -71,17 +66,14 @@ class RayActorExit:
         if session.who and session.state is SessionState.JOINED and session.link.agent:
             self._file = exit_event_file(session.link.spool, session.who)
             draft = self._file.with_suffix(".draft")
-            draft.write_bytes(session.exit_event(self._heartbeat.phase).encode())
+            draft.write_bytes(session.exit_event().encode())
             draft.replace(self._file)
 
 
-def _calling_first(
-    handler: Callable[[RayActorExit], None], original: patching.Function
-) -> patching.Function:
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+def _call_on(row: str, handler: Callable[[RayActorExit], None]) -> None:
+    def call_each(*_: object) -> None:
         for actor in list(_actors):
             with contextlib.suppress(Exception):
                 handler(actor)
-        return original(*args, **kwargs)
 
-    return wrapper
+    patching.call_before(row, call_each)

@@ -1,11 +1,11 @@
-"""A process's membership in a run, from before it joins until it sends its exit event.
+"""A process's membership in a run: joining it, sending it events, and leaving with an exit event.
 
-A session starts out WAITING, since the launcher may not have said yet which rank this is. Events
-are kept for later, and steps are not sent. `TRANSITIONS` has the rest.
+A session starts out WAITING, since the launcher may not have said yet which rank this is. Until it
+joins, events are kept for later, and steps are not sent. `TRANSITIONS` lists the other states.
 
 Invariants:
 
-- `who` and `sender` are set together by `join`, and unset together by `leave`.
+- `who` and `sender` are set together by `_join`, and unset together by `_leave`.
 - Of a host's processes, at most one is JOINED as any rank.
 - A forked child never sends through its parent's sender, and never sends its parent's exit event.
 """
@@ -14,8 +14,10 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import os
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -25,15 +27,21 @@ from ...events.catalog import TensorInfo
 from ...job_log import log
 from ...masking import masked
 from ...protocol.link import LINK, Link
-from ...protocol.messages import EventHead, Heartbeat, Identity, Outgoing, RankCommand, Reply
+from ...protocol.messages import EventHead, Heartbeat, Identity, Outgoing
+from ..step.block import Unseen
 from ..step.step_counter import StepCounter
 from ..transport.sender import Sender, event
-from .exit_handler import ExitHandler
+from ..transport.uplink import OnCommand
+from .exit_handler import MAX_ERROR_LENGTH, ExitHandler
+from .heartbeat import HeartbeatSource
 from .identity import RankLock, is_importing_parents_script, is_loader_worker, who_am_i
 from .stopping import StoppedExit
 
 MAX_EARLY_EVENTS = 1000
 EVENTS_WITH_FREE_TEXT = ("note", "fault", "origin", "profile")
+MAX_NOTES = 100
+PERSISTENT_FAULTS = 200
+"""After this many errors in one place, the summary says that values are missing throughout."""
 
 
 class SessionState(enum.Enum):
@@ -59,17 +67,27 @@ TRANSITIONS = {
 """Anything else leaves the state as it is. A child that is forked while WAITING may yet join."""
 
 
-class Session:
-    """Joins the run as a rank, owns the sender meanwhile, and leaves with an exit event."""
+class ErrorGuard:
+    """A context manager that reports an error of ours, and keeps it from the script."""
 
-    def __init__(
-        self,
-        link: Link,
-        counter: StepCounter,
-        close: Callable[[], None],
-        close_at_once: Callable[[], None],
-    ) -> None:
-        """`close` closes the whole recorder at exit. `close_at_once` is for `os._exit`."""
+    def __init__(self, session: Session, where: str) -> None:
+        self._session = session
+        self._where = where
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        self._session.fault(self._where, error)
+        return True
+
+
+class Session:
+    """Joins the run as a rank, and sends events and heartbeats. `Recorder` adds the steps."""
+
+    def __init__(self, link: Link) -> None:
         self.link = link
         self.capture = link.capture
         """What to record. The bus may replace it."""
@@ -77,27 +95,44 @@ class Session:
         self.active = True
         """Whether it is WAITING or JOINED. Every hook reads this first."""
         self.who: Identity | None = None
+        """None until the process has joined the run."""
         self.sender: Sender | None = None
         self.exit_handler: ExitHandler | None = None
-        self._counter = counter
-        self._close = close
-        self._close_at_once = close_at_once
+        self.counter = StepCounter(on_new_optimizer=lambda: self.emit("new_optimizer", {}))
+        self.heartbeat = HeartbeatSource()
+        self.error_guard: Callable[[str], contextlib.AbstractContextManager[None]]
+        self.error_guard = functools.cache(functools.partial(ErrorGuard, self))
+        """Gives the `ErrorGuard` for a place, whose name completes "an error while ..."."""
         self._rank_lock = RankLock(link.spool)
         self._early_events: list[Outgoing] = []
         self._early_dropped = 0
         self._pid = os.getpid()
         self._has_left = False
+        self._is_closing = False
+        self._notes: set[str] = set()
+        self._faults = Counter[str]()
+
+    @property
+    def step(self) -> int:
+        """The training step that is under way, or comes next."""
+        return self.counter.step
+
+    @property
+    def world(self) -> int:
+        return (self.who or who_am_i()).world
 
     @property
     def is_inherited(self) -> bool:
-        """Whether it belongs to the process that forked this one."""
+        """Whether this session belongs to the process that forked this one."""
         return self._pid != os.getpid()
+
+    # Events
 
     def emit(self, kind: str, data: dict[str, Any]) -> None:
         """Send an event, from any thread."""
         if kind in EVENTS_WITH_FREE_TEXT:
             data = masked(data)
-        message = event(kind, data, self._counter.step)
+        message = event(kind, data, self.counter.step)
         if sender := self.sender:
             sender.put(message)
         elif len(self._early_events) < MAX_EARLY_EVENTS:
@@ -105,7 +140,31 @@ class Session:
         else:
             self._early_dropped += 1
 
-    def may_join(self, has_trained: bool) -> bool:
+    def note(self, text: str, kind: str = "unseen") -> None:
+        """Add a sentence to the run's summary, once. By default it goes under "not seen"."""
+        if text not in self._notes and len(self._notes) < MAX_NOTES:
+            self._notes.add(text)
+            self.emit("note", {"text": text, "about": kind})
+
+    def fault(self, where: str, error: Exception) -> None:
+        """Report an error of ours, once for each place. `where` completes "an error while ..."."""
+        if isinstance(error, Unseen):
+            self.note(str(error))
+            return
+        self._faults[where] += 1
+        if self._faults[where] == 1:
+            log.warning(
+                "smdebug_stream: an error while %s; training goes on", where, exc_info=error
+            )
+            self.emit("fault", {"where": where, "error": masked(repr(error))[:MAX_ERROR_LENGTH]})
+        if self._faults[where] == PERSISTENT_FAULTS:
+            self.note(
+                f"Errors while {where} went on and on, so some values are missing throughout."
+            )
+
+    # Joining and leaving
+
+    def _may_join(self, has_trained: bool) -> bool:
         """Whether to join now. A helper process must not take the rank: see `identity.py`."""
         if self.state is SessionState.WAITING and is_loader_worker():
             self._transition("is a loader's worker")
@@ -113,11 +172,8 @@ class Session:
             return False
         return has_trained or not self._rank_lock.may_be_helper()
 
-    def join(
-        self,
-        catalog: list[TensorInfo],
-        status: Callable[[], Heartbeat],
-        on_command: Callable[[RankCommand], Reply | None],
+    def _join(
+        self, catalog: list[TensorInfo], status: Callable[[], Heartbeat], on_command: OnCommand
     ) -> Identity:
         who = who_am_i()
         if self._has_left:
@@ -138,7 +194,7 @@ class Session:
         self._prepare_stopped_exit()
         return who
 
-    def leave(self, phase: str) -> None:
+    def _leave(self) -> None:
         """Leave this attempt. The process lives on, and may join the next as any rank."""
         sender = self.sender
         if sender is None or self.state is not SessionState.JOINED:
@@ -146,41 +202,57 @@ class Session:
         self._transition("left its attempt")
         self._has_left = True
         self.who = self.sender = None
-        sender.close(event("exit", {"how": "restarted", "phase": phase}, self._counter.step))
+        sender.close(event("exit", {"how": "restarted", "phase": self.heartbeat.phase}, self.step))
         self._rank_lock.release_rank()
 
     def close_at_exit(self) -> None:
         if self.exit_handler is None or self.is_inherited:
-            self.exit_handler = ExitHandler(self._close, self._close_at_once)
+            self.exit_handler = ExitHandler(self.close, self._close_at_once)
             self._pid = os.getpid()
 
-    def exit_event(self, phase: str) -> EventHead:
+    def exit_event(self) -> EventHead:
         """The "exit" event: why the process ends, and in which phase of its step."""
         assert self.exit_handler
-        reason: dict[str, Any] = self.exit_handler.reason() | {"phase": phase}
+        reason: dict[str, Any] = self.exit_handler.reason() | {"phase": self.heartbeat.phase}
         when = reason.pop("at", time.time())
-        return EventHead(kind="exit", time=when, step=self._counter.step, data=reason)
+        return EventHead(kind="exit", time=when, step=self.counter.step, data=reason)
 
-    def close(self, phase: str) -> None:
+    def close(self) -> None:
+        """End this process's part in the run. A subclass first sends what it still holds."""
+        self._close_at_once()
+
+    def _close_at_once(self) -> None:
+        """Close, sending only what is queued: the script may be exiting from a stuck framework."""
+        if self._begin_closing():
+            self._disconnect()
+
+    def _begin_closing(self) -> bool:
+        """Returns False if another call has begun it, or it is the parent process's to close."""
+        if self._is_closing or self.is_inherited:
+            return False
+        self._is_closing = True
+        return True
+
+    def _disconnect(self) -> None:
         self._transition("closed")
         if self.sender:
-            self.sender.close(Outgoing(self.exit_event(phase)))
+            self.sender.close(Outgoing(self.exit_event()))
         if self.exit_handler:
             self.exit_handler.cancel()
         self._rank_lock.release()
 
-    def forget(self) -> None:
+    def after_fork(self) -> None:
         """In a forked child, close the parent's descriptors."""
         self._transition("is a forked child")
         if self.sender:
-            self.sender.forget()
+            self.sender.after_fork()
         if self.state is not SessionState.CLOSED:
-            self._rank_lock.forget()
+            self._rank_lock.after_fork()
 
     def _prepare_stopped_exit(self) -> None:
         exit_handler, is_under_run = self.exit_handler, LINK in os.environ
         if exit_handler and not exit_handler.stopped_exit and self.active and not is_under_run:
-            with contextlib.suppress(OSError):  # the sender has told of a disk that can't be used
+            with contextlib.suppress(OSError):  # the sender has already warned about this disk
                 exit_handler.stopped_exit = StoppedExit(self.link)
 
     def _transition(self, trigger: str) -> None:

@@ -22,8 +22,8 @@ MAX_PROMISE_SECONDS = 10.0
 
 LOCK_POLL_SECONDS, BUS_POLL_SECONDS = 0.05, 0.5
 
-due: StoppedExit | None = None
-"""The exit to carry out. Set at the stop, and cleared if the script then trains for another run."""
+armed: StoppedExit | None = None
+"""Set when this rank is stopped. Cleared if the script catches that, and trains for another run."""
 
 
 class StopGate:
@@ -93,15 +93,15 @@ class StoppedExit:
         try_lock(self._lock, fcntl.LOCK_SH)
 
     def arm(self) -> None:
-        global due
-        if due is not self:
-            due = self
+        global armed
+        if armed is not self:
+            armed = self
             self._deadline = time.monotonic() + self.grace
             # `atexit` lets go of its handlers' arguments once it has run every handler.
             atexit.register(id, _FinishWhenFreed())
 
     def close(self) -> None:
-        if due is not self:
+        if armed is not self:
             self._lock.close()
 
     def wait_for_peers(self) -> None:
@@ -120,16 +120,16 @@ class StoppedExit:
 
 def disarm_unless(training: StoppedExit | None) -> None:
     """Cancel the exit if the script caught the stop and trains for another run, as in a sweep."""
-    global due
-    if due and due is not training:
-        earlier, due = due, None
+    global armed
+    if armed and armed is not training:
+        earlier, armed = armed, None
         earlier.close()
 
 
 def finish() -> bool:
     """Wait for the other ranks, if this one was stopped. Returns whether to exit with 86."""
-    global due
-    stopped, due = due, None
+    global armed
+    stopped, armed = armed, None
     if stopped is None or stopped._pid != os.getpid():
         return False
     stopped.wait_for_peers()

@@ -55,13 +55,34 @@ def apply(name: str, wrap: Wrap, only_if: Callable[[ModuleType], bool] | None = 
     if name in _applied:
         return
     _applied.add(name)
+
+    def patch(target: str, module: ModuleType) -> None:
+        if only_if is None or only_if(module):
+            _patch(module, target.partition(":")[2], name, target, wrap)
+
     for target in PATCHES[name].targets:
         module_name = target.partition(":")[0]
-        patch = functools.partial(_patch_in_module, name, target, wrap, only_if)
-        when_imported(module_name, patch)
+        when_imported(module_name, functools.partial(patch, target))
         package, _, last = module_name.rpartition(".")
         if last.startswith("_"):
             when_imported(package, functools.partial(_check_module, module_name, name, target))
+
+
+def call_before(name: str, action: Callable[..., object]) -> None:
+    """Have each of the row's targets call `action` first, with its positional arguments.
+
+    An error in `action` is ignored, so the target always runs.
+    """
+
+    def wrap(original: Function) -> Function:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            with contextlib.suppress(Exception):
+                action(*args)
+            return original(*args, **kwargs)
+
+        return wrapper
+
+    apply(name, wrap)
 
 
 def apply_to(owner: type, name: str, wrap: Wrap) -> None:
@@ -91,7 +112,7 @@ def report_missing(report: Callable[[str], object] | None) -> None:
 
 
 def is_missing(name: str) -> bool:
-    """Whether any target of this row has been found lacking so far."""
+    """Whether any target of this row has been found to be missing."""
     return any(target in _missing for target in PATCHES[name].targets)
 
 
@@ -116,17 +137,6 @@ def _has_function(owner: Any, attribute: str) -> bool:
     return callable(getattr(owner, attribute, None))
 
 
-def _patch_in_module(
-    name: str,
-    target: str,
-    wrap: Wrap,
-    only_if: Callable[[ModuleType], bool] | None,
-    module: ModuleType,
-) -> None:
-    if only_if is None or only_if(module):
-        _patch(module, target.partition(":")[2], name, target, wrap)
-
-
 def _check_module(module_name: str, name: str, target: str, package: ModuleType) -> None:
     """Report a private module that has moved, since its patch would otherwise wait in silence."""
     from importlib.machinery import PathFinder
@@ -145,7 +155,7 @@ def _patch(root: Any, path: str, name: str, target: str, wrap: Wrap) -> None:
     owner, attribute = found
     if getattr(getattr(owner, attribute), _ROW, None) == name:
         return  # it is wrapped already, or inherited from a class where it is
-    factory: Any = _disguised  # wrapt's types expect a proxy, but it installs any object
+    factory: Any = _make_wrapper  # wrapt's types expect a proxy, but it installs any object
     wrapt.wrap_object(owner, attribute, factory, (wrap, name, owner, attribute))
 
 
@@ -157,15 +167,17 @@ def _note_missing(name: str, target: str) -> None:
         _report(sentence)
 
 
-def _disguised(original: Function, wrap: Wrap, name: str, owner: Any, attribute: str) -> Function:
-    """The wrapper, made to look like the original."""
+def _make_wrapper(
+    original: Function, wrap: Wrap, name: str, owner: Any, attribute: str
+) -> Function:
+    """Build the wrapper, and give it the original's name, signature and source."""
     import inspect
 
     wrapper: Any = wrap(original)
     if isinstance(original, BuiltinFunctionType):
-        from .builtin_proxy import stand_in
+        from .builtin_proxy import proxy_for
 
-        return stand_in(original, wrapper)
+        return proxy_for(original, wrapper)
     functools.update_wrapper(wrapper, original)
     setattr(wrapper, _ROW, name)
     if not hasattr(original, "__wrapped__"):  # which getfullargspec ignores, and signature follows

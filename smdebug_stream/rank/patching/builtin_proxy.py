@@ -39,11 +39,11 @@ class _Builtin(wrapt.CallableObjectProxy):
         return repr(self.__wrapped__)
 
 
-def stand_in(original: BuiltinFunctionType, wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    """What to put in the original's place.
+def proxy_for(original: BuiltinFunctionType, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """Make the proxy that replaces a built-in function.
 
-    The script may hold the original already. Pickle would refuse that, since its name leads to
-    something else from here on, so it is told how to store it.
+    The script may hold a reference to the original. Pickle would refuse it, since its name now
+    leads to the proxy, so a reducer is registered for it.
     """
     _replaced.append(original)
     copyreg.pickle(BuiltinFunctionType, _reduce)
@@ -51,7 +51,7 @@ def stand_in(original: BuiltinFunctionType, wrapper: Callable[..., Any]) -> Call
 
 
 def _reduce(function: BuiltinFunctionType) -> Any:
-    """What is stored names nothing of ours, so it loads where this package is absent."""
+    """Pickle a built-in by its name alone, so that it loads where this package is absent."""
     if any(function is original for original in _replaced):
         return pkgutil.resolve_name, (f"{function.__module__}:{function.__name__}",)
     return function.__reduce__()

@@ -9,18 +9,16 @@ Every Python process of a job reads this file as it starts, so it imports no fra
 
 from typing import NamedTuple
 
-PUBLIC, PRIVATE = True, False
-
 
 class Patch(NamedTuple):
     """One row of the table: functions that are wrapped alike, why, and what depends on them."""
 
     targets: tuple[str, ...]
-    public: bool
-    """Whether the libraries document all the targets. A private one may go in any release."""
     why: str
     lost: str
     """What the user loses if a target is missing. It completes "X is missing, so ..."."""
+    private: bool = False
+    """Whether a target is undocumented, and so may go in any release of its library."""
 
 
 def _keras(*paths: str) -> tuple[str, ...]:
@@ -44,56 +42,49 @@ PATCHES: dict[str, Patch] = {
             "torch.optim.optimizer:Optimizer.__init__",
             "torch.optim.optimizer:Optimizer.__setstate__",
         ),
-        PUBLIC,
         why="A process that makes or unpickles an optimizer trains.",
         lost=_NEEDS_A_HOOK,
     ),
     "autoattach.tensorflow": Patch(
         (*_keras("optimizers.Optimizer.__init__"), "tf_keras:optimizers.legacy.Optimizer.__init__"),
-        PUBLIC,
         why="A process that makes an optimizer trains.",
         lost=_NEEDS_A_HOOK,
     ),
     "autoattach.xgboost": Patch(
         ("xgboost.callback:CallbackContainer.__init__",),
-        PUBLIC,
         why="Every way to train a booster makes one of these.",
         lost=_NEEDS_A_HOOK,
     ),
     "autoattach.mxnet": Patch(
         ("mxnet.gluon.trainer:Trainer.__init__",),
-        PUBLIC,
         why="A process that makes a trainer trains.",
         lost=_NEEDS_A_HOOK,
     ),
     # How a process ends
     "python.exit": Patch(
         ("sys:exit",),
-        PUBLIC,
         why="Exit handlers are told neither the status nor the exception that led to it.",
         lost="a rank that exits with an error status counts as finished",
     ),
     "python.excepthook": Patch(
         ("sys:excepthook",),
-        PUBLIC,
         why="It gets the exception that nothing caught, at the time at which it ends the script.",
         lost="a rank that ends with an exception counts as finished",
     ),
     "python.os_exit": Patch(
         ("os:_exit",),
-        PUBLIC,
         why="It ends the process and runs no exit handler.",
         lost="a rank that leaves by os._exit counts as killed",
     ),
     "ray.task_start": Patch(
         ("ray._private.worker:Worker.record_task_log_start",),
-        PRIVATE,
+        private=True,
         why="It is called as an actor's task begins.",
         lost="a Ray actor that is killed in a task, before its next step, counts as finished",
     ),
     "ray.task_end": Patch(
         ("ray._private.worker:Worker.record_task_log_end",),
-        PRIVATE,
+        private=True,
         why="It is called as an actor's task ends. Ray kills an actor that is no longer needed.",
         lost="a Ray actor that is killed after its work counts as lost",
     ),
@@ -102,7 +93,7 @@ PATCHES: dict[str, Patch] = {
             "ray.exceptions:RayTaskError.__init__",
             "ray.train.v2._internal.exceptions:UserExceptionWithTraceback.__init__",
         ),
-        PRIVATE,
+        private=True,
         why="It is called as Ray catches the exception of a task, or of a training function.",
         lost="a Ray actor whose training raises an exception counts as finished",
     ),
@@ -117,7 +108,6 @@ PATCHES: dict[str, Patch] = {
             "tensorflow:train.CheckpointManager.save",
             *_keras("Model.save", "Model.save_weights"),
         ),
-        PUBLIC,
         why="Their time is no wait for input, and a resume goes back to one of their steps.",
         lost="the time of such checkpoints counts as waiting",
     ),
@@ -128,7 +118,6 @@ PATCHES: dict[str, Patch] = {
             "safetensors.torch:load_file",
             *_keras("Model.load_weights"),
         ),
-        PUBLIC,
         why="A new optimizer that follows one of these may be a resume.",
         lost="a resume within one process may not be checked",
     ),
@@ -139,50 +128,43 @@ PATCHES: dict[str, Patch] = {
             "torch.optim:Optimizer.__init__",
             "torch.optim:Optimizer.__setstate__",
         ),
-        PUBLIC,
         why="No hook tells of a new optimizer, or of a module that is copied or unpickled.",
         lost="a model's first step, or the names in a model that was copied, may be missing",
     ),
     "torch.export": Patch(
         ("torch.export._trace:_export_to_torch_ir",),
-        PRIVATE,
+        private=True,
         why="A strict export fails while any global hook is on modules, so ours are lifted. The"
         " public function won't do: scripts import it by name before we attach.",
         lost="torch.export.export(strict=True) may fail",
     ),
     "torch.backward": Patch(
         ("torch.autograd:backward",),
-        PUBLIC,
         why="No hook tells where a backward pass begins and ends, or what its loss is.",
         lost="losses and the times of backward passes are not recorded",
     ),
     "torch.add_param_group": Patch(
         ("torch.optim:Optimizer.add_param_group",),
-        PUBLIC,
         why="It tells of each new optimizer, and of each one that takes on more parameters.",
         lost="parameters that join an optimizer during training may not be recorded",
     ),
     "torch.scale": Patch(
         ("torch.amp:GradScaler.scale", f"{_SHARDED_SCALER}.scale"),
-        PUBLIC,
         why="Losses and gradients are divided by the loss scale before they are stored.",
         lost="under a GradScaler, losses and gradients are stored as they were scaled",
     ),
     "torch.unscale": Patch(
         ("torch.amp:GradScaler.unscale_", f"{_SHARDED_SCALER}.unscale_"),
-        PUBLIC,
         why="Gradients must be read while they still carry the scale.",
         lost="under a GradScaler, gradients may be stored too small",
     ),
     "torch.scaler_step": Patch(
         ("torch.amp:GradScaler.step", f"{_SHARDED_SCALER}.step"),
-        PUBLIC,
         why="The optimizer's hooks don't fire on a step that the scaler skips.",
         lost="a step that a GradScaler skips is merged with the next",
     ),
     "torch.graph_replay": Patch(
         ("torch.cuda:CUDAGraph.replay",),
-        PUBLIC,
         why="A replay runs no hook, and is the only sign that such a job is moving.",
         lost="a loop of CUDA graphs is taken for a hang",
     ),
@@ -192,85 +174,85 @@ PATCHES: dict[str, Patch] = {
             f"{_FSDP_GROUP}.wait_for_unshard",
             f"{_FSDP_GROUP}.finalize_backward",
         ),
-        PRIVATE,
+        private=True,
         why="FSDP waits for other ranks in these, and has no hook for it.",
         lost="under FSDP, waiting for other ranks counts as computing",
     ),
     "torch.fsdp_reduce": Patch(
         (f"{_FSDP_GROUP}.post_backward",),
-        PRIVATE,
+        private=True,
         why="It exchanges the gradients, which a pipeline leaves until after its last pass.",
         lost="under FSDP, the exchange counts as computing, and a pipeline's gradients are missing",
     ),
     "torch.collective_wait": Patch(
         (f"{_IN_FLIGHT}.trigger_wait", f"{_IN_FLIGHT}.wait"),
-        PRIVATE,
+        private=True,
         why="Under tensor and expert parallelism, a rank waits for the others in these.",
         lost="under tensor parallelism, waiting for other ranks counts as computing",
     ),
     "torch.pipeline_wait": Patch(
         ("torch.distributed.pipelining:schedules._wait_batch_p2p",),
-        PRIVATE,
+        private=True,
         why="Every schedule waits for the neighbouring stages in it.",
         lost="in a pipeline, a rank that waits for a slow one may be blamed too",
     ),
     "torch.pipeline_stage": Patch(
         ("torch.distributed.pipelining:stage._PipelineStageBase.forward_one_chunk",),
-        PRIVATE,
+        private=True,
         why="A stage is no module, and only it knows how many ranks its pipeline has.",
         lost="a pipeline with no replicas is reported as having no known groups",
     ),
     "torch.inductor_call": Patch(
         ("torch._inductor.scheduler:Scheduler.codegen_extern_call",),
-        PRIVATE,
-        why="It writes the call of a matrix product, after fusion, which a tap so can't change.",
+        private=True,
+        why="It writes the call of a matrix product, after fusion, so our calls change no fusion.",
         lost="layer outputs inside torch.compile are not recorded",
     ),
     "torch.inductor_cache_key": Patch(
         ("torch._inductor.codecache:FxGraphHashDetails.__init__",),
-        PRIVATE,
-        why="Code with taps must be cached apart from code without, and by its layers' names.",
+        private=True,
+        why="Code with our calls must be cached apart from code without, and by its layers' names.",
         lost="layer outputs inside torch.compile are not recorded",
     ),
     "torch.ddp_join": Patch(
         ("torch.nn.parallel:DistributedDataParallel._match_all_reduce_for_bwd_pass",),
-        PRIVATE,
+        private=True,
         why="A rank that has run out of data calls it once for each of its peers' steps.",
         lost="under DDP.join, a rank that has run out of data falls behind in its count of steps",
     ),
     "torch.ddp_finalized": Patch(
         ("torch.distributed:Reducer._check_reducer_finalized",),
-        PRIVATE,
+        private=True,
         why="It is called, and raises if DDP's exchange still waits for a parameter's gradient.",
         lost="a parameter that a rank leaves unused shows only as a hang",
     ),
     "torch.flight_recorder": Patch(
         ("torch:_C._distributed_c10d._dump_fr_trace",),
-        PRIVATE,
+        private=True,
         why="It is called during a long wait, and lists Gloo's collectives.",
         lost="the collectives that ranks wait in under Gloo are not compared",
     ),
     "torch.nccl_flight_recorder": Patch(
         ("torch:_C._distributed_c10d._dump_nccl_trace",),
-        PRIVATE,
+        private=True,
         why="It is called during a long wait, and lists NCCL's collectives.",
         lost="the collectives that ranks wait in under NCCL are not compared",
     ),
     "torch.loader_indices": Patch(
         ("torch.utils.data:dataloader._BaseDataLoaderIter._next_index",),
-        PRIVATE,
+        private=True,
         why="It gives each batch's indices, in the main process.",
         lost="samplers that repeat their order, or overlap, are not found",
     ),
     "torch.loader_batch": Patch(
         ("torch.utils.data:dataloader._BaseDataLoaderIter.__next__",),
-        PRIVATE,
+        private=True,
         why="What follows it shows whether a batch is for training.",
         lost="batches are not counted, and samplers that repeat or overlap are not found",
     ),
     "torch.horovod_synchronize": Patch(
         ("horovod.torch:optimizer._DistributedOptimizer.synchronize",),
-        PRIVATE,
+        private=True,
         why="The all-reduce writes to the gradients until it returns. Horovod copies it into a"
         " new class for each optimizer, so it is wrapped there.",
         lost="under Horovod, waiting for other ranks counts as the optimizer's time",
@@ -278,13 +260,12 @@ PATCHES: dict[str, Patch] = {
     # DeepSpeed
     "deepspeed.backward": Patch(
         ("deepspeed:DeepSpeedEngine.backward",),
-        PUBLIC,
         why="Losses and gradients are divided by the engine's loss scale before they are stored.",
         lost="under DeepSpeed's fp16, losses and gradients are stored as they were scaled",
     ),
     "deepspeed.step": Patch(
         ("deepspeed:DeepSpeedEngine._take_model_step",),
-        PRIVATE,
+        private=True,
         why="It runs once for each update, also one that is skipped, and no optimizer's hook does.",
         lost="under DeepSpeed, no step is recorded",
     ),
@@ -295,50 +276,45 @@ PATCHES: dict[str, Patch] = {
             f"{_STAGE_3}._DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads",
             f"{_GATHERER}.fetch_sub_module",
         ),
-        PRIVATE,
+        private=True,
         why="DeepSpeed waits for other ranks in these, and has no hook for it.",
         lost="under DeepSpeed, waiting for other ranks counts as computing",
     ),
     # TensorFlow and Keras
     "tensorflow.function": Patch(
         ("tensorflow:__internal__.function.Function.__call__",),
-        PRIVATE,
+        private=True,
         why="Around a graph's run, Python is on the training thread and may raise.",
         lost="steps inside a tf.function can't be stopped or profiled, nor seen inside XLA",
     ),
     "tensorflow.gradient": Patch(
         ("tensorflow:GradientTape.gradient",),
-        PUBLIC,
         why="It shows that a forward pass trains, and has the loss and the local gradients.",
         lost="inputs, layer outputs, losses and local gradients are not recorded",
     ),
     "keras.layer": Patch(
         _keras("layers.Layer.__call__"),
-        PUBLIC,
         why="Keras has no hook for a layer's call.",
         lost="inputs and layer outputs are not recorded",
     ),
     "keras.fit": Patch(
         _keras("Model.fit", "Model.train_on_batch"),
-        PUBLIC,
         why="Inside these, a forward pass trains.",
         lost="Keras's own training loop is recorded only in part",
     ),
     "keras.evaluate": Patch(
         _keras("Model.evaluate"),
-        PUBLIC,
         why="Inside it, a forward pass is a batch of evaluation.",
         lost="evaluation is not recorded",
     ),
     "keras.predict": Patch(
         _keras("Model.predict"),
-        PUBLIC,
         why="Inside it, a forward pass is a batch of prediction.",
         lost="prediction is not recorded",
     ),
     "keras.loss": Patch(
         _keras("Model._compute_loss|compute_loss"),
-        PRIVATE,
+        private=True,
         why="It has the labels, and the loss of an evaluation. Users override the public one.",
         lost="labels and the losses of evaluation are not recorded",
     ),
@@ -346,19 +322,16 @@ PATCHES: dict[str, Patch] = {
         _keras(
             "callbacks.CallbackList.on_train_batch_end", "callbacks.CallbackList.on_test_batch_end"
         ),
-        PUBLIC,
         why="It has the batch's metrics, with no callback added to the script's.",
         lost="Keras's metrics of each batch are not recorded",
     ),
     "keras.epoch_end": Patch(
         _keras("callbacks.CallbackList.on_epoch_end"),
-        PUBLIC,
         why="It has the epoch's metrics, with no callback added to the script's.",
         lost="Keras's metrics of each epoch are not recorded",
     ),
     "keras.apply": Patch(
         ("keras:mixed_precision.LossScaleOptimizer.apply", "keras:optimizers.Optimizer.apply"),
-        PUBLIC,
         why="An update ends a step.",
         lost="no step is counted",
     ),
@@ -369,7 +342,7 @@ PATCHES: dict[str, Patch] = {
             f"{_OLD_SCALERS}.LossScaleOptimizer.apply_gradients",
             f"{_OLD_SCALERS}.LossScaleOptimizerV3.apply_gradients",
         ),
-        PRIVATE,
+        private=True,
         why="An update ends a step.",
         lost="no step is counted",
     ),
@@ -380,19 +353,19 @@ PATCHES: dict[str, Patch] = {
             f"{_OLD_SCALERS}.LossScaleOptimizer.get_scaled_loss",
             f"{_OLD_SCALERS}.LossScaleOptimizerV3.get_scaled_loss",
         ),
-        PRIVATE,
+        private=True,
         why="Losses and gradients are divided by the loss scale before they are stored.",
         lost="under a loss scale, losses and local gradients are stored as they were scaled",
     ),
     "keras.reduced_alone": Patch(
         ("keras:optimizers.Optimizer._backend_apply_gradients",),
-        PRIVATE,
+        private=True,
         why="With one replica, it gets the gradients that are applied.",
         lost="gradients after the exchange are not recorded",
     ),
     "keras.reduced_by_strategy": Patch(
         ("keras:optimizers.Optimizer._all_reduce_sum_gradients",),
-        PRIVATE,
+        private=True,
         why="Under a strategy, it returns the gradients that are applied.",
         lost="under a strategy, gradients after the exchange are not recorded",
     ),
@@ -401,78 +374,72 @@ PATCHES: dict[str, Patch] = {
             "tf_keras:src.optimizers.optimizer._BaseOptimizer.apply_gradients",
             "tf_keras:optimizers.legacy.Optimizer._transform_gradients",
         ),
-        PRIVATE,
+        private=True,
         why="It gets the gradients after the exchange, and before they are clipped.",
         lost="gradients after the exchange are not recorded",
     ),
     # XGBoost
     "xgboost.round": Patch(
         ("xgboost.callback:CallbackContainer.after_iteration",),
-        PUBLIC,
         why="It ends each round, with no callback added to the script's.",
         lost="a booster is recorded only if the script gives it a hook",
     ),
     # MXNet
     "mxnet.block": Patch(
         ("mxnet.gluon:Block.__call__",),
-        PUBLIC,
         why="Gluon has hooks for single blocks only.",
         lost="inputs, layer outputs and losses are not recorded",
     ),
     "mxnet.exchange": Patch(
         ("mxnet.gluon:Trainer.step", "mxnet.gluon:Trainer.allreduce_grads"),
-        PUBLIC,
         why="The gradients are still local as these begin.",
         lost="local gradients are not recorded",
     ),
     "mxnet.update": Patch(
         ("mxnet.gluon:Trainer._update",),
-        PRIVATE,
+        private=True,
         why="It comes after the exchange, and ends a step.",
         lost="no step is counted",
     ),
     "mxnet.horovod_optimizer": Patch(
         ("horovod.mxnet:DistributedOptimizer._do_allreduce",),
-        PRIVATE,
+        private=True,
         why="The optimizer that it wraps gets the gradients next, and may change them in place.",
         lost="under Horovod's DistributedOptimizer, gradients after the exchange are not recorded",
     ),
     # Elastic Horovod
     "horovod.elastic_entry": Patch(
         ("horovod.runner.elastic.worker:WorkerNotificationManager.init",),
-        PRIVATE,
+        private=True,
         why="An elastic function calls it as it is entered. `hvd.elastic.run` itself won't do:"
         " scripts decorate with it before we attach.",
         lost="after a reset of Elastic Horovod, old and new workers may count steps differently",
     ),
     "horovod.elastic_reset": Patch(
         ("horovod.torch.elastic:shutdown", "horovod.tensorflow.elastic:shutdown"),
-        PRIVATE,
+        private=True,
         why="Only a reset calls it under these names, before it waits for the new workers.",
         lost="a reset of Elastic Horovod does not begin a new attempt",
     ),
     # The profiler
     "profiler.loader_start": Patch(
         ("torch.utils.data:DataLoader.__iter__",),
-        PUBLIC,
         why="It starts the loader's workers.",
         lost="the time that a DataLoader takes to start is not recorded",
     ),
     "profiler.loader_wait": Patch(
         ("torch.utils.data:dataloader._BaseDataLoaderIter.__next__",),
-        PRIVATE,
+        private=True,
         why="The training thread waits in it for the next batch.",
         lost="waits for a DataLoader are not recorded",
     ),
     "profiler.torch_begins": Patch(
         ("torch.profiler:profile.start", "torch.profiler:profile.step"),
-        PUBLIC,
         why="A process can have one profiling session, and the script's own comes first.",
         lost="a profile of ours may be in the way of the script's own",
     ),
     "profiler.torch_ends": Patch(
         ("torch.profiler:profile.stop",),
-        PUBLIC,
         why="Once the script's own session has ended, ours may start again.",
         lost="no PyTorch profile is taken after the script has taken one",
     ),
@@ -482,7 +449,6 @@ PATCHES: dict[str, Patch] = {
             "torch.autograd.profiler:emit_nvtx.__enter__",
             "torch.autograd.profiler:emit_itt.__enter__",
         ),
-        PUBLIC,
         why="These older profilers need the process's one session too.",
         lost="a profile of ours may be in the way of the script's own",
     ),
@@ -492,7 +458,6 @@ PATCHES: dict[str, Patch] = {
             "tensorflow:profiler.experimental.Profile.__enter__",
             "tensorflow:summary.trace_on",
         ),
-        PUBLIC,
         why="A process can have one profiling session, and the script's own comes first.",
         lost="a profile of ours may be in the way of the script's own",
     ),

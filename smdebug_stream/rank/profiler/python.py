@@ -10,15 +10,17 @@ import sys
 import sysconfig
 import threading
 import time
+import traceback
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from ... import PACKAGE_FOLDER
 from ...protocol.profiling import Window
-from .session import ProfileResult, ProfilerSession, ProfilerUnavailable
+from .sessions import ProfileResult, ProfilerSession, ProfilerUnavailable
 
 SAMPLE_SECONDS = 0.004
 MAX_FUNCTIONS = 40
@@ -38,11 +40,11 @@ class StackFrame(NamedTuple):
     line: int
 
 
-Blamed = tuple[StackFrame, str]
+CallSite = tuple[StackFrame, str]
 """A call of the script's own, and the library function that it is inside, if any."""
 
 
-def blame(stack: list[StackFrame]) -> Blamed:
+def call_site(stack: list[StackFrame]) -> CallSite:
     """Attribute a stack, given innermost first, to the innermost call in the script's own code."""
     theirs = [frame for frame in stack if not frame.file.startswith(PACKAGE_FOLDER)] or stack
     innermost = theirs[0]
@@ -52,9 +54,9 @@ def blame(stack: list[StackFrame]) -> Blamed:
     return own, f"{innermost.function} ({os.path.basename(innermost.file)})"
 
 
-def ranked(samples: Iterable[tuple[Blamed, float]]) -> list[dict[str, Any]]:
+def ranked(samples: Iterable[tuple[CallSite, float]]) -> list[dict[str, Any]]:
     """Sum the seconds for each call, and return the slowest calls first."""
-    totals: dict[Blamed, float] = defaultdict(float)
+    totals: dict[CallSite, float] = defaultdict(float)
     for place, seconds in samples:
         totals[place] += seconds
     slowest = sorted(totals.items(), key=lambda item: -item[1])[:MAX_FUNCTIONS]
@@ -75,7 +77,7 @@ class SamplingSession(ProfilerSession):
 
     def __init__(self, window: Window, stem: Path) -> None:
         super().__init__(window, stem)
-        self._totals: dict[Blamed, float] = defaultdict(float)
+        self._totals: dict[CallSite, float] = defaultdict(float)
         self._done = threading.Event()
         self._thread = threading.Thread(
             target=self._sample,
@@ -90,7 +92,7 @@ class SamplingSession(ProfilerSession):
         while not self._done.wait(SAMPLE_SECONDS):
             now = time.perf_counter()
             if stack := _stack_of(thread):
-                self._totals[blame(stack)] += now - last
+                self._totals[call_site(stack)] += now - last
             last = now
 
     def stop(self) -> None:
@@ -102,13 +104,12 @@ class SamplingSession(ProfilerSession):
 
 
 def _stack_of(thread: int) -> list[StackFrame]:
-    stack: list[StackFrame] = []
-    frame = sys._current_frames().get(thread)
-    while frame is not None and len(stack) < MAX_FRAMES:
+    innermost = sys._current_frames().get(thread)
+    stack = []
+    for frame, line in islice(traceback.walk_stack(innermost) if innermost else (), MAX_FRAMES):
         code = frame.f_code
         name = getattr(code, "co_qualname", code.co_name)
-        stack.append(StackFrame(name, code.co_filename, frame.f_lineno or 0))
-        frame = frame.f_back
+        stack.append(StackFrame(name, code.co_filename, line or 0))
     return stack
 
 
@@ -176,7 +177,7 @@ class PyinstrumentSession(ProfilerSession):
         return ProfileResult(ranked(_leaves_of(root)), file=file)
 
 
-def _leaves_of(root: Any) -> Iterator[tuple[Blamed, float]]:
+def _leaves_of(root: Any) -> Iterator[tuple[CallSite, float]]:
     """The time in each leaf of pyinstrument's tree of calls."""
     pending: list[tuple[Any, list[StackFrame]]] = [] if root is None else [(root, [])]
     while pending:
@@ -185,4 +186,4 @@ def _leaves_of(root: Any) -> Iterator[tuple[Blamed, float]]:
             stack = [StackFrame(node.function, node.file_path, node.line_no), *stack]
         pending += [(child, stack) for child in node.children]
         if stack and not node.children:
-            yield blame(stack), node.time
+            yield call_site(stack), node.time

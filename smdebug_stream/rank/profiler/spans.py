@@ -1,27 +1,24 @@
 """Spans, which are named intervals of time, and their sources inside a rank.
 
-The sources are garbage collections, waits for PyTorch's DataLoader, and other tools' files in
-Chrome's trace format: torch's, and Horovod's and SMDDP's while they grow.
+The sources are garbage collections, and other tools' files in Chrome's trace format: torch's,
+and Horovod's and SMDDP's while they grow.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
 import json
 import operator
 import os
 import re
-import sys
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 from ...events.records import plain
-from .. import patching
 
 MAX_WAITING = 20_000
 MIN_SPAN_SECONDS = 0.001
@@ -29,11 +26,6 @@ MIN_SPAN_SECONDS = 0.001
 MAX_ARGUMENTS = 16
 MAX_KEY_LENGTH = 50
 MAX_NAME_LENGTH = 200
-
-SpanArguments = dict[str, Any] | None
-LoaderListener = Callable[[str, float, SpanArguments], None]
-"""Gets the span's name, its start and its arguments, as it ends. It lets no error out."""
-_loader_listeners: list[LoaderListener] = []
 
 PIECE_BYTES = 1 << 20
 MAX_NESTED = 65
@@ -72,23 +64,6 @@ def truncated_args(args: Mapping[str, Any]) -> dict[str, Any]:
     return plain(kept)
 
 
-class SpanBuffer:
-    """A bounded queue of the spans that wait to be sent. Any thread may add to it."""
-
-    def __init__(self) -> None:
-        self._waiting: deque[RecordedSpan] = deque()
-        self.overflowed = False
-
-    def add(self, span: RecordedSpan) -> None:
-        if len(self._waiting) < MAX_WAITING:
-            self._waiting.append(span)
-        else:
-            self.overflowed = True
-
-    def take(self) -> list[RecordedSpan]:
-        return [self._waiting.popleft() for _ in range(len(self._waiting))]
-
-
 class GcSpans:
     """Times garbage collections with a callback that runs no Python code.
 
@@ -114,7 +89,7 @@ class GcSpans:
         return property(partial(next, map(self._stamps.append, readings)))
 
     def pauses(self) -> Iterator[tuple[float, float]]:
-        """The start and length of each since the last call, unless it was brief."""
+        """The start and length of each collection since the last call, unless it was brief."""
         while self._stamps:
             began = self._previous
             stamp = self._previous = self._stamps.popleft()
@@ -126,42 +101,6 @@ class GcSpans:
     def close(self) -> None:
         with contextlib.suppress(ValueError):
             gc.callbacks.remove(self._callback)
-
-
-def add_loader_listener(listener: LoaderListener) -> None:
-    _loader_listeners.append(listener)
-    patching.apply(
-        "profiler.loader_start", functools.partial(_timed_loader_call, "start", _workers)
-    )
-    patching.apply(
-        "profiler.loader_wait", functools.partial(_timed_loader_call, "wait", lambda _: None)
-    )
-
-
-def remove_loader_listener(listener: LoaderListener) -> None:
-    if listener in _loader_listeners:
-        _loader_listeners.remove(listener)
-
-
-def _workers(loader: Any) -> SpanArguments:
-    return {"workers": getattr(loader, "num_workers", 0)}
-
-
-def _timed_loader_call(
-    name: str, describe: Callable[[Any], SpanArguments], original: patching.Function
-) -> patching.Function:
-    torch = sys.modules["torch"]
-
-    def timed(self: Any) -> Any:
-        if torch.compiler.is_compiling() or not _loader_listeners:
-            return original(self)
-        began = time.time()
-        result = original(self)
-        for listener in _loader_listeners:
-            listener(name, began, describe(self))
-        return result
-
-    return timed
 
 
 class ChromeTraceParser:

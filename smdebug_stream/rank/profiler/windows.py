@@ -18,13 +18,18 @@ import shutil
 import tempfile
 import time
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ...protocol.profiling import Window
-from .session import ProfilerSession, ProfilerUnavailable
+from .sessions import (
+    ProfilerSession,
+    ProfilerUnavailable,
+    SmddpProfiler,
+    TensorFlowProfiler,
+    TorchProfiler,
+)
 
 MAX_AUTOMATIC_SECONDS = 30.0
 """After this long, a window that an alert opened ends with the current step."""
@@ -91,13 +96,11 @@ class WindowRequest:
 class Windows:
     """The queue of requested profiles, which starts and stops each one when it is due."""
 
-    def __init__(
-        self, on_open: Callable[[WindowRequest], None], on_close: Callable[[WindowRequest], None]
-    ) -> None:
+    def __init__(self) -> None:
         self.waiting: deque[WindowRequest] = deque()
         self.open: list[WindowRequest] = []
-        self._on_open = on_open
-        self._on_close = on_close
+        self.closed: deque[WindowRequest] = deque()
+        """Those that the profiler's thread has yet to report."""
         self._known: set[tuple[Window, str]] = set()
 
     def request(self, window: Window, request: str = "", automatic: bool = False) -> None:
@@ -147,11 +150,10 @@ class Windows:
             opened.session = _start(framework, window, stem)
         except Exception as error:
             opened.problem = str(error) if isinstance(error, ProfilerUnavailable) else repr(error)
-            self._on_close(opened)
+            self.closed.append(opened)
             return
         opened.began = time.time()
         self.open.append(opened)
-        self._on_open(opened)
 
     def _close(self, opened: WindowRequest, step: int, now: float) -> None:
         assert opened.session
@@ -165,7 +167,7 @@ class Windows:
             opened.problem = repr(error)
         if opened.session and opened.session.cut_short:
             opened.problem = "it ended early, as the script's own profiler began"
-        self._on_close(opened)
+        self.closed.append(opened)
 
 
 def _unused_stem(folder: Path, name: str) -> Path:
@@ -179,14 +181,17 @@ def _unused_stem(folder: Path, name: str) -> Path:
 
 
 def _start(framework: str, window: Window, stem: Path) -> ProfilerSession:
-    from . import frameworks, python  # cProfile and pstats are imported only if a window opens
+    from . import python  # cProfile and pstats are imported only if a window opens
 
-    if window.kind == "framework":
-        return frameworks.start_session(framework, window, stem)
-    kinds = {
+    sessions = {
+        "torch": TorchProfiler,
+        "tensorflow": TensorFlowProfiler,
+        "smddp": SmddpProfiler,
         "python": python.SamplingSession,
         "cprofile": python.CProfileSession,
         "pyinstrument": python.PyinstrumentSession,
-        "smddp": frameworks.SmddpProfiler,
     }
-    return kinds[window.kind](window, stem)
+    kind = framework if window.kind == "framework" else window.kind
+    if kind not in sessions:
+        raise ProfilerUnavailable("only PyTorch and TensorFlow have such a profiler")
+    return sessions[kind](window, stem)

@@ -16,6 +16,7 @@ from ...events import rows as R
 from ...events.catalog import TensorInfo
 from ...events.rows import Array
 from ...events.signals import Signals
+from ...protocol.capture import COLLECTIONS
 from ..kernels import best_reducer, reducer
 from .budget import Account
 
@@ -27,12 +28,6 @@ USUAL_ROWS = 64
 MIN_ROWS = 16
 Where = tuple[str, int, int]
 """What identifies a block: its mode, step and batch."""
-
-
-class BlockFull(Exception):
-    """Raised when a step has reached `MAX_ROWS` records."""
-
-    pass
 
 
 class Unseen(Exception):
@@ -101,7 +96,7 @@ class Block:
         self.collections = collections
         """The collections, such as "weights", that are recorded in this block."""
         self.serial = 0
-        """Its place among the blocks of all modes: see `StepCounter`."""
+        """Its number in one sequence of the blocks of all modes: see `StepCounter`."""
         self.rows = np.zeros((max(capacity, MIN_ROWS), R.WIDTH))
         self.entries: list[int] = []
         """The catalog entry of each slot."""
@@ -115,7 +110,7 @@ class Block:
         self.awaited: list[int] = []
         """Slots that `pending` is to fill. One that stays empty, after an error, is not sent."""
         self.superseding: list[int] = []
-        """Slots of which only the last per entry counts. Other repeats are merged."""
+        """Slots that replace an earlier slot of the same entry. Other repeats are merged."""
         self.loss: list[int] = []
         """Slots of single values whose sum is the loss."""
         self.loss_named = False
@@ -143,10 +138,11 @@ class Block:
 
     @property
     def index(self) -> int:
-        """What a setting such as "every 10" counts: the step, or in inference the batch."""
+        """The number that `capture.every` applies to: the step, or in inference the batch."""
         return self.step if self.mode == "train" else self.batch
 
     def slot(self, entry: int) -> int:
+        """Take the next row for this entry, and return its index."""
         slot = len(self.entries)
         if slot == len(self.rows):
             self._grow()
@@ -162,7 +158,7 @@ class Block:
 
     def _grow(self) -> None:
         if len(self.rows) >= MAX_ROWS:
-            raise BlockFull
+            raise Unseen("A step had too many records, and its later ones were left out.")
         self.rows = np.concatenate([self.rows, np.zeros_like(self.rows)])
 
     def awaited_slot(self, entry: int) -> int:
@@ -195,7 +191,7 @@ class Block:
         return self.add(entry, cells.ctypes.data, cells.size, kind, hashed)
 
     def add_same(self, entry: int, source: int) -> int:
-        """Record a tensor that has been measured already."""
+        """Record a tensor whose statistics are already in the slot `source`."""
         slot = self.slot(entry)
         self._copies[slot] = source
         return slot
@@ -232,6 +228,7 @@ class Block:
         self.loss.clear()
 
     def ready(self) -> bool:
+        """Whether all devices have delivered, so that `finish` would not wait."""
         has_rows = all(pending.ready() for pending in self.pending)
         return has_rows and have_arrived(self.batch_copy) and self.account.ready()
 
@@ -245,14 +242,15 @@ class Block:
         entries = np.array(self.entries, dtype=np.int64)
         if self.awaited and not rows[self.awaited, R.COUNT].all():
             entries[self._unread(rows)] = DISCARD
-        with np.errstate(all="ignore"):
-            for scale, slots in self.scaled.items():
-                if rows[scale, R.MEAN] > 0:
+        for scale, slots in self.scaled.items():
+            if rows[scale, R.MEAN] > 0:
+                with np.errstate(all="ignore"):
                     rows[slots, R.MIN : R.L2 + 1] /= rows[scale, R.MEAN]
-            if len(self.loss) > 1:
-                _add_up(rows, self.loss)
-                entries[self.loss[1:]] = DISCARD
-        _supersede(rows, entries, np.array(self.superseding, dtype=np.int64))
+        if len(self.loss) > 1:
+            _add_up(rows, self.loss)
+            entries[self.loss[1:]] = DISCARD
+        if len(set(entries[self.superseding].tolist())) < len(self.superseding):
+            _supersede(rows, entries, self.superseding)
         rows[:, R.ENTRY] = entries
         skipped = self.skipped or any(rows[slot, R.L1] > 0 for slot in self.skipped_if)
         return R.merge_repeats(rows[entries != DISCARD]), skipped
@@ -282,20 +280,20 @@ def _add_up(rows: Array, slots: list[int]) -> None:
     parts = rows[slots]
     values = np.where(parts[:, R.INFS] > 0, np.inf, parts[:, R.MEAN])
     values = np.where(parts[:, R.NANS] > 0, np.nan, values)
-    total = values.sum(keepdims=True)
-    best_reducer()(total.ctypes.data, 1, reducer.FLOAT64, False, rows, slots[0])
+    with np.errstate(all="ignore"):
+        total = values.sum(keepdims=True)
+        best_reducer()(total.ctypes.data, 1, reducer.FLOAT64, False, rows, slots[0])
 
 
-def _supersede(rows: Array, entries: Array, slots: Array) -> None:
-    """Keep only each entry's last values.
+def _supersede(rows: Array, entries: Array, slots: list[int]) -> None:
+    """Of these slots, keep only the last one of each entry.
 
-    They go in the place where the entry first was not finite, since that order names the source.
+    If an earlier one was not finite, the last takes that one's position, since the order of the
+    rows shows where a NaN began.
     """
-    if len(set(entries[slots].tolist())) == len(slots):
-        return
     broken = rows[:, R.NANS] + rows[:, R.INFS] > 0
     places: dict[int, int] = {}
-    for slot in slots.tolist():
+    for slot in slots:
         entry = int(entries[slot])
         earlier = places.get(entry)
         if earlier is not None and broken[earlier]:
@@ -305,3 +303,41 @@ def _supersede(rows: Array, entries: Array, slots: Array) -> None:
         if earlier is not None:
             entries[earlier] = DISCARD
         places[entry] = slot
+
+
+class BetweenSteps:
+    """Collects the values that the user saves while no step is open.
+
+    Before the first step they belong to it. Later they are sent as a follow-up to the step that
+    ended last. A name that is saved again for the same step goes under the next `batch` number, so
+    that no row is stored twice.
+    """
+
+    def __init__(self) -> None:
+        self.block: Block | None = None
+        """The block that is being filled. The recorder takes it, and sets this to None."""
+        self.last_step: Block | None = None
+        """The training step that ended last."""
+        self._batch = 0
+        self._saved: set[int] | None = None
+        """The entries that this batch has. Computed on demand, since most steps never need it."""
+
+    def step_ended(self, block: Block) -> None:
+        self.last_step = block
+        self._batch = 0
+        self._saved = None
+
+    def block_for(self, entry: int, flush: Callable[[], None]) -> Block:
+        """The block for this entry. `flush` must take the present block, if a new one is needed."""
+        last = self.last_step
+        if self._saved is None:
+            self._saved = set(last.entries if last else ())
+        if last and entry in self._saved:
+            flush()
+            self._batch += 1
+            self._saved = set()
+        self._saved.add(entry)
+        if self.block is None:
+            step = last.step if last else 0
+            self.block = Block("train", step, self._batch, frozenset(COLLECTIONS))
+        return self.block

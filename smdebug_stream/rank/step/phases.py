@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from ...events.records import PHASES
 from ...protocol import phase_marks
 
 MAX_MARKS = 100_000
+
+Timestamp = tuple[Any, float]
+"""A moment in a step: what `Clock.stamp` returned, and the monitor's total seconds until then."""
 
 
 class Clock(Protocol):
@@ -19,7 +21,7 @@ class Clock(Protocol):
     name: str
 
     def stamp(self, reuse: Any = None) -> Any:
-        """Mark the present. A stamp that is no longer needed may be handed back in `reuse`."""
+        """Take a timestamp. A stamp that is no longer needed may be handed back in `reuse`."""
 
     def passed(self, stamp: Any) -> bool:
         """Whether the stamp's time can be read without waiting."""
@@ -68,15 +70,6 @@ class OwnTime:
         return self._total + (time.perf_counter() - self.began if self._is_running else 0.0)
 
 
-class Timestamp(NamedTuple):
-    """A moment in a step, with the monitor's total time up to that moment."""
-
-    stamp: Any
-    """What `Clock.stamp` returned."""
-    own_seconds: float
-    """What `OwnTime` showed then."""
-
-
 class Timeline:
     """The phases of one step, in order. Each lasts until the next begins, less the monitor's time.
 
@@ -87,80 +80,75 @@ class Timeline:
     def __init__(self, clock: Clock, own_time: OwnTime, phase: str = "input") -> None:
         self.clock = clock
         self.start = time.time()
+        self.phase = phase
+        """The current phase."""
         self._own_time = own_time
         self._marks = [(phase, self.now())]
         self._has_ended = False
 
-    @property
-    def phase(self) -> str:
-        return self._marks[-1][0]
-
     def now(self, reuse: Timestamp | None = None) -> Timestamp:
         """The present moment. One that is no longer needed may be handed back in `reuse`."""
-        return Timestamp(self.clock.stamp(reuse and reuse.stamp), self._own_time.seconds)
+        return self.clock.stamp(reuse and reuse[0]), self._own_time.seconds
 
     def enter(self, phase: str, at: Timestamp | None = None) -> None:
         """Begin a phase. "" is for time that belongs to none, such as evaluation between steps."""
         if phase != self.phase and len(self._marks) < MAX_MARKS:
+            self.phase = phase
             self._marks.append((phase, at or self.now()))
 
     def rename(self, phase: str) -> None:
         """Relabel the current phase, from its start."""
+        self.phase = phase
         self._marks[-1] = phase, self._marks[-1][1]
 
     def end(self, at: Timestamp | None = None) -> None:
         """End the last phase: now, or `at` an earlier moment. Only the first call counts."""
         if not self._has_ended:
             self._has_ended = True
+            self.phase = ""
             self._marks.append(("", at or self.now()))
 
     def ready(self) -> bool:
         """Whether every stamp can be read. They may be in several streams, so all are checked."""
-        return all(self.clock.passed(moment.stamp) for _, moment in reversed(self._marks))
+        return all(self.clock.passed(stamp) for _, (stamp, _) in reversed(self._marks))
 
     def phase_on_device(self) -> str | None:
         """The phase that the device is in, or None if it has passed every stamp so far."""
         reached = ""
-        for phase, moment in self._marks.copy():
-            if not self.clock.passed(moment.stamp):
+        for phase, (stamp, _) in self._marks.copy():
+            if not self.clock.passed(stamp):
                 return reached or "input"
             reached = phase
         return None
 
     def cost(self) -> float:
         """The monitor's seconds within its phases, once it has ended. No device is waited for."""
-        return sum(own for (phase, _), own in zip(self._marks, self._own(), strict=False) if phase)
-
-    def spans(self) -> list[tuple[str, float, float]]:
-        """Each phase, with its start and its length in seconds from the step's start.
-
-        The monitor's time is scattered through a phase. Half of it comes off each end.
-        """
-        first = self._marks[0][1].stamp
-        times = pairwise(self.clock.between(first, moment.stamp) for _, moment in self._marks)
-        is_on_host = isinstance(self.clock, HostClock)
-        spans = []
-        for (phase, _), (begin, end), own in zip(self._marks, times, self._own(), strict=False):
-            length = max(end - begin, 0.0)
-            ours = min(own, length) if is_on_host or phase == "input" else 0.0
+        total = 0.0
+        for (phase, (_, before)), (_, (_, after)) in pairwise(self._marks):
             if phase:
-                spans.append((phase, begin + ours / 2, length - ours))
-        return spans
-
-    def _own(self) -> Iterator[float]:
-        """The monitor's seconds from each mark to the next."""
-        readings = (moment.own_seconds for _, moment in self._marks)
-        return (max(later - earlier, 0.0) for earlier, later in pairwise(readings))
+                total += max(after - before, 0.0)
+        return total
 
     def report(self) -> dict[str, Any]:
-        """The fields of `StepHead` that are about time."""
-        spans = self.spans()
+        """The fields of `StepHead` that are about time. Call it once the timeline is `ready`."""
+        _, (first, _) = self._marks[0]
+        is_on_host = isinstance(self.clock, HostClock)
         totals = dict.fromkeys(PHASES, 0.0)
-        for phase, _, length in spans:
-            totals[phase] += length
+        spans = []
+        end = 0.0
+        for (phase, (_, own_before)), (_, (stamp, own_after)) in pairwise(self._marks):
+            begin, end = end, self.clock.between(first, stamp)
+            if not phase:
+                continue
+            length = max(end - begin, 0.0)
+            own = max(own_after - own_before, 0.0) if is_on_host or phase == "input" else 0.0
+            own = min(own, length)
+            totals[phase] += length - own
+            # The monitor's time is scattered through the phase, so half comes off each end.
+            spans.append((phase, begin + own / 2, length - own))
         return {
             "start": self.start,
-            "duration": self.clock.between(self._marks[0][1].stamp, self._marks[-1][1].stamp),
+            "duration": end,
             "clock": self.clock.name,
             "phases": list(totals.values()),
             "marks": phase_marks.pack(spans),

@@ -34,7 +34,7 @@ CHECKPOINT_FIELDS = ("save_seconds", "load_seconds")
 MAX_CHECKPOINT_TIMERS = 1000
 
 _checkpoint_seconds: dict[tuple[str, int], float] = defaultdict(float)
-"""By field of `Signals`, and by thread."""
+"""The time in checkpoints since the last step, by field of `Signals` and by thread."""
 _thread = threading.local()
 
 
@@ -46,16 +46,16 @@ class Memory:
         self._left: int | None = None
 
     def read(self) -> dict[str, int | None]:
-        """Return the two as fields of `Signals`."""
-        held = None
+        """Return the used and the free bytes, as fields of `Signals`."""
+        used = None
         try:
-            held = _resident_bytes()
+            used = _resident_bytes()
             if self._readings % MEMORY_LEFT_INTERVAL == 0:
                 self._left = max(min([psutil.virtual_memory().available, *_left_in_cgroups()]), 0)
         except (OSError, ValueError):
             pass  # as in a sandbox with no /proc
         self._readings += 1
-        return {"memory": held, "memory_left": self._left}
+        return {"memory": used, "memory_left": self._left}
 
 
 def _resident_bytes() -> int:
@@ -113,7 +113,7 @@ class Descheduling:
     def __init__(self) -> None:
         self._pid = os.getpid()
         self._threads: dict[int, _ThreadCounter] = {}
-        self._available = os.path.exists(SCHEDSTAT)
+        self._available = True
 
     def take(self) -> float | None:
         """Seconds since the last call, or None if they aren't known."""
@@ -126,21 +126,14 @@ class Descheduling:
                 known.append(counter.take())
             except (OSError, ValueError, IndexError):  # the thread has ended
                 del self._threads[thread]
-        self._watch_this_thread()
+        own = threading.get_native_id()
+        has_room = self._available and len(self._threads) < MAX_SCHEDSTAT_THREADS
+        if has_room and own not in self._threads:
+            try:
+                self._threads[own] = _ThreadCounter()
+            except (OSError, ValueError, IndexError):
+                self._available = False
         return sum(known) if known else None
-
-    def _watch_this_thread(self) -> None:
-        thread = threading.get_native_id()
-        if (
-            not self._available
-            or thread in self._threads
-            or len(self._threads) >= MAX_SCHEDSTAT_THREADS
-        ):
-            return
-        try:
-            self._threads[thread] = _ThreadCounter()
-        except (OSError, ValueError, IndexError):
-            self._available = False
 
 
 def time_checkpoints() -> None:
@@ -155,6 +148,8 @@ def take_checkpoint_seconds(thread: int) -> dict[str, float]:
 
     Other threads' checkpoints are left out, since they delay no step.
     """
+    if not _checkpoint_seconds:
+        return {}
     taken = {field: _checkpoint_seconds.get((field, thread), 0.0) for field in CHECKPOINT_FIELDS}
     _checkpoint_seconds.clear()
     return {field: seconds for field, seconds in taken.items() if seconds}
@@ -162,7 +157,7 @@ def take_checkpoint_seconds(thread: int) -> dict[str, float]:
 
 def _timed_checkpoint(field: str, original: patching.Function) -> patching.Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        is_pickling = any(isinstance(each, io.BytesIO) for each in args[:2])  # as tensors do
+        is_pickling = any(isinstance(each, io.BytesIO) for each in args[:2])  # pickling a tensor
         if is_pickling or getattr(_thread, "is_timing", False):
             return original(*args, **kwargs)
         _thread.is_timing = True

@@ -10,14 +10,14 @@ It keeps three numbers:
 One optimizer, the *counting* one, ends a training step. The steps of any others fold into it. An
 adapter reports every optimizer's step, and ends the training step if told to:
 
-    if recorder.counter.optimizer_stepped(optimizer, patience=3):
+    if recorder.counter.optimizer_stepped(optimizer, max_idle_steps=3):
         recorder.end_step()
 
 | When an optimizer steps, and the counting one is | Then it |
 |---|---|
 | this one | ends the step |
 | not chosen yet, or garbage | takes over, and ends the step |
-| another, idle for `patience` steps of others | takes over, and ends the step |
+| another, idle while others made `max_idle_steps` | takes over, and ends the step |
 | another, idle for two, which this one `replaces` | takes over, and ends the step |
 | another, idle since `expect_another` | takes over, and ends the step |
 | another | folds into the step |
@@ -101,7 +101,7 @@ class StepCounter:
     def optimizer_stepped(
         self,
         optimizer: Any,
-        patience: float = math.inf,
+        max_idle_steps: float = math.inf,
         replaces: Callable[[Any, Any], bool] | None = None,
     ) -> bool:
         """Note an optimizer's step, and return whether it ends the training step.
@@ -115,7 +115,7 @@ class StepCounter:
                 return True
             self._idle += 1
             replaced = self._idle >= IDLE_IF_REPLACED and replaces and replaces(optimizer, counting)
-            if self._idle < patience and not replaced:
+            if self._idle < max_idle_steps and not replaced:
                 return False
         self.choose(optimizer)
         self.start_over()

@@ -105,8 +105,8 @@ class Sender:
         """Report frames that found no room before there was a sender."""
         self._dropped[_TOO_MANY] += frames
 
-    def forget(self) -> None:
-        """In a forked child: let go of the parent's descriptors."""
+    def after_fork(self) -> None:
+        """In a forked child, close the parent's descriptors."""
         self._close_by = 0.0
         self._release()
 
@@ -118,14 +118,16 @@ class Sender:
             self._wake()
 
     def _wake(self) -> None:
-        with contextlib.suppress(OSError):
+        try:
             os.write(self._wake_write, b".")
+        except OSError:  # the pipe is full, so the thread will wake anyway, or it has closed
+            pass
 
     def _run(self) -> None:
         done = False
         while not done:
             try:
-                done = self._turn(time.monotonic())
+                done = self._poll(time.monotonic())
             except Exception as error:
                 self._report_failure(error)
                 self._uplink.disconnect()
@@ -134,7 +136,7 @@ class Sender:
         self._spool_unsent()
         self._release()
 
-    def _turn(self, now: float) -> bool:
+    def _poll(self, now: float) -> bool:
         """Do all that can be done now, and wait for more. Returns whether the thread may end."""
         with contextlib.suppress(BlockingIOError):
             os.read(self._wake_read, 65536)
@@ -150,12 +152,12 @@ class Sender:
             self._report_dropped(now)
 
         if self._uplink.state is UplinkState.DOWN and not self._waits_for_an_earlier_attempt():
-            self._uplink.dial(now)
+            self._uplink.start_connecting(now)
         self._uplink.serve(now)
         if self._uplink.state is not UplinkState.UP or self._outbox.overdue(now):
             self._outbox.spill()
 
-        if close_by is not None and (now > close_by or self._has_handed_over()):
+        if close_by is not None and (now > close_by or self._may_exit()):
             return True
         readable, writable = self._uplink.descriptors()
         timeout = _READY_POLL_SECONDS if self._jobs else RETRY_SECONDS
@@ -163,12 +165,16 @@ class Sender:
         return False
 
     def _waits_for_an_earlier_attempt(self) -> bool:
-        """Attempts are numbered as they reach the bus, so the agent sends older spools first."""
+        """Whether the host's agent has yet to send an earlier attempt's spools.
+
+        They must go first, since the bus numbers attempts in the order in which they reach it.
+        """
         if not self._link.agent or self._spool is None:
             return False
         return any(path.exists() for path in self._spool.after)
 
-    def _has_handed_over(self) -> bool:
+    def _may_exit(self) -> bool:
+        """Whether waiting longer would deliver nothing that would otherwise be lost."""
         if self._jobs:
             return False
         agent_will_send = self._link.agent and self._spool is not None

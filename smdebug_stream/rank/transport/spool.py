@@ -45,7 +45,7 @@ def read(file: BinaryIO) -> Iterator[bytes]:
 
 
 def read_header(file: BinaryIO) -> SpoolHeader:
-    """Raises `WireError` if the file is no spool."""
+    """Read a spool's first message. Raises `WireError` if the file is not a spool."""
     first = next(read(file), None)
     if first is None:
         raise wire.WireError("it is empty")

@@ -1,12 +1,15 @@
 """A process's non-blocking TCP connection to the bus, which reconnects whenever it is lost.
 
-    DOWN ──dial──▶ DIALLING ──welcomed──▶ ANSWERED ──taken up──▶ UP
-      ▲──no answer────┘ │                                      │ │
-      ▲─────────────────┼─────────────lost─────────────────────┘ │
-                        └────refused────▶ REFUSED ◀────refused───┘
+| State | Event | Next state |
+|---|---|---|
+| DOWN | `start_connecting` | CONNECTING |
+| CONNECTING | the bus accepts, or can't be reached | ACCEPTED, or DOWN |
+| ACCEPTED | `serve` | UP |
+| UP | an error, or `SILENCE_SECONDS` without a message | DOWN |
+| CONNECTING, UP | the bus refuses this process | REFUSED, for good |
 
-Dialling has a thread of its own, since a frozen bus or a slow name server must not stall the spool.
-Only that thread leaves DIALLING. Every other step is taken on the sender's thread.
+Connecting has its own thread, since a frozen bus or a slow name server must not stall the spool.
+Only that thread leaves CONNECTING. Every other transition is made on the sender's thread.
 """
 
 from __future__ import annotations
@@ -35,8 +38,8 @@ class UplinkState(enum.Enum):
     """The state of the connection. The module's docstring has the transitions."""
 
     DOWN = enum.auto()
-    DIALLING = enum.auto()
-    ANSWERED = enum.auto()
+    CONNECTING = enum.auto()
+    ACCEPTED = enum.auto()
     UP = enum.auto()
     REFUSED = enum.auto()
 
@@ -64,7 +67,7 @@ class Uplink:
         self._channel: Channel | None = None
         self._unwritten = memoryview(b"")
         self._replies: deque[Reply] = deque()
-        self._next_dial = 0.0
+        self._next_try = 0.0
         self._next_heartbeat = 0.0
         self._released = False
 
@@ -75,12 +78,12 @@ class Uplink:
         own = [self._channel.fileno()]
         return own, own if self._unwritten else []
 
-    def dial(self, now: float) -> None:
+    def start_connecting(self, now: float) -> None:
         """Begin to connect, unless the last try was a moment ago."""
-        if self.state is not UplinkState.DOWN or now < self._next_dial:
+        if self.state is not UplinkState.DOWN or now < self._next_try:
             return
-        self.state = UplinkState.DIALLING
-        self._next_dial = now + RETRY_SECONDS
+        self.state = UplinkState.CONNECTING
+        self._next_try = now + RETRY_SECONDS
         try:
             threading.Thread(target=self._connect, name="smdebug-stream-dial", daemon=True).start()
         except RuntimeError:  # Python 3.12 starts no thread once it is exiting
@@ -88,12 +91,12 @@ class Uplink:
 
     def serve(self, now: float) -> None:
         """Read what the bus has sent, and write what the socket will take."""
-        if self.state not in (UplinkState.ANSWERED, UplinkState.UP):
+        if self.state not in (UplinkState.ACCEPTED, UplinkState.UP):
             return
         channel = self._channel
         assert channel
         try:
-            if self.state is UplinkState.ANSWERED:
+            if self.state is UplinkState.ACCEPTED:
                 self.state = UplinkState.UP
                 self._outbox.rewind()
                 self._on_command(Configure(capture=channel.welcome.capture))
@@ -115,7 +118,7 @@ class Uplink:
             self.state = UplinkState.DOWN
 
     def release(self) -> None:
-        """Close the socket for good, and one that is still being dialled."""
+        """Close the socket for good, and one that is still connecting."""
         self._released = True
         if self._channel:
             self._channel.close()
@@ -128,7 +131,7 @@ class Uplink:
         except (OSError, ValueError):
             self.state = UplinkState.DOWN
         else:
-            self.state = UplinkState.ANSWERED
+            self.state = UplinkState.ACCEPTED
             if self._released:
                 self._channel.close()
             self._wake()

@@ -1,7 +1,7 @@
-"""Runs the profilers of PyTorch, TensorFlow and SMDDP for a window, through their public calls.
+"""The interface of a profiler that runs for a window, and those of PyTorch, TensorFlow and SMDDP.
 
-A process can have one session of each. Ours never starts while the script has one, and ends as the
-script's begins.
+A process can have only one session of a framework's profiler. So ours never starts while the script
+has one, and ends as the script's begins. `python.py` has the profilers of Python code.
 """
 
 from __future__ import annotations
@@ -11,13 +11,13 @@ import sys
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ...protocol.profiling import Window
 from .. import patching
-from .session import ProfileResult, ProfilerSession, ProfilerUnavailable
 from .spans import ChromeTraceParser, RecordedSpan
 
 _IN_USE = "the script's own profiler is running"
@@ -25,25 +25,36 @@ NANOSECONDS = 1e9
 PICOSECONDS = 1e12
 
 
-def start_session(framework: str, window: Window, stem: Path) -> ProfilerSession:
-    if framework == "torch":
-        return TorchProfiler(window, stem)
-    if framework == "tensorflow":
-        return TensorFlowProfiler(window, stem)
-    raise ProfilerUnavailable("only PyTorch and TensorFlow have such a profiler")
+class ProfilerUnavailable(Exception):
+    """Raised when a kind of profile can't be taken now. The message says why."""
 
 
-def _calling_first(action: Callable[..., None]) -> patching.Wrap:
-    """For `patching.apply`: call `action` before the function, with its first argument if any."""
+@dataclass
+class ProfileResult:
+    """What a profiler produced: its slowest functions, its spans, and its own output file."""
 
-    def wrap(original: patching.Function) -> patching.Function:
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            action(*args[:1])
-            return original(*args, **kwargs)
+    functions: list[dict[str, Any]] = field(default_factory=list)
+    spans: Iterable[RecordedSpan] = ()
+    file: Path | None = None
 
-        return wrapper
 
-    return wrap
+class ProfilerSession:
+    """One run of a profiler. The training thread starts it by making it, and later stops it."""
+
+    cut_short = False
+    """Whether it ended early because the script's own profiler began."""
+
+    def __init__(self, window: Window, stem: Path) -> None:
+        """`stem` is where it may put a file: the path without a suffix."""
+        self.window = window
+        self.stem = stem
+
+    def stop(self) -> None:
+        raise NotImplementedError
+
+    def result(self) -> ProfileResult:
+        """Called after `stop`, on any thread."""
+        raise NotImplementedError
 
 
 class ExclusiveSession(ProfilerSession):
@@ -78,12 +89,12 @@ class TorchProfiler(ExclusiveSession):
 
     @classmethod
     def watch_the_script(cls) -> None:
-        patching.apply("profiler.torch_begins", _calling_first(cls._session_begins))
-        patching.apply("profiler.torch_ends", _calling_first(cls._theirs.discard))
-        patching.apply("profiler.autograd_begins", _calling_first(cls.preempt))
+        patching.call_before("profiler.torch_begins", cls._session_begins)
+        patching.call_before("profiler.torch_ends", cls._theirs.discard)
+        patching.call_before("profiler.autograd_begins", cls.preempt)
 
     @classmethod
-    def _session_begins(cls, session: Any) -> None:
+    def _session_begins(cls, session: Any, *_: Any) -> None:
         is_ours = getattr(session, "smdebug_stream", False)
         if not is_ours:
             cls._theirs.add(session)
@@ -125,7 +136,7 @@ class TensorFlowProfiler(ExclusiveSession):
         super().__init__(window, stem)
         tf = sys.modules["tensorflow"]
         self._api = tf.profiler.experimental
-        patching.apply("profiler.tensorflow_begins", _calling_first(self.preempt))
+        patching.call_before("profiler.tensorflow_begins", self.preempt)
         self._began = time.time()
         try:
             self._api.start(str(stem))
@@ -170,7 +181,7 @@ class TensorFlowProfiler(ExclusiveSession):
 
 
 class SmddpProfiler(ProfilerSession):
-    """A session of SMDDP's profiler, whose trace file the `Reporter` reads while it grows."""
+    """A session of SMDDP's profiler, whose trace file the `Profiler` reads while it grows."""
 
     def __init__(self, window: Window, stem: Path) -> None:
         super().__init__(window, stem)
