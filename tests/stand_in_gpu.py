@@ -1,6 +1,6 @@
 """A stand-in for as much of `torch.cuda` as the adapter and the GPU's checks call.
 
-CPU tensors then take the way of a GPU's: lanes, marks, downloads and the CUDA clock. The work
+CPU tensors then take the way of a GPU's: streams, events, downloads and the CUDA clock. The work
 is done at once, so this can't show that streams are in the right order. It does keep CUDA's rules:
 
 - An event is passed only when the work before it in its stream would be done: see `_sleep`.
@@ -17,7 +17,7 @@ from unittest import mock
 
 import torch
 
-from smdebug_stream.pytorch import hooks
+from smdebug_stream.pytorch.adapter import WRAPPERS
 from smdebug_stream.pytorch.tensors import streams
 from smdebug_stream.pytorch.tensors.reader import TensorReader
 
@@ -91,7 +91,7 @@ class StandIn:
                 if gpu._spoilt_by:
                     raise RuntimeError(f"the capture was spoilt by {gpu._spoilt_by[0]}")
 
-            replay = hooks.WRAPPERS["torch.graph_replay"](lambda self: None)
+            replay = WRAPPERS["torch.graph_replay"](lambda self: None)
 
         self.Event = Event
         self.CUDAGraph = CUDAGraph

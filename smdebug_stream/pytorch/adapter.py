@@ -1,8 +1,11 @@
-"""The PyTorch adapter, which records a training process through PyTorch's hooks.
+"""The PyTorch adapter: it installs process-wide hooks, and names the handler that each one calls.
 
-This file builds the parts. `hooks.py` connects each hook to its handler, and `loop.py` lists the
-states of the training loop. The adapter's `Tap` offers these tensors to `compat/`, except while
-torch compiles:
+Global hooks are used where torch has them, and patched functions where it doesn't. Nothing is put
+on a module, so a model pickles and copies as it always did. The hooks are installed once and never
+removed, but a process may make several recordings. So each hook finds its handler, as it is called,
+on the current adapter. Hooks on single tensors are registered in `record/`.
+
+The adapter's `Tap` offers these tensors to `compat/`, except while torch compiles:
 
 | Role | Source | Value |
 |---|---|---|
@@ -12,30 +15,41 @@ torch compiles:
 
 from __future__ import annotations
 
-from ..protocol.messages import Collective
-from ..rank import process
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils.hooks import RemovableHandle
+
+from ..rank import patching, process
 from ..rank.adapter import Tap
 from ..rank.recorder import Recorder
 from ..rank.step.block import Block
 from ..rank.step.budget import Budget
-from . import guard, hooks
-from .backward_pass import BackwardPass
+from . import guard, skipping
+from .compile import inductor
 from .compile.outputs import CompiledOutputs
+from .compiler import not_compiled
 from .forward_pass import ForwardPass
-from .loop import Loop
+from .loop import TrainingLoop
 from .model import module_registry
 from .model.models import Models
-from .record.activations import Activations
+from .parallel import horovod
 from .record.collectives import Collectives
-from .record.gradients import Gradients
-from .record.loaders import Loaders
-from .record.loop_signals import LoopSignals, UnusedParameters
-from .record.parameters import Parameters
-from .replay.tracer import Tracer
-from .skipping import Skipping
-from .steps import Steps
+from .tensors import streams
 from .tensors.reader import TensorReader
-from .update import Update
+
+_current: TorchAdapter | None = None
 
 
 def attach() -> None:
@@ -45,7 +59,7 @@ def attach() -> None:
 
 
 class TorchAdapter:
-    """Builds and owns all the parts that record PyTorch for one `Recorder`."""
+    """Records PyTorch for one `Recorder`. Hooks call its `forward`, `compiled` and `loop`."""
 
     framework = "torch"
 
@@ -53,60 +67,220 @@ class TorchAdapter:
         self._recorder = recorder
         self._budget = Budget()
         self.tap = Tap()
-        self.models = models = Models(recorder, hooks.hook_optimizer_class)
-        self.reader = reader = TensorReader(recorder)
-        self._parameters = parameters = Parameters(recorder, models, reader)
-        loop = Loop()
-        self._tracer = tracer = Tracer(recorder, models, reader)
-        gradients = Gradients(recorder, parameters, reader)
-        skipping = Skipping(recorder, models)
-        self._steps = steps = Steps(
-            self, recorder, loop, models, parameters, gradients, tracer, skipping
-        )
-
-        loaders = Loaders(recorder)
-        signals = LoopSignals(models, reader, loaders, UnusedParameters(recorder, models))
-        activations = Activations(recorder, models, reader, gradients)
-        compiled = CompiledOutputs(recorder, loop, models, steps, activations)
-        forward = ForwardPass(recorder, loop, models, steps, activations, reader, signals, self.tap)
-        backward = BackwardPass(
-            recorder, loop, models, steps, parameters, gradients, reader, signals, self.tap
-        )
-        parameters.gradient_handler = backward
-        update = Update(recorder, loop, models, steps, parameters, gradients, reader, signals)
-        self._collectives = Collectives()
-        self._handlers = hooks.Handlers(
-            loop, forward, compiled, backward, gradients, update, steps, loaders
-        )
+        self.models = Models(recorder, _hook_optimizer_class)
+        self.reader = TensorReader(recorder)
+        self.loop = TrainingLoop(self, recorder, self.models, self.reader)
+        self.forward = ForwardPass(self.loop)
+        self.compiled = CompiledOutputs(self.loop)
 
     def attach(self) -> None:
+        global _current
+        recorder = self._recorder
         module_registry.start(late=True)
-        guard.connect(self._recorder)
-        self._recorder.on_restart += [self._steps.forget_step, self.models.regroup]
-        self._recorder.on_begin.append(self._open_account)
-        self._recorder.heartbeat.pending_collective = self._pending_collective
-        hooks.connect(self._handlers)
+        guard.connect(recorder)
+        recorder.on_restart += [self.loop.forget_step, self.models.regroup]
+        recorder.on_begin.append(self._open_account)
+        recorder.heartbeat.pending_collective = Collectives(recorder).pending
+        _current = self
+        _install_hooks()
 
     def _open_account(self, block: Block) -> None:
         recorder = self._recorder
         is_training = block.mode == "train"
         block.account = self._budget.open_account(is_training, recorder.capture, recorder.clock)
 
-    def _pending_collective(self, idle: float) -> Collective | None:
-        with self._recorder.error_guard("looking for a pending collective"):
-            return self._collectives.pending(idle)
-        return None
-
     def weights_finite(self) -> bool:
-        return self._parameters.all_finite()
+        return self.loop.parameters.all_finite()
 
     def flush(self) -> None:
-        self._steps.end_if_updated_unseen()
+        self.loop.end_step_if_weights_changed()
         if block := self._recorder.train:
             with self._recorder.error_guard("tracing non-finite values"):
-                self._tracer.step_is_abandoned(block)
+                self.loop.tracer.step_is_abandoned(block)
 
     def close(self) -> None:
-        self._steps.skipping.close()
-        self._parameters.unhook_all()
-        self.models.retire()
+        self.loop.skipper.close()
+        self.models.close()
+
+
+Lookup = Callable[[TorchAdapter], guard.Handler]
+"""Picks a hook's handler from the current adapter, as in `lambda a: a.loop.on_scale`."""
+
+
+@functools.cache
+def _install_hooks() -> None:
+    warnings.filterwarnings(
+        "ignore", r"Using `torch.compile\(module\)` when there are global hooks"
+    )
+    module_hooks = [
+        register_module_forward_pre_hook(_before_module),
+        register_module_forward_hook(_after_module, with_kwargs=True, always_call=True),
+    ]
+    register_optimizer_step_pre_hook(_optimizer_hook(lambda a: a.loop.on_optimizer))
+    register_optimizer_step_post_hook(_optimizer_hook(lambda a: a.loop.on_optimizer_end))
+    inductor.install(_in_compiled_code)
+    patching.apply("torch.export", functools.partial(_without_hooks, module_hooks))
+    for name, wrap in WRAPPERS.items():
+        with guard.error_guard(f"wrapping {name}"):
+            patching.apply(name, wrap)
+
+
+def _hook_optimizer_class(optimizer: Optimizer) -> None:
+    """Wrap `synchronize` of a Horovod optimizer, whose class is made at run time."""
+    if horovod.exchanges_in_step(optimizer):
+        wrap = _waiting(after=lambda a: a.loop.gradients.read_final)
+        with guard.error_guard("wrapping Horovod's optimizer"):
+            patching.apply_to(type(optimizer), "torch.horovod_synchronize", wrap)
+
+
+# The next two run for every module of the process, so they skip all that they can.
+
+
+@not_compiled
+def _before_module(*arguments: Any) -> None:
+    if not is_compiling() and _current and id(arguments[0]) not in _current.loop.untracked:
+        guard.run(_current.forward.on_call, arguments)
+
+
+@not_compiled
+def _after_module(*arguments: Any) -> None:
+    if not is_compiling() and _current and id(arguments[0]) not in _current.loop.unsampled:
+        guard.run(_current.forward.on_return, arguments)
+
+
+@not_compiled
+def _in_compiled_code(*arguments: Any) -> None:
+    if not is_compiling() and _current:
+        guard.run(_current.compiled.on_probe, arguments)
+
+
+@not_compiled
+def _call(lookup: Lookup | None, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    if not is_compiling() and lookup and _current:
+        guard.run(lookup(_current), arguments, keywords)
+
+
+def _optimizer_hook(lookup: Lookup) -> Callable[..., Any]:
+    """Make a hook for an optimizer's step.
+
+    Under `--skip-non-finite` it breaks torch.compile's graph, so that the handler also runs for a
+    compiled optimizer. The handler then gets `args` as a list, which it may change.
+    """
+    not_compiled(lookup)
+
+    @torch.compiler.disable
+    def uncompiled(optimizer: Optimizer, args: Any, keywords: Any) -> Any:
+        if skipping.protected and streams.is_capturing():
+            skipping.protected.cannot_skip("an optimizer inside a CUDA graph")
+        arguments = list(args)
+        _call(lookup, (optimizer, arguments, keywords), {})
+        return tuple(arguments), keywords
+
+    @not_compiled
+    def smdebug_stream_hook(*args: Any) -> Any:
+        if skipping.protected is not None:
+            return uncompiled(*args)
+        _call(lookup, args, {})
+        return None
+
+    return smdebug_stream_hook
+
+
+def _around(
+    before: Lookup | None = None, always: Lookup | None = None, after: Lookup | None = None
+) -> patching.Wrap:
+    """Make a wrapper that calls handlers around a function, with that function's arguments.
+
+    `always` is called however the function ends, and `after` only if it has returned.
+    """
+    for lookup in filter(None, (before, always, after)):
+        not_compiled(lookup)
+
+    def wrap(original: patching.Function) -> patching.Function:
+        @not_compiled
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            _call(before, args, kwargs)
+            try:
+                result = original(*args, **kwargs)
+            finally:
+                _call(always, args, kwargs)
+            _call(after, args, kwargs)
+            return result
+
+        return wrapper
+
+    return wrap
+
+
+def _waiting(after: Lookup | None = None) -> patching.Wrap:
+    """Make a wrapper for a function in which this rank waits for the others."""
+    return _around(lambda a: a.loop.on_wait, lambda a: a.loop.on_wait_end, after)
+
+
+def _reporting_indices(original: patching.Function) -> patching.Function:
+    @not_compiled
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        indices = original(*args, **kwargs)
+        if not is_compiling() and _current:
+            guard.run(_current.loop.loaders.on_indices, (indices, *args), kwargs)
+        return indices
+
+    return wrapper
+
+
+WRAPPERS: dict[str, patching.Wrap] = {
+    "torch.add_param_group": _around(after=lambda a: a.models.on_param_group),
+    "torch.backward": _around(lambda a: a.loop.on_backward, lambda a: a.loop.on_backward_end),
+    "torch.scale": _around(after=lambda a: a.loop.on_scale),
+    "torch.unscale": _around(before=lambda a: a.loop.gradients.read_final),
+    "torch.scaler_step": _around(
+        before=lambda a: a.loop.on_scaler_step, after=lambda a: a.loop.on_scaler_step_end
+    ),
+    "torch.graph_replay": _around(after=lambda a: a.loop.on_graph_replay),
+    "torch.loader_indices": _reporting_indices,
+    "torch.loader_batch": _around(after=lambda a: a.loop.loaders.on_batch),
+    # Distributed training
+    "torch.ddp_join": _around(after=lambda a: a.loop.on_joined_step),
+    "torch.fsdp_wait": _waiting(),
+    "torch.fsdp_reduce": _waiting(after=lambda a: a.loop.gradients.on_changed),
+    "torch.collective_wait": _waiting(),
+    "torch.pipeline_wait": _waiting(),
+    "torch.pipeline_stage": _around(before=lambda a: a.forward.on_stage),
+    "deepspeed.backward": _around(before=lambda a: a.loop.on_engine_backward),
+    "deepspeed.step": _around(
+        before=lambda a: a.loop.on_engine_step, after=lambda a: a.loop.on_engine_step_end
+    ),
+    "deepspeed.wait": _waiting(),
+}
+"""The wrapper for each row of `rank/patching/table.py`, which lists the functions to wrap."""
+
+
+def _without_hooks(
+    handles: list[RemovableHandle], original: patching.Function
+) -> patching.Function:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for handle in handles:
+                stack.enter_context(_temporarily_removed(handle))
+            return original(*args, **kwargs)
+
+    return wrapper
+
+
+@contextlib.contextmanager
+def _temporarily_removed(handle: RemovableHandle) -> Iterator[None]:
+    """Take a hook off for a while. It returns to its old place among the script's own hooks."""
+    hooks = handle.hooks_dict_ref()
+    if hooks is None or handle.id not in hooks:
+        yield
+        return
+    order = list(hooks)
+    later = order[order.index(handle.id) + 1 :]
+    function = hooks.pop(handle.id)
+    try:
+        yield
+    finally:
+        hooks[handle.id] = function
+        for key in later:
+            if key in hooks:
+                hooks.move_to_end(key)

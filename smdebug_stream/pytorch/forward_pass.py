@@ -14,17 +14,9 @@ from torch.nn import Module
 from torch.nn.modules.loss import _Loss
 
 from ..events.ranks import to_label
-from ..rank.adapter import Tap
-from ..rank.recorder import Recorder
 from ..rank.step.block import Block
-from .loop import Loop
+from .loop import TrainingLoop
 from .model.layers import Layer
-from .model.models import Models
-from .parallel import RESOLVERS
-from .record.activations import Activations
-from .record.loop_signals import LoopSignals
-from .steps import Steps
-from .tensors.reader import TensorReader
 
 _RAISED: Any = object()
 """In place of the output, which torch leaves out if the module has raised."""
@@ -34,27 +26,14 @@ _NO_GRAPH_TASK = -1
 class ForwardPass:
     """Opens a step or an evaluation batch when a model is called, and records its layers."""
 
-    def __init__(
-        self,
-        recorder: Recorder,
-        loop: Loop,
-        models: Models,
-        steps: Steps,
-        activations: Activations,
-        reader: TensorReader,
-        signals: LoopSignals,
-        tap: Tap,
-    ) -> None:
-        self._recorder = recorder
+    def __init__(self, loop: TrainingLoop) -> None:
         self._loop = loop
-        self._models = models
-        self._steps = steps
-        self._activations = activations
-        self._reader = reader
-        self._signals = signals
-        self._tracer = steps.tracer
-        self._tap = tap
-        self._heartbeat = recorder.heartbeat
+        self._recorder = loop.recorder
+        self._heartbeat = loop.recorder.heartbeat
+        self._models = loop.models
+        self._activations = loop.activations
+        self._tracer = loop.tracer
+        self._tap = loop.adapter.tap
         self._output_slots = range(0)
         """The block's slots for the output of the last layer in `calls` to return."""
         self._has_batch_size = False
@@ -83,7 +62,7 @@ class ForwardPass:
         if layer := loop.untracked.get(id(module)):
             is_seen = output is not _RAISED and calls[-1].kind != "opaque"
             if block and is_seen and layer.module() is module:
-                self._record_outputs(block, layer, args, keywords, output)
+                self._activations.record_outputs(block, layer, args, keywords, output)
             return
         is_first_run = output is not _RAISED and not loop.backward_depth
         if self._tap.open and is_first_run:
@@ -106,7 +85,7 @@ class ForwardPass:
                 self._record_keywords(block, layer, keywords)
             if layer.kind in ("layer", "opaque"):
                 first_slot = len(block.entries)
-                self._record_outputs(block, layer, args, keywords, output)
+                self._activations.record_outputs(block, layer, args, keywords, output)
                 self._output_slots = range(first_slot, len(block.entries))
             if not calls:
                 self._tracer.on_return(block, keywords, self._output_slots)
@@ -115,20 +94,10 @@ class ForwardPass:
         if not calls:
             self._leave_model(block)
 
-    def _record_outputs(
-        self, block: Block, layer: Layer, args: Any, keywords: Any, output: Any
-    ) -> None:
-        first_slot = len(block.entries)
-        self._activations.record_outputs(block, layer, output, args or keywords)
-        if self._models.sharded:
-            self._tracer.on_layer(block, layer, args, keywords, first_slot)
-
     def on_stage(self, stage: Any, /, *_: Any, **__: Any) -> None:
         """A pipeline stage begins. If it has no replica, this rank is its own data group."""
         recorder = self._recorder
-        if recorder.who is None or recorder.data_group:
-            return
-        if any(resolver.has_no_replica(stage, recorder.world) for resolver in RESOLVERS):
+        if recorder.who and not recorder.data_group and stage.group_size == recorder.world:
             recorder.data_group = to_label([recorder.who.rank])
 
     # Entering a model
@@ -140,10 +109,10 @@ class ForwardPass:
         if models.layer(module) is None:
             models.on_unknown_module(module)
         if models.stale and next(module.parameters(), None) is not None:
-            self._steps.search(module)
+            self._loop.find_models(module)
         layer = models.layer(module)
         if layer is None:
-            self._signals.other_weights.on_call(module)
+            self._loop.signals.on_untrained_module(module)
         elif self._take_thread():
             self._enter_model(module, layer, args)
 
@@ -155,11 +124,11 @@ class ForwardPass:
         return self._heartbeat.thread == get_ident()
 
     def _enter_model(self, module: Module, layer: Layer, args: tuple[Any, ...]) -> None:
-        self._steps.end_if_updated_unseen()
+        self._loop.end_step_if_weights_changed()
         mode = self._recorder.forced_mode or self._guess_mode(module, layer)
         block = self._training_block() if mode == "train" else self._inference_block(mode, layer)
         self._loop.block = block
-        self._signals.forward_begins(block, layer)
+        self._loop.signals.forward_begins(block, layer)
         self._tracer.on_call(block, layer, args)
         self._loop.called.add(layer)
         self._loop.calls.append(layer)
@@ -183,7 +152,7 @@ class ForwardPass:
         if loop.runs_compiled_code or not loop.has_ended_a_step:  # compiled outputs rely on `calls`
             return
         if not any(id(layer.module()) in inner for layer in loop.calls):
-            loop.unsampled = self._activations.rotation.unsampled(block)
+            loop.unsampled = self._activations.unsampled(block)
             loop.untracked = inner
 
     def _guess_mode(self, module: Module, layer: Layer) -> str:
@@ -194,7 +163,7 @@ class ForwardPass:
         return "train" if trains else "eval"
 
     def _training_block(self) -> Block:
-        block = self._steps.begin()
+        block = self._loop.begin_step()
         timeline = self._recorder.timeline
         if timeline.phase == "optimizer":  # that backward pass was not the step's last
             timeline.rename("input")
@@ -217,8 +186,8 @@ class ForwardPass:
             _count_samples(block, layer, samples)
 
     def _leave_model(self, block: Block) -> None:
-        self._loop.forward_ended()
-        self._reader.forget_last_output()
+        self._loop.forget_forward_pass()
+        self._activations.forget_last_output()
         self._recorder.enter("forward")
         if block.mode != "train":
             self._recorder.inference_may_be_over()

@@ -26,14 +26,12 @@ _dynamo_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback
 """Returns None outside compiled functions, where `torch.compiler.disable` would only cost time."""
 
 _recorder: Recorder | None = None
-_gradient_fast_path: Callable[[Any, Any], bool] | None = None
 
 
 def connect(recorder: Recorder) -> None:
     """Report errors and time to this recorder, in place of an earlier one."""
     global _recorder
     _recorder = recorder
-    set_gradient_fast_path(None)
 
 
 @contextlib.contextmanager
@@ -64,7 +62,7 @@ def run(
         _run_without_dynamo(handler, arguments, keywords, True)
         return
     recorder = _recorder
-    if recorder is None or not recorder.session.active or _get_tracing_state():
+    if recorder is None or not recorder.active or _get_tracing_state():
         return
     # Another thread's hooks hold up no step, unless autograd runs them.
     is_in_step = get_ident() == recorder.heartbeat.thread or torch._C._current_graph_task_id() != -1
@@ -90,50 +88,34 @@ _run_without_dynamo = torch.compiler.disable(run)
 """Dynamo would compile any frame that begins inside a compiled function, at a graph break."""
 
 
+@not_compiled
+def try_fast_path(fast_path: Callable[[Any, Any], bool], first: Any, second: Any) -> bool:
+    """Call a function without the checks of `run`, and say whether it has done a handler's work.
+
+    The script's dispatch modes stay on, so it must not call any operator of torch's.
+    """
+    recorder = _recorder
+    if recorder is None or _dynamo_callback() is not None:
+        return False
+    is_timed = recorder.own_time.start()
+    try:
+        return fast_path(first, second)
+    except Exception:  # the handler meets it too, and reports it
+        return False
+    finally:
+        if is_timed:
+            recorder.own_time.stop()
+
+
 def hook(handler: Handler, *first: Any) -> Callable[..., None]:
-    """Make a hook for torch, which calls the handler with `first` and then torch's arguments."""
+    """Make a hook for autograd, which calls the handler with `first` and then its own arguments.
+
+    `torch.save` leaves it out of a tensor without a warning.
+    """
 
     @not_compiled
     def smdebug_stream_hook(*arguments: Any) -> None:
         if not torch.compiler.is_compiling():
             run(handler, first + arguments)
-
-    return smdebug_stream_hook
-
-
-def tensor_hook(handler: Handler, *first: Any) -> Callable[..., None]:
-    """Like `hook`, for a tensor. `torch.save` leaves it out without a warning."""
-    return torch.utils.hooks.unserializable_hook(hook(handler, *first))
-
-
-def set_gradient_fast_path(fast_path: Callable[[Any, Any], bool] | None) -> None:
-    """Let gradient hooks try this function first, and skip their handler if it returns True.
-
-    It runs outside `run`, so it must not call any operator of torch's.
-    """
-    global _gradient_fast_path
-    _gradient_fast_path = fast_path
-
-
-def gradient_hook(handler: Handler, parameter: Any) -> Callable[..., None]:
-    """Like `tensor_hook`, for a parameter's finished gradient. It tries the fast path first."""
-
-    @not_compiled
-    def smdebug_stream_hook(tensor: torch.Tensor) -> None:
-        if torch.compiler.is_compiling():
-            return
-        fast_path, recorder = _gradient_fast_path, _recorder
-        if fast_path and recorder and _dynamo_callback() is None:
-            is_timed = recorder.own_time.start()
-            try:
-                is_taken = fast_path(parameter, tensor)
-            except Exception:  # the handler meets it too, and reports it
-                is_taken = False
-            finally:
-                if is_timed:
-                    recorder.own_time.stop()
-            if is_taken:
-                return
-        run(handler, (parameter, tensor))
 
     return torch.utils.hooks.unserializable_hook(smdebug_stream_hook)

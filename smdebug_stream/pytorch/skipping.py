@@ -25,29 +25,25 @@ from ..rank.recorder import Recorder
 from .compiler import not_compiled
 from .model.layers import Layer, tensors_of
 from .model.models import Models
-from .parallel import RESOLVERS
+from .parallel import horovod
 from .tensors.reader import local
 
 protected: Recorder | None = None
 """The recorder for which `--skip-non-finite` is on, if any. The optimizer hooks read it."""
 
 
-class Skipping:
+class UpdateSkipper:
     """Hides non-finite gradients from the optimizer, and restores batch norm's buffers."""
 
     def __init__(self, recorder: Recorder, models: Models) -> None:
         self._recorder = recorder
         self._models = models
-        self._layers: dict[int, Layer] | None = None
-        """The table that `_norms` was made from."""
-        self._norms: list[Layer] = []
         self._buffers: list[tuple[torch.Tensor, torch.Tensor]] = []
         """Each buffer of a norm layer, with a copy from the start of the step."""
         self._hiding_from: Optimizer | None = None
         self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._is_withheld = False
-        """Whether the latest update is skipped. Other optimizers may step after the counting one.
-        """
+        """Whether the latest update is skipped. Other optimizers may follow the counting one."""
         self._has_seen_an_optimizer = False
         self._in_a_row = 0
         self._update_protected()
@@ -73,11 +69,8 @@ class Skipping:
             self._in_a_row = 0
         self._is_withheld = False
         self._hiding_from, self._hidden = None, []  # in case an optimizer has raised
-        if self._layers is not self._models.layers:
-            self._layers = self._models.layers
-            layers = self._layers.values()
-            self._norms = [each for each in layers if isinstance(each.module(), _NormBase)]
-        norms = (module for each in self._norms if (module := each.module()) is not None)
+        layers = self._models.cached(_norm_layers)
+        norms = (module for each in layers if (module := each.module()) is not None)
         buffers = [buffer for norm in norms for buffer in norm.buffers(recurse=False)]
         self._buffers = [(buffer, buffer.detach().clone()) for buffer in buffers]
 
@@ -91,13 +84,13 @@ class Skipping:
         if not self.is_on or self._hiding_from is not None:
             return
         self._has_seen_an_optimizer = True
-        if any(resolver.exchanges_updates(optimizer) for resolver in RESOLVERS):
+        if horovod.is_adasum(optimizer):
             self._recorder.cannot_skip("Horovod's Adasum")
         elif closure := keywords.get("closure"):
             keywords["closure"] = self._then_check(closure, optimizer)
         elif len(args) > 1 and callable(args[1]):
             args[1] = self._then_check(args[1], optimizer)
-        elif not any(resolver.is_still_exchanging(optimizer) for resolver in RESOLVERS):
+        elif not horovod.is_still_exchanging(optimizer):
             self._check(optimizer)
 
     def optimizer_ends(self, optimizer: Optimizer) -> None:
@@ -106,7 +99,7 @@ class Skipping:
                 tensor.grad = gradient
             self._hiding_from, self._hidden = None, []
 
-    def weights_changed_unseen(self, have_no_optimizer: bool) -> None:
+    def weights_changed_outside_step(self, have_no_optimizer: bool) -> None:
         """Stop the job if its weights are updated outside `step()`, where no update can be skipped.
 
         A script may change them once before its optimizer's first step, as SAM does.
@@ -166,6 +159,10 @@ class Skipping:
             return False
         everyone = to_label(range(world))
         return any(each.replicas != everyone for each in self._models.parameters if each.optimized)
+
+
+def _norm_layers(models: Models) -> list[Layer]:
+    return [each for each in models.layers.values() if isinstance(each.module(), _NormBase)]
 
 
 def _has_non_finite(gradients: list[torch.Tensor]) -> bool:

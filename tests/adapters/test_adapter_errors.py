@@ -9,11 +9,12 @@ import pytest
 import torch
 from torch import nn
 
-from smdebug_stream.pytorch import Hook, hooks
-from smdebug_stream.pytorch.backward_pass import BackwardPass
+from smdebug_stream.pytorch import Hook
+from smdebug_stream.pytorch.adapter import WRAPPERS
 from smdebug_stream.pytorch.forward_pass import ForwardPass
-from smdebug_stream.pytorch.parallel.deepspeed import DeepSpeed
-from smdebug_stream.pytorch.parallel.resolver import Resolver
+from smdebug_stream.pytorch.loop import TrainingLoop
+from smdebug_stream.pytorch.model import updates
+from smdebug_stream.pytorch.parallel import deepspeed, horovod, torch_distributed
 from smdebug_stream.pytorch.record import optimizers
 from smdebug_stream.pytorch.record.activations import Activations
 from smdebug_stream.pytorch.record.gradients import Gradients
@@ -21,17 +22,27 @@ from smdebug_stream.pytorch.record.loaders import Loaders
 from smdebug_stream.pytorch.record.loop_signals import LoopSignals
 from smdebug_stream.pytorch.record.parameters import Parameters
 from smdebug_stream.pytorch.replay.tracer import Tracer
-from smdebug_stream.pytorch.skipping import Skipping
+from smdebug_stream.pytorch.skipping import UpdateSkipper
 from smdebug_stream.pytorch.tensors.reader import TensorReader
-from smdebug_stream.pytorch.update import Update
 from smdebug_stream.rank import process
 from smdebug_stream.rank.full_tensors import FullTensors
 from smdebug_stream.rank.step.block import Block
 from smdebug_stream.rank.step.budget import Budget
 from smdebug_stream.rank.step.process_stats import Memory
 
-HANDLERS = ForwardPass, BackwardPass, Update
-PARTS = Activations, Gradients, Loaders, LoopSignals, Tracer, Parameters, TensorReader, Skipping
+LIBRARIES = deepspeed, horovod, torch_distributed
+ENDING_A_STEP = "on_backward_end", "on_optimizer_end", "on_engine_step_end"
+"""These handlers leave all else to other methods, whose errors they contain."""
+PARTS = (
+    Activations,
+    Gradients,
+    Loaders,
+    LoopSignals,
+    Tracer,
+    Parameters,
+    TensorReader,
+    UpdateSkipper,
+)
 OF_EVERY_ADAPTER = Block, Budget, FullTensors, Memory
 STEPS_EACH = 2
 
@@ -55,7 +66,7 @@ class Engine(nn.Module):
     def was_step_applied(self):
         return True
 
-    @hooks.WRAPPERS["deepspeed.step"]
+    @WRAPPERS["deepspeed.step"]
     def step(self):
         for weight in self.parameters():
             weight.data -= 0.01 * weight.grad
@@ -123,10 +134,11 @@ def methods_of(*classes):
 
 @pytest.mark.parametrize("make_step", [with_an_optimizer, with_an_engine])
 def test_steps_end_whichever_part_raises(bus, old_deepspeed, monkeypatch, make_step):
-    resolvers = [each for each in Resolver.__subclasses__() if not each.__name__.startswith("_")]
-    assert DeepSpeed in resolvers
-    places = methods_of(*HANDLERS, *PARTS, *OF_EVERY_ADAPTER, *resolvers)
-    places.append((optimizers, "record_state"))
+    places = methods_of(ForwardPass, *PARTS, *OF_EVERY_ADAPTER, *LIBRARIES)
+    handlers = (name for name in vars(TrainingLoop) if name.startswith(("on_", "_record_")))
+    places += [(TrainingLoop, name) for name in handlers if name not in ENDING_A_STEP]
+    places += [(optimizers, "record_state"), (updates, "is_internal_step")]
+    assert (deepspeed, "has_loss_scaler") in places
     broken, raised = None, set()
 
     def breakable(place, function):

@@ -12,7 +12,7 @@ from support import assert_statistics, wait_until
 from torch import nn
 
 from smdebug_stream.pytorch import Hook
-from smdebug_stream.pytorch.record.parameters import Parameters
+from smdebug_stream.pytorch.record.gradients import Gradients
 from smdebug_stream.pytorch.tensors import device_statistics, streams
 from smdebug_stream.rank.lifecycle import heartbeat
 from smdebug_stream.rank.step.block import Block
@@ -175,13 +175,13 @@ def test_a_graph_that_the_device_has_run_is_progress(watch, gpu, monkeypatch):
 def single_reads(monkeypatch):
     """The parameters whose local gradient has had a launch of its own."""
     paths = []
-    original = Parameters.record_local_gradient
+    original = Gradients._read_local
 
     def record(self, block, parameter, tensor):
         paths.append(parameter.path)
         return original(self, block, parameter, tensor)
 
-    monkeypatch.setattr(Parameters, "record_local_gradient", record)
+    monkeypatch.setattr(Gradients, "_read_local", record)
     return paths
 
 

@@ -24,7 +24,7 @@ from torch import nn
 
 from smdebug_stream.pytorch import Hook
 from smdebug_stream.pytorch.replay import side_effects
-from smdebug_stream.pytorch.replay.rerun import Conditions, ModuleCall, deadline_from_now, replay
+from smdebug_stream.pytorch.replay.rerun import CallContext, ModuleCall, deadline_from_now, replay
 
 FILE, NETWORK = "was given up before it wrote a file", "was given up before it used the network"
 PROCESS = "was given up before it started or signalled a process"
@@ -47,7 +47,7 @@ def replayed(act):
         module=lambda: model,
         path="",
         args=(torch.ones(2, 2),),
-        conditions=Conditions.now(None, False),
+        context=CallContext.now(None, False),
         caller=("", 0),
         batch=2,
         first_sample=0,

@@ -104,7 +104,7 @@ def device_operations(tensors):
     for _ in range(2):
         with Operations() as seen:
             block = Block("train", 0, 0, frozenset())
-            probe.measure_all(block, list(enumerate(tensors)), True)
+            probe.measure_many(block, range(len(tensors)), tensors, True)
             recorder.before_publish[0](block)
     return seen.names
 

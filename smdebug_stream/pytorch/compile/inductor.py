@@ -1,15 +1,15 @@
-"""Inserts calls of our hook (*taps*) into the Python that Inductor generates for a forward pass.
+"""Inserts *probes*, which call our hook, into the code that Inductor writes for a forward pass.
 
 Anything that is added to a graph can change which operations are fused, and so the bits. Here the
-graph is left alone. A tap is a line beside the call of a matrix product or a convolution, written
+graph is left alone. A probe is a line beside the call of a matrix product or a convolution, written
 after all fusion has been settled. That call's input and its result are in memory anyway:
 
-    _smdebug_tap(_smdebug_primals_3, site, buf4)  # the output of the layer before
+    _smdebug_probe(_smdebug_primals_3, site, buf4)  # the output of the layer before
     extern_kernels.mm(buf4, ..., out=buf5)
-    _smdebug_tap(_smdebug_primals_3, site, buf5)
+    _smdebug_probe(_smdebug_primals_3, site, buf5)
 
-One graph may serve every block of a model, so no full name can be written into it. A tap passes the
-id of the call's weight, from which `outputs.py` finds the layer as the code runs.
+One graph may serve every block of a model, so no full name can be written into it. A probe passes
+the id of the call's weight, from which `outputs.py` finds the layer as the code runs.
 """
 
 from __future__ import annotations
@@ -26,33 +26,34 @@ from torch.fx import GraphModule, Node
 from ...rank import patching
 from .. import guard
 
-VERSION = 1
+VERSION = 2
 """The version of the generated lines. It is part of the keys of torch's compile caches."""
 _CACHE_KEY = VERSION, __name__
-"""The generated lines find `tap` by this module's name, so code cached under another is useless."""
+"""The generated lines find `probe` by this module's name, so that name is part of the key."""
 aten = torch.ops.aten
 _PLACES = {
     aten.mm.default: (0, 1, None),
     aten.addmm.default: (1, 2, 0),
     aten.convolution.default: (0, 1, 2),
 }
-"""For each tapped operator, the positions of its input, weight and bias arguments."""
+"""For each probed operator, the positions of its input, weight and bias arguments."""
 _VIEWS = {aten.view.default, aten.reshape.default, aten._unsafe_view.default}
 _SAME_WEIGHT = {aten.permute.default, aten.t.default, torch.ops.prims.convert_element_type.default}
 _NOT_IN_NAMES = {"L", "G", "getattr", "_modules", "_orig_mod", "_checkpoint_wrapped_module"}
-_FIND_TAP = (
-    f"_smdebug_tap = getattr(__import__('sys').modules.get({__name__!r}), 'tap', lambda *_: None)"
+_FIND_PROBE = (
+    "_smdebug_probe = "
+    f"getattr(__import__('sys').modules.get({__name__!r}), 'probe', lambda *_: None)"
 )
 """Compiled code that is saved, and then loaded without the monitor, must still run."""
 
-tap: Callable[..., None]
+probe: Callable[..., None]
 """The hook that the generated code looks up by name. `install` sets it."""
-_tapped: weakref.WeakKeyDictionary[Any, set[Node]] = weakref.WeakKeyDictionary()
-"""For each function that is being written, the nodes that have a tap."""
+_probed: weakref.WeakKeyDictionary[Any, set[Node]] = weakref.WeakKeyDictionary()
+"""For each function that is being written, the nodes that have a probe."""
 
 
-class TapSite(NamedTuple):
-    """What is known about a tap at compile time. The generated call passes it as a tuple."""
+class ProbeSite(NamedTuple):
+    """What is known about a probe at compile time. The generated call passes it as a tuple."""
 
     trains: bool
     addend: str = ""
@@ -67,15 +68,15 @@ class TapSite(NamedTuple):
 
 
 def install(hook: Callable[..., None]) -> None:
-    """Add taps to all code that Inductor generates from here on, and have them call `hook`."""
-    global tap
-    tap = hook
+    """Add probes to all code that Inductor generates from here on, and have them call `hook`."""
+    global probe
+    probe = hook
     patching.apply("torch.inductor_cache_key", _with_names)
-    patching.apply("torch.inductor_call", _with_taps)
+    patching.apply("torch.inductor_call", _with_probes)
 
 
 def _with_names(original: patching.Function) -> patching.Function:
-    """Add layers' names to the cache key, so that code is reused only with the right taps."""
+    """Add layers' names to the cache key, so that code is reused only with the right probes."""
 
     def wrapper(self: Any, gm: Any, *args: Any, **kwargs: Any) -> None:
         original(self, gm, *args, **kwargs)
@@ -89,24 +90,24 @@ def _with_names(original: patching.Function) -> patching.Function:
     return wrapper
 
 
-def _with_taps(original: patching.Function) -> patching.Function:
+def _with_probes(original: patching.Function) -> patching.Function:
     def wrapper(self: Any, scheduled: Any, *args: Any, **kwargs: Any) -> Any:
         call = None
-        with guard.error_guard("tapping a compiled graph"):
-            call = _TapCall.of(scheduled.node)
+        with guard.error_guard("probing a compiled graph"):
+            call = _ProbeCall.of(scheduled.node)
             if call:
-                call.tap_input()
+                call.probe_input()
         result = original(self, scheduled, *args, **kwargs)
         if call:
-            with guard.error_guard("tapping a compiled graph"):
-                call.tap_result()
+            with guard.error_guard("probing a compiled graph"):
+                call.probe_result()
         return result
 
     return wrapper
 
 
-class _TapCall:
-    """A matrix product or convolution with a weight, around which taps are written."""
+class _ProbeCall:
+    """A matrix product or convolution with a weight, around which probes are written."""
 
     def __init__(self, graph: Any, kernel: Any, weight: Node) -> None:
         self._code = graph.wrapper_code
@@ -117,22 +118,22 @@ class _TapCall:
         self._input_at, _, self._bias_at = _PLACES[self._node.target]
 
     @classmethod
-    def of(cls, kernel: Any) -> _TapCall | None:
+    def of(cls, kernel: Any) -> _ProbeCall | None:
         from torch._inductor import config
         from torch._inductor.virtualized import V
 
         graph = V.graph
         is_plain_python = type(graph.wrapper_code).__name__ == "PythonWrapperCodegen"
         # A replay of a CUDA graph runs no Python, and its pool must hold no memory of ours.
-        may_tap = is_plain_python and not graph.is_backward and not config.triton.cudagraphs
-        may_tap = may_tap and not patching.is_missing("torch.inductor_cache_key")
+        may_probe = is_plain_python and not graph.is_backward and not config.triton.cudagraphs
+        may_probe = may_probe and not patching.is_missing("torch.inductor_cache_key")
         node = kernel.origin_node
-        if not may_tap or node is None or node.target not in _PLACES:
+        if not may_probe or node is None or node.target not in _PLACES:
             return None
         weight = _argument_behind(node.args[_PLACES[node.target][1]])
         return cls(graph, kernel, weight) if weight else None
 
-    def tap_input(self) -> None:
+    def probe_input(self) -> None:
         source: Any = self._node.args[self._input_at]
         own_call, own_path, _ = _innermost(self._node)
         while source.target in _VIEWS and _innermost(source)[0] == own_call:
@@ -143,28 +144,28 @@ class _TapCall:
         if not has_left_it or not own_call or source.op == "placeholder":
             return
         shared = len(commonprefix([own_path, path]))
-        site = TapSite(self._trains, "", module_type, len(own_path) - shared, path[shared:])
+        site = ProbeSite(self._trains, "", module_type, len(own_path) - shared, path[shared:])
         self._write(source, site, self._kernel.inputs[self._input_at].codegen_reference())
 
-    def tap_result(self) -> None:
+    def probe_result(self) -> None:
         has_addend = self._bias_at is not None and len(self._kernel.inputs) > 2
         addend = "nothing"
         if has_addend:
             bias = _argument_behind(self._node.args[self._bias_at or 0])
             addend = "bias" if bias and bias.meta["val"].dim() == 1 else "other"
-        self._write(self._node, TapSite(self._trains, addend), self._kernel.get_name())
+        self._write(self._node, ProbeSite(self._trains, addend), self._kernel.get_name())
 
-    def _write(self, node: Node, site: TapSite, value: str) -> None:
+    def _write(self, node: Node, site: ProbeSite, value: str) -> None:
         lines = self._code.lines
-        if self._code not in _tapped:
-            lines.insert(0, _FIND_TAP)
-        tapped = _tapped.setdefault(self._code, set())
+        if self._code not in _probed:
+            lines.insert(0, _FIND_PROBE)
+        probed = _probed.setdefault(self._code, set())
         name = self._weight.name
-        if self._weight not in tapped:  # at the top, since the code lets go of what it has used
+        if self._weight not in probed:  # at the top, since the code lets go of what it has used
             lines.insert(0, f"_smdebug_{name} = id(locals().get({name!r}))")
-        if node not in tapped:
-            self._code.writeline(f"_smdebug_tap(_smdebug_{name}, {tuple(site)!r}, {value})")
-        tapped.update((node, self._weight))
+        if node not in probed:
+            self._code.writeline(f"_smdebug_probe(_smdebug_{name}, {tuple(site)!r}, {value})")
+        probed.update((node, self._weight))
 
 
 def _argument_behind(node: Any) -> Node | None:

@@ -1,4 +1,4 @@
-"""Records layer outputs from inside compiled code, through the taps that `inductor.py` inserts."""
+"""Records layer outputs inside compiled code, through the probes that `inductor.py` inserts."""
 
 from __future__ import annotations
 
@@ -8,18 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...rank.recorder import Recorder
 from ...rank.step.block import Block
-from ..loop import Loop
+from ..loop import TrainingLoop
 from ..model import wrappers
 from ..model.layers import Layer
 from ..model.models import Models
-from ..record.activations import Activations
-from ..steps import Steps
 from ..tensors.reader import local
-from .inductor import TapSite
+from .inductor import ProbeSite
 
-NOT_TAPPED = "Layer outputs inside torch.compile are not recorded."
+NOT_PROBED = "Layer outputs inside torch.compile are not recorded."
 RELUS_FUSED = "Some ReLU layers are fused away by torch.compile and can't be checked."
 _RELUS = ("ReLU", "ReLU6")
 _LOOKUPS = (nn.Embedding, nn.EmbeddingBag)
@@ -30,43 +27,31 @@ Target = tuple[Layer, str] | None
 
 
 class CompiledOutputs:
-    """Works out which layer a tapped tensor belongs to, and records it as that layer's output."""
+    """Handles the probes, and records each probed tensor as the output of its layer."""
 
-    def __init__(
-        self, recorder: Recorder, loop: Loop, models: Models, steps: Steps, activations: Activations
-    ) -> None:
-        self._recorder = recorder
+    def __init__(self, loop: TrainingLoop) -> None:
         self._loop = loop
-        self._models = models
-        self._steps = steps
-        self._activations = activations
-        self._layers = models.layers
-        """The table that the next three were made from."""
-        self._targets: dict[tuple[int, tuple[Any, ...]], Target] = {}
-        self._by_weight: dict[int, Layer] = {}
-        self._by_path: dict[str, Layer] = {}
+        self._recorder = loop.recorder
+        self._models = loop.models
         self._reviewed: dict[int, Layer] | None = None
-        recorder.before_publish.append(self._review)
+        self._recorder.before_publish.append(self._review)
 
-    def on_tap(self, weight: int, site: tuple[Any, ...], tensor: torch.Tensor) -> None:
-        """`weight` is an id, and `site` has the fields of a `TapSite`."""
+    def on_probe(self, weight: int, site: tuple[Any, ...], tensor: torch.Tensor) -> None:
+        """`weight` is an id, and `site` has the fields of a `ProbeSite`."""
         self._loop.runs_compiled_code = True
         block = self._block(trains=site[0])
         if block is None:
             return
-        if self._layers is not self._models.layers:
-            self._layers = self._models.layers
-            self._targets, self._by_weight, self._by_path = {}, {}, {}
-        key = weight, site
-        if key not in self._targets:
-            self._targets[key] = self._find(weight, TapSite(*site))
-        if target := self._targets[key]:
+        index = self._models.cached(ProbeTargets)
+        if (weight, site) not in index.targets:
+            index.targets[weight, site] = index.find(weight, ProbeSite(*site))
+        if target := index.targets[weight, site]:
             layer, suffix = target
             calls = self._loop.calls
             has_own_hook = calls and calls[-1].path == layer.path
             if not has_own_hook:
-                self._loop.has_taps = True
-                self._activations.record_buffer(block, layer, suffix, tensor)
+                self._loop.has_compiled_outputs = True
+                self._loop.activations.record_buffer(block, layer, suffix, tensor)
 
     def _review(self, block: Block) -> None:
         """After a model's first step, tell the user which compiled layers were not recorded."""
@@ -79,14 +64,14 @@ class CompiledOutputs:
             if (
                 module is not None
                 and wrappers.is_compiled(module)
-                and self._has_no_tapped_layer(layer, module)
+                and self._has_no_probed_layer(layer, module)
             ):
-                self._recorder.note(NOT_TAPPED)
+                self._recorder.note(NOT_PROBED)
         unseen = (each for each in layers.values() if each.turn is None and each.kind == "layer")
-        if self._loop.has_taps and any(layer.module_type in _RELUS for layer in unseen):
+        if self._loop.has_compiled_outputs and any(layer.module_type in _RELUS for layer in unseen):
             self._recorder.note(RELUS_FUSED)
 
-    def _has_no_tapped_layer(self, compiled: Layer, module: nn.Module) -> bool:
+    def _has_no_probed_layer(self, compiled: Layer, module: nn.Module) -> bool:
         submodules = [layer for each in module.modules() if (layer := self._models.layer(each))]
         inner = [layer for layer in submodules if layer.path != compiled.path]
         return bool(inner) and all(layer.turn is None for layer in inner)
@@ -100,15 +85,25 @@ class CompiledOutputs:
         if not trains:
             return None
         # The model is called inside a compiled function, where no hook of its own runs.
-        if self._models.stale:
-            self._steps.search()
+        loop.find_models()
         if not self._models.parameters:
             return None
-        block = self._steps.begin()
+        block = loop.begin_step()
         self._recorder.enter("forward")
         return block
 
-    def _find(self, weight: int, site: TapSite) -> Target:
+
+class ProbeTargets:
+    """Works out which layer a probed tensor belongs to, from the weight that the probe passes."""
+
+    def __init__(self, models: Models) -> None:
+        self.targets: dict[tuple[int, tuple[Any, ...]], Target] = {}
+        """A cache of `find`, by the probe's arguments."""
+        self._layers = models.layers
+        self._by_weight: dict[int, Layer] = {}
+        self._by_path: dict[str, Layer] = {}
+
+    def find(self, weight: int, site: ProbeSite) -> Target:
         if weight not in self._by_weight:  # FSDP makes each whole weight as it is first needed
             self._index()
         owner = self._by_weight.get(weight)
@@ -122,7 +117,7 @@ class CompiledOutputs:
             return owner, ":sum"
         return owner, "" if has_bias == (site.addend == "bias") else ":product"
 
-    def _producer(self, owner: Layer, site: TapSite) -> Target:
+    def _producer(self, owner: Layer, site: ProbeSite) -> Target:
         parts = owner.path.split(".")
         path = ".".join([*parts[: len(parts) - site.up], *site.down])
         layer = self._by_path.get(path) if site.up <= len(parts) else None

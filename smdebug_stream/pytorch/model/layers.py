@@ -6,7 +6,6 @@ make `torch.utils.swap_tensors`, and so `Module.to`, fail. A parameter is fetche
 
 from __future__ import annotations
 
-import itertools
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
@@ -16,9 +15,10 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from ...rank.horovod import group_of
 from ...rank.recorder import Recorder
-from ..parallel import RESOLVERS
-from ..parallel.resolver import Getter, ParallelScope, ShardsByPlace, TensorShard
+from ..parallel import deepspeed, horovod, torch_distributed
+from ..parallel.groups import Getter, ParallelScope, ShardsByPlace, TensorShard
 from ..tensors.dtypes import CODES_UNREAD, holds_codes
 from . import wrappers
 
@@ -56,7 +56,7 @@ class Parameter:
     """Whether its replicas stay equal with no exchange of gradients."""
     sharded_over: str = ""
     shard: TensorShard | None = None
-    """Without one, a sharded parameter's gradient is reduced before any hook can see it."""
+    """None under FSDP 1, which reduces the gradient before any hook can see it."""
     optimized: bool
     entries: dict[Any, int] = field(default_factory=dict)
     hook: Any = None
@@ -89,29 +89,7 @@ def _getter(module: Module, name: str) -> Getter:
     return get
 
 
-class Prefixes:
-    """Gives each model the prefix of its layers' names, which it keeps for as long as it lives.
-
-    The first model has none. A later one has the name of its class.
-    """
-
-    def __init__(self) -> None:
-        self._given: list[tuple[Callable[[], Module | None], str]] = []
-
-    def of(self, model: Module) -> str:
-        self._given = [(known, prefix) for known, prefix in self._given if known() is not None]
-        for known, prefix in self._given:
-            if known() is model:
-                return prefix
-        taken = {prefix for _, prefix in self._given}
-        name = type(model).__name__
-        numbered = (f"{name}{number}" for number in itertools.count(2))
-        prefix = next(each for each in itertools.chain(["", name], numbered) if each not in taken)
-        self._given.append((weakref.ref(model), prefix))
-        return prefix
-
-
-class Walk:
+class ModelWalker:
     """Walks the chosen models once, to name each layer and parameter and find its replicas."""
 
     def __init__(
@@ -130,9 +108,9 @@ class Walk:
 
     def add_model(self, model: Module, prefix: str) -> None:
         scope = ParallelScope(replicas=self._recorder.declared_group)
-        is_sharded = any(id(module) in self._shard_owners for module in model.modules())
-        for resolver in () if is_sharded else RESOLVERS:
-            scope = resolver.scope_of_model(model, scope, self._world)
+        if not any(id(module) in self._shard_owners for module in model.modules()):
+            with self._recorder.error_guard("reading a model's device mesh"):
+                scope = torch_distributed.scope_of_mesh(model, scope, self._world)
         self._recorder.data_group = scope.data_group or self._recorder.data_group
         self._add_module(model, prefix, scope, is_model=True)
 
@@ -151,21 +129,26 @@ class Walk:
 
     def add_exchange(self, optimizer: Optimizer) -> None:
         """Mark the parameters of an optimizer that all-reduces gradients as replicated."""
-        for resolver in RESOLVERS:
-            if replicas := resolver.exchange_group(optimizer, self._world):
+        if not horovod.exchanges_in_step(optimizer):
+            return
+        with self._recorder.error_guard("reading Horovod's process set"):
+            if replicas := group_of(getattr(optimizer, "process_set", None), self._world):
                 self._recorder.data_group = replicas
                 held = {id(tensor) for tensor in tensors_of(optimizer)}
                 for parameter in self.parameters:
                     if id(parameter.get()) in held:
                         parameter.replicas = replicas
-                        parameter.has_own_gradient = resolver.exchanges_updates(optimizer)
+                        parameter.has_own_gradient = horovod.is_adasum(optimizer)
 
     def _add_module(self, module: Module, path: str, outer: ParallelScope, is_model: bool) -> None:
         if id(module) in self.layers:
             return
         scope = outer
-        for resolver in RESOLVERS:
-            scope = resolver.scope_inside(module, scope, self._world)
+        with self._recorder.error_guard("reading a wrapper's process group"):
+            if deepspeed.is_engine(module):
+                scope = deepspeed.scope_inside(module, outer)
+            else:
+                scope = torch_distributed.scope_inside(module, outer, self._world)
         if scope is not outer:
             self._recorder.data_group = scope.data_group
         layer = self.layers[id(module)] = Layer(
@@ -182,7 +165,7 @@ class Walk:
             self._add_module(child, _join(path, name), scope, is_model and not name)
 
     def _kind(self, module: Module) -> Kind:
-        if wrappers.is_ddp(module):
+        if torch_distributed.is_ddp(module):
             return "ddp"
         if wrappers.is_compiled(module):
             return "opaque"

@@ -8,20 +8,22 @@ happens a few times in a job, not at each step.
 from __future__ import annotations
 
 import gc
+import itertools
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
 from ...rank.recorder import Recorder
-from ..parallel import RESOLVERS
-from ..parallel.resolver import ShardsByPlace
+from ..parallel import deepspeed
+from ..parallel.groups import ShardsByPlace
+from ..parallel.torch_distributed import fsdp_shards, is_ddp
 from . import module_registry, wrappers
-from .layers import Layer, Parameter, Prefixes, Walk, own_parameters, tensors_of
+from .layers import Layer, ModelWalker, Parameter, own_parameters, tensors_of
 
 MAX_SEARCHES = 50
 """A search collects garbage. A script that makes optimizers without end gets no more than these."""
@@ -50,7 +52,8 @@ class Models:
         self.stale = True
         self._recorder = recorder
         self._on_optimizer = on_optimizer
-        self._prefixes = Prefixes()
+        self._prefixes: list[tuple[Callable[[], Module | None], str]] = []
+        self._cache: dict[object, Any] = {}
         self._registered: list[Callable[[], Module | None]] = []
         self._optimizers: list[Callable[[], Optimizer | None]] = []
         """In the order of meeting them, which decides the first model, and so the names."""
@@ -66,6 +69,15 @@ class Models:
     def layer(self, module: Module) -> Layer | None:
         layer = self.layers.get(id(module))
         return layer if layer is not None and layer.module() is module else None
+
+    def live_ddps(self) -> list[Module]:
+        return _alive(self.ddps)
+
+    def cached(self, build: Callable[[Models], _Thing]) -> _Thing:
+        """Return `build(self)`, which is called again only after the tables have been rebuilt."""
+        if build not in self._cache:
+            self._cache[build] = build(self)
+        return self._cache[build]
 
     def register(self, module: Module) -> None:
         """Watch this model, even if no optimizer trains it."""
@@ -84,12 +96,17 @@ class Models:
             self._optimizers.append(weakref.ref(optimizer))
             self.stale = True
 
+    def on_param_group(self, optimizer: Optimizer, /, *_: Any, **__: Any) -> None:
+        self.add_optimizer(optimizer)
+        self.stale = True
+
     def optimizers(self) -> list[Optimizer]:
-        """Those that the last search knew, in the order of meeting them."""
+        """The optimizers that the last search knew, in the order of meeting them."""
         return _alive(self._searched)
 
-    def retire(self) -> None:
-        """Make later recordings ignore these models, until they are used again."""
+    def close(self) -> None:
+        """Remove our hooks. Later recordings ignore these models, until they are used again."""
+        self._remove_hooks()
         _retired.update((id(optimizer), optimizer) for optimizer in self.optimizers())
 
     def on_unknown_module(self, module: Module) -> None:
@@ -123,18 +140,16 @@ class Models:
         if not optimizers and module_registry.may_have_missed:
             held = _presumably_trained(called)
         modules = module_registry.modules()
-        for resolver in RESOLVERS:
-            held += [tensor for module in modules for tensor in resolver.trained_by(module)]
+        for engine in filter(deepspeed.is_engine, modules):
+            with self._recorder.error_guard("finding DeepSpeed's parameters"):
+                held += deepspeed.trained_by(engine)
         self._optimized = {id(tensor): place for place, tensor in enumerate(held)}
-        shards = _shards_in(modules)
-        models = _choose_models(
-            modules,
-            optimized=self._optimized,
-            registered=_alive(self._registered),
-            called=called,
-            shards=shards,
-        )
-        self._adopt(self._walk(models, optimizers, shards))
+        shards: ShardsByPlace = {}
+        for module in modules:
+            with self._recorder.error_guard("finding sharded parameters"):
+                find = deepspeed.shards if deepspeed.is_engine(module) else fsdp_shards
+                shards |= find(module)
+        self._rebuild(self._choose_models(modules, called, shards), optimizers, shards)
 
     def _is_in_use(self, optimizer: Optimizer, called: Module | None) -> bool:
         """Whether it trains a module that is registered or is being called."""
@@ -145,12 +160,44 @@ class Models:
     def _is_trained(self, module: Module) -> bool:
         return any(id(tensor) in self._optimized for tensor in module.parameters())
 
-    def _walk(
+    def _choose_models(
+        self, modules: list[Module], called: Module | None, shards: ShardsByPlace
+    ) -> list[Module]:
+        """The outermost modules that are registered or hold the optimizers' parameters.
+
+        All ranks agree on their order, as it follows from the script alone.
+        """
+        optimized, registered = self._optimized, _alive(self._registered)
+        candidates = []
+        for module in _outermost(modules):
+            members = {id(member): member for member in module.modules()}
+            own = (each for member in members.values() for each in own_parameters(member, shards))
+            parameters = {id(get()) for _, get, _ in own}
+            candidate = _Candidate(
+                module=module,
+                trained={optimized[key] for key in parameters if key in optimized},
+                registered={place for place, each in enumerate(registered) if id(each) in members},
+                is_called=id(called) in members,
+                has_ddp=any(map(is_ddp, members.values())),
+                size=len(members),
+            )
+            candidates.append(candidate)
+        if called is not None and optimized and not any(each.trained for each in candidates):
+            # The optimizer trains copies of the weights, as mixed-precision wrappers do.
+            return [each.module for each in candidates if each.is_called][:1]
+
+        def order(candidate: _Candidate) -> tuple[int, int]:
+            first_registered = min(candidate.registered, default=len(registered))
+            return first_registered, min(candidate.trained, default=0)
+
+        return [each.module for each in sorted(_enough_to_cover(candidates), key=order)]
+
+    def _rebuild(
         self, models: list[Module], optimizers: list[Optimizer], shards: ShardsByPlace
-    ) -> Walk:
-        walk = Walk(self._recorder, self._optimized, shards)
+    ) -> None:
+        walk = ModelWalker(self._recorder, self._optimized, shards)
         for model in models:
-            walk.add_model(model, self._prefixes.of(wrappers.core(model)))
+            walk.add_model(model, self._prefix_of(wrappers.core(model)))
         if not any(parameter.optimized for parameter in walk.parameters):
             # Something that we can't see trains them, so none is reported as left out.
             for parameter in walk.parameters:
@@ -161,12 +208,9 @@ class Models:
         for optimizer in optimizers:
             self._on_optimizer(optimizer)
             walk.add_exchange(optimizer)
-        return walk
 
-    def _adopt(self, walk: Walk) -> None:
-        for parameter in self.parameters:
-            if parameter.hook:
-                parameter.hook.remove()
+        self._remove_hooks()
+        self._cache.clear()
         for key, layer in walk.layers.items():
             if key in self.layers:
                 layer.trains_in_eval_mode = self.layers[key].trains_in_eval_mode
@@ -180,6 +224,27 @@ class Models:
         self.sharded = [parameter for parameter in walk.parameters if parameter.shard]
         self.ddps = walk.ddps
 
+    def _prefix_of(self, model: Module) -> str:
+        """The prefix of a model's layer names, which it keeps for as long as it lives.
+
+        The first model has none. A later one has the name of its class.
+        """
+        self._prefixes = [each for each in self._prefixes if each[0]() is not None]
+        for known, prefix in self._prefixes:
+            if known() is model:
+                return prefix
+        taken = {prefix for _, prefix in self._prefixes}
+        name = type(model).__name__
+        numbered = (f"{name}{number}" for number in itertools.count(2))
+        prefix = next(each for each in itertools.chain(["", name], numbered) if each not in taken)
+        self._prefixes.append((weakref.ref(model), prefix))
+        return prefix
+
+    def _remove_hooks(self) -> None:
+        for parameter in self.parameters:
+            if parameter.hook:
+                parameter.hook.remove()
+
 
 def _alive(references: Iterable[Callable[[], _Thing | None]]) -> list[_Thing]:
     things = (reference() for reference in references)
@@ -191,14 +256,6 @@ def _presumably_trained(called: Module | None) -> list[torch.Tensor]:
     if called is None or not torch.is_grad_enabled():
         return []
     return [tensor for tensor in called.parameters() if tensor.requires_grad]
-
-
-def _shards_in(modules: list[Module]) -> ShardsByPlace:
-    shards: ShardsByPlace = {}
-    for module in modules:
-        for resolver in RESOLVERS:
-            shards |= resolver.shards(module)
-    return shards
 
 
 @dataclass(kw_only=True)
@@ -219,59 +276,10 @@ class _Candidate:
         return self.is_called or self.has_ddp, len(self.trained), self.size
 
 
-def _choose_models(
-    modules: Sequence[Module],
-    *,
-    optimized: Mapping[int, int],
-    registered: Sequence[Module],
-    called: Module | None,
-    shards: ShardsByPlace,
-) -> list[Module]:
-    """The outermost modules that are registered or hold the optimizers' parameters.
-
-    `optimized` gives the place of each such parameter, by its id. `called` is the module whose
-    forward pass is beginning. All ranks agree on the order, as it follows from the script alone.
-    """
-    candidates = [
-        _describe(module, optimized, registered, called, shards) for module in _outermost(modules)
-    ]
-    if called is not None and optimized and not any(each.trained for each in candidates):
-        # The optimizer trains copies of the weights, as mixed-precision wrappers do.
-        return [each.module for each in candidates if each.is_called][:1]
-
-    def order(candidate: _Candidate) -> tuple[int, int]:
-        first_registered = min(candidate.registered, default=len(registered))
-        return first_registered, min(candidate.trained, default=0)
-
-    return [each.module for each in sorted(_enough_to_cover(candidates), key=order)]
-
-
 def _outermost(modules: Sequence[Module]) -> list[Module]:
     own = {id(module): module for module in modules if not wrappers.is_compilers_own(module)}
     inner = {id(child) for module in own.values() for child in module._modules.values()}
     return [module for key, module in own.items() if key not in inner]
-
-
-def _describe(
-    module: Module,
-    optimized: Mapping[int, int],
-    registered: Sequence[Module],
-    called: Module | None,
-    shards: ShardsByPlace,
-) -> _Candidate:
-    submodules = list(module.modules())
-    members = {id(member) for member in submodules}
-    parameters = {
-        id(get()) for member in submodules for _, get, _ in own_parameters(member, shards)
-    }
-    return _Candidate(
-        module=module,
-        trained={optimized[key] for key in parameters if key in optimized},
-        registered={place for place, model in enumerate(registered) if id(model) in members},
-        is_called=id(called) in members,
-        has_ddp=any(wrappers.is_ddp(member) for member in submodules),
-        size=len(submodules),
-    )
 
 
 def _enough_to_cover(candidates: list[_Candidate]) -> list[_Candidate]:

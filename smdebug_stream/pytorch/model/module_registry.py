@@ -49,7 +49,7 @@ def start(late: bool = False) -> None:
 
 
 def add(item: Module | Optimizer) -> bool:
-    """Returns whether it is new."""
+    """Add a module or an optimizer, and return whether it is new."""
     if id(item) in _known:
         return False
     _known[id(item)] = item

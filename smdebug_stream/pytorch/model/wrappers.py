@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import torch
 from torch.nn import DataParallel, Module
 
-from ..parallel import RESOLVERS
+from ..parallel import deepspeed
+from ..parallel.torch_distributed import FSDP_WRAPPED, is_ddp, is_fully_sharded
 
 COMPILED = "_orig_mod"
 CHECKPOINTED = "_checkpoint_wrapped_module"
@@ -15,12 +16,10 @@ CHECKPOINTED = "_checkpoint_wrapped_module"
 
 def wrapped_child(module: Module) -> str:
     """The name of the child that this module wraps. Empty if it is no wrapper."""
-    for resolver in RESOLVERS:
-        if name := resolver.wrapped_child(module):
-            return name
-    if isinstance(module, DataParallel):
+    if isinstance(module, DataParallel) or is_ddp(module) or deepspeed.is_engine(module):
         return "module"
-    return next((name for name in (COMPILED, CHECKPOINTED) if name in module._modules), "")
+    names = FSDP_WRAPPED, COMPILED, CHECKPOINTED
+    return next((name for name in names if name in module._modules), "")
 
 
 def children(module: Module) -> Iterator[tuple[str, Module]]:
@@ -41,18 +40,12 @@ def core(module: Module) -> Module:
 def class_name(module: Module) -> str:
     """The name of the module's class as the script wrote it, before any library wrapped it."""
     inner = core(module)
-    for resolver in RESOLVERS:
-        if name := resolver.class_name(inner):
-            return name
-    return type(inner).__name__
-
-
-def is_ddp(module: Module) -> bool:
-    return any(resolver.exchanges_in_backward(module) for resolver in RESOLVERS)
+    name = type(inner).__name__
+    return name.removeprefix("FSDP") if is_fully_sharded(inner) else name
 
 
 def is_compiled(module: Module) -> bool:
-    """By `torch.compile(module)`, or by `module.compile()`."""
+    """Whether it was compiled by `torch.compile(module)`, or by `module.compile()`."""
     return COMPILED in module._modules or bool(getattr(module, "_compiled_call_impl", None))
 
 

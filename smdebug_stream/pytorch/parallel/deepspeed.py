@@ -1,4 +1,4 @@
-"""Support for DeepSpeed's engine, with or without ZeRO.
+"""Finds each rank's part of the weights and gradients under DeepSpeed, with or without ZeRO.
 
 The engine keeps the script's optimizer to itself, gives it flat partitions, and steps it any number
 of times for one step of its own. From stage 1, each rank has the reduced gradients of one range of
@@ -12,89 +12,71 @@ import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.nn import Module
 
-from .resolver import ParallelScope, Resolver, ShardsByPlace, TensorShard, ranks_of
+from .groups import ParallelScope, ShardsByPlace, TensorShard, ranks_of
 
-_RUNTIME = "deepspeed.runtime."
+RUNTIME = "deepspeed.runtime."
 _GROUPS = ("bit16_groups", "fp16_groups", "bf16_groups")
 """Where its several optimizers keep the model's own parameters."""
 _STAGE_3_GRADIENTS = "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition"
 
 
-class DeepSpeed(Resolver):
-    """The resolver for DeepSpeed, which finds each rank's part of the weights and gradients."""
-
-    def wrapped_child(self, module: Module) -> str:
-        return "module" if _is_engine(module) else ""
-
-    def scope_inside(self, module: Any, outer: ParallelScope, world: int) -> ParallelScope:
-        if not _is_engine(module):
-            return outer
-        experts = {id(each) for each in module.parameters() if not getattr(each, "allreduce", True)}
-        return replace(
-            outer,
-            replicas=ranks_of(module.seq_data_parallel_group),
-            data_group=ranks_of(module.data_parallel_group),
-            unreplicated=outer.unreplicated | experts,
-        )
-
-    def trained_by(self, module: Any) -> list[torch.Tensor]:
-        if not _is_engine(module):
-            return []
-        lists = (getattr(module.optimizer, name, ()) for name in _GROUPS)
-        return [tensor for groups in lists for group in groups for tensor in group]
-
-    def shards(self, module: Any) -> ShardsByPlace:
-        if not _is_engine(module):
-            return {}
-        found: ShardsByPlace = {}
-        for owner in module.modules():
-            for name, parameter in owner._parameters.items():
-                if shard := _shard(module, parameter, _getter(owner, name)):
-                    found[id(owner), name] = shard
-        return found
-
-    def is_stepping_by_itself(self) -> bool:
-        frame: FrameType | None = sys._getframe() if "deepspeed" in sys.modules else None
-        while frame is not None:
-            if frame.f_globals.get("__name__", "").startswith(_RUNTIME):
-                return True
-            frame = frame.f_back
-        return False
-
-    def loss_scale(self, engine: Any) -> float | None:
-        if not (_is_engine(engine) and engine.fp16_enabled()):
-            return None
-        optimizer = engine.optimizer
-        if hasattr(type(engine), "scale") and not hasattr(optimizer, "scale_if_loss"):
-            return None  # such an engine scales the loss only for ZeRO's optimizers
-        if getattr(optimizer, "custom_loss_scaler", False):
-            return float(optimizer.external_loss_scale)
-        scaler = getattr(optimizer, "loss_scale_config", optimizer)
-        return float(scaler.cur_scale)
-
-    def has_loss_scaler(self, engine: Any) -> bool:
-        """Older releases lack both of the attributes that hold torch's scaler."""
-        return _is_engine(engine) and bool(
-            engine.fp16_enabled()
-            or getattr(engine.optimizer, "torch_autocast_gradscaler", None)
-            or getattr(engine, "torch_autocast_z0_gradscaler", None)
-        )
-
-    def scaler_has_skipped(self, engine: Any) -> bool:
-        return self.has_loss_scaler(engine) and not engine.was_step_applied()
-
-
-def _is_engine(module: Any) -> bool:
+def is_engine(module: Any) -> bool:
     """Go by the class, since an engine passes unknown attributes on to its model."""
-    engine = getattr(sys.modules.get(f"{_RUNTIME}engine"), "DeepSpeedEngine", ())
+    engine = getattr(sys.modules.get(f"{RUNTIME}engine"), "DeepSpeedEngine", ())
     return isinstance(module, engine)
+
+
+def scope_inside(engine: Any, outer: ParallelScope) -> ParallelScope:
+    experts = {id(each) for each in engine.parameters() if not getattr(each, "allreduce", True)}
+    return replace(
+        outer,
+        replicas=ranks_of(engine.seq_data_parallel_group),
+        data_group=ranks_of(engine.data_parallel_group),
+        unreplicated=outer.unreplicated | experts,
+    )
+
+
+def trained_by(engine: Any) -> list[torch.Tensor]:
+    """The parameters that the engine trains, though no optimizer of torch's holds them."""
+    lists = (getattr(engine.optimizer, name, ()) for name in _GROUPS)
+    return [tensor for groups in lists for group in groups for tensor in group]
+
+
+def shards(engine: Any) -> ShardsByPlace:
+    found: ShardsByPlace = {}
+    for owner in engine.modules():
+        for name, parameter in owner._parameters.items():
+            if shard := _shard(engine, parameter, _getter(owner, name)):
+                found[id(owner), name] = shard
+    return found
+
+
+def loss_scale(engine: Any) -> float | None:
+    """What the backward pass that is beginning multiplies the loss by."""
+    if not engine.fp16_enabled():
+        return None
+    optimizer = engine.optimizer
+    if hasattr(type(engine), "scale") and not hasattr(optimizer, "scale_if_loss"):
+        return None  # such an engine scales the loss only for ZeRO's optimizers
+    if getattr(optimizer, "custom_loss_scaler", False):
+        return float(optimizer.external_loss_scale)
+    scaler = getattr(optimizer, "loss_scale_config", optimizer)
+    return float(scaler.cur_scale)
+
+
+def has_loss_scaler(engine: Any) -> bool:
+    """Whether the engine skips, by itself, a step whose gradients are not finite."""
+    return bool(  # older releases lack both of the attributes that hold torch's scaler
+        engine.fp16_enabled()
+        or getattr(engine.optimizer, "torch_autocast_gradscaler", None)
+        or getattr(engine, "torch_autocast_z0_gradscaler", None)
+    )
 
 
 def _getter(module: Module, name: str) -> Callable[[], Any]:

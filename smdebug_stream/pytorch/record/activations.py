@@ -1,15 +1,19 @@
 """Records a model's inputs, its layers' outputs, and the losses of evaluation batches.
 
-A layer's output goes one way: `ForwardPass.on_return` finds the layer, `Activations` decides
-whether to read the output and names it, and `TensorReader` computes its statistics into the step's
-block.
+A layer's output goes one way, and stays the job's own tensor until the kernel gets its address:
+
+    ForwardPass.on_return        finds the layer
+    Activations.record_outputs   decides whether to read the output, and finds its catalog entry
+    TensorReader.measure         finds its memory
+    Block.add                    runs the kernel, which writes into the step's rows
 """
 
 from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -23,27 +27,39 @@ from ...rank.step.budget import timed_by
 from .. import guard
 from ..model.layers import Layer
 from ..model.models import Models
+from ..replay.tracer import Tracer
 from ..tensors import streams
-from ..tensors.reader import TensorReader, dtype_name, hold, leaves, local
+from ..tensors.dtypes import dtype_name
+from ..tensors.reader import TensorReader, hold, leaves, local
 from .gradients import Gradients
 
 MAX_GPU_INPUT_BYTES = 16 << 20
 """Bytes of a step's inputs. The stream does nothing else while it copies them to the host."""
+_LastOutput = tuple[Callable[[], Any], int | None, Block | None, int]
+"""A weak reference to a tensor, its version, and the block and slot that have its statistics."""
+_NO_OUTPUT: _LastOutput = lambda: None, None, None, 0
 
 
 class Activations:
     """Chooses and names the inputs and outputs to record, and passes them to the reader."""
 
     def __init__(
-        self, recorder: Recorder, models: Models, reader: TensorReader, gradients: Gradients
+        self,
+        recorder: Recorder,
+        models: Models,
+        reader: TensorReader,
+        gradients: Gradients,
+        tracer: Tracer,
     ) -> None:
-        self.rotation = Rotation(models)
         self._recorder = recorder
+        self._models = models
         self._reader = reader
         self._gradients = gradients
+        self._tracer = tracer
+        self._last_output = _NO_OUTPUT
 
     def record_inputs(self, block: Block, path: str, arguments: Mapping[Any, Any]) -> int:
-        """Returns the batch size, or 0 if no input has one."""
+        """Record a model's inputs. Returns the batch size, or 0 if no input has one."""
         samples = 0
         for suffix, tensor in leaves(arguments):
             is_another_models_output = tensor.grad_fn is not None
@@ -63,46 +79,64 @@ class Activations:
         if entry == DISCARD or "inputs" not in block.collections:
             return
         if self._reader.measure(block, entry, tensor, hashed=True) is not None:
-            self._reader.keep(block, name, entry, tensor)
+            self._reader.keep(block, entry, tensor)
             size = tensor.numel() * tensor.element_size()
             copy = functools.partial(hold, tensor)
             room = RING_BYTES if streams.gpu_of(tensor) is None else MAX_GPU_INPUT_BYTES
             with timed_by(block.account.device_for_rest):
                 keep_input(self._recorder, block, name, size, copy, room)
 
-    def record_outputs(self, block: Block, layer: Layer, output: Any, arguments: Any) -> None:
+    def record_outputs(
+        self, block: Block, layer: Layer, args: Any, keywords: Any, output: Any
+    ) -> None:
         """Record the tensors that a layer has returned, if this step reads them.
 
         A model's own output is read at every step, since it shows whether the forward pass came out
         finite. Inner layers take turns. A tensor to be saved in full doesn't wait for its turn.
+        This runs for every layer, so it makes as few calls as it can.
         """
+        first_slot = len(block.entries)
         if "outputs" in block.collections:
-            has_turn = not layer.is_model and self.rotation.has_turn(block, layer)
-            is_due, wanted = has_turn or layer.is_model, block.wanted
-            first_slot = len(block.entries)
-            if is_due or wanted:
-                tensors = (("", output),) if type(output) is torch.Tensor else leaves(output)
-                for suffix, tensor in tensors:
-                    entry = layer.entries.get(("outputs", suffix, tensor.dtype))
-                    if entry is None:
-                        entry = self._entry("outputs", layer, suffix, tensor)
-                    if entry != DISCARD and (is_due or (wanted and wanted(self._name(entry)))):
-                        self._reader.measure_output(block, entry, tensor, has_turn)
-                        if wanted:
-                            self._reader.keep(block, self._name(entry), entry, tensor)
+            account, wanted = block.account, block.wanted
+            reads_all = account.outputs_every == 1 and layer.turn is not None
+            has_turn = not layer.is_model and (reads_all or self._has_turn(block, layer))
+            is_due = has_turn or layer.is_model
+            tensors = (("", output),) if type(output) is torch.Tensor else leaves(output)
+            for suffix, tensor in tensors if is_due or wanted else ():
+                entry = layer.entries.get(("outputs", suffix, tensor.dtype))
+                if entry is None:
+                    entry = self._entry("outputs", layer, suffix, tensor)
+                if entry == DISCARD or not (is_due or self._reader.is_wanted(block, entry)):
+                    continue
+                # A container such as `nn.Sequential` returns the tensor that its last layer did.
+                has_version = type(tensor) is torch.Tensor and not tensor.is_inference()
+                version = tensor._version if has_version else None
+                last_tensor, last_version, last_block, last_slot = self._last_output
+                if last_tensor() is tensor and last_version == version and last_block is block:
+                    block.add_same(entry, last_slot)
+                else:
+                    slot = self._reader.measure(block, entry, tensor, takes_turns=has_turn)
+                    # Not a scalar, since a model may return its loss ahead of its logits.
+                    if has_version and slot is not None and tensor.dim():
+                        self._last_output = weakref.ref(tensor), version, block, slot
+                if wanted:
+                    self._reader.keep(block, entry, tensor)
             if has_turn:
                 if not block.awaited and block.has_non_finite_since(first_slot):
-                    self._record_if_non_finite(block, layer, arguments)
-                began = self._recorder.own_time.began
-                block.account.host_for_outputs += time.perf_counter() - began
+                    self._record_if_non_finite(block, layer, args or keywords)
+                account.host_for_outputs += time.perf_counter() - self._recorder.own_time.began
         if "output_gradients" in block.collections:
             self._hook_outputs(block, layer, output)
+        if self._models.sharded:
+            self._tracer.on_layer(block, layer, args, keywords, first_slot)
+
+    def forget_last_output(self) -> None:
+        self._last_output = _NO_OUTPUT
 
     def _record_if_non_finite(self, block: Block, layer: Layer, arguments: Any) -> None:
         """Record the first input of a layer whose output is not finite, if that isn't either.
 
-        This shows that the layer is not the source. Later inputs may be masks that are full of
-        -inf.
+        This shows that the layer is not the source. Later inputs may be masks of -inf.
         """
         if block.began_with_nans(self._recorder.names.catalog):
             return
@@ -117,20 +151,18 @@ class Activations:
 
         Such code overwrites its buffers without changing their version, so no row can be reused.
         """
-        is_due = self.rotation.has_turn(block, layer)
+        is_due = self._has_turn(block, layer)
         if "outputs" not in block.collections or not (is_due or block.wanted):
             return
         began = time.perf_counter()
         entry = self._entry("outputs", layer, suffix, buffer)
         if entry == DISCARD:
             return
-        is_wanted = block.wanted and block.wanted(self._name(entry))
-        if is_due or is_wanted:
+        if is_due or self._reader.is_wanted(block, entry):
             self._reader.measure(block, entry, buffer, takes_turns=is_due)
         if is_due:
             block.account.host_for_outputs += time.perf_counter() - began
-        if is_wanted:
-            self._reader.keep(block, self._name(entry), entry, buffer)
+        self._reader.keep(block, entry, buffer)
 
     def _hook_outputs(self, block: Block, layer: Layer, output: Any) -> None:
         for suffix, tensor in leaves(output):
@@ -138,20 +170,15 @@ class Activations:
                 continue
             entry = self._entry("output_gradients", layer, suffix, tensor)
             if entry != DISCARD:
-                handler = self._gradients.on_output_gradient
-                tensor.register_hook(guard.tensor_hook(handler, block, self._name(entry), entry))
+                tensor.register_hook(guard.hook(self._gradients.on_output_gradient, block, entry))
 
     def record_loss(self, block: Block, value: Any) -> None:
-        """An evaluation's loss, from a loss module or a model's result. The last one counts."""
+        """Record an evaluation's loss, from a loss module or a model. The last one counts."""
         if "losses" not in block.collections or block.loss_named:
             return
         if isinstance(value, torch.Tensor):
             block.drop_loss()
-            entry = self._recorder.names.loss
-            block.loss += self._reader.measure_all(block, [(entry, value)], hashed=False)
-
-    def _name(self, entry: int) -> str:
-        return self._recorder.names.catalog[entry].name
+            block.loss += self._reader.measure_many(block, [self._recorder.names.loss], [value])
 
     def _entry(self, collection: str, layer: Layer, suffix: str, tensor: torch.Tensor) -> int:
         key = collection, suffix, tensor.dtype
@@ -164,32 +191,17 @@ class Activations:
             )
         return entry
 
+    # If the budget doesn't allow reading every output, layers take turns: see `rank/step/budget.py`
 
-class Rotation:
-    """Decides which layers' outputs a step reads, when the budget doesn't allow reading all.
-
-    The layers take turns. `rank/step/budget.py` sets how often each is read.
-    """
-
-    def __init__(self, models: Models) -> None:
-        self._models = models
-        self._inner = models.inner
-        """The table that `_order` belongs to."""
-        self._order: list[int] = []
-        """The ids of the modules that have had a turn, in the order of their first calls."""
-        self._unsampled: dict[tuple[int, int], set[int]] = {}
-        """A cache of `unsampled`, by period and turn."""
-
-    def has_turn(self, block: Block, layer: Layer) -> bool:
+    def _has_turn(self, block: Block, layer: Layer) -> bool:
         """Whether this block reads the layer's output. A layer's first call is always read."""
         if layer.turn is None:
-            order = self._current_order()
-            layer.turn = len(order)
-            order.append(id(layer.module()))
-            self._unsampled.clear()
+            rotation = self._models.cached(Rotation)
+            layer.turn = len(rotation.order)
+            rotation.order.append(id(layer.module()))
+            rotation.unsampled.clear()
             return True
-        every = block.account.outputs_every
-        return every == 1 or layer.turn % every == _due(block)
+        return layer.turn % block.account.outputs_every == _due(block)
 
     def unsampled(self, block: Block) -> set[int]:
         """The ids of the inner modules from which this block records nothing."""
@@ -200,21 +212,25 @@ class Rotation:
         every = block.account.outputs_every
         if every == 1:
             return set()
-        order, due = self._current_order(), _due(block)
-        if (every, due) not in self._unsampled:
-            unsampled = self._unsampled[every, due] = self._models.inner.keys() & order
-            unsampled.difference_update(order[due::every])
-        return self._unsampled[every, due]
+        rotation, due = self._models.cached(Rotation), _due(block)
+        if (every, due) not in rotation.unsampled:
+            have_turns = self._models.inner.keys() & rotation.order
+            rotation.unsampled[every, due] = have_turns.difference(rotation.order[due::every])
+        return rotation.unsampled[every, due]
 
-    def _current_order(self) -> list[int]:
-        if self._inner is not self._models.inner:
-            self._inner = self._models.inner
-            self._order = []
-            self._unsampled.clear()
-        return self._order
+
+class Rotation:
+    """The order in which the current models' layers take turns to have their outputs read."""
+
+    def __init__(self, _: Models) -> None:
+        self.order: list[int] = []
+        """The ids of the modules that have had a turn, in the order of their first calls."""
+        self.unsampled: dict[tuple[int, int], set[int]] = {}
+        """A cache of `Activations.unsampled`, by period and turn."""
 
 
 def _due(block: Block) -> int:
     # Without this drift, a layer that runs only at every other step might never have its turn.
-    drift = block.index // OUTPUT_PERIODS[-1]
-    return (block.index + drift) % block.account.outputs_every
+    index = block.index
+    drift = index // OUTPUT_PERIODS[-1]
+    return (index + drift) % block.account.outputs_every

@@ -23,6 +23,7 @@ from ... import PACKAGE_FOLDER
 from ...masking import masked
 from ...protocol.messages import Collective
 from ...rank import patching
+from ...rank.recorder import Recorder
 from ..tensors import streams
 
 MAX_SIZES = 8
@@ -36,7 +37,8 @@ Entry = dict[str, Any]
 class Collectives:
     """Polls the Flight Recorder while the rank is idle, and caches what it finds for each wait."""
 
-    def __init__(self) -> None:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
         self._statuses: list[Any] = []
         self._idle = 0.0
         self._found: Collective | None = None
@@ -44,6 +46,11 @@ class Collectives:
 
     def pending(self, idle: float) -> Collective | None:
         """The oldest unfinished collective. The rank has made no progress for `idle` seconds."""
+        with self._recorder.error_guard("looking for a pending collective"):
+            return self._poll(idle)
+        return None
+
+    def _poll(self, idle: float) -> Collective | None:
         distributed = sys.modules.get("torch.distributed")
         if not (distributed and distributed.is_available() and distributed.is_initialized()):
             return None

@@ -1,4 +1,4 @@
-"""Records a step's gradients at the right moments, and divides them by the loss scale.
+"""Records a backward pass's loss and gradients, and divides them by the loss scale.
 
 A *local* gradient is this rank's own, and is read as autograd finishes it. All gradients are read
 again, once, when they are *final*: after the all-reduce, and before anything unscales or clips
@@ -12,71 +12,208 @@ then reads them all.
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.autograd import Variable
+from torch.compiler import is_compiling
 
+from ...rank.adapter import Tap
 from ...rank.recorder import Recorder
 from ...rank.step.block import DISCARD, Block
+from ...rank.step.phases import Timestamp
 from .. import guard
+from ..compiler import not_compiled
 from ..model.layers import Parameter
-from ..tensors.reader import TensorReader
-from .parameters import Pairs, Parameters
+from ..parallel.torch_distributed import copies_gradients
+from ..replay.tracer import Tracer
+from ..tensors.reader import leaves
+from .parameters import Parameters, ParameterTensors, with_tensors
+
+_local_slot = operator.attrgetter("local_slot")
 
 
 class Gradients:
-    """Decides when each gradient is read, and tracks the loss scale to divide it by."""
+    """Hooks the parameters' gradients, and reads each one at the right moment."""
 
-    def __init__(self, recorder: Recorder, parameters: Parameters, reader: TensorReader) -> None:
+    def __init__(
+        self, recorder: Recorder, parameters: Parameters, tracer: Tracer, tap: Tap
+    ) -> None:
         self._recorder = recorder
         self._parameters = parameters
-        self._reader = reader
+        self._models = parameters.models
+        self._reader = parameters.reader
+        self._tracer = tracer
+        self._tap = tap
         self.unread = False
-        """Whether they have changed since they were last read as final."""
+        """Whether the gradients have changed since they were last read as final."""
+        self.arrived: list[Parameter] = []
+        """The parameters whose gradients the latest backward pass has finished."""
+        self._hooked = 0
+        """How many parameters have a hook on their finished gradient."""
+        self._expected = 0
+        """How many gradients the last pass finished."""
+        self._last_arrival: Timestamp | None = None
+        """When the latest one was finished. Under DDP, the rest of the pass is the all-reduce."""
         self._scale_slot: int | None = None
-        self.may_defer = False
-        self._deferred = Pairs([], [])
+        self._loss_is_scaled = False
+        self._may_defer = False
+        self._deferred = ParameterTensors([], [])
         self._versions: list[int] = []
         """The version counter of each deferred gradient, to detect a change before it is read."""
         self._changed_while_deferred = False
-        self._at_end_of_pass = guard.hook(self.read_deferred)
+        self._fast_until = 0
+        """Until this many gradients have arrived, a hook may defer one without `on_gradient`."""
+        self._last_copies: tuple[list[int], list[int]] = [], []
+        """A cache for `_reuse_local`: the entries of local gradients, and of final ones."""
 
-    def step_begins(self) -> None:
+    # Hooks
+
+    def step_begins(self, weights: ParameterTensors) -> None:
         self._scale_slot = None
+        self.register_hooks(weights)
 
-    def pass_begins(self, leaves_them_alone: bool) -> None:
-        """`leaves_them_alone` says that the exchange writes to no gradient until the pass ends."""
-        self._deferred, self._versions = Pairs([], []), []
-        is_safe = leaves_them_alone and not self._changed_while_deferred
-        self.may_defer = is_safe and self._reader.uses_a_device()
+    def register_hooks(self, weights: ParameterTensors) -> None:
+        """Hook the trainable parameters. It runs each step: one may be unfrozen or replaced."""
+        hooked = 0
+        for parameter in self._models.parameters:
+            parameter.local_slot = None
+        for parameter, tensor in zip(*weights, strict=True):
+            if parameter.shard or parameter.sharded_over:
+                continue
+            if not (tensor.requires_grad and tensor.is_leaf):
+                continue
+            present = tensor._post_accumulate_grad_hooks or ()
+            if parameter.hook is None or parameter.hook.id not in present:
+                parameter.hook = tensor.register_post_accumulate_grad_hook(self._hook(parameter))
+            hooked += 1
+        self._hooked = hooked
+
+    def _hook(self, parameter: Parameter) -> Callable[..., None]:
+        @not_compiled
+        def smdebug_stream_hook(tensor: torch.Tensor) -> None:
+            if is_compiling():
+                return
+            is_in_the_middle = len(self.arrived) < self._fast_until and self._versions
+            if is_in_the_middle and guard.try_fast_path(self._defer, parameter, tensor):
+                self.arrived.append(parameter)
+            else:
+                guard.run(self.on_gradient, (parameter, tensor))
+
+        return torch.utils.hooks.unserializable_hook(smdebug_stream_hook)
+
+    def _hook_sharded(self) -> None:
+        """Hook sharded parameters' gathered tensors, which exist once backward begins."""
+        for parameter in self._models.sharded:
+            whole = parameter.shard.whole() if parameter.shard else None
+            if whole is None or not whole.requires_grad:
+                continue
+            if parameter.hook is None or parameter.hook.id not in (whole._backward_hooks or ()):
+                hook = guard.hook(self.on_sharded_gradient, parameter)
+                parameter.hook = whole.register_hook(hook)
+
+    # The loss and its scale
 
     def use_scale(self, block: Block, scale: torch.Tensor) -> None:
-        """Note the loss scale. It is read like any tensor, so nothing waits for its device."""
+        """Note the scale of the next loss. It is read like any tensor, so no device is awaited."""
+        self._loss_is_scaled = True
         if self._scale_slot is None:
             self._scale_slot = self._reader.measure(block, DISCARD, scale)
 
-    def unscale(self, block: Block, slots: list[int]) -> None:
+    def _unscale(self, block: Block, slots: list[int]) -> None:
         if self._scale_slot is not None:
             block.scaled.setdefault(self._scale_slot, []).extend(slots)
 
-    def read_local(self, block: Block, parameter: Parameter, tensor: torch.Tensor) -> None:
-        self.unread = True
-        if self.may_defer:
-            is_first = not self._versions
-            if self.defer(parameter, tensor, may_be_first=True):
-                if is_first:  # it comes before DDP's, which writes the averages
-                    Variable._execution_engine.queue_callback(self._at_end_of_pass)
-                return
-            self.read_deferred()  # or the order would be wrong
-        slot = self._parameters.record_local_gradient(block, parameter, tensor)
-        if self._scale_slot is not None and slot is not None:
-            self.unscale(block, [slot])
+    def record_loss(self, block: Block, roots: Any) -> None:
+        """Record the single values that a backward pass starts from as the step's loss."""
+        is_scaled, self._loss_is_scaled = self._loss_is_scaled, False
+        entry = self._recorder.names.loss
+        if "losses" not in block.collections or block.loss_named or entry == DISCARD:
+            return
+        losses = [root for _, root in leaves(roots) if root.numel() == 1]
+        slots = self._reader.measure_many(block, [entry] * len(losses), losses)
+        block.loss += slots
+        if is_scaled:
+            self._unscale(block, slots)
 
-    def defer(self, parameter: Parameter, tensor: torch.Tensor, may_be_first: bool = False) -> bool:
-        """Try to defer this gradient. Whoever defers the first schedules `read_deferred`."""
-        if not (self._versions or may_be_first):
-            return False
+    # Local gradients
+
+    def pass_begins(self) -> None:
+        self.arrived.clear()
+        self._last_arrival = None
+        self._deferred, self._versions = ParameterTensors([], []), []
+        self._hook_sharded()
+        ddps = self._models.live_ddps()
+        if ddps:
+            are_left_alone = len(ddps) == 1 and copies_gradients(ddps[0])
+        else:
+            are_left_alone = self._recorder.world == 1
+        is_safe = are_left_alone and not self._changed_while_deferred
+        self._may_defer = is_safe and self._reader.uses_a_device()
+        # `on_gradient` must see the last gradient, at which DDP's wait for the all-reduce begins.
+        is_count_fixed = not any(getattr(ddp, "find_unused_parameters", False) for ddp in ddps)
+        if self._may_defer and is_count_fixed and not self._tap.open:
+            self._fast_until = self._expected - 1
+
+    def on_gradient(self, parameter: Parameter, tensor: torch.Tensor) -> None:
+        """Autograd has finished the gradient of `tensor`."""
+        recorder = self._recorder
+        block = recorder.train
+        if block is None:
+            return
+        gradient = tensor.grad
+        if self._tap.open:
+            self._tap.offer("gradient", tensor, gradient)
+        self.unread = True
+        if self._may_defer and self._defer(parameter, tensor):
+            if len(self._versions) == 1:  # this comes before DDP's, which writes the averages
+                Variable._execution_engine.queue_callback(guard.hook(self._read_deferred))
+        else:
+            if self._versions:
+                self._read_deferred()  # or the order would be wrong
+            if gradient is not None:
+                slot = parameter.local_slot = self._read_local(block, parameter, gradient)
+                if slot is not None:
+                    block.superseding.append(slot)
+        self.arrived.append(parameter)
+        if self._models.ddps:
+            self._last_arrival = recorder.timeline.now(self._last_arrival)
+            if len(self.arrived) == (self._expected or self._hooked):
+                recorder.heartbeat.phase = "sync"  # should the rank hang now, it is in the exchange
+
+    def on_sharded_gradient(self, parameter: Parameter, gradient: torch.Tensor | None) -> None:
+        """Record one pass's gradient, before FSDP or DeepSpeed takes it. Passes are merged."""
+        block = self._recorder.train
+        if block is not None and gradient is not None:
+            first_slot = len(block.entries)
+            self.unread = True
+            self._read_local(block, parameter, gradient)
+            self._tracer.on_sharded_gradient(block, parameter, first_slot)
+
+    def on_output_gradient(self, block: Block, entry: int, gradient: torch.Tensor) -> None:
+        if block is not self._recorder.train:
+            return
+        slot = self._reader.measure(block, entry, gradient)
+        if slot is not None:
+            self._unscale(block, [slot])
+            self._reader.keep(block, entry, gradient)
+
+    def _read_local(self, block: Block, parameter: Parameter, gradient: torch.Tensor) -> int | None:
+        if "local_gradients" not in block.collections:
+            return None
+        entry = self._parameters.entry("local_gradients", parameter, gradient)
+        if entry == DISCARD:
+            return None
+        if block.wanted:
+            self._reader.keep(block, entry, gradient)
+        slot = self._reader.measure(block, entry, gradient)
+        if slot is not None and self._scale_slot is not None:
+            self._unscale(block, [slot])
+        return slot
+
+    def _defer(self, parameter: Parameter, tensor: torch.Tensor) -> bool:
+        """Queue this tensor's gradient for `_read_deferred`, unless it can't wait."""
         gradient = tensor.grad
         has_other_hooks = len(tensor._post_accumulate_grad_hooks or ()) > 1
         if gradient is None or has_other_hooks or gradient.is_sparse:
@@ -86,42 +223,82 @@ class Gradients:
         self._deferred.tensors.append(tensor)
         return True
 
-    def read_deferred(self) -> None:
+    def _read_deferred(self) -> None:
         (parameters, tensors), versions = self._deferred, self._versions
-        self._deferred, self._versions = Pairs([], []), []
+        self._deferred, self._versions = ParameterTensors([], []), []
         block = self._recorder.train
         if block is None or not parameters:
             return
-        pairs = Pairs(parameters, [tensor.grad for tensor in tensors])
-        present = [None if gradient is None else gradient._version for gradient in pairs.tensors]
+        gradients = ParameterTensors(parameters, [tensor.grad for tensor in tensors])
+        present = [None if each is None else each._version for each in gradients.tensors]
         if present != versions:
             self._changed_while_deferred = True
-            pairs = pairs.where(list(map(operator.eq, present, versions)))
-        self.unscale(block, self._parameters.record_local_gradients(block, pairs))
+            gradients = gradients.where(list(map(operator.eq, present, versions)))
+        slots = self._parameters.record(block, "local_gradients", gradients)
+        if len(slots) == len(gradients.parameters):
+            for parameter, slot in zip(gradients.parameters, slots, strict=True):
+                parameter.local_slot = slot
+        block.superseding += slots
+        self._unscale(block, slots)
 
-    def read_arriving(self, block: Block, parameter: Parameter, gradient: torch.Tensor) -> None:
-        """Record one pass's gradient. These don't accumulate, so their rows are merged."""
-        self.unread = True
-        slot = self._parameters.measure_local_gradient(block, parameter, gradient)
-        if slot is not None:
-            self.unscale(block, [slot])
+    def pass_ends(self) -> None:
+        self._fast_until = 0
+        last_arrival, self._last_arrival = self._last_arrival, None
+        if self._recorder.train is not None:
+            self.unread = True
+            self._expected = len(self.arrived)
+            if last_arrival is not None and self._models.live_ddps():
+                self._recorder.enter("sync", last_arrival)
 
-    def on_output_gradient(
-        self, block: Block, name: str, entry: int, gradient: torch.Tensor
-    ) -> None:
-        if block is not self._recorder.train:
-            return
-        slot = self._reader.measure(block, entry, gradient)
-        if slot is not None:
-            self.unscale(block, [slot])
-            self._reader.keep(block, name, entry, gradient)
+    # Final gradients
+
+    def are_exchanged(self) -> bool:
+        """Whether the backward pass has all-reduced them. Under DDP's `no_sync` it hasn't."""
+        first = next(iter(self._models.parameters), None)
+        if first and first.shard and first.shard.gradient:  # not until its engine steps
+            return False
+        if first and first.sharded_over:
+            return True
+        ddps = self._models.live_ddps()
+        return any(getattr(ddp, "require_backward_grad_sync", True) for ddp in ddps)
 
     def on_changed(self, /, *_: Any, **__: Any) -> None:
         self.unread = True
 
     def read_final(self, /, *_: Any, **__: Any) -> None:
+        """Record the final gradients. A job of one rank reuses the rows of its local ones."""
         block = self._recorder.train
-        if self.unread and block is not None:
-            self.unread = False
-            alone = self._recorder.world == 1
-            self.unscale(block, self._parameters.record_gradients(block, alone))
+        if block is None or not self.unread:
+            return
+        self.unread = False
+        if "gradients" not in block.collections:
+            return
+        parameters = self._models.parameters
+        slots: list[int] = []
+        if self._recorder.world == 1 and not block.wanted:
+            read = [each for each in parameters if each.local_slot is not None]
+            parameters = [each for each in parameters if each.local_slot is None]
+            slots += self._reuse_local(block, read)
+        gradients = ParameterTensors([], [])
+        for parameter, tensor in zip(*with_tensors(parameters), strict=True):
+            if tensor.requires_grad and tensor.is_leaf:
+                shard = parameter.shard
+                gradient = shard.gradient() if shard and shard.gradient else tensor.grad
+                if gradient is not None:
+                    gradients.parameters.append(parameter)
+                    gradients.tensors.append(gradient)
+        slots += self._parameters.record(block, "gradients", gradients)
+        block.superseding += slots
+        self._unscale(block, slots)
+
+    def _reuse_local(self, block: Block, parameters: list[Parameter]) -> range:
+        sources: list[int] = list(map(_local_slot, parameters))
+        local_entries = list(map(block.entries.__getitem__, sources))
+        if local_entries != self._last_copies[0]:
+            found = dict(zip(*with_tensors(parameters), strict=True))
+            entries = [
+                self._parameters.entry("gradients", each, found[each]) if each in found else DISCARD
+                for each in parameters
+            ]
+            self._last_copies = local_entries, entries
+        return block.add_all_same(self._last_copies[1], sources)

@@ -17,7 +17,6 @@ import weakref
 import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from numbers import Integral
 from threading import get_ident
 from typing import Any
@@ -41,58 +40,47 @@ MAX_BATCHES = 1024
 """How many batches' indices each queue remembers."""
 
 
-class PassIndices:
-    """Queues the indices of one pass, from when the sampler picks them until a step takes them."""
+class LoaderEpoch:
+    """One pass through a DataLoader. It queues each batch's indices until a step takes them."""
 
-    def __init__(self) -> None:
+    def __init__(self, token: int, length: int | None, description: dict[str, Any]) -> None:
+        self.token = token
+        """The id of the sampler's iterator. A loader with persistent workers reuses its own."""
+        self.length = length
+        self.description = description
+        self.first_samples: list[Any] = []
+        self.drawn = 0
+        self.trained_on = 0
+        self.is_reported = False
         self.is_certain = True
+        """Whether it is known which indices belong to which batch."""
         self.has_trained = False
-        self.thread = 0
-        """The one that drew the last batch."""
+        self._thread = 0
+        """The thread that drew the last batch."""
         self._chosen: deque[Any] = deque(maxlen=MAX_BATCHES)
-        self._drawn: deque[Any] = deque(maxlen=MAX_BATCHES)
+        self._untaken: deque[Any] = deque(maxlen=MAX_BATCHES)
         self._accelerate = _accelerates_loader()
 
     def choose(self, indices: Any) -> None:
         self._chosen.append(_copy_of(indices))
+        if missing := SAMPLES_IN_AN_ORDER - len(self.first_samples):
+            self.first_samples += indices[:missing] if isinstance(indices, list) else [indices]
 
     def draw(self, iterator: Any) -> None:
         with_workers = getattr(iterator, "_send_idx", 0) - getattr(iterator, "_rcvd_idx", 0)
         self.is_certain &= getattr(iterator, "_in_order", True) and len(self._chosen) > with_workers
-        self.thread = get_ident()
+        self._thread = get_ident()
+        self.drawn += 1
         if self.is_certain:
-            self._drawn.append(self._chosen[-1 - with_workers])
+            self._untaken.append(self._chosen[-1 - with_workers])
         while len(self._chosen) > with_workers:
             self._chosen.popleft()
 
     def take(self) -> list[Any]:
         """The batches that the script has been given since the last call."""
-        self.is_certain &= self.thread == get_ident()
+        self.is_certain &= self._thread == get_ident()
         is_one_ahead = not getattr(self._accelerate(), "end_of_dataloader", True)
-        return [self._drawn.popleft() for _ in range(len(self._drawn) - is_one_ahead)]
-
-
-class StepIndices:
-    """Collects the dataset indices of the training step that is under way."""
-
-    def __init__(self) -> None:
-        self._batches: dict[PassIndices, list[Any]] = {}
-
-    def take_from(self, source: PassIndices) -> None:
-        if batches := source.take():
-            self._batches.setdefault(source, []).extend(batches)
-
-    def add_to(self, block: Block) -> None:
-        """Attach the indices to a step that ends. Several batches must add up to its samples."""
-        if block.mode != "train" or not self._batches:
-            return
-        taken, self._batches = self._batches, {}
-        for source, batches in taken.items():
-            adds_up = len(batches) == 1 or sum(map(len, batches)) == block.samples
-            source.is_certain &= adds_up or source.has_trained  # else it may be read ahead
-            source.has_trained = True
-        if len(taken) == 1 and source.is_certain and adds_up and all(map(len, batches)):
-            block.batch_copy[DATASET_INDICES] = held(np.concatenate(batches, dtype=np.int64))
+        return [self._untaken.popleft() for _ in range(len(self._untaken) - is_one_ahead)]
 
 
 def _copy_of(indices: Any) -> Any:
@@ -116,21 +104,6 @@ def _accelerates_loader() -> Callable[[], Any]:
     return lambda: None
 
 
-@dataclass(eq=False)
-class LoaderEpoch:
-    """The state of one pass through a DataLoader."""
-
-    token: int
-    """The id of its sampler's iterator, since a loader with persistent workers reuses its own."""
-    length: int | None
-    description: dict[str, Any]
-    first_samples: list[Any] = field(default_factory=list)
-    indices: PassIndices = field(default_factory=PassIndices)
-    drawn: int = 0
-    trained_on: int = 0
-    is_reported: bool = False
-
-
 class Loaders:
     """Handles the DataLoader hooks, and assigns each batch that is drawn to a step."""
 
@@ -144,34 +117,28 @@ class Loaders:
         self._datasets: deque[tuple[Callable[[], Any], int]] = deque(maxlen=DATASETS_REMEMBERED)
         self._numbers = itertools.count()
         self._latest: list[LoaderEpoch] = []
-        """Those that last drew for a training step. One may still hold a batch back."""
-        self._indices = StepIndices()
-        recorder.before_publish.append(self._indices.add_to)
+        """The passes that last drew for a training step. One may still hold a batch back."""
+        self._taken: dict[LoaderEpoch, list[Any]] = {}
+        """The indices of each batch that the open training step has taken."""
+        recorder.before_publish.append(self._attach_indices)
 
     def on_indices(self, indices: Any, iterator: Any) -> None:
         """A sampler has chosen a batch, which may be drawn much later."""
         current = self._passes.get(iterator)
         if current is None or current.token != id(iterator._sampler_iter):
             current = self._passes[iterator] = self._begin_pass(iterator)
-        current.indices.choose(indices)
-        if missing := SAMPLES_IN_AN_ORDER - len(current.first_samples):
-            current.first_samples += indices[:missing] if isinstance(indices, list) else [indices]
+        current.choose(indices)
 
     def on_batch(self, iterator: Any) -> None:
         if current := self._passes.get(iterator):
             if self._have_been_evaluated or len(self._drawn) > DATASETS_REMEMBERED:
                 self._have_been_evaluated = False
                 self._drawn.clear()
-            current.indices.draw(iterator)
-            current.drawn += 1
+            current.draw(iterator)
             self._drawn[current] += 1
 
     def evaluation_begins(self) -> None:
-        """A forward pass of evaluation begins.
-
-        It may be a teacher's, before the student trains. So batches are dropped only at the next
-        draw.
-        """
+        """Drop the batches at the next draw. Not now: this may be a teacher, before its student."""
         self._have_been_evaluated = True
 
     def training_begins(self, block: Block) -> None:
@@ -179,7 +146,8 @@ class Loaders:
         self._have_been_evaluated = False
         self._latest = list(self._drawn) or self._latest
         for each in self._latest:
-            self._indices.take_from(each.indices)
+            if indices := each.take():
+                self._taken.setdefault(each, []).extend(indices)
         while self._drawn:
             taken, batches = self._drawn.popitem()
             taken.trained_on += batches
@@ -191,6 +159,18 @@ class Loaders:
                 taken.is_reported = True
                 order = _order_of(taken.first_samples)
                 self._recorder.emit("loader", taken.description | {"order": order})
+
+    def _attach_indices(self, block: Block) -> None:
+        """Attach the indices to a step that ends. Several batches must add up to its samples."""
+        if block.mode != "train" or not self._taken:
+            return
+        taken, self._taken = self._taken, {}
+        for source, batches in taken.items():
+            adds_up = len(batches) == 1 or sum(map(len, batches)) == block.samples
+            source.is_certain &= adds_up or source.has_trained  # else it may be read ahead
+            source.has_trained = True
+        if len(taken) == 1 and source.is_certain and adds_up and all(map(len, batches)):
+            block.batch_copy[DATASET_INDICES] = held(np.concatenate(batches, dtype=np.int64))
 
     def _begin_pass(self, iterator: Any) -> LoaderEpoch:
         samplers = list(_with_inner(iterator._index_sampler))

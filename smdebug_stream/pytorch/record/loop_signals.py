@@ -1,14 +1,14 @@
 """Records facts about the training loop, such as learning rates and train or eval mode.
 
-They go in each step's `Signals`, where rules look for mistakes like a missing `zero_grad()`.
-Nothing here waits for a device.
+They go in each step's `Signals` or in events, where rules look for mistakes like a missing
+`zero_grad()`. Nothing here waits for a device.
 """
 
 from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from numbers import Real
 from typing import Any
@@ -25,11 +25,11 @@ from ...events.signals import MAX_LISTED
 from ...rank import patching
 from ...rank.recorder import Recorder
 from ...rank.step.block import DISCARD, Block
-from ..model import wrappers
-from ..model.layers import Layer, Parameter
+from ..model import module_registry, wrappers
+from ..model.layers import Layer, Parameter, tensors_of
 from ..model.models import Models
 from ..tensors import streams
-from ..tensors.addresses import PLAIN
+from ..tensors.dtypes import PLAIN
 from ..tensors.reader import TensorReader, local
 from .loaders import Loaders
 
@@ -42,6 +42,7 @@ MAX_OTHER_WEIGHTS = 2
 MAX_OTHER_WEIGHT_SIZE = 1 << 16
 """In elements."""
 MAX_UNUSED_NAMED = 20
+MAX_UNSTEPPED_NAMED = 256
 _16_BITS = (torch.bfloat16, torch.float16)
 
 Modules = list[Callable[[], Module | None]]
@@ -51,23 +52,25 @@ class LoopSignals:
     """Fills in a step's `Signals` as its forward pass, backward pass and optimizer run."""
 
     def __init__(
-        self, models: Models, reader: TensorReader, loaders: Loaders, unused: UnusedParameters
+        self, recorder: Recorder, models: Models, reader: TensorReader, loaders: Loaders
     ) -> None:
-        self.unused = unused
-        self.other_weights = OtherWeights(reader)
-        self._loaders = loaders
-        self._in_16_bits: tuple[Any, bool | None] = None, None
-        """A cache of `_updates_in_16_bits`: the period of steps and the optimizer, and the answer.
-        """
+        self._recorder = recorder
         self._models = models
         self._reader = reader
+        self._loaders = loaders
         self._rates: dict[int, list[float | None]] = {}
         """By the id of each optimizer that has stepped since the last step ended."""
         self._had_gradients = False
-        self._layers: dict[int, Layer] | None = None
-        """The table from which `_with_modes` was made."""
-        self._with_modes: dict[str, Modules] = {}
-        """By a model's name: the model, and its layers that evaluation changes."""
+        self._in_16_bits: tuple[Any, bool | None] = None, None
+        """A cache of `_updates_in_16_bits`: the period and the optimizer, and the answer."""
+        self._untrained: list[tuple[weakref.ref[Module], str]] = []
+        """Modules that ran in this step and are in no model, each with its parameter's name."""
+        self._has_reported_unused = False
+        self._have_counted = weakref.WeakValueDictionary[int, Optimizer]()
+        """By id, every optimizer that has ended a step."""
+        self._optimizers_checked: tuple[int, int, list[Parameter]] | None = None
+        """The counting optimizer's id, how many had stepped, and the parameters, at that time."""
+        self._optimizers_event: dict[str, Any] | None = None
 
     def forward_begins(self, block: Block, layer: Layer) -> None:
         """The script itself has called a layer."""
@@ -79,12 +82,20 @@ class LoopSignals:
         if layer.is_model and not layer.path and not bypasses_ddp and torch.is_grad_enabled():
             block.count("forward_passes")
 
-    def backward_begins(self, block: Block, counting: Any) -> None:
-        """`counting` is the optimizer that ends steps, once that is known."""
+    def on_untrained_module(self, module: Module) -> None:
+        """Note a module that runs but is not trained, such as a target network."""
+        if len(self._untrained) < MAX_OTHER_WEIGHTS:
+            for name, tensor in module._parameters.items():
+                is_plain = type(tensor) in PLAIN
+                if tensor is not None and is_plain and tensor.numel() <= MAX_OTHER_WEIGHT_SIZE:
+                    self._untrained.append((weakref.ref(module), name))
+                    return
+
+    def backward_begins(self, block: Block) -> None:
         self._loaders.training_begins(block)
         block.count("backward_passes")
         self._read_modes(block)
-        if isinstance(counting, Optimizer):
+        if isinstance(counting := self._recorder.counter.optimizer, Optimizer):
             self._sample_gradient(block, counting)
 
     def optimizer_begins(self, optimizer: Optimizer) -> None:
@@ -93,7 +104,11 @@ class LoopSignals:
             self._rates[id(optimizer)] = [_number(group.get("lr")) for group in groups]
         self._had_gradients |= _has_gradients(optimizer)
 
-    def step_ends(self, block: Block, counting: Optimizer) -> None:
+    def step_ends(
+        self, block: Block, counting: Optimizer, have_stepped: Mapping[int, Optimizer]
+    ) -> None:
+        """`counting` has ended the step. `have_stepped` has, by id, every optimizer so far."""
+        self._check_other_optimizers(counting, have_stepped)
         rates = [rate for of_optimizer in self._rates.values() for rate in of_optimizer]
         if None not in rates and len(rates) <= MAX_LISTED:
             block.signals["learning_rates"] = tuple(rates)
@@ -105,7 +120,7 @@ class LoopSignals:
         block.signals["updates_in_16_bits"] = self._in_16_bits[1]
         block.signals.setdefault("backward_passes", 0)
         self._read_device_memory(block)
-        self.other_weights.read(block)
+        self._read_untrained(block)
         self._rates = {}
         self._had_gradients = False
 
@@ -142,12 +157,9 @@ class LoopSignals:
                 block.derived.append(functools.partial(_note_if_kept, slot))
 
     def _read_modes(self, block: Block) -> None:
-        if self._layers is not self._models.layers:
-            self._layers = self._models.layers
-            self._with_modes = dict(islice(_with_modes(self._layers), MAX_LISTED))
         earlier = block.signals.get("in_train_mode", ())
         training, evaluating = [], []
-        for name, modules in self._with_modes.items():
+        for name, modules in self._models.cached(_with_modes).items():
             model = modules[0]()
             if name in earlier or any(getattr(each(), "training", False) for each in modules):
                 training.append(name)
@@ -156,28 +168,57 @@ class LoopSignals:
         block.signals["in_train_mode"] = tuple(training)
         block.signals["in_eval_mode"] = tuple(evaluating)
 
+    def _read_untrained(self, block: Block) -> None:
+        """Fingerprint the weights of the untrained modules that ran in this step."""
+        called, self._untrained = self._untrained, []
+        owners = [(module, name) for known, name in called if (module := known()) is not None]
+        found = [module._parameters.get(name) for module, name in owners]
+        tensors = [tensor for tensor in found if tensor is not None]
+        if slots := self._reader.measure_many(block, [DISCARD] * len(tensors), tensors, True):
+            block.derived.append(functools.partial(_note_fingerprint, slots))
 
-class UnusedParameters:
-    """Reports the parameters that got no gradient, when they keep DDP's all-reduce from ending."""
+    def _check_other_optimizers(
+        self, counting: Optimizer, have_stepped: Mapping[int, Optimizer]
+    ) -> None:
+        """Report optimizers that train other weights than the counting one does, as in a GAN.
 
-    def __init__(self, recorder: Recorder, models: Models) -> None:
-        self._recorder = recorder
-        self._models = models
-        self.arrived: list[Parameter] = []
-        """Those whose gradients the latest backward pass has finished."""
-        self._is_reported = False
+        The event, `other_optimizers`, names the weights whose optimizer has never stepped.
+        """
+        state = id(counting), len(have_stepped), self._models.parameters
+        # In a GAN's first step, the second optimizer has not had its turn.
+        if state == self._optimizers_checked or not self._recorder.step:
+            return
+        self._optimizers_checked = state
+        self._have_counted[id(counting)] = counting
+        own = set(map(id, tensors_of(counting)))
+        of_others: set[int] = set()
+        updated: set[int] = set()
+        for optimizer in module_registry.optimizers():
+            held = set(map(id, tensors_of(optimizer)))
+            if id(optimizer) in have_stepped:
+                updated |= held
+            if id(optimizer) not in self._have_counted and held.isdisjoint(own):
+                of_others |= held
+        others = [each for each in self._models.parameters if id(each.get()) in of_others]
+        unstepped = [each.path for each in others if id(each.get()) not in updated]
+        data = {"unstepped": unstepped[:MAX_UNSTEPPED_NAMED]}
+        if (others or self._optimizers_event) and data != self._optimizers_event:
+            self._optimizers_event = data
+            self._recorder.emit("other_optimizers", data)
 
-    def check(self) -> None:
-        """Check as an optimizer begins, since one all-reduce may follow several backward passes."""
-        ddps = [ddp for known in self._models.ddps if (ddp := known()) is not None]
-        unfinished = [ddp for ddp in ddps if _is_unfinished(ddp)]
-        was_reported, self._is_reported = self._is_reported, bool(unfinished)
+    def check_unused(self, have_gradients: list[Parameter]) -> None:
+        """Report the parameters that got no gradient, if they keep DDP's all-reduce from ending.
+
+        Call it as an optimizer begins, since one all-reduce may follow several backward passes.
+        """
+        unfinished = [ddp for ddp in self._models.live_ddps() if _is_unfinished(ddp)]
+        was_reported, self._has_reported_unused = self._has_reported_unused, bool(unfinished)
         if was_reported or not unfinished:
             return
         awaited = {
             id(each) for ddp in unfinished for each in ddp.parameters() if each.requires_grad
         }
-        arrived = set(self.arrived)
+        arrived = set(have_gradients)
         names = [
             parameter.path
             for parameter in self._models.parameters
@@ -199,36 +240,7 @@ def _is_unfinished(ddp: object) -> bool:
     return False
 
 
-class OtherWeights:
-    """Fingerprints the weights of models that run in a step untrained, such as a target network."""
-
-    def __init__(self, reader: TensorReader) -> None:
-        self._reader = reader
-        self._called: list[tuple[weakref.ref[Module], str]] = []
-        """Modules, each with the name of its parameter."""
-
-    def on_call(self, module: Module) -> None:
-        if len(self._called) < MAX_OTHER_WEIGHTS:
-            for name, tensor in module._parameters.items():
-                if (
-                    tensor is not None
-                    and type(tensor) in PLAIN
-                    and tensor.numel() <= MAX_OTHER_WEIGHT_SIZE
-                ):
-                    self._called.append((weakref.ref(module), name))
-                    return
-
-    def read(self, block: Block) -> None:
-        """Add the fingerprint to the signals of a step that ends."""
-        called, self._called = self._called, []
-        owners = [(module, name) for known, name in called if (module := known()) is not None]
-        tensors = [module._parameters.get(name) for module, name in owners]
-        items = [(DISCARD, tensor) for tensor in tensors if tensor is not None]
-        if items and (slots := self._reader.measure_all(block, items, hashed=True)):
-            block.derived.append(functools.partial(_note_mark, slots))
-
-
-def _note_mark(slots: list[int], rows: R.Array, signals: dict[str, Any]) -> None:
+def _note_fingerprint(slots: list[int], rows: R.Array, signals: dict[str, Any]) -> None:
     signals["other_weights"] = sum(R.fingerprints(rows[slots]).tolist()) % MAX_COUNT
 
 
@@ -272,13 +284,16 @@ def _updates_in_16_bits(optimizer: Optimizer) -> bool | None:
     return True if package == ["torch", "optim"] else None
 
 
-def _with_modes(layers: dict[int, Layer]) -> Iterator[tuple[str, Modules]]:
-    for layer in layers.values():
+def _with_modes(models: Models) -> dict[str, Modules]:
+    """By each model's name: the model, and those of its layers that evaluation changes."""
+    found = []
+    for layer in models.layers.values():
         model = layer.module()
         if layer.is_model and model is not None and wrappers.core(model) is model:
             if changed := [each for each in model.modules() if _differs_in_evaluation(each)]:
-                name = (layer.path or layer.module_type)[:MAX_NAME_LENGTH]
-                yield name, [weakref.ref(each) for each in (model, *changed)]
+                modules: Modules = [weakref.ref(each) for each in (model, *changed)]
+                found.append(((layer.path or layer.module_type)[:MAX_NAME_LENGTH], modules))
+    return dict(found[:MAX_LISTED])
 
 
 def _differs_in_evaluation(module: Module) -> bool:

@@ -1,11 +1,10 @@
-"""Records facts about optimizers: their state, and whether each one ever steps."""
+"""Records an optimizer's step count, and how the gradients compare with Adam's second moment."""
 
 from __future__ import annotations
 
 import functools
 import math
-import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,34 +12,26 @@ from torch.optim import Optimizer
 
 from ...events import rows as R
 from ...events.field_types import MAX_COUNT
-from ...rank.recorder import Recorder
 from ...rank.step.block import DISCARD, Block
-from ..model import module_registry
-from ..model.layers import Parameter, tensors_of
-from ..model.models import Models
 from ..tensors.reader import TensorReader, local
 
 MAX_CANDIDATES = 8
 """The smallest of this many parameters, at each end of the model, is read."""
 MIN_VALUES = 8
-MAX_NAMED = 256
 
 Sample = tuple[int, int, float]
 """The slots of a gradient and of its second moment, and the decay of that moment."""
 
 
 def record_state(optimizer: Optimizer, block: Block, reader: TensorReader) -> None:
-    """Record the optimizer's step count, and how gradients compare with Adam's second moment.
-
-    It is called as the optimizer begins to step, and doesn't wait for a device.
-    """
+    """Add these to the step's signals, as the optimizer begins. It doesn't wait for a device."""
     state = next((own for own in optimizer.state.values() if isinstance(own, dict) and own), None)
     block.signals["optimizer_had_state"] = state is not None
     if state is None:
         return
     count = state.get("step")
     if isinstance(count, torch.Tensor) and count.numel() == 1 and not count.is_cpu:
-        slots = reader.measure_all(block, [(DISCARD, count)], hashed=False)
+        slots = reader.measure_many(block, [DISCARD], [count])
         block.derived += [functools.partial(_count_in, slot) for slot in slots]
     elif isinstance(count, int | float) or (isinstance(count, torch.Tensor) and count.numel() == 1):
         _note_count(float(count), block.signals)
@@ -92,46 +83,3 @@ def _over_moments(samples: list[Sample], rows: R.Array, signals: dict[str, Any])
     ]
     if ratios and math.isfinite(min(ratios)):
         signals["gradient_over_moment"] = min(ratios)
-
-
-class OtherOptimizers:
-    """Reports optimizers that train other weights than the counting one does, as in a GAN.
-
-    Its event, `other_optimizers`, names the weights whose optimizer has never stepped.
-    """
-
-    def __init__(self, recorder: Recorder, models: Models) -> None:
-        self._recorder = recorder
-        self._models = models
-        self._have_counted = weakref.WeakValueDictionary[int, Optimizer]()
-        self._checked: tuple[int, int, list[Parameter]] | None = None
-        """The counting optimizer's id, how many had stepped, and the parameters, at that time."""
-        self._sent: dict[str, Any] | None = None
-
-    def step_ends(self, counting: Optimizer, have_stepped: Mapping[int, Optimizer]) -> None:
-        """`have_stepped` has, by id, every optimizer that ever has."""
-        state = id(counting), len(have_stepped), self._models.parameters
-        # In a GAN's first step, the second optimizer has not had its turn.
-        if state == self._checked or not self._recorder.step:
-            return
-        self._checked = state
-        self._have_counted[id(counting)] = counting
-        own = _tensor_ids(counting)
-        of_others: set[int] = set()
-        updated: set[int] = set()
-        for optimizer in module_registry.optimizers():
-            held = _tensor_ids(optimizer)
-            if id(optimizer) in have_stepped:
-                updated |= held
-            if id(optimizer) not in self._have_counted and held.isdisjoint(own):
-                of_others |= held
-        others = [each for each in self._models.parameters if id(each.get()) in of_others]
-        unstepped = [each.path for each in others if id(each.get()) not in updated]
-        data = {"unstepped": unstepped[:MAX_NAMED]}
-        if (others or self._sent) and data != self._sent:
-            self._sent = data
-            self._recorder.emit("other_optimizers", data)
-
-
-def _tensor_ids(optimizer: Optimizer) -> set[int]:
-    return set(map(id, tensors_of(optimizer)))

@@ -48,21 +48,21 @@ class LayerCall(NamedTuple):
     keywords: dict[str, Any]
 
 
-class Place(NamedTuple):
+class OperatorSite(NamedTuple):
     """Where an operator ran in the forward pass: its source line, and the layer that called it."""
 
     operator: str
     file: str
     line: int
     call: LayerCall | None
-    """The innermost layer's."""
+    """The call of the innermost layer."""
 
 
 class NonFiniteOrigin(NamedTuple):
     """The operator that first made a NaN or an infinity, and the samples that it affected."""
 
     number: int
-    place: Place
+    place: OperatorSite
     is_backward: bool
     samples: list[int]
     operands: list[float]
@@ -87,7 +87,7 @@ class NonFiniteMode(TorchDispatchMode):
         self._origins: dict[int, NonFiniteOrigin] = {}
         """By the address of a storage, as is the next."""
         self._own: set[int] = set()
-        self._places: dict[int, Place] = {}
+        self._places: dict[int, OperatorSite] = {}
         """By the number of autograd's node."""
 
     def adopt(self, tensor: torch.Tensor) -> None:
@@ -153,21 +153,23 @@ class NonFiniteMode(TorchDispatchMode):
         if node is None or torch.is_grad_enabled():  # the second: a checkpoint's second run
             operands = _operands(func, args, is_bad)
             return NonFiniteOrigin(self.operators, self._place(func), False, samples, operands)
-        place = self._places.get(node._sequence_nr(), Place(node.name(), *self._caller, None))
+        place = self._places.get(
+            node._sequence_nr(), OperatorSite(node.name(), *self._caller, None)
+        )
         if isinstance(node, BackwardCFunction):  # the script's own autograd function
             place = place._replace(operator=node.name().removesuffix("Backward"))
         return NonFiniteOrigin(self.operators, place, True, samples, [])
 
     def _note_place(self, func: Any) -> None:
-        """Autograd has just made this operator's node, if it gets one."""
+        """Remember where this operator ran, under the autograd node that was just made for it."""
         latest = torch.autograd._get_sequence_nr() - 1
         if latest not in self._places:
             self._places[latest] = self._place(func)
 
-    def _place(self, func: Any) -> Place:
+    def _place(self, func: Any) -> OperatorSite:
         operator = func.overloadpacket.__name__.strip("_")
         call = self.calls[-1] if self.calls else None
-        return Place(operator, *(scripts_line(self.outermost) or self._caller), call)
+        return OperatorSite(operator, *(scripts_line(self.outermost) or self._caller), call)
 
 
 def scripts_line(outermost: FrameType | None = None) -> tuple[str, int] | None:

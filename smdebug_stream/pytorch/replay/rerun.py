@@ -21,8 +21,7 @@ from torch.utils._pytree import tree_map_only
 
 from .. import guard
 from ..model import wrappers
-from ..tensors.addresses import PLAIN
-from ..tensors.dtypes import KNOWN, is_finite
+from ..tensors.dtypes import KNOWN, PLAIN, is_finite
 from ..tensors.reader import leaves
 from .dispatch_mode import LayerCall, NonFiniteMode, NonFiniteOrigin, ReplayAborted
 from .side_effects import without_side_effects
@@ -35,7 +34,7 @@ _EXCHANGES_UNSEEN = ("horovod.", "smdistributed.")
 """Libraries whose layers reach other ranks without going through torch's dispatcher."""
 
 
-class Conditions(NamedTuple):
+class CallContext(NamedTuple):
     """The device, autocast dtype and random state of a call, which its replay must reproduce."""
 
     gpu: int | None
@@ -44,7 +43,7 @@ class Conditions(NamedTuple):
     """The host's, and the GPU's. Empty if they were not taken as the call began."""
 
     @classmethod
-    def now(cls, gpu: int | None, with_random_states: bool) -> Conditions:
+    def now(cls, gpu: int | None, with_random_states: bool) -> CallContext:
         device = "cpu" if gpu is None else "cuda"
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         return cls(gpu, autocast, _random_states(gpu) if with_random_states else ())
@@ -58,7 +57,7 @@ class ModuleCall:
     path: str
     args: tuple[Any, ...]
     keywords: dict[str, Any] = field(default_factory=dict)
-    conditions: Conditions
+    context: CallContext
     caller: tuple[str, int]
     batch: int
     first_sample: int
@@ -66,7 +65,7 @@ class ModuleCall:
     came_out_finite: bool | None = None
 
 
-class Outcome(NamedTuple):
+class ReplayResult(NamedTuple):
     """The result of a replay: the origin that it found, or why it found none."""
 
     origin: NonFiniteOrigin | None = None
@@ -78,27 +77,28 @@ class Outcome(NamedTuple):
     """It completes "the replay …"."""
 
 
-def replay(call: ModuleCall, backward: bool, deadline: float) -> Outcome:
+def replay(call: ModuleCall, backward: bool, deadline: float) -> ReplayResult:
+    """Run the call again without side effects, and with `backward` a backward pass too."""
     module = call.module()
     if module is None or not _can_copy(module):
-        return Outcome(problem="needs weights that this rank doesn't have whole")
+        return ReplayResult(problem="needs weights that this rank doesn't have whole")
     mode = NonFiniteMode(call.batch, deadline, call.caller)
     mode.outermost = sys._getframe()
     try:
-        with _isolated(call.conditions), torch.set_grad_enabled(backward):
+        with _isolated(call.context), torch.set_grad_enabled(backward):
             model_copy = ModelCopy(module, call.path)
             results = without_side_effects(lambda: _run(model_copy, call, mode, backward))
             origin = mode.origin_of(results)
             is_clean = all(map(is_finite, results))
     except ReplayAborted as reason:
-        return Outcome(problem=str(reason))
+        return ReplayResult(problem=str(reason))
     except Exception as error:  # its text may quote the data
-        return Outcome(problem=f"failed with {type(error).__name__}")
+        return ReplayResult(problem=f"failed with {type(error).__name__}")
     finally:
         mode.outermost = None
     if not mode.operators:
-        return Outcome(problem="could not watch the operators")
-    return Outcome(origin, is_clean, mode.has_drawn, model_copy.is_altered)
+        return ReplayResult(problem="could not watch the operators")
+    return ReplayResult(origin, is_clean, mode.has_drawn, model_copy.is_altered)
 
 
 def deadline_from_now() -> float:
@@ -203,7 +203,7 @@ def _cloned(buffer: torch.Tensor | None) -> torch.Tensor | None:
 def _run(
     model_copy: ModelCopy, call: ModuleCall, mode: NonFiniteMode, backward: bool
 ) -> list[torch.Tensor]:
-    """Returns the outputs, or with `backward` the gradients."""
+    """Call the copy under `mode`. Returns the outputs, or with `backward` the gradients."""
     sources = list(model_copy.trained)
 
     def own_copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -218,7 +218,7 @@ def _run(
         layer.register_forward_hook(functools.partial(_leave, mode), always_call=True)
         for buffer in filter(torch.is_tensor, layer._buffers.values()):
             mode.adopt(buffer)  # type: ignore[arg-type]
-    gpu, autocast, _ = call.conditions
+    gpu, autocast, _ = call.context
     device = "cpu" if gpu is None else "cuda"
     with torch.autocast(device, autocast, autocast is not None, cache_enabled=False), mode:
         output = model_copy.model(*args, **keywords)
@@ -260,16 +260,16 @@ def _set_random_states(gpu: int | None, states: tuple[torch.Tensor, ...]) -> Non
 
 
 @contextlib.contextmanager
-def _isolated(conditions: Conditions) -> Iterator[None]:
+def _isolated(context: CallContext) -> Iterator[None]:
     """Run with the call's random state and without our hooks, and then restore the job's state."""
     of_python, of_numpy = random.getstate(), np.random.get_state()
-    of_torch = _random_states(conditions.gpu)
+    of_torch = _random_states(context.gpu)
     try:
-        _set_random_states(conditions.gpu, conditions.random_states)
+        _set_random_states(context.gpu, context.random_states)
         with guard.muted(), warnings.catch_warnings(), torch.compiler.set_stance("force_eager"):
             warnings.simplefilter("ignore")
             yield
     finally:
-        _set_random_states(conditions.gpu, of_torch)
+        _set_random_states(context.gpu, of_torch)
         random.setstate(of_python)
         np.random.set_state(of_numpy)

@@ -115,9 +115,8 @@ def _on_audit(event: str, arguments: tuple[Any, ...]) -> None:
         return
     if event == "sys.setprofile" and _replay.is_raising:
         _replay.is_raising = False
-        raise ReplayAborted(
-            _replay.reason
-        )  # or Python removes the profile function that has raised
+        # Python is about to remove the profile function that has raised. This prevents it.
+        raise ReplayAborted(_replay.reason)
     if event == "open" and arguments[2] & _WRITING:
         _abort(FILE)
     elif effect := _AUDITED.get(event):

@@ -31,11 +31,11 @@ from ...rank.step.block import Block
 from ..model import wrappers
 from ..model.layers import Layer, Parameter
 from ..model.models import Models
-from ..parallel import RESOLVERS
+from ..parallel.torch_distributed import is_fully_sharded
 from ..tensors.dtypes import KNOWN, is_finite
 from ..tensors.reader import TensorReader, hold, leaves, local
 from .dispatch_mode import LayerCall, NonFiniteOrigin, scripts_line
-from .rerun import Conditions, ModuleCall, Outcome, deadline_from_now, replay
+from .rerun import CallContext, ModuleCall, ReplayResult, deadline_from_now, replay
 
 QUIET_STEPS = 20
 MAX_CALLS = 8
@@ -59,17 +59,17 @@ class Tracer:
         self._running: ModuleCall | None = None
         self._units: dict[str, ModuleCall] = {}
         """By path, the latest call of each FSDP unit."""
-        self._trial: tuple[ModuleCall, Outcome] | None = None
+        self._trial: tuple[ModuleCall, ReplayResult] | None = None
         """A sharded layer's replay, which counts only if the loss turns out not to be finite."""
         self._tried: set[str] = set()
-        self._armed_from = 0
+        self._enabled_from = 0
         """The first step that may be replayed."""
         self._first_gradient_slot = 0
 
     def _is_on(self, block: Block) -> bool:
         setting = self._recorder.capture.trace_origin
         is_wanted = self._reader.gpu() is None if setting is None else setting
-        return is_wanted and block.mode == "train" and block.step >= self._armed_from
+        return is_wanted and block.mode == "train" and block.step >= self._enabled_from
 
     # Keeping calls
 
@@ -82,7 +82,7 @@ class Tracer:
                 module=layer.module,
                 path=layer.path,
                 args=args,
-                conditions=Conditions.now(self._reader.gpu(), with_random_states=True),
+                context=CallContext.now(self._reader.gpu(), with_random_states=True),
                 caller=scripts_line() or ("", 0),
                 batch=_batch_of(args),
                 first_sample=block.samples if is_micro_batch else 0,
@@ -113,7 +113,7 @@ class Tracer:
         module = layer.module()
         if self._running is None or module is None or block.awaited:
             return
-        is_unit = any(resolver.gathers_weights(module) for resolver in RESOLVERS)
+        is_unit = is_fully_sharded(module)
         is_new = layer.path not in self._tried and len(self._tried) < MAX_TRIALS
         is_suspect = is_new and not self._trial and block.has_non_finite_since(first_slot)
         if is_unit or is_suspect:
@@ -136,7 +136,7 @@ class Tracer:
             path=path,
             args=args,
             keywords=keywords,
-            conditions=Conditions.now(outer.conditions.gpu, with_random_states=False),
+            context=CallContext.now(outer.context.gpu, with_random_states=False),
             caller=scripts_line() or outer.caller,
             batch=outer.batch,
             first_sample=outer.first_sample,
@@ -150,7 +150,7 @@ class Tracer:
 
     def backward_begins(self, block: Block, roots: Any) -> None:
         self._first_gradient_slot = len(block.entries)
-        if block.awaited:  # on a device, which only the setting lets us wait for
+        if block.awaited:  # on a device: calls are kept only if `trace_origin` allows this wait
             is_non_finite = bool(self._calls) and not _is_finite(roots)
         else:
             is_non_finite = block.has_non_finite(block.loss[-MAX_CALLS:])
@@ -205,14 +205,16 @@ class Tracer:
                     break
             best = max(tried, key=lambda pair: (bool(pair[1].origin), bool(pair[1].problem)))
             self._report(block, *best, backward)
-        self._armed_from = block.step + QUIET_STEPS
+        self._enabled_from = block.step + QUIET_STEPS
         self.forget()
 
     def _began_with_nans(self, block: Block) -> bool:
         return block.began_with_nans(self._recorder.names.catalog)
 
-    def _report(self, block: Block, call: ModuleCall, outcome: Outcome, backward: bool) -> None:
-        self._armed_from = block.step + QUIET_STEPS
+    def _report(
+        self, block: Block, call: ModuleCall, outcome: ReplayResult, backward: bool
+    ) -> None:
+        self._enabled_from = block.step + QUIET_STEPS
         self._tried.clear()
         data: dict[str, Any] = {"phase": "backward" if backward else "forward"}
         if outcome.origin:
@@ -252,8 +254,8 @@ def _describe(origin: NonFiniteOrigin, call: ModuleCall) -> dict[str, Any]:
     data["operands"] = origin.operands
     if place.call:
         data |= {"module": place.call.path, "module_type": wrappers.class_name(place.call.layer)}
-    if call.conditions.autocast:
-        data["autocast"] = str(call.conditions.autocast).removeprefix("torch.")
+    if call.context.autocast:
+        data["autocast"] = str(call.context.autocast).removeprefix("torch.")
     return dict(plain(data))
 
 

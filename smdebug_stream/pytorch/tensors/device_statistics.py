@@ -18,10 +18,9 @@ import torch
 
 from ...rank.step.block import Pending
 from . import streams
-from .addresses import TensorAddresses
 from .streams import DeviceStream
 from .torch_reader import LEFT_OUT, TorchReader
-from .triton_reader import Item, TritonReader
+from .triton_reader import Item, TensorAddresses, TritonReader
 
 MAX_READERS_BY_STREAM = 4
 """On one device. It bounds our memory there, however many streams the script uses."""
@@ -49,7 +48,7 @@ class DeviceStatistics:
 
     def __init__(self, note: Callable[..., None]) -> None:
         self.gpu: int | None = None
-        """The index of the first on which a tensor was read."""
+        """The index of the first GPU on which a tensor was read."""
         self._note = note
         self._uses_triton = True
         self._readers_by_stream: dict[DeviceStream, StreamReaders] = {}
@@ -64,17 +63,7 @@ class DeviceStatistics:
             by_device.setdefault(item[0].get_device(), []).append(item)
         for index, own in by_device.items():
             tensors, slots = zip(*own, strict=True)
-            self._add_on(index, tensors, slots, hashed)
-
-    def add_columns(
-        self,
-        tensors: Sequence[torch.Tensor],
-        slots: Sequence[int],
-        columns: TensorAddresses,
-        hashed: bool,
-    ) -> None:
-        """Like `add`, and quicker, for ordinary tensors of types that the kernel reads."""
-        self._add_on(columns.device, tensors, slots, hashed, columns)
+            self.add_on_device(index, tensors, slots, hashed)
 
     def add_one(
         self, tensor: torch.Tensor, slot: int, address: int, count: int, kind: int, hashed: bool
@@ -99,7 +88,7 @@ class DeviceStatistics:
             try:
                 streams.refuse_capture()
                 for readers in self._readers_by_stream.values():
-                    self._empty(readers)
+                    self._download(readers)
                 return self._sent
             except BaseException:
                 self._readers_by_stream.clear()  # or their rest would land in the next block
@@ -107,7 +96,7 @@ class DeviceStatistics:
             finally:
                 self._sent = []
 
-    def _add_on(
+    def add_on_device(
         self,
         index: int,
         tensors: Sequence[torch.Tensor],
@@ -115,51 +104,39 @@ class DeviceStatistics:
         hashed: bool,
         columns: TensorAddresses | None = None,
     ) -> None:
+        """Like `add`, on one device. It is quicker with `columns` of dtypes that Triton reads."""
         with self._lock:
             readers = self._readers_of(streams.current(index))
             readers.is_used = True
-            with (
-                nullcontext() if readers.stream.is_on_current_device() else readers.stream.entered()
-            ):
-                done = self._read_with_triton(readers, tensors, slots, hashed, columns)
+            stream = readers.stream
+            with nullcontext() if stream.is_on_current_device() else stream.entered():
+                done: set[int] = set()
+                items = zip(tensors, slots, strict=True)
+                if self._uses_triton:
+                    try:
+                        readers.triton = readers.triton or TritonReader(stream)
+                        if columns:
+                            readers.triton.read_columns(columns, slots, hashed, done)
+                        else:
+                            readers.triton.read(zip(tensors, slots, strict=True), hashed, done)
+                    except Exception as error:
+                        self._disable_triton(error)
                 if len(done) < len(slots):
-                    items = zip(tensors, slots, strict=True)
                     readers.torch.read([item for item in items if item[1] not in done], hashed)
             if readers.torch.has_left_out:
                 self._note(LEFT_OUT)
-
-    def _read_with_triton(
-        self,
-        readers: StreamReaders,
-        tensors: Sequence[torch.Tensor],
-        slots: Sequence[int],
-        hashed: bool,
-        columns: TensorAddresses | None,
-    ) -> set[int]:
-        """Returns the slots of those that it has read."""
-        done: set[int] = set()
-        if self._uses_triton:
-            try:
-                readers.triton = readers.triton or TritonReader(readers.stream)
-                if columns:
-                    readers.triton.read_columns(columns, slots, hashed, done)
-                else:
-                    readers.triton.read(zip(tensors, slots, strict=True), hashed, done)
-            except Exception as error:
-                self._disable_triton(error)
-        return done
 
     def _readers_of(self, stream: DeviceStream) -> StreamReaders:
         if stream not in self._readers_by_stream:
             others = [other for other in self._readers_by_stream if other.device == stream.device]
             if len(others) >= MAX_READERS_BY_STREAM:
-                self._empty(self._readers_by_stream.pop(others[0]))
+                self._download(self._readers_by_stream.pop(others[0]))
             self._readers_by_stream[stream] = StreamReaders(stream)
             if stream.on_gpu and self.gpu is None:
                 self.gpu = stream.index
         return self._readers_by_stream[stream]
 
-    def _empty(self, readers: StreamReaders) -> None:
+    def _download(self, readers: StreamReaders) -> None:
         if not readers.is_used:
             return
         readers.is_used = False

@@ -6,6 +6,8 @@ So a dtype that is not listed here is never read.
 
 from __future__ import annotations
 
+from operator import attrgetter
+
 import torch
 from torch.nn import Module
 
@@ -13,10 +15,17 @@ _NAMES = """bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloa
 complex32 complex64 complex128 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz
 float8_e8m0fnu""".split()
 KNOWN = frozenset(getattr(torch, name) for name in _NAMES if hasattr(torch, name))
+PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+"""The tensor classes whose memory holds their values. A subclass's may not."""
 CODES_UNREAD = (
     "Weights that are 4-bit codes stored as floats are not recorded,"
     " nor is a flat parameter of FSDP 1 that holds any."
 )
+dtype_of = attrgetter("dtype")
+
+
+def dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

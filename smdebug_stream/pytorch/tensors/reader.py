@@ -1,17 +1,19 @@
 """Computes a tensor's statistics into a step's block, for any dtype, layout and device.
 
-The tensor is never changed.
+The tensor is never changed. An ordinary one is read in place, through its address. That is quick,
+and `.numpy()` would bar FSDP from ever resizing the storage.
 """
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from ...events import rows as R
@@ -20,10 +22,10 @@ from ...rank.recorder import Recorder
 from ...rank.step.block import DISCARD, Block, ImplicitZeros, TensorCopy, Unseen
 from ...rank.step.budget import timed_by
 from . import streams, triton_reader
-from .addresses import PLAIN, TensorAddresses, address_of, columns_of
 from .device_statistics import DeviceStatistics
-from .dtypes import KNOWN
+from .dtypes import KNOWN, PLAIN, dtype_name, dtype_of
 from .torch_reader import wide_type
+from .triton_reader import Item, TensorAddresses
 
 MAX_LEAVES = 32
 """How many members are read of each list, mapping or dataclass in arguments or results."""
@@ -37,18 +39,14 @@ _KINDS = {
 }
 _DEVICE_KINDS = triton_reader.KINDS
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
-
-DeviceItems = list[triton_reader.Item]
-"""Tensors that are not in host memory."""
-
-
-def dtype_name(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+_WIDEST_CELL = 8
+_PAST_ANY_OFFSET = 1 << 40
+_is_nested = attrgetter("is_nested")
 
 
-def leaves(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+def leaves(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
     """The tensors in a structure, each with a suffix such as ":0" or ":logits"."""
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, Tensor):
         yield path, value
     elif depth < MAX_DEPTH:
         for key, item in islice(_members(value), MAX_LEAVES):
@@ -65,12 +63,12 @@ def _members(value: Any) -> Iterable[tuple[Any, Any]]:
     return ()
 
 
-def local(tensor: torch.Tensor) -> torch.Tensor:
+def local(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor. Any other tensor is returned as it is."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def hold(tensor: torch.Tensor) -> TensorCopy:
+def hold(tensor: Tensor) -> TensorCopy:
     """Copy a whole tensor. A GPU's goes straight to the host, and takes no device memory."""
     if tensor.dtype not in KNOWN:
         raise Unseen(f"Tensors of dtype {dtype_name(tensor)} are not recorded.")
@@ -86,7 +84,7 @@ def hold(tensor: torch.Tensor) -> TensorCopy:
     return TensorCopy(_exporter(copy.cpu), dtype_name(tensor), nbytes)
 
 
-def _exporter(on_host: Callable[[], torch.Tensor]) -> Callable[[], R.Array]:
+def _exporter(on_host: Callable[[], Tensor]) -> Callable[[], R.Array]:
     def export() -> R.Array:
         host = on_host().resolve_conj()
         if host.dtype.is_floating_point and host.dtype not in _NUMPY_FLOATS:
@@ -113,8 +111,6 @@ class TensorReader:
         self._device = DeviceStatistics(recorder.note)
         self._device_block: Block | None = None
         """The block whose tensors the devices are reading."""
-        self._last_output: tuple[Callable[[], Any], int, Block, int] | None = None
-        """A weak reference to it, its version, and the block and slot with its statistics."""
         recorder.before_publish.append(self._start_download)
 
     def gpu(self) -> int | None:
@@ -128,7 +124,7 @@ class TensorReader:
         self,
         block: Block,
         entry: int,
-        tensor: torch.Tensor,
+        tensor: Tensor,
         hashed: bool = False,
         takes_turns: bool = False,
     ) -> int | None:
@@ -136,7 +132,7 @@ class TensorReader:
 
         With `takes_turns`, the budget counts the device's time as that of the rotating outputs.
         """
-        address = address_of(tensor)
+        address = _address_of(tensor)
         if address and self._direct and tensor.is_cpu:
             kind = _KINDS.get(tensor.dtype)
             if kind is not None:
@@ -154,58 +150,28 @@ class TensorReader:
             slots = self._measure_each(block, [(entry, tensor)], hashed)
         return slots[0] if slots else None
 
-    def measure_output(
-        self, block: Block, entry: int, tensor: torch.Tensor, takes_turns: bool
-    ) -> None:
-        """Like `measure`, but reuse the previous output's row if this is the same tensor.
-
-        A container such as `nn.Sequential` returns the very tensor that its last layer did.
-        """
-        if type(tensor) is not torch.Tensor or tensor.is_inference():  # no version to go by
-            self.measure(block, entry, tensor, takes_turns=takes_turns)
-            return
-        version = tensor._version
-        if self._last_output is not None:
-            last_tensor, last_version, last_block, last_slot = self._last_output
-            if last_tensor() is tensor and last_version == version and last_block is block:
-                block.add_same(entry, last_slot)
-                return
-        slot = self.measure(block, entry, tensor, takes_turns=takes_turns)
-        if slot is not None and tensor.dim():  # a model may return its loss ahead of its logits
-            self._last_output = weakref.ref(tensor), version, block, slot
-
-    def forget_last_output(self) -> None:
-        self._last_output = None
-
-    def measure_all(
-        self, block: Block, items: Sequence[tuple[int, torch.Tensor]], hashed: bool
-    ) -> list[int]:
-        """Record each (entry, tensor). Returns the slots of those that could be read."""
-        with timed_by(block.account.device_for_rest):
-            return self._measure_each(block, items, hashed)
-
     def measure_many(
-        self, block: Block, entries: Sequence[int], tensors: Sequence[torch.Tensor], hashed: bool
+        self, block: Block, entries: Sequence[int], tensors: Sequence[Tensor], hashed: bool = False
     ) -> list[int]:
-        """Like `measure_all`, and quicker for hundreds of ordinary tensors."""
+        """Record several tensors, in one launch if possible. Returns the slots of those read."""
         if not tensors:
             return []
         with timed_by(block.account.device_for_rest):
-            columns = columns_of(tensors)
+            columns = _columns_of(tensors)
             slots = columns and self._measure_columns(block, entries, tensors, columns, hashed)
             if slots:
                 return list(slots)
-            return self._measure_each(block, list(zip(entries, tensors, strict=True)), hashed)
+            return self._measure_each(block, zip(entries, tensors, strict=True), hashed)
 
     def _measure_columns(
         self,
         block: Block,
         entries: Sequence[int],
-        tensors: Sequence[torch.Tensor],
+        tensors: Sequence[Tensor],
         columns: TensorAddresses,
         hashed: bool,
     ) -> range | None:
-        """The quick way, if one kernel reads them all."""
+        """Record ordinary tensors with few Python calls. None unless one kernel reads them all."""
         first = tensors[0]
         dtypes = set(columns.dtypes)
         if first.is_cpu and self._direct:
@@ -219,16 +185,16 @@ class TensorReader:
         slots = block.slots(entries)
         block.awaited += slots
         self._switch_device_block(block)
-        self._device.add_columns(tensors, slots, columns, hashed)
+        self._device.add_on_device(columns.device, tensors, slots, hashed, columns)
         return slots
 
     def _measure_each(
-        self, block: Block, items: Sequence[tuple[int, torch.Tensor]], hashed: bool
+        self, block: Block, items: Iterable[tuple[int, Tensor]], hashed: bool
     ) -> list[int]:
         slots = []
-        device_items: DeviceItems = []
+        device_items: list[Item] = []
         for entry, tensor in items:
-            address = address_of(tensor)
+            address = _address_of(tensor)
             if address and self._direct and tensor.is_cpu and tensor.dtype in _KINDS:
                 kind = _KINDS[tensor.dtype]
                 slots.append(block.add(entry, address, tensor.numel(), kind, hashed))
@@ -249,22 +215,28 @@ class TensorReader:
             self._start_download(self._device_block)
             self._device_block = block
 
-    def measure_saved(self, block: Block, entry: int, tensor: torch.Tensor) -> None:
+    def measure_saved(self, block: Block, entry: int, tensor: Tensor) -> None:
         """Record a value that the script has handed to us, which it may do anywhere."""
         streams.refuse_capture()
         self.measure(block, entry, tensor)
 
-    def keep(self, block: Block, name: str, entry: int, tensor: torch.Tensor) -> None:
-        """Copy the whole tensor into the block, if the configuration or an alert wants it."""
-        if block.wanted and entry != DISCARD and tensor.dtype in KNOWN and block.wanted(name):
-            block.full[name] = hold(tensor)
+    def is_wanted(self, block: Block, entry: int) -> bool:
+        """Whether the configuration or an alert wants the whole of this tensor."""
+        if block.wanted is None or entry == DISCARD:
+            return False
+        return block.wanted(self._recorder.names.catalog[entry].name)
 
-    def _is_for_kernel(self, ordinary: torch.Tensor) -> bool:
+    def keep(self, block: Block, entry: int, tensor: Tensor) -> None:
+        """Copy the whole tensor into the block, if it is wanted."""
+        if block.wanted and tensor.dtype in KNOWN and self.is_wanted(block, entry):
+            block.full[self._recorder.names.catalog[entry].name] = hold(tensor)
+
+    def _is_for_kernel(self, ordinary: Tensor) -> bool:
         is_on_device = ordinary.is_cuda or (not self._direct and ordinary.is_cpu)
         return is_on_device and ordinary.dtype in _DEVICE_KINDS and ordinary.numel() > 0
 
     def _measure_other(
-        self, block: Block, entry: int, given: torch.Tensor, hashed: bool, device_items: DeviceItems
+        self, block: Block, entry: int, given: Tensor, hashed: bool, device_items: list[Item]
     ) -> int | None:
         if is_lazy(given):
             return None
@@ -308,26 +280,55 @@ class TensorReader:
             self._device_block = None
             error_guard = self._recorder.error_guard("fetching statistics from a device")
             with error_guard, timed_by(block.account.device_for_rest):
-                block.pending[:0] = (
-                    self._device.start_download()
-                )  # before what builds on those rows
+                # These come first, since the block's other pending work builds on their rows.
+                block.pending[:0] = self._device.start_download()
 
 
-def _without_subclass(tensor: torch.Tensor) -> torch.Tensor:
+def _address_of(tensor: Tensor) -> int:
+    """The address of a plain, contiguous tensor's data, on any device. It is 0 for any other."""
+    try:
+        if type(tensor) not in PLAIN or not tensor.is_contiguous():
+            return 0
+        address = tensor.data_ptr()
+        is_freed = address <= tensor.storage_offset() * _WIDEST_CELL  # such storage starts at 0
+        return 0 if is_freed or tensor.is_neg() or tensor.is_nested else address
+    except RuntimeError:  # sparse, or a wrapper with no storage
+        return 0
+
+
+def _columns_of(tensors: Sequence[Tensor]) -> TensorAddresses | None:
+    """Describe many tensors with no Python loop, for speed. None unless all are ordinary."""
+    try:
+        if not PLAIN.issuperset(map(type, tensors)) or not all(map(Tensor.is_contiguous, tensors)):
+            return None
+        addresses = list(map(Tensor.data_ptr, tensors))
+        is_one_freed = min(addresses) < _PAST_ANY_OFFSET and not all(map(_address_of, tensors))
+    except RuntimeError:
+        return None
+    if is_one_freed or any(map(Tensor.is_neg, tensors)) or any(map(_is_nested, tensors)):
+        return None
+    counts = tuple(map(Tensor.numel, tensors))
+    device, *others = set(map(Tensor.get_device, tensors))
+    if others or not all(counts):
+        return None
+    return TensorAddresses(device, addresses, counts, list(map(dtype_of, tensors)))
+
+
+def _without_subclass(tensor: Tensor) -> Tensor:
     """View a subclass as a plain tensor, unless it overrides `__torch_dispatch__`."""
     kind = type(tensor)
-    if kind in PLAIN or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if kind in PLAIN or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return tensor
     with torch._C.DisableTorchFunctionSubclass():
-        return tensor.detach().as_subclass(torch.Tensor)
+        return tensor.detach().as_subclass(Tensor)
 
 
-def _stored_values(sparse: torch.Tensor) -> torch.Tensor:
+def _stored_values(sparse: Tensor) -> Tensor:
     detached = sparse.detach()
     return (detached.coalesce() if sparse.is_sparse else detached).values()
 
 
-def _readable_cells(tensor: torch.Tensor, in_order: bool) -> torch.Tensor:
+def _readable_cells(tensor: Tensor, in_order: bool) -> Tensor:
     """A contiguous tensor of a type that the kernel reads. It is a copy only if it must be."""
     cells = tensor.detach().resolve_neg()
     if not in_order and not cells.is_contiguous():  # a transposed tensor needs no copy
@@ -336,7 +337,7 @@ def _readable_cells(tensor: torch.Tensor, in_order: bool) -> torch.Tensor:
     return cells.to(dtype).contiguous()
 
 
-def _unreadable(tensor: torch.Tensor) -> str:
+def _unreadable(tensor: Tensor) -> str:
     """What kind of tensor this is, if it is one that can't be read."""
     if type(tensor) not in PLAIN:
         return f"Tensors of type {type(tensor).__name__}"

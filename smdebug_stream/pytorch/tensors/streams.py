@@ -18,7 +18,7 @@ import contextlib
 import ctypes
 import functools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -120,14 +120,6 @@ class DeviceEvent:
                 self._event.synchronize()
 
 
-def seconds_in(spans: Sequence[tuple[DeviceEvent, DeviceEvent]]) -> float:
-    """The total time between these pairs of timed events, all of which have been passed."""
-    if not spans:
-        return 0.0
-    with _relaxed_capture_mode(spans[0][0]._index):
-        return float(sum(first._event.elapsed_time(last._event) for first, last in spans)) / 1000
-
-
 class CudaClock:
     """Times a step's phases with CUDA events, since the host sees only when work is launched."""
 
@@ -139,7 +131,7 @@ class CudaClock:
         self._latest: DeviceEvent | None = None
 
     def stamp(self, reuse: DeviceEvent | None = None) -> DeviceEvent:
-        if self._latest and is_capturing():  # a new mark would join the script's graph
+        if self._latest and is_capturing():  # a new event would join the script's graph
             return self._latest
         stream = current(self._index)
         if reuse:
@@ -152,34 +144,35 @@ class CudaClock:
         return stamp.passed()
 
     def between(self, first: DeviceEvent, last: DeviceEvent) -> float:
-        return seconds_in([(first, last)])
+        with _relaxed_capture_mode(first._index):
+            return float(first._event.elapsed_time(last._event)) / 1000
 
 
 class Download:
     """An asynchronous copy of a tensor to the host. The stream must be the current one."""
 
     def __init__(self, tensor: torch.Tensor, stream: DeviceStream) -> None:
-        self._mark: DeviceEvent | None = None
+        self._event: DeviceEvent | None = None
         if stream.on_gpu:
             _to_free.clear()
             self._host = _pinned_like(tensor)
             self._host.copy_(tensor, non_blocking=True)
-            self._mark = DeviceEvent(stream)
+            self._event = DeviceEvent(stream)
         else:
             self._host = tensor.to("cpu", copy=True)
 
     def ready(self) -> bool:
-        return self._mark is None or self._mark.passed()
+        return self._event is None or self._event.passed()
 
     def result(self) -> torch.Tensor:
         """The copy, in memory that is not pinned. It blocks unless `ready`."""
-        if self._mark is None:
+        if self._event is None:
             return self._host
-        self._mark.wait()
+        self._event.wait()
         return self._host.clone()
 
     def __del__(self, keep: Callable[[torch.Tensor], None] = _to_free.append) -> None:
-        if self._mark is not None:
+        if self._event is not None:
             keep(self._host)
 
 
@@ -193,7 +186,7 @@ def _pinned_like(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def relaxed_capture_mode() -> contextlib.AbstractContextManager[None]:
-    """For another thread's call that may ask about any CUDA event."""
+    """A context in which another thread may query any CUDA event without spoiling a capture."""
     indices = [index for index, _ in list(_known) if index >= 0]
     return _relaxed_capture_mode(indices[0]) if indices else contextlib.nullcontext()
 

@@ -35,7 +35,7 @@ LEFT_OUT = (
 )
 
 SLOT, START, LENGTH, HASHED = range(4)
-"""The columns of an array of pieces, or of lines."""
+"""The columns of an array of tensors or lines. `START` is the first cell's index in its tensor."""
 _SUMMED_AS = {
     torch.float16: torch.float32,
     torch.bfloat16: torch.float32,
@@ -45,16 +45,7 @@ _SUMMED_AS = {
 """On a GPU, torch widens these as it reads them."""
 
 
-class TensorSlice(NamedTuple):
-    """A tensor's place in a bucket, and its slot in the block."""
-
-    slot: int
-    start: int
-    length: int
-    hashed: bool
-
-
-class Reduced(NamedTuple):
+class LineStatistics(NamedTuple):
     """The statistics of each line of a bucket, and which tensor each line belongs to."""
 
     results: torch.Tensor
@@ -89,7 +80,7 @@ class Bucket:
         self.used = 0
         self.size = BUCKET_BYTES // dtype.itemsize
         self._stream = stream
-        self._pieces: list[TensorSlice] = []
+        self._pieces: list[tuple[int, int, int, bool]] = []
         self._views: dict[tuple[int, torch.Size], torch.Tensor] = {}
         """By place and shape. They are the same at each step, and making one is an operation."""
         self._targets: list[torch.Tensor] = []
@@ -104,19 +95,19 @@ class Bucket:
     def room(self) -> int:
         return self.size - self.used
 
-    def put(self, tensor: torch.Tensor, piece: TensorSlice) -> None:
+    def put(self, tensor: torch.Tensor, slot: int, hashed: bool) -> None:
         """Give the tensor a place. `copy_in` copies it there."""
-        key = self.used, tensor.shape
+        key, length = (self.used, tensor.shape), tensor.numel()
         if key not in self._views:
             if len(self._views) > MAX_VIEWS:
                 self._views.clear()
             with torch.inference_mode(False):
-                place = self._cells[self.used : self.used + piece.length]
+                place = self._cells[self.used : self.used + length]
                 self._views[key] = place.view(tensor.shape)
         self._targets.append(self._views[key])
         self._sources.append(tensor)
-        self._pieces.append(piece)
-        self.used += _lines_for(piece.length) * LINE
+        self._pieces.append((slot, 0, length, hashed))
+        self.used += _lines_for(length) * LINE
 
     def copy_in(self) -> None:
         targets, self._targets = self._targets, []
@@ -126,10 +117,10 @@ class Bucket:
                 torch._foreach_copy_(targets, sources)
         except BaseException:
             del self._pieces[-len(targets) :]  # their places hold other tensors' values
-            self.used = LINE * sum(_lines_for(piece.length) for piece in self._pieces)
+            self.used = LINE * sum(_lines_for(piece[LENGTH]) for piece in self._pieces)
             raise
 
-    def reduce(self) -> Reduced:
+    def reduce(self) -> LineStatistics:
         """Compute the statistics of each line, and empty the bucket."""
         self.copy_in()
         lines = _cut_into_lines(np.array(self._pieces, dtype=np.int64))
@@ -141,7 +132,7 @@ class Bucket:
         real = self._columns < length[:, None]  # the rest of a line is padding
         results = self._describe(cells, real, length).view(torch.int64)
         digest = self._hash(cells, real) if lines[:, HASHED].any() else length
-        return Reduced(torch.cat([results, digest[:, None]], 1), lines)
+        return LineStatistics(torch.cat([results, digest[:, None]], 1), lines)
 
     def _describe(
         self, cells: torch.Tensor, real: torch.Tensor, length: torch.Tensor
@@ -172,10 +163,10 @@ class Bucket:
         return words.mul_(real).mul_(self._keys).sum(1)
 
 
-class Lines:
+class PendingLines:
     """The statistics of small tensors' lines, while they are being copied to the host."""
 
-    def __init__(self, reduced: list[Reduced], stream: DeviceStream) -> None:
+    def __init__(self, reduced: list[LineStatistics], stream: DeviceStream) -> None:
         self._lines = np.concatenate([each.lines for each in reduced])
         self._download = Download(torch.cat([each.results for each in reduced]), stream)
         self.ready = self._download.ready
@@ -198,7 +189,7 @@ class Lines:
         rows[lines[firsts, SLOT]] = merged
 
 
-class Summed(NamedTuple):
+class TensorSums(NamedTuple):
     """The reductions of a large tensor, or of a part of one, still on the device."""
 
     slot: int
@@ -207,14 +198,14 @@ class Summed(NamedTuple):
     """Single values: its least, its greatest, its sum, and its norms of order 0, 1 and 2."""
 
 
-def _sum_up(tensor: torch.Tensor, slot: int) -> Summed:
+def _sum_up(tensor: torch.Tensor, slot: int) -> TensorSums:
     wide = _SUMMED_AS[tensor.dtype]
     norms = [torch.linalg.vector_norm(tensor, order, dtype=wide) for order in range(3)]
     if tensor.is_contiguous():
         extremes = tuple(tensor.aminmax())
     else:  # which `aminmax` would copy
         extremes = tensor.amin(), tensor.amax()
-    return Summed(slot, tensor.numel(), (*extremes, tensor.sum(dtype=wide), *norms))
+    return TensorSums(slot, tensor.numel(), (*extremes, tensor.sum(dtype=wide), *norms))
 
 
 def _parts_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -230,7 +221,7 @@ def _parts_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 class PendingSums:
     """The reductions of large tensors of one dtype, while they are being copied to the host."""
 
-    def __init__(self, summed: list[Summed], stream: DeviceStream) -> None:
+    def __init__(self, summed: list[TensorSums], stream: DeviceStream) -> None:
         self._slots = np.array([each.slot for each in summed])
         self._counts = np.array([each.length for each in summed], float)
         by_column = zip(*(each.results for each in summed), strict=True)
@@ -266,9 +257,9 @@ class TorchReader:
         """Whether it has met a large tensor."""
         self._stream = stream
         self._buckets: dict[torch.dtype, Bucket] = {}
-        self._reduced: list[Reduced] = []
-        self._summed: dict[torch.dtype, list[Summed]] = {}
-        self._sent: list[Lines | PendingSums] = []
+        self._reduced: list[LineStatistics] = []
+        self._summed: dict[torch.dtype, list[TensorSums]] = {}
+        self._sent: list[PendingLines | PendingSums] = []
 
     def read(self, items: Sequence[tuple[torch.Tensor, int]], hashed: bool) -> None:
         with torch.no_grad():
@@ -282,7 +273,7 @@ class TorchReader:
             if len(self._reduced) + sum(map(len, self._summed.values())) >= MAX_RESULTS:
                 self._send_results()
 
-    def start_download(self) -> list[Lines | PendingSums]:
+    def start_download(self) -> list[PendingLines | PendingSums]:
         with torch.no_grad():
             self._reduced += [bucket.reduce() for bucket in self._buckets.values() if bucket.used]
             self._send_results()
@@ -294,7 +285,7 @@ class TorchReader:
         summed, self._summed = self._summed, {}
         self._sent += [PendingSums(own, self._stream) for own in summed.values()]
         if reduced:
-            self._sent.append(Lines(reduced, self._stream))
+            self._sent.append(PendingLines(reduced, self._stream))
 
     def _read_small(self, tensor: torch.Tensor, slot: int, hashed: bool) -> None:
         dtype = wide_type(tensor.dtype)
@@ -303,7 +294,7 @@ class TorchReader:
         bucket = self._buckets[dtype]
         if bucket.room < tensor.numel():
             self._reduced.append(bucket.reduce())
-        bucket.put(tensor, TensorSlice(slot, 0, tensor.numel(), hashed))
+        bucket.put(tensor, slot, hashed)
 
     def _read_large(self, tensor: torch.Tensor, slot: int) -> None:
         self.has_left_out = True

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ...events import rows as R
 from ...rank.kernels import load_triton, reducer
-from .addresses import TensorAddresses
 from .streams import DeviceStream, Download
 
 KINDS = {
@@ -30,12 +30,27 @@ KINDS = {
     torch.bool: reducer.UINT8,
 }
 MAX_TABLES = 8
+"""How many of the kernel's argument tables, which list the tensors to read, stay on the device.
+
+Those for weights and gradients are the same at each step. A kernel may still read an evicted table.
+That is safe, as only its own stream can reuse the memory.
+"""
 
 Item = tuple[torch.Tensor, int]
 """A tensor that has values, and its slot in the block."""
 
 
-class Rows:
+class TensorAddresses(NamedTuple):
+    """The addresses, sizes and dtypes of several plain, non-empty tensors on one device."""
+
+    device: int
+    """Its index. The host's is -1."""
+    addresses: list[int]
+    counts: tuple[int, ...]
+    dtypes: list[torch.dtype]
+
+
+class PendingBatch:
     """One batch of the kernel's results, while they are being copied to the host."""
 
     def __init__(self, download: Download, slots: list[int]) -> None:
@@ -45,30 +60,6 @@ class Rows:
 
     def fill(self, rows: R.Array) -> None:
         rows[self._slots] = self._download.result().numpy().reshape(-1, R.WIDTH)
-
-
-class Tables:
-    """Caches on the device the kernel's latest argument tables, which list the tensors to read.
-
-    Those for weights and gradients are the same at each step.
-    """
-
-    def __init__(self, stream: DeviceStream) -> None:
-        self._stream = stream
-        self._latest: dict[bytes, torch.Tensor] = {}
-
-    def address_of(self, data: bytes) -> int:
-        """The device address of a table, which is uploaded if need be.
-
-        An evicted table may still be read. That is safe, as only this stream can reuse its memory.
-        """
-        tensor = self._latest.pop(data, None)
-        if tensor is None:
-            tensor = self._stream.upload(np.frombuffer(data, np.uint8).copy())
-        self._latest[data] = tensor
-        if len(self._latest) > MAX_TABLES:
-            del self._latest[next(iter(self._latest))]
-        return tensor.data_ptr()
 
 
 class TritonReader:
@@ -81,16 +72,18 @@ class TritonReader:
         self._stream = stream
         self._kernel: Any = load_triton(for_host_memory=stream.device.type == "cpu")
         self._launch = self._kernel.launcher(stream.index, stream.handle)
-        self._tables = Tables(stream)
+        self._upload_table = functools.lru_cache(MAX_TABLES)(
+            lambda data: stream.upload(np.frombuffer(data, np.uint8).copy())
+        )
         self._keys = stream.upload(self._kernel.KEYS.view(np.int32))
         cells = self._kernel.WORKSPACE_CELLS
         self._workspace = torch.empty(cells, dtype=torch.float64, device=stream.device)
         self.batch = self._new_batch()
-        self._sent: list[Rows] = []
+        self._sent: list[PendingBatch] = []
         self.batch.rehearse()
 
     def read(self, items: Iterable[Item], hashed: bool, done: set[int]) -> None:
-        """Add to `done` the slot of each tensor that is read. Some are beyond the kernel."""
+        """Read the tensors that the kernel can, and add their slots to `done`."""
         kernel = self._kernel
         groups = defaultdict(list)
         for tensor, slot in items:
@@ -129,14 +122,15 @@ class TritonReader:
             self.batch.read_many(now, hashed)
             done.update(now.slots)
 
-    def start_download(self) -> list[Rows]:
+    def start_download(self) -> list[PendingBatch]:
         self._end_batch()
         sent, self._sent = self._sent, []
         return sent
 
     def _new_batch(self) -> Any:
         addresses = self._workspace.data_ptr(), self._keys.data_ptr()
-        return self._kernel.Batch(self._launch, self._tables.address_of, *addresses)
+        upload = self._upload_table
+        return self._kernel.Batch(self._launch, lambda data: upload(data).data_ptr(), *addresses)
 
     def _end_batch(self) -> None:
         batch = self.batch
@@ -144,7 +138,7 @@ class TritonReader:
             self.batch = self._new_batch()
             batch.merge()
             rows = self._workspace[: len(batch.slots) * R.WIDTH]
-            self._sent.append(Rows(Download(rows, self._stream), batch.slots))
+            self._sent.append(PendingBatch(Download(rows, self._stream), batch.slots))
 
 
 def _shape_of(tensor: torch.Tensor, in_order: bool) -> tuple[tuple[int, int], ...]:
