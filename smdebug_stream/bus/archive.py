@@ -12,7 +12,7 @@ from ..protocol import codec
 from ..store.files.storage import storage_at
 from ..store.snapshot import Form, Snapshot
 from .actors import ActorProxy, PendingCall
-from .stream.buffer import Page, Stream, page_of
+from .stream import Page, Stream, page_of
 
 MAX_READERS, READER_SECONDS = 8, 30.0
 """How many open iterators are kept between calls, and how long. Each holds a file's records."""
@@ -75,7 +75,7 @@ class Pages:
             page = stream.page(position, takes_digests)
             if page.after > position or position >= stream.end:
                 return page
-            await stream.wait(lambda: stream.committed > position, 1.0)  # it is at a digest
+            await stream.changed.wait(lambda: stream.committed > position, 1.0)  # it is at a digest
             if stream.committed <= position:
                 return page
             until = position + 1

@@ -11,6 +11,7 @@ import asyncio
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import psutil
@@ -33,21 +34,17 @@ from ..store.write.shard_writer import Share
 from ..store.write.writer import Recovered
 from .actors import ActorProxy, PendingCall
 from .archive import Archive, Pages
-from .control.evidence import Evidence
-from .control.stop_round import StopRound
 from .error_log import ErrorLog
-from .ingest.peers import Acknowledgements, PeerRegistry
 from .lifecycle import BusProgress, Followers, Lifecycle, Stage
-from .local_ingest import LocalSink
 from .merge.machine import Merge
 from .rule_workers import Assignment, RuleWorkers, WorkerResults
 from .settings import BusSettings
-from .shard_manager import ShardManager, StartedShard
-from .stream.buffer import Page, Stream
-from .stream.sequencer import Sequencer
+from .shard_handles import StartedShard
+from .shard_manager import ShardManager
+from .stream import Page, Sequencer, Stream
 
 COMMIT_BYTES = 16 << 20
-"""The writer is not kept waiting once this much is ready for it."""
+"""A commit is due at once when this much waits for the writer."""
 FINISH_WAIT_SECONDS = 0.3
 """How long a request to finish the run waits for that. The host then asks again."""
 
@@ -94,56 +91,27 @@ class Coordinator:
         self.pages = Pages(self.stream, launcher.archive)
         self._merge = Merge(recovered.metadata.merge)
         self.sequencer = Sequencer(self.stream, self._merge, Catalog(recovered.catalog), self.run)
-        self._peers = PeerRegistry(self._merge)
-        self._followers = Followers(settings.launch)
-        self._evidence = Evidence(self.sequencer, self._merge, self._peers)
-        self._stop_round = StopRound(self._peers.tell, self.sequencer.event)
+        start_shard = partial(launcher.start_shard, epoch=self.epoch)
+        self.shards = ShardManager(
+            settings, self.epoch, self._merge, self.sequencer, start_shard, on_lost
+        )
         self._rule_workers = RuleWorkers(
-            settings,
-            recovered,
-            self.run,
-            self.stream,
-            self.pages,
-            self.sequencer,
-            self._evidence.request,
+            settings, recovered, self.sequencer, self.pages, self.shards.evidence.request
         )
+        self._followers = Followers(settings.launch)
         self._progress = BusProgress()
-        self._acks = Acknowledgements(self._merge, self._peers, recovered.position)
-        self.sink = LocalSink(
-            run=self.run,
-            stream=self.stream,
-            merge=self._merge,
-            sequencer=self.sequencer,
-            peers=self._peers,
-            acks=self._acks,
-            evidence=self._evidence,
-            stop_round=self._stop_round,
-            progress=self._progress,
-            welcome=self.welcome,
-        )
-        self.shard_manager = ShardManager(
-            settings,
-            lambda number: launcher.start_shard(number, self.epoch),
-            self.sink,
-            self._peers,
-            self.stream,
-            self.sequencer,
-            on_lost,
-        )
         self._ticks_since_end = 0
         self._committing = asyncio.Lock()
         self._delta_given = self._merge.changes, recovered.position
         """The merge's `changes` when the writer last got a delta, and the position storing that."""
 
     def welcome(self) -> Welcome:
-        capture, out = self.settings.capture, self.settings.out
-        return Welcome(time=time.time(), epoch=self.epoch, capture=capture, out=out)
+        return self.settings.welcome(self.epoch)
 
     def tick(self) -> None:
         """Called once a second."""
-        self.shard_manager.tick()
         self._followers.tick()
-        self._evidence.tick()
+        self.shards.evidence.tick()
         self._rule_workers.tick()
         self._progress.tick(
             self.run.stage is Stage.DRAINING and self._rule_workers.only_users_are_behind()
@@ -151,16 +119,15 @@ class Coordinator:
         # A rank's silence says nothing while the bus is not reading, or while Ctrl-Z has stopped
         # `run` and its job, which leaves Ray running.
         reading = not self.stream.congested and not _is_stopped(self.settings.owner)
-        self._peers.here.tick(reading)
-        self.shard_manager.is_reading = reading
+        self.shards.tick(reading)
         if not self.run.open:
             self._ticks_since_end += 1
             self._close_if_done()
-        elif reading and self.shard_manager.all_responsive:
-            overdue = self._merge.advance(time.monotonic(), self.shard_manager.is_buffer_full)
-            self.sequencer.publish(*overdue)
-            self.sequencer.event("tick", self._peers.tick_data())
-            self._stop_round.tick()
+        elif reading and self.shards.all_responsive:
+            overdue = self._merge.advance(time.monotonic(), self.shards.is_buffer_full)
+            self.shards.publish(overdue)
+            self.sequencer.event("tick", self.shards.peers.tick_data())
+            self.shards.stop_round.tick()
 
     # Calls from the rule workers
 
@@ -169,7 +136,7 @@ class Coordinator:
 
     async def exchange(self, results: WorkerResults) -> Page | PendingCall[Page]:
         """Take a rule worker's results, and return the records that it is to process next."""
-        self._rule_workers.take(results)
+        self._rule_workers.apply_results(results)
         self._close_if_done()
         return await self._rule_workers.next_page(results.rule_worker, results.position)
 
@@ -184,8 +151,7 @@ class Coordinator:
         `members` is the number of processes in the metadata that the writer has stored. Raises
         `ShardWriteError` if a shard can't write its part.
         """
-        self._acks.writer_stored(stored)
-        self.sequencer.placements.writer_stored(stored)
+        self.shards.writer_stored(stored)
         self.stream.commit(stored, rules_at=self._rule_workers.slowest(default=stored))
 
         def is_due() -> bool:
@@ -193,20 +159,18 @@ class Coordinator:
                 return True
             return self.stream.uncommitted_bytes > COMMIT_BYTES
 
-        await self.stream.wait(is_due, linger)
+        await self.stream.changed.wait(is_due, linger)
         async with self._committing:  # a writer that has died may have left its call behind
             return await self._commit(stored, members)
 
     async def _commit(self, stored: int, members: int) -> Commit:
-        end, placements = self.stream.end, self.sequencer.placements
-        self._acks.writer_takes(end)
+        end = self.stream.end
+        self.shards.acks.writer_takes(end)
         self._progress.writer_takes(self.stream.uncommitted_bytes)
         placed = enumerate(self.stream.since(stored), stored)
-        messages = [message for at, message in placed if at not in placements.left_to_shards]
+        messages = [message for at, message in placed if at not in self.shards.stored_by_shards]
         metadata, delta = self._metadata(), self._delta(stored, members)
-        if placements.unwritten:
-            await self.shard_manager.write_pieces()
-        return Commit(messages, end, metadata, delta, placements.pieces())
+        return Commit(messages, end, metadata, delta, await self.shards.write_pieces())
 
     def _delta(self, stored: int, members: int) -> MergeDelta | None:
         changes, position = self._delta_given
@@ -216,7 +180,7 @@ class Coordinator:
         return self._merge.delta(known=members)
 
     async def flush_shards(self, shares: list[Share]) -> dict[str, str] | None:
-        return await self.shard_manager.flush(shares)
+        return await self.shards.flush(shares)
 
     async def report_writing_fails(self, problem: str) -> None:
         self._progress.writing_fails = True
@@ -231,8 +195,8 @@ class Coordinator:
 
     async def mark_finished(self) -> None:
         self.run.finish()
-        self._acks.writer_takes(self.stream.end)
-        self._acks.writer_stored(self.stream.end)
+        self.shards.acks.writer_takes(self.stream.end)
+        self.shards.acks.writer_stored(self.stream.end)
         self.sequencer.noticed.notify()
         self.stream.commit(self.stream.end, rules_at=self.stream.end)
 
@@ -245,20 +209,20 @@ class Coordinator:
                 at = time.time() - request.ago
                 self.sequencer.event(request.kind, plain(masked(request.data)), at)
             case StopJob():
-                self._stop_round.begin(request, self._merge.ranks_not_ended())
+                self.shards.stop_round.begin(request, self._merge.ranks_not_ended())
             case FinishRun():
                 self._end(request)
-                await self.stream.wait(lambda: self.run.finished, FINISH_WAIT_SECONDS)
+                await self.stream.changed.wait(lambda: self.run.finished, FINISH_WAIT_SECONDS)
             case FollowerHeartbeat():
                 self._followers.hear(request)
             case TellRanks():
                 for rank in self._merge.ranks() if request.ranks is None else request.ranks:
-                    self._peers.tell(rank, request.command)
+                    self.shards.peers.tell(rank, request.command)
         # There may be thousands of followers, and they don't need the list of ranks.
         members = {} if isinstance(request, FollowerHeartbeat) else self._merge.ranks()
         return replace(
             self.welcome(),
-            ready=self._rule_workers.all_started and self.shard_manager.all_started,
+            ready=self._rule_workers.all_started and self.shards.all_started,
             finished=self.run.finished,
             progress=self._progress_counts(),
             ranks=[rank for rank, member in members.items() if member.ended is None],
@@ -267,7 +231,7 @@ class Coordinator:
 
     def _end(self, request: FinishRun) -> None:
         """Close the last steps and end the run, unless frames are still to come."""
-        if not self.run.open or not self._peers.drained.issuperset(request.spools):
+        if not self.run.open or not self.shards.peers.drained.issuperset(request.spools):
             return
         all_sent = all(member.has_sent_all for member in self._merge.ranks().values())
         if request.wait_for_peers and (not all_sent or self._followers.may_come(request.followers)):
@@ -275,13 +239,14 @@ class Coordinator:
         if absent := self._followers.absent(request.followers):
             text = f"{absent} of the job's {request.followers + 1} tasks never reached the bus."
             self.sequencer.event("note", {"text": f"{text} {request.why_absent}", "about": "hosts"})
-        self.sequencer.publish(*self._merge.finish())
+        self.shards.publish(self._merge.finish())
         self.sequencer.event("end", {})
         self.run.end(self.stream.end)
         self._close_if_done()
 
     def _progress_counts(self) -> list[int]:
-        counts = [*self._progress.counts(), len(self._peers.drained), self._acks.frames_stored]
+        counts = [self.shards.frames_from_spools, self._progress.busy_ticks]
+        counts += [len(self.shards.peers.drained), self.shards.acks.frames_stored]
         if not self.run.open:  # until then, the ticks alone would keep these rising
             counts += [self.stream.committed, sum(self._rule_workers.cursors().values())]
         return counts
@@ -292,7 +257,7 @@ class Coordinator:
         if self._rule_workers.try_finish(self._ticks_since_end, self._merge.attempt):
             self.run.close()
             marker = CommitMarker(metadata=self._metadata())
-            self.sequencer.keep(marker)  # so that there is a last commit
+            self.sequencer.store_state(marker)  # so that there is a last commit
 
     def _metadata(self) -> CommitMetadata:
         return CommitMetadata(

@@ -17,7 +17,7 @@ from ..protocol.wire import Kind
 from .actors import PendingCall, R
 from .coordinator import Coordinator
 from .ingest.connection import Connection
-from .stream.buffer import PAGE_RECORDS, Page
+from .stream import PAGE_RECORDS, Page
 
 MAX_BACKLOG_BYTES = 1 << 20
 """A subscriber that wants only alerts is still advanced once this much, or a page, has piled up,
@@ -89,7 +89,7 @@ class _Feed:
             if self._notices_only and self._position >= self._coordinator.sequencer.notices_from:
                 await self._send_notices()
                 continue
-            await self._stream.wait(self._has_records, 1.0)
+            await self._stream.changed.wait(self._has_records, 1.0)
             if may_skip and not self._is_in_memory():
                 self._skip_ahead()
             may_skip = Kind.STEP in self._kinds and self._is_in_memory()

@@ -18,28 +18,20 @@ from ..protocol.wire import WireError
 from ..store.commit_metadata import CommitMetadata
 
 ARRIVAL_TICKS = 6
-"""A follower that is running finds the bus within this many seconds of the bus's start."""
+"""A follower, which is `run` on another host, finds a new bus within this many seconds."""
 SILENT_TICKS = 10
 """A follower that has been silent for this many seconds is no longer waited for."""
 MIN_WRITE_RATE = 4 << 20
 """Bytes a second. A large commit counts as progress for as long as it would take at this rate."""
 
 
-class Stage(enum.Enum):
+class Stage(enum.IntEnum):
     """How far a run is from its end, as the module's docstring describes."""
 
     OPEN = enum.auto()
     DRAINING = enum.auto()
     CLOSED = enum.auto()
     FINISHED = enum.auto()
-
-
-_MAY_BECOME = {
-    Stage.OPEN: {Stage.DRAINING},
-    Stage.DRAINING: {Stage.CLOSED},
-    Stage.CLOSED: {Stage.FINISHED},
-    Stage.FINISHED: {Stage.FINISHED},
-}
 
 
 class Lifecycle:
@@ -63,7 +55,7 @@ class Lifecycle:
 
     @property
     def closed(self) -> bool:
-        return self.stage in (Stage.CLOSED, Stage.FINISHED)
+        return self.stage >= Stage.CLOSED
 
     @property
     def finished(self) -> bool:
@@ -77,10 +69,11 @@ class Lifecycle:
         self._become(Stage.CLOSED)
 
     def finish(self) -> None:
-        self._become(Stage.FINISHED)
+        if not self.finished:
+            self._become(Stage.FINISHED)
 
     def _become(self, stage: Stage) -> None:
-        if stage not in _MAY_BECOME[self.stage]:
+        if stage != self.stage + 1:
             raise RuntimeError(f"a run that is {self.stage.name} can't become {stage.name}")
         self.stage = stage
 
@@ -98,7 +91,7 @@ class Followers:
         self._ticks += 1
 
     def hear(self, request: FollowerHeartbeat) -> None:
-        """Note a follower's check-in. Refuse another job's, which may share our token and port."""
+        """Note a follower's heartbeat. Refuse another job's, which may share our token and port."""
         if request.launch and self._launch and request.launch != self._launch:
             raise WireError("it belongs to another job")
         self._heard_at[request.follower] = self._ticks
@@ -120,11 +113,10 @@ class Followers:
 
 @dataclass
 class BusProgress:
-    """Counters that rise while the bus works, so that a host can tell slow from stuck."""
+    """A counter that rises during the bus's long tasks, so that a host can tell slow from stuck."""
 
-    frames_from_spools: int = 0
     writing_fails: bool = False
-    _busy_ticks: int = 0
+    busy_ticks: int = 0
     _ticks_for_the_commit: int = 0
 
     def writer_takes(self, size: int) -> None:
@@ -135,7 +127,4 @@ class BusProgress:
         writing = self._ticks_for_the_commit > 0 and not self.writing_fails
         self._ticks_for_the_commit -= 1
         if writing or waiting_for_users_rules:
-            self._busy_ticks += 1
-
-    def counts(self) -> list[int]:
-        return [self.frames_from_spools, self._busy_ticks]
+            self.busy_ticks += 1

@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 
 from ..events.catalog import TensorInfo
 from ..events.records import Alert, Event, Metric
+from ..events.serialization import from_builtins, to_builtins
 from ..protocol import wire
 from ..protocol.wire import Kind
 from ..rules.incidents.findings import Finding
@@ -32,10 +33,8 @@ from ..store.commit_metadata import Checkpoint
 from ..store.write.writer import Recovered
 from .actors import PendingCall
 from .archive import Pages
-from .lifecycle import Lifecycle
 from .settings import BusSettings
-from .stream.buffer import Page, Stream
-from .stream.sequencer import Sequencer
+from .stream import Page, Sequencer
 
 BUILT_IN = "built-in"
 FOR_RULES = (Kind.CATALOG, Kind.STEP, Kind.DIGEST, Kind.EVENT, Kind.TENSOR)
@@ -98,7 +97,7 @@ class RuleWorker:
         return f"the rules {', '.join(self.rules)}"
 
     def is_worth_waiting_for(self, ticks_since_end: int) -> bool:
-        """The built-in rules may take as long as they make progress. A user's have a limit."""
+        """Whether an ended run waits for it. Only users' rules have a limit on the total time."""
         if self.state is WorkerState.BLOCKED:
             return ticks_since_end < BLOCKED_TICKS
         if self.name == BUILT_IN or self.state is WorkerState.AWAITED:
@@ -117,19 +116,17 @@ class RuleWorkers:
         self,
         settings: BusSettings,
         recovered: Recovered,
-        run: Lifecycle,
-        stream: Stream,
-        pages: Pages,
         sequencer: Sequencer,
+        pages: Pages,
         on_alert: Callable[[Alert], None],
     ) -> None:
-        self._run = run
-        self._stream = stream
+        self._run = run = sequencer.run
+        self._stream = sequencer.stream
         self._pages = pages
         self._digest_workers = settings.digest_rule_workers
         self._sequencer = sequencer
         self._on_alert = on_alert
-        saved = wire.typed(recovered.metadata.incidents or {}, StageState)
+        saved = from_builtins(recovered.metadata.incidents or {}, StageState)
         self._stage = IncidentStage(settings.explains, saved)
         self._workers: dict[str, RuleWorker] = {}
         for name, specs in settings.rule_workers.items():
@@ -148,7 +145,7 @@ class RuleWorkers:
         return {name: worker.cursor for name, worker in self._workers.items()}
 
     def incidents(self) -> dict[str, Any]:
-        return wire.untyped(self._stage.state())
+        return to_builtins(self._stage.state())
 
     def slowest(self, default: int) -> int:
         return min((worker.cursor for worker in self._active()), default=default)
@@ -182,7 +179,7 @@ class RuleWorkers:
         self._sequencer.fault(FEEDING, f"{problem}; {outlook}")
         return True
 
-    def take(self, results: WorkerResults) -> None:
+    def apply_results(self, results: WorkerResults) -> None:
         worker = self._workers[results.rule_worker]
         if worker.state is WorkerState.BLOCKED and results.position > worker.cursor:
             worker.state = WorkerState.RUNNING
@@ -203,17 +200,17 @@ class RuleWorkers:
             worker.checkpoint = Checkpoint(
                 rule_worker=worker.name, position=results.position, state=results.state
             )
-            self._sequencer.keep(worker.checkpoint)
+            self._sequencer.store_state(worker.checkpoint)
 
     async def next_page(self, worker: str, position: int) -> Page | PendingCall[Page]:
-        """The next records that rules see. It waits up to a second for some."""
+        """Return the next records that rules see, after waiting up to a second for some."""
 
         def has_work() -> bool:
             if self._sequencer.urgent_for_rules > position:
                 return True
             return self._stream.end > position + ROUTINE_BACKLOG
 
-        await self._stream.wait(has_work, 1.0)
+        await self._stream.changed.wait(has_work, 1.0)
         page = await self._pages.starting_at(position, worker in self._digest_workers)
         return for_rules(page) if isinstance(page, Page) else page
 

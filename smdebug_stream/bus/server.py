@@ -20,50 +20,40 @@ from .settings import BusSettings
 RELAY_READ_BYTES = 4096
 
 
-class Server:
-    """Listens at the bus's address for one epoch, and drives the coordinator's timer."""
+async def start_server(coordinator: Coordinator) -> Listener:
+    """Listen at the bus's address for one epoch, and drive the coordinator's timer."""
+    settings = coordinator.settings
+    ingest = Ingest(coordinator.shards.local)
 
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator = coordinator
-        self._ingest = Ingest(coordinator.sink, coordinator.settings.capture)
-        self._listener = Listener(
-            coordinator.settings, self._serve, coordinator.tick, coordinator.sequencer.fault
-        )
-
-    async def start(self) -> Server:
-        await self._listener.open(self._coordinator.settings.host, self._coordinator.settings.port)
-        return self
-
-    def close(self) -> None:
-        self._listener.close()
-
-    async def _serve(self, connection: Connection, role: str, hello: Packet) -> None:
+    async def serve(connection: Connection, role: str, hello: Packet) -> None:
         match role:
             case "publisher":
-                await self._serve_publisher(connection, hello)
+                await _serve_publisher(coordinator, ingest, connection, hello)
             case "subscriber":
-                await serve_subscriber(self._coordinator, connection, hello.read(SubscriberHello))
+                await serve_subscriber(coordinator, connection, hello.read(SubscriberHello))
             case "host":
-                status = await self._coordinator.handle_request(hello.read(HostRequest))
+                status = await coordinator.handle_request(hello.read(HostRequest))
                 connection.send(status.encode())
                 await connection.flush()
             case _:
                 raise WireError("the role must be one of publisher, subscriber, host")
 
-    async def _serve_publisher(self, connection: Connection, packet: Packet) -> None:
-        coordinator = self._coordinator
-        hello: PublisherHello = packet.read(PublisherHello)
-        who = hello.identity
-        if who.rank >= who.world:
-            raise WireError(f"the rank must be below the world size, {who.world}, not {who.rank}")
-        coordinator.sink.check_may_join(who)
-        shard = await coordinator.shard_manager.address_for(who)
-        if shard is None:
-            await self._ingest.serve(connection, hello)
-        elif hello.can_move:
-            connection.send(replace(coordinator.welcome(), shard=shard).encode())
-        else:
-            await _relay(connection, packet, shard, coordinator.settings)
+    listener = Listener(settings, serve, coordinator.tick, coordinator.sequencer.fault)
+    await listener.open(settings.host, settings.port)
+    return listener
+
+
+async def _serve_publisher(
+    coordinator: Coordinator, ingest: Ingest, connection: Connection, packet: Packet
+) -> None:
+    hello: PublisherHello = packet.read(PublisherHello)
+    shard = await coordinator.shards.address_for(hello.identity)
+    if shard is None:
+        await ingest.serve(connection, hello)
+    elif hello.can_move:
+        connection.send(replace(coordinator.welcome(), shard=shard).encode())
+    else:
+        await _relay(connection, packet, shard, coordinator.settings)
 
 
 async def _relay(
@@ -96,7 +86,7 @@ async def _copy(source: Connection, target: Connection) -> None:
 
 
 def _trusting(certificate: str) -> ssl.SSLContext:
-    """A shard presents the bus's certificate, which doesn't have the shard's host name."""
+    """A TLS context that skips the host name, since a shard presents the bus's certificate."""
     context = ssl.create_default_context(cafile=certificate)
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     context.check_hostname = False

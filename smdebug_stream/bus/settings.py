@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass, field
 
 from ..protocol.capture import Capture
+from ..protocol.messages import Welcome
 from ..rules.registry import RuleSpec
 
 
@@ -33,3 +35,7 @@ class BusSettings:
     tls_key: str = ""
     shards: int | None = None
     """None means one for each 1,024 ranks."""
+
+    def welcome(self, epoch: str) -> Welcome:
+        """The answer to a client's hello."""
+        return Welcome(time=time.time(), epoch=epoch, capture=self.capture, out=self.out)

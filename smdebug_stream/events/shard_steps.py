@@ -1,4 +1,4 @@
-"""What a shard sends to the sequencer for each step: its ranks' rows, or a summary of them.
+"""The summary that a shard makes of its ranks at each step of a large job.
 
 A shard is an actor that receives and stores the data of some of a large job's ranks.
 """
@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from . import rows as R
-from .records import PHASES, Report, StepKey
+from .records import PHASES, Report
 from .rows import Array
 from .signals import Signals
 
@@ -31,14 +31,6 @@ REPORTED = np.dtype(
 """The numbers of a `Report` that a `Step` shows."""
 _SIZE_BYTES = 8
 _ZSTD = pa.Codec("zstd")
-
-
-class Whole(NamedTuple):
-    """The complete reports and rows of one shard's ranks, in the order of the ranks."""
-
-    reports: list[Report]
-    counts: Array
-    rows: Array
 
 
 class Excerpt(msgspec.Struct, frozen=True, kw_only=True):
@@ -84,20 +76,6 @@ class ShardSummary(NamedTuple):
     """Each tensor's statistics, added up over these ranks, in the order of execution."""
     holders: Array
     """How many of the ranks have each tensor."""
-
-
-class ShardStep(NamedTuple):
-    """One step of one shard's ranks, as the shard hands it to the merge."""
-
-    shard: int
-    number: int
-    """The shard holds the rows under this number, until it is told their position."""
-    key: StepKey
-    ranks: list[int]
-    seqs: list[int]
-    """Each rank's number for its frame."""
-    time: float
-    content: Whole | ShardSummary
 
 
 def rows_in(data: bytes) -> Array:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -16,6 +17,7 @@ from ..events import rows as R
 from ..events.field_types import MAX_COUNT
 from ..events.ranks import from_label
 from ..events.records import Report, TensorChunk, plain
+from ..events.serialization import to_builtins
 from . import wire
 from .messages import RANK_EVENTS, ChunkHead, EventHead, SpansData, StepHead, SystemData
 from .wire import Kind, Packet, WireError
@@ -67,12 +69,14 @@ Frame = StepFrame | EventFrame | TensorFrame | ExcludedFrame
 
 LEFT_OUT = -1
 """In place of an index in the run's catalog: the tensor's rows are dropped."""
+_reported = attrgetter(*Report._fields[2:])
+"""Takes the fields of a `Report` after `rank` and `start` from a `StepHead`."""
 _BITS_OF_MAX_COUNT = np.float64(MAX_COUNT).view(np.uint64)
 """A float that is negative or NaN has higher bits than any count."""
 
 
 def parse_frame(packet: Packet, rank: int, entries: R.Array, clock_offset: float) -> Frame:
-    """`entries` maps the rank's catalog to the run's. Raises `WireError` for a wrong frame."""
+    """Check and convert a frame, or raise `WireError`. `entries` maps the rank's catalog."""
     if packet.kind == Kind.STEP:
         return _step(packet, rank, entries, clock_offset)
     if packet.kind == Kind.EVENT:
@@ -98,29 +102,13 @@ def check_label(label: str) -> None:
 def _step(packet: Packet, rank: int, entries: R.Array, clock_offset: float) -> StepFrame:
     head: StepHead = packet.read(StepHead)
     check_label(head.data_group)
-    report = Report(
-        rank=rank,
-        start=head.start + clock_offset,
-        duration=head.duration,
-        phases=head.phases,
-        skipped=head.skipped,
-        clock=head.clock,
-        data_group=head.data_group,
-        samples=head.samples,
-        cost=head.cost,
-        marks=head.marks,
-        descheduled=head.descheduled,
-        outputs_every=head.outputs_every,
-        device_cost=head.device_cost,
-        signals=head.signals,
-    )
     return StepFrame(
         seq=packet.seq,
         mode=head.mode,
         step=head.step,
         batch=head.batch,
         follows=head.follows,
-        report=report,
+        report=Report(rank, head.start + clock_offset, *_reported(head)),
         rows=_rows_in_the_runs_catalog(packet.body, entries),
     )
 
@@ -150,9 +138,9 @@ def _event(packet: Packet, clock_offset: float) -> EventFrame:
         for span in spans:
             span.start += clock_offset
             span.args = plain(span.args)
-        data = {"spans": wire.untyped(spans)}
+        data = {"spans": to_builtins(spans)}
     elif head.kind == "system":
-        data = wire.untyped(wire.typed(head.data, SystemData))
+        data = to_builtins(wire.typed(head.data, SystemData))
     else:
         data = plain(head.data)
     when = head.time + clock_offset

@@ -26,7 +26,7 @@ MAX_CLASSES = 8
 """Sampled from one shard: this many classes with non-finite values, and as many without."""
 MAX_ODD_REPLICAS = 4
 RANKS_AT_ONCE = 64
-"""So few that their rows stay in the processor's cache."""
+"""Ranks are summed in batches this small, so that their rows stay in the CPU's cache."""
 LOSS, INPUTS, WEIGHTS, LOCAL_GRADIENTS, _ = range(len(SUMMED_UP))
 SUM = R.MEAN
 """*Totals* are statistics in a form that adds up, indexed `[cell, tensor]`.
@@ -62,7 +62,7 @@ class Summarizer:
             self._is_replica[index] = self._kind[index] == WEIGHTS and is_known_copy
 
     def summarize(self, reports: list[Report], blocks: list[Array]) -> ShardSummary:
-        """`blocks` has each report's rows."""
+        """Summarize one step. `blocks` has each report's rows."""
         ranks = _Ranks(len(blocks))
         by_name = _empty_totals(len(self._codes))
         holders = np.zeros(len(self._codes), np.int64)
@@ -122,16 +122,16 @@ class _Ranks:
     def take(
         self, places: list[int], totals: Array, names: Array, kinds: Array, is_replica: Array
     ) -> None:
-        """`totals` is `[cell, rank, tensor]`."""
+        """Add some ranks that have the same tensors. `totals` is `[cell, rank, tensor]`."""
         prints = _fingerprints(totals)
         is_replica = is_replica & (prints != 0)
-        self.kin[places] = (_scrambled(totals[R.ENTRY]) * is_replica).sum(axis=1)
+        self.kin[places] = (_hashed(totals[R.ENTRY]) * is_replica).sum(axis=1)
         self.replicas[places] = (prints * is_replica).sum(axis=1)
 
-        self._class[places] = _scrambled(names[kinds == WEIGHTS]).sum()
+        self._class[places] = _hashed(names[kinds == WEIGHTS]).sum()
         for number, cell in enumerate((R.NANS, R.INFS), 1):
             if (is_bad := totals[cell] > 0).any():
-                self._class[places] += (_scrambled(names + (number << 32)) * is_bad).sum(axis=1)
+                self._class[places] += (_hashed(names + (number << 32)) * is_bad).sum(axis=1)
                 self._bad_tensors[places] += is_bad.sum(axis=1)
 
         for kind in set(kinds.tolist()) - {_OTHER}:
@@ -203,7 +203,7 @@ def _with_norms_for_fingerprints(totals: Array) -> Array:
     return totals
 
 
-def _scrambled(numbers: Array) -> Array:
+def _hashed(numbers: Array) -> Array:
     """Hash each number, so that different sets of small numbers have different sums."""
     mixed = (numbers.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     return np.asarray(mixed ^ (mixed >> np.uint64(29)))

@@ -76,11 +76,11 @@ class Piece(Struct, frozen=True):
 class CommitMarker(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The last entry of every log segment: the bus's state, and the shards' files that it commits.
 
-    If `metadata` has no `merge`, the previous commit's holds, with `news` applied to it.
+    If `metadata` has no `merge`, the previous commit's holds, with `delta` applied to it.
     """
 
     metadata: CommitMetadata = field(name="ledger")
-    news: MergeDelta | None = None
+    delta: MergeDelta | None = field(default=None, name="news")
     pieces: list[Piece] = []
 
 

@@ -1,16 +1,17 @@
-"""The byte format of the write-ahead log: converts records to entries of a segment, and back.
+"""The byte format of the write-ahead log: converts records to the entries of a log file, and back.
 
-It is independent of the network protocol, so either can change without the other. A segment is a
-sequence of entries and a checksum. An entry is a 24-byte header, a head, and a body:
+The writer's segments and the shards' pieces both have this format. It is independent of the network
+protocol, so either can change without the other. A file is a sequence of entries and a checksum. An
+entry is a 24-byte header, a head, and a body:
 
     kind            head                                    body
-    step            MessagePack: `_LoggedStep`              its rows, as float64
+    step            MessagePack: `_LoggedStep`              its rows, as float64 in one LZ4 frame
     digest          JSON: `_DigestHead`                     as in the table `digests`
     tensor chunk    JSON: its fields, but for `data`        `data`
     any other       JSON: its fields                        empty
 
-The standard library writes the JSON, because users' values may hold NaN, lone surrogates or huge
-integers. A step's head holds only checked values, and MessagePack is several times faster for it.
+Rows are stored column by column. Most columns repeat from rank to rank, so they compress to under a
+third. A step's head holds only checked values, so it can use the faster MessagePack.
 
 Fields are stored by name, but for those of `Report` and `StepKey`, which are stored in order. So a
 new field comes last, and has a default. tests/unit/test_log_format.py pins the bytes.
@@ -20,14 +21,15 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import json
 import struct
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 
+from ..events import rows as R
 from ..events.records import (
     Alert,
     CatalogRecord,
@@ -40,6 +42,7 @@ from ..events.records import (
     StepRecord,
     TensorChunk,
 )
+from ..events.serialization import from_json, from_numpy, to_json
 from ..events.shard_steps import rows_in
 from .commit_metadata import Checkpoint, CommitMarker
 
@@ -60,7 +63,8 @@ _KINDS: dict[int, type] = {
     9: CommitMarker,
 }
 _CODES = {kind: code for code, kind in _KINDS.items()}
-_JSON = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+_LZ4 = pa.Codec("lz4", compression_level=-30)
+"""An eighth larger than at the default level, in half the time."""
 
 
 class LogEntry(NamedTuple):
@@ -74,7 +78,7 @@ class LogEntry(NamedTuple):
     read: Callable[[], Item]
 
 
-class _LoggedStep(msgspec.Struct):
+class _LoggedStep(msgspec.Struct, omit_defaults=True):
     """A stored `StepRecord` without its rows."""
 
     key: StepKey
@@ -83,6 +87,7 @@ class _LoggedStep(msgspec.Struct):
     part: Literal["main", "late", "follow"]
     reports: list[Report]
     counts: list[int]
+    missing: str | None = None
 
 
 class _DigestHead(msgspec.Struct):
@@ -99,8 +104,8 @@ def encode(item: Item, position: int) -> LogEntry:
     return LogEntry(position, type(item), b"".join((header, head, body)), lambda: item)
 
 
-def read_segment(data: memoryview) -> list[LogEntry]:
-    """Split a segment, less its checksum. Raises `ValueError` if it is not of this format."""
+def read_entries(data: memoryview) -> list[LogEntry]:
+    """Split a log file, less its checksum. Raises `ValueError` if it is not of this format."""
     entries = []
     while len(data) >= _HEADER.size:
         code, head_length, body_length, position = _HEADER.unpack_from(data)
@@ -117,26 +122,31 @@ def read_segment(data: memoryview) -> list[LogEntry]:
     return entries
 
 
-def _head_and_body(item: Item) -> tuple[bytes, bytes | memoryview]:
+def _head_and_body(item: Item) -> tuple[bytes, bytes]:
     if isinstance(item, StepRecord):
         counts = item.counts.tolist()
-        head = _LoggedStep(item.key, item.time, item.world, item.part, item.reports, counts)
-        rows = np.ascontiguousarray(item.rows).reshape(-1).view(np.uint8)
-        return msgspec.msgpack.encode(head, enc_hook=_from_numpy), rows.data
+        head = _LoggedStep(
+            item.key, item.time, item.world, item.part, item.reports, counts, item.missing
+        )
+        body = _LZ4.compress(item.rows.ravel(order="F"), asbytes=True)
+        return msgspec.msgpack.encode(head, enc_hook=from_numpy), body
     if isinstance(item, DigestRecord):
-        return _to_json(_DigestHead(item.key, item.time, item.world)), digest_data(item)
+        return to_json(_DigestHead(item.key, item.time, item.world)), digest_data(item)
     if isinstance(item, TensorChunk):
         fields = {name: value for name, value in vars(item).items() if name != "data"}
-        return _to_json(fields), item.data
-    return _to_json(item), b""
+        return to_json(fields), item.data
+    return to_json(item), b""
 
 
 def _decode(kind: type, head: memoryview, body: memoryview) -> Item:
     # Bodies are copied, so that rows are aligned, and no record keeps its whole segment in memory.
     if kind is StepRecord:
         fields = msgspec.structs.asdict(msgspec.msgpack.decode(head, type=_LoggedStep))
-        fields["counts"] = np.array(fields["counts"], np.int64)
-        return StepRecord(**fields, rows=rows_in(bytes(body)))
+        counts = np.array(fields.pop("counts"), np.int64)
+        columns = _LZ4.decompress(body, int(counts.sum()) * R.ABSENT.nbytes, asbytes=True)
+        rows = np.frombuffer(columns).reshape(R.WIDTH, -1).T.copy()
+        rows.flags.writeable = False
+        return StepRecord(**fields, counts=counts, rows=rows)
     if kind is DigestRecord:
         digest = from_json(head, _DigestHead)
         return to_digest(digest.key, digest.time, digest.world, body)
@@ -154,34 +164,3 @@ def digest_data(record: DigestRecord) -> bytes:
 def to_digest(key: StepKey, time: float, world: int, data: bytes | memoryview) -> DigestRecord:
     merged, excerpts = msgspec.msgpack.decode(data, type=tuple[bytes, list[bytes]])
     return DigestRecord(key=key, time=time, world=world, merged=rows_in(merged), excerpts=excerpts)
-
-
-def _to_json(value: Any) -> bytes:
-    return _JSON.encode(to_builtins(value)).encode()
-
-
-def from_json(text: memoryview, expected: Any) -> Any:
-    """Parse JSON as the expected type. Raises `ValueError` if it doesn't fit."""
-    try:
-        return msgspec.json.decode(text, type=expected, strict=False)
-    except (ValueError, RecursionError):  # msgspec is faster, but takes only strict JSON
-        return from_builtins(json.loads(bytes(text)), expected)
-
-
-def to_builtins(value: Any) -> Any:
-    """Convert a value to the dicts, lists and scalars that JSON can hold."""
-    return msgspec.to_builtins(value, enc_hook=_from_numpy)
-
-
-def from_builtins(value: Any, expected: Any) -> Any:
-    """Convert parsed JSON to the expected type. Raises `ValueError` if it doesn't fit."""
-    try:
-        return msgspec.convert(value, expected, strict=False)
-    except OverflowError as error:
-        raise ValueError(str(error)) from None
-
-
-def _from_numpy(value: Any) -> Any:
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    raise TypeError(f"a run can't store a {type(value).__name__}")

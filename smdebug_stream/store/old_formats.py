@@ -1,10 +1,11 @@
-"""What is particular to runs of formats 1 and 2, which earlier releases wrote.
+"""Reads runs of formats 1 and 2, which earlier releases wrote. No other module knows their layout.
 
-Their public tables and their shards' log files are read as format 3's are. The differences:
+Their public tables are read as format 3's are. The differences:
 
     run.json                            is the manifest. At first it had no checksum
     state.json                          is the state
     log/<first>-<last>.log or .seal     is a segment. No name has a fencing token
+    log/<name>.piece                    is a shard's piece: a list of `_Portion`s in MessagePack
 
 A segment holds messages of those releases' network protocol. This module has its own description
 of them, which must never change, so that today's protocol may.
@@ -17,7 +18,8 @@ import functools
 import json
 import re
 import struct
-from typing import Literal
+from collections.abc import Collection
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -34,13 +36,18 @@ from ..events.records import (
     StepRecord,
     TensorChunk,
 )
+from ..events.serialization import from_json
 from .commit_metadata import Checkpoint, CommitMarker
-from .log_format import Item, LogEntry, from_json, to_digest
+from .files import layout
+from .files.storage import Storage
+from .log_format import Item, LogEntry, to_digest
 
 FORMATS = (1, 2)
 STATE = "state.json"
 LOG = "log"
-MANIFEST_START = re.compile(rb'\{\s*"format": [12],\s*"(id": "[0-9a-f]{16}"|finished": )')
+WRITER = ""
+"""Stands for a fencing token, which their writers did not have."""
+_MANIFEST_START = re.compile(rb'\{\s*"format": [12],\s*"(id": "[0-9a-f]{16}"|finished": )')
 """Tells a manifest that has no checksum from a job's own run.json."""
 
 _HEADER = struct.Struct("<5sBxxIIQ")
@@ -61,7 +68,7 @@ _ROWS = pa.schema([pa.field("row", pa.binary(8 * _CELLS), nullable=False)])
 """A step's body is an Arrow IPC batch of this schema."""
 
 
-class _OldHead(msgspec.Struct):
+class _OldHead(msgspec.Struct, kw_only=True):
     """The JSON of a step. That of a digest has only the first three fields."""
 
     key: StepKey
@@ -70,10 +77,60 @@ class _OldHead(msgspec.Struct):
     part: Literal["main", "late", "follow"] = "main"
     reports: list[Report] = []
     counts: list[int] = []
+    missing: str | None = None
+
+    def with_rows(self, rows: Any) -> StepRecord:
+        fields = {name: getattr(self, name) for name in _OldHead.__struct_fields__}
+        fields["counts"] = np.array(self.counts, np.int64)
+        rows.flags.writeable = False
+        return StepRecord(**fields, rows=rows)
 
 
-def read_segment(data: memoryview) -> list[LogEntry]:
-    """Split a segment, less its checksum. Raises `ValueError` if it is not of these formats."""
+class _Portion(_OldHead, kw_only=True):
+    """Some ranks' part of one step, as a piece stores it."""
+
+    position: int
+    rows: memoryview
+    """One LZ4 frame, column by column."""
+
+    def record(self) -> StepRecord:
+        cells = pa.decompress(self.rows, sum(self.counts) * 8 * _CELLS, "lz4", asbytes=True)
+        return self.with_rows(np.frombuffer(cells).reshape(_CELLS, -1).T.copy())
+
+
+def may_be_a_run(names: Collection[str]) -> bool:
+    """Whether a folder that holds these names may be a run that has lost its run.json."""
+    return layout.CHECKSUMS in names and STATE in names
+
+
+def begins_as_a_manifest(data: bytes) -> bool:
+    """Whether a run.json is a manifest, though perhaps a damaged one."""
+    return layout.has_a_checksum(data) or bool(_MANIFEST_START.match(data))
+
+
+def is_an_intact_manifest(data: bytes) -> bool:
+    try:
+        return begins_as_a_manifest(data) and layout.parse_json(data)["format"] in FORMATS
+    except (ValueError, KeyError):
+        return False
+
+
+def minimal_manifest(storage: Storage) -> dict[str, Any] | None:
+    """Rebuild a lost manifest from the state file. None if that is lost too."""
+    try:
+        state = layout.read_json(storage, STATE) or {}
+    except ValueError:
+        return None
+    if "sealed" not in state:
+        return None
+    return {"format": 1, "claim": 0, "finished": state.get("ledger", {}).get("closed")}
+
+
+def read_entries(name: str, data: memoryview) -> list[LogEntry]:
+    """Split a log file, less its checksum. Raises `ValueError` if it is not of these formats."""
+    if name.endswith(layout.PIECE):
+        portions = msgspec.msgpack.decode(data, type=list[_Portion])
+        return [LogEntry(each.position, StepRecord, each.rows, each.record) for each in portions]
     entries = []
     while len(data) >= _HEADER.size:
         magic, code, json_length, body_length, position = _HEADER.unpack_from(data)
@@ -94,13 +151,11 @@ def read_segment(data: memoryview) -> list[LogEntry]:
 
 def _decode(kind: type, text: memoryview, body: memoryview) -> Item:
     if kind is StepRecord:
-        fields = msgspec.structs.asdict(from_json(text, _OldHead))
-        fields["counts"] = np.array(fields["counts"], np.int64)
+        head: _OldHead = from_json(text, _OldHead)
         batch = pa.ipc.read_record_batch(pa.py_buffer(bytes(body)), _ROWS)
         cells = batch.column(0).buffers()[1] if batch.num_rows else b""
         rows = np.frombuffer(cells, np.float64, batch.num_rows * _CELLS).reshape(-1, _CELLS)
-        rows.flags.writeable = False
-        return StepRecord(**fields, rows=rows)
+        return head.with_rows(rows)
     if kind is DigestRecord:
         digest = from_json(text, _OldHead)
         return to_digest(digest.key, digest.time, digest.world, body)

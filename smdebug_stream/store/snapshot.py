@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Container, Iterable, Iterator
 from functools import cached_property
 from itertools import chain, groupby
@@ -27,16 +27,16 @@ from ..events.catalog import Catalog, TensorInfo
 from ..events.ranks import MAX_RANKS
 from ..events.records import CatalogRecord, DigestRecord, Record, StepRecord
 from ..events.shard_steps import MAX_RANKS_IN_FULL
-from ..events.step import of_ranks
-from . import log_format, old_formats, pieces
+from ..events.step import join_ranks, of_ranks
+from . import log_files, log_format
 from .arrow import from_tables, to_tables
 from .arrow.schemas import SCHEMAS
 from .commit_metadata import CommitMarker, Piece
-from .files import fencing, filters, inventory, layout
+from .files import filters, inventory, layout
 from .files.damage import MISSING, Damage
 from .files.layout import EMPTY, Part, Segment
 from .files.public_files import PublicFiles
-from .files.storage import Storage
+from .files.storage import LOG, Storage
 from .log_format import LogEntry
 
 TRIES = 20
@@ -59,18 +59,20 @@ class Snapshot:
         self.state_name = ""
         self._ends: dict[str, float] | None = None
         """By writer, how far its segments are valid. None if the state is lost: all are."""
-        with_old = False
+        self._writers: set[str] = set()
+        """Those whose segments the state names."""
+        folders = {LOG}
         for _ in range(TRIES):
             # In this order, a flush in between can only make the state newer than the list.
-            self.segments = segments = layout.segments(storage, with_old)
+            self.segments = segments = layout.segments(storage, folders)
             self.state = self._read_state()
             self.flushed: int = self.state["sealed"]
-            if not with_old and (self.state_name == old_formats.STATE or "" in (self._ends or ())):
-                with_old = True
+            if unlisted := set(map(log_files.folder_of, self._writers)) - folders:
+                folders |= unlisted
                 continue
             unflushed = self._valid_unflushed(segments)
             has_gaps = any(layout.gaps(unflushed, self.flushed, self.flushed))
-            if has_gaps and layout.segments(storage, with_old)[: len(segments)] != segments:
+            if has_gaps and layout.segments(storage, folders)[: len(segments)] != segments:
                 continue  # the listing caught the writer at work
             try:
                 self.log = [(segment, self._read_segment(segment)) for segment in unflushed]
@@ -85,7 +87,7 @@ class Snapshot:
         self.read = self.files.read
         for name, problem in self.state.get("lost", {}).items():
             self.damage.add(name, problem)
-        self._mend_log()
+        self._repair_log()
 
     @property
     def end(self) -> int:
@@ -106,7 +108,7 @@ class Snapshot:
         if is_named or has_gaps or len(rows) < self.state.get("entries", 0):
             if not is_named:
                 self.damage.add("catalog/", "one of its files is missing")
-            rows = self._mend_catalog(rows)
+            rows = self._repair_catalog(rows)
         return [from_tables.to_entry(row) for row in rows]
 
     @cached_property
@@ -180,7 +182,7 @@ class Snapshot:
             segment, steps, MAX_RANKS_IN_FULL if form == "digest" else MAX_RANKS
         )
         shared = [placed for some in found for placed in some if placed[0] not in skipped]
-        return heapq.merge(own, pieces.joined(shared), key=itemgetter(0))
+        return heapq.merge(own, _joined(shared), key=itemgetter(0))
 
     def _in_pieces(
         self, segment: Segment, steps: range | None, max_ranks: int = MAX_RANKS
@@ -191,7 +193,7 @@ class Snapshot:
             if not holds_steps or piece.least_world > max_ranks:
                 continue
             try:
-                found = pieces.read(self.storage, piece)
+                entries = log_files.read(self.storage, piece.name)
             except ValueError as error:
                 self.damage.add(piece.name, error)
                 continue
@@ -202,6 +204,7 @@ class Snapshot:
                     continue
                 yield from _in_place_of_pieces(later.files, segment, steps, given)
                 return
+            found = [(each.position, cast(StepRecord, each.read())) for each in entries]
             given.update((at, report.rank) for at, record in found for report in record.reports)
             yield list(found)
 
@@ -214,7 +217,7 @@ class Snapshot:
     def _valid_unflushed(self, segments: list[Segment]) -> list[Segment]:
         """The unflushed segments, without any that were written after their writer was replaced.
 
-        Formats 1 and 2 have no tokens. There, of two that begin alike, the longer is the valid one.
+        Where no token tells two apart that begin at one position, the longer is the valid one.
         """
         ends = self._ends
         unflushed = [each for each in segments if each.first >= self.flushed]
@@ -223,30 +226,23 @@ class Snapshot:
         ]
         return list({each.first: each for each in valid}.values())
 
-    def _locate_state(self) -> tuple[str, str, bytes | None]:
-        """The state file's name, its writer's token, and its bytes if it exists."""
-        if found := fencing.newest(self.storage, fencing.STATES):
-            return found[0].name, str(found[0].token), found[1]
-        manifest = layout.find_manifest(self.storage, self.damage)
-        if manifest and manifest["format"] < layout.FORMAT:
-            return old_formats.STATE, "", layout.get(self.storage, old_formats.STATE)
-        return f"{fencing.STATES}/", "", None
-
     def _read_state(self) -> dict[str, Any]:
-        """Without a state, the names of the public files tell how far they reach."""
+        """Read the state file. If it is lost, the public files' names tell how far they reach."""
         self._ends = None
         try:
-            self.state_name, writer, data = self._locate_state()
+            self.state_name, writer, data = log_files.locate_state(self.storage, self.damage)
             if data is None:
                 if not any(layout.parts(self.storage, table) for table in SCHEMAS):
                     return {"sealed": 0}  # the run is being made
-                self.state_name, writer, data = self._locate_state()
+                self.state_name, writer, data = log_files.locate_state(self.storage, self.damage)
+            self._writers.add(writer)
             if data is None:
                 raise ValueError(MISSING)
             state = layout.parse_json(data)
             if "sealed" not in state:
                 raise ValueError("it does not say how far the files reach")
             self._ends = state.get("inherited", {}) | {writer: math.inf}
+            self._writers.update(self._ends)
             return state
         except ValueError as error:
             self.damage.add(self.state_name, error)
@@ -257,20 +253,19 @@ class Snapshot:
 
     def _read_segment(self, segment: Segment) -> list[LogEntry]:
         """Empty only if it is damaged, since a whole segment has at least its commit marker."""
-        read = log_format.read_segment if segment.writer else old_formats.read_segment
         try:
-            return read(layout.without_checksum(self.storage.get(segment.name)))
+            return log_files.read(self.storage, segment.name)
         except ValueError as error:
             self.damage.add(segment.name, error)
             return []
 
-    def _mend_log(self) -> None:
-        """Make up the catalog's entries that were in a lost segment, as later steps need them."""
+    def _repair_log(self) -> None:
+        """Report lost segments, and make up the catalog's entries that were in them."""
         present = [segment for segment, _ in self.log]
         for first, last in layout.gaps(present, self.flushed, self.flushed):
             writer = next(each.writer for each in present if each.first == last)
             writer = next((who for who, end in (self._ends or {}).items() if end >= last), writer)
-            missing = Segment(first, last, False, writer)
+            missing = Segment(first, last, False, writer, log_files.folder_of(writer))
             self.damage.add(missing.name, MISSING)
             self.log.append((missing, []))
         self.log.sort()
@@ -291,8 +286,8 @@ class Snapshot:
             made_up = CatalogRecord([TensorInfo(name=name) for name in names])
             entries.append(log_format.encode(made_up, segment.first))
 
-    def _mend_catalog(self, rows: list[to_tables.Row]) -> list[to_tables.Row]:
-        """A lost part of the catalog is made up from the names in `stats`.
+    def _repair_catalog(self, rows: list[to_tables.Row]) -> list[to_tables.Row]:
+        """Rebuild a lost part of the catalog from the names in `stats`.
 
         Entries are found by their index, and equal ones would be merged. So each gap is filled,
         with an entry unlike any other.
@@ -309,6 +304,15 @@ class Snapshot:
 
 def _decoded(entries: list[LogEntry], kinds: Collection[type]) -> Iterator[to_tables.Placed]:
     return ((each.position, cast(Record, each.read())) for each in entries if each.kind in kinds)
+
+
+def _joined(records: Iterable[to_tables.Placed]) -> Iterator[to_tables.Placed]:
+    """Join the shards' records of the same position into one, in the order of the stream."""
+    at: dict[int, list[StepRecord]] = defaultdict(list)
+    for position, record in records:
+        at[position].append(cast(StepRecord, record))
+    for position in sorted(at):
+        yield position, join_ranks(at.pop(position))
 
 
 def _from_shares(

@@ -14,9 +14,8 @@ import pytest
 from support import alarms, cli, close_all, wait_until
 
 import smdebug_stream as ss
-from smdebug_stream.bus import archive
+from smdebug_stream.bus import archive, stream
 from smdebug_stream.bus.merge import watermark
-from smdebug_stream.bus.stream import buffer
 from smdebug_stream.rank.transport.sender import event
 from smdebug_stream.store.arrow.schemas import SCHEMAS
 from smdebug_stream.store.write import writer
@@ -67,7 +66,7 @@ def test_a_subscriber_gets_merged_steps_and_alerts_live(bus):
 
 
 def test_a_late_subscriber_can_start_from_an_earlier_step(bus, monkeypatch):
-    monkeypatch.setattr(buffer, "KEPT_RECORDS", 5)
+    monkeypatch.setattr(stream, "KEPT_RECORDS", 5)
     monkeypatch.setattr(writer, "MIN_FLUSH_SECONDS", 0)
     running = bus()
     ranks = [running.rank(0, 1)]
@@ -85,7 +84,7 @@ def test_a_late_subscriber_can_start_from_an_earlier_step(bus, monkeypatch):
 
 
 def test_a_slow_subscriber_holds_nobody_up_and_is_told_what_it_missed(bus, monkeypatch):
-    monkeypatch.setattr(buffer, "KEPT_RECORDS", 5)
+    monkeypatch.setattr(stream, "KEPT_RECORDS", 5)
     running = bus()
     ranks, feed = [running.rank(rank, 2) for rank in range(2)], ss.subscribe(running.out)
     train(ranks, range(500), broken_at=490, width=300)
@@ -108,7 +107,7 @@ def test_a_slow_subscriber_holds_nobody_up_and_is_told_what_it_missed(bus, monke
 
 
 def test_a_quick_job_is_not_read_back_from_the_store_for_the_hosts_listener(bus, monkeypatch):
-    monkeypatch.setattr(buffer, "KEPT_RECORDS", 1024)
+    monkeypatch.setattr(stream, "KEPT_RECORDS", 1024)
     monkeypatch.setattr(archive, "Snapshot", spy := mock.Mock(wraps=archive.Snapshot))
     running = bus()
     rank = running.rank(0, 1)

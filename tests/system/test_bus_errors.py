@@ -11,14 +11,14 @@ import pytest
 from support import FakeRank, alarms, assert_stored_once, close_all, wait_until
 
 import smdebug_stream as ss
-from smdebug_stream.bus import archive, rule_workers
+from smdebug_stream.bus import archive, rule_workers, stream
 from smdebug_stream.bus.coordinator import Coordinator
 from smdebug_stream.bus.ingest import publishers
-from smdebug_stream.bus.local_ingest import LocalSink
+from smdebug_stream.bus.ingest.step_buffer import StepBuffer
+from smdebug_stream.bus.merge.machine import Merge
 from smdebug_stream.bus.runtime import rule_actor
 from smdebug_stream.bus.runtime.merge_actor import CoordinatorProxy, MergeService
-from smdebug_stream.bus.shards.step_buffer import StepBuffer
-from smdebug_stream.bus.stream import buffer
+from smdebug_stream.bus.shard_manager import ShardManager
 from smdebug_stream.protocol import wire
 from smdebug_stream.protocol.messages import Outgoing, StepHead
 from smdebug_stream.rank.transport import sender
@@ -73,7 +73,7 @@ def train(running, steps, world=2):
 
 @pytest.mark.parametrize("outage", ["fails", "hangs", "is empty", "as the rules are made"])
 def test_a_store_outage_is_not_charged_to_the_rules(bus, monkeypatch, tmp_path, outage):
-    monkeypatch.setattr(buffer, "KEPT_RECORDS", 0)
+    monkeypatch.setattr(stream, "KEPT_RECORDS", 0)
     monkeypatch.setattr(rule_actor, "FIRST_PAUSE", 0.01)
     running, tries, is_back = bus(), [], threading.Event()
     rank = running.rank(0, 1)
@@ -137,9 +137,11 @@ def test_rules_that_keep_ending_their_process_are_still_retired(bus, monkeypatch
     [
         (None, publishers, "parse_frame", ValueError("ours")),
         (None, publishers, "check_label", OSError("ours")),
-        (None, LocalSink, "_admit", KeyError("ours")),
+        (None, ShardManager, "_admit", KeyError("ours")),
+        (None, StepBuffer, "add", MemoryError("ours")),
+        (None, Merge, "offer_bundles", KeyError("ours")),
         (2, StepBuffer, "add", MemoryError("ours")),
-        (2, LocalSink, "indices_of", KeyError("ours")),
+        (2, ShardManager, "_indices_of", KeyError("ours")),
     ],
 )
 def test_a_rank_comes_back_from_an_error_of_the_bus_and_loses_nothing(
@@ -168,11 +170,10 @@ def test_a_frame_that_always_fails_is_dropped_and_counted(bus, monkeypatch, shar
     assert dropped(run) == {1: 2} and len(failures) == publishers.FRAME_TRIES + 1
 
 
-def test_a_shards_frame_that_the_merge_actor_fails_on_ends_no_epoch(bus, monkeypatch):
-    running = bus(shards=2)
-    fail(
-        monkeypatch, LocalSink, "offer", KeyError(), lambda _, __, frame, ___: frame.kind == "note"
-    )
+@pytest.mark.parametrize("shards", [None, 2])
+def test_a_shards_frame_that_the_merge_actor_fails_on_ends_no_epoch(bus, monkeypatch, shards):
+    running = bus(shards=shards)
+    fail(monkeypatch, Merge, "offer", KeyError(), lambda _, __, frame: frame.kind == "note")
     rank = running.rank(0, 1)
     rank.sender.put(event("note", {}))
     rank.step(0)
@@ -184,7 +185,7 @@ def test_a_shards_frame_that_the_merge_actor_fails_on_ends_no_epoch(bus, monkeyp
 def test_a_rank_that_can_never_be_served_is_refused_in_the_end(bus, monkeypatch, caplog):
     monkeypatch.setattr(publishers, "CONNECTION_TRIES", 3)
     running = bus()
-    failures = fail(monkeypatch, LocalSink, "_admit", KeyError("ours"), lambda *_: True)
+    failures = fail(monkeypatch, ShardManager, "_admit", KeyError("ours"), lambda *_: True)
     run = train(running, 1, world=1)
     assert len(failures) == 3 and "rank 0 is not monitored" in caplog.text
     assert "KeyError('ours')" in alarms(run)[0].message

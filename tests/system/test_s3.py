@@ -35,13 +35,12 @@ from support import (
 )
 
 import smdebug_stream as ss
-from smdebug_stream.bus.stream import buffer
+from smdebug_stream.bus import stream
 from smdebug_stream.protocol.link import split_address
 from smdebug_stream.store.files import s3
 from smdebug_stream.store.files.storage import LOG
 from smdebug_stream.store.write import writer
-from smdebug_stream.store.write.claim import Launch
-from smdebug_stream.store.write.lease import Lease
+from smdebug_stream.store.write.lease import Launch, Lease
 from smdebug_stream.views.terminal import summary
 
 SLOW_DOWN = b"<Error><Code>SlowDown</Code><Message>Reduce your request rate.</Message></Error>"
@@ -145,7 +144,7 @@ def test_a_real_job_on_ray_with_credentials_from_the_users_files(out, tmp_path, 
 def test_throttling_and_an_outage_are_survived_and_a_subscriber_catches_up(
     out, proxy, bus, monkeypatch
 ):
-    monkeypatch.setattr(buffer, "KEPT_RECORDS", 3)
+    monkeypatch.setattr(stream, "KEPT_RECORDS", 3)
     monkeypatch.setattr(writer, "MIN_FLUSH_SECONDS", 0)
     monkeypatch.setattr(s3, "READ_WHOLE_BYTES", 1000)
     monkeypatch.setattr(s3.S3Storage, "commit_seconds", 0.3)

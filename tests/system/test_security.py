@@ -81,18 +81,16 @@ def test_the_parser_survives_damaged_bytes():
 @settings(max_examples=400)
 @given(st.sampled_from(VALID), st.data())
 def test_whatever_the_parser_accepts_can_be_stored(valid, data):
-    from smdebug_stream.bus.merge.machine import Merge
+    from merging import Merging
+
     from smdebug_stream.events.catalog import Catalog, TensorInfo
-    from smdebug_stream.protocol import codec
     from smdebug_stream.store.arrow import from_tables, to_tables
 
     kind, meta, body = valid
     changed = meta | {data.draw(st.sampled_from(sorted(meta))): data.draw(anything)}
     if (frame := parse(wire.encode(kind, changed, body, seq=1))) is not None:
-        (merge := Merge()).join(Identity(incarnation="a", rank=0, world=1))
-        records = [
-            codec.decode(wire.decode(codec.encode(record))) for record in merge.offer("a", frame)
-        ]
+        (merge := Merging()).join(Identity(incarnation="a", rank=0, world=1))
+        records = merge.offer("a", frame)
         stored = to_tables.to_tables(
             enumerate(records), Catalog([TensorInfo(name="a"), TensorInfo(name="b")])
         )

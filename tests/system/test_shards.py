@@ -15,13 +15,16 @@ from support import Bus, alarms, assert_stored_once, cli, close_all, wait_until
 import smdebug_stream as ss
 from benchmarks.simulation import Faults, Ranks
 from smdebug_stream.bus import shard_manager
+from smdebug_stream.bus.ingest import step_buffer
+from smdebug_stream.bus.ingest.shard_service import ShardService
 from smdebug_stream.bus.merge import watermark
-from smdebug_stream.bus.shards import shard, step_buffer
+from smdebug_stream.bus.shard_handles import LOCAL
+from smdebug_stream.events.rows import WIDTH
 from smdebug_stream.launcher.discovery.listening import Listen
 from smdebug_stream.protocol import channel
 from smdebug_stream.protocol.messages import Identity, StopJob
 from smdebug_stream.rank.transport.sender import event
-from smdebug_stream.store import checkpoints, pieces
+from smdebug_stream.store import checkpoints, log_files
 from smdebug_stream.store.inspection import Inspection
 from smdebug_stream.store.write import writer
 
@@ -94,7 +97,7 @@ def test_with_shards_a_run_holds_what_it_holds_without(bus, tmp_path, monkeypatc
 @pytest.mark.parametrize("method", ["collect", "store", "flush"])
 def test_a_shard_that_fails_loses_and_repeats_nothing(bus, monkeypatch, method):
     monkeypatch.setattr(writer, "SHARD_FLUSH_BYTES", 1)
-    running, work, failures = bus(shards=2), getattr(shard.Shard, method), []
+    running, work, failures = bus(shards=2), getattr(ShardService, method), []
 
     async def fail_afterwards(self, *arguments):
         result = await work(self, *arguments)
@@ -106,7 +109,7 @@ def test_a_shard_that_fails_loses_and_repeats_nothing(bus, monkeypatch, method):
     ranks = [running.rank(rank, 4) for rank in range(4)]
     train(ranks, range(3))
     wait_until(lambda: stored_steps(running.out))
-    monkeypatch.setattr(shard.Shard, method, fail_afterwards)
+    monkeypatch.setattr(ShardService, method, fail_afterwards)
     for step in range(3, 20):
         train(ranks, [step], nan_at=9)
         time.sleep(0.05)
@@ -133,21 +136,40 @@ def test_pieces_outlive_their_bus_and_a_reader_outlives_the_pieces(bus):
 def test_a_shards_full_disk_is_told_and_makes_no_rank_late(bus, monkeypatch):
     monkeypatch.setattr(step_buffer, "BYTE_CAP", 1)
     monkeypatch.setitem(watermark.DEADLINES, "train", 2)  # the next tick may be at once
-    running, write = bus(shards=2), pieces.write
+    running, write = bus(shards=2), log_files.write
     ranks, feed = [running.rank(rank, 4) for rank in range(4)], ss.subscribe(running.out)
 
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
+    def full(storage, name, entries):
+        if name.endswith(".piece"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(storage, name, entries)
 
-    monkeypatch.setattr(pieces, "write", full)
+    monkeypatch.setattr(log_files, "write", full)
     train(ranks, range(3))
     assert "No space left" in next(item for item in feed if isinstance(item, ss.Alert)).message
     time.sleep(3)
-    monkeypatch.setattr(pieces, "write", write)
+    monkeypatch.setattr(log_files, "write", write)
     close_all(ranks)
     run = running.finish()
     assert_stored_once(run, 4, 3)
     assert not any(run.table("steps")["late"].to_pylist())
+
+
+def test_the_local_shard_closes_its_oldest_steps_when_its_buffer_is_full(bus, monkeypatch):
+    monkeypatch.setattr(step_buffer, "BYTE_CAP", 3 * 8 * WIDTH)
+    monkeypatch.setitem(watermark.DEADLINES, "train", 3600)
+    running = bus()
+    ranks, feed = [running.rank(rank, 2) for rank in range(2)], ss.subscribe(running.out)
+    for step in range(5):
+        ranks[0].step(step)
+    assert [next(feed).missing for _ in range(2)] == [(1,), (1,)]
+    for step in range(5):
+        ranks[1].step(step)
+    close_all(ranks)
+    run = running.finish()
+    assert_stored_once(run, 2, 5)
+    late = [row["step"] for row in run.table("steps", ["step", "late"]).to_pylist() if row["late"]]
+    assert late == [0, 1]
 
 
 def test_shards_write_to_s3(bus, moto, monkeypatch):
@@ -229,7 +251,7 @@ def test_a_shard_refuses_a_second_process_of_one_rank(bus, caplog):
 def test_shards_follow_the_world_size(world, asked_for, sizes):
     ranks = (Identity(incarnation="", rank=rank, world=world) for rank in range(world))
     shards = [shard_manager.shard_of(who, asked_for) for who in ranks]
-    assert np.bincount(shards).tolist() == sizes if sizes else set(shards) == {None}
+    assert np.bincount(shards).tolist() == sizes if sizes else set(shards) == {LOCAL}
 
 
 @pytest.mark.parametrize("count", ["0", "257", "two"])
@@ -313,4 +335,4 @@ def test_the_views_read_a_run_with_digests(many, tmp_path):
     [incident] = [alert.incident for alert in alarms(run) if alert.rule == "non_finite"]
     assert "outputs of rank 600" in cli("explain", run.location, incident).stdout
     assert cli("report", run.location, "--out", tmp_path / "r.html").returncode == 0
-    assert "Gradient norm by layer" in (tmp_path / "r.html").read_text()
+    assert "Gradients by layer" in (tmp_path / "r.html").read_text()

@@ -17,7 +17,7 @@ from support import stock_ray_settings
 from smdebug_stream.bus.actors import ActorUnavailable, LocalProxy
 from smdebug_stream.bus.runtime import writer_actor
 from smdebug_stream.bus.runtime.merge_actor import CoordinatorProxy, MergeService
-from smdebug_stream.bus.shard_manager import EpochEnded
+from smdebug_stream.bus.shard_handles import EpochEnded
 
 
 class Example:

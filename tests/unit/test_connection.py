@@ -7,7 +7,12 @@ import socket
 import pytest
 
 from smdebug_stream.bus.ingest import connection as connection_module
-from smdebug_stream.bus.ingest.connection import LITTLE_BYTES, READ_BYTES, Connection, ReadState
+from smdebug_stream.bus.ingest.connection import (
+    LIMITED_READ_BYTES,
+    READ_BYTES,
+    Connection,
+    ReadState,
+)
 from smdebug_stream.protocol import wire
 from smdebug_stream.protocol.wire import Kind, WireError
 
@@ -32,14 +37,14 @@ def new_connection():
 def test_a_connection_that_reads_little_leaves_the_rest_with_the_system():
     small, large = wire.encode(Kind.CLOCK, {}), wire.encode(Kind.CATALOG, {}, bytes(50_000))
     connection = new_connection()
-    connection.read_little()
+    connection.limit_reads()
 
     async def talk(ours, theirs):
         theirs.sendall(small + large)
         assert await connection.receive_bytes() == small
         await asyncio.sleep(0.05)
-        assert len(ours.recv(READ_BYTES, socket.MSG_PEEK)) >= len(large) - 3 * LITTLE_BYTES
-        connection.read_freely()
+        assert len(ours.recv(READ_BYTES, socket.MSG_PEEK)) >= len(large) - 3 * LIMITED_READ_BYTES
+        connection.unlimit_reads()
         assert await connection.receive_bytes() == large
 
     talk_to(connection, talk)

@@ -12,6 +12,7 @@ from smdebug_stream.cli import main
 from smdebug_stream.store.files import layout
 from smdebug_stream.store.files.storage import LocalStorage
 from smdebug_stream.store.inspection import Inspection
+from smdebug_stream.store.manifest import read_manifest
 from smdebug_stream.store.write import writer
 from smdebug_stream.views.export import report
 from smdebug_stream.views.terminal import summary
@@ -61,7 +62,7 @@ def test_no_bit_at_the_head_of_a_json_file_turns_its_check_off(tmp_path, pattern
         flip(tmp_path / name, bit)
         with pytest.raises(ValueError):
             layout.read_json(storage, name)
-        assert layout.read_manifest(storage)["finished"]
+        assert read_manifest(storage)["finished"]
         flip(tmp_path / name, bit)
 
 

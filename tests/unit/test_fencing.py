@@ -13,13 +13,14 @@ import pytest
 import smdebug_stream as ss
 from smdebug_stream.bus.runtime import writer_actor
 from smdebug_stream.events.records import CatalogRecord
-from smdebug_stream.store import checkpoints, log_format, pieces, problems
+from smdebug_stream.store import checkpoints, log_format
 from smdebug_stream.store.commit_metadata import Checkpoint, CommitMetadata
-from smdebug_stream.store.files import layout
 from smdebug_stream.store.files.storage import LocalStorage
 from smdebug_stream.store.inspection import Inspection
+from smdebug_stream.store.manifest import add_problems, read_manifest
 from smdebug_stream.store.write import writer
-from smdebug_stream.store.write.claim import Claim
+from smdebug_stream.store.write.lease import LeaseRecord
+from smdebug_stream.store.write.shard_writer import ShardWriter
 from smdebug_stream.testing import make_step
 
 pytestmark = pytest.mark.filterwarnings("error:.*is damaged")
@@ -61,7 +62,7 @@ class Suspended(LocalStorage):
 
 
 def claim(storage, number, holder):
-    made = Claim(number=number, holder=holder)
+    made = LeaseRecord(number=number, holder=holder)
     storage.create(made.name, made.encode())
 
 
@@ -73,7 +74,8 @@ def commit(storage, out, step, flush):
         at = 1
     record = dataclasses.replace(MADE._record, key=MADE._record.key._replace(step=step))
     if step % 2:
-        written.append(pieces.write(storage, f"epoch-0-{step}", 0, [(at, record)]))
+        shard = ShardWriter(storage, MADE._catalog, 0)
+        written.append(shard.write(f"epoch-0-{step}", [(at, record)]))
     else:
         entries.append(log_format.encode(record, at))
     checkpoint = Checkpoint(rule_worker="rules", position=at, state=f"at {step}")
@@ -98,7 +100,7 @@ def replace_a_writer(path, changes, by_another_host):
         new.out = writer.Writer(new.storage, holder)
         for step in (100, 101, 102, 103):
             commit(new.storage, new.out, step, flush=step == 101)
-        new.steps, new.manifest = steps_of(path), layout.read_manifest(new.storage)
+        new.steps, new.manifest = steps_of(path), read_manifest(new.storage)
 
     storage = LocalStorage(str(path))
     claim(storage, 0, "old")
@@ -117,12 +119,12 @@ def replace_a_writer(path, changes, by_another_host):
     if new.out is None:
         return False
     if by_another_host:
-        problems.add(storage, ["of the old host"], "old")
-        assert not layout.read_manifest(storage).get("problems")
+        add_problems(storage, ["of the old host"], "old")
+        assert not read_manifest(storage).get("problems")
 
     assert steps_of(path) == new.steps
     assert new.steps[: len(acknowledged)] == acknowledged and new.steps[-4:] == [100, 101, 102, 103]
-    assert layout.read_manifest(storage) == new.manifest and new.manifest["holder"] == holder
+    assert read_manifest(storage) == new.manifest and new.manifest["holder"] == holder
     commit(new.storage, new.out, 104, flush=True)
     assert writer.Writer(storage, holder).recovered().checkpoints["rules"].state == "at 104"
 
@@ -165,7 +167,7 @@ def test_a_host_that_stood_still_as_it_began_does_not_take_the_run_back(tmp_path
         if not new:
             break
         commit(storage, new[0], 102, flush=True)
-        assert steps_of(path) == [100, 102] and layout.read_manifest(storage)["holder"] == "new"
+        assert steps_of(path) == [100, 102] and read_manifest(storage)["holder"] == "new"
     assert changes > 25
 
 
@@ -233,4 +235,4 @@ def test_what_an_earlier_release_writes_after_its_run_is_continued_is_not_read(t
     writer.prepare(storage, [], resume=True)
     assert b'"format": 3,' in storage.get("run.json") and not storage.names("log")
     shutil.copytree(RELEASED / "unfinished", run, dirs_exist_ok=True)
-    assert steps_of(run) == before and layout.read_manifest(storage)["format"] == 3
+    assert steps_of(run) == before and read_manifest(storage)["format"] == 3

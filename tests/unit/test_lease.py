@@ -11,8 +11,8 @@ import pytest
 import smdebug_stream as ss
 from smdebug_stream.store.commit_metadata import CommitMetadata
 from smdebug_stream.store.files.storage import LocalStorage
-from smdebug_stream.store.write import claim, lease, writer
-from smdebug_stream.store.write.claim import Launch
+from smdebug_stream.store.write import lease, writer
+from smdebug_stream.store.write.lease import Launch
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def begin(storage, tmp_path):
 
 def die(taken, storage):
     """Its claim stays as it was while it was held."""
-    held = claim.latest(storage)
+    held = lease.latest_record(storage)
     taken.release()
     storage.put(held.name, held.encode())
 
@@ -97,7 +97,7 @@ def test_a_dead_host_s_job_is_not_joined_but_continued_or_refused(storage, begin
 def test_a_damaged_claim_does_not_keep_a_run_from_being_continued(storage, begin, monkeypatch):
     monkeypatch.setattr(lease, "LAPSE_SECONDS", 0.05)
     begin("a").release()
-    storage.put(claim.latest(storage).name, b"")
+    storage.put(lease.latest_record(storage).name, b"")
     assert begin("b")
 
 

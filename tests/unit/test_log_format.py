@@ -6,6 +6,7 @@ import struct
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import smdebug_stream as ss
@@ -71,7 +72,7 @@ STORED_STEP = {
     "reports": [STORED_REPORT],
     "counts": [1],
 }
-NEWS = MergeDelta(
+DELTA = MergeDelta(
     attempts=[], known=1, joined=[], through=[5], beyond={0: [7]}, ended={0: 9.5}, offered=[7]
 )
 
@@ -83,7 +84,7 @@ GOLDEN = [
         b'"replicas":"","shards":"0-3","requires_grad":false,"optimized":true}]}',
         b"",
     ),
-    (STEP, 2, msgspec.msgpack.encode(STORED_STEP), ROW_BYTES),
+    (STEP, 2, msgspec.msgpack.encode(STORED_STEP), pa.compress(ROW_BYTES, "lz4", asbytes=True)),
     (
         DigestRecord(key=KEY, time=11.0, world=2048, merged=np.array([ROW]), excerpts=[b"ab"]),
         3,
@@ -129,7 +130,7 @@ GOLDEN = [
     (
         CommitMarker(
             metadata=CommitMetadata(cursors={"rules": 5}, ended_at=6),
-            news=NEWS,
+            delta=DELTA,
             pieces=[Piece("p", shard=1, size=96, min_step=2, max_step=3, least_world=2048)],
         ),
         9,
@@ -147,7 +148,7 @@ def stored(code, head, body, position=42):
 
 
 def read(data):
-    return log_format.read_segment(memoryview(data))
+    return log_format.read_entries(memoryview(data))
 
 
 @pytest.mark.parametrize("golden", GOLDEN, ids=lambda golden: type(golden[0]).__name__)
@@ -160,8 +161,10 @@ def test_stored_bytes_keep_their_meaning(golden):
 
     written = log_format.encode(item, 42).data
     code, head, body = parts
-    if item is STEP:  # MessagePack has several ways to write one map
-        head = written[24 : -len(body)]
+    if item is STEP:  # MessagePack has several ways to write one map, and LZ4 to compress
+        body_start = 24 + struct.unpack_from("<I", written, 4)[0]
+        head, body = written[24:body_start], written[body_start:]
+        assert pa.decompress(body, len(ROW_BYTES), "lz4", asbytes=True) == ROW_BYTES
         assert repr(msgspec.msgpack.decode(head)) == repr(STORED_STEP)
     assert written == stored(code, head, body)
 
@@ -170,7 +173,7 @@ def test_formats_1_and_2_have_one_code_for_checkpoints_and_commit_markers():
     """The released runs have entries of every other kind."""
     texts = b'{"lane":"rules","position":5,"state":"ledger"}', b'{"ledger":{"closed":true}}'
     data = b"".join(b"SMDS\1\x16\0\0" + struct.pack("<IIQ", len(t), 0, 6) + t for t in texts)
-    assert [entry.read() for entry in old_formats.read_segment(memoryview(data))] == [
+    assert [entry.read() for entry in old_formats.read_entries("a.log", memoryview(data))] == [
         Checkpoint(rule_worker="rules", position=5, state="ledger"),
         CommitMarker(metadata=CommitMetadata(closed=True)),
     ]
@@ -182,6 +185,13 @@ def test_the_layout_of_rows_in_memory_and_numpys_numbers_do_not_show():
     reports = [REPORT._replace(rank=np.int64(3), start=np.float64(10.5))]
     odd = dataclasses.replace(usual, reports=reports, rows=np.asfortranarray(rows))
     assert log_format.encode(odd, 0).data == log_format.encode(usual, 0).data
+
+
+def test_rows_are_stored_by_column_and_a_shards_part_of_a_step_names_the_missing_ranks():
+    rows = np.arange(24.0).reshape(2, 12)
+    head = msgspec.msgpack.encode(STORED_STEP | {"counts": [2], "missing": "0-1"})
+    [entry] = read(stored(2, head, pa.compress(rows.T.tobytes(), "lz4", asbytes=True)))
+    assert entry.read().rows.tolist() == rows.tolist() and entry.read().missing == "0-1"
 
 
 def test_a_step_may_have_no_rows():

@@ -1,14 +1,14 @@
 """The merge as a list in and a list out."""
 
-import json
 import random
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from merging import Merging
 
-from smdebug_stream.bus.merge.machine import Merge
+from smdebug_stream.bus.ingest import step_buffer
 from smdebug_stream.bus.merge.members import RankConflict
 from smdebug_stream.events import rows as R
 from smdebug_stream.events.records import Event, Report, StepRecord
@@ -33,8 +33,8 @@ def goodbye(seq, time=1.0):
     return EventFrame(seq=seq, kind="exit", time=time, data={})
 
 
-def joined(world=2, **options):
-    merge = Merge(**options)
+def joined(world=2):
+    merge = Merging()
     for rank in range(world):
         merge.join(who(rank, world))
     return merge
@@ -98,7 +98,7 @@ def test_any_interleaving_duplication_and_crash_gives_the_same_steps(streams, se
         ):  # a reconnect: all that was not acknowledged, and maybe more, comes again
             cursors[rank] = rng.randint(0, merge.members[f"p{rank}"].through)
         if crashes and rng.random() < 0.05:
-            merge = Merge(json.loads(json.dumps(merge.state())))
+            merge = merge.restarted()
             cursors = [merge.members[f"p{r}"].through for r in range(len(streams))]
             cursors = [
                 min(cursor, len(frames) - 1)
@@ -144,8 +144,9 @@ def test_deadlines_wait_while_the_bus_is_frozen():
     assert merge.advance(0) + merge.advance(900) == []
 
 
-def test_the_byte_cap_closes_the_oldest_steps():
-    merge = joined(byte_cap=3 * 8 * R.WIDTH)
+def test_the_byte_cap_closes_the_oldest_steps(monkeypatch):
+    monkeypatch.setattr(step_buffer, "BYTE_CAP", 3 * 8 * R.WIDTH)
+    merge = joined()
     closed = [record for step in range(5) for record in merge.offer("p0", frame(0, step + 1, step))]
     assert [key[1] for key in brief(closed)] == [0, 1]
 
@@ -162,7 +163,7 @@ def test_restarts_become_attempts():
 
 
 def test_a_restart_does_not_fill_a_gap_in_an_attempt_that_is_over():
-    merge = Merge()
+    merge = Merging()
     merge.join(who(0))
     merge.offer("p0", goodbye(1, time=10.0))
     assert merge.join(who(1, host="other", started=15.0))[0].attempt == 1

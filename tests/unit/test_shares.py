@@ -1,4 +1,4 @@
-"""A shard's pieces, and its share of a seal."""
+"""A shard's pieces, and its share of a flush."""
 
 import errno
 from pathlib import Path
@@ -10,7 +10,7 @@ import pytest
 from smdebug_stream.events import rows as R
 from smdebug_stream.events.catalog import Catalog, TensorInfo
 from smdebug_stream.events.records import Report, StepKey, StepRecord
-from smdebug_stream.store import pieces
+from smdebug_stream.store import log_files
 from smdebug_stream.store.files.storage import LOG, LocalStorage
 from smdebug_stream.store.write import file_writer, shard_writer
 
@@ -43,7 +43,8 @@ def public_files(storage):
 
 def test_a_piece_gives_back_its_records(tmp_path):
     storage, written = LocalStorage(str(tmp_path)), [placed(step) for step in range(4)]
-    read = pieces.read(storage, pieces.write(storage, "a", 0, written))
+    piece = shard_writer.ShardWriter(storage, CATALOG, 0).write("a", written)
+    read = [(entry.position, entry.read()) for entry in log_files.read(storage, piece.name)]
     for (position, record), (read_position, read_record) in zip(written, read, strict=True):
         assert position == read_position
         for name, value in vars(record).items():
@@ -52,7 +53,7 @@ def test_a_piece_gives_back_its_records(tmp_path):
 
 @pytest.mark.parametrize("slice_bytes", [1, 1 << 20])
 @pytest.mark.parametrize("fails", [False, True])
-def test_a_share_is_the_same_whoever_seals_it(tmp_path, monkeypatch, slice_bytes, fails):
+def test_a_share_is_the_same_whoever_flushes_it(tmp_path, monkeypatch, slice_bytes, fails):
     """A shard that was taken for dead may still publish its files, over the writer's."""
     monkeypatch.setattr(file_writer, "SLICE_BYTES", slice_bytes)
     storage = LocalStorage(str(tmp_path))

@@ -10,7 +10,7 @@ from ...protocol.messages import SendBatch, SendTensor, StartProfile
 from ...protocol.profiling import Window
 from ..ingest.peers import PeerRegistry
 from ..merge.machine import Merge
-from ..stream.sequencer import Sequencer
+from ..stream import Sequencer
 
 OFFERED_BYTES = 256 << 20
 CHUNK_OVERHEAD = 1024
@@ -36,8 +36,8 @@ class Evidence:
         self._step_at_last_tick = 0
         self._steps_a_second = 0
 
-    def hold(self, chunk: TensorChunk) -> None:
-        """Keep a piece of an offered batch, in case an alert asks for it."""
+    def cache(self, chunk: TensorChunk) -> None:
+        """Keep a chunk of a batch that a rank sent unasked, in case an alert asks for it."""
         self._offers.setdefault((chunk.key, chunk.rank), []).append(chunk)
         self._offered_bytes += _size(chunk)
         while self._offered_bytes > OFFERED_BYTES:

@@ -5,8 +5,8 @@
     DECIDED   The latest of those steps has been named, in a command and in a "stop" event.
 
 If a rank does not answer in time, or the request says not to ask, no step is named, and the hosts
-use signals at once. A job with no live rank may be saving its work, so it gets its grace. A run
-has one round: later requests change nothing.
+use signals at once. A job with no live rank may be saving its work, so it gets its grace period.
+A run has one round: later requests change nothing.
 """
 
 from __future__ import annotations

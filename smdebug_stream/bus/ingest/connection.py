@@ -12,15 +12,15 @@ from typing import Any, NoReturn
 from ...protocol import wire
 
 READ_BYTES = 256 << 10
-LITTLE_BYTES = 512
+LIMITED_READ_BYTES = 512
 STALLED_BYTES = 1 << 20
 """A peer that has left this much unread gets no more acknowledgements or commands."""
 BUSY_ARRIVALS, BUSY_SECONDS = 32, 0.05
 """An event loop counts as busy when this many reads have come within this time."""
 PAUSE_SECONDS = 0.005
 
-Unfinished = Awaitable[None] | None
-Take = Callable[[bytes], Unfinished]
+PendingWork = Awaitable[None] | None
+MessageHandler = Callable[[bytes], PendingWork]
 """Handles a message. If it returns an awaitable, that is awaited before the next message."""
 
 
@@ -47,46 +47,43 @@ class Connection(asyncio.BufferedProtocol):
         self._on_open = on_open
         self._splitter = wire.Splitter(limit)
         self._transport: Any = None
-        self._take: Take | None = None
-        self._more: asyncio.Future[Unfinished] | None = None
+        self._take: MessageHandler | None = None
+        self._more: asyncio.Future[PendingWork] | None = None
         self._drained: asyncio.Future[None] | None = None
         self._is_paused = False
         self._is_closed = False
 
-    def allow(self, limit: int) -> None:
-        """Take messages of up to this many bytes from now on."""
+    def set_size_limit(self, limit: int) -> None:
+        """Accept messages of up to this many bytes from now on."""
         self._splitter.limit = limit
 
-    def read_little(self) -> None:
-        """Until `read_freely`, read hardly more than is asked for."""
-        self._buffer = self._reading.buffer[:LITTLE_BYTES]
+    def limit_reads(self) -> None:
+        """Read hardly more than is asked for, and leave the rest in the socket's buffer."""
+        self._buffer = self._reading.buffer[:LIMITED_READ_BYTES]
 
-    def read_freely(self) -> None:
+    def unlimit_reads(self) -> None:
         self._buffer = self._reading.buffer
 
     async def receive_bytes(self) -> bytes:
-        """One message. Raises `EOFError` when the peer has closed."""
+        """Read one message. Raises `EOFError` when the peer has closed."""
         while (message := self._splitter.take()) is None:
             await self._read_more()
         return message
 
-    async def pass_to(self, take: Take) -> NoReturn:
+    async def pass_to(self, take: MessageHandler) -> NoReturn:
         """Give every message to `take`. Unlike `receive_bytes`, most messages then wake no task."""
         self._take = take
         try:
             while True:
-                if unfinished := self._pass_on(take) or await self._read_more():
-                    await unfinished
+                if pending := self._pass_on(take) or await self._read_more():
+                    await pending
         finally:
             self._take = None
-
-    async def receive(self) -> wire.Packet:
-        return wire.decode(await self.receive_bytes())
 
     async def receive_within(self, seconds: float) -> wire.Packet:
         timer = asyncio.get_running_loop().call_later(seconds, self.close)
         try:
-            return await self.receive()
+            return wire.decode(await self.receive_bytes())
         finally:
             timer.cancel()
 
@@ -108,7 +105,7 @@ class Connection(asyncio.BufferedProtocol):
         if self._transport:
             self._transport.close()
 
-    def _read_more(self) -> Awaitable[Unfinished]:
+    def _read_more(self) -> Awaitable[PendingWork]:
         if self._is_closed:
             raise EOFError
         if self._is_paused:
@@ -117,16 +114,16 @@ class Connection(asyncio.BufferedProtocol):
         self._more = asyncio.get_running_loop().create_future()
         return self._more
 
-    def _pass_on(self, take: Take) -> Unfinished:
+    def _pass_on(self, take: MessageHandler) -> PendingWork:
         while (message := self._splitter.take()) is not None:
-            if unfinished := take(message):
-                return unfinished
+            if pending := take(message):
+                return pending
         return None
 
-    def _pass_on_for(self, waiter: asyncio.Future[Unfinished], take: Take) -> None:
+    def _pass_on_for(self, waiter: asyncio.Future[PendingWork], take: MessageHandler) -> None:
         try:
-            if unfinished := self._pass_on(take):
-                waiter.set_result(unfinished)
+            if pending := self._pass_on(take):
+                waiter.set_result(pending)
         except Exception as error:
             waiter.set_exception(error)
 

@@ -51,7 +51,7 @@ class Listener:
         self._server: asyncio.Server | None = None
 
     async def open(self, host: str, port: int) -> int:
-        """Returns the port."""
+        """Start listening, and return the port."""
         settings = self._settings
         with contextlib.suppress(ValueError, OSError):  # each rank takes a descriptor
             _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -108,7 +108,7 @@ class Listener:
             if credentials.release != __version__:
                 self._refuse_other_release(connection, credentials, hello)
                 return
-            connection.allow(wire.MAX_FRAME_BYTES)
+            connection.set_size_limit(wire.MAX_FRAME_BYTES)
             await self._serve(connection, credentials.role, hello)
         except (OSError, asyncio.TimeoutError, EOFError):
             pass
@@ -122,7 +122,7 @@ class Listener:
     def _refuse_other_release(
         self, connection: Connection, who: Credentials, hello: Packet
     ) -> None:
-        """Refuse it. Report a rank or a follower too, since the run is incomplete without them."""
+        """Refuse a client. A rank or a follower is reported too, as the run then lacks it."""
         refusal = Refusal.for_releases(client=who.release, bus=__version__)
         connection.send(refusal.encode())
         is_of_the_job = who.role == "publisher" or hello.meta.get("do") == "attend"
@@ -146,7 +146,7 @@ class Listener:
 
 
 def tls_context(certificate: str, key: str) -> ssl.SSLContext:
-    """`key` is empty if the certificate's file holds it."""
+    """The server's TLS context. `key` is empty if the certificate's file holds it."""
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     context.load_cert_chain(certificate, key or None)
     return context

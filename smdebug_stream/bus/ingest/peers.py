@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 from msgspec.structs import asdict
 
@@ -56,7 +56,16 @@ class Peer:
         through, ended = ack
         self.connection.send_unless_stalled(_ack_message(through, ended))
 
-    def hear(self, beat: Heartbeat, now: float) -> Event | None:
+    def tick(self, is_reading: bool) -> None:
+        """Called once a second. Its silence says nothing while the bus is not reading."""
+        self.ticks_since_ack += 1
+        if self.ticks_since_ack >= REMINDER_TICKS:
+            self.acknowledge(self.ack)
+        self.ticks_unheard += is_reading
+        if self.ticks_unheard >= IDLE_TICKS:
+            self.connection.close()
+
+    def on_heartbeat(self, beat: Heartbeat, now: float) -> Event | None:
         """Take a heartbeat. Returns its event, if it is one to store."""
         if beat.idle is None or self.member.ended is not None:
             return None
@@ -83,7 +92,7 @@ class Peer:
 
 @functools.lru_cache(maxsize=256)
 def _ack_message(through: int, ended: bool) -> bytes:
-    """It is cached, since ranks that are in step get the same message."""
+    """Encode an acknowledgement. It is cached, since ranks that are in step get the same one."""
     return Stored(ended=ended).encode(seq=through)
 
 
@@ -110,113 +119,66 @@ def _data_of(beat: Heartbeat, last: Heartbeat | None) -> Any:
     return plain(data)
 
 
-@dataclass
-class RankLiveness:
-    """A summary of the heartbeats of one attempt's running ranks, as one listener has them."""
+class RankLiveness(NamedTuple):
+    """A summary of the heartbeats of one attempt's running ranks, as one shard has them."""
 
-    idle: float | None = None
+    idle: float | None
     """Seconds since any of them made progress."""
-    furthest_step: int = 0
-    silent: list[int] = field(default_factory=list)
+    furthest_step: int
+    silent: list[int]
 
 
-class Connected(dict[str, Peer]):
-    """The publishers that are connected to this process, by incarnation."""
-
-    changes = 0
-
-    def add(self, peer: Peer) -> Peer:
-        self[peer.member.identity.incarnation] = peer
-        self.changes += 1
-        return peer
-
-    def remove(self, peer: Peer) -> bool:
-        """Remove it, unless its process has a newer connection. Returns whether it was removed."""
-        is_latest = self.get(peer.member.identity.incarnation) is peer
-        if is_latest:
-            del self[peer.member.identity.incarnation]
-            self.changes += 1
-        return is_latest
-
-    def tick(self, is_reading: bool) -> None:
-        """Once a second. A publisher's silence says nothing while we are not reading."""
-        for peer in self.values():
-            peer.ticks_since_ack += 1
-            if peer.ticks_since_ack >= REMINDER_TICKS:
-                peer.acknowledge(peer.ack)
-            peer.ticks_unheard += is_reading
-            if peer.ticks_unheard >= IDLE_TICKS:
-                peer.connection.close()
-
-    def liveness(self) -> dict[int, RankLiveness]:
-        """By attempt."""
-        ranks: dict[int, list[Peer]] = defaultdict(list)
-        for peer in self.values():
-            if peer.member.is_rank and peer.member.ended is None:
-                ranks[peer.member.attempt].append(peer)
-        return {attempt: _liveness_of(own) for attempt, own in ranks.items()}
+def liveness_of(peers: Iterable[Peer]) -> dict[int, RankLiveness]:
+    """Summarize the heartbeats of the ranks among these publishers, by attempt."""
+    ranks: dict[int, list[Peer]] = defaultdict(list)
+    for peer in peers:
+        if peer.member.is_rank and peer.member.ended is None:
+            ranks[peer.member.attempt].append(peer)
+    found = {}
+    for attempt, own in ranks.items():
+        idle = [peer.idle for peer in own if peer.ticks_unheard < SILENT_TICKS]
+        silent = [peer.member.identity.rank for peer in own if peer.ticks_unheard >= SILENT_TICKS]
+        furthest_step = max(peer.step for peer in own)
+        found[attempt] = RankLiveness(min(idle, default=None), furthest_step, silent)
+    return found
 
 
-def _liveness_of(peers: list[Peer]) -> RankLiveness:
-    idle = [peer.idle for peer in peers if peer.ticks_unheard < SILENT_TICKS]
-    silent = [peer.member.identity.rank for peer in peers if peer.ticks_unheard >= SILENT_TICKS]
-    return RankLiveness(min(idle, default=None), max(peer.step for peer in peers), silent)
+class ShardHandle(Protocol):
+    """How the merge actor reaches one shard's publishers, in its own process or another."""
 
+    def liveness(self) -> dict[int, RankLiveness]: ...
 
-@dataclass(eq=False)
-class ShardPeers:
-    """What the merge actor knows of one shard's publishers, and has yet to send them."""
+    def send_command(self, incarnation: str, message: bytes) -> None: ...
 
-    liveness: dict[int, RankLiveness] = field(default_factory=dict)
-    commands: list[tuple[str, bytes]] = field(default_factory=list)
-    acks: list[tuple[str, Ack]] = field(default_factory=list)
-    wake: Callable[[], None] = lambda: None
-    """Called when there is something to tell."""
+    def acknowledge(self, incarnation: str, ack: Ack) -> None: ...
 
 
 class PeerRegistry:
-    """All publishers, wherever they are connected."""
+    """The merge actor's view of all publishers, whichever shard they are connected to."""
 
     def __init__(self, merge: Merge) -> None:
-        self.here = Connected()
-        self.on_shards: list[ShardPeers] = []
+        self.shards: list[ShardHandle] = []
+        self.shard_of: dict[str, ShardHandle] = {}
+        """By incarnation, for the publishers that are connected."""
         self.drained: set[str] = set()
         """Processes that have ended, and whose spools have been read in this epoch."""
         self._merge = merge
-        self._shard_of: dict[str, ShardPeers] = {}
         self._moves = 0
         self._unreachable: tuple[object, list[int]] = None, []
 
-    def __contains__(self, incarnation: object) -> bool:
-        return incarnation in self.here or incarnation in self._shard_of
-
-    def locate(self, incarnation: str, shard: ShardPeers | None) -> None:
+    def locate(self, incarnation: str, shard: ShardHandle | None) -> None:
         """Note which shard a process is connected to. None means that it has disconnected."""
         self._moves += 1
         if shard:
-            self._shard_of[incarnation] = shard
+            self.shard_of[incarnation] = shard
         else:
-            self._shard_of.pop(incarnation, None)
+            self.shard_of.pop(incarnation, None)
 
     def tell(self, rank: int, command: RankCommand) -> None:
         """Send a command to a rank of the latest attempt, if it is connected."""
         member = self._merge.ranks().get(rank)
-        incarnation = member.identity.incarnation if member else ""
-        if peer := self.here.get(incarnation):
-            peer.connection.send_unless_stalled(command.encode())
-        elif shard := self._shard_of.get(incarnation):
-            shard.commands.append((incarnation, command.encode()))
-            shard.wake()
-
-    def acknowledge(self, acks: Iterable[tuple[str, Ack]]) -> None:
-        for each in acks:
-            if shard := self._shard_of.get(each[0]):
-                shard.acks.append(each)
-            elif peer := self.here.get(each[0]):
-                peer.acknowledge(each[1])
-        for shard in self.on_shards:
-            if shard.acks:
-                shard.wake()
+        if member and (shard := self.shard_of.get(member.identity.incarnation)):
+            shard.send_command(member.identity.incarnation, command.encode())
 
     def furthest_step(self) -> int:
         return max((each.furthest_step for each in self._liveness()), default=0)
@@ -234,15 +196,15 @@ class PeerRegistry:
         return data
 
     def _liveness(self) -> list[RankLiveness]:
-        of_all = [self.here.liveness(), *(shard.liveness for shard in self.on_shards)]
+        of_all = [shard.liveness() for shard in self.shards]
         return [own[self._merge.attempt] for own in of_all if self._merge.attempt in own]
 
     def _out_of_reach(self) -> list[int]:
-        now = self._moves, self.here.changes, self._merge.membership_changes
+        now = self._moves, self._merge.membership_changes
         if now != self._unreachable[0]:
-            live = (each for each in self._merge.ranks().values() if each.ended is None)
-            away = (each.identity for each in live if each.identity.incarnation not in self)
-            self._unreachable = now, sorted(who.rank for who in away)
+            live = (each.identity for each in self._merge.ranks().values() if each.ended is None)
+            away = (who.rank for who in live if who.incarnation not in self.shard_of)
+            self._unreachable = now, sorted(away)
         return self._unreachable[1]
 
 
@@ -281,6 +243,6 @@ class Acknowledgements:
             return
         before, self._stored = self._stored, self._prepared
         self.frames_stored = sum(through for through, _ in self._stored.values())
-        self._peers.acknowledge(
-            each for each in self._stored.items() if before.get(each[0]) != each[1]
-        )
+        for incarnation, ack in self._stored.items():
+            if before.get(incarnation) != ack and (shard := self._peers.shard_of.get(incarnation)):
+                shard.acknowledge(incarnation, ack)

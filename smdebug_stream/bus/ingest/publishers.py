@@ -1,7 +1,5 @@
 """Reads a publisher's connection: a rank's own, or one on which its host sends the rank's spool.
 
-It runs in the merge actor or, in a job with shards, in each of those.
-
 An error of ours closes the publisher's connection, so it comes back and sends all that is not yet
 stored. A frame that keeps failing, or that is malformed, is dropped and counted. A publisher is
 refused only if it breaks a limit, or can't be served at all.
@@ -14,17 +12,15 @@ import itertools
 import time
 from collections import Counter, deque
 from collections.abc import Awaitable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from ...events.catalog import MAX_TENSORS, TensorInfo, matches
-from ...events.records import Event
+from ...events.catalog import MAX_TENSORS, matches
 from ...events.rows import Array
 from ...events.tensors import SAMPLES
 from ...protocol import wire
-from ...protocol.capture import Capture
 from ...protocol.frames import (
     LEFT_OUT,
     ExcludedFrame,
@@ -42,12 +38,12 @@ from ...protocol.messages import (
     Identity,
     PublisherHello,
     Reply,
-    Welcome,
 )
 from ...protocol.wire import Kind, Packet, WireError
 from ..error_log import ErrorLog, describe
-from .connection import Connection, Unfinished
-from .peers import Connected, Peer
+from .connection import Connection, PendingWork
+from .peers import Peer
+from .shard import Shard
 
 CLOCK_SECONDS = 30.0
 HANDOVER_SECONDS = 5.0
@@ -57,73 +53,44 @@ FRAME_TRIES, CONNECTION_TRIES = 5, 40
 _OUT_OF_ORDER = f"a rank's catalog must come in order, and have at most {MAX_TENSORS} tensors"
 
 
-class FrameSink(Protocol):
-    """Receives what publishers send. A method that raises `WireError` refuses the publisher."""
-
-    connected: Connected
-
-    def welcome(self) -> Welcome: ...
-
-    async def join(self, who: Identity, connection: Connection) -> Peer: ...
-
-    def leave(self, peer: Peer) -> None: ...
-
-    async def intern(self, entries: list[TensorInfo]) -> list[int]:
-        """Their indices in the run's catalog."""
-
-    def room_for(self, peer: Peer, frame: Frame) -> Awaitable[None] | None:
-        """Backpressure: what to await before the frame is offered, or None if there is room."""
-
-    def offer(self, incarnation: str, frame: Frame, from_spool: bool) -> None: ...
-
-    def vanish(self, incarnation: str, time: float) -> None: ...
-
-    def promise(self, rank: int, step: int) -> None: ...
-
-    def publish(self, event: Event) -> None: ...
-
-    def fault(self, where: str, error: str) -> None: ...
-
-
 class Ingest:
-    """Does the handshake with each publisher, and then passes its messages to a `FrameSink`."""
+    """Does the handshake with each publisher, and then passes its messages to a shard."""
 
-    def __init__(self, sink: FrameSink, capture: Capture) -> None:
-        self._sink = sink
-        self._catalogs = _Catalogs(sink, capture)
-        self._failures = _Failures(sink)
+    def __init__(self, shard: Shard) -> None:
+        self.shard = shard
+        self.catalogs = _Catalogs(shard)
+        self.failures = _Failures(shard)
 
     async def serve(self, connection: Connection, hello: PublisherHello) -> None:
-        sink, who = self._sink, hello.identity
+        shard, who = self.shard, hello.identity
         if hello.from_spool:
             await self._wait_for_own_connection_to_end(who)
-        connection.read_little()  # or a thousand catalogs would wait here for their ranks to join
-        connection.send(sink.welcome().encode())
+        connection.limit_reads()  # or a thousand catalogs would wait here for their ranks to join
+        connection.send(shard.settings.welcome(shard.epoch).encode())
         offset: float = (await connection.receive_within(CLOCK_SECONDS)).read(ClockOffset).offset
 
         peer = None
         try:
             on_our_clock = msgspec.structs.replace(who, started=who.started + offset)
-            peer = await sink.join(on_our_clock, connection)
-            connection.read_freely()
-            publisher = _PublisherSession(sink, self._catalogs, self._failures, hello, peer, offset)
-            await connection.pass_to(publisher.take)
+            peer = await shard.join(on_our_clock, connection)
+            connection.unlimit_reads()
+            await connection.pass_to(_PublisherSession(self, hello, peer, offset).take)
         except (EOFError, _SendAgain):
             pass
         except WireError as error:
-            sink.fault(f"reading from rank {who.rank}", str(error)[:500])
+            shard.fault(f"reading from rank {who.rank}", str(error)[:500])
             raise
         except Exception as error:
-            if not self._failures.may_connect_again(who, error):
+            if not self.failures.may_connect_again(who, error):
                 raise WireError(f"it keeps having an error: {describe(error)}") from None
         finally:
             if peer:
-                sink.leave(peer)
+                shard.leave(peer)
 
     async def _wait_for_own_connection_to_end(self, who: Identity) -> None:
-        """What the process itself sent last may not have been read yet."""
+        """Hold back a spool until all that its process sent itself has been read."""
         deadline = time.monotonic() + HANDOVER_SECONDS
-        while who.incarnation in self._sink.connected and time.monotonic() < deadline:
+        while who.incarnation in self.shard.peers and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
 
 
@@ -134,8 +101,8 @@ class _SendAgain(Exception):
 class _Failures:
     """Reports errors in serving publishers, and counts them across each one's connections."""
 
-    def __init__(self, sink: FrameSink) -> None:
-        self._errors = ErrorLog(sink.fault)
+    def __init__(self, shard: Shard) -> None:
+        self._errors = ErrorLog(shard.fault)
         self._of_connections: Counter[str] = Counter()
         self._of_frames: dict[str, tuple[int, int]] = {}
         """By incarnation, the number of the frame that failed last, and how often it did."""
@@ -149,7 +116,7 @@ class _Failures:
         return self._of_connections[who.incarnation] < CONNECTION_TRIES
 
     def may_send_again(self, who: Identity, seq: int, error: Exception) -> bool:
-        """Once a frame has used up its tries, later ones get none, or the rank would lag."""
+        """Whether to retry a frame. Once one has used up its tries, later ones get none."""
         self.report(who, error)
         if isinstance(error, WireError):
             return False
@@ -170,13 +137,13 @@ class _MappedEntries(NamedTuple):
 class _Catalogs:
     """Maps ranks' tensor catalogs to the run's. Most ranks send the same bytes, so it caches."""
 
-    def __init__(self, sink: FrameSink, capture: Capture) -> None:
-        self._sink = sink
-        self._exclude = capture.exclude
+    def __init__(self, shard: Shard) -> None:
+        self._shard = shard
+        self._exclude = shard.settings.capture.exclude
         self._pages: deque[tuple[bytes, asyncio.Task[_MappedEntries]]] = deque(
             maxlen=REMEMBERED_PAGES
         )
-        """To compare a message with all of these is quicker than to hash it."""
+        """Recent catalog messages. Comparing a message with all is quicker than hashing it."""
 
     def read(self, message: bytes) -> asyncio.Task[_MappedEntries]:
         for known, page in self._pages:
@@ -200,25 +167,17 @@ class _Catalogs:
         is_kept = np.array([not self.is_excluded(entry.name) for entry in page.entries], bool)
         indices = np.full(len(is_kept), LEFT_OUT)
         kept = list(itertools.compress(page.entries, is_kept))
-        indices[is_kept] = await self._sink.intern(kept)
+        indices[is_kept] = await self._shard.intern(kept)
         return _MappedEntries(page.start, indices)
 
 
 class _PublisherSession:
     """Handles one connection's messages, after its handshake."""
 
-    def __init__(
-        self,
-        sink: FrameSink,
-        catalogs: _Catalogs,
-        failures: _Failures,
-        hello: PublisherHello,
-        peer: Peer,
-        offset: float,
-    ) -> None:
-        self._sink = sink
-        self._catalogs = catalogs
-        self._failures = failures
+    def __init__(self, ingest: Ingest, hello: PublisherHello, peer: Peer, offset: float) -> None:
+        self._shard = ingest.shard
+        self._catalogs = ingest.catalogs
+        self._failures = ingest.failures
         self._who = hello.identity
         self._from_spool = hello.from_spool
         self._peer = peer
@@ -226,7 +185,7 @@ class _PublisherSession:
         self._entries: Any = np.empty(0)
         """For each entry of the publisher's catalog, its index in the run's."""
 
-    def take(self, message: bytes) -> Unfinished:
+    def take(self, message: bytes) -> PendingWork:
         self._peer.ticks_unheard = 0
         if wire.kind_of(message) == Kind.CATALOG:
             page = self._catalogs.read(message)
@@ -242,7 +201,7 @@ class _PublisherSession:
         else:
             try:
                 frame = self._frame(packet)
-                if room := self._sink.room_for(self._peer, frame):
+                if room := self._shard.room_for(self._peer, frame):
                     return self._offer_after(room, frame)
                 self._offer(frame)
             except Exception as error:
@@ -251,13 +210,14 @@ class _PublisherSession:
 
     def _heartbeat(self, packet: Packet) -> None:
         try:
-            if event := self._peer.hear(packet.read(Heartbeat), time.time()):
-                self._sink.publish(event)
+            if event := self._peer.on_heartbeat(packet.read(Heartbeat), time.time()):
+                self._shard.heartbeat(event)
         except Exception as error:  # another comes in a second
             self._failures.report(self._who, error)
 
     def _offer(self, frame: Frame) -> None:
-        self._sink.offer(self._who.incarnation, frame, self._from_spool)
+        self._shard.frames_from_spools += self._from_spool
+        self._shard.offer(self._peer.member, frame)
 
     async def _offer_after(self, room: Awaitable[None], frame: Frame) -> None:
         try:
@@ -283,9 +243,9 @@ class _PublisherSession:
 
     def _reply(self, reply: Reply) -> None:
         if reply.promise is not None:
-            self._sink.promise(self._who.rank, reply.promise)
+            self._shard.promise(self._who.rank, reply.promise)
         elif reply.ended is not None:
-            self._sink.vanish(self._who.incarnation, reply.ended + self._clock_offset)
+            self._shard.end_of_spool(self._peer.member, reply.ended + self._clock_offset)
 
     def _frame(self, packet: Packet) -> Frame:
         frame = parse_frame(packet, self._who.rank, self._entries, self._clock_offset)

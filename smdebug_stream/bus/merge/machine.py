@@ -1,25 +1,19 @@
 """Merges the ranks' frames into one stream of records: frames and the time go in, records come out.
 
-What becomes of a frame:
+Steps come from the shards as bundles, and all else as single frames. What becomes of each:
 
-    a repeat                       nothing
     a tensor or an event           a record, at once
     an excluded tensor             nothing, but its number counts as taken
-    a step that is still open      it is held, and is in the "main" record when the step closes
-    values that follow that step   they are held, and are a "follow" record after the main one
-    either, once it has closed     a "late" or a "follow" record, at once
+    a step that is still open      it waits, and is in the "main" part when the step closes
+    values that follow that step   they wait, and are a "follow" record after the main part
+    either, once it has closed     a "late" part or a "follow" record, at once
 
-Where ranks send to shards, their steps come as *bundles*: one step of some of a shard's ranks,
-without repeats. Bundles are treated like frames, and come out as `Gathered`.
-
-`watermark` decides when a step closes.
+`watermark` decides when a step closes. The shards drop frames that come twice.
 
 Invariants:
-- Each frame goes into at most one record, however often it is offered.
-- `state()` describes the records returned so far and nothing else. A machine restored from it,
-  and offered again every frame past `Member.through`, carries on with no loss and no repeat.
+- `delta` describes the records returned so far and nothing else. A machine restored from it, and
+  offered every frame that its `Member`s don't have, carries on with no loss and no repeat.
 - A frame for a closed step never reopens it.
-- Open steps hold at most `byte_cap` bytes, unless a mode's last two alone are larger.
 - Deadlines run on a clock that stands still while the machine itself is not being run.
 """
 
@@ -29,34 +23,23 @@ from collections.abc import Container, Iterable
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
 from msgspec import Struct
 
 from ...events.records import Event, Record, StepKey, StepRecord
-from ...events.shard_steps import ShardStep
-from ...protocol import wire
+from ...events.serialization import from_builtins, to_builtins
 from ...protocol.frames import EventFrame, Frame, StepFrame, TensorFrame
 from ...protocol.messages import Identity
 from ...store.commit_metadata import MergeDelta
+from .bundles import Bundle, MergedStep, StepHeader
 from .members import Member, Membership
 from .watermark import AttemptWatermarks, Mark
 
 MAX_TICK_SECONDS = 2.0
 """A longer pause between two calls of `advance` counts as this long."""
-BYTE_CAP = 256 << 20
 SPARED_STEPS = 2
-"""The newest steps are never closed to save memory: ranks that keep pace have this many open."""
+"""The newest steps are exempt from limits on memory: ranks that keep pace have this many open."""
 
-
-class Gathered(NamedTuple):
-    """A merged step, or its late part, whose rows are still held by the shards."""
-
-    world: int
-    part: Literal["main", "late"]
-    bundles: list[ShardStep]
-
-
-Merged = Record | Gathered
+Merged = Record | MergedStep
 
 
 class _SavedAttempt(NamedTuple):
@@ -77,19 +60,15 @@ class _MergeState(Struct):
 class Merge:
     """The state machine that joins all ranks' frames for a step into one record."""
 
-    def __init__(self, state: dict[str, Any] | None = None, byte_cap: int = BYTE_CAP) -> None:
-        saved: _MergeState = wire.typed(state or {}, _MergeState)
+    def __init__(self, state: dict[str, Any] | None = None) -> None:
+        saved: _MergeState = from_builtins(state or {}, _MergeState)
         self.members: dict[str, Member] = {}
         """By incarnation."""
         self._attempts = [AttemptWatermarks(each.world, each.closed) for each in saved.attempts]
         self._memberships = [Membership(each.world) for each in self._attempts]
         self.changes = 0
-        """It rises whenever `state()` may have changed."""
+        """It rises whenever the state that `delta` describes may have changed."""
         self.membership_changes = 0
-        self._held: set[tuple[int, int, int]] = set()
-        """The attempt, rank and number of each frame that waits in an open step."""
-        self._held_bytes = 0
-        self._byte_cap = byte_cap
         self._clock = 0.0
         self._last_tick: float | None = None
         for member in saved.members:
@@ -104,22 +83,19 @@ class Merge:
         return self._memberships[-1].members if self._memberships else {}
 
     def ranks_not_ended(self) -> set[int]:
-        """Of the latest attempt. Those that have not joined yet are among them."""
+        """The latest attempt's ranks that are running, or that have not joined yet."""
         world = self._attempts[-1].world if self._attempts else 0
         ended = {rank for rank, member in self.ranks().items() if member.ended is not None}
         return set(range(world)) - ended
 
-    def state(self) -> dict[str, Any]:
-        return self.delta(known=0).applied_to(None)
-
     def delta(self, known: int) -> MergeDelta:
-        """An update for a copy of `state()` that was made when there were `known` members."""
+        """An update for a stored copy of its state, which has `known` members."""
         members = list(self.members.values())
         attempts = [_SavedAttempt(each.world, each.closed()) for each in self._attempts]
         return MergeDelta(
-            attempts=wire.untyped(attempts),
+            attempts=to_builtins(attempts),
             known=known,
-            joined=wire.untyped([[each.identity, each.attempt] for each in members[known:]]),
+            joined=to_builtins([[each.identity, each.attempt] for each in members[known:]]),
             through=[each.through for each in members],
             beyond={at: sorted(each.beyond) for at, each in enumerate(members) if each.beyond},
             ended={at: each.ended for at, each in enumerate(members) if each.ended is not None},
@@ -146,48 +122,46 @@ class Merge:
         return [joined]
 
     def offer(self, incarnation: str, frame: Frame) -> list[Merged]:
+        """Take any frame but a step's own, which comes in a bundle."""
         member = self.members[incarnation]
         member.offered = max(member.offered, frame.seq)
         self.changes += 1
         if isinstance(frame, StepFrame):
-            return self._step(member, frame)
-        is_repeat = member.has(frame.seq)
+            step = self._attempts[member.attempt].open_step_of(frame, self._clock)
+            if step is None:
+                return [self._follow(member.attempt, frame)]
+            step.follows.append(frame)
+            return []
         member.take(frame.seq)
         if isinstance(frame, EventFrame) and frame.kind == "exit":
-            return self._exit(member, frame)  # even a repeat: a restored machine waits for it
-        if is_repeat:
-            return []
+            return self._exit(member, frame)
         if isinstance(frame, EventFrame):
             return [self._event(member, frame)]
         if isinstance(frame, TensorFrame):
             return [replace(frame.chunk, attempt=member.attempt, rank=member.identity.rank)]
         return []
 
-    def offer_bundles(self, bundles: Iterable[ShardStep]) -> list[Merged]:
+    def offer_bundles(self, bundles: Iterable[Bundle]) -> list[Merged]:
         """Take steps from a shard. Each rank's steps must come in order, with none left out."""
         records: list[Merged] = []
         attempts = set()
         for bundle in bundles:
-            number, mode, *mark = bundle.key
+            number, mode, step, batch = bundle.key
             members = self._memberships[number].members
             for rank, seq in zip(bundle.ranks, bundle.seqs, strict=True):
                 member = members[rank]
                 if seq > member.offered:
                     member.offered = seq
+            self.changes += 1
             attempts.add(number)
             attempt = self._attempts[number]
-            if step := attempt.deliver(bundle.ranks, mode, (mark[0], mark[1]), self._clock):
-                step.bundles.append(bundle)
+            if open_step := attempt.deliver(bundle.ranks, mode, (step, batch), self._clock):
+                open_step.bundles.append(bundle)
             else:
-                records.append(self._gathered([bundle], "late"))
+                records.append(self._merged([bundle], "late"))
         for number in sorted(attempts):
             records += self._close(number)
         return records
-
-    def vanish(self, incarnation: str, time: float, data: dict[str, Any]) -> list[Merged]:
-        """Note that a process has ended and all its frames were offered. It may lack an exit."""
-        exit_frame = EventFrame(seq=0, kind="exit", time=time, data=data)
-        return self._exit(self.members[incarnation], exit_frame)
 
     def advance(self, now: float, is_buffer_full: bool = False) -> list[Merged]:
         """Move the clock, and close the steps whose deadline has passed.
@@ -204,6 +178,15 @@ class Merge:
             records += self._close(number)
         return records
 
+    def close_oldest(self) -> list[Merged]:
+        """Close an old step without the ranks that it waits for, to free its memory."""
+        for number, attempt in enumerate(self._attempts):
+            for watermark in attempt.modes.values():
+                if len(watermark.open) > SPARED_STEPS:
+                    watermark.waiting_for().clear()
+                    return self._close(number)
+        return []
+
     def finish(self) -> list[Merged]:
         """Close every step with the frames that it has."""
         records: list[Merged] = []
@@ -218,27 +201,9 @@ class Merge:
         if not member.is_rank:
             return
         self._memberships[member.attempt].add(member)
-        # One that has ended with frames still held is waited for, until it has sent them again.
+        # A rank that ended with frames in open steps is waited for until it has resent them.
         if member.ended is not None and member.through >= member.offered:
             self._attempts[member.attempt].end(member.identity.rank)
-
-    def _step(self, member: Member, frame: StepFrame) -> list[Merged]:
-        if not member.is_rank:
-            raise ValueError("only a rank may send steps")
-        key = member.attempt, member.identity.rank, frame.seq
-        if member.has(frame.seq) or key in self._held:
-            return []
-        records: list[Merged] = []
-        if self._attempts[member.attempt].offer(member.identity.rank, frame, self._clock):
-            self._held.add(key)
-            self._held_bytes += frame.rows.nbytes
-        else:
-            part: Literal["late", "follow"] = "follow" if frame.follows else "late"
-            records.append(self._record(member.attempt, [frame], part))
-        records += self._close(member.attempt)
-        if self._held_bytes > self._byte_cap:
-            records += self._evict()
-        return records
 
     def _exit(self, member: Member, frame: EventFrame) -> list[Merged]:
         if not member.is_rank:
@@ -267,47 +232,24 @@ class Merge:
     def _close(self, attempt: int, force: bool = False) -> list[Merged]:
         records: list[Merged] = []
         for step in self._attempts[attempt].close(force):
-            for frame in (*step.frames.values(), *step.follows):
-                self._held.discard((attempt, frame.report.rank, frame.seq))
-                self._held_bytes -= frame.rows.nbytes
-            by_rank = [step.frames[rank] for rank in sorted(step.frames)]
-            if step.bundles:
-                records.append(self._gathered(step.bundles, "main"))
-            else:
-                records.append(self._record(attempt, by_rank, "main"))
-            records += [self._record(attempt, [frame], "follow") for frame in step.follows]
+            records.append(self._merged(step.bundles, "main"))
+            records += [self._follow(attempt, frame) for frame in step.follows]
         return records
 
-    def _evict(self) -> list[Merged]:
-        """Close the oldest steps, without the ranks that they wait for, until the rest fits."""
-        records: list[Merged] = []
-        for number, attempt in enumerate(self._attempts):
-            for watermark in attempt.modes.values():
-                while self._held_bytes > self._byte_cap and len(watermark.open) > SPARED_STEPS:
-                    watermark.waiting_for().clear()
-                    records += self._close(number)
-        return records
-
-    def _gathered(self, bundles: list[ShardStep], part: Literal["main", "late"]) -> Gathered:
-        membership = self._memberships[bundles[0].key.attempt]
+    def _merged(self, bundles: list[Bundle], part: Literal["main", "late"]) -> MergedStep:
+        key = bundles[0].key
+        membership = self._memberships[key.attempt]
         for bundle in bundles:
             for rank, seq in zip(bundle.ranks, bundle.seqs, strict=True):
                 membership.members[rank].take(seq)
         self.changes += 1
-        return Gathered(membership.world, part, sorted(bundles, key=lambda bundle: bundle.ranks[0]))
+        header = StepHeader(key, max(bundle.time for bundle in bundles), membership.world, part)
+        return MergedStep(header, sorted(bundles, key=lambda bundle: bundle.ranks[0]))
 
-    def _record(
-        self, attempt: int, frames: list[StepFrame], part: Literal["main", "late", "follow"]
-    ) -> StepRecord:
-        for frame in frames:
-            self._memberships[attempt].members[frame.report.rank].take(frame.seq)
+    def _follow(self, attempt: int, frame: StepFrame) -> StepRecord:
+        membership, report = self._memberships[attempt], frame.report
+        membership.members[report.rank].take(frame.seq)
         self.changes += 1
-        return StepRecord(
-            key=StepKey(attempt, frames[0].mode, frames[0].step, frames[0].batch),
-            time=max(frame.report.start + frame.report.duration for frame in frames),
-            world=self._attempts[attempt].world,
-            part=part,
-            reports=[frame.report for frame in frames],
-            counts=np.array([len(frame.rows) for frame in frames]),
-            rows=np.concatenate([frame.rows for frame in frames]),
-        )
+        key = StepKey(attempt, frame.mode, frame.step, frame.batch)
+        header = StepHeader(key, report.start + report.duration, membership.world, "follow")
+        return header.record([frame])

@@ -11,7 +11,7 @@ from ...protocol.messages import Identity
 
 
 class RankConflict(ValueError):
-    """Two live processes claim one rank."""
+    """Two live processes say that they are the same rank."""
 
 
 class Member(Struct, array_like=True):

@@ -20,8 +20,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ...events.records import MODES
-from ...events.shard_steps import ShardStep
 from ...protocol.frames import StepFrame
+from .bundles import Bundle
 
 Mark = tuple[int, int]
 """A step and a batch."""
@@ -37,9 +37,7 @@ class OpenStep:
     """A step that some ranks have sent, and that has not closed yet."""
 
     opened: float
-    frames: dict[int, StepFrame] = field(default_factory=dict)
-    bundles: list[ShardStep] = field(default_factory=list)
-    """In place of frames, if the attempt's ranks send to shards."""
+    bundles: list[Bundle] = field(default_factory=list)
     follows: list[StepFrame] = field(default_factory=list)
     waiting_for: set[int] | None = None
     """Worked out when the step becomes its mode's oldest, so that a frame costs O(1)."""
@@ -65,7 +63,7 @@ class Watermark:
         return self.open[mark]
 
     def finish(self, ranks: Sequence[int], mark: Mark) -> None:
-        """The ranks will send nothing more up to and including `mark`."""
+        """Note that the ranks will send nothing more up to and including `mark`."""
         finished = self._finished
         for rank in ranks:
             if finished[rank] < mark:
@@ -113,7 +111,7 @@ class AttemptWatermarks:
         return {mode: watermark.closed for mode, watermark in self.modes.items()}
 
     def deliver(self, ranks: Sequence[int], mode: str, mark: Mark, now: float) -> OpenStep | None:
-        """These ranks have sent a step. Returns the place for it, or None if it has closed."""
+        """Note that these ranks have sent a step. Returns that step, or None if it has closed."""
         self._heard.update(dict.fromkeys(ranks, now))
         watermark = self.modes[mode]
         step = watermark.deliver(ranks, mark, now) if mark > watermark.closed else None
@@ -123,16 +121,10 @@ class AttemptWatermarks:
             other.finish(ranks, mark if other is watermark else (others_through, LAST_BATCH))
         return step
 
-    def offer(self, rank: int, frame: StepFrame, now: float) -> bool:
-        """Take a frame, or return False if its step has closed."""
-        if frame.follows:
-            self._heard[rank] = now
-            step = self.modes[frame.mode].open.get((frame.step, 0))
-            if step is not None:
-                step.follows.append(frame)
-        elif step := self.deliver((rank,), frame.mode, (frame.step, frame.batch), now):
-            step.frames[rank] = frame
-        return step is not None
+    def open_step_of(self, frame: StepFrame, now: float) -> OpenStep | None:
+        """The step that a frame of later values belongs to, or None if that has closed."""
+        self._heard[frame.report.rank] = now
+        return self.modes[frame.mode].open.get((frame.step, 0))
 
     def end(self, rank: int) -> None:
         for watermark in self.modes.values():

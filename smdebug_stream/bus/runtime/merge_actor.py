@@ -10,9 +10,10 @@ from typing import Any
 from ...store.write.writer import Recovered
 from ..actors import ActorProxy, ActorUnavailable, PendingCall, R
 from ..coordinator import ActorLauncher, Coordinator
-from ..server import Server
+from ..ingest.listener import Listener
+from ..server import start_server
 from ..settings import BusSettings
-from ..shard_manager import EpochEnded
+from ..shard_handles import EpochEnded
 
 START_SECONDS = 2.0
 """How long one call waits for the writer to start an epoch."""
@@ -29,7 +30,7 @@ class MergeService:
         self._settings = settings
         self._launcher = launcher
         self._coordinator: Coordinator | None = None
-        self._server: Server | None = None
+        self._server: Listener | None = None
         self._last_losses: deque[str] = deque(maxlen=2)
         """Why the last epochs ended."""
 
@@ -48,10 +49,10 @@ class MergeService:
                 coordinator.sequencer.event("recovered", {})
             if len(self._last_losses) == 2 and len(set(self._last_losses)) == 1:
                 coordinator.sequencer.fault("running a shard", f"again, {self._last_losses[0]}")
-            self._server = await Server(coordinator).start()
+            self._server = await start_server(coordinator)
             self._coordinator = coordinator
             if coordinator.run.open:
-                coordinator.shard_manager.start_requested()
+                coordinator.shards.start_requested()
         return self._coordinator.epoch
 
     async def in_epoch(
@@ -67,7 +68,7 @@ class MergeService:
             self._last_losses.append(why)
         if self._coordinator and self._server:
             self._server.close()
-            self._coordinator.shard_manager.shutdown()
+            self._coordinator.shards.shutdown()
         self._coordinator = self._server = None
 
 

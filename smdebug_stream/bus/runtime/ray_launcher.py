@@ -18,9 +18,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ...protocol.network import is_loopback
 from ..actors import A, ActorProxy, ActorUnavailable, PendingCall, R, with_remote_traceback
 from ..archive import Archive
+from ..ingest.shard_service import ShardService
 from ..settings import BusSettings
-from ..shard_manager import StartedShard
-from ..shards.shard import Shard
+from ..shard_handles import StartedShard
 from .driver_engine import apply_environment, block_pandas, tune_for_throughput
 
 log = logging.getLogger("smdebug_stream")
@@ -88,7 +88,7 @@ def _unwrapped_errors() -> Iterator[None]:
         raise ActorUnavailable from error
 
 
-class ShardActor(Shard, ProxyTarget):
+class ShardActor(ShardService, ProxyTarget):
     """A shard in a Ray worker process."""
 
     def __init__(
@@ -100,7 +100,7 @@ class ShardActor(Shard, ProxyTarget):
     async def open_on_this_node(self, merge_node: str) -> tuple[str, int] | None:
         """Start listening, and return the address. None if this node can't reach the run."""
         if ray.get_runtime_context().get_node_id() == merge_node:
-            return "", await self.open(self._settings.host)
+            return "", await self.open(self.settings.host)
         host = ray.util.get_node_ip_address()
         return (host, await self.open(host)) if await self.can_reach_the_run() else None
 

@@ -20,16 +20,16 @@ from ..coordinator import Coordinator
 from ..error_log import ErrorLog, describe
 from ..rule_workers import Assignment, WorkerResults, for_rules
 from ..settings import BusSettings
-from ..stream.buffer import Page
+from ..stream import Page
 from .merge_actor import CoordinatorProxy, MergeService
 
 log = logging.getLogger("smdebug_stream")
 
 CHECKPOINT_SECONDS = 20.0
 RANKS_OF_A_SMALL_STATE = 512
-"""Rules' state grows with the ranks, so beyond these it is saved that much less often."""
+"""Rules' state grows with the ranks, so a job of n times as many saves it n times less often."""
 ARCHIVE_SECONDS = 20.0
-"""A slower store is reported, before the rules that wait for it could be taken as stuck."""
+"""A read of the store that takes longer is reported, so that the rules aren't blamed as stuck."""
 FIRST_PAUSE, MAX_PAUSE = 0.5, 30.0
 MIN_ROUND_SECONDS = 0.01
 """A quick job's steps are fetched in batches, since a call between actors costs a millisecond."""
@@ -109,7 +109,7 @@ class _RuleWorkerRun:
         coordinator: CoordinatorProxy,
         stop: threading.Event,
     ) -> Page:
-        """A page from the store. If that fails, an empty one, so that it is asked for again."""
+        """Fetch a page from the store. On failure it is empty, and so is asked for again."""
         while not call.wait(ARCHIVE_SECONDS):
             slow = TimeoutError(f"the store has not answered for {ARCHIVE_SECONDS:g} s")
             _report_blocked(coordinator, self._start.rule_worker, slow)

@@ -13,9 +13,9 @@ from functools import partial
 
 from ..actors import ActorProxy, LocalProxy
 from ..archive import Archive
+from ..ingest.shard_service import ShardService
 from ..settings import BusSettings
-from ..shard_manager import StartedShard
-from ..shards.shard import Shard
+from ..shard_handles import StartedShard
 from .driver_engine import DriverConfig, apply_environment
 from .merge_actor import MergeService
 from .rule_actor import run_rule_worker
@@ -33,7 +33,7 @@ class LocalActorLauncher:
         self._archive = LocalProxy(Archive(settings.out), loop)
 
     async def start_shard(self, number: int, epoch: str) -> StartedShard:
-        shard = Shard(self._settings, number, epoch)
+        shard = ShardService(self._settings, number, epoch)
         proxy = LocalProxy(shard, self._loop, on_kill=shard.close)
         return StartedShard(proxy, "", await shard.open(self._settings.host))
 

@@ -77,23 +77,18 @@ class WriterLoop:
         writer = self._writer = self._writer or Writer(storage, self._holder, self._token)
         self._token = writer.token
         coordinator = self._coordinator = CoordinatorProxy.start(self._merge, writer.recovered)
-        writer.delegate = lambda shares: coordinator.call_blocking(Coordinator.flush_shards, shares)
+        writer.flush_on_shards = lambda shares: coordinator.call_blocking(
+            Coordinator.flush_shards, shares
+        )
         while not writer.metadata.closed:
             members = len((writer.metadata.merge or {}).get("members", ()))
             commit = coordinator.call_blocking(
                 Coordinator.next_commit, writer.position, members, storage.commit_seconds
             )
             if commit.last > writer.position:
-                flush = commit.metadata.closed
                 entries = [_to_log_entry(message) for message in commit.messages]
-                writer.commit(
-                    entries,
-                    commit.last,
-                    commit.metadata,
-                    flush,
-                    commit.delta,
-                    commit.pieces,
-                )
+                _, last, metadata, delta, pieces = commit
+                writer.commit(entries, last, metadata, metadata.closed, delta, pieces)
                 self._report_recovery(coordinator)
             if writer.undeleted and not self._has_reported_undeleted:
                 coordinator.call_blocking(Coordinator.report_fault, "deleting", writer.undeleted)

@@ -8,19 +8,20 @@ from __future__ import annotations
 
 import shutil
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...events.catalog import Catalog
-from ...events.records import CatalogRecord, Record
+from ...events.records import CatalogRecord, Record, StepRecord
 from ..arrow import to_tables
 from ..arrow.schemas import SCHEMAS
 from ..files import inventory
 from ..files.inventory import Checksums
 from ..files.layout import Part
 from ..files.storage import Storage
+from ..log_format import LogEntry
 
 WRITER = "0"
 SLICE_BYTES = 8 << 20
@@ -29,8 +30,7 @@ BATCH_ROWS = 8192
 TENSOR_BATCH_BYTES = 1 << 20
 _OPTIONS = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
 _QUICK_OPTIONS = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
-"""For a shard's `stats`: a quarter larger, in a third of the time. Digests are compressed already.
-"""
+"""A quarter larger, in a third of the time. For a shard's `stats`, and for compressed digests."""
 
 
 def empty_file(table: str) -> bytes:
@@ -59,7 +59,7 @@ class FileWriter:
         self._storage = storage
         self._catalog = catalog
         self.bytes = 0
-        """The size of all records that were added."""
+        """The size of all records that were added, before compression."""
         self._slice: list[to_tables.Placed] = []
         self._slice_bytes = 0
         self._folder: Path | None = None
@@ -67,11 +67,14 @@ class FileWriter:
         self._extreme_steps: set[int] = set()
         """The lowest and highest step of each table in each slice."""
 
-    def add(self, position: int, record: Record, size: int) -> None:
-        if isinstance(record, CatalogRecord):  # at once: the shards' files may be flushed first
-            for entry in record.entries:
-                self._catalog.intern(entry)
-        self._slice.append((position, record))
+    def add(self, entry: LogEntry) -> None:
+        record, size = cast(Record, entry.read()), len(entry.data)
+        if isinstance(record, StepRecord):
+            size = max(size, record.rows.nbytes)
+        elif isinstance(record, CatalogRecord):  # at once: the shards' files may be flushed first
+            for tensor in record.entries:
+                self._catalog.intern(tensor)
+        self._slice.append((entry.position, record))
         self._slice_bytes += size
         self.bytes += size
         if self._slice_bytes >= SLICE_BYTES:

@@ -8,17 +8,20 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ...events.catalog import Catalog
-from .. import pieces
+from ...events.records import StepRecord
+from .. import log_files, log_format
 from ..commit_metadata import Piece
 from ..files import fencing, layout
 from ..files.damage import MISSING
-from ..files.storage import Storage
-from ..pieces import PlacedStep
+from ..files.storage import LOG, Storage
 from .file_writer import FileWriter
+
+PlacedStep = tuple[int, StepRecord]
+"""Some ranks' part of a step, and the step's position in the stream."""
 
 
 class Share(NamedTuple):
@@ -55,14 +58,14 @@ def flush_from_pieces(storage: Storage, share: Share, catalog: Catalog) -> dict[
     try:
         for piece in share.pieces:
             try:
-                records = pieces.read(storage, piece)
+                entries = log_files.read(storage, piece.name)
             except FileNotFoundError:
                 lost[piece.name] = MISSING
             except ValueError as error:
                 lost[piece.name] = str(error)
             else:
-                for position, record in records:
-                    file_writer.add(position, record, record.rows.nbytes)
+                for entry in entries:
+                    file_writer.add(entry)
         state = fencing.newest(storage, fencing.STATES) if lost else None
         if state and layout.parse_json(state[1])["sealed"] >= share.last:  # another has done it
             return {}
@@ -86,7 +89,7 @@ class ShardWriter:
     def write(self, stem: str, records: Iterable[PlacedStep]) -> Piece:
         with self._lock:
             try:
-                piece = pieces.write(self._storage, stem, self._shard, self._drafting(records))
+                piece = self._write(f"{LOG}/{stem}{layout.PIECE}", records)
             except OSError:
                 self._start_over()
                 raise
@@ -105,10 +108,19 @@ class ShardWriter:
                 if share.shard == self._shard:
                     self._start_over()
 
-    def _drafting(self, records: Iterable[PlacedStep]) -> Iterator[PlacedStep]:
+    def _write(self, name: str, records: Iterable[PlacedStep]) -> Piece:
+        """Add each record to the draft as it is encoded, while its rows are in the CPU's cache."""
+        encoded, steps, worlds = [], [], []
+        bytes_before = self._draft.bytes
         for position, record in records:
-            yield position, record
-            self._draft.add(position, record, record.rows.nbytes)
+            entry = log_format.encode(record, position)
+            self._draft.add(entry)
+            encoded.append(entry.data)
+            steps.append(record.key.step)
+            worlds.append(record.world)
+        log_files.write(self._storage, name, encoded)
+        size = self._draft.bytes - bytes_before
+        return Piece(name, self._shard, size, min(steps), max(steps), min(worlds))
 
     def _start_over(self) -> None:
         self._draft.discard()

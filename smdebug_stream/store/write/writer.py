@@ -24,13 +24,14 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
 from ...errors import Error
 from ...events.catalog import Catalog, TensorInfo
-from .. import log_format, old_formats, problems
+from ...events.serialization import from_builtins, to_builtins
+from .. import log_files, log_format
 from ..arrow.schemas import SCHEMAS
 from ..checkpoints import CheckpointStore
 from ..commit_metadata import Checkpoint, CommitMarker, CommitMetadata, MergeDelta, Piece
@@ -38,12 +39,19 @@ from ..files import fencing, inventory, layout
 from ..files.fencing import Replaced, Token
 from ..files.inventory import Checksums
 from ..files.layout import EMPTY, Segment
-from ..files.storage import LOG, Storage
-from ..log_format import LogEntry, from_builtins, to_builtins
+from ..files.storage import Storage
+from ..log_format import LogEntry
+from ..manifest import (
+    find_manifest,
+    read_manifest,
+    with_problems,
+    write_format_file,
+    write_manifest,
+)
 from ..snapshot import Snapshot
-from . import claim as claims
 from . import shard_writer
 from .file_writer import FileWriter, empty_file
+from .lease import check_location, check_room, latest_record
 from .shard_writer import Share
 
 FLUSH_BYTES = 256 << 20
@@ -74,11 +82,11 @@ class Writer:
         One that starts over after an error gives its `previous` token.
         """
         self._storage = storage
-        manifest = layout.read_manifest(storage)
+        manifest = read_manifest(storage)
         if holder and manifest.get("holder", holder) != holder:
             raise Replaced(storage.location)
         self.token = fencing.take_token(storage, manifest.get("claim", 0), previous)
-        self._manifest = layout.read_manifest(storage)
+        self._manifest = read_manifest(storage)
         snapshot = Snapshot(storage)
         self._check_token()
         self._flushed = snapshot.flushed
@@ -89,8 +97,8 @@ class Writer:
         self.metadata: CommitMetadata = from_builtins(state.get("ledger", {}), CommitMetadata)
         self._checkpoint_store = CheckpointStore(storage, self.token)
         self._checkpoints = self._checkpoint_store.load(state.get("checkpoints", {}))
-        self.delegate: Callable[[list[Share]], dict[str, str] | None] = lambda _: None
-        """Asks the shards to flush their own shares. Returns None if they are not running."""
+        self.flush_on_shards: Callable[[list[Share]], dict[str, str] | None] = lambda _: None
+        """Has the shards flush their shares. Returns the damaged pieces, or None with no shards."""
         self._pieces: list[Piece] = []
         self.is_flushing = False
         listed_from = state.get("listed_from")
@@ -98,7 +106,7 @@ class Writer:
         self._lost = {
             name: problem
             for name, problem in snapshot.damage.files.items()
-            if name.startswith((old_formats.STATE, fencing.STATES, f"{old_formats.LOG}/", LOG))
+            if name.startswith(log_files.PREFIXES)
         }
         """Damaged files that a flush replaces. The state keeps their names."""
         self._catalog = Catalog(snapshot.flushed_entries)
@@ -124,7 +132,7 @@ class Writer:
         last: int,
         metadata: CommitMetadata,
         flush: bool = False,
-        news: MergeDelta | None = None,
+        delta: MergeDelta | None = None,
         written: Sequence[Piece] = (),
     ) -> None:
         """Write one segment, which ends before the position `last`. `flush` forces a flush."""
@@ -132,9 +140,9 @@ class Writer:
         self._check_token()  # a run that has been removed is not made again
         flushes = flush or self._flush_is_due(written)
         segment = Segment(self.position, last, flushes, str(self.token))
-        marker = CommitMarker(metadata=metadata, news=news, pieces=list(written))
+        marker = CommitMarker(metadata=metadata, delta=delta, pieces=list(written))
         stored = [entry.data for entry in (*entries, log_format.encode(marker, last))]
-        self._storage.put(segment.name, layout.with_checksum(*stored))
+        log_files.write(self._storage, segment.name, stored)
         self._check_token()
         self._apply_marker(marker)
         self._apply(segment, entries)
@@ -165,13 +173,13 @@ class Writer:
     def _take_over(self) -> None:
         """Put the manifest and the state under this writer's token, unless that has been done."""
         if self._first_state is not None:
-            layout.write_manifest(self._storage, self.token, self._manifest)
+            write_manifest(self._storage, self.token, self._manifest)
             self._put_state(self._first_state)
             self._first_state = None
 
     def _update_manifest(self, fields: dict[str, Any]) -> None:
         self._manifest |= fields
-        layout.write_manifest(self._storage, self.token, self._manifest)
+        write_manifest(self._storage, self.token, self._manifest)
         self._check_token()
 
     def _empty_the_log(self) -> None:
@@ -186,7 +194,7 @@ class Writer:
         try:
             self._storage.delete(sorted(left_over))
         except OSError as error:
-            self._manifest = problems.with_more(self._manifest, [_UNDELETED.format(error)])
+            self._manifest = with_problems(self._manifest, [_UNDELETED.format(error)])
 
     def _flush_is_due(self, written: Sequence[Piece]) -> bool:
         if shard_writer.largest([*self._pieces, *written]) >= SHARD_FLUSH_BYTES:
@@ -199,13 +207,13 @@ class Writer:
     def _apply(self, segment: Segment, entries: list[LogEntry]) -> None:
         """Update the writer's state with a segment of the log, whether new or being recovered."""
         for entry in entries:
-            item = entry.read()
-            if isinstance(item, CommitMarker):
-                self._apply_marker(item)
-            elif isinstance(item, Checkpoint):
-                self._checkpoints[item.rule_worker] = item
+            if entry.kind is CommitMarker:
+                self._apply_marker(cast(CommitMarker, entry.read()))
+            elif entry.kind is Checkpoint:
+                checkpoint = cast(Checkpoint, entry.read())
+                self._checkpoints[checkpoint.rule_worker] = checkpoint
             else:
-                self._file_writer.add(entry.position, item, len(entry.data))
+                self._file_writer.add(entry)
         self.position = segment.last
         self._segments.append(segment.name)
         if segment.flushes:
@@ -215,19 +223,20 @@ class Writer:
 
     def _apply_marker(self, marker: CommitMarker) -> None:
         merge = marker.metadata.merge or self.metadata.merge
-        if marker.news:
-            merge = marker.news.applied_to(merge)
+        if marker.delta:
+            merge = marker.delta.applied_to(merge)
         self.metadata = msgspec.structs.replace(marker.metadata, merge=merge)
         self._pieces += marker.pieces
 
     def _flush(self) -> None:
         self._take_over()
-        divided = shard_writer.divide(self._pieces, self._flushed, self.position)
-        lost = self.delegate(divided) if divided else {}
-        self._lost |= lost or {}
-        for share in divided if lost is None else ():
-            self._lost |= shard_writer.flush_from_pieces(self._storage, share, self._catalog)
-        self._file_writer.publish(self._flushed, self.position, shares=len(divided))
+        shares = shard_writer.divide(self._pieces, self._flushed, self.position)
+        if shares and (lost := self.flush_on_shards(shares)) is not None:
+            self._lost |= lost
+        else:
+            for share in shares:
+                self._lost |= shard_writer.flush_from_pieces(self._storage, share, self._catalog)
+        self._file_writer.publish(self._flushed, self.position, shares=len(shares))
         self._segments += [piece.name for piece in self._pieces]
         self._pieces = []
         self._file_writer = FileWriter(self._storage, self._catalog)
@@ -238,7 +247,7 @@ class Writer:
         self._segments = []
 
     def _delete_segments(self) -> None:
-        """A failed delete may be an outage or a refusal. A write tells which: an outage raises."""
+        """Delete the flushed log. If that fails, a write tells a refusal from an outage."""
         with contextlib.suppress(OSError):
             self._storage.delete(self._segments)
             return
@@ -272,20 +281,20 @@ def prepare(storage: Storage, rules: list[dict[str, Any]], resume: bool, holder:
     check_location(storage.location)
     try:
         present = storage.names()
-        manifest = layout.find_manifest(storage)
+        manifest = find_manifest(storage)
         check_room(storage.location, present, manifest, resume)
-        claim = claims.latest(storage)
-        if holder and claim and claim.holder != holder:
+        lease = latest_record(storage)
+        if holder and lease and lease.holder != holder:
             raise Replaced(storage.location)
-        number = max(claim.number if claim else 0, (manifest or {}).get("claim", 0))
+        number = max(lease.number if lease else 0, (manifest or {}).get("claim", 0))
         owner = {"holder": holder, "claim": number}
         fields = {"format": layout.FORMAT, "started": time.time(), "finished": None, "rules": rules}
         token = fencing.take_token(storage, number)
         if manifest is None:
             _create(storage, token, fields | owner)
         else:
-            layout.write_manifest(storage, token, manifest | owner)
-            layout.write_format_file(storage)
+            write_manifest(storage, token, manifest | owner)
+            write_format_file(storage)
             _start_tables(storage)
             Writer(storage, holder, token).reopen(fields)
     except OSError as error:
@@ -293,34 +302,11 @@ def prepare(storage: Storage, rules: list[dict[str, Any]], resume: bool, holder:
     return manifest is None
 
 
-def check_location(where: str) -> None:
-    """A run's location goes into messages, alerts and requests, which hold only UTF-8."""
-    try:
-        where.encode()
-    except UnicodeEncodeError:
-        raise Error(
-            f"can't write a run to {where!a}: that path is not UTF-8; give --out one that is"
-        ) from None
-
-
-def check_room(
-    where: str, present: list[str], manifest: dict[str, Any] | None, resume: bool
-) -> None:
-    """A new run's folder may hold other things, but none under the name of a public folder."""
-    if manifest is None:
-        taken = sorted(set(present) & {*SCHEMAS, layout.CHECKSUMS})
-        if taken:
-            raise Error(f"{where} has a {taken[0]!r} of its own; choose another folder")
-    elif not resume:
-        advice = "choose another folder, or continue it with --resume"
-        raise Error(f"{where} already holds a run; {advice}")
-
-
 def _create(storage: Storage, token: Token, fields: dict[str, Any]) -> None:
-    """In this order, so that no reader takes a file that is still to come for a lost one."""
-    layout.write_format_file(storage)
+    """Write a new run's first files, in an order in which no reader takes a later one for lost."""
+    write_format_file(storage)
     identity = {"id": os.urandom(8).hex(), "created": fields["started"]}
-    layout.write_manifest(storage, token, identity | fields)
+    write_manifest(storage, token, identity | fields)
     fencing.put(storage, fencing.STATES, token, layout.encode_json({"sealed": 0, "entries": 0}))
     _start_tables(storage)
 

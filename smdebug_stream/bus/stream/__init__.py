@@ -1,1 +1,0 @@
-"""The run's one numbered stream of records, as the merge actor holds it."""
