@@ -1,4 +1,4 @@
-"""The built-in rules, one to a file. They use only the public API, as a user's rules do.
+"""The built-in rules, in folders by subject. They use only the public API, as a user's rules do.
 
 Every public `Operator` class in a file below this package is registered automatically.
 """

@@ -1,12 +1,14 @@
-"""The base classes of the built-in rules."""
+"""The base classes of the built-in rules, which check parameters and checkpoint state."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cached_property
 from math import inf
-from typing import Any, Literal
+from typing import Any, Literal, get_args, get_type_hints
+
+import msgspec
 
 from smdebug_stream import Alert, Metric, Need, Operator, Step
 
@@ -15,26 +17,60 @@ MAX_LISTED = 50
 """The most names or steps to list in an alert's evidence."""
 
 
+def parameter(default: float | None, *, at_least: float, at_most: float | str = inf) -> Any:
+    """Declare a rule's parameter with its allowed range. `at_most` may name another parameter."""
+    return field(default=default, metadata={"range": (at_least, at_most)})
+
+
 @dataclass(kw_only=True)
 class BuiltIn(Operator):
-    """The base class of built-in rules, which checkpoints every field that has `init=False`.
+    """The base class of built-in rules. It checks each `parameter`, and checkpoints the state.
 
-    Those fields must hold JSON types and NumPy arrays. Their names are stored, so don't rename
-    them.
+    The state is every field that has `init=False`. It may hold JSON types, NumPy arrays, and
+    dataclasses and named tuples of those. Runs store the fields' names, so don't rename them.
     """
 
-    def save_state(self) -> Mapping[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self) if not field.init}
-
-    def require(self, **limits: tuple[float, float]) -> None:
-        """Raise `ValueError` for a parameter that is outside its (lowest, highest) range."""
-        for name, (lowest, highest) in limits.items():
-            value = getattr(self, name)
-            if lowest <= value <= highest:
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if "range" not in each.metadata or value is None:
                 continue
-            if highest == inf:
-                raise ValueError(f"{name} must be {lowest:g} or more, not {value}")
-            raise ValueError(f"{name} must be between {lowest:g} and {highest:g}, not {value}")
+            lowest, highest = each.metadata["range"]
+            if isinstance(highest, str):
+                highest = getattr(self, highest)
+            if not lowest <= value <= highest:
+                between = f"between {lowest:g} and {highest:g}"
+                allowed = f"{lowest:g} or more" if highest == inf else between
+                raise ValueError(f"{each.name} must be {allowed}, not {value}")
+
+    def save_state(self) -> Mapping[str, Any]:
+        return {
+            own.name: _as_dicts(getattr(self, own.name)) for own in fields(self) if not own.init
+        }
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        super().load_state(state)
+        for name, kind in _nested_fields(type(self)).items():
+            if name in state:
+                setattr(self, name, msgspec.convert(state[name], kind, strict=False))
+
+
+def _as_dicts(value: Any) -> Any:
+    """Turn a dataclass, or those in a dict, into dicts. Named tuples are stored as JSON lists."""
+    if isinstance(value, dict):
+        return {key: _as_dicts(item) for key, item in value.items()}
+    return vars(value) if is_dataclass(value) else value
+
+
+def _nested_fields(rule: type) -> dict[str, Any]:
+    """The types of the fields that hold dataclasses or named tuples, which loading must rebuild."""
+
+    def is_nested(kind: Any) -> bool:
+        return is_dataclass(kind) or hasattr(kind, "_fields") or any(map(is_nested, get_args(kind)))
+
+    # A user's subclass is passed over, since its annotations may not resolve.
+    ours = next(base for base in rule.__mro__ if base.__module__.startswith("smdebug_stream."))
+    return {name: kind for name, kind in get_type_hints(ours).items() if is_nested(kind)}
 
 
 @dataclass(kw_only=True)
@@ -45,6 +81,7 @@ class RuleWithVariants(BuiltIn):
     """
 
     def choose(self) -> BuiltIn:
+        """Make the implementation to run."""
         raise NotImplementedError
 
     @cached_property

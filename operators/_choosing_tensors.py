@@ -22,7 +22,8 @@ SMDEBUG_COLLECTIONS = {
     "all": Need("*"),
 }
 SAMPLE = 4096
-"""Values of each tensor, for the rules that look at a distribution or at changes."""
+"""How many values of each tensor the ranks send to the rules that compare values over time."""
+IMAGE_DIMENSIONS = 4
 MAX_MASKS = 4
 """How many sets of tensor names have their selection cached. Each mode may have its own set."""
 
@@ -57,6 +58,7 @@ class TensorSelectingRule(BuiltIn):
     """Expressions, separated by commas, that are searched for in our names and in smdebug's."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._masks: dict[tuple[str, ...], np.ndarray] = {}
         self._selectors = [by_regex("*", self.tensor_regex)] if self.tensor_regex else []
         for name in map(str.strip, self.collection_names.split(",")):

@@ -57,7 +57,7 @@ def shows_its_loop(step: Step) -> bool:
 
 
 def unless_all(step: Step, chosen: Sequence[bool] | np.ndarray) -> list[int]:
-    """The chosen ranks, or none if all are chosen: then the script is at fault, not a rank."""
+    """The ranks to blame, or none if all are chosen: then the script is at fault, not a rank."""
     return [] if all(chosen) else step.ranks[np.asarray(chosen, bool)].tolist()
 
 

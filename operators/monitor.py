@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from math import inf
 
 from smdebug_stream import Alert, Event
 
-from ._built_in import BuiltIn
+from ._built_in import BuiltIn, parameter
 
 
 @dataclass(kw_only=True)
 class Monitor(BuiltIn):
-    """Trouble in the monitor itself: errors, dropped frames, ranks out of reach. It blames no rank.
+    """Reports the monitor's own errors, dropped frames and unreachable ranks. It blames no rank.
 
     Example:
         >>> from smdebug_stream import Event
@@ -26,14 +25,11 @@ class Monitor(BuiltIn):
 
     on_by_default = True
 
-    unheard_seconds: int = 30
+    unheard_seconds: int = parameter(30, at_least=1)
     """How long a rank may be out of reach before that is reported."""
 
     unheard: int = field(default=0, init=False)
     """Consecutive ticks at which some rank was out of reach."""
-
-    def __post_init__(self) -> None:
-        self.require(unheard_seconds=(1, inf))
 
     def on_event(self, event: Event) -> Iterator[Alert]:
         data = event.data

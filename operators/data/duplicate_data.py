@@ -28,7 +28,7 @@ MIN_FRESH_SHARE = 0.25
 
 
 def _differing_setting(passes: Mapping[int, _passes.Pass]) -> str | None:
-    """ "seed" or "epoch", if one group's DistributedSamplers disagree on it and so overlap."""
+    """The setting, "seed" or "epoch", on which one group's DistributedSamplers disagree."""
     shuffled = [each for each in passes.values() if each["shuffles"] and each.get("shards", 1) > 1]
     for setting in ("seed", "epoch"):
         if len({each[setting] for each in shuffled}) > 1:
@@ -38,21 +38,19 @@ def _differing_setting(passes: Mapping[int, _passes.Pass]) -> str | None:
 
 @dataclass
 class SeenBatches:
-    """A window of recent batch fingerprints, which counts the batches that reappear on another
-    rank.
-    """
+    """A window of recent batch fingerprints, to count batches that reappear on another rank."""
 
     marks: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
     """A ring buffer of fingerprints, [step, rank]. 0 means no batch."""
     steps: int = 0
     second_hand: np.ndarray = field(default_factory=lambda: np.zeros(0))
-    """By rank, the batches that it has shared."""
+    """By rank, how many of its batches were on another rank too."""
     repeats: int = 0
     fresh: int = 0
     """New batches since the first repeat."""
 
     def add(self, world: int, ranks: np.ndarray, marks: np.ndarray, group_of: np.ndarray) -> None:
-        """`group_of` has a number for each rank of the world."""
+        """Record one step's batches. `group_of` numbers each rank's data-parallel group."""
         if self.marks.shape[1:] != (world,):
             length = int(np.clip(MAX_BATCHES // world, MIN_STEPS, MAX_STEPS))
             self.marks = np.zeros((length, world), np.uint64)
@@ -64,7 +62,7 @@ class SeenBatches:
         is_needed = bool(earlier or self.repeats)
         rank_of = dict(zip(marks.tolist(), ranks.tolist(), strict=True)) if is_needed else {}
         pairs = [(rank_of[mark], holder) for mark, holder in earlier]
-        if any(rank == holder for rank, holder in pairs):  # a new pass, or a pool
+        if any(rank == holder for rank, holder in pairs):  # a new epoch, or random draws
             self.second_hand[:] = self.repeats = self.fresh = 0
         else:
             pairs = [pair for pair in pairs if group_of[pair[0]] == group_of[pair[1]]]
@@ -79,6 +77,7 @@ class SeenBatches:
         self.steps += 1
 
     def overlapping(self, group_size: int) -> list[int]:
+        """The ranks whose shards overlap, once there is enough evidence."""
         has_enough = self.repeats >= REPEATS_FOR_EACH_RANK * group_size
         if has_enough and self.fresh >= MIN_FRESH_SHARE * (self.fresh + self.repeats):
             return np.flatnonzero(self.second_hand).tolist()
@@ -87,7 +86,7 @@ class SeenBatches:
 
 @dataclass(kw_only=True)
 class DuplicateData(BuiltIn):
-    """Data-parallel ranks that train on the same batches, or whose shards overlap.
+    """Finds data-parallel ranks that train on the same batches, or whose shards overlap.
 
     All of the batch must be equal, and it must change from step to step: a constant mask or a fixed
     synthetic batch is no evidence. Shards overlap if batches come back on other ranks while new
@@ -113,12 +112,6 @@ class DuplicateData(BuiltIn):
     waiting: _passes.Waiting = field(default_factory=dict, init=False)
     unlike: dict[str, Any] = field(default_factory=dict, init=False)
     """While the ranks' samplers disagree: the `setting`, and its `values` by rank."""
-
-    def save_state(self) -> Mapping[str, Any]:
-        return {**super().save_state(), "seen": vars(self.seen)}
-
-    def load_state(self, state: Mapping[str, Any]) -> None:
-        super().load_state({**state, "seen": SeenBatches(**state.get("seen", {}))})
 
     def on_event(self, event: Event) -> None:
         _passes.keep(self.waiting, event)

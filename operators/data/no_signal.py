@@ -16,7 +16,7 @@ from .._wording import on_ranks
 
 @dataclass(kw_only=True)
 class NoSignal(BuiltIn):
-    """Every gradient is exactly zero, step after step, on all ranks or on some.
+    """Finds that every gradient is exactly zero, step after step, on all ranks or on some.
 
     A loss of zero is no fault by itself: a policy's loss can be 0 while its gradients are not.
 

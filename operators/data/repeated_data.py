@@ -19,7 +19,7 @@ APART = 2
 
 @dataclass(kw_only=True)
 class RepeatedData(BuiltIn):
-    """A loader that shuffles, and yet goes through its data in the same order as last time.
+    """Finds a shuffling loader that goes through its data in the same order as last epoch.
 
     It compares the first indices that the sampler draws, so random augmentation hides nothing.
     Loaders that don't shuffle, and those of evaluation, are left alone.

@@ -11,7 +11,7 @@ from typing import Any
 
 from smdebug_stream import Alert, Event, Scope, Step
 
-from .._built_in import BuiltIn
+from .._built_in import BuiltIn, parameter
 from .._steps import longest_time
 from ._waiting import (
     HeartbeatData,
@@ -139,9 +139,9 @@ class Standstill:
 
 @dataclass(kw_only=True)
 class Hang(BuiltIn):
-    """No rank has made progress for too long. Whoever is not waiting for the others is blamed.
+    """Finds that no rank has made progress for too long, and blames those that are not waiting.
 
-    If all wait, it is one that has an exception in flight, or that is in another collective.
+    If all wait, it blames one that has an exception in flight, or is in another collective.
     A rank waits if it has begun a collective that has not ended, whichever line it has come to.
     The alert comes before that collective times out, however long a pause is otherwise allowed.
 
@@ -167,11 +167,11 @@ class Hang(BuiltIn):
     takes_digests = True
     explains = ("rank_lost",)
 
-    min_seconds: float = 30.0
+    min_seconds: float = parameter(30.0, at_least=MIN_SECONDS)
     """The shortest pause that is a hang."""
-    factor: float = 5.0
+    factor: float = parameter(5.0, at_least=1)
     """A hang is also at least this many times the longest normal step."""
-    slow_seconds: float = 540.0
+    slow_seconds: float = parameter(540.0, at_least=MIN_SECONDS)
     """The limit in the first step, after a signal, while saving or compiling, and while all
     ranks work between steps. NCCL's default timeout is 600 s."""
 
@@ -189,11 +189,6 @@ class Hang(BuiltIn):
     hung: bool = field(default=False, init=False)
     beats: dict[str, HeartbeatData] = field(default_factory=dict, init=False)
     left: list[int] = field(default_factory=list, init=False)
-
-    def __post_init__(self) -> None:
-        self.require(
-            min_seconds=(MIN_SECONDS, inf), factor=(1, inf), slow_seconds=(MIN_SECONDS, inf)
-        )
 
     def on_step(self, step: Step) -> Iterator[Alert]:
         training = step.mode == "train"

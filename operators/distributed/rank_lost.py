@@ -37,7 +37,7 @@ by_time = itemgetter("time")
 
 @dataclass(kw_only=True)
 class RankLost(BuiltIn):
-    """A rank's process ended with an exception, or without a goodbye.
+    """Finds a rank whose process ended with an exception, or was killed.
 
     The first to go is the cause. Ranks that then lose their peer, or that the launcher ends, are
     not. A rank that is only unreachable is not lost, nor is one that the user or an alert stopped.

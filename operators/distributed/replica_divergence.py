@@ -44,7 +44,7 @@ class _Split(NamedTuple):
 
 @dataclass(kw_only=True)
 class ReplicaDivergence(BuiltIn):
-    """Weights that should be identical on several ranks and are not, by as little as one bit.
+    """Finds weights that should be identical on several ranks and differ, if only by one bit.
 
     It compares fingerprints of known replicas only: no shards and no buffers. With three or more
     ranks the minority is blamed, and with two no one.
@@ -96,7 +96,10 @@ class ReplicaDivergence(BuiltIn):
             self.abstain("no known replicas")
 
     def _comparable(self, weights: Stats, copies: np.ndarray) -> np.ndarray:
-        """A weight that may be a copy or a shard is taken for a shard if it differs at first."""
+        """Narrow `copies` to true replicas with fingerprints.
+
+        A weight that may be either a replica or a shard is a shard if it differs from the start.
+        """
         copies = copies & (weights.fingerprint != 0)
         if not self.agreed:
             for name in weights.names[_differ(weights.fingerprint, copies)]:
@@ -162,7 +165,7 @@ class ReplicaDivergence(BuiltIn):
 
 
 def _norms_differ(stats: Stats) -> bool:
-    """Gradients have no fingerprints, so the bits of their norms stand in."""
+    """Whether any replicas' norms differ. Gradients have no fingerprints to compare."""
     bits = np.ascontiguousarray(stats.l2).view(np.uint64)
     return any(_differ(bits, copies).any() for _, copies in stats.replica_groups())
 

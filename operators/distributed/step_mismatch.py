@@ -16,9 +16,9 @@ from .._wording import and_more
 from ._waiting import HeartbeatData, find_mismatch, line_of_call, record_heartbeat
 
 REGULAR_STEPS = 3
-"""Ranks must have run the same passes for so long, before a difference means anything."""
+"""Steps for which the ranks must have run the same passes, before a difference is reported."""
 MAX_SKIPPED = 3
-"""In one step. A rank that runs more forward passes than that by itself is evaluating."""
+"""The most backward passes skipped in one step. A rank with more is taken to be evaluating."""
 SETTLE_TICKS = 2
 """Seconds to wait for the other ranks' events before reporting."""
 FORWARD, BACKWARD, BATCHES = range(3)
@@ -26,7 +26,7 @@ FORWARD, BACKWARD, BATCHES = range(3)
 
 @dataclass(kw_only=True)
 class StepMismatch(BuiltIn):
-    """Ranks that are out of step, named as it happens and not when a collective times out.
+    """Finds ranks that are out of step, as it happens and not when a collective times out.
 
     One has left out a backward pass, or left a parameter of DDP's without a gradient, or begun
     another collective than its peers. `no_sync`, `join` and `find_unused_parameters` are fine.
@@ -170,7 +170,7 @@ class StepMismatch(BuiltIn):
         )
 
     def _report_collective(self, event: Event) -> Alert | None:
-        """A rank with an exception in flight is left to `hang`, since that is the cause."""
+        """The alert for mismatched collectives. If a rank has raised, `hang` reports that."""
         beats = {int(rank): beat for rank, beat in self.beats.items()}
         mismatch = find_mismatch(beats)
         if mismatch is None or any(beat.get("error") for beat in beats.values()):

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import inf
 
 import numpy as np
 
 from smdebug_stream import Alert, Event, Scope, Step
 
-from .._built_in import MAX_LISTED
+from .._built_in import MAX_LISTED, parameter
 from .._steps import NOT_SHOWN, merged_view, shows_its_loop, unoptimized_weights
-from .._stillness import UNDECIDED, UnchangedWeightsRule
+from .._unchanged_weights import UNDECIDED, UnchangedWeightsRule
 from .._wording import and_more
 
 SPACING = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
@@ -21,7 +20,7 @@ SPACING = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
 
 @dataclass(kw_only=True)
 class LostUpdates(UnchangedWeightsRule):
-    """16-bit weights that get gradients and never change, because each update rounds away.
+    """Finds 16-bit weights that get gradients and never change, as each update rounds away.
 
     Only torch's own optimizers count, since others may keep master weights. A step at which some
     group's learning rate is zero is passed over.
@@ -42,12 +41,9 @@ class LostUpdates(UnchangedWeightsRule):
     takes_digests = True
     explains = ("unchanged_tensor",)
 
-    num_steps: int = 80
+    num_steps: int = parameter(80, at_least=1)
     """Steps with a gradient, and without the change of one bit."""
     clear_after: int = 100
-
-    def __post_init__(self) -> None:
-        self.require(num_steps=(1, inf))
 
     def on_step(self, step: Step) -> Iterator[Alert]:
         if step.mode != "train" or step.skipped or step.missing:
@@ -65,9 +61,9 @@ class LostUpdates(UnchangedWeightsRule):
         step = merged_view(step)
         weights = step.select("weights/*")
         self.count_still(step, weights)
-        is_held = ~weights.has("optimized", False).any(axis=0)
+        is_optimized = ~weights.has("optimized", False).any(axis=0)
         is_narrow = weights.has("dtype", *SPACING).any(axis=0)
-        is_lost = (self.still >= self.num_steps) & is_held & is_narrow
+        is_lost = (self.still >= self.num_steps) & is_optimized & is_narrow
         if is_lost.any():
             yield self._report(step, is_lost, int(self.still[is_lost].max()), max(rates))
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from math import inf
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ import numpy as np
 
 from smdebug_stream import Alert, Event, Scope, Stats, Step
 
-from .._built_in import BuiltIn
+from .._built_in import BuiltIn, parameter
 from .._steps import sampled_view, unoptimized_weights, with_similar_ranks
 
 ADVICE = {
@@ -56,7 +55,7 @@ MAX_SAMPLES_NAMED = 5
 
 @dataclass(kw_only=True)
 class NonFinite(BuiltIn):
-    """NaN or infinity that reaches the loss, gradients or weights, traced to where it began.
+    """Finds where a NaN or infinity began, if it reaches the loss, gradients or weights.
 
     The source is the first tensor, in the order of execution, that is not finite. A rank that is
     clean before the gradient exchange is a victim. Two things are not faults: overflow on a step
@@ -88,7 +87,7 @@ class NonFinite(BuiltIn):
         "hang",
     )
 
-    max_skips: int = 40
+    max_skips: int = parameter(40, at_least=1)
     """Skipped steps in a row after which overflow is a fault after all, whatever the scale."""
     clear_after: int = 20
 
@@ -103,9 +102,6 @@ class NonFinite(BuiltIn):
 
     origins: list[dict[str, Any]] = field(default_factory=list, init=False)
     """The results of ranks' replays of a step, each with its `rank` and `step`."""
-
-    def __post_init__(self) -> None:
-        self.require(max_skips=(1, inf))
 
     def on_event(self, event: Event) -> None:
         if event.kind == "origin" and len(self.origins) < MAX_ORIGINS:
@@ -126,9 +122,9 @@ class NonFinite(BuiltIn):
             return
         if not _does_harm(step) and not self._has_made_a_rank_raise(step):
             if not step.skipped:
-                self._excuse(step.select("weights/*", "inputs/*", "outputs/*"))
+                self._mark_harmless(step.select("weights/*", "inputs/*", "outputs/*"))
             return
-        source = _find_source(step, self._unexcused)
+        source = _find_source(step, self._not_known_harmless)
         if (
             self.skips
             and source.may_be_overflow
@@ -148,7 +144,9 @@ class NonFinite(BuiltIn):
         has_raised = [signals.unfinished for signals in step.signals]
         if not any(has_raised):
             return False
-        return bool(self._unexcused(step.select("inputs/*", "outputs/*"))[has_raised].any())
+        return bool(
+            self._not_known_harmless(step.select("inputs/*", "outputs/*"))[has_raised].any()
+        )
 
     def _scale_may_be_the_cause(self, step: Step) -> bool:
         scale = _loss_scale(step)
@@ -156,12 +154,12 @@ class NonFinite(BuiltIn):
             return False
         return scale is None or self.skips < MANY_SKIPS or scale > max(1, self.good_scale / FAR)
 
-    def _unexcused(self, stats: Stats) -> np.ndarray:
+    def _not_known_harmless(self, stats: Stats) -> np.ndarray:
         bad = (stats.nan_count > 0) & ~np.isin(stats.names, self.harmless_nan)
         is_a_mask = np.isin(stats.names, self.harmless_inf) & ~(stats.max >= NEAR_OVERFLOW)
         return np.asarray(bad | (stats.inf_count > 0) & ~is_a_mask)
 
-    def _excuse(self, stats: Stats) -> None:
+    def _mark_harmless(self, stats: Stats) -> None:
         self.harmless_nan = sorted({*self.harmless_nan, *stats.names[stats.nan_count.any(axis=0)]})
         self.harmless_inf = sorted({*self.harmless_inf, *stats.names[stats.inf_count.any(axis=0)]})
 
@@ -232,7 +230,7 @@ class NonFinite(BuiltIn):
 
 
 def _place_and_advice(step: Step, source: _Source) -> tuple[str, str]:
-    """A layer whose output was not read may be the true source."""
+    """Word the source's place and the advice. If layers went unread, it is "in or before"."""
     outputs = step.select("outputs/*")
     row = np.searchsorted(step.ranks, source.ranks[0])
     if source.collection == "losses" and not outputs.present[row].any():
@@ -299,15 +297,15 @@ class _Source(NamedTuple):
         return self.collection in ("local_gradients", "gradients")
 
 
-def _find_source(step: Step, unexcused: Callable[[Stats], np.ndarray]) -> _Source:
+def _find_source(step: Step, suspects: Callable[[Stats], np.ndarray]) -> _Source:
     """Search the step's tensors in the order in which they were computed.
 
-    `unexcused` gives a mask of the non-finite tensors that are not known to be harmless.
+    `suspects` gives a mask of the non-finite tensors that are not known to be harmless.
     """
     downstream = np.zeros(len(step.ranks), bool)
     for collection in PHASE:
         stats = step.select(f"{collection}/*")
-        bad = unexcused(stats)
+        bad = suspects(stats)
         if collection == "inputs" and (not step.data_groups or len(step.data_groups) > 1):
             downstream = _later_pipeline_stages(step, stats, bad)
         bad &= ~downstream[:, None]

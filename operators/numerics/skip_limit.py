@@ -12,7 +12,7 @@ from .._built_in import BuiltIn
 
 @dataclass(kw_only=True)
 class SkipLimit(BuiltIn):
-    """Under `--skip-non-finite`, which turns it on: too many steps in a row were skipped.
+    """Reports that `--skip-non-finite`, which turns it on, has skipped too many steps in a row.
 
     The ranks then stop by themselves. The limit is `capture.max_skips`. They also stop, after their
     first step, in a set-up whose steps can't be skipped.

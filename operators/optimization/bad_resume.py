@@ -7,11 +7,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import msgspec
+
 from smdebug_stream import Alert, Event, Scope, Step
 
 from .._built_in import BuiltIn
-from .._lineage import IN_A_ROW, Lineage, Point, Restart, point_of
 from .._wording import and_more
+from ._weight_history import IN_A_ROW, Restart, StepSummary, WeightHistory, summary_of
 
 STEPS_OF_A_SPIKE = 50
 """A loss spike within this many steps of the resume counts as its effect."""
@@ -19,8 +21,9 @@ MIN_RATE_CHANGE = 0.1
 MIN_LOSS_DROP = 0.3
 """The share by which the loss must have fallen, for its return to show that weights are new."""
 MOSTLY = 0.8
+"""The share of that fall which must be undone."""
 MIN_BATCHES_LEFT = 8
-"""With fewer, the epoch may have been over."""
+"""With fewer batches left in the epoch, it may have ended, and the data rightly starts again."""
 
 
 class _LostState(NamedTuple):
@@ -34,7 +37,7 @@ class _LostState(NamedTuple):
 
 @dataclass(kw_only=True)
 class BadResume(BuiltIn):
-    """A resume that has lost the weights, the optimizer's state, the schedule or its place in data.
+    """Finds a resume that has lost weights, optimizer state, or its place in the schedule or data.
 
     It looks at the first three steps of a later attempt, or of a new optimizer that follows a
     load. Another model, other trained weights, or another rate after a clean end is fine-tuning.
@@ -56,22 +59,16 @@ class BadResume(BuiltIn):
     takes_digests = True
     explains = ("loss_spike",)
 
-    lineage: Lineage = field(default_factory=Lineage, init=False)
-    seam: list[Any] = field(default_factory=list, init=False)
-    """The fields of the `Restart` that is being judged."""
-    since: list[Any] = field(default_factory=list, init=False)
-    """The `Point`s from that restart on."""
-    lost: list[Any] = field(default_factory=list, init=False)
-    """The fields of each `_LostState`. It stays lost, so its alert stays open."""
-
-    def save_state(self) -> Mapping[str, Any]:
-        return {**super().save_state(), "lineage": vars(self.lineage)}
-
-    def load_state(self, state: Mapping[str, Any]) -> None:
-        super().load_state({**state, "lineage": Lineage(**state["lineage"])})
+    lineage: WeightHistory = field(default_factory=WeightHistory, init=False)
+    restart: Restart | None = field(default=None, init=False)
+    """The latest restart, which is the one being checked."""
+    since: list[StepSummary] = field(default_factory=list, init=False)
+    """The first steps after that restart."""
+    lost: list[_LostState] = field(default_factory=list, init=False)
+    """What was not restored. It stays lost, so its alert stays open."""
 
     def on_restart(self, earlier: Mapping[str, Any]) -> None:
-        self.lineage.restart_from(earlier["lineage"])
+        self.lineage.restart_from(msgspec.convert(earlier["lineage"], WeightHistory, strict=False))
 
     def on_event(self, event: Event) -> None:
         self.lineage.record_event(event)
@@ -81,18 +78,15 @@ class BadResume(BuiltIn):
             self.abstain("")
             return
         if restart := self.lineage.follow(step):
-            self.seam, self.since, self.lost = list(restart), [], []
-        if not self.seam:
+            self.restart, self.since, self.lost = restart, [], []
+        if not self.restart:
             self.abstain("no resume")
             return
         if len(self.since) < IN_A_ROW:
-            self.since.append(point_of(step))
-            since = [Point(*each) for each in self.since]
-            self.lost = list(_find_lost_state(_restored(self.seam), since))
+            self.since.append(summary_of(step))
+            self.lost = _find_lost_state(self.restart, self.since)
         if self.lost:
-            yield self._report(
-                step, Point(*self.since[0]).step, [_LostState(*own) for own in self.lost]
-            )
+            yield self._report(step, self.since[0].step, self.lost)
 
     def _report(self, step: Step, began: int, lost: list[_LostState]) -> Alert:
         is_recent = step.step - began < STEPS_OF_A_SPIKE
@@ -109,32 +103,23 @@ class BadResume(BuiltIn):
         )
 
 
-def _restored(fields: list[Any]) -> Restart:
-    """Rebuild a `Restart` from saved state, which holds lists in place of tuples."""
-    restart = Restart(*fields)
-    first, source = (
-        [Point(*each) for each in points] for points in (restart.first, restart.source)
-    )
-    return restart._replace(first=first, source=source, last=Point(*restart.last))
-
-
-def _find_lost_state(restart: Restart, since: list[Point]) -> list[_LostState]:
+def _find_lost_state(restart: Restart, since: list[StepSummary]) -> list[_LostState]:
     now = since[0]
     if not restart.is_a_resume(now):
         return []
     if _starts_over(restart, now):
         has_later_optimizer = (now.optimizer_steps or 0) > (restart.first[0].optimizer_steps or 0)
-        had_somewhere_to_go = (
+        had_a_checkpoint = (
             restart.crashed and restart.has_saved and not restart.first[0].optimizer_steps
         )
-        return [_weights(restart, now)] if has_later_optimizer or had_somewhere_to_go else []
+        return [_weights(restart, now)] if has_later_optimizer or had_a_checkpoint else []
     if not (restart.source or restart.follows_last) and restart.is_nearer_the_start:
         return []  # perhaps new weights, of which nothing can be expected
     found = _optimizer(restart, now), _schedule(restart, since), _data(restart, since)
     return [loss for loss in found if loss]
 
 
-def _starts_over(restart: Restart, now: Point) -> bool:
+def _starts_over(restart: Restart, now: StepSummary) -> bool:
     start, last = restart.first[0], restart.last
     if restart.source:
         return now.weights == start.weights != last.weights
@@ -149,7 +134,7 @@ def _starts_over(restart: Restart, now: Point) -> bool:
     return bool(restart.back_at_start) or (has_forgotten and restart.is_nearer_the_start)
 
 
-def _weights(restart: Restart, now: Point) -> _LostState:
+def _weights(restart: Restart, now: StepSummary) -> _LostState:
     names = restart.back_at_start
     numbers = f"{len(names)} of {restart.moved} trained weights have their first values again"
     if not names:
@@ -162,7 +147,7 @@ def _weights(restart: Restart, now: Point) -> _LostState:
     return _LostState("weights", numbers, advice, names[0] if names else None)
 
 
-def _optimizer(restart: Restart, now: Point) -> _LostState | None:
+def _optimizer(restart: Restart, now: StepSummary) -> _LostState | None:
     before = restart.before
     advice = "Save the optimizer's state with the weights, and load it too."
     if before.had_state and now.had_state is False:
@@ -176,7 +161,7 @@ def _optimizer(restart: Restart, now: Point) -> _LostState | None:
     return None
 
 
-def _schedule(restart: Restart, since: list[Point]) -> _LostState | None:
+def _schedule(restart: Restart, since: list[StepSummary]) -> _LostState | None:
     """Check the learning rate after the first step, which still has the loaded optimizer's rate."""
     if (
         len(since) < IN_A_ROW
@@ -194,7 +179,7 @@ def _schedule(restart: Restart, since: list[Point]) -> _LostState | None:
     return _LostState("its place in the schedule", numbers, "Save and load the scheduler's state.")
 
 
-def _data(restart: Restart, since: list[Point]) -> _LostState | None:
+def _data(restart: Restart, since: list[StepSummary]) -> _LostState | None:
     batches = [point.batch for point in since]
     if len(set(batches) - {0}) < IN_A_ROW or batches != [point.batch for point in restart.first]:
         return None

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from math import inf
 
 import numpy as np
 
 from smdebug_stream import Metric, Stats, Step
 
-from .._built_in import BuiltIn
+from .._built_in import BuiltIn, parameter
 
 ROUNDING = 0.02
 """What an exchange in half precision may do to the sum of a gradient, as a share of its size."""
@@ -18,7 +17,7 @@ ROUNDING = 0.02
 
 @dataclass(kw_only=True)
 class GradientNoise(BuiltIn):
-    """A metric, not an alarm: the gradient noise scale, past which larger batches gain little.
+    """Measures the gradient noise scale, past which larger batches gain little. It never alerts.
 
     It is the "simple noise scale" of McCandlish et al. (2018), from the squared norms of the ranks'
     own gradients and of their average. It assumes equal batches. It passes over steps whose
@@ -36,18 +35,15 @@ class GradientNoise(BuiltIn):
     on_by_default = True
     takes_digests = True
 
-    smoothing: float = 0.95
+    smoothing: float = parameter(0.95, at_least=0, at_most=0.9999)
     """The weight of the past in the moving averages."""
-    every: int = 10
+    every: int = parameter(10, at_least=1)
     """Steps between values."""
 
     noise: float = field(default=0.0, init=False)
     """The variance of one sample's gradient, summed over its entries."""
     signal: float = field(default=0.0, init=False)
     """The squared norm of the true gradient."""
-
-    def __post_init__(self) -> None:
-        self.require(smoothing=(0, 0.9999), every=(1, inf))
 
     def on_step(self, step: Step) -> Iterator[Metric]:
         if step.mode != "train" or step.missing:

@@ -6,17 +6,17 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import inf
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from smdebug_stream import Alert, Event, Stats, Step
 
-from .._built_in import BuiltIn
+from .._built_in import BuiltIn, parameter
 from .._steps import mean_loss, sampled_view
 
 SMOOTHING = 0.25
-"""The weight of a new reading, so that one odd batch is no growth."""
+"""The weight of a new reading in the moving average, which keeps one odd batch from counting."""
 SETTLED_AFTER = 100
 """Optimizer steps before Adam's moments are trusted. Until then gradients may outgrow them."""
 SURGE_STEPS = 3
@@ -39,7 +39,7 @@ MIN_CLASSES = 4
 
 @dataclass(kw_only=True)
 class Instability(BuiltIn):
-    """Signs that the loss is about to blow up. It is a forecast, and so only a warning.
+    """Finds signs that the loss is about to blow up. It is a forecast, and so only a warning.
 
     Logits, in attention or at the output, have grown manyfold and are very large (Wortsman et al.,
     arXiv 2309.14322). Or squared gradients stay far above Adam's second moment, so that its updates
@@ -59,15 +59,15 @@ class Instability(BuiltIn):
     takes_digests = True
     explains = ("loss_spike",)
 
-    logit_limit: float = 1000.0
+    logit_limit: float = parameter(1000.0, at_least=1)
     """The size of the largest logit from which growth counts."""
-    growth: float = 10.0
-    """Times its lowest level so far. A pretrained model may have large logits from the start."""
-    moment_limit: float = 100.0
+    growth: float = parameter(10.0, at_least=1)
+    """The factor by which it must have grown, since a pretrained model's may start out large."""
+    moment_limit: float = parameter(100.0, at_least=1)
     """The squared gradient over its second moment, on three steps in a row."""
     clear_after: int = 50
 
-    gauges: list[Any] = field(default_factory=list, init=False)
+    gauges: list[_LogitGauge] = field(default_factory=list, init=False)
     levels: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
     """For each gauge, the logarithm of its smoothed reading."""
     lowest: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
@@ -75,9 +75,6 @@ class Instability(BuiltIn):
     surging: int = field(default=0, init=False)
     losses: list[float] = field(default_factory=list, init=False)
     """The first loss, and the smoothed latest one."""
-
-    def __post_init__(self) -> None:
-        self.require(logit_limit=(1, inf), growth=(1, inf), moment_limit=(1, inf))
 
     def on_event(self, event: Event) -> None:
         if event.kind == "new_optimizer":
@@ -97,9 +94,9 @@ class Instability(BuiltIn):
         yield from self._watch_moments(step, ratios)
 
     def _look_for_logits(self, step: Step) -> None:
-        """Logits that have grown too large keep their lowest level under a new optimizer."""
+        """Find the tensors to watch, and reset their levels unless the same ones are unstable."""
         gauges = list(_find_gauges(sampled_view(step)))
-        if gauges != [_LogitGauge(*each) for each in self.gauges] or not self._is_unstable().any():
+        if gauges != self.gauges or not self._is_unstable().any():
             self.levels, self.lowest = np.full((2, len(gauges)), np.nan)
         self.gauges, self.has_looked = gauges, True
 
@@ -108,9 +105,8 @@ class Instability(BuiltIn):
         return np.asarray(has_grown & (self.levels >= np.log(self.logit_limit)))
 
     def _watch_logits(self, step: Step) -> Iterator[Alert]:
-        gauges = [_LogitGauge(*each) for each in self.gauges]
         with np.errstate(all="ignore"):
-            readings = np.log(_read_logit_sizes(sampled_view(step), gauges))
+            readings = np.log(_read_logit_sizes(sampled_view(step), self.gauges))
         known = np.where(np.isnan(self.levels), readings, self.levels)
         is_read = np.isfinite(readings)
         self.levels[is_read] = known[is_read] + SMOOTHING * (readings[is_read] - known[is_read])
@@ -118,7 +114,7 @@ class Instability(BuiltIn):
         is_unstable = self._is_unstable()
         if is_unstable.any():
             worst = int(np.where(is_unstable, self.levels, -inf).argmax())
-            yield self._report_logits(step, gauges, worst)
+            yield self._report_logits(step, worst)
 
     def _watch_moments(self, step: Step, ratios: list[float]) -> Iterator[Alert]:
         has_converged = bool(self.losses) and abs(self.losses[1]) < CONVERGED * abs(self.losses[0])
@@ -140,12 +136,12 @@ class Instability(BuiltIn):
                 evidence={"gradient_over_moment": ratio},
             )
 
-    def _report_logits(self, step: Step, gauges: list[_LogitGauge], worst: int) -> Alert:
-        gauge = gauges[worst]
+    def _report_logits(self, step: Step, worst: int) -> Alert:
+        gauge = self.gauges[worst]
         size, lowest = np.exp(self.levels[worst]), np.exp(self.lowest[worst])
         numbers = f"the largest is {'roughly' if gauge.partner else 'about'} {size:,.0f}"
         numbers += f", up from {lowest:.3g}"
-        alike = [place for place, each in enumerate(gauges) if each.what == gauge.what]
+        alike = [place for place, each in enumerate(self.gauges) if each.what == gauge.what]
         if others := [self.levels[place] for place in alike if place != worst]:
             numbers += f"; in the calmest other layer it is {np.exp(np.fmin.reduce(others)):.3g}"
         remedy = "Normalise queries and keys" if gauge.what == "attention" else "Add a z-loss"

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 
 from smdebug_stream import Alert, Scope, Step
 
-from .._built_in import BuiltIn
+from .._built_in import BuiltIn, parameter
 from .._steps import NOT_SHOWN, unless_all, unoptimized_weights
 from .._wording import on_ranks
 
 
 @dataclass(kw_only=True)
 class LearningRate(BuiltIn):
-    """A learning rate that sits at zero, or is not finite, while the job goes on.
+    """Finds a learning rate that stays at zero, or is not finite, while the job keeps training.
 
     All groups of all optimizers must be at zero, so a group that is frozen on purpose stays quiet.
     So do a warm-up from zero, and a schedule that reaches zero as the job ends.
@@ -35,18 +35,15 @@ class LearningRate(BuiltIn):
     takes_digests = True
     explains = ("unchanged_tensor",)
 
-    num_steps: int = 20
+    num_steps: int = parameter(20, at_least=1)
     """Steps in a row at zero, once the rate has been above it."""
-    first_steps: int = 150
+    first_steps: int = parameter(150, at_least=1)
     """The same for a rate that has been zero from the start."""
     clear_after: int = 5
 
     zero_steps: int = field(default=0, init=False)
     zero_since: int = field(default=0, init=False)
     highest: float = field(default=0.0, init=False)
-
-    def __post_init__(self) -> None:
-        self.require(num_steps=(1, math.inf), first_steps=(1, math.inf))
 
     def on_step(self, step: Step) -> Iterator[Alert]:
         rates = [signals.learning_rates for signals in step.signals]

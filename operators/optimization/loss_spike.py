@@ -4,21 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from math import inf
 from typing import Any
 
 import numpy as np
 
 from smdebug_stream import Alert, ChangeTracker, Event, Step
 
-from .._built_in import BuiltIn
-from .._lineage import Lineage, Restart, point_of
+from .._built_in import BuiltIn, parameter
 from .._steps import merged_view
+from ._weight_history import Restart, WeightHistory, summary_of
 
 WARM_UP = 32
 """Steps before the first judgement. A level that lasts this long becomes the new baseline."""
 FIRST_STEPS = 8
-"""The mean of these is a series' starting value."""
+"""A series' starting value is its mean over this many steps."""
 MAD_TO_SIGMA = 1.4826
 """Makes the median absolute deviation of normal values their standard deviation."""
 TIMES_PAST_EXCESS = 3
@@ -28,7 +27,7 @@ NOISE_SIGMAS = 5
 MIN_SHARE_OF_START = 0.02
 """A jump below this share of the starting value never counts."""
 GRADIENT_JUMP = 10
-"""Times its median, for a spike in the gradient norm alone."""
+"""A spike in the gradient norm alone must reach this multiple of its median."""
 STILL_STEPS = 8
 """A frozen model that changes after this many steps is a refreshed target network, not an EMA."""
 EXCUSED_STEPS = 10
@@ -60,21 +59,19 @@ def _recovery_ceilings(latest: np.ndarray, least_margin: np.ndarray) -> np.ndarr
 
 @dataclass
 class Recovery:
-    """Tracks a loss or gradient norm after one spike, until it is back at its earlier level.
-
-    Its fields are JSON types, so `vars` of it can be part of a rule's state.
-    """
+    """Tracks a loss or gradient norm after one spike, until it is back at its earlier level."""
 
     series: list[int] = field(default_factory=list)
     """The indices of the series that have spiked."""
     ceilings: list[float] = field(default_factory=list)
+    """For each, the highest value that counts as recovered."""
     excesses: list[float] = field(default_factory=list)
     """Their mean distance above their ceilings, at the latest steps since they last spiked."""
     steps_since_spike: int = 0
     steps_back: int = 0
 
     def spike(self, series: np.ndarray, ceilings: np.ndarray) -> None:
-        """A series that spikes again keeps its first ceiling."""
+        """Record a spike in these series. One that has spiked before keeps its first ceiling."""
         is_new = ~np.isin(series, self.series)
         self.series += series[is_new].tolist()
         self.ceilings += ceilings[is_new].tolist()
@@ -95,7 +92,7 @@ class Recovery:
 
 @dataclass(kw_only=True)
 class LossSpike(BuiltIn):
-    """A rank's loss far above its recent level, by the median and the median absolute deviation.
+    """Finds a rank's loss far above its recent median, measured in median absolute deviations.
 
     One rank points to a batch, and all ranks to the optimizer. A noisy loss, as with small batches
     late in training, must jump by up to its starting value. A spike in the gradient norm alone is
@@ -115,16 +112,16 @@ class LossSpike(BuiltIn):
     on_by_default = True
     takes_digests = True
 
-    window: int = 128
+    window: int = parameter(128, at_least=WARM_UP, at_most=10_000)
     """Steps in the baseline. Spikes and NaNs are kept out of it."""
-    deviations: float = 10.0
+    deviations: float = parameter(10.0, at_least=1)
     """Robust standard deviations above the median."""
-    min_jump: float = 0.5
+    min_jump: float = parameter(0.5, at_least=0)
     """The smallest jump that counts, as a share of the median."""
     clear_after: int = 20
 
     history: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
-    """[series, step]"""
+    """The baselines, as ring buffers: [series, step]."""
     counts: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
     """Values that have gone into each baseline."""
     streaks: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
@@ -135,32 +132,15 @@ class LossSpike(BuiltIn):
     still_steps: int = field(default=0, init=False)
     """Steps for which `other_weights` has not changed."""
     excused_steps: int = field(default=0, init=False)
-    lineage: Lineage = field(default_factory=Lineage, init=False)
+    lineage: WeightHistory = field(default_factory=WeightHistory, init=False)
     tracker: ChangeTracker = field(default_factory=ChangeTracker, init=False)
     recoveries: dict[str, Recovery] = field(default_factory=dict, init=False)
     """By their alerts' keys, the spikes that are not over."""
 
-    def __post_init__(self) -> None:
-        self.require(window=(WARM_UP, 10_000), deviations=(1, inf), min_jump=(0, inf))
-
-    def save_state(self) -> Mapping[str, Any]:
-        return {
-            **super().save_state(),
-            "lineage": vars(self.lineage),
-            "tracker": vars(self.tracker),
-            "recoveries": {key: vars(each) for key, each in self.recoveries.items()},
-        }
-
-    def load_state(self, state: Mapping[str, Any]) -> None:
-        super().load_state(state)
-        self.lineage = Lineage(**state.get("lineage", {}))
-        self.tracker = ChangeTracker(**state.get("tracker", {}))
-        self.recoveries = {key: Recovery(**own) for key, own in state.get("recoveries", {}).items()}
-
     def on_restart(self, earlier: Mapping[str, Any]) -> None:
         lineage = self.lineage
         self.load_state(earlier)
-        lineage.restart_from(vars(self.lineage))
+        lineage.restart_from(self.lineage)
         self.lineage = lineage
         self.recoveries = {}
 
@@ -175,7 +155,7 @@ class LossSpike(BuiltIn):
         self.tracker.follow(step)
         is_at_restart = self.lineage.is_at_restart(step)
         restart = self.lineage.follow(step)
-        starts_anew = is_at_restart and not (restart and self._goes_on(restart, step))
+        starts_anew = is_at_restart and not (restart and self._keeps_baseline(restart, step))
         if starts_anew or self.history.shape != (len(values), self.window):
             self._start_afresh(len(values))
         ready = (self.counts >= WARM_UP) & np.isfinite(values)
@@ -217,7 +197,7 @@ class LossSpike(BuiltIn):
     def _remember_spike(
         self, kind: str, step: Step, series: np.ndarray, ceilings: np.ndarray
     ) -> str:
-        """Returns its alert's key. One that comes well after an open one has a key of its own."""
+        """Track a spike, and return its alert's key. One long after the last gets a new key."""
         earlier = [key for key in self.recoveries if key.startswith(kind)]
         key = earlier[-1] if earlier else kind
         if earlier and len(earlier) < MAX_RECOVERIES:
@@ -250,13 +230,13 @@ class LossSpike(BuiltIn):
             self.other_weights, self.still_steps = mark, 0
         return self.excused_steps > 0
 
-    def _goes_on(self, restart: Restart, step: Step) -> bool:
+    def _keeps_baseline(self, restart: Restart, step: Step) -> bool:
         """Whether the baseline still holds: an older checkpoint rightly has a higher loss."""
         if restart.source:
             is_recent = 0 <= restart.last.step - restart.source[0].step < min(self.window, WARM_UP)
         else:
             is_recent = restart.follows_last
-        return is_recent and restart.is_a_resume(point_of(step))
+        return is_recent and restart.is_a_resume(summary_of(step))
 
     def _start_afresh(self, series: int) -> None:
         self.history = np.full((series, self.window), np.nan)
@@ -265,7 +245,10 @@ class LossSpike(BuiltIn):
         self.first = np.zeros(series)
 
     def _compare(self, values: np.ndarray, ready: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Only values above all of their baseline can be spikes, so most steps need no median."""
+        """Each series' median, and whether its value is a spike.
+
+        Only a value above all of its baseline can be a spike, so most medians are left NaN.
+        """
         medians = np.full(len(values), np.nan)
         spiking = np.zeros(len(values), bool)
         highest = np.fmax.reduce(self.history, axis=1)

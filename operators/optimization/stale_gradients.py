@@ -16,7 +16,7 @@ from .._wording import on_ranks
 
 @dataclass(kw_only=True)
 class StaleGradients(BuiltIn):
-    """Gradients that are never zeroed, so that each update repeats all the earlier ones.
+    """Finds gradients that are never zeroed, so that each update repeats all the earlier ones.
 
     It goes by one gradient of the optimizer that counts the steps. Accumulation stays quiet, since
     its first backward pass finds that gradient gone or zero.

@@ -4,25 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from math import inf
 
 import numpy as np
 
 from smdebug_stream import Alert, Event, Metric, Need, Scope, Step
 
-from .._built_in import MAX_LISTED, BuiltIn, RuleWithVariants
+from .._built_in import MAX_LISTED, BuiltIn, RuleWithVariants, parameter
 from .._choosing_tensors import SAMPLE, TensorSelectingRule
 from .._steps import merged_view, of_first_rank
-from .._stillness import UNDECIDED, UnchangedWeightsRule
+from .._unchanged_weights import UNDECIDED, UnchangedWeightsRule
 from .._wording import and_more
 
 OUR_STEPS = 20
 AWS_STEPS = 3
 
 ALL_WEIGHTS = ("weights/*",)
-PATIENCE_IF_HELD = 10
+FACTOR_IF_OPTIMIZED = 10
 """A weight that an optimizer holds gets this many times the steps: its rate may be warming up."""
-PATIENCE_IF_UNSTEPPED = 6
+FACTOR_IF_UNSTEPPED = 6
 """Likewise, if that optimizer has never stepped: one network of a GAN may get a head start."""
 STEPS_IF_IDLE = 8
 """Steps before an alert, if none of the optimizer's weights has a gradient."""
@@ -40,7 +39,7 @@ STUCK = "Check its learning rate. In 16 bits, small updates round away: keep flo
 
 @dataclass(kw_only=True)
 class UnchangedTensor(RuleWithVariants, TensorSelectingRule):
-    """Weights that get gradients and never change.
+    """Finds weights that get gradients and never change.
 
     A weight that no optimizer holds is a warning, and so is a model in which nothing moves. One
     that an optimizer does hold is `info`: its learning rate may be 0 on purpose, or its updates may
@@ -66,20 +65,15 @@ class UnchangedTensor(RuleWithVariants, TensorSelectingRule):
 
     tensors: tuple[str, ...] = ALL_WEIGHTS
     """Patterns of the weights to check."""
-    num_steps: int | None = None
+    num_steps: int | None = parameter(None, at_least=1)
     """Steps without change: 20 if no optimizer holds it, else ten times that; 3 in AWS's rule."""
     rtol: float = 1e-5
     """The relative tolerance in AWS's rule."""
     atol: float = 1e-8
-    """The absolute one."""
+    """The absolute tolerance in AWS's rule."""
     equal_nan: bool = False
-    """Whether NaN equals NaN there."""
+    """Whether NaN equals NaN in AWS's rule."""
     clear_after: int = 5
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.num_steps is not None:
-            self.require(num_steps=(1, inf))
 
     @property
     def patterns(self) -> Sequence[str]:
@@ -129,8 +123,7 @@ class _StillWeights(UnchangedWeightsRule):
     def _unstepped(self, steps: int) -> np.ndarray:
         """A mask of the unchanged weights whose optimizer has never stepped.
 
-        It is empty if any such weight has changed: then the optimizer steps in a way that we can't
-        see.
+        It is all false if any such weight has changed, since then we only fail to see the steps.
         """
         is_still = self.still >= steps
         if not is_still.any():
@@ -152,8 +145,8 @@ class _StillWeights(UnchangedWeightsRule):
                 return
 
         left_out = weights.has("optimized", False).any(axis=0) & (self.still >= self.num_steps)
-        unstepped = self._unstepped(PATIENCE_IF_UNSTEPPED * self.num_steps)
-        stuck = ~left_out & ~unstepped & (self.still >= PATIENCE_IF_HELD * self.num_steps)
+        unstepped = self._unstepped(FACTOR_IF_UNSTEPPED * self.num_steps)
+        stuck = ~left_out & ~unstepped & (self.still >= FACTOR_IF_OPTIMIZED * self.num_steps)
         nothing_moves = self.tensors == ALL_WEIGHTS and all_are_still
         if left_out.any():
             yield self._report(step, left_out, "left out", "warning", LEFT_OUT)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from math import inf
 
 import numpy as np
 
 from smdebug_stream import Alert, Scope, Stats, Step
 
-from .._built_in import MAX_LISTED, BuiltIn
+from .._built_in import MAX_LISTED, BuiltIn, parameter
 from .._steps import merged_view, unoptimized_weights
 from .._wording import and_more
 
@@ -24,7 +23,7 @@ HEALTHY_SHARE = 0.01
 
 @dataclass(kw_only=True)
 class VanishingGradient(BuiltIn):
-    """Gradients that fade on their way back, until they are too small to move the first layers.
+    """Finds gradients that fade on their way back, until too small to move the first layers.
 
     Only weight matrices count, and only their non-zero entries: a bias before a normalisation
     rightly gets no gradient. The two earliest matrices must be affected and not recovering, so
@@ -43,9 +42,9 @@ class VanishingGradient(BuiltIn):
     takes_digests = True
     explains = ("unchanged_tensor",)
 
-    threshold: float = 1e-7
+    threshold: float = parameter(1e-7, at_least=0)
     """Mean absolute gradient below which a tensor counts as vanished."""
-    ratio: float = 1e-4
+    ratio: float = parameter(1e-4, at_least=0, at_most=1)
     """It must also be below this share of the largest layer's. With 1, only `threshold` counts."""
     fire_after: int = 30
     clear_after: int = 30
@@ -54,9 +53,6 @@ class VanishingGradient(BuiltIn):
     """The earliest layer's gradient when it was first found to have vanished."""
     vanished: dict[str, float] = field(default_factory=dict, init=False)
     """The name of the last gradient that was found to have vanished, with its `level`."""
-
-    def __post_init__(self) -> None:
-        self.require(threshold=(0, inf), ratio=(0, 1))
 
     def on_step(self, step: Step) -> Iterator[Alert]:
         step = merged_view(step)

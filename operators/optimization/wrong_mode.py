@@ -14,7 +14,7 @@ from .._wording import on_ranks
 
 @dataclass(kw_only=True)
 class WrongMode(BuiltIn):
-    """A model with dropout or batch norm that goes on training after it was left in `eval()`.
+    """Finds a model with dropout or batch norm that keeps training after it was left in `eval()`.
 
     The whole model must be in that mode, and it must have trained in the other before. So layers
     that are frozen on purpose stay quiet, and so does a model that was in `eval()` from the start.

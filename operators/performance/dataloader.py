@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from math import inf
 
 from smdebug_stream import Alert, Event
 
-from .._built_in import BuiltIn, Severity
+from .._built_in import BuiltIn, Severity, parameter
 
 SETTLING_SECONDS = 30.0
 """After this long with no change, all ranks are taken to have reported their loaders."""
@@ -16,17 +15,17 @@ SETTLING_SECONDS = 30.0
 
 @dataclass(kw_only=True)
 class Dataloader(BuiltIn):
-    """A host has too few or too many DataLoader processes for its cores.
+    """Finds a host that has too few or too many DataLoader processes for its cores.
 
     Each rank counts with its largest PyTorch loader. One without workers counts as one process.
     """
 
-    min_threshold: float = 70
+    min_threshold: float = parameter(70, at_least=0, at_most="max_threshold")
     """The fewest processes that are fine, as a percentage of the cores."""
-    max_threshold: float = 200
-    """The most."""
+    max_threshold: float = parameter(200, at_least=0)
+    """The most processes that are fine, as a percentage of the cores."""
     severity: Severity = "warning"
-    """Of its alerts."""
+    """The severity of its alerts."""
 
     hosts: dict[str, str] = field(default_factory=dict, init=False)
     """By rank."""
@@ -34,9 +33,6 @@ class Dataloader(BuiltIn):
     """By host and rank."""
     cores: dict[str, float] = field(default_factory=dict, init=False)
     changed: float | None = field(default=None, init=False)
-
-    def __post_init__(self) -> None:
-        self.require(min_threshold=(0, self.max_threshold), max_threshold=(0, inf))
 
     def on_event(self, event: Event) -> Iterator[Alert]:
         rank = str(event.rank)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from math import inf
 from operator import attrgetter
 from typing import Any
 
@@ -12,13 +11,13 @@ import numpy as np
 
 from smdebug_stream import Alert, Step
 
-from .._built_in import BuiltIn
+from .._built_in import BuiltIn, parameter
 
-STRETCHES = 10
-STRETCH_STEPS = (12, 120, 1200)
-"""A slower leak needs longer stretches to show, so all of these are followed side by side."""
+WINDOWS = 10
+WINDOW_STEPS = (12, 120, 1200)
+"""A slower leak needs longer windows to show, so all of these are followed side by side."""
 EVENNESS = 2.5
-"""No stretch of a leak grows by more than so many times the mean, or less than that part of it."""
+"""In a leak, every window's growth is within this factor of the mean growth."""
 MIN_LATER_SHARE = 0.8
 """A leak's later growth is at least this share of its earlier growth. Less is a warm-up."""
 MEGABYTE = 1e6
@@ -28,10 +27,10 @@ PLACES = {"host": "memory", "GPU": "device_memory"}
 
 @dataclass(kw_only=True)
 class MemoryGrowth(BuiltIn):
-    """A rank whose memory, on its host or its GPU, grows evenly with its steps and will run out.
+    """Finds a leak: a rank's host or GPU memory grows evenly with its steps, and will run out.
 
-    The lowest reading of each stretch of steps counts, so batches in flight and checkpoints don't.
-    Ten stretches in a row must each grow by about as much, which a warm-up doesn't. A cache that
+    The lowest reading of each window of steps counts, so batches in flight and checkpoints don't.
+    Ten windows in a row must each grow by about as much, which a warm-up doesn't. A cache that
     is still filling looks the same, until it is full. Loader workers are not counted.
 
     Example:
@@ -48,24 +47,21 @@ class MemoryGrowth(BuiltIn):
     on_by_default = True
     takes_digests = True
 
-    min_megabytes: float = 256.0
-    """The least growth over the ten stretches."""
-    horizon: int = 20_000
+    min_megabytes: float = parameter(256.0, at_least=0)
+    """The least growth over the ten windows."""
+    horizon: int = parameter(20_000, at_least=1)
     """It is reported once memory would run out within this many steps."""
     clear_after: int = 200
 
     steps: int = field(default=0, init=False)
     lows: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
-    """Bytes, by length of stretch, stretch, place and rank. The last stretch is still going on."""
+    """Bytes, by length of window, window, place and rank. The last window is still going on."""
     rates: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
-    """Bytes a step, by length of stretch, place and rank. Zero where there is no even growth."""
+    """Bytes a step, by length of window, place and rank. Zero where there is no even growth."""
     latest: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
     """The bytes held and left, by place and rank. A GPU's are not read at every step."""
     leaks: dict[str, list[Any]] = field(default_factory=dict, init=False)
     """By place, the last that was found: its rank, step, bytes held, and bytes a step."""
-
-    def __post_init__(self) -> None:
-        self.require(min_megabytes=(0, inf), horizon=(1, inf))
 
     def on_step(self, step: Step) -> Iterator[Alert]:
         held, left = _readings(step, ""), _readings(step, "_left")
@@ -73,7 +69,7 @@ class MemoryGrowth(BuiltIn):
             self.abstain("no memory readings" if step.mode == "train" else "")
             return
         self._learn(step, held, left)
-        if self.steps < (STRETCHES + 1) * STRETCH_STEPS[0]:
+        if self.steps < (WINDOWS + 1) * WINDOW_STEPS[0]:
             self.abstain("too few steps")
             return
         rates = self.rates.max(axis=0)[:, step.ranks]
@@ -82,10 +78,10 @@ class MemoryGrowth(BuiltIn):
         for place, *numbers in zip(PLACES, is_leaking, rates, held, left, strict=True):
             if numbers[0].any():
                 yield self._report(step, place, *numbers)
-            elif self._goes_on_growing(step, place):
+            elif self._is_still_growing(step, place):
                 self.keep_open(place)
 
-    def _goes_on_growing(self, step: Step, place: str) -> bool:
+    def _is_still_growing(self, step: Step, place: str) -> bool:
         """Whether a leak that was found has kept much of its pace since, evenly or not."""
         if place not in self.leaks:
             return False
@@ -94,16 +90,16 @@ class MemoryGrowth(BuiltIn):
         return bool(now - held >= rate * (step.step - since) / EVENNESS)
 
     def _learn(self, step: Step, held: np.ndarray, left: np.ndarray) -> None:
-        shape = len(STRETCH_STEPS), STRETCHES + 1, len(PLACES), step.world_size
+        shape = len(WINDOW_STEPS), WINDOWS + 1, len(PLACES), step.world_size
         if self.lows.shape != shape:
             self.steps, self.leaks = 0, {}
             self.lows = np.full(shape, np.nan)
-            self.rates = np.zeros((len(STRETCH_STEPS), *shape[2:]))
+            self.rates = np.zeros((len(WINDOW_STEPS), *shape[2:]))
             self.latest = np.full((2, *shape[2:]), np.nan)
         known = self.latest[:, :, step.ranks]
         self.latest[:, :, step.ranks] = np.where(np.isnan(held), known, [held, left])
         self.steps += 1
-        for scale, length in enumerate(STRETCH_STEPS):
+        for scale, length in enumerate(WINDOW_STEPS):
             lows = self.lows[scale]
             lows[-1][:, step.ranks] = np.fmin(lows[-1][:, step.ranks], held)
             if self.steps % length == 0:
@@ -112,13 +108,13 @@ class MemoryGrowth(BuiltIn):
                 lows[-1] = np.nan
 
     def _even_growth(self, lows: np.ndarray) -> np.ndarray:
-        """For each place and rank, the bytes that a stretch adds."""
+        """For each place and rank, the bytes that a window adds, or 0 if the growth is no leak."""
         growth = np.diff(lows, axis=0)
         mean = growth.mean(axis=0)
         is_even = ((growth > mean / EVENNESS) & (growth < mean * EVENNESS)).all(axis=0)
         earlier, later = (half.sum(axis=0) for half in np.split(growth, 2))
         is_even &= later >= MIN_LATER_SHARE * earlier
-        return np.where(is_even & (mean * STRETCHES >= self.min_megabytes * MEGABYTE), mean, 0.0)
+        return np.where(is_even & (mean * WINDOWS >= self.min_megabytes * MEGABYTE), mean, 0.0)
 
     def _report(
         self,

@@ -4,24 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from math import inf
 
 import numpy as np
 
 from smdebug_stream import Alert, Event, Step
 
-from .._built_in import BuiltIn
+from .._built_in import BuiltIn, parameter
 from .._wording import in_ms
 
 PHASES = ("input", "forward", "backward", "sync", "optimizer")
 SYNC = PHASES.index("sync")
 TIME, OWN_TIME, INPUTS, PASSES, TRAINED = range(len(PHASES), len(PHASES) + 5)
-"""A row has each phase's seconds, the step's, and then its load. OWN_TIME is what remains if the
-scheduler is blamed for all that it could have caused. That is too little to be the usual time."""
+"""The columns of a step's row, after those with each phase's seconds.
+
+TIME is the step's seconds, and the last three measure its work. OWN_TIME is TIME less all that
+waiting for a processor could have caused. It is an underestimate, so it is never the baseline.
+"""
 WARM_UP_STEPS = 5
 STRETCH_STEPS = 15
+"""Steps are judged in stretches of this many, by their median."""
 USUAL_STRETCHES = 3
-"""The usual step is the quickest that so many stretches in a row have had, as their median."""
+"""The baseline is the lowest median time of this many stretches in a row."""
 SLOW_STRETCHES = 3
 MIN_SLOW_SECONDS = 1.5
 REMARK_FACTOR, REMARK_STRETCHES = 1.3, 60
@@ -38,7 +41,7 @@ ADVICE = {
 
 @dataclass(kw_only=True)
 class Slowdown(BuiltIn):
-    """All ranks take far longer for a step than they did earlier in this attempt.
+    """Finds that all ranks take far longer for a step than they did earlier in this attempt.
 
     Each phase counts as on the rank where it is shortest, so a straggler doesn't show. Medians
     leave out checkpoints and compilation. Larger inputs, more micro-batches or more trained weights
@@ -57,10 +60,10 @@ class Slowdown(BuiltIn):
     on_by_default = True
     takes_digests = True
 
-    factor: float = 2.0
-    """Times the usual step, for 45 steps."""
-    min_seconds: float = 0.015
-    """The least that it must have added to a step."""
+    factor: float = parameter(2.0, at_least=1.05)
+    """How many times as long as usual the steps must take, for 45 steps."""
+    min_seconds: float = parameter(0.015, at_least=0)
+    """The least extra time in a step that counts."""
     clear_after: int = 30
 
     steps: int = field(default=0, init=False)
@@ -73,10 +76,7 @@ class Slowdown(BuiltIn):
     slower: int = field(default=0, init=False)
     """Stretches in a row that are over `factor`, and over REMARK_FACTOR."""
     before: dict[str, float] = field(default_factory=dict, init=False)
-    """By the key of an alert, the usual seconds of a step before it. A new load leaves them."""
-
-    def __post_init__(self) -> None:
-        self.require(factor=(1.05, inf), min_seconds=(0, inf))
+    """By an open alert's key, the seconds that a step took before it. A new baseline keeps them."""
 
     def on_event(self, event: Event) -> None:
         if event.kind == "new_optimizer":

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from math import inf, sqrt
+from math import sqrt
 from typing import Literal
 
 from smdebug_stream import Alert, Step
 
-from .._built_in import MAX_LISTED, BuiltIn, Severity
+from .._built_in import MAX_LISTED, BuiltIn, Severity, parameter
 from .._steps import longest_time
 from .._wording import in_ms
 
@@ -24,28 +24,25 @@ MIN_DEVIATION = 0.01
 
 @dataclass(kw_only=True)
 class StepOutlier(BuiltIn):
-    """Many steps take far longer than the usual one.
+    """Finds that many steps take far longer than the usual one.
 
     A step's time is its slowest rank's, without evaluation. The mean, the deviation and the count
     are of about the last 1,000 steps of its mode, since any job gathers outliers in time.
     """
 
-    stddev: float = 3
+    stddev: float = parameter(3, at_least=0.1)
     """Standard deviations above the mean from which a step is an outlier."""
     mode: Literal["train", "eval", "predict"] | None = None
     """By default, training and evaluation."""
-    n_outliers: int = 10
+    n_outliers: int = parameter(10, at_least=0, at_most=MEMORY)
     """The most that are fine."""
     severity: Severity = "warning"
-    """Of its alerts."""
+    """The severity of its alerts."""
 
     moments: dict[str, list[float]] = field(default_factory=dict, init=False)
     """By mode: steps seen, the mean and the variance."""
     outliers: dict[str, list[list[float]]] = field(default_factory=dict, init=False)
     """By mode: how many steps had been seen, the step, and its time."""
-
-    def __post_init__(self) -> None:
-        self.require(stddev=(0.1, inf), n_outliers=(0, MEMORY))
 
     def on_step(self, step: Step) -> Iterator[Alert]:
         modes = [self.mode] if self.mode else ["train", "eval"]

@@ -6,14 +6,14 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from math import inf
-from typing import Any, NamedTuple
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
 from smdebug_stream import Alert, Event, Step
 
-from .._built_in import BuiltIn
+from .._built_in import BuiltIn, parameter
 from .._wording import in_ms
 
 ADVICE = {
@@ -31,7 +31,7 @@ FUNCTION_SHARE = 0.3
 
 WORK = ("input", "forward", "backward", "optimizer")
 REFERENCE = 0.75
-"""Ranks are compared with the one at this quantile of the waits, so most of them may be slow."""
+"""Ranks are compared with the one at this quantile of waits, which works even if most are slow."""
 
 # The columns of the lateness table, which has one row for each rank
 GAP = 0
@@ -61,7 +61,7 @@ ProfileRow = Mapping[str, Any]
 
 @dataclass(kw_only=True)
 class Straggler(BuiltIn):
-    """A rank that keeps the others waiting, and the phase in which it loses the time.
+    """Finds a rank that keeps the others waiting, and the phase in which it loses the time.
 
     The gradient exchange makes step times equal, so waits are compared, each on its rank's own
     clock: the rank that arrives last waits least. The slowest rank and a usual one are then
@@ -82,13 +82,13 @@ class Straggler(BuiltIn):
     on_by_default = True
     takes_digests = True
 
-    min_share: float = 0.1
+    min_share: float = parameter(0.1, at_least=0, at_most=1)
     """The gap between waits, as a share of the step, from which a rank counts as late."""
-    min_seconds: float = 0.01
+    min_seconds: float = parameter(0.01, at_least=0)
     """Gaps below this never count."""
-    window: int = 20
+    window: int = parameter(20, at_least=1, at_most=10_000)
     """Steps that are looked at."""
-    persistence: float = 0.8
+    persistence: float = parameter(0.8, at_least=0.01, at_most=1)
     """The share of those on which the rank must be late."""
     clear_after: int = 20
 
@@ -97,7 +97,7 @@ class Straggler(BuiltIn):
     first_work: list[np.ndarray] = field(default_factory=list, init=False)
     """Each rank's work at the first steps, if some have no replica: see `_measure_stages`."""
     most_memory: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
-    """Bytes, by rank."""
+    """By rank, the most bytes that it has used."""
     seen: int = field(default=0, init=False)
     quiet: int = field(default=0, init=False)
     """Steps since a rank was last slow."""
@@ -105,11 +105,6 @@ class Straggler(BuiltIn):
     """The phase in which that rank was slow."""
     profile: dict[str, Any] = field(default_factory=dict, init=False)
     """The first to arrive of the two profiles that were requested."""
-
-    def __post_init__(self) -> None:
-        self.require(
-            min_share=(0, 1), min_seconds=(0, inf), window=(1, 10_000), persistence=(0.01, 1)
-        )
 
     def on_step(self, step: Step) -> Iterator[Alert]:
         stages = _stage_rows(step)
@@ -269,14 +264,14 @@ class Straggler(BuiltIn):
         )
 
     def _name_the_function(self, event: Event, slow: Profile, usual: Profile) -> Iterator[Alert]:
-        difference = _largest_difference(slow, usual)
+        seconds, row = _largest_difference(slow, usual)
         gap = np.median(self.history[:, slow["rank"], GAP])
-        if difference is None or difference.seconds <= FUNCTION_SHARE * gap:
+        if not row or seconds <= FUNCTION_SHARE * gap:
             return
-        place = {name: difference.row[name] for name in ("function", "file", "line")}
+        place = {name: row[name] for name in ("function", "file", "line")}
         function, file, line = place.values()
-        numbers = f"it takes {in_ms(difference.seconds)} a step more than on rank {usual['rank']}"
-        if inside := difference.row["inside"]:
+        numbers = f"it takes {in_ms(seconds)} a step more than on rank {usual['rank']}"
+        if inside := row["inside"]:
             numbers += f", mostly inside {inside}"
         yield self.alert(
             event,
@@ -287,13 +282,25 @@ class Straggler(BuiltIn):
             severity="info",
             ranks=[slow["rank"]],
             phase=self.phase,
-            evidence=place | {"extra_seconds": difference.seconds},
+            evidence=place | {"extra_seconds": seconds},
         )
 
 
 def _is_late_by_itself(late_steps: np.ndarray) -> bool:
     """Whether, on most of these steps, the rank would have been late on an idle host too."""
     return bool(np.median(late_steps[:, OWN_GAP] - late_steps[:, LIMIT]) > 0)
+
+
+def _start_table(
+    phases: np.ndarray, wait: np.ndarray, descheduled: np.ndarray, min_share: float, least: float
+) -> np.ndarray:
+    """A lateness table with the columns that need no comparison between ranks."""
+    table = np.empty((len(wait), COLUMNS))
+    table[:, DURATION] = phases.sum(axis=1) + wait
+    table[:, LIMIT] = np.maximum(min_share * table[:, DURATION], least)
+    table[:, DESCHEDULED] = descheduled
+    table[:, OWN_WORK] = phases
+    return table
 
 
 def _measure_replicas(step: Step, min_share: float, min_seconds: float) -> np.ndarray:
@@ -327,13 +334,9 @@ def _measure_group(
     unaccounted = gap - (work - work[reference])
     woken_late = np.clip(unaccounted, 0, descheduled[reference])
 
-    table = np.empty((len(rows), COLUMNS))
+    table = _start_table(phases, wait, descheduled, min_share, min_seconds)
     table[:, GAP] = gap
     table[:, OWN_GAP] = gap - descheduled - woken_late
-    table[:, DURATION] = work + wait
-    table[:, LIMIT] = np.maximum(min_share * table[:, DURATION], min_seconds)
-    table[:, DESCHEDULED] = descheduled
-    table[:, OWN_WORK] = phases
     table[:, USUAL_WORK] = np.median(phases[gap <= table[:, LIMIT]], axis=0)
     return table
 
@@ -370,29 +373,16 @@ def _measure_stages(
     wait = step.phases["sync"][rows]
     descheduled = np.nan_to_num(step.descheduled[rows])
 
-    table = np.empty((len(rows), COLUMNS))
+    table = _start_table(phases, wait, descheduled, min_share, min_seconds)
     has_grown = work >= MIN_GROWTH * expected.sum(axis=1)
     table[:, GAP] = np.where(has_grown, np.minimum(excess, wait.max() - wait), 0)
     table[:, OWN_GAP] = np.minimum(table[:, GAP], excess - descheduled)
-    table[:, DURATION] = work + wait
-    table[:, LIMIT] = np.maximum(min_share * table[:, DURATION], min_seconds)
-    table[:, DESCHEDULED] = descheduled
-    table[:, OWN_WORK] = phases
     table[:, USUAL_WORK] = expected
     return table
 
 
-class _ProfileDifference(NamedTuple):
-    """The extra time that a slow rank spends in one function."""
-
-    seconds: float
-    """Extra seconds per step, over all lines of the function."""
-    row: ProfileRow
-    """The line with the most extra time."""
-
-
-def _largest_difference(slow: Profile, usual: Profile) -> _ProfileDifference | None:
-    """The function in which the slow rank's profile most exceeds the usual rank's.
+def _largest_difference(slow: Profile, usual: Profile) -> tuple[float, ProfileRow]:
+    """The extra seconds a step of the function that slows the rank most, and its worst line.
 
     Times are compared line by line, or one rank's wait in a loop would cancel the other's work.
     """
@@ -401,16 +391,10 @@ def _largest_difference(slow: Profile, usual: Profile) -> _ProfileDifference | N
     for row in slow.get("functions", ()):
         extra = row["seconds"] / slow["steps"] - theirs.get(_place(row), 0)
         if extra > 0:
-            by_function[row["function"], row["file"]].append(_ProfileDifference(extra, row))
-    totals = [
-        _ProfileDifference(sum(map(_seconds, lines)), max(lines, key=_seconds).row)
-        for lines in by_function.values()
-    ]
-    return max(totals, key=_seconds, default=None)
-
-
-def _seconds(difference: _ProfileDifference) -> float:
-    return difference.seconds
+            by_function[row["function"], row["file"]].append((extra, row))
+    seconds = itemgetter(0)
+    totals = [(sum(map(seconds, own)), max(own, key=seconds)[1]) for own in by_function.values()]
+    return max(totals, key=seconds, default=(0.0, {}))
 
 
 def _place(row: ProfileRow) -> tuple[Any, ...]:

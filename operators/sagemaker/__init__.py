@@ -1,1 +1,4 @@
-"""The rules that SageMaker Debugger had, under its names and with its parameters."""
+"""SageMaker Debugger's rules, with its names and parameters.
+
+Those that share code or a subject with one of our own rules are beside that rule instead.
+"""

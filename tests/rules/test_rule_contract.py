@@ -119,18 +119,46 @@ def test_state_is_bounded(rule):
     assert sizes[1] <= 1.1 * sizes[0] + 100
 
 
-@every_rule
-@pytest.mark.parametrize("kind", ["broken", "constant"])
-def test_a_rule_that_is_saved_and_loaded_at_every_step_gives_the_same(rule, kind):
-    explains = {"lane": {rule.name: ()}}
+def alerts_when_reloaded_at_every_step(rule, items):
+    explains = {"worker": {rule.name: ()}}
     runner, stage, alerts = Runner(lambda: [rule()], strict=True), IncidentStage(explains), []
-    for position, item in enumerate([*stream(kind), ss.Event(kind="end", time=79)]):
-        alerts += stage.offer("lane", runner.feed(item, position).findings, through=position + 1)
+    for position, item in enumerate([*items, ss.Event(kind="end", time=items[-1].time)]):
+        alerts += stage.offer("worker", runner.feed(item, position).findings, through=position + 1)
         saved = runner.save()
         runner = Runner(lambda: [rule()], strict=True)
         runner.load(saved)
         stage = IncidentStage(explains, stage.state())
-    assert alerts == run_rules(rule(), stream(kind))
+    return alerts
+
+
+@every_rule
+@pytest.mark.parametrize("kind", ["broken", "constant"])
+def test_a_rule_that_is_saved_and_loaded_at_every_step_gives_the_same(rule, kind):
+    assert alerts_when_reloaded_at_every_step(rule, stream(kind)) == run_rules(rule(), stream(kind))
+
+
+class OwnLossSpike(operators.LossSpike):
+    unresolved: "OnlyForTypeCheckers"  # noqa: F821
+
+
+@pytest.mark.parametrize(
+    "rule", [operators.BadResume, operators.LossSpike, operators.Instability, OwnLossSpike]
+)
+def test_state_that_holds_dataclasses_and_named_tuples_is_rebuilt(rule):
+    """The job resumes without its optimizer's state. Its logits grow, and then its loss spikes."""
+
+    def step(number, attempt):
+        tensors = {
+            "weights/w": [1.0 + number],
+            "outputs/scores": [np.full((1, 3, 3), 1.3**number)],
+            "losses/loss": [9.0 if number == 45 else 2.0],
+        }
+        signals = [ss.Signals(optimizer_had_state=number > 8 * attempt)]
+        return make_step(number, tensors, attempt=attempt, signals=signals)
+
+    steps = [*(step(i, 0) for i in range(10)), *(step(i, 1) for i in range(8, 70))]
+    alerts = run_rules(rule(), steps)
+    assert alerts and alerts_when_reloaded_at_every_step(rule, steps) == alerts
 
 
 @every_rule

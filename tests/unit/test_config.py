@@ -111,6 +111,8 @@ def test_utf_16_with_no_mark_is_refused_though_its_bytes_are_valid_utf_8(load):
         ),
         ("[rules.straggler]\nwindow = true", "must be a whole number"),
         ("[rules.straggler]\nmin_share = 7", "min_share must be between 0 and 1"),
+        ("[rules.dataloader]\nmin_threshold = 9\nmax_threshold = 8", "must be between 0 and 8"),
+        ("[rules.reference]\ntolerance = -1", "tolerance must be 0 or more"),
         ("[rules.straggler]\nmin_share = nan", "must be a number"),
         ("[rules.hang]\nfire_after = 0", "must be 1 or more"),
         ("[capture.every]\nweight = 2", "did you mean 'weights'"),

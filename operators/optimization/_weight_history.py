@@ -1,22 +1,21 @@
 """Keeps a short history of the weights, to tell a resumed training from a fresh start.
 
-A *restart* is the first step of a later attempt, or of a new optimizer. `Lineage` keeps a `Point`
-for the first steps, the latest ones and those after each checkpoint. At a restart it looks the
-current weights up in that history.
+A *restart* is the first step of a later attempt, or of a new optimizer. `WeightHistory` keeps a
+`StepSummary` of the first steps, the latest ones and those after each checkpoint. At a restart it
+looks the current weights up in that history.
 """
 
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from smdebug_stream import Event, Stats, Step
 
-from ._steps import mean_loss, merged_view
+from .._steps import mean_loss, merged_view
 
 IN_A_ROW = 3
 """Steps that are kept from the start, and from each checkpoint."""
@@ -26,7 +25,7 @@ NEAR = 3
 TINY = 1e-12
 
 
-class Point(NamedTuple):
+class StepSummary(NamedTuple):
     """A summary of one training step. What is unknown is None."""
 
     step: int
@@ -47,23 +46,25 @@ class Restart(NamedTuple):
     crashed: bool
     """Whether the earlier attempt ended abnormally."""
     may_have_loaded: bool
+    """Whether a checkpoint may have been loaded."""
     has_saved: bool
-    first: list[Point]
-    last: Point
-    source: list[Point]
+    first: list[StepSummary]
+    last: StepSummary
+    source: list[StepSummary]
     """The step that had these very weights, and those after it, as far as they are kept."""
     follows_last: bool
+    """Whether the weights are within a few updates of the last step's."""
     is_nearer_the_start: bool
     back_at_start: list[str]
     """The weights that had moved, and have their first values again."""
     moved: int
 
     @property
-    def before(self) -> Point:
+    def before(self) -> StepSummary:
         """The step that training resumes from, or the last known step if that was not found."""
         return self.source[0] if self.source else self.last
 
-    def is_a_resume(self, now: Point) -> bool:
+    def is_a_resume(self, now: StepSummary) -> bool:
         """Whether this continues the same training, and is not a new stage such as fine-tuning."""
         if not self.may_have_loaded:
             return False
@@ -75,19 +76,16 @@ class Restart(NamedTuple):
 
 
 @dataclass
-class Lineage:
-    """The history of one model's training: fingerprints and losses of selected steps.
-
-    Its fields are JSON types and arrays, so `vars` of it can be part of a rule's state.
-    """
+class WeightHistory:
+    """The history of one model's training: fingerprints and losses of selected steps."""
 
     model: int = 0
     """A hash of the weights' names."""
     trained: int = 0
     """A hash of which weights are trained."""
-    first: list[Any] = field(default_factory=list)
-    latest: list[Any] = field(default_factory=list)
-    checkpoints: list[list[Any]] = field(default_factory=list)
+    first: list[StepSummary] = field(default_factory=list)
+    latest: list[StepSummary] = field(default_factory=list)
+    checkpoints: list[list[StepSummary]] = field(default_factory=list)
     sizes: list[np.ndarray] = field(default_factory=list)
     """Each weight's root mean square: at the first step, the last but one, and the last."""
     marks: list[np.ndarray] = field(default_factory=list)
@@ -98,9 +96,9 @@ class Lineage:
     endings: list[bool] = field(default_factory=list)
     """Holds True if some rank finished normally, and False if some rank did not."""
 
-    def restart_from(self, earlier: Mapping[str, Any]) -> None:
-        own = {"new_optimizers": self.new_optimizers, "is_restarted": True}
-        vars(self).update({**earlier, **own})
+    def restart_from(self, earlier: WeightHistory) -> None:
+        """Take over the previous attempt's history, as a new attempt begins."""
+        vars(self).update(vars(earlier), new_optimizers=self.new_optimizers, is_restarted=True)
 
     def record_event(self, event: Event) -> None:
         if event.kind == "new_optimizer" and event.step is not None:
@@ -118,7 +116,7 @@ class Lineage:
         if self.is_at_restart(step):
             if self.latest and (self.model, self.trained) == _model_of(weights):
                 restart = self._describe_restart(step, weights)
-            if restart is None or not restart.is_a_resume(point_of(step)):
+            if restart is None or not restart.is_a_resume(summary_of(step)):
                 self.first, self.latest, self.checkpoints = [], [], []
             self.new_optimizers = [first for first in self.new_optimizers if first > step.step]
             self.is_restarted, self.endings = False, []
@@ -135,12 +133,12 @@ class Lineage:
             self.sizes, self.marks = [sizes] * 3, [marks] * 2
         self.sizes = [self.sizes[0], self.sizes[2], sizes]
         self.marks = [self.marks[0], marks]
-        point = point_of(step)
+        point = summary_of(step)
         if len(self.first) < IN_A_ROW:
             self.first.append(point)
         self.latest = [*self.latest[1 - LATEST :], point]
         for points in self.checkpoints[-IN_A_ROW:]:
-            if len(points) < IN_A_ROW and points[-1][0] == step.step - 1:
+            if len(points) < IN_A_ROW and points[-1].step == step.step - 1:
                 points.append(point)
         if len(self.latest) > 1 and any(signals.save_seconds for signals in step.signals):
             self.checkpoints = [*self.checkpoints[1 - CHECKPOINTS :], [point]]
@@ -153,28 +151,27 @@ class Lineage:
             crashed=self.is_restarted and self.endings != [True],
             may_have_loaded=self.is_restarted or any(each.load_seconds for each in step.signals),
             has_saved=bool(self.checkpoints),
-            first=[Point(*each) for each in self.first],
-            last=Point(*self.latest[-1]),
-            source=self._points_from(point_of(step).weights),
+            first=list(self.first),
+            last=self.latest[-1],
+            source=self._points_from(summary_of(step).weights),
             follows_last=_distance(sizes, last) <= NEAR * _distance(last, before_last),
             is_nearer_the_start=_distance(sizes, first) < _distance(sizes, last),
             back_at_start=weights.names[had_moved & (marks == self.marks[0])].tolist(),
             moved=int(had_moved.sum()),
         )
 
-    def _points_from(self, mark: int) -> list[Point]:
-        for kept in (self.latest, *reversed(self.checkpoints), self.first):
-            points = [Point(*each) for each in kept]
+    def _points_from(self, mark: int) -> list[StepSummary]:
+        for points in (self.latest, *reversed(self.checkpoints), self.first):
             places = [place for place, point in enumerate(points) if mark and point.weights == mark]
             if places:
                 return points[places[-1] : places[-1] + IN_A_ROW]
         return []
 
 
-def point_of(step: Step) -> Point:
+def summary_of(step: Step) -> StepSummary:
     weights = merged_view(step).select("weights/*")
     signals = step.signals[0]
-    return Point(
+    return StepSummary(
         step=step.step,
         weights=int(_fingerprints_of(weights).sum(dtype=np.uint64)),
         batch=int(step.select("inputs/*").fingerprint[0].sum(dtype=np.uint64)),

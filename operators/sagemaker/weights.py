@@ -1,24 +1,26 @@
-"""The `poor_weight_initialization` rule: finds weights that start at a wrong scale."""
+"""Rules about the scale of weights: `poor_weight_initialization` and `weight_update_ratio`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from math import inf
 from typing import NamedTuple
 
 import numpy as np
 
-from smdebug_stream import Alert, Step
+from smdebug_stream import Alert, Need, Step
 
-from .._built_in import BuiltIn
-from .._choosing_tensors import by_regex, chosen
-from .._steps import mean_loss
+from .._built_in import BuiltIn, parameter
+from .._choosing_tensors import SAMPLE, by_regex, chosen
+from .._steps import mean_loss, of_first_rank
+from .._wording import and_more
 
 ACTIVATIONS = ("ReLU", "Tanh", "Sigmoid", "GELU", "SiLU")
 SIGMAS_IN_RANGE = 3.29
 """From the 5th to the 95th percentile of a normal distribution."""
+
+USUAL_STEPS = 10
 
 
 class Sign(NamedTuple):
@@ -30,7 +32,7 @@ class Sign(NamedTuple):
 
 @dataclass(kw_only=True)
 class PoorWeightInitialization(BuiltIn):
-    """Signs in the first steps that the weights start at a wrong scale.
+    """Finds signs in the first steps that the weights start at a wrong scale.
 
     Variance is compared between the outputs of successive activation layers, as their inputs are
     not recorded. A gradient's range from the 5th to the 95th percentile is taken as 3.29 standard
@@ -40,18 +42,16 @@ class PoorWeightInitialization(BuiltIn):
 
     activation_inputs_regex: str = ""
     """Further layers to compare, beside those of the types ReLU, Tanh, Sigmoid, GELU and SiLU."""
-    threshold: float = 10.0
+    threshold: float = parameter(10.0, at_least=1)
     """The largest ratio of two layers' variances."""
-    distribution_range: float = 0.001
-    patience: int = 5
-    steps: int = 10
+    distribution_range: float = parameter(0.001, at_least=0)
+    patience: int = parameter(5, at_least=1)
+    steps: int = parameter(10, at_least=1)
     """How many of the first steps are looked at."""
     losses: list[float] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
-        self.require(
-            threshold=(1, inf), distribution_range=(0, inf), patience=(1, inf), steps=(1, inf)
-        )
+        super().__post_init__()
         regex = self.activation_inputs_regex.replace("_input", "_output")
         self._layers = by_regex("outputs/*", regex, layer_types=ACTIVATIONS)
 
@@ -99,3 +99,63 @@ class PoorWeightInitialization(BuiltIn):
             numbers = f"the loss has gone from {recent[0]:.4g} to {recent[-1]:.4g} without falling"
             return Sign(numbers, "losses/loss")
         return None
+
+
+@dataclass(kw_only=True)
+class WeightUpdateRatio(BuiltIn):
+    """Finds weights that move far too much, or far too little, for their size.
+
+    The ratio is the mean absolute change over the mean absolute weight, on a fixed sample of each
+    matrix.
+    """
+
+    num_steps: int | None = None
+    """Steps between the two that are compared. By default 10."""
+    large_threshold: float = 10
+    small_threshold: float = parameter(1e-8, at_least=0, at_most="large_threshold")
+    epsilon: float = parameter(1e-9, at_least=0)
+    """Added to the divisor."""
+    before: dict[str, np.ndarray] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._every = self.num_steps or USUAL_STEPS
+
+    @property
+    def needs(self) -> Sequence[Need]:
+        return [Need("weights/*", every=self._every, mode="train", sample=SAMPLE)]
+
+    def on_step(self, step: Step) -> Iterator[Alert]:
+        # Another rule may ask for the same samples more often.
+        ratios = self._ratios(step) if step.step % self._every == 0 else {}
+        if not ratios:
+            self.abstain("no weights to compare")
+            return
+        low, high = self.small_threshold, self.large_threshold
+        if names := [name for name, ratio in ratios.items() if ratio < low or ratio > high]:
+            ratio = ratios[names[0]]
+            side = "large" if ratio > high else "small"
+            yield self.alert(
+                step,
+                f"the updates of {and_more(names)} are too {side}, as of step {step.step}\n"
+                f"it changed by {ratio:.3g} times its size\n"
+                "Check the learning rate.",
+                key="ratio",
+                tensor=names[0],
+                phase="optimizer",
+            )
+
+    def _ratios(self, step: Step) -> dict[str, float]:
+        ratios = {}
+        for stored, by_rank in step.tensors("samples/weights/*").items():
+            name = stored.removeprefix("samples/")
+            if name not in step or len(step.stats.info(name).shape) < 2:
+                continue
+            before = self.before.get(name)
+            now = of_first_rank(by_rank).astype(float)
+            self.before[name] = now
+            if before is None or before.shape != now.shape or not before.any():
+                continue
+            if step.stats.info(name).requires_grad:
+                ratios[name] = np.abs(now - before).mean() / (np.abs(before).mean() + self.epsilon)
+        return ratios

@@ -1,4 +1,4 @@
-"""The `dead_relu` rule: finds ReLU layers that output only zeros."""
+"""Rules about layers that pass no gradient: `dead_relu` and `saturated_activation`."""
 
 from __future__ import annotations
 
@@ -10,26 +10,28 @@ import numpy as np
 
 from smdebug_stream import Alert, Need, Scope, Step
 
-from .._built_in import MAX_LISTED, BuiltIn, RuleWithVariants
-from .._choosing_tensors import by_regex, is_chosen
+from .._built_in import MAX_LISTED, BuiltIn, RuleWithVariants, parameter
+from .._choosing_tensors import IMAGE_DIMENSIONS, by_regex, is_chosen
 from .._steps import merged_view, unoptimized_weights
 from .._wording import and_more
-from ..sagemaker._unit_activity import UnitActivity
 
+DEAD_ADVICE = "Check the bias before it, and lower the learning rate or use a leaky activation."
 LAST_PART = re.compile(r"[./_][^./_]*$")
 """What a weight's name adds to its layer's: `.weight`, `/kernel` or `_bias`."""
 READINGS_IN_ROTATION = 3
 """Dead readings needed when layers are read in rotation. Each stands for many steps, so one or two
 unusual batches must not be enough.
 """
-
 EVERY = 10
-"""Steps between the batches that are looked at."""
+"""Steps between the batches that SageMaker's variant of `dead_relu` looks at."""
+
+MIN_SAMPLES = 200
+"""Values of each unit in one verdict. With fewer, a share of 1% can't be told from none."""
 
 
 @dataclass(kw_only=True)
 class DeadRelu(RuleWithVariants):
-    """A ReLU layer whose output is all zeros, or nearly, on every rank and for many steps.
+    """Finds a ReLU layer whose output is all zeros, or nearly, on every rank and for many steps.
 
     Layers are chosen by type, whatever their names. A ReLU that is called as a function has no
     output to see. With `tensor_regex` or either threshold it is SageMaker Debugger's rule instead,
@@ -48,7 +50,7 @@ class DeadRelu(RuleWithVariants):
     takes_digests = True
     explains = ("vanishing_gradient", "unchanged_tensor", "no_signal")
 
-    zero_share: float = 0.999
+    zero_share: float = parameter(0.999, at_least=0, at_most=1)
     """The share of zeros from which a layer counts as dead. Healthy wide layers can reach 0.99."""
     layer_types: tuple[str, ...] = ("ReLU", "ReLU6")
     """Class names of the layers to check."""
@@ -60,9 +62,6 @@ class DeadRelu(RuleWithVariants):
     """The percentage of dead units above which a layer is reported. AWS's is 50."""
     fire_after: int = 20
     clear_after: int = 20
-
-    def __post_init__(self) -> None:
-        self.require(zero_share=(0, 1))
 
     def choose(self) -> BuiltIn:
         names = ("threshold_inactivity", "threshold_layer")
@@ -123,7 +122,7 @@ class _DeadLayers(BuiltIn):
             step,
             f"the ReLU {and_more(names)} is dead, as of step {step.step}\n"
             f"{zero_shares[0]:.2%} of its outputs are zero, so next to no gradient passes it\n"
-            "Check the bias before it, and lower the learning rate or use a leaky activation.",
+            f"{DEAD_ADVICE}",
             key="layers",
             tensor=names[0],
             phase="forward",
@@ -172,13 +171,64 @@ def _layer_of(tensor: str, layers: Container[str]) -> str | None:
 
 
 @dataclass(kw_only=True)
-class _DeadUnits(UnitActivity):
+class _UnitActivityRule(BuiltIn):
+    """The base class of rules that measure the share of a layer's units that are rarely active."""
+
+    threshold_inactivity: float = 1.0
+    """A unit is inactive if it passes a gradient for less than this percentage of its samples."""
+    threshold_layer: float = 50.0
+    """The percentage of inactive units above which a layer is reported."""
+
+    counts: dict[str, np.ndarray] = field(default_factory=dict, init=False)
+    """By layer: how many samples each unit was active for, and last how many there were."""
+    shares: dict[str, float] = field(default_factory=dict, init=False)
+    """By layer: the percentage of inactive units in its latest verdict."""
+
+    def is_active(self, step: Step, name: str, value: np.ndarray) -> np.ndarray | None:
+        """A mask of the output's values that pass a gradient. None for a layer to leave out."""
+        raise NotImplementedError
+
+    def inactive_layers(self, step: Step, kind: str) -> list[str]:
+        """Count this step's outputs, and return the layers that have too many inactive units."""
+        if step.mode == "train":
+            self._count(step)
+        if step.mode != "train" or not self.shares:
+            self.abstain(f"no {kind} layers seen")
+            return []
+        return [name for name, share in self.shares.items() if share > self.threshold_layer]
+
+    def _count(self, step: Step) -> None:
+        for name, by_rank in step.tensors("outputs/*").items():
+            for value in by_rank.values():
+                has_units = value.ndim > 1 and value.size
+                active = self.is_active(step, name, value) if has_units else None
+                if active is not None:
+                    self._add(name, _by_unit(active, merged_view(step)))
+            if name in self.counts and self.counts[name][-1] >= MIN_SAMPLES:
+                seen = self.counts.pop(name)
+                percent_active = 100 * seen[:-1] / seen[-1]
+                self.shares[name] = float(100 * np.mean(percent_active < self.threshold_inactivity))
+
+    def _add(self, name: str, units: np.ndarray) -> None:
+        seen = np.append(units.sum(axis=0), len(units))
+        if name in self.counts and self.counts[name].shape == seen.shape:
+            seen += self.counts[name]
+        self.counts[name] = seen
+
+
+def _by_unit(active: np.ndarray, step: Step) -> np.ndarray:
+    """[sample, unit]. An image's units are its channels: last in Keras, and otherwise first."""
+    if active.ndim >= IMAGE_DIMENSIONS and not any(n.endswith("/kernel") for n in step.names):
+        active = np.moveaxis(active, 1, -1)
+    return active.reshape(-1, active.shape[-1])
+
+
+@dataclass(kw_only=True)
+class _DeadUnits(_UnitActivityRule):
     """SageMaker Debugger's variant, which judges each unit of a layer from its full outputs."""
 
     layer_types: tuple[str, ...]
     tensor_regex: str
-    threshold_inactivity: float = 1.0
-    threshold_layer: float = 50.0
 
     @property
     def needs(self) -> Sequence[Need]:
@@ -196,19 +246,63 @@ class _DeadUnits(UnitActivity):
         return value > 0 if is_chosen(step, name, self.needs[0]) else None
 
     def on_step(self, step: Step) -> Iterator[Alert]:
-        if step.mode == "train":
-            self.count(step, self.threshold_inactivity)
-        if step.mode != "train" or not self.shares:
-            self.abstain("no ReLU layers seen")
-        elif names := self.layers_above(self.threshold_layer):
+        if names := self.inactive_layers(step, "ReLU"):
             yield self.alert(
                 step,
                 f"{self.shares[names[0]]:.0f}% of the units of {and_more(names)} are dead, "
-                f"as of step {step.step}\n"
-                "Check the bias before it, and lower the learning rate or use a leaky activation.",
+                f"as of step {step.step}\n{DEAD_ADVICE}",
                 key="layers",
                 tensor=names[0],
                 phase="forward",
                 # A verdict takes many steps' samples, so the units may have died at any time.
                 scope=Scope(began=0, tensors=names, spared_tensors=unoptimized_weights(step)),
+            )
+
+
+@dataclass(kw_only=True)
+class SaturatedActivation(_UnitActivityRule):
+    """Finds a tanh or sigmoid layer in which many units are nearly always saturated.
+
+    Layers are chosen by type. The bounds are on a layer's input, and are checked on its output,
+    which they determine.
+    """
+
+    collection_names: str = ""
+    """Has no effect."""
+    tensor_regex: str = ""
+    """Further layers, whose names must hold "tanh" or "sigmoid"."""
+    threshold_tanh_min: float = -9.4999
+    threshold_tanh_max: float = 9.4999
+    threshold_sigmoid_min: float = -23
+    threshold_sigmoid_max: float = 16.99999
+    every: int = 10
+    """Steps between the batches that are looked at."""
+
+    @property
+    def needs(self) -> Sequence[Need]:
+        regex = self.tensor_regex.replace("_input", "_output")
+        kinds = ("Tanh", "Sigmoid")
+        return [by_regex("outputs/*", regex, every=self.every, mode="train", layer_types=kinds)]
+
+    def is_active(self, step: Step, name: str, value: np.ndarray) -> np.ndarray | None:
+        kind = step.stats.info(name).module_type if name in step else ""
+        if not self.needs[0].covers(name, kind):
+            return None
+        if "tanh" in f"{kind} {name}".lower():
+            low, high = np.tanh([self.threshold_tanh_min, self.threshold_tanh_max])
+        else:
+            bounds = np.array([self.threshold_sigmoid_min, self.threshold_sigmoid_max])
+            low, high = 1 / (1 + np.exp(-bounds))
+        return np.asarray((value > value.dtype.type(low)) & (value < value.dtype.type(high)))
+
+    def on_step(self, step: Step) -> Iterator[Alert]:
+        if names := self.inactive_layers(step, "tanh or sigmoid"):
+            yield self.alert(
+                step,
+                f"{and_more(names)} is saturated, as of step {step.step}\n"
+                f"{self.shares[names[0]]:.0f}% of its units pass no gradient\n"
+                "Normalise its input, or start from smaller weights.",
+                key="layers",
+                tensor=names[0],
+                phase="forward",
             )

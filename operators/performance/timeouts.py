@@ -1,19 +1,18 @@
-"""The `max_initialization_time` rule: finds a job that is slow to reach its first step."""
+"""Rules that limit the wait for a step: `max_initialization_time` and `stalled_training_rule`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from math import inf
 
 from smdebug_stream import Alert, Event, Step
 
-from .._built_in import BuiltIn, Severity
+from .._built_in import BuiltIn, Severity, parameter
 
 
 @dataclass(kw_only=True)
 class MaxInitializationTime(BuiltIn):
-    """The first step is long in coming.
+    """Finds a job that takes too long to finish its first step.
 
     Time counts from the start of the bus, or of a later attempt. It is SageMaker Debugger's
     profiler rule of this name.
@@ -30,16 +29,13 @@ class MaxInitializationTime(BuiltIn):
     on_by_default = True
     takes_digests = True
 
-    threshold: float = 20
-    """Minutes."""
+    threshold: float = parameter(20, at_least=0)
+    """The longest wait that is fine, in minutes."""
     severity: Severity = "info"
-    """Of its alert."""
+    """The severity of its alerts."""
 
     began: float | None = field(default=None, init=False)
     stepped: bool = field(default=False, init=False)
-
-    def __post_init__(self) -> None:
-        self.require(threshold=(0, inf))
 
     def on_step(self, step: Step) -> Iterator[Alert]:
         if not self.stepped:
@@ -63,3 +59,31 @@ class MaxInitializationTime(BuiltIn):
                 severity=self.severity,
                 evidence={"minutes": minutes},
             )
+
+
+@dataclass(kw_only=True)
+class StalledTrainingRule(BuiltIn):
+    """Finds that no step of any mode has ended for long. `hang` is quicker, and names the rank."""
+
+    threshold: float = parameter(1800, at_least=0)
+    """The longest wait that is fine, in seconds."""
+    stop_training_on_fire: bool = False
+    """The same as `--stop-on stalled_training_rule`."""
+    training_job_name_prefix: str = ""
+    """Has no effect: the job that is stopped is the one that is watched."""
+    last: float | None = field(default=None, init=False)
+    ended: bool = field(default=False, init=False)
+
+    def on_step(self, step: Step) -> Iterator[Alert]:
+        self.last = step.time
+        yield self.resolve(step, "stalled")
+
+    def on_event(self, event: Event) -> Iterator[Alert]:
+        if event.kind == "job":
+            self.ended = True
+        if event.kind != "tick" or not self.last or self.ended:
+            return
+        waited = event.time - self.last
+        if waited > self.threshold:
+            message = f"training has stalled\nno step has ended for {waited:.0f} s"
+            yield self.alert(event, message, key="stalled")

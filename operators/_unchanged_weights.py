@@ -20,15 +20,15 @@ class UnchangedWeightsRule(BuiltIn):
 
     names: list[str] = field(default_factory=list, init=False)
     fingerprints: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
-    """Of each weight at the last step, summed over the ranks."""
+    """Each weight's fingerprint at the last step, summed over the ranks."""
     still: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
     """For each weight, the steps on which it has had a gradient since it last changed."""
     has_moved: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
 
     def count_still(self, step: Step, weights: Stats, unstepped: Sequence[str] = ()) -> bool:
-        """Bring `still` up to date. Returns whether all trainable weights are as they were.
+        """Update `still` with one step, and return whether no trainable weight has changed.
 
-        The `unstepped` count even if they are frozen for a part of each step, as a GAN's may be.
+        Weights in `unstepped` count even if they are frozen for part of a step, as in a GAN.
         """
         same = self._compare(weights)
         trainable = weights.has("requires_grad", True).any(axis=0)
