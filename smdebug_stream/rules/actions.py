@@ -26,7 +26,7 @@ MAX_SMS_LENGTH = 1500
 MAX_MESSAGE_LENGTH = 60_000
 """In characters. The subject, SMS and message limits are all within SNS's own."""
 MAX_TIMEOUT = 86_400.0
-"""Seconds. A socket does not accept an infinite timeout."""
+"""The longest timeout in seconds, since a socket does not accept an infinite one."""
 _TOPIC_ARN = re.compile(r"arn:[^:]+:sns:(?P<region>[^:]+):[^:]+:[^:]+")
 
 
@@ -59,7 +59,7 @@ class Action:
         return any(severity in self.on for severity in reached)
 
     def check(self, where: str) -> None:
-        """Raise `Error` now for what would fail later."""
+        """Validate the settings before the job starts. `where` names the table in an `Error`."""
 
     def run(self, alert: Alert, run: str) -> None:
         raise NotImplementedError

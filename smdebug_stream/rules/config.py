@@ -65,7 +65,10 @@ def load(
     skip_non_finite: bool = False,
     shards: int | None = None,
 ) -> Config:
-    """`rules` are names or files to add. Without `defaults`, only the rules that are named run."""
+    """Read the configuration file, apply the flags, and raise `Error` for any mistake.
+
+    `rules` are names or files to add. Without `defaults`, only the rules that are named run.
+    """
     path = path or os.environ.get(CONFIG)
     folder = Path(path or ".").parent
     with _errors_in(path):
@@ -208,7 +211,7 @@ def _configure(
     forced: set[str],
     flagged: dict[str, dict[str, Any]],
 ) -> list[RuleSpec]:
-    """Apply the `[rules]` table. It can't undo what flags have `forced` on, or have `flagged`."""
+    """Apply the `[rules]` table. Flags win: rules in `forced` run, with the keys in `flagged`."""
     running = set(chosen)
     listed: dict[str, Any] = {name: {} for name in flagged}
     listed |= binding.table(tables, known, "rules", "rule")

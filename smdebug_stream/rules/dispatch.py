@@ -2,6 +2,9 @@
 
 An action is retried only after a try has ended in an error. A try that is merely slow may still
 succeed, so it is given the time of the remaining tries instead.
+
+urllib3's `Retry` counts the tries and sets the backoff. It is applied here, and not by an HTTP
+client, since a user's function and a Teams error under status 200 are retried too.
 """
 
 from __future__ import annotations
@@ -10,6 +13,8 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
+
+from urllib3.util import Retry
 
 from ..events.records import SEVERITIES, Alert
 from .actions import Action
@@ -45,7 +50,7 @@ class _Worker:
         self.thread.start()
 
     def submit(self, alert: Alert) -> None:
-        """An incident is acted on once, again if it gets worse, and once when it is first over."""
+        """Queue an alert if it opens an incident, makes it more severe, or resolves it."""
         is_wanted = self._action.wants(alert)
         if not is_wanted and alert.severity == "info":
             return
@@ -103,18 +108,20 @@ class _Worker:
     def _try_repeatedly(self, work: Callable[[], None]) -> None:
         if self._latest_try:
             self._latest_try.join(STUCK_SECONDS)
-        pause = FIRST_PAUSE
-        for tries_left in range(self._action.retries + 1, 0, -1):
+        retries = self._action.retries
+        retry = Retry(total=retries, backoff_factor=FIRST_PAUSE, backoff_max=MAX_PAUSE)
+        while True:
+            tries_left = retries + 1 - len(retry.history)
             self._latest_problem, try_again = self._try(work, tries_left * self._action.timeout)
-            if not try_again or tries_left == 1:
+            if not try_again or not retry.total:
                 return
-            time.sleep(pause)
-            pause = min(2 * pause, MAX_PAUSE)
+            retry = retry.increment()
+            time.sleep(retry.get_backoff_time() or FIRST_PAUSE)  # urllib3's first pause is 0
 
     def _try(self, work: Callable[[], None], seconds: float) -> tuple[str, bool]:
-        """What went wrong, or "", and whether to try again.
+        """Run `work` once. Return its error in words, or "", and whether to try again.
 
-        A try that takes too long is left behind on its thread.
+        A try that takes too long keeps running on its own thread.
         """
         outcome = f"no answer within {seconds:g} s", False
 

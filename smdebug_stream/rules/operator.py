@@ -54,9 +54,7 @@ def _names(given: Iterable[str]) -> tuple[str, ...]:
 
 @dataclass(frozen=True, kw_only=True)
 class ScopedAlert(Alert):
-    """An alert together with its `Scope`, as a rule hands it to the runner. The scope is not
-    stored.
-    """
+    """An alert with its `Scope`, as a rule hands it to the runner. The scope is not stored."""
 
     scope: Scope
 
@@ -66,7 +64,7 @@ class Operator:
     """A streaming rule. Its dataclass fields are its configuration.
 
     Yield an alert at every step at which a condition holds. It is reported when it starts and when
-    it ends, and grouped into an incident. An error in a rule sets only that rule aside. A rule must
+    it ends, and grouped into an incident. An error in a rule disables only that rule. A rule must
     read only what it is given, never a clock, so that a replay gives the same alerts. Each attempt
     gets a fresh instance.
     """
@@ -76,9 +74,9 @@ class Operator:
     explains: ClassVar[tuple[str, ...]] = ()
     """Rules whose findings are effects, and not further alerts, while this one is firing."""
     on_by_default: ClassVar[bool] = False
-    """For rules that a package installs."""
+    """Whether an installed rule runs without being asked for."""
     takes_digests: ClassVar[bool] = False
-    """Whether, above 1,024 ranks, a step with a `digest` will do. It comes far sooner."""
+    """Whether, above 1,024 ranks, the rule accepts steps with a `digest`, which arrive sooner."""
 
     fire_after: int = 1
     """Steps in a row on which a condition must hold before it is reported."""
@@ -108,7 +106,7 @@ class Operator:
         return None
 
     def on_end(self, event: Event) -> Iterable[Alert | Metric] | None:
-        """Called when no more will come for this attempt."""
+        """Called once, after the last step and event of this attempt."""
         return None
 
     @property
@@ -159,9 +157,9 @@ class Operator:
         profile_of: Iterable[int] = (),
         scope: Scope | None = None,
     ) -> Alert:
-        """Alerts with one `key` are one condition. By default, those with one set of ranks and
-        one tensor are.
+        """Make an alert to yield.
 
+        Alerts with the same `key` are one condition. The default key is the ranks and the tensor.
         An alert at an event is reported at once. With a `key` it stays open until `resolve`.
         `scope` limits which findings of the rules in `explains` are effects of this one.
         """
@@ -206,6 +204,10 @@ class Operator:
     def name_ranks(ranks: Iterable[int]) -> str:
         """For messages: "rank 1", "ranks 0, 1" or "ranks 0-63"."""
         return in_words(ranks)
+
+
+def overrides(rule: Operator, method: str) -> bool:
+    return getattr(type(rule), method) is not getattr(Operator, method)
 
 
 def _place(at: Step | Event, step: int | None) -> dict[str, Any]:

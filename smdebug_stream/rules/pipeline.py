@@ -16,45 +16,28 @@ from .runner import MakeRules, Runner
 class Pipeline:
     """Takes steps and events one at a time, and returns the alerts that a live run would give."""
 
-    def __init__(self, rule_workers: Mapping[str, MakeRules], strict: bool = False) -> None:
-        self._runners = {
-            rule_worker: Runner(make_rules, strict)
-            for rule_worker, make_rules in rule_workers.items()
-        }
-        explains = {
-            rule_worker: registry.effects_of(make_rules())
-            for rule_worker, make_rules in rule_workers.items()
-        }
-        self.digest_rule_workers = {
-            rule_worker
-            for rule_worker in rule_workers
-            if registry.take_digests(rule_workers[rule_worker]())
-        }
-        self.needs_whole_steps = len(self.digest_rule_workers) < len(rule_workers)
-        self._stage = IncidentStage(explains)
+    def __init__(self, workers: Mapping[str, MakeRules], strict: bool = False) -> None:
+        self._runners = {worker: Runner(make, strict) for worker, make in workers.items()}
+        rules = {worker: make() for worker, make in workers.items()}
+        self._digest_workers = {each for each in rules if registry.take_digests(rules[each])}
+        self.needs_whole_steps = len(self._digest_workers) < len(workers)
+        self._stage = IncidentStage({each: registry.effects_of(rules[each]) for each in rules})
         self._position = 0
 
     @classmethod
     def of(cls, specs: Iterable[RuleSpec]) -> Pipeline:
         """Group the rules into workers as a live run does, to get the same ids and incidents."""
-        rule_workers = registry.rule_workers(specs)
-        return cls(
-            {
-                rule_worker: functools.partial(registry.make_all, rule_workers[rule_worker])
-                for rule_worker in rule_workers
-            }
-        )
+        groups = registry.rule_workers(specs).items()
+        return cls({worker: functools.partial(registry.make_all, own) for worker, own in groups})
 
     def feed(self, item: Step | Event, digest: Step | None = None) -> list[Alert | Metric | Event]:
         """The alerts and metrics for one item. An `end` event also gives the `coverage` event."""
         alerts: list[Alert] = []
         records: list[Metric | Event] = []
-        for rule_worker, runner in self._runners.items():
-            results = runner.feed(
-                digest if digest and rule_worker in self.digest_rule_workers else item,
-                self._position,
-            )
-            alerts += self._stage.offer(rule_worker, results.findings, through=self._position + 1)
+        for worker, runner in self._runners.items():
+            given = digest if digest and worker in self._digest_workers else item
+            results = runner.feed(given, self._position)
+            alerts += self._stage.offer(worker, results.findings, through=self._position + 1)
             records += results.records
         self._position += 1
         return [*alerts, *records]

@@ -20,7 +20,7 @@ from typing import Any
 from ..errors import Error
 from ..masking import masked
 from . import binding
-from .operator import Operator
+from .operator import Operator, overrides
 
 GROUP = "smdebug_stream.rules"
 OURS = "smdebug_stream."
@@ -33,7 +33,7 @@ class RuleSpec:
     name: str
     parameters: dict[str, Any] = field(default_factory=dict)
     path: str = ""
-    """Its file, if it is not installed."""
+    """The user's file that defines it. Empty for an installed rule."""
     source: str = field(default="", repr=False)
 
     @property
@@ -85,14 +85,10 @@ def make_all(specs: Iterable[RuleSpec]) -> list[Operator]:
 
 
 def take_digests(rules: Iterable[Operator]) -> bool:
-    """Whether all these rules can be given digests in place of whole steps.
-
-    A rule that handles no steps at all can.
-    """
-    steps_seen = ("on_step", "on_unfinished_step")
+    """Whether all these rules accept digests in place of whole steps, or read no steps."""
     return all(
         rule.takes_digests
-        or all(getattr(type(rule), name) is getattr(Operator, name) for name in steps_seen)
+        or not (overrides(rule, "on_step") or overrides(rule, "on_unfinished_step"))
         for rule in rules
     )
 

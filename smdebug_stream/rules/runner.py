@@ -7,10 +7,9 @@ the others go on. What the rules find goes to the incident stage, which makes th
 from __future__ import annotations
 
 import base64
-import contextlib
 import json
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,17 +21,15 @@ from ..events.catalog import matches
 from ..events.records import Alert, Event, Metric
 from ..events.step import Step, is_unfinished
 from ..masking import masked
+from .debounce import Debouncer
 from .incidents.findings import Finding, Finished, details_of
-from .operator import Operator
-from .patience import Patience
+from .operator import Operator, overrides
 
 FOR_ALL_ATTEMPTS = ("tick", "job", "signal", "stop")
 PATTERN_STEPS = 20
 """A pattern that has matched no tensor in this many steps is reported."""
 LIVE_ATTEMPTS = 2
 """Attempts whose rules are kept, since one attempt's exits may arrive after the next has begun."""
-
-_YIELDS = (Alert, Metric)
 
 MakeRules = Callable[[], Sequence[Operator]]
 """A factory that returns new rule instances at each call."""
@@ -45,7 +42,6 @@ NUMERIC_KINDS = "biuf"
 class RuleOutput:
     """The findings and metrics that the rules produced for one record of the stream."""
 
-    position: int
     findings: list[Finding] = field(default_factory=list)
     """For the incident stage."""
     records: list[Metric | Event] = field(default_factory=list)
@@ -71,7 +67,7 @@ class RuleProgress(Struct):
     steps: int = 0
     unmatched: dict[str, list[str]] = {}
     """By rule, its patterns that have matched no tensor."""
-    patience: dict[str, Patience] = {}
+    debouncers: dict[str, Debouncer] = msgspec.field(default_factory=dict, name="patience")
 
 
 class RunnerState(Struct):
@@ -94,11 +90,11 @@ class AttemptRules:
 
     def with_method(self, method: str) -> list[Operator]:
         if method not in self._by_method:
-            self._by_method[method] = [rule for rule in self.rules if _overrides(rule, method)]
+            self._by_method[method] = [rule for rule in self.rules if overrides(rule, method)]
         return self._by_method[method]
 
-    def patience(self, rule: str) -> Patience:
-        return self.progress.patience.setdefault(rule, Patience())
+    def debouncer(self, rule: str) -> Debouncer:
+        return self.progress.debouncers.setdefault(rule, Debouncer())
 
 
 class RunnerMonitor(Operator):
@@ -118,24 +114,26 @@ class Runner:
         self._coverage: dict[str, Coverage] = {}
         self._restart_states: dict[str, str] = {}
         """By rule, the state to pass to `on_restart`: that of the last attempt that had steps."""
+        self._position = 0
+        self._output = RuleOutput()
+        """The stream position of the record that is being fed, and its output so far."""
 
     def feed(self, item: Step | Event, position: int) -> RuleOutput:
-        """`position` is that of the item's record in the stream."""
-        results = RuleOutput(position)
-        kind = item.kind if isinstance(item, Event) else "step"
-        if kind == "coverage":
-            return results
+        """Run the rules on the step or event at this position of the stream."""
+        self._position, self._output = position, RuleOutput()
+        if isinstance(item, Event) and item.kind == "coverage":
+            return self._output
         if item.attempt > max(self._attempts, default=-1):
             self._begin_attempt(item.attempt)
             if len(self._attempts) > LIVE_ATTEMPTS:
-                self._end_attempt(min(self._attempts), item.time, results)
+                self._end_attempt(min(self._attempts), item.time)
         if isinstance(item, Step):
-            self._feed_step(item, results)
-        elif kind == "end":
-            self._end_run(item, results)
+            self._feed_step(item)
+        elif item.kind == "end":
+            self._end_run(item)
         else:
-            self._feed_event(item, results)
-        return results
+            self._feed_event(item)
+        return self._output
 
     def save(self) -> str | None:
         """All state as JSON, or None if some rule can't give its own."""
@@ -173,15 +171,15 @@ class Runner:
             if progress.steps:
                 self._restart_states |= checkpoint.rule_states[number]
 
-    def _save_for_restart(
-        self, attempt: AttemptRules, at: Step | Event, results: RuleOutput
-    ) -> None:
+    def _save_for_restart(self, attempt: AttemptRules, at: Step | Event) -> None:
         for rule in self._working(attempt):
-            if attempt.progress.steps and _overrides(rule, "on_restart"):
-                with self._contained(attempt, rule, at, results):
+            if attempt.progress.steps and overrides(rule, "on_restart"):
+                try:
                     self._restart_states[rule.name] = _encode_state(rule.save_state() or {})
+                except (Exception, SystemExit) as error:
+                    self._disable(attempt, rule, at, error)
 
-    def _call_on_restart(self, attempt: AttemptRules, first: Step, results: RuleOutput) -> None:
+    def _call_on_restart(self, attempt: AttemptRules, first: Step) -> None:
         """Give each rule its state from the previous attempt.
 
         This is done at an attempt's first step. When the attempt begins, the previous one's last
@@ -189,11 +187,13 @@ class Runner:
         """
         for number in sorted(self._attempts):
             if number < attempt.number:
-                self._save_for_restart(self._attempts[number], first, results)
+                self._save_for_restart(self._attempts[number], first)
         for rule in self._working(attempt):
             if rule.name in self._restart_states:
-                with self._contained(attempt, rule, first, results):
+                try:
                     rule.on_restart(_decode_state(self._restart_states[rule.name]))
+                except (Exception, SystemExit) as error:
+                    self._disable(attempt, rule, first, error)
 
     def _begin_attempt(self, number: int) -> AttemptRules:
         rules = self._make_rules()
@@ -203,64 +203,60 @@ class Runner:
         self._attempts[number] = AttemptRules(number, rules, RuleProgress(unmatched=unmatched))
         return self._attempts[number]
 
-    def _end_attempt(self, number: int, time: float, results: RuleOutput) -> None:
+    def _end_attempt(self, number: int, time: float) -> None:
         attempt = self._attempts.pop(number)
         end = Event(kind="end", time=time, attempt=number)
-        self._run_all(attempt, "on_end", end, results)
-        self._save_for_restart(attempt, end, results)
+        self._run_all(attempt, "on_end", end)
+        self._save_for_restart(attempt, end)
         if attempt.progress.steps:
-            _report_unmatched(attempt, end, results)
-        for rule, patience in attempt.progress.patience.items():
-            if any(each.length and not each.claimed for each in patience.streaks.values()):
+            self._report_unmatched(attempt, end)
+        for rule, debouncer in attempt.progress.debouncers.items():
+            if any(each.length and not each.sent for each in debouncer.streaks.values()):
                 self._coverage[rule].undecided = True
-            results.findings.append(Finished(position=results.position, rule=rule, attempt=number))
+            self._finish(rule, number)
 
-    def _end_run(self, end: Event, results: RuleOutput) -> None:
+    def _end_run(self, end: Event) -> None:
         for number in sorted(self._attempts):
-            self._end_attempt(number, end.time, results)
+            self._end_attempt(number, end.time)
         data = msgspec.to_builtins(self._coverage)
-        results.records.append(
-            Event(kind="coverage", time=end.time, attempt=end.attempt, data=data)
-        )
+        coverage = Event(kind="coverage", time=end.time, attempt=end.attempt, data=data)
+        self._output.records.append(coverage)
 
-    def _feed_step(self, step: Step, results: RuleOutput) -> None:
+    def _feed_step(self, step: Step) -> None:
         attempt = self._attempts.get(step.attempt)
         if attempt is None:
             return
         if is_unfinished(step):
-            self._run_all(attempt, "on_unfinished_step", step, results)
+            self._run_all(attempt, "on_unfinished_step", step)
             return
         if not attempt.progress.steps:
-            self._call_on_restart(attempt, step, results)
-        self._run_all(attempt, "on_step", step, results)
+            self._call_on_restart(attempt, step)
+        self._run_all(attempt, "on_step", step)
         attempt.progress.steps += 1
         for patterns in attempt.progress.unmatched.values():
             patterns[:] = [pattern for pattern in patterns if not _matches_any(pattern, step)]
         if attempt.progress.steps == PATTERN_STEPS:
-            _report_unmatched(attempt, step, results)
+            self._report_unmatched(attempt, step)
 
-    def _feed_event(self, event: Event, results: RuleOutput) -> None:
+    def _feed_event(self, event: Event) -> None:
         for number, attempt in self._attempts.items():
             if number == event.attempt:
-                self._run_all(attempt, "on_event", event, results)
+                self._run_all(attempt, "on_event", event)
             elif event.kind in FOR_ALL_ATTEMPTS:
                 # A tick's data describes the ranks of the current attempt only.
                 data = {} if event.kind == "tick" else event.data
                 copy = replace(event, attempt=number, data=data)
-                self._run_all(attempt, "on_event", copy, results)
+                self._run_all(attempt, "on_event", copy)
 
     def _working(self, attempt: AttemptRules) -> list[Operator]:
         return [rule for rule in attempt.rules if not self._coverage[rule.name].failed]
 
-    def _run_all(
-        self, attempt: AttemptRules, method: str, item: Step | Event, results: RuleOutput
-    ) -> None:
-        is_step = isinstance(item, Step)
+    def _run_all(self, attempt: AttemptRules, method: str, item: Step | Event) -> None:
         for rule in attempt.with_method(method):
             coverage = self._coverage[rule.name]
             if coverage.failed:
                 continue
-            try:  # `_contained` inlined: a context manager costs more than most rules do
+            try:
                 given = getattr(rule, method)(item)
                 yielded = [] if given is None else _checked(given)
                 reason = vars(rule).pop("_abstained", None)
@@ -268,78 +264,70 @@ class Runner:
                     coverage.reason = str(reason) or coverage.reason
                 elif not coverage.checked:
                     coverage.checked = _counts_as_a_check(rule, item, yielded)
-                if yielded or is_step:
-                    findings = _collect(attempt, rule, item, yielded, reason is not None, results)
-                    requested = (details for each in findings for details in details_of(each))
-                    coverage.found |= any(details.alert.severity != "info" for details in requested)
+                if yielded or isinstance(item, Step):
+                    self._collect(attempt, rule, item, yielded, reason is not None)
             except (Exception, SystemExit) as error:
-                self._contain(attempt, rule, item, error, results)
+                self._disable(attempt, rule, item, error)
 
-    @contextlib.contextmanager
-    def _contained(
-        self, attempt: AttemptRules, rule: Operator, item: Step | Event, results: RuleOutput
-    ) -> Iterator[None]:
-        try:
-            yield
-        except (Exception, SystemExit) as error:
-            self._contain(attempt, rule, item, error, results)
-
-    def _contain(
+    def _collect(
         self,
         attempt: AttemptRules,
         rule: Operator,
         item: Step | Event,
-        error: BaseException,
-        results: RuleOutput,
+        yielded: list[Alert | Metric],
+        has_abstained: bool,
     ) -> None:
+        """Debounce a rule's alerts, and add the findings and its metrics to the output."""
+        alerts = [each for each in yielded if isinstance(each, Alert)]
+        debouncer, findings = attempt.debouncer(rule.name), self._output.findings
+        known = len(findings)
+        kept_open = vars(rule).pop("_kept_open", ())
+        if isinstance(item, Step) and (alerts or not has_abstained):
+            firing = [alert for alert in alerts if alert.state == "firing"]
+            kept_open = debouncer.streaks if has_abstained else kept_open
+            findings += debouncer.at_step(rule, item, firing, kept_open, self._position)
+        for alert in alerts:
+            if alert.state == "resolved":
+                findings += debouncer.resolve(rule.name, attempt.number, alert, self._position)
+            elif isinstance(item, Event):
+                findings += debouncer.at_event(rule.name, attempt.number, alert, self._position)
+        self._output.records += [each for each in yielded if isinstance(each, Metric)]
+        requested = (details.alert for each in findings[known:] for details in details_of(each))
+        self._coverage[rule.name].found |= any(alert.severity != "info" for alert in requested)
+
+    def _disable(
+        self, attempt: AttemptRules, rule: Operator, at: Step | Event, error: BaseException
+    ) -> None:
+        """Turn off a rule that has raised. Its alerts can't resolve, so they stop being causes."""
         if self._strict:
             raise error
-        self._disable(rule, results)
-        _add_monitor_alert(attempt, _failure(rule, item, error), results)
-
-    def _disable(self, rule: Operator, results: RuleOutput) -> None:
-        """Turn off a failed rule. Its open alerts can't resolve, so they stop being causes."""
         self._coverage[rule.name].failed = True
         for number in self._attempts:
-            finished = Finished(position=results.position, rule=rule.name, attempt=number)
-            results.findings.append(finished)
+            self._finish(rule.name, number)
+        self._add_monitor_alert(attempt, _failure(rule, at, error))
 
+    def _finish(self, rule: str, attempt: int) -> None:
+        self._output.findings.append(Finished(position=self._position, rule=rule, attempt=attempt))
 
-def _collect(
-    attempt: AttemptRules,
-    rule: Operator,
-    item: Step | Event,
-    yielded: list[Alert | Metric],
-    has_abstained: bool,
-    results: RuleOutput,
-) -> list[Finding]:
-    """Add what a rule has yielded to `results`, and return the new findings."""
-    alerts = [each for each in yielded if isinstance(each, Alert)]
-    patience = attempt.patience(rule.name)
-    position, known = results.position, len(results.findings)
-    kept_open = vars(rule).pop("_kept_open", ())
-    if isinstance(item, Step) and (alerts or not has_abstained):
-        firing = [alert for alert in alerts if alert.state == "firing"]
-        kept_open = patience.streaks if has_abstained else kept_open
-        results.findings += patience.at_step(rule, item, firing, kept_open, position)
-    for alert in alerts:
-        if alert.state == "resolved":
-            results.findings += patience.resolve(rule.name, attempt.number, alert, position)
-        elif isinstance(item, Event):
-            results.findings += patience.at_event(rule.name, attempt.number, alert, position)
-    results.records += [each for each in yielded if isinstance(each, Metric)]
-    return results.findings[known:]
+    def _report_unmatched(self, attempt: AttemptRules, at: Step | Event) -> None:
+        for rule, patterns in attempt.progress.unmatched.items():
+            for pattern in patterns:
+                text = f"the pattern {pattern!r} of the rule {rule} matches no tensor so far"
+                alert = RunnerMonitor().alert(at, text, severity="info", key=text)
+                self._add_monitor_alert(attempt, alert)
+        attempt.progress.unmatched = {}
+
+    def _add_monitor_alert(self, attempt: AttemptRules, alert: Alert) -> None:
+        debouncer = attempt.debouncer(alert.rule)
+        findings = debouncer.at_event(alert.rule, attempt.number, alert, self._position)
+        self._output.findings += findings
 
 
 def _counts_as_a_check(rule: Operator, item: Step | Event, yielded: list[Alert | Metric]) -> bool:
     """Whether this call checked something. For a rule about steps, a silent event did not."""
-    if isinstance(item, Step) or not _overrides(rule, "on_step"):
+    if isinstance(item, Step) or not overrides(rule, "on_step"):
         return True
-    return bool(yielded) and any(isinstance(each, Alert) for each in yielded)
-
-
-def _overrides(rule: Operator, method: str) -> bool:
-    return getattr(type(rule), method) is not getattr(Operator, method)
+    return any(isinstance(each, Alert) for each in yielded)
 
 
 def _matches_any(pattern: str, step: Step) -> bool:
@@ -349,7 +337,7 @@ def _matches_any(pattern: str, step: Step) -> bool:
 
 def _checked(given: Any) -> list[Alert | Metric]:
     """What a rule returned or yielded, as a list. Raises for anything but alerts and metrics."""
-    yielded = [given] if isinstance(given, _YIELDS) else list(given or ())
+    yielded = [given] if isinstance(given, Alert | Metric) else list(given or ())
     for each in yielded:
         if not isinstance(each, Alert | Metric):
             raise TypeError(
@@ -358,23 +346,6 @@ def _checked(given: Any) -> list[Alert | Metric]:
         if isinstance(each, Metric):
             json.dumps(vars(each))  # one that can't be stored must fail here, as its rule's error
     return yielded
-
-
-def _add_monitor_alert(attempt: AttemptRules, alert: Alert, results: RuleOutput) -> None:
-    patience = attempt.patience(RunnerMonitor.name)
-    results.findings += patience.at_event(
-        RunnerMonitor.name, attempt.number, alert, results.position
-    )
-
-
-def _report_unmatched(attempt: AttemptRules, at: Step | Event, results: RuleOutput) -> None:
-    for rule, patterns in attempt.progress.unmatched.items():
-        for pattern in patterns:
-            text = f"the pattern {pattern!r} of the rule {rule} matches no tensor so far"
-            _add_monitor_alert(
-                attempt, RunnerMonitor().alert(at, text, severity="info", key=text), results
-            )
-    attempt.progress.unmatched = {}
 
 
 def _failure(rule: Operator, at: Step | Event, error: BaseException) -> Alert:

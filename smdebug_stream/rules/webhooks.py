@@ -25,7 +25,7 @@ FORMATS = ("slack", "discord", "teams")
 SLACK_CHARACTERS = 40_000
 DISCORD_CHARACTERS = 2000
 TEAMS_BYTES = 28_000
-"""Of the whole body."""
+"""Teams limits the whole body, and the others only the text."""
 MAX_RESPONSE_BYTES = 4096
 
 _HOST = re.compile(r"[\w.-]+(:\d*)?|\[[0-9A-Fa-f:.]+\](:\d*)?", re.ASCII)
@@ -161,7 +161,7 @@ def _for_discord(text: str) -> Body:
 
 
 def _fits_discord(body: Body) -> bool:
-    """Counted in UTF-16, where some characters take two places."""
+    """Whether the text fits, counted in UTF-16 as Discord does."""
     return len(body["content"].encode("utf-16-le", "replace")) <= 2 * DISCORD_CHARACTERS
 
 

@@ -1,4 +1,4 @@
-"""The incident stage: one cause is one incident, however the lanes interleave."""
+"""The incident stage: one cause is one incident, however the workers interleave."""
 
 import copy
 import random
@@ -9,6 +9,7 @@ import pytest
 
 import smdebug_stream as ss
 from smdebug_stream.rules import registry
+from smdebug_stream.rules.debounce import MAX_DUE
 from smdebug_stream.rules.incidents.findings import MAX_REMEMBERED, Finding
 from smdebug_stream.rules.incidents.stage import (
     MAX_PAST_CAUSES,
@@ -16,7 +17,6 @@ from smdebug_stream.rules.incidents.stage import (
     IncidentStage,
     StageState,
 )
-from smdebug_stream.rules.patience import MAX_DUE
 from smdebug_stream.rules.pipeline import Pipeline
 from smdebug_stream.rules.runner import Runner
 from smdebug_stream.testing import make_step, run_rules
@@ -99,7 +99,7 @@ def random_rule(rng, name, names, length):
     return rule(name, at_steps, explains, at_ticks, fire_after=rng.choice([1, 3]))
 
 
-def test_alerts_do_not_depend_on_how_the_lanes_interleave_or_on_restarts():
+def test_alerts_do_not_depend_on_how_the_workers_interleave_or_on_restarts():
     length, names = 40, [f"rule{number}" for number in range(6)]
     stream = []
     for number in range(length):
@@ -140,7 +140,7 @@ def test_alerts_do_not_depend_on_how_the_lanes_interleave_or_on_restarts():
     assert joined_across_rules > 10
 
 
-def test_a_finding_waits_only_for_lanes_that_could_explain_it():
+def test_a_finding_waits_only_for_workers_that_could_explain_it():
     built_in = [rule("alone", [1]), rule("middle", [7], ("last",)), rule("last", [2, 8])]
     users = [rule("root", [], ("middle",))]
     rule_workers = RuleWorkers(STEPS, built_in=built_in, users=users, idle=[rule("unrelated")])
@@ -149,7 +149,7 @@ def test_a_finding_waits_only_for_lanes_that_could_explain_it():
     assert fired(rule_workers.move("users", 8)) == [("middle", 7), ("last", 8)]
 
 
-def test_a_rule_in_one_lane_explains_one_in_another_even_when_it_is_far_ahead():
+def test_a_rule_in_one_worker_explains_one_in_another_even_when_it_is_far_ahead():
     rule_workers = RuleWorkers(
         STEPS, a=[rule("cause", [2, 3], ("effect",))], b=[rule("effect", range(2, 9))]
     )
@@ -157,7 +157,7 @@ def test_a_rule_in_one_lane_explains_one_in_another_even_when_it_is_far_ahead():
     assert fired(rule_workers.move("b", 10)) == [("effect", 4)]
 
 
-def test_a_retired_lane_delays_and_hides_nothing_until_it_comes_back():
+def test_a_retired_worker_delays_and_hides_nothing_until_it_comes_back():
     cause = rule("cause", range(10), ("effect",))
     rule_workers = RuleWorkers(STEPS, a=[cause], b=[rule("effect", [1, 2, 3, 7])])
     assert fired(rule_workers.move("a", 3) + rule_workers.move("b", 5)) == [("cause", 0)]
@@ -214,10 +214,10 @@ def test_a_rule_with_nothing_to_say_sends_nothing_and_one_with_much_sends_little
     assert not any(findings_of([quiet], stream)[220:])
     loud = rule("loud", {0: [{"key": str(number)} for number in range(500)]})
     [[finding]] = findings_of([loud], STEPS[:1])
-    assert len(finding.due) == len(finding.holding) == MAX_DUE
+    assert len(finding.due) == len(finding.active) == MAX_DUE
 
 
-def test_state_is_bounded_behind_a_lane_that_never_comes():
+def test_state_is_bounded_behind_a_worker_that_never_comes():
     length = MAX_WAITING + 500
     stream = [tick(number) for number in range(length)]
     raising = {number: [{"key": str(number)}] for number in range(length)}

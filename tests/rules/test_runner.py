@@ -1,4 +1,4 @@
-"""What is done for every rule: patience, incidents, ids and error containment."""
+"""What is done for every rule: debouncing, incidents, ids and error containment."""
 
 from dataclasses import dataclass
 
@@ -33,7 +33,7 @@ def test_a_lasting_condition_is_reported_when_it_starts_and_ends():
     assert alerts[0].rule == "too_high" and alerts[0].incident == alerts[1].incident
 
 
-def test_patience_at_both_ends():
+def test_debouncing_at_both_ends():
     rule = TooHigh(fire_after=2, clear_after=2)
     assert brief(run_rules(rule, series(1, 0, 1, 1, 0, 1, 0, 0))) == [
         (3, "firing"),

@@ -4,12 +4,12 @@ A *condition* is one problem that a rule sees, named by its alert's `key`. A *fi
 on a rule's conditions. It carries the stream position of the record that produced it, so that the
 stage can put the findings of all rule workers in one order.
 
-The class and field names here are stored in a run's checkpoints.
+A run's checkpoints store the class and field names here, or a field's `name` if it has one.
 """
 
 from __future__ import annotations
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ...events.records import Alert
 from ..operator import Scope
@@ -46,16 +46,16 @@ class AtStep(_Finding, frozen=True, kw_only=True):
     step: int
     time: float
     due: list[FindingDetails]
-    """Conditions that have lasted long enough to be reported, whether they have been or not."""
-    holding: list[str]
-    """The keys of the conditions that hold, of those that have ever been due."""
+    """The conditions that have lasted `fire_after` steps, including those already reported."""
+    active: list[str] = field(name="holding")
+    """The keys of the conditions that have been due and are still present."""
     clear_after: int
 
 
 class AtEvent(_Finding, frozen=True, kw_only=True):
     """A condition that a rule raised while handling an event."""
 
-    claim: FindingDetails
+    details: FindingDetails = field(name="claim")
 
 
 class Resolved(_Finding, frozen=True, kw_only=True):
@@ -78,8 +78,7 @@ Turn = tuple[int, int]
 
 
 class Cause(Struct):
-    """An alert that may explain other rules' findings, with the span of turns for which it was
-    open.
+    """An alert that may explain other rules' findings, and the turns for which it was open.
 
     It is kept for a while after it closes, for effects from rule workers that lag behind.
     """
@@ -112,4 +111,4 @@ class Cause(Struct):
 def details_of(finding: Finding) -> list[FindingDetails]:
     if isinstance(finding, AtStep):
         return finding.due
-    return [finding.claim] if isinstance(finding, AtEvent) else []
+    return [finding.details] if isinstance(finding, AtEvent) else []

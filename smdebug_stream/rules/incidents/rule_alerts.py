@@ -11,7 +11,7 @@ A condition is closed or open:
     open     absent for `clear_after` steps            closed   resolved
     open     resolved by its rule                      closed   resolved
 
-An id depends on the rule's own findings alone, so an alert that is worked out again gets the same.
+An id depends only on the rule's own findings, so a replay or a restart gives the same ids.
 """
 
 from __future__ import annotations
@@ -46,11 +46,11 @@ class Condition(Struct):
     """The mode whose steps count toward its end."""
     began: int
     scope: Scope | None
-    """The latest that its rule gave."""
+    """The latest scope that its rule gave."""
     quiet: int = 0
 
 
-class Incidents(Struct):
+class RuleAlerts(Struct):
     """The open alerts and the current incident of one rule in one attempt."""
 
     open: dict[str, Condition] = {}
@@ -109,26 +109,26 @@ class Incidents(Struct):
         return [self._identify(resolved)]
 
     def _end_quiet_conditions(self, finding: AtStep) -> list[Alert]:
-        patience = finding.clear_after
+        steps_to_resolve = finding.clear_after
         if self.fired_in_incident >= MAX_FLAPS:
-            patience = max(patience, RELAPSE_STEPS)
-        holding = set(finding.holding)
+            steps_to_resolve = max(steps_to_resolve, RELAPSE_STEPS)
+        active = set(finding.active)
         alerts = []
         for key, condition in list(self.open.items()):
-            if key in holding:
+            if key in active:
                 condition.quiet = 0
             elif condition.mode == finding.mode:
                 condition.quiet += 1
-                if condition.quiet >= patience:
+                if condition.quiet >= steps_to_resolve:
                     alerts += self.resolve(key, finding.step, finding.time)
         return alerts
 
     def _fire(self, alert: Alert, incident_of_cause: str = "") -> Alert:
         is_relapse = alert.step - self.last_step <= RELAPSE_STEPS
-        goes_on = self.incident and (self.open or is_relapse)
+        continues_incident = self.incident and (self.open or is_relapse)
         has_another_cause = incident_of_cause not in ("", self.incident)
         alert = self._identify(alert)
-        if has_another_cause or not goes_on:
+        if has_another_cause or not continues_incident:
             self.incident = incident_of_cause or alert.id
             self.fired_in_incident = 0
         self.fired_in_incident += 1

@@ -37,7 +37,7 @@ from .findings import (
     Turn,
     details_of,
 )
-from .rule_alerts import Incidents
+from .rule_alerts import RuleAlerts
 
 MAX_WAITING = 2000
 """Conditions of one rule that may be queued while waiting for another worker."""
@@ -53,7 +53,7 @@ class RuleState(Struct):
 
     waiting: list[Finding] = []
     waiting_size: int = 0
-    attempts: dict[int, Incidents] = {}
+    attempts: dict[int, RuleAlerts] = {}
     causes: list[Cause] = []
 
 
@@ -64,7 +64,10 @@ class RuleWorkerState(Struct):
     """The worker has sent its findings for all stream positions before this one."""
     retired: bool = False
     rules: dict[str, RuleState] = {}
-    """Only those that have had a finding."""
+    """Only the rules that have had a finding."""
+
+    def waiting_of(self, rule: str) -> list[Finding]:
+        return self.rules[rule].waiting if rule in self.rules else []
 
 
 class StageState(Struct):
@@ -116,25 +119,21 @@ class IncidentStage:
     def __init__(self, explains: Explains, state: StageState | None = None) -> None:
         """`state` is a checkpoint from `state()`, of a stage with the same rule workers."""
         saved = _copy(state).rule_workers if state else {}
-        self._rule_workers = {
-            rule_worker: saved.get(rule_worker, RuleWorkerState()) for rule_worker in explains
-        }
-        self._rule_worker_of = {
-            rule: self._rule_workers[rule_worker]
-            for rule_worker in explains
-            for rule in explains[rule_worker]
+        self._workers = {worker: saved.get(worker, RuleWorkerState()) for worker in explains}
+        self._worker_of = {
+            rule: self._workers[worker] for worker in explains for rule in explains[worker]
         }
         self._graph = _CauseGraph(
             {rule: effects for rules in explains.values() for rule, effects in rules.items()}
         )
 
-    def offer(self, rule_worker: str, findings: Iterable[Finding], *, through: int) -> list[Alert]:
+    def offer(self, worker: str, findings: Iterable[Finding], *, through: int) -> list[Alert]:
         """Add a worker's findings up to position `through`, and return the alerts that are ready.
 
         Call it with no findings too: other workers' findings may be waiting for this one to
         advance.
         """
-        own = self._rule_workers[rule_worker]
+        own = self._workers[worker]
         for finding in findings:
             rule = own.rules.setdefault(finding.rule, RuleState())
             rule.waiting.append(finding)
@@ -144,21 +143,17 @@ class IncidentStage:
             own.retired = False
         return self._judge_all_ready()
 
-    def retire(self, rule_worker: str) -> list[Alert]:
+    def retire(self, worker: str) -> list[Alert]:
         """Stop waiting for a worker: it has crashed or is stuck, or the run is closing."""
-        self._rule_workers[rule_worker].retired = True
+        self._workers[worker].retired = True
         return self._judge_all_ready()
 
     def state(self) -> StageState:
-        """A copy, which later calls leave alone."""
-        return _copy(StageState(self._rule_workers))
+        """A checkpoint. It is a copy, so later calls don't change it."""
+        return _copy(StageState(self._workers))
 
     def _judge_all_ready(self) -> list[Alert]:
-        rules = [
-            rule
-            for rule_worker in self._rule_workers.values()
-            for rule in rule_worker.rules.values()
-        ]
+        rules = [rule for worker in self._workers.values() for rule in worker.rules.values()]
         alerts: list[Alert] = []
         while ready := [rule for rule in rules if rule.waiting and self._is_ready(rule)]:
             first = min(ready, key=lambda rule: self._turn(rule.waiting[0]))
@@ -172,8 +167,8 @@ class IncidentStage:
     def _is_ready(self, rule: RuleState) -> bool:
         """Whether the first of a rule's waiting findings can be judged."""
         finding = rule.waiting[0]
-        incidents = rule.attempts.get(finding.attempt)
-        already_open = incidents.open if incidents else {}
+        tracked = rule.attempts.get(finding.attempt)
+        already_open = tracked.open if tracked else {}
         may_fire = any(details.alert.key not in already_open for details in details_of(finding))
         if not may_fire or rule.waiting_size > MAX_WAITING:
             return True
@@ -183,16 +178,16 @@ class IncidentStage:
 
     def _has_caught_up(self, rule: str, before: Finding) -> bool:
         """Whether all of a rule's findings that come before this one have been judged."""
-        rule_worker = self._rule_worker_of[rule]
-        if rule_worker.through <= before.position and not rule_worker.retired:
+        worker = self._worker_of[rule]
+        if worker.through <= before.position and not worker.retired:
             return False
-        waiting = rule_worker.rules[rule].waiting if rule in rule_worker.rules else []
+        waiting = worker.waiting_of(rule)
         return not waiting or self._turn(waiting[0]) >= self._turn(before)
 
     def _judge_next(self, rule: RuleState) -> list[Alert]:
         finding = rule.waiting.pop(0)
         rule.waiting_size -= _size(finding)
-        incidents = rule.attempts.setdefault(finding.attempt, Incidents())
+        tracked = rule.attempts.setdefault(finding.attempt, RuleAlerts())
         turn = self._turn(finding)
 
         def find_cause(details: FindingDetails) -> Cause | None:
@@ -200,35 +195,35 @@ class IncidentStage:
 
         match finding:
             case AtStep():
-                alerts = incidents.at_step(finding, find_cause)
+                alerts = tracked.at_step(finding, find_cause)
             case AtEvent():
-                alerts = incidents.at_event(finding.claim, find_cause)
+                alerts = tracked.at_event(finding.details, find_cause)
             case Resolved():
-                alerts = incidents.resolve(finding.key, finding.step, finding.time, finding.message)
+                alerts = tracked.resolve(finding.key, finding.step, finding.time, finding.message)
             case Finished():
                 alerts = []
                 del rule.attempts[finding.attempt]
-                incidents = Incidents()
+                tracked = RuleAlerts()
                 turn = (finding.position + 1, 0)  # it still explains what this same record gives
         if self._graph.effects.get(finding.rule):
-            _update_causes(rule.causes, incidents, finding.attempt, turn)
+            _update_causes(rule.causes, tracked, finding.attempt, turn)
         return alerts
 
     def _cause_of(self, details: FindingDetails, finding: Finding) -> Cause | None:
         turn = self._turn(finding)
         for name in self._graph.causes(finding.rule):
-            rule_worker = self._rule_worker_of[name]
-            if name not in rule_worker.rules or rule_worker.through <= finding.position:
+            worker = self._worker_of[name]
+            if name not in worker.rules or worker.through <= finding.position:
                 continue
-            for cause in rule_worker.rules[name].causes:
+            for cause in worker.rules[name].causes:
                 is_current = cause.attempt == finding.attempt and cause.is_open_at(turn)
                 if is_current and cause.can_explain(details):
                     return cause
         return None
 
     def _forget_past_causes(self) -> None:
-        for rule_worker in self._rule_workers.values():
-            for name, rule in rule_worker.rules.items():
+        for worker in self._workers.values():
+            for name, rule in worker.rules.items():
                 if not any(cause.closed for cause in rule.causes):
                     continue
                 needed_from = min(map(self._next_position, self._graph.effects[name]))
@@ -237,17 +232,17 @@ class IncidentStage:
                 rule.causes = [c for c in rule.causes if not c.closed or id(c) in kept]
 
     def _next_position(self, rule: str) -> int:
-        """The earliest at which a rule may still have a finding to be judged."""
-        rule_worker = self._rule_worker_of[rule]
-        waiting = rule_worker.rules[rule].waiting if rule in rule_worker.rules else []
-        return waiting[0].position if waiting else rule_worker.through
+        """The earliest stream position at which a rule may still have a finding to be judged."""
+        worker = self._worker_of[rule]
+        waiting = worker.waiting_of(rule)
+        return waiting[0].position if waiting else worker.through
 
 
-def _update_causes(causes: list[Cause], incidents: Incidents, attempt: int, turn: Turn) -> None:
+def _update_causes(causes: list[Cause], tracked: RuleAlerts, attempt: int, turn: Turn) -> None:
     """Make the open causes match the open alerts. One whose scope has changed is reopened."""
     unlisted = {
         condition.alert.id: condition
-        for condition in incidents.open.values()
+        for condition in tracked.open.values()
         if condition.alert.severity != "info" and condition.alert.mode == "train"
     }
     for cause in causes:

@@ -41,13 +41,13 @@ class Streak(Struct):
     length: int = 0
     quiet: int = 0
     """Steps since it last held."""
-    claimed: bool = False
+    sent: bool = msgspec.field(default=False, name="claimed")
     """Whether it was sent to the incident stage, which may therefore have an alert open for it."""
     ranks: tuple[int, ...] = ()
     """The ranks that it last blamed."""
 
 
-class Patience(Struct):
+class Debouncer(Struct):
     """The debouncing state of one rule in one attempt: a `Streak` for each of its conditions."""
 
     streaks: dict[str, Streak] = {}
@@ -70,11 +70,11 @@ class Patience(Struct):
         found: dict[str, Alert] = {}
         for alert in alerts:
             found.setdefault(alert.key, alert)
-        may_be_open = any(streak.claimed for streak in self.streaks.values())
+        may_be_open = any(streak.sent for streak in self.streaks.values())
         unseen = [
             key
             for key, streak in self.streaks.items()
-            if streak.claimed and (key in kept_open or _lacks(step, streak.ranks))
+            if streak.sent and (key in kept_open or _is_missing_any(step, streak.ranks))
         ]
         self._break_streaks(rule, step, found, unseen)
         due = self._extend_streaks(rule, step, found)
@@ -88,7 +88,7 @@ class Patience(Struct):
             step=int(step.step),
             time=float(step.time),
             due=due,
-            holding=[plain(key) for key in (*found, *unseen) if self.streaks[key].claimed],
+            active=[plain(key) for key in (*found, *unseen) if self.streaks[key].sent],
             clear_after=int(rule.clear_after),
         )
         return [finding]
@@ -99,11 +99,11 @@ class Patience(Struct):
             self.raised[alert.key] = None
         if len(self.raised) > MAX_REMEMBERED:
             del self.raised[next(iter(self.raised))]
-        return [AtEvent(position=position, rule=rule, attempt=attempt, claim=details)]
+        return [AtEvent(position=position, rule=rule, attempt=attempt, details=details)]
 
     def resolve(self, rule: str, attempt: int, end: Alert, position: int) -> list[Finding]:
         streak = self.streaks.pop(end.key, None)
-        if end.key not in self.raised and not (streak and streak.claimed):
+        if end.key not in self.raised and not (streak and streak.sent):
             return []
         self.raised.pop(end.key, None)
         finding = Resolved(
@@ -126,7 +126,7 @@ class Patience(Struct):
                 continue
             streak.length = 0
             streak.quiet = 0 if key in unseen else streak.quiet + 1
-            if not streak.claimed or streak.quiet >= longest_open:
+            if not streak.sent or streak.quiet >= longest_open:
                 del self.streaks[key]
 
     def _extend_streaks(
@@ -148,11 +148,11 @@ class Patience(Struct):
             if len(found) > MAX_OPEN:
                 evidence["conditions_found"] = len(found)
             due.append(_checked_details(rule.name, alert, streak.since, evidence))
-            streak.claimed, streak.ranks = True, due[-1].alert.ranks
+            streak.sent, streak.ranks = True, due[-1].alert.ranks
         return due
 
 
-def _lacks(step: Step, ranks: Sequence[int]) -> bool:
+def _is_missing_any(step: Step, ranks: Sequence[int]) -> bool:
     return bool(step.missing) and not set(step.missing).isdisjoint(ranks)
 
 
