@@ -1,7 +1,6 @@
-"""The text that the page and the report both show: verdict, incidents, time spent and checks.
+"""The data of the cards that the page and the report both show: verdict, incidents and time spent.
 
-A card is the data for one box on the screen. The page gets it as JSON, and the report's template
-gets it as it is. It holds no markup.
+A card is one box on the screen. `cards.html` has its HTML, and escapes the text.
 """
 
 from __future__ import annotations
@@ -12,12 +11,14 @@ from ..events.ranks import in_words
 from ..events.records import Alert
 from ..store.inspection import Inspection
 from . import wording
-from .analysis import lost_time
+from .analysis import lost_time, story
 from .analysis.facts import Facts
 from .analysis.verdict import Incident, Verdict
-from .console import printable, printable_line
 from .terminal import summary
+from .wording import sentence
 
+MAX_LISTED = 30
+"""The most incidents, and the most remarks, that are shown."""
 MAX_MESSAGE_LINES = 200
 _LEVELS = {"damaged": "warning", "blind": "warning", "unfinished": "warning", "no_fault": "fine"}
 
@@ -36,10 +37,10 @@ class Heading(NamedTuple):
 
 
 def heading(verdict: Verdict, is_running: bool = False) -> Heading:
-    """With `is_running`, the caveat that the run is not finished is left out."""
-    headline, *caveats = map(printable, verdict.lines)
+    """The heading for a verdict. With `is_running`, the caveat "not finished" is left out."""
+    headline, *caveats = verdict.lines
     if is_running:
-        caveats = list(map(printable, verdict.gaps))
+        caveats = verdict.gaps
     if verdict.incidents:
         first = incident_card(verdict.incidents[0])
         return Heading(first["level"], first["title"], headline, caveats)
@@ -55,9 +56,8 @@ def heading(verdict: Verdict, is_running: bool = False) -> Heading:
 
 
 def alert_card(alert: Alert) -> Card:
-    title, *details = printable(wording.message(alert)).split("\n")[:MAX_MESSAGE_LINES]
-    level, rule = wording.level(alert), printable(alert.rule)
-    return {"level": level, "rule": rule, "title": title, "details": details}
+    title, *details = wording.message(alert).split("\n")[:MAX_MESSAGE_LINES]
+    return {"level": wording.level(alert), "rule": alert.rule, "title": title, "details": details}
 
 
 def incident_card(incident: Incident) -> Card:
@@ -73,40 +73,39 @@ def incident_card(incident: Incident) -> Card:
     }
     return alert_card(lead) | {
         "level": "warning" if incident.is_over else lead.severity,
-        "title": sentence(printable(incident.title)),
+        "title": sentence(incident.title),
         "id": lead.incident,
-        "step": lead.step,
-        "attempt": lead.attempt,
-        "tensor": lead.tensor,
-        "phase": lead.phase,
-        "particulars": {key: printable_line(str(value)) for key, value in known.items() if value},
+        "particulars": {key: str(value) for key, value in known.items() if value},
     }
 
 
-def remarks(alerts: list[Alert], incidents: list[Incident]) -> list[Alert]:
-    """The alerts that belong to no incident: those at `info`, and the monitor's own."""
+def explained_card(run: Inspection, incident: Incident, incidents: list[Incident]) -> Card:
+    """An incident's card, with the sections that `explain` prints below its message."""
+    return incident_card(incident) | {"sections": story.tell(run, incident, incidents)[1:]}
+
+
+def remark_cards(alerts: list[Alert], incidents: list[Incident]) -> list[Card]:
+    """The latest alerts that belong to no incident: those at `info`, and the monitor's own."""
     shown = {incident.lead.incident for incident in incidents}
-    return [alert for alert in alerts if alert.state == "firing" and alert.incident not in shown]
+    remarks = [alert for alert in alerts if alert.state == "firing" and alert.incident not in shown]
+    return [alert_card(alert) for alert in remarks[-MAX_LISTED:]]
 
 
-def account_card(run: Inspection, facts: Facts, verbose: bool) -> Card:
-    """Where the job's wall time went, what the largest loss cost, and what was checked."""
-    parts = {} if facts.damaged else lost_time.account(run, facts)
-    whole = sum(parts.values())
-    shares = [
-        {
-            "part": part,
-            "time": wording.duration(seconds),
-            "share": seconds / whole,
-            "is_training": part == lost_time.TRAINING,
-        }
-        for part, seconds in parts.items()
-        if seconds >= lost_time.MIN_SHARE_LISTED * whole
-    ]
-    advice = [f"{sentence(line.removeprefix('time: '))}." for line in lost_time.describe(parts)[1:]]
-    checks = list(map(printable, summary.checks(run, facts, verbose)))
-    return {"whole": wording.duration(whole), "shares": shares, "advice": advice, "checks": checks}
-
-
-def sentence(text: str) -> str:
-    return text[:1].upper() + text[1:]
+def time_and_checks(run: Inspection, facts: Facts, verbose: bool) -> Card:
+    """Where the job's wall time went, how to lose less of it, and what was checked."""
+    parts = lost_time.breakdown(run, facts)
+    advice = lost_time.advice(parts)
+    return {
+        "whole": wording.duration(sum(parts.values())),
+        "shares": [
+            {
+                "part": part,
+                "time": wording.duration(parts[part]),
+                "share": share,
+                "is_training": part == lost_time.TRAINING,
+            }
+            for part, share in lost_time.shares(parts).items()
+        ],
+        "advice": advice and f"{sentence(advice)}.",
+        "checks": summary.checks(run, facts, verbose),
+    }

@@ -1,4 +1,7 @@
-"""Prints messages to a terminal or log, escaped so that users' text can't control the terminal."""
+"""Prints messages and progress bars on standard error.
+
+All text is escaped, so that a user's text, such as a layer's name, can't control the terminal.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +11,14 @@ import io
 import os
 import re
 import sys
-from typing import TextIO
+from collections.abc import Iterable, Iterator
+from typing import TextIO, TypeVar
 
 from ..events.one_line import on_one_line
 from ..events.records import Alert
 from . import wording
+
+T = TypeVar("T")
 
 PREFIX = "smdebug-stream"
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
@@ -48,6 +54,7 @@ def printable_line(text: str) -> str:
 
 
 def alert_text(alert: Alert, stream: TextIO) -> str:
+    """An alert with its severity and rule, in colour if `stream` is a terminal."""
     level = wording.level(alert)
     label = printable_line(f"{level.upper()} {alert.rule}")
     if stream.isatty() and not os.environ.get("NO_COLOR"):
@@ -63,6 +70,7 @@ def _write(text: str) -> None:
 
 
 def say(text: str) -> None:
+    """Print a message of one line."""
     _write(printable_line(text))
 
 
@@ -73,3 +81,17 @@ def show(lines: list[str]) -> None:
 
 def show_alert(alert: Alert) -> None:
     _write(alert_text(alert, sys.stderr))
+
+
+def track(items: Iterable[T], what: str, total: int | None = None) -> Iterator[T]:
+    """Yield the items, with a progress bar if standard error is a terminal."""
+    if not sys.stderr.isatty():
+        yield from items
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    # What is printed meanwhile goes above the bar, unless it is meant for a pipe.
+    redirect = sys.stdout.isatty()
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=redirect) as bar:
+        yield from bar.track(items, total, description=what)

@@ -8,8 +8,13 @@ from ..events.one_line import with_names_on_one_line
 from ..events.records import Alert
 
 
+def sentence(text: str) -> str:
+    """The text with a capital first letter."""
+    return text[:1].upper() + text[1:]
+
+
 def count(number: int, thing: str) -> str:
-    """As in "1 step" and "1,200 steps"."""
+    """A number with its noun, as in "1 step" and "1,200 steps"."""
     ending = "" if number == 1 else "s"
     return f"{number:,} {thing}{ending}"
 
@@ -22,7 +27,7 @@ def number(value: float, digits: int = 3) -> str:
 
 
 def duration(seconds: float) -> str:
-    """As in "4.2 s", "12.5 min" and "3.1 h"."""
+    """A time in a fitting unit, as in "4.2 s", "12.5 min" and "3.1 h"."""
     for length, unit in (3600, "h"), (60, "min"):
         if seconds >= 2 * length:
             return f"{seconds / length:,.1f} {unit}"
@@ -30,6 +35,7 @@ def duration(seconds: float) -> str:
 
 
 def agreement(steps: int, tolerance: float | None) -> str:
+    """What `diff` and the page say of two runs that do not differ."""
     how = "the same" if tolerance is None else f"within {tolerance:g}"
     return f"the runs are {how} over the {count(steps, 'step')} that both have"
 

@@ -250,6 +250,29 @@ def test_a_click_on_the_map_opens_its_row_and_a_drag_only_zooms(browser, address
         expect(page.locator(".pinned h2")).to_contain_text("outputs/head")
 
 
+def test_menus_buttons_and_links_change_the_view(browser, tmp_path):
+    store(tmp_path / "a", job(30, nan_in="outputs/a"))
+    with serving(tmp_path) as server, tab(browser, f"{server.address}#run=a&view=incident") as page:
+        page.click("text=See it among the layers")
+        expect(page.locator(".labels .chosen")).to_have_text("a")
+        page.select_option("select[name=statistic]", "max")
+        expect(page.locator(".pinned h2")).to_have_text("outputs/a largest value")
+        page.click("text=Close")
+        expect(page.locator(".pinned")).to_be_hidden()
+
+        page.click("#tabs >> text=Ranks")
+        expect(page.locator(".labels li").last).to_have_text("6 more")
+        page.click("text=Next")
+        expect(page.locator(".labels li")).to_have_count(6)
+        page.select_option("select[name=quantity]", "loss")
+        expect(page.locator("main")).to_contain_text("Page 1 of 2")
+        page.fill("[aria-label='First step']", "3")
+        page.keyboard.press("Enter")
+        page.wait_for_url("**from=3**")
+        page.click("[aria-label='All steps']")
+        expect(page.locator("[aria-label='First step']")).to_have_value("0")
+
+
 def test_two_runs_are_overlaid_with_their_first_difference_marked(browser, address):
     with tab(browser, f"{address}#run=long&view=compare") as page:
         page.select_option("select", "deep/changed")

@@ -20,6 +20,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import smdebug_stream as ss
 from smdebug_stream.cli import COMMANDS
 from smdebug_stream.testing import make_step, run_rules
+from smdebug_stream.views import templates
 from smdebug_stream.views.analysis.live import LiveState
 from smdebug_stream.views.charts import grids
 from smdebug_stream.views.export import report, trace
@@ -77,8 +78,9 @@ def test_the_report_opens_offline_with_no_error_and_names_stay_text(stored, tmp_
         verdict = f"Non-finite values began on rank 1, step 20, in outputs/{SHOWN} (forward)"
         assert page.inner_text("h1") == verdict
         assert page.evaluate("window.broken") is None
-        assert page.locator(".chart .plot-container").count() == 3
-        labels = " ".join(page.locator(".chart text").all_text_contents())
+        titles = page.locator(".chart:has(.plot-container) h2 span").all_text_contents()
+        assert titles == ["Loss by rank", "Gradient norm", "Gradients by layer", "Scalars"]
+        labels = " ".join(page.locator(".chart text, .chart .labels").all_text_contents())
         assert labels.count("<script>window.broken=1</script><b>[red]") == 2
         assert "does not apply: bad_resume (no resume), batch_size" in page.inner_text("main")
     assert problems == []
@@ -97,7 +99,7 @@ def test_the_report_escapes_and_shortens_hosts_functions_and_the_runs_name(tmp_p
     assert "<script>" not in body and "\x1b" not in body
     assert html.unescape(body).count(SHOWN) == 5
     assert "<td>{{ 6 * 7 }}</td>" in body
-    assert "x" * 5000 in body and "x" * report.MAX_CHARACTERS not in body
+    assert "x" * 5000 in body and "x" * templates.MAX_CHARACTERS not in body
 
 
 def test_a_spike_survives_binning():

@@ -1,4 +1,4 @@
-"""The account of a job's wall time, on runs whose times are made up and so known."""
+"""The breakdown of a job's wall time, on runs whose times are made up and so known."""
 
 import pytest
 from made_runs import store
@@ -55,7 +55,7 @@ class Job:
 
     def parts(self, folder):
         self.run = Inspection(store(folder, self.items))
-        return lost_time.account(self.run, Facts.of(self.run, 0))
+        return lost_time.breakdown(self.run, Facts.of(self.run, 0))
 
 
 def test_each_second_is_in_one_part(tmp_path):
@@ -81,9 +81,28 @@ def test_each_second_is_in_one_part(tmp_path):
     assert [line for line in summary.describe(job.run) if line.startswith("time")] == [
         "time: 3.8 min, of which training 36%, waiting for stragglers 31%, start-up 18%, "
         "waiting for input 8%, evaluation 4%, checkpoints 3%, shutting down 1%",
-        "time: with no waiting for stragglers, the job would take 70 s less (1.45 times as fast)",
+        "time: waiting for stragglers took 70 s: give the ranks equal work, or move off a slow "
+        "host; `ui` compares the ranks",
     ]
-    assert "<td>waiting for stragglers</td><td>70 s</td><td>31%</td>" in report.page(job.run)
+    page = report.page(job.run)
+    assert "<td>waiting for stragglers</td><td>70 s</td><td>31%</td>" in page
+    assert "Waiting for stragglers took 70 s: give the ranks equal work" in page
+
+
+@pytest.mark.parametrize(
+    ("parts", "advice"),
+    [
+        ({"training": 50, "start-up": 40, "shutting down": 10}, ""),
+        ({"training": 97, "waiting for input": 3}, ""),
+        (
+            {"start-up": 50, "training": 30, "checkpoints": 12, "evaluation": 8},
+            "checkpoints took 12 s: save less often, or in the background",
+        ),
+    ],
+    ids=["nothing to do about it", "too small", "the largest that can be helped"],
+)
+def test_advice_is_only_on_time_that_the_user_can_save(parts, advice):
+    assert lost_time.advice(parts) == advice
 
 
 @pytest.mark.parametrize(

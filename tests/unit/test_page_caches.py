@@ -12,8 +12,9 @@ from made_runs import job, store
 from starlette.requests import Request
 from support import wait_until
 
-from smdebug_stream.store.files import fencing, layout
+from smdebug_stream.store.files import fencing
 from smdebug_stream.store.files.storage import storage_at
+from smdebug_stream.store.manifest import read_manifest, write_manifest
 from smdebug_stream.testing import make_step
 from smdebug_stream.views.web import app, comparison, watched_run
 from smdebug_stream.views.web.run_finder import RunFinder
@@ -121,9 +122,9 @@ def grow(run, items, **options):
     """As if the same launch had gone on to store these."""
 
     storage, later = storage_at(run), storage_at(store(run.with_name(".later"), items, **options))
-    same = {key: layout.read_manifest(storage)[key] for key in ("id", "created", "started")}
+    same = {key: read_manifest(storage)[key] for key in ("id", "created", "started")}
     version, _ = fencing.newest(later, fencing.MANIFESTS)
-    layout.write_manifest(later, version.token, layout.read_manifest(later) | same)
+    write_manifest(later, version.token, read_manifest(later) | same)
     run.rename(run.with_name(f".{uuid.uuid4().hex}"))
     run.with_name(".later").rename(run)
 

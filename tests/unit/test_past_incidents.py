@@ -1,6 +1,8 @@
 """An incident that is over is told as such, and a cut-off or damaged run reassures no one."""
 
 import dataclasses
+import json
+import re
 
 import pytest
 from made_runs import event, job, store
@@ -85,6 +87,12 @@ def test_an_incident_is_over_once_the_job_trains_again_after_a_restart(tmp_path)
     assert [alert.rule for alert in state.open.values()] == ["non_finite"]
 
 
+def test_the_reports_loss_keeps_a_nan_in_steps_that_a_restart_repeated(tmp_path):
+    run = store(tmp_path, [*job(nan_in="losses/loss"), *restarted(job())])
+    loss = re.search('type="application/json">(.*?)</script>', report.page(ss.open_run(run)))[1]
+    assert [trace["name"] for trace in json.loads(loss)["data"]] == ["rank 0", "not finite"]
+
+
 def verdict_of(*items):
     facts = Facts()
     for item in items:
@@ -141,7 +149,7 @@ def test_no_view_says_that_a_cut_off_or_damaged_run_had_no_trouble(tmp_path, cap
         said[" ".join([command, *words])] = (printed.out or printed.err).splitlines()[0]
     for view, text in said.items():
         assert flaw in text.lower(), view
-    text = "\n".join([*said.values(), *api.account(watched, Query())["checks"]])
+    text = "\n".join([*said.values(), *api.time_and_checks(watched, Query())["checks"]])
     for comfort in "has no incident", "is no incident", "no problems", "passed:":
         assert comfort not in text
 

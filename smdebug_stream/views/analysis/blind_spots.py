@@ -12,7 +12,7 @@ from . import coverage
 from .facts import FEEDING_THE_RULES, AttemptFacts, Facts
 
 SETTLING_STEPS = 3
-"""A job that is still running may take this long to show its tensors and its groups."""
+"""A running job's tensors and data-parallel groups are called missing only after so many steps."""
 MAX_RULES_NAMED = 5
 HOW_TO_BE_SEEN = (
     "A process is watched once it makes an optimizer or a booster,"
@@ -32,7 +32,7 @@ _ABOUT_EXTRAS = (
     "Input batches over *",
     "Full tensors came faster *",
 )
-"""Notes on things that no default rule reads. Any other note is a blind spot."""
+"""Patterns for ranks' notes on data that no default rule reads. Other notes are blind spots."""
 _ADVICE_ON_NOTES = {
     "* torch.compile *": "To check them, run a while with TORCH_COMPILE_DISABLE=1.",
     "Under JAX, * no `params`*": "Pass them: optimizer.update(grads, state, params).",
@@ -51,7 +51,7 @@ _LOSES_NOTHING = {
     "running a shard": "*",
     "running rules": "* have not come back *",
 }
-"""Errors after which all is still stored, by where they were and a pattern for their text."""
+"""The monitor's errors that lose no data: what it was doing, and a pattern for their text."""
 _WORDS = {"losses": "loss", "outputs": "layer outputs"}
 _COLLECTION_OF_REASON = {
     "no weights seen": "weights",
@@ -83,7 +83,7 @@ def find(facts: Facts) -> list[BlindSpot]:
         found += _missing_tensors(facts)
     found += [_from_note(text) for text in facts.notes if not is_about_extras(text)]
     if is_settled:
-        found += _idle_rules(facts)
+        found += _rules_without_data(facts)
     return found
 
 
@@ -93,13 +93,14 @@ def has_lost_steps(facts: Facts) -> bool:
 
 
 def is_about_extras(note: str) -> bool:
+    """Whether a note is on optional data, such as the timeline, and so is no blind spot."""
     return any(fnmatchcase(note, pattern) for pattern in _ABOUT_EXTRAS)
 
 
 def _missing_ranks(facts: Facts) -> Iterator[BlindSpot]:
     all_were_heard = all(len(each.last_step) >= each.world for each in facts.attempts.values())
-    is_one_hosts_world = facts.steps and all_were_heard and facts.one_rank
-    if facts.absent_tasks and is_one_hosts_world:
+    looks_like_one_process = facts.steps and all_were_heard and facts.one_rank
+    if facts.absent_tasks and looks_like_one_process:
         missing, _, cause = facts.absent_tasks.partition(". ")
         yield BlindSpot(f"{missing}.", cause)
     for number, attempt in sorted(facts.attempts.items()):
@@ -179,7 +180,7 @@ def _from_note(text: str) -> BlindSpot:
     return BlindSpot(text, next(fitting, _SEE_THE_DOCS))
 
 
-def _idle_rules(facts: Facts) -> Iterator[BlindSpot]:
+def _rules_without_data(facts: Facts) -> Iterator[BlindSpot]:
     covered = coverage.of_rules(facts)
     blind = [each for each in covered if each.is_blind_spot]
     if not facts.one_batch and not facts.has_groups:

@@ -57,7 +57,7 @@ NOT_APPLICABLE: dict[str, Callable[[Facts], bool]] = {
     "no dropout or batch norm": lambda job: True,
     "no 16-bit weights are updated": lambda job: True,
 }
-"""By a rule's reason for abstaining, the jobs in which there was nothing for it to find."""
+"""For each reason for abstaining, a test that the rule does not apply to this kind of job."""
 HARMLESS_REASONS = (
     "no ReLU layers seen",
     "too few steps",
@@ -71,7 +71,7 @@ HARMLESS_REASONS = (
 """Reasons for abstaining that are no blind spot. See `missing_collections` for absent outputs."""
 LOST_STEPS = "some of the job was not seen"
 _RULES_OF_ONE_OPTIMIZER = ("bad_resume", "instability", "lost_updates", "stale_gradients")
-"""These read signals of the optimizer that counts the steps, and of no other."""
+"""Rules that see only the main optimizer, which counts the steps, in a job that has several."""
 _RULES_OF_OUTPUTS = ("dead_relu", "instability", "non_finite")
 _HIDDEN_BY_NOTES = {
     "*ayer outputs *": _RULES_OF_OUTPUTS,
@@ -79,7 +79,7 @@ _HIDDEN_BY_NOTES = {
     "Inside XLA *": _RULES_OF_OUTPUTS,
     "* gradients before the exchange *": ("no_signal", "non_finite"),
 }
-"""By a pattern for a rank's note on unrecorded tensors, the rules that would have read them."""
+"""Maps a pattern for a rank's note on unrecorded tensors to the rules that need those tensors."""
 _NOTES_OF_LOST_STEPS = (
     "Steps inside a CUDA graph *",
     "Models made after *",
@@ -112,7 +112,7 @@ def missing_collections(facts: Facts) -> list[str]:
 
 
 def of_rules(facts: Facts) -> list[RuleCoverage]:
-    """Each rule's coverage, sorted by name. An unfinished run has none for its latest attempt."""
+    """Each rule's coverage, sorted by name. Rules report it only when an attempt ends."""
     expected = facts.rules if facts.finished else ()
     return [_of_rule(rule, facts) for rule in sorted({*facts.coverage, *expected})]
 
@@ -148,7 +148,7 @@ def describe(facts: Facts, verbose: bool, has_lost_steps: bool) -> list[str]:
 
 
 def _of_rule(rule: str, facts: Facts) -> RuleCoverage:
-    """The runner reports on a rule each time that the run ends. The worst report counts."""
+    """One rule's coverage. The runner reports it each time that the run ends; the worst counts."""
     reports = facts.coverage.get(rule, {})
     entries = [entry for of_attempt in reports.values() for entry in of_attempt]
     if any(entry["failed"] for entry in entries):

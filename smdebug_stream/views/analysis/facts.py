@@ -88,7 +88,7 @@ class Facts:
         self.has_shards = False
         self.has_groups = False
         self.has_no_peers = False
-        """Whether all its ranks are known to work on the same data, as a pipeline's do."""
+        """Whether all ranks are known to work on the same data, as a pipeline's do."""
         self.has_other_optimizers = False
         """Whether some weights belong to another optimizer than the one that counts the steps."""
         self.why_unwatched = ""
@@ -144,6 +144,7 @@ class Facts:
         self.faults.pop(FEEDING_THE_RULES, None)
 
     def take(self, item: Step | Alert | Event) -> None:
+        """Add an item from a subscription or a replay."""
         if isinstance(item, Alert):
             self.alerts[item.id] = item
         elif isinstance(item, Event):
@@ -197,7 +198,7 @@ class Facts:
         self.has_no_peers = not self.has_groups and (self.has_no_peers or any(labels))
 
     def _take_catalog(self, entries: list[TensorInfo]) -> None:
-        """Look only at the new entries, since a run's catalog only grows."""
+        """Note the kinds of tensors. A catalog only grows, so old entries are skipped."""
         for entry in entries[self._entries_taken :]:
             if 0 not in entry.shape:
                 self.collections.add(entry.name.partition("/")[0])

@@ -38,7 +38,18 @@ HANGS = "hangs"
 START_UP = "start-up"
 REPEATED = "steps repeated after a restart"
 SHUT_DOWN = "shutting down"
+ADVICE = {
+    STRAGGLERS: "give the ranks equal work, or move off a slow host; `ui` compares the ranks",
+    INPUT: "give the data loader more workers, or keep the data on faster storage",
+    EVALUATION: "evaluate less often, or share the evaluation among all ranks",
+    CHECKPOINTS: "save less often, or in the background",
+    MONITORING: "read tensors less often, with `every` or `budget` under [capture]",
+    HANGS: "`explain` shows where the ranks were stuck",
+    REPEATED: "save checkpoints more often",
+}
+"""What a user can do about each kind of lost time. Every job has to start up and shut down."""
 MIN_SHARE_LISTED = 0.005
+MIN_SHARE_FOR_ADVICE = 0.05
 MAX_START_UP_SECONDS = 1800
 """A process that was older when it began to train, such as a notebook, was not just starting up."""
 _KEY = ["attempt", "step"]
@@ -47,8 +58,10 @@ Parts = dict[str, float]
 """Seconds by part, the largest first."""
 
 
-def account(run: Inspection, facts: Facts) -> Parts:
-    """Split the run's wall time. The result is empty if no step took any time."""
+def breakdown(run: Inspection, facts: Facts) -> Parts:
+    """Split the run's wall time. It is empty if the run is damaged, or no step took any time."""
+    if facts.damaged:
+        return {}
     rows = run.table("steps", [*_KEY, "mode", "rank", "start", "duration", "cost", *PHASES])
     is_training = pc.equal(rows["mode"], "train")
     other_modes = rows.filter(pc.invert(is_training))
@@ -56,7 +69,7 @@ def account(run: Inspection, facts: Facts) -> Parts:
     events = run.events("join", "exit", "end")
     attempts = sorted({*steps["attempt"].tolist(), *facts.attempts})
     trained = [attempt for attempt in attempts if attempt in steps["attempt"]]
-    kept_steps = {stretch.attempt: stretch.steps for stretch in join_attempts(run.table)}
+    kept_steps = {each.attempt: each.steps for each in join_attempts(run.table)}
     total: Counter[str] = Counter()
     previous_end = None
     for attempt in attempts:
@@ -82,25 +95,18 @@ def account(run: Inspection, facts: Facts) -> Parts:
     return {part: float(seconds) for part, seconds in total.most_common() if seconds > 0}
 
 
-def describe(parts: Parts) -> list[str]:
-    """A line on all parts, and one on the largest that is not training."""
+def shares(parts: Parts) -> dict[str, float]:
+    """Each part's share of the whole time, without those too small to list."""
     whole = sum(parts.values())
-    if not whole:
-        return []
-    shares = [
-        f"{part} {seconds / whole:.0%}"
-        for part, seconds in parts.items()
-        if seconds >= MIN_SHARE_LISTED * whole
-    ]
-    lines = [f"time: {wording.duration(whole)}, of which {', '.join(shares)}"]
-    losses = [(part, seconds) for part, seconds in parts.items() if part != TRAINING]
-    if losses and MIN_SHARE_LISTED * whole <= losses[0][1] < whole:
-        part, seconds = losses[0]
-        lines.append(
-            f"time: with no {part}, the job would take {wording.duration(seconds)} less "
-            f"({whole / (whole - seconds):.2f} times as fast)"
-        )
-    return lines
+    return {part: own / whole for part, own in parts.items() if own >= MIN_SHARE_LISTED * whole}
+
+
+def advice(parts: Parts) -> str:
+    """The largest loss that the user can reduce, and how. Empty if none is worth the trouble."""
+    for part, share in shares(parts).items():
+        if part in ADVICE and share >= MIN_SHARE_FOR_ADVICE:
+            return f"{part} took {wording.duration(parts[part])}: {ADVICE[part]}"
+    return ""
 
 
 def _by_step(run: Inspection, rows: pa.Table, other_modes: pa.Table) -> dict[str, Array]:
@@ -111,7 +117,8 @@ def _by_step(run: Inspection, rows: pa.Table, other_modes: pa.Table) -> dict[str
     start, duration = rows["start"].to_numpy(), rows["duration"].to_numpy()
     cost = rows["cost"].to_numpy() + rows["cost_sum"].fill_null(0).to_numpy()
     in_no_phase = np.maximum(duration - sum(seconds.values()), 0)
-    # The rest of the cost ran beside a GPU's work, or is in the phases of a run of release 0.1.
+    # Only the monitor's cost outside the phases delayed the step. The rest overlapped with a
+    # GPU's work, or was counted in the phases, as in runs that release 0.1 stored.
     ours = np.minimum(cost, in_no_phase)
     columns = {
         "start": (start, "mean"),

@@ -24,6 +24,7 @@ from . import reproducer
 from .verdict import Incident
 
 MAX_RANKS, MAX_ITEMS, MAX_FRAMES = 8, 12, 6
+MAX_EVIDENCE_FIELDS = 40
 MAX_VALUE_LENGTH = 200
 STEPS_FOLLOWED = 3
 MIN_ID_LENGTH = 4
@@ -58,10 +59,10 @@ def tell(run: Inspection, incident: Incident, incidents: list[Incident]) -> list
         (title, incident.message.split("\n")),
         ("What changed", _changes(run, lead)),
         ("Where it was born", list(_origin(lead.evidence.get("origin", {})))),
-        (f"{lead.tensor} at step {lead.step}", _beside_its_peers(run, lead)),
+        (f"{lead.tensor} at step {lead.step}", _statistics_by_rank(run, lead)),
         ("What followed", [*_spread(run, lead), *_later_alerts(incident)]),
         ("Where the ranks were", list(_stacks(incident))),
-        ("Evidence", [*_numbers(lead), *_saved(run, lead)]),
+        ("Evidence", [*_evidence_fields(lead), *_saved_tensors(run, lead)]),
         ("The batch", list(reproducer.about_the_batch(run, lead))),
     ]
     return [(on_one_line(title), [*map(on_one_line, lines)]) for title, lines in sections if lines]
@@ -95,7 +96,7 @@ def _origin(origin: Mapping[str, Any]) -> Iterator[str]:
         yield f"samples: {', '.join(map(str, origin['samples']))}"
 
 
-def _beside_its_peers(run: Run, lead: Alert) -> list[str]:
+def _statistics_by_rank(run: Run, lead: Alert) -> list[str]:
     if not lead.tensor:
         return []
     rows = _rows_of(run, lead, lead.step, glob.escape(lead.tensor), ["rank", *_COLUMNS]).to_pylist()
@@ -127,7 +128,7 @@ def _spread(run: Run, lead: Alert) -> Iterator[str]:
 
 
 def _later_alerts(incident: Incident) -> Iterator[str]:
-    for alert in [each for each in incident.alerts if each is not incident.lead][:MAX_ITEMS]:
+    for alert in incident.other_alerts[:MAX_ITEMS]:
         yield f"step {alert.step}: {wording.level(alert)} {alert.rule}: {wording.verdict(alert)}"
 
 
@@ -148,8 +149,8 @@ def _stacks(incident: Incident) -> Iterator[str]:
         yield from (f"    {line}" for line in stack)
 
 
-def _numbers(lead: Alert) -> Iterator[str]:
-    for key, value in list(lead.evidence.items())[:MAX_ITEMS]:
+def _evidence_fields(lead: Alert) -> Iterator[str]:
+    for key, value in list(lead.evidence.items())[:MAX_EVIDENCE_FIELDS]:
         if key not in _IN_OTHER_SECTIONS:
             text = (
                 f"{value:.6g}"
@@ -159,7 +160,7 @@ def _numbers(lead: Alert) -> Iterator[str]:
             yield f"{key}: {text:.{MAX_VALUE_LENGTH}}"
 
 
-def _saved(run: Run, lead: Alert) -> Iterator[str]:
+def _saved_tensors(run: Run, lead: Alert) -> Iterator[str]:
     for rank, tensors in run.evidence(lead.incident, origin=True).items() if lead.saves else ():
         for name, value in list(tensors.items())[:MAX_ITEMS]:
             yield f"saved on rank {rank}: {name}, {value.dtype} {list(np.shape(value))}"

@@ -73,6 +73,11 @@ class Incident:
         return next((each for each in own if each is first or each.severity == "critical"), first)
 
     @property
+    def other_alerts(self) -> list[Alert]:
+        lead = self.lead
+        return [alert for alert in self.alerts if alert is not lead]
+
+    @property
     def resolved(self) -> bool:
         """Whether all its alerts above `info` have ended."""
         return not self._open
@@ -83,7 +88,7 @@ class Incident:
 
     @property
     def ending(self) -> str:
-        """Why the incident is over, in words. Empty if it goes on."""
+        """Why the incident is over, in words. Empty if it is still open."""
         return "resolved" if self.resolved else "before a restart" if self.is_over else ""
 
     @property
@@ -121,7 +126,7 @@ class Verdict:
     blind_spots: list[BlindSpot]
     finished: bool
     extent: str
-    """As in "30 steps on 2 ranks". Empty if no training was seen."""
+    """How much was seen, as in "30 steps on 2 ranks". Empty if no training was seen."""
     how_to_be_seen: str
 
     @property
@@ -208,7 +213,8 @@ class Verdict:
 
 
 def judge(facts: Facts) -> Verdict:
-    # What a damaged run lacks may have been in the lost files, so no blind spot is claimed.
+    """Compute the verdict from what is known of a run."""
+    # What a damaged run lacks may have been in the lost files, so it is not called a blind spot.
     lost_a_record = any(name.startswith(_RECORDS_OF_THE_JOB) for name in facts.damaged)
     return Verdict(
         incidents=_incidents(facts),
@@ -266,10 +272,10 @@ def _incidents(facts: Facts) -> list[Incident]:
         for group in grouped.values()
         if any(alert.severity != "info" for alert in group)
     ]
-    going_on = [each for each in incidents if not each.is_over]
+    ongoing = [each for each in incidents if not each.is_over]
     over = [each for each in reversed(incidents) if each.is_over]  # the latest first
     return sorted(
-        going_on + over, key=lambda each: (each.is_over, -SEVERITIES.index(each.lead.severity))
+        ongoing + over, key=lambda each: (each.is_over, -SEVERITIES.index(each.lead.severity))
     )
 
 

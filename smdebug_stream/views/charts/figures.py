@@ -8,11 +8,9 @@ from __future__ import annotations
 import base64
 import html
 from collections.abc import Sequence
-from importlib.resources import files
 from typing import Any
 
 import numpy as np
-from plotly.offline import get_plotlyjs
 
 from ...events.records import PHASES
 from ...events.rows import Array
@@ -41,16 +39,11 @@ MAX_POINTS = 800
 MAX_COLUMNS = 400
 MAX_MARKED_POINTS = 60
 MAX_MARKS = 10
+ROW_PIXELS = 22
+MAP_MARGIN = {"t": 22, "b": 84, "l": 0, "r": 4, "autoexpand": False}
+"""A heat map's rows have fixed places, because their labels are HTML beside the figure."""
 WIDE_RANGE = 100
 """Positive values whose largest is this many times their smallest get a logarithmic scale."""
-
-
-def plotly_script() -> str:
-    return str(get_plotlyjs())
-
-
-def chart_script() -> str:
-    return files(__package__).joinpath("charts.js").read_text("utf-8")
 
 
 def text(name: Any) -> str:
@@ -66,6 +59,7 @@ def numbers(values: Array, kind: str = "f4") -> dict[str, str]:
 
 
 def over_steps(traces: list[Trace], span: StepRange, **layout: Any) -> Figure:
+    """A figure whose x axis is the steps of `span`."""
     axis: dict[str, Any] = {
         "range": [span.first - 0.5, span.last + 0.5],
         "tickformat": ",d",
@@ -125,7 +119,7 @@ def band(grid: Grid, row: int, name: str, fill: str = BAND) -> list[Trace]:
     ]
 
 
-def crosses(grid: Grid) -> list[Trace]:
+def non_finite_marks(grid: Grid) -> list[Trace]:
     """Marks, along the top of a chart, the steps at which some value is not finite."""
     x = grid.bins.middles[grid.non_finite.any(axis=0)]
     top = np.nan_to_num(np.fmax.reduce(grid.high, None))
@@ -167,12 +161,13 @@ def by_rank(
     for row in blamed_on_top:
         colour = RED if line_ranks[row] in blamed else LINE_COLOURS[row]
         traces.append(line(grid, row, f"rank {line_ranks[row]}", colour))
-    return over_steps(traces + crosses(grid), span, showlegend=True)
+    return over_steps(traces + non_finite_marks(grid), span, showlegend=True)
 
 
 def curves(
     grid: Grid, span: StepRange, names: Sequence[str], may_be_log: bool = False
 ) -> Figure | None:
+    """A line for each of the grid's rows."""
     if grid.is_empty:
         return None
     traces = [line(grid, row, name, LINE_COLOURS[row]) for row, name in enumerate(names)]
@@ -180,7 +175,7 @@ def curves(
     if may_be_log and is_wide(grid.low, grid.high):
         decades = np.log10(np.nanmax(grid.high) / np.nanmin(grid.low))
         scale = {"type": "log", "dtick": int(decades // 6) + 1}
-    return over_steps(traces + crosses(grid), span, showlegend=len(names) > 1, yaxis=scale)
+    return over_steps(traces + non_finite_marks(grid), span, showlegend=len(names) > 1, yaxis=scale)
 
 
 def overlay(grids: Sequence[Grid], span: StepRange, names: Sequence[str]) -> Figure | None:
@@ -195,7 +190,9 @@ def overlay(grids: Sequence[Grid], span: StepRange, names: Sequence[str]) -> Fig
             lowest, drawn = band(grid, 0, name, f"{colour}22")
             traces.append(lowest | style)
         traces.append(drawn | style)
-        traces += [each | {"name": f"not finite in {text(name)}"} for each in crosses(grid)]
+        traces += [
+            each | {"name": f"not finite in {text(name)}"} for each in non_finite_marks(grid)
+        ]
     return over_steps(traces, span, showlegend=True, yaxis=_y_range(grids))
 
 
@@ -241,14 +238,14 @@ def phases_over_time(timing: SeriesValues, span: StepRange) -> Figure | None:
     return over_steps(traces, span, barmode="stack", showlegend=True)
 
 
-def heat(
+def heat_map(
     grid: Grid, span: StepRange, values: Array, centre: Array | None, unit: str
 ) -> Figure | None:
     """A heat map of `values`. With `centre`, the colours show the difference from it."""
     if grid.is_empty:
         return None
     place = {"type": "heatmap", "x0": grid.bins.middles[0], "dx": grid.bins.width, "y0": 0, "dy": 1}
-    place["hoverongaps"] = False
+    place |= {"hoverongaps": False, "ygap": 1}
     colours, scale = _differences(values - centre) if centre is not None else _sizes(values)
     bar = {"orientation": "h", "thickness": 8, "len": 180, "lenmode": "pixels", "outlinewidth": 0}
     bar |= {"x": 1, "xanchor": "right", "y": 0, "yanchor": "top", "ypad": 30, "xpad": 14}
@@ -267,7 +264,11 @@ def heat(
         hover = {"hovertemplate": "step %{x:,d}: not finite<extra></extra>"}
         traces.append(place | red | hover | {"z": numbers(np.where(grid.non_finite, 1, np.nan))})
     rows = {"range": [len(values) - 0.5, -0.5], "showgrid": False, "showticklabels": False}
-    return over_steps(traces, span, yaxis=rows, hovermode="closest")
+    height = MAP_MARGIN["t"] + MAP_MARGIN["b"] + ROW_PIXELS * len(values)
+    figure = over_steps(traces, span, hovermode="closest", margin=MAP_MARGIN, height=height)
+    figure["layout"]["xaxis"]["automargin"] = False
+    figure["layout"]["yaxis"] = rows | {"automargin": False}
+    return figure
 
 
 def _sizes(values: Array) -> tuple[Array, dict[str, Any]]:
@@ -291,14 +292,6 @@ def _differences(values: Array) -> tuple[Array, dict[str, Any]]:
     sizes = np.nan_to_num(np.abs(values))
     reach = float(np.percentile(sizes, 90, axis=1).max() or sizes.max() or 1)
     return values, {"colorscale": DIFFERENCES, "zmin": -reach, "zmax": reach}
-
-
-def with_row_labels(figure: Figure | None, labels: Sequence[str]) -> Figure | None:
-    if figure:
-        ticks = {"tickvals": list(range(len(labels))), "ticktext": list(map(text, labels))}
-        figure["layout"]["yaxis"] |= ticks | {"showticklabels": True}
-        figure["layout"] |= {"height": 110 + 16 * max(len(labels), 3), "margin": {"b": 72}}
-    return figure
 
 
 def stacked_bars(labels: list[str], parts: list[tuple[str, Array, str]], unit: str) -> Figure:

@@ -1,47 +1,71 @@
-"""The charts of one run over a range of steps. The page and the report both draw these."""
+"""The charts of one run over a range of steps. The page and the report both show these."""
 
 from __future__ import annotations
 
+import functools
+import math
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ...events.records import Alert
 from ...events.rows import Array
-from . import figures, row_order
+from ..wording import sentence
+from . import figures, row_order, series
 from .figures import Figure
-from .grids import UNITS, Grid, GridReader, StepRange
+from .grids import QUANTITIES, STATISTICS, UNITS, Grid, GridReader, StepRange
 from .series import SeriesValues
 
 T = TypeVar("T")
+ChartCard = dict[str, Any]
+"""A chart's `title`, `aside` (a subtitle) and `figure`, or else a `message` on why it has none."""
 
 MAX_CACHED = 12
+MAX_LAYER_ROWS = 300
+RANKS_PER_PAGE = 24
+FEW_STEPS = 10
+"""Over more steps, the chart of phases leaves out the first, whose warm-up dwarfs the rest."""
+NOTHING_STORED = "Nothing is stored of it in these steps."
+
+
+class ChartText(NamedTuple):
+    """A chart's title, and what is shown in its place if there is nothing to draw."""
+
+    title: str
+    if_empty: str = NOTHING_STORED
+
+    def card(self, figure: Figure | None, aside: str = "") -> ChartCard:
+        message = "" if figure else self.if_empty
+        return {"title": self.title, "aside": aside, "figure": figure, "message": message}
+
+
+OVERVIEW = {
+    "loss": ChartText("Loss by rank", "No loss was recorded."),
+    "norm": ChartText("Gradient norm", "No gradients were recorded."),
+    "rate": ChartText("Learning rate", "The training loop doesn't show it."),
+    "throughput": ChartText("Throughput", "No step times were recorded."),
+    "phases": ChartText("A step's time", "No phases were recorded."),
+}
 
 
 class ResultCache:
     """A small LRU cache. Threads that ask for the same key wait for one computation."""
 
     def __init__(self) -> None:
-        self._entries: dict[Hashable, tuple[threading.Lock, list[Any]]] = {}
-        self._lock = threading.Lock()
+        self._entry: Any = functools.lru_cache(MAX_CACHED)(lambda key: (threading.Lock(), []))
 
     def get(self, key: Hashable, compute: Callable[[], T]) -> T:
-        with self._lock:
-            lock, result = self._entries.pop(key, (threading.Lock(), []))
-            self._entries[key] = lock, result
-            if len(self._entries) > MAX_CACHED:
-                del self._entries[next(iter(self._entries))]
+        lock, result = self._entry(key)
         with lock:
             if not result:
                 result.append(compute())
         return result[0]
 
     def clear(self) -> None:
-        with self._lock:
-            self._entries.clear()
+        self._entry.cache_clear()
 
 
 def blamed_ranks(leads: Iterable[Alert]) -> list[int]:
@@ -49,7 +73,7 @@ def blamed_ranks(leads: Iterable[Alert]) -> list[int]:
 
 
 class RunCharts:
-    """Reads and draws a run's charts for the steps in `span`, with the blamed ranks singled out.
+    """Reads and draws a run's charts for the steps in `span`, and marks its incidents in them.
 
     `leads` has the lead alert of each incident in the span's attempt, and `world` is that
     attempt's number of ranks. `cache` keeps what was read, and must serve this reader alone.
@@ -71,17 +95,41 @@ class RunCharts:
         self._marks = [(lead.step, lead.rule) for lead in leads]
         self._cache = cache
 
-    def with_incidents(self, figure: Figure | None) -> Figure | None:
-        """Mark the step of each incident."""
-        return figures.marked(figure, self._marks)
+    def overview(self, name: str, values: SeriesValues) -> ChartCard:
+        """One of the `OVERVIEW` charts, from the values of its series in `series.by_chart`."""
+        span, aside = self.span, ""
+        if name == "loss":
+            groups = [*([index] for index in range(len(self.line_ranks))), [-2, -1]]
+            grid = figures.grid_of(values, span, groups)
+            figure = figures.by_rank(grid, span, self.line_ranks, self.blamed)
+        elif name == "phases":
+            steps, aside = values[0], "mean ms"
+            if span.last - span.first >= FEW_STEPS and len(steps) and steps[0] >= span.first:
+                values, aside = (steps[1:], values[1][1:]), "mean ms, after the first step"
+            figure = figures.phases_over_time(values, span)
+        else:
+            if name == "throughput":
+                values, aside = figures.throughput(values)
+            grid = figures.grid_of(values, span, [[0]])
+            figure = figures.curves(grid, span, [""], may_be_log=name == "norm")
+            aside = f"{_latest(values, span)} {aside}".strip()
+        return self._card(OVERVIEW[name], figure, aside)
 
-    def loss(self, values: SeriesValues) -> Figure | None:
-        """The loss by rank, from the values of `series.loss(self.line_ranks)`."""
-        groups = [*([index] for index in range(len(self.line_ranks))), [-2, -1]]
-        grid = figures.grid_of(values, self.span, groups)
-        return figures.by_rank(grid, self.span, self.line_ranks, self.blamed)
+    def stored_overview(self, attempts: Sequence[int]) -> list[ChartCard]:
+        """All `OVERVIEW` charts, with several attempts drawn over one another.
 
-    def tensor(self, name: str, statistic: str, as_band: bool) -> Figure | None:
+        Each attempt is read apart, so that a repeated step doesn't hide what happened in the first.
+        """
+
+        @functools.cache
+        def read(source: series.StepSeries) -> SeriesValues:
+            spans = [self.span._replace(attempt=attempt) for attempt in attempts]
+            return series.concatenate([c for span in spans for c in source.read(self.reader, span)])
+
+        sources = series.by_chart(self.line_ranks)
+        return [self.overview(name, read(source)) for name, source in sources.items()]
+
+    def tensor(self, name: str, statistic: str, as_band: bool) -> ChartCard:
         """One tensor's statistic by rank. With `as_band`, no rank gets a line of its own."""
         line_ranks = [] if as_band else self.line_ranks
         row_of_rank = np.full(self.reader.world, len(line_ranks))
@@ -92,55 +140,123 @@ class RunCharts:
                 self.span, name, statistic, figures.MAX_POINTS, row_of_rank
             ),
         )
-        return figures.by_rank(grid, self.span, line_ranks, self.blamed)
+        figure = figures.by_rank(grid, self.span, line_ranks, self.blamed)
+        return self._card(ChartText(name), figure, STATISTICS[statistic])
 
-    def quantity(self, quantity: str) -> Figure | None:
+    def quantity(self, quantity: str) -> ChartCard:
         """A per-rank measurement, such as a phase's time: the blamed ranks beside the others."""
         whole = self._by_rank(quantity)
         others = np.setdiff1d(np.arange(len(whole.high)), self.line_ranks)
         grid = whole.grouped([*([rank] for rank in self.line_ranks), others])
-        return figures.by_rank(grid, self.span, self.line_ranks, self.blamed)
+        figure = figures.by_rank(grid, self.span, self.line_ranks, self.blamed)
+        text = ChartText(sentence(QUANTITIES[quantity]))
+        return self._card(text, figure, UNITS.get(quantity, ""))
 
-    def rank_order(self, quantity: str, hosts: Mapping[int, str], first: list[int]) -> list[int]:
-        """All ranks, for the rows of `rank_map`: those in `first`, and then the outliers."""
-        return self._cache.get(
-            ("rank order", self.span, quantity, *first),
-            lambda: row_order.outliers_first(self._by_rank(quantity), hosts, first),
+    def rank_map(
+        self, quantity: str, relative: bool = True, search: str = "", page: int = 0
+    ) -> ChartCard:
+        """One page of the heat map of ranks, with a last row for all ranks on later pages.
+
+        With `relative`, its colours show the difference from the median rank.
+        """
+        whole, unit = self._by_rank(quantity), UNITS.get(quantity, "")
+        hosts = self._cache.get(("hosts", self.span.attempt), self._hosts)
+        median, order = self._cache.get(
+            ("rank order", self.span, quantity, *self.blamed),
+            lambda: (
+                row_order.median_of_ranks(whole),
+                row_order.outliers_first(whole, hosts, self.blamed),
+            ),
         )
-
-    def rank_map(self, quantity: str, rows: list[list[int]], relative: bool) -> Figure | None:
-        """A heat map with a row for each group of ranks, optionally relative to the median rank."""
-        whole = self._by_rank(quantity)
-        key = "median", self.span, quantity
-        median = self._cache.get(key, lambda: row_order.median_of_ranks(whole))
-        grid = whole.grouped(rows)
-        centre, unit = median if relative else None, UNITS.get(quantity, "")
-        return figures.heat(grid, self.span, grid.furthest_from(median), centre, unit)
+        wanted = search.strip().casefold()
+        found = [
+            rank
+            for rank in order
+            if rank < self.world
+            and (wanted == str(rank) or wanted in hosts.get(rank, "").casefold())
+        ]
+        pages = max(math.ceil(len(found) / RANKS_PER_PAGE), 1)
+        page = min(page, pages - 1)
+        end = (page + 1) * RANKS_PER_PAGE
+        shown, rest = found[end - RANKS_PER_PAGE : end], found[end:]
+        grid = whole.grouped([[rank] for rank in shown] + [rest] * bool(rest))
+        centre = median if relative else None
+        figure = figures.heat_map(grid, self.span, grid.furthest_from(median), centre, unit)
+        if_empty = NOTHING_STORED if shown else "No host or rank is called that."
+        text = ChartText(sentence(QUANTITIES[quantity]), if_empty)
+        legend = "Blamed and odd ranks come first, with their hosts. A cell has its oddest step."
+        if relative and quantity == "sync":
+            legend += " A blue rank waits less, because the others wait for it."
+        return self._card(text, figure, "against the median rank" * relative) | {
+            "rows": [
+                {"rank": rank, "host": hosts.get(rank, ""), "is_blamed": rank in self.blamed}
+                for rank in shown
+            ],
+            "more": len(rest),
+            "page": page,
+            "pages": pages,
+            "legend": f"{legend} In {unit}." if unit else legend,
+        }
 
     def layer_map(
-        self, collection: str, statistic: str, rows: list[list[int]], relative: bool
-    ) -> Figure | None:
-        """A heat map with a row for each group of tensors, optionally relative to its median.
+        self,
+        collection: str,
+        statistic: str = "l2",
+        relative: bool = False,
+        search: str = "",
+        toggled: Collection[str] = (),
+    ) -> ChartCard:
+        """The heat map of a collection's tensors. Its rows are the model's tree.
 
-        A group holds indices into the collection's names.
+        With `relative`, its colours show the difference from each row's median.
         """
         names = self.reader.names_in(collection)
         whole = self._cache.get(
             ("layers", self.span, collection, statistic),
             lambda: self.reader.by_tensor(self.span, names, statistic, figures.MAX_COLUMNS),
         )
-        grid = whole.grouped(rows)
-        values = grid.furthest_from(0.0)
+        rows = row_order.tree_rows(names, toggled, search)
+        shown = rows[:MAX_LAYER_ROWS]
+        rest = [index for row in rows[MAX_LAYER_ROWS:] for index in row.members]
+        grid = whole.grouped([row.members for row in shown] + [rest] * bool(rest))
+        values, centre, unit = grid.furthest_from(0.0), None, ""
         if relative:
-            percents = _percent_from_median(values)
-            return figures.heat(grid, self.span, percents, np.zeros(1), "% from its median")
-        return figures.heat(grid, self.span, values, None, "")
+            values, centre, unit = _percent_from_median(values), np.zeros(1), "% from its median"
+        figure = figures.heat_map(grid, self.span, values, centre, unit)
+        if_empty = "No layer has that in its name." if search else NOTHING_STORED
+        text = ChartText(f"{sentence(collection.replace('_', ' '))} by layer", if_empty)
+        legend = "A cell has the largest size among its steps, ranks and layers. Red is not finite."
+        return self._card(text, figure, STATISTICS[statistic]) | {
+            "rows": [row._asdict() | {"members": len(row.members)} for row in shown],
+            "more": len(rows) - len(shown),
+            "legend": legend,
+        }
+
+    def _card(self, text: ChartText, figure: Figure | None, aside: str) -> ChartCard:
+        return text.card(figures.marked(figure, self._marks), aside)
+
+    def _hosts(self) -> dict[int, str]:
+        return {
+            event.rank or 0: str(event.data.get("host", ""))
+            for event in self.reader.run.events("join")
+            if self.span.attempt in (None, event.attempt)
+        }
 
     def _by_rank(self, quantity: str) -> Grid:
         return self._cache.get(
             (quantity, self.span),
             lambda: self.reader.by_rank(self.span, quantity, figures.MAX_COLUMNS),
         )
+
+
+def _latest(values: SeriesValues, span: StepRange) -> str:
+    """The series' last value in the span, as text."""
+    steps, rows = values
+    inside = rows[steps <= span.last]
+    if not len(inside):
+        return ""
+    value = inside[-1, 0]
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}".replace("nan", "not finite")
 
 
 def _percent_from_median(values: Array) -> Array:

@@ -7,7 +7,7 @@ function, so a curve doesn't change when its steps reach the store.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +33,8 @@ _Raw = tuple[Array, ...]
 class StepSeries(NamedTuple):
     """A few numbers for each training step, and how to get them from stored and live data."""
 
+    key: Hashable
+    """Identifies the series in a cache."""
     stored: Callable[[GridReader, StepRange], Iterator[_Raw]]
     """Yields chunks. Each has the raw values' step numbers first, and then the raw values."""
     live: Callable[[Step], _Raw | None]
@@ -41,6 +43,7 @@ class StepSeries(NamedTuple):
     """Takes the number of steps, the index of each raw value's step, and the raw values."""
 
     def read(self, reader: GridReader, span: StepRange) -> Iterator[SeriesValues]:
+        """Yield the stored values of one attempt, a chunk at a time."""
         for steps, *raw in self.stored(reader, span):
             numbers, row = np.unique(steps, return_inverse=True)
             yield numbers, self.reduce(len(numbers), row, *raw)
@@ -54,7 +57,8 @@ class StepSeries(NamedTuple):
 
 def loss(line_ranks: Sequence[int]) -> StepSeries:
     """A column for each of `line_ranks`, then the lowest and the highest loss of the others."""
-    return StepSeries(_stored_losses, _live_losses, functools.partial(_loss_columns, line_ranks))
+    reduce = functools.partial(_loss_columns, line_ranks)
+    return StepSeries(("loss", *line_ranks), _stored_losses, _live_losses, reduce)
 
 
 def _stored_losses(reader: GridReader, span: StepRange) -> Iterator[_Raw]:
@@ -126,12 +130,18 @@ def _means(count: int, row: Array, *columns: Array) -> Array:
     return np.asarray(sums / np.bincount(row)[:, None])
 
 
-NORM = StepSeries(GridReader.gradient_norms, _live_norm, _highest)
+NORM = StepSeries("norm", GridReader.gradient_norms, _live_norm, _highest)
 """The whole model's gradient norm. Both sources give one value for each step."""
-RATE = StepSeries(_stored_rates, _live_rates, _highest)
+RATE = StepSeries("rate", _stored_rates, _live_rates, _highest)
 """The highest learning rate of any parameter group and rank."""
-TIMING = StepSeries(_stored_timing, _live_timing, _means)
+TIMING = StepSeries("timing", _stored_timing, _live_timing, _means)
 """The seconds of each phase and of the whole step, as means over ranks, and the global batch."""
+
+
+def by_chart(line_ranks: Sequence[int]) -> dict[str, StepSeries]:
+    """The series that each of the overview's charts is drawn from."""
+    same_for_all = {"norm": NORM, "rate": RATE, "throughput": TIMING, "phases": TIMING}
+    return {"loss": loss(line_ranks)} | same_for_all
 
 
 def concatenate(parts: Sequence[SeriesValues]) -> SeriesValues:

@@ -1,52 +1,50 @@
 """Builds the report: one HTML file that opens offline, with the verdict, incidents and charts.
 
-It fills the template `report.html` with the cards and charts that the live page shows, for all
-attempts at once. It adds what only the report has, such as system use and Python profiles.
+It shows the live page's cards and charts, for all attempts at once. This module adds what only the
+report has: phase times by rank, scalars, feature importance, system use and Python profiles.
 """
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Iterator
-from importlib.resources import files
-from typing import Any
 
-import jinja2
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from plotly.offline import get_plotlyjs
 
 from ...events.records import PHASES, Alert, plain
 from ...events.rows import Array
 from ...store.inspection import Inspection
 from ...store.run import Run
-from .. import cards, wording
+from .. import cards, templates, wording
 from ..analysis.facts import Facts
 from ..analysis.verdict import Incident, judge
 from ..cards import Card
-from ..charts import figures, row_order, series
+from ..charts import figures
 from ..charts.figures import MAX_LINES, Figure
 from ..charts.grids import Bins, Grid, GridReader, StepRange, column
-from ..charts.run_charts import ResultCache, RunCharts
-from ..console import printable
-from ..terminal import progress
+from ..charts.run_charts import ChartText, ResultCache, RunCharts
+from ..console import track
 
-MAX_INCIDENTS = 30
+OPENING = (
+    '<!doctype html><html lang="en"><meta charset="utf-8">'
+    '<meta name="viewport" content="width=device-width"><meta http-equiv="Content-Security-Policy"'
+)
+"""How every report begins. `report` replaces an existing file only if it begins like this."""
 MAX_ALERTS = 10
-MAX_CHARACTERS = 6000
-MAX_EVIDENCE_ROWS = 40
-MAX_SAVED_TENSORS = 10
 MAX_PROFILES = 10
 MAX_FUNCTIONS = 10
 MAX_SYSTEM_ROWS = 2000
-MAX_MAP_ROWS = 64
-MAX_LABEL_LENGTH = 60
 MAX_FEATURES = 20
 MAX_RANK_BARS = 16
 """Up to this many ranks, each gets a bar. Of more, only the blamed, the slowest and the median."""
 SLOWEST_RANKS = 12
 _PERCENTILES = {"min": 0, "median": 50, "p95": 95, "p99": 99, "max": 100}
+
+_Table = tuple[str, list[str], list[list[str]]]
+"""A table's title, header and rows."""
 
 
 def page(stored: Run, name: str = "") -> str:
@@ -55,109 +53,51 @@ def page(stored: Run, name: str = "") -> str:
     facts = Facts.of(run, seconds=math.inf)
     verdict = judge(facts)
     incidents = verdict.incidents
-    remarks = cards.remarks(run.alerts(), incidents)
-    return _template().render(
+    samples = run.table("system", ["time", "host", "name", "value"])
+    return templates.load("export/report.html").render(
+        opening=OPENING,
         name=name or run.location,
         heading=cards.heading(verdict),
-        incidents=[_incident(run, each) for each in incidents[:MAX_INCIDENTS]],
-        more_incidents=len(incidents) - MAX_INCIDENTS,
-        training=_training(run, [incident.lead for incident in incidents]),
-        phases=list(PHASES),
-        system=_system(run),
-        profiles=list(_profiles(run)),
-        remarks=[cards.alert_card(alert) for alert in remarks[:MAX_INCIDENTS]],
-        account=cards.account_card(run, facts, verbose=True),
-        plotly_script=figures.plotly_script(),
-        chart_script=figures.chart_script(),
+        incidents=[_incident(run, each, incidents) for each in incidents[: cards.MAX_LISTED]],
+        more_incidents=len(incidents) - cards.MAX_LISTED,
+        charts=_training_charts(run, [incident.lead for incident in incidents]),
+        system=plain(_system_chart(samples)),
+        tables=[*_system_percentiles(samples), *_profiles(run)],
+        remarks=cards.remark_cards(run.alerts(), incidents),
+        time=cards.time_and_checks(run, facts, verbose=True),
+        plotly_script=get_plotlyjs(),
     )
 
 
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        autoescape=True,
-        finalize=_as_text,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    return environment.from_string(files(__package__).joinpath("report.html").read_text("utf-8"))
+def _incident(run: Inspection, incident: Incident, incidents: list[Incident]) -> Card:
+    others = [cards.alert_card(alert) for alert in incident.other_alerts[:MAX_ALERTS]]
+    card = cards.explained_card(run, incident, incidents)
+    return card | {"other_alerts": others, "has_saved_tensors": bool(incident.lead.saves)}
 
 
-def _as_text(value: Any) -> Any:
-    """Shorten a value and spell out its control characters, unless it is the template's markup."""
-    return value if hasattr(value, "__html__") else printable(str(value)[:MAX_CHARACTERS])
-
-
-def _incident(run: Run, incident: Incident) -> Card:
-    others = [alert for alert in incident.alerts if alert is not incident.lead]
-    return cards.incident_card(incident) | {
-        "severity": incident.lead.severity,
-        "other_alerts": [cards.alert_card(alert) for alert in others[:MAX_ALERTS]],
-        "evidence": list(_evidence(run, incident.lead)),
-    }
-
-
-def _evidence(run: Run, lead: Alert) -> Iterator[tuple[str, str]]:
-    """The rule's numbers, and then the tensors that were saved."""
-    for key, value in list(lead.evidence.items())[:MAX_EVIDENCE_ROWS]:
-        yield key, json.dumps(value, ensure_ascii=False)
-    if not lead.saves:
-        return
-    call = f"open_run(…).evidence({lead.incident!r})"
-    for rank, saved in run.evidence(lead.incident).items():
-        for name, tensor in list(saved.items())[:MAX_SAVED_TENSORS]:
-            yield f"{name} of rank {rank}", f"{tensor.dtype} {list(tensor.shape)}, in {call}"
-
-
-def _training(run: Run, leads: list[Alert]) -> Card | None:
-    """The charts of the training steps, by name, and the rows of the table of phases."""
-    steps = run.table("steps", ["mode", "step", "rank", *PHASES])
+def _training_charts(run: Run, leads: list[Alert]) -> Card | None:
+    """The charts of the training steps, by the names that the template knows them by."""
+    steps = run.table("steps", ["attempt", "mode", "step", "rank", *PHASES])
     trained = steps.filter(pc.equal(steps["mode"], "train"))
     if not len(trained):
         return None
     numbers, world = column(trained, "step"), int(column(trained, "rank").max()) + 1
     span = StepRange(int(numbers.min()), int(numbers.max()))
-    charts = RunCharts(GridReader(run, world), span, world, leads, ResultCache())
+    reader = GridReader(run, world)
+    charts = RunCharts(reader, span, world, leads, ResultCache())
+    gradients = "gradients" if "gradients" in reader.collections else "local_gradients"
     blamed = [rank for rank in charts.blamed if rank < world][:MAX_LINES]
-    seconds = _phase_means(trained, span, world)
     parts = {
-        "loss": lambda: _loss(charts),
-        "waits": lambda: _waits(charts, blamed) if column(trained, "sync").any() else None,
-        "gradients": lambda: _gradients(charts),
-        "phases": lambda: _phase_bars(seconds * 1000, blamed),
-        "phase_rows": lambda: _phase_rows(seconds.mean(axis=0)),
-        "scalars": lambda: _scalars(charts.reader, span),
-        "importance": lambda: _importance(charts.reader),
+        "overview": lambda: charts.stored_overview(np.unique(column(trained, "attempt")).tolist()),
+        "waits": lambda: charts.rank_map("sync") if column(trained, "sync").any() else None,
+        "gradients": lambda: charts.layer_map(gradients),
+        "phases": lambda: _phases_by_rank(_phase_means(trained, span, world) * 1000, blamed),
+        "scalars": lambda: ChartText("Scalars").card(_scalars(reader, span)),
+        "importance": lambda: ChartText("Feature importance").card(
+            _importance(reader), "each feature's share of the gain"
+        ),
     }
-    return {name: plain(parts[name]()) for name in progress.track(list(parts), "drawing")}
-
-
-def _loss(charts: RunCharts) -> Figure | None:
-    chunks = series.loss(charts.line_ranks).read(charts.reader, charts.span)
-    return charts.with_incidents(charts.loss(series.concatenate(list(chunks))))
-
-
-def _waits(charts: RunCharts, blamed: list[int]) -> Figure | None:
-    ranks = charts.rank_order("sync", {}, blamed)[:MAX_MAP_ROWS]
-    figure = charts.rank_map("sync", [[rank] for rank in ranks], relative=True)
-    labels = [f"rank {rank}" for rank in ranks]
-    return charts.with_incidents(figures.with_row_labels(figure, labels))
-
-
-def _gradients(charts: RunCharts) -> Figure | None:
-    collection = "gradients" if charts.reader.names_in("gradients") else "local_gradients"
-    names = charts.reader.names_in(collection)
-    if not names:
-        return None
-    rows = [row for row in row_order.tree_rows(names) if not row.is_open]
-    groups = np.array_split(np.arange(len(rows)), min(len(rows), MAX_MAP_ROWS))
-    members = [[index for at in group for index in rows[at].members] for group in groups]
-    labels = [
-        rows[group[0]].path[-MAX_LABEL_LENGTH:] + " …" * (len(own) > 1)
-        for group, own in zip(groups, members, strict=True)
-    ]
-    figure = charts.layer_map(collection, "l2", members, relative=False)
-    return figures.with_row_labels(figure, labels)
+    return {name: plain(parts[name]()) for name in track(list(parts), "drawing")}
 
 
 def _phase_means(trained: pa.Table, span: StepRange, world: int) -> Array:
@@ -169,25 +109,26 @@ def _phase_means(trained: pa.Table, span: StepRange, world: int) -> Array:
     return np.column_stack(sums) / steps_of_rank[:, None]
 
 
-def _phase_bars(means_ms: Array, blamed: list[int]) -> Figure | None:
+def _phases_by_rank(means_ms: Array, blamed: list[int]) -> Card:
+    """A bar of phase times for each rank, and a table of the means over all ranks."""
+    text, aside = ChartText("A step's time by rank"), "means"
     if not means_ms.any():
-        return None
+        return text.card(None)
     ranks = list(range(len(means_ms)))
     if len(ranks) > MAX_RANK_BARS:
         work = means_ms.sum(axis=1) - means_ms[:, PHASES.index("sync")]
         slowest = np.argsort(-work)[:SLOWEST_RANKS]
         median = np.argsort(work)[len(ranks) // 2]
         ranks = list(dict.fromkeys([*blamed, *slowest, median]))
+        aside = "means of the blamed ranks, the slowest, and lastly a typical one"
     parts = zip(PHASES, means_ms[ranks].T, figures.PHASE_COLOURS, strict=True)
-    return figures.stacked_bars([f"rank {rank}" for rank in ranks], list(parts), "ms a step")
-
-
-def _phase_rows(seconds: Array) -> list[list[str]]:
-    if not seconds.any():
-        return []
-    times = [wording.number(each * 1000) for each in seconds]
-    shares = [f"{each:.0%}" for each in seconds / seconds.sum()]
-    return [["ms a step", *times], ["share", *shares]]
+    figure = figures.stacked_bars([f"rank {rank}" for rank in ranks], list(parts), "ms a step")
+    of_all = means_ms.mean(axis=0)
+    rows = [
+        ["ms a step", *map(wording.number, of_all)],
+        ["share", *(f"{share:.0%}" for share in of_all / of_all.sum())],
+    ]
+    return text.card(figure, aside) | {"header": ["all ranks", *PHASES], "rows": rows}
 
 
 def _scalars(reader: GridReader, span: StepRange) -> Figure | None:
@@ -213,26 +154,19 @@ def _importance(reader: GridReader) -> Figure | None:
     return figures.stacked_bars(labels, [("share", shares[top], figures.LINE_COLOURS[0])], "share")
 
 
-def _system(run: Run) -> Card | None:
-    """The chart of the hosts' system samples, and the rows of their table of percentiles."""
-    samples = run.table("system", ["time", "host", "name", "value"])
-    if not len(samples):
-        return None
+def _system_percentiles(samples: pa.Table) -> Iterator[_Table]:
+    """The table of each host's system samples, if there are any."""
     groups = samples.group_by(["host", "name"], use_threads=False).aggregate([("value", "list")])
     shown = groups.slice(0, MAX_SYSTEM_ROWS)
     rows = []
     for host, name, values in zip(shown["host"], shown["name"], shown["value_list"], strict=True):
         percentiles = np.percentile(values.values, list(_PERCENTILES.values()))
         rows.append([host.as_py(), name.as_py(), *(f"{value:,.1f}" for value in percentiles)])
-    return {
-        "figure": plain(_system_figure(samples)),
-        "has_gpu": any(name.startswith("gpu") for name in pc.unique(samples["name"]).to_pylist()),
-        "percentiles": list(_PERCENTILES),
-        "rows": rows,
-    }
+    if rows:
+        yield "System use: percentiles by host", ["host", "measure", *_PERCENTILES], rows
 
 
-def _system_figure(samples: pa.Table) -> Figure | None:
+def _system_chart(samples: pa.Table) -> Card | None:
     """Each utilization over time, for whichever host or GPU was busiest at that moment."""
     kinds = pc.replace_substring_regex(samples["name"], "/.*", "")  # gpu_percent/3 is a gpu_percent
     names = [name for name in pc.unique(kinds).to_pylist() if name.endswith("_percent")]
@@ -250,11 +184,13 @@ def _system_figure(samples: pa.Table) -> Figure | None:
     if figure := figures.curves(grid, span, [name.removesuffix("_percent") for name in names]):
         figure["layout"]["xaxis"]["ticksuffix"] = " s"
         figure["layout"]["yaxis"] = {"ticksuffix": "%", "range": [0, 102]}
-    return figure
+    has_gpu = any(name.startswith("gpu") for name in pc.unique(kinds).to_pylist())
+    aside = "the busiest host" if has_gpu else "the busiest host; no GPU seen"
+    return ChartText("System use").card(figure, aside)
 
 
-def _profiles(run: Run) -> Iterator[tuple[str, list[list[str]]]]:
-    """Each Python profile's title, and a row for each of its slowest functions."""
+def _profiles(run: Run) -> Iterator[_Table]:
+    """A table of the slowest functions for each Python profile."""
     profiles = [event for event in run.events("profile") if event.data.get("functions")]
     for event in profiles[:MAX_PROFILES]:
         steps = max(event.data["steps"], 1)
@@ -262,4 +198,7 @@ def _profiles(run: Run) -> Iterator[tuple[str, list[list[str]]]]:
         for row in event.data["functions"][:MAX_FUNCTIONS]:
             ms_a_step = f"{row['seconds'] / steps * 1000:.1f}"
             rows.append([ms_a_step, row["function"], f"{row['file']}:{row['line']}", row["inside"]])
-        yield f"rank {event.rank}, {steps} steps from step {event.data['start']}", rows
+        title = (
+            f"Python profile of rank {event.rank}, {steps} steps from step {event.data['start']}"
+        )
+        yield title, ["ms a step", "function", "place", "inside"], rows

@@ -16,7 +16,7 @@ from ...events.records import Alert
 from ...protocol import phase_marks
 from ...store.arrow import to_tables
 from ...store.run import Run
-from ..terminal import progress
+from ..console import track
 
 # Processes and threads share one range of numbers, in which 0 is special.
 FIRST_RANK_PID = 1
@@ -126,9 +126,7 @@ def _events(run: Run, steps: range | None) -> Iterator[TraceEvent]:
     start = pc.min(spans["start"]).as_py()
     end = pc.max(pc.add(spans["start"], spans["duration"])).as_py()
     timeline = _TraceBuilder(start)
-    for _, span in progress.track(
-        to_tables.listed("spans", spans), "writing the trace", len(spans)
-    ):
+    for _, span in track(to_tables.listed("spans", spans), "writing the trace", len(spans)):
         yield timeline.span(span)
     for _, sample in to_tables.listed("system", run.table("system")):
         if start <= sample["time"] <= end:

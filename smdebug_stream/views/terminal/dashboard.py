@@ -14,14 +14,13 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from ...events.one_line import on_one_line
 from ...events.records import PHASES, SEVERITIES, Alert
 from ...events.rows import Array
 from ...events.step import Step
 from .. import wording
 from ..analysis.live import LiveState, has_gradients
 from ..analysis.verdict import Verdict
-from ..console import printable
+from ..console import printable, printable_line
 
 BARS = "▁▂▃▄▅▆▇█"
 COLOURS = {"critical": "red", "warning": "yellow", "info": "cyan"}
@@ -42,7 +41,7 @@ MIN_RANK_ROWS = 2
 def draw(state: LiveState, title: str, ended: bool, width: int, height: int) -> Group:
     alerts = sorted(state.open.values(), key=lambda alert: -SEVERITIES.index(alert.severity))
     shown = alerts[:MAX_INCIDENTS]
-    heading = Text(printable(on_one_line(title)), "bold")
+    heading = Text(printable_line(title), "bold")
     verdict = list(_verdict(state.verdict.now()))
     step = state.step
     if step is None:
@@ -74,7 +73,7 @@ def _progress(state: LiveState, step: Step, ended: bool) -> str:
 
 
 def _verdict(verdict: Verdict) -> Iterator[Text]:
-    """The heading says whether the run goes on, so the caveat about that is left out."""
+    """The verdict's lines, without the caveat "not finished": the heading shows that already."""
     if verdict.state == "no_fault":
         yield Text(f"✓ {verdict.headline}", "bold green")
     elif verdict.incidents:
@@ -115,7 +114,7 @@ def _curves(state: LiveState, step: Step, width: int) -> Table:
 
 
 def _sparkline(values: Sequence[float], width: int) -> Text:
-    """Each cell shows the highest of its steps, and a red cross where one is not finite."""
+    """A curve in one line. Each cell shows its highest value, or a red cross if not finite."""
     parts = np.array_split(np.array(values), min(width, len(values)))
     cells = [part.max() for part in parts]
     finite = [cell for cell in cells if math.isfinite(cell)]

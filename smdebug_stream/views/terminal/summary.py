@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 
 from ...events.records import Event
 from ...protocol.capture import OUTPUT_PERIODS
-from ...store import problems
 from ...store.inspection import Inspection
+from ...store.manifest import problems_in
 from ...store.run import Run
 from .. import wording
 from ..analysis import blind_spots, coverage, lost_time
@@ -40,8 +40,7 @@ def describe(run: Run, verbose: bool = False) -> list[str]:
     if len(verdict.incidents) > MAX_INCIDENTS:
         lines.append(f"and {count(len(verdict.incidents) - MAX_INCIDENTS, 'more incident')}")
     lines += [*caveats, *checks(inspection, facts, verbose)]
-    if not facts.damaged:
-        lines += lost_time.describe(lost_time.account(inspection, facts))
+    lines += _time_spent(lost_time.breakdown(inspection, facts))
     return [*lines, f"stored in {run.location}"]
 
 
@@ -59,7 +58,7 @@ def checks(run: Inspection, facts: Facts, verbose: bool) -> list[str]:
         lines = coverage.describe(facts, verbose, blind_spots.has_lost_steps(facts))
     lines += [f"not kept: {text}" for text in facts.notes if blind_spots.is_about_extras(text)]
     lines += [f"job: {text}" for text in _ending(events)]
-    listed = problems.listed_in(run.manifest)
+    listed = problems_in(run.manifest)
     budget = run.table("budget", ["mode", "step", "outputs_every", "device_cost"])
     budget = budget.filter(pc.equal(budget["mode"], "train"))
     lines.append(f"monitor: {_health(facts, trained, budget, listed)}")
@@ -76,6 +75,14 @@ def checks(run: Inspection, facts: Facts, verbose: bool) -> list[str]:
     return lines
 
 
+def _time_spent(parts: lost_time.Parts) -> list[str]:
+    if not parts:
+        return []
+    shares = ", ".join(f"{part} {share:.0%}" for part, share in lost_time.shares(parts).items())
+    texts = f"{wording.duration(sum(parts.values()))}, of which {shares}", lost_time.advice(parts)
+    return [f"time: {text}" for text in texts if text]
+
+
 def _rotation(budget: pa.Table) -> list[str]:
     """A line on how seldom layer outputs were read, if the budget made it less than every step."""
     periods = sorted(set(pc.unique(budget["outputs_every"]).to_pylist()) - {1})
@@ -89,13 +96,14 @@ def _rotation(budget: pa.Table) -> list[str]:
 
 
 def _ending(events: list[Event]) -> list[str]:
+    """Whether the monitor stopped the job, and its exit status."""
     texts = []
     stops = [event.data for event in events if event.kind == "stop"]
     if stops:
         step = stops[-1]["step"]
         how = " by signals" if stops[-1]["force"] else "" if step is None else f" after step {step}"
         texts.append(f"stopped{how}, for {stops[-1]['reason']}")
-    # Each host reports a status. The last that is unlike those before it is shown.
+    # Each host reports an exit status. Of the distinct ones, the last to appear is shown.
     statuses = list(dict.fromkeys(event.data["status"] for event in events if event.kind == "job"))
     if statuses:
         status = statuses[-1]

@@ -24,40 +24,32 @@ Items = Iterator[Any]
 """What a subscription gives, and None whenever it has been quiet for a moment."""
 
 
-class _VerdictReporter:
-    """Passes items through, and reports the verdict when its gaps change or the run goes silent."""
-
-    def __init__(self, live: LiveVerdict, report: Callable[[Verdict], None]) -> None:
-        self._live = live
-        self._report = report
-        self._reported: list[str] = []
-        self._next_check = 0.0
-
-    def follow(self, items: Items) -> Items:
-        try:
-            for item in items:
-                yield item
-                self._check()
-        except Error:  # the run has gone silent
-            self._report(self._live.now())
-            raise
-        self._live.end()
-
-    def _check(self) -> None:
-        if time.monotonic() < self._next_check:
-            return
-        self._next_check = time.monotonic() + LINE_SECONDS
-        verdict = self._live.now()
-        if not verdict.finished and verdict.gaps != self._reported:
-            self._reported = verdict.gaps
-            self._report(verdict)
+def _with_verdicts(items: Items, live: LiveVerdict, report: Callable[[Verdict], None]) -> Items:
+    """Pass the items on, and report the verdict when its gaps change or the run goes silent."""
+    reported: list[str] = []
+    next_check = 0.0
+    try:
+        for item in items:
+            yield item
+            if time.monotonic() >= next_check:
+                next_check = time.monotonic() + LINE_SECONDS
+                verdict = live.now()
+                if not verdict.finished and verdict.gaps != reported:
+                    reported = verdict.gaps
+                    report(verdict)
+    except Error:  # the run has gone silent
+        report(live.now())
+        raise
+    live.end()
 
 
 def as_json(items: Items, live: LiveVerdict) -> None:
+    """Print each step, each alert and the verdict as a line of JSON."""
+
     def report(verdict: Verdict) -> None:
         print(json.dumps({"type": "verdict", **verdict.to_dict()}), flush=True)
 
-    for item in _VerdictReporter(live, report).follow(items):
+    for item in _with_verdicts(items, live, report):
         live.take(item)
         if isinstance(item, Alert):
             print(json.dumps({"type": "alert", **item.to_dict()}), flush=True)
@@ -72,7 +64,7 @@ def as_json(items: Items, live: LiveVerdict) -> None:
 def as_lines(items: Items, state: LiveState) -> None:
     """Print each alert, a progress line every few seconds and at the end, and the verdict."""
     shown: Step | None = None
-    for item in _VerdictReporter(state.verdict, _print_verdict).follow(items):
+    for item in _with_verdicts(items, state.verdict, _print_verdict):
         state.take(item)
         if isinstance(item, Alert):
             print(console.alert_text(item, sys.stdout), flush=True)
@@ -89,7 +81,7 @@ def _print_verdict(verdict: Verdict) -> None:
 
 
 def _print_progress(state: LiveState, step: Step) -> None:
-    """What is not known is left out, so that "nan" always means a value that is not finite."""
+    """Print a step's numbers. Unknown ones are left out, so "nan" always means not finite."""
     numbers = []
     if "losses/loss" in step:
         numbers.append(f"loss {state.losses[-1]:.4g}")
@@ -101,6 +93,7 @@ def _print_progress(state: LiveState, step: Step) -> None:
 
 
 def on_screen(items: Items, state: LiveState, title: str) -> None:
+    """Keep the terminal's screen up to date until the run ends."""
     from rich.live import Live
 
     from .dashboard import draw

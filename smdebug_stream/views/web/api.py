@@ -1,43 +1,35 @@
-"""The JSON endpoints that the page calls for one run. Each takes the run and the parsed query."""
+"""The endpoints that the page calls for one run. Each takes the run and the parsed query.
+
+An answer is plain data. The server adds its HTML, from the macro of the same name in `parts.html`.
+"""
 
 from __future__ import annotations
 
 import time
 from typing import Annotated, Any, Literal
+from urllib.parse import urlencode
 
 from msgspec import Meta, Struct
 
 from ...errors import Error
 from ...events.field_types import Count, Name
-from ...store.run import Run
+from ...events.records import Alert
 from .. import cards
 from ..analysis import story
-from ..charts import figures, row_order
-from ..charts.figures import Figure
-from ..charts.grids import QUANTITIES, STATISTICS, UNITS, StepRange
-from ..charts.series import SeriesValues
-from ..console import printable, printable_line
+from ..analysis.verdict import Incident, Verdict
+from ..charts import figures
+from ..charts.grids import LOSS, QUANTITIES, STATISTICS, StepRange
+from ..charts.run_charts import RunCharts
+from ..wording import sentence
 from .watched_run import WatchedRun
 
 Answer = dict[str, Any]
-Chart = Literal["loss", "norm", "rate", "throughput", "phases"]
 _Text = Annotated[str, Meta(max_length=20_000)]
 
-MAX_LISTED = 30
-MAX_LAYER_ROWS = 300
-RANKS_PER_PAGE = 24
 DEFAULT_COLLECTIONS = ("gradients", "local_gradients", "weights", "outputs")
-FEW_STEPS = 10
-"""Over more steps, the chart of phases leaves out the first, whose warm-up dwarfs the rest."""
+STEPS_BEFORE_AN_INCIDENT, STEPS_AFTER_AN_INCIDENT = 40, 10
 SILENT_SECONDS = 90.0
 """A bus stores a tick every second, so one that has stored none for this long is gone."""
-SERIES_OF_CHART: dict[Chart, str] = {
-    "loss": "loss",
-    "norm": "norm",
-    "rate": "rate",
-    "throughput": "timing",
-    "phases": "timing",
-}
 
 
 class Query(Struct, frozen=True, kw_only=True, rename={"first": "from", "last": "to"}):
@@ -47,7 +39,7 @@ class Query(Struct, frozen=True, kw_only=True, rename={"first": "from", "last": 
     attempt: Count | None = None
     first: Count | None = None
     last: Count | None = None
-    chart: Chart = "loss"
+    chart: Literal["loss", "norm", "rate", "throughput", "phases"] = "loss"
     incident: Name = ""
 
     collection: Name = ""
@@ -106,15 +98,17 @@ def status(watched: WatchedRun, query: Query) -> Answer:
     state, verdict, facts = _state_of(watched), watched.verdict(), watched.now().facts
     last_steps = watched.last_steps()
     whole = span_of(watched, Query(attempt=query.attempt)) if last_steps else None
-    remarks = cards.remarks(watched.alerts(), verdict.incidents)
     return {
         "version": watched.version,
         "stored": watched.stored_version,
         "state": state,
         "verdict": verdict.state,
         "heading": cards.heading(verdict, is_running=state == "running")._asdict(),
-        "incidents": [cards.incident_card(each) for each in verdict.incidents[:MAX_LISTED]],
-        "remarks": [cards.alert_card(alert) for alert in remarks[-MAX_LISTED:]],
+        "incidents": [
+            cards.incident_card(each) | {"link": _link_to_incident(each.lead, query)}
+            for each in verdict.incidents[: cards.MAX_LISTED]
+        ],
+        "remarks": cards.remark_cards(watched.alerts(), verdict.incidents),
         "steps": facts.steps,
         "ranks": max((each.world for each in list(facts.attempts.values())), default=0),
         "began": watched.now().run.manifest.get("created"),
@@ -125,155 +119,111 @@ def status(watched: WatchedRun, query: Query) -> Answer:
 
 def chart(watched: WatchedRun, query: Query) -> Answer:
     """One of the overview's charts, which follow a live run step by step."""
-    span = span_of(watched, query)
-    assert span.attempt is not None
-    charts = watched.charts(watched.now(), span)
-    rows = watched.series_values(SERIES_OF_CHART[query.chart], span.attempt, charts.line_ranks)
-    unit = ""
-    figure: Figure | None
-    if query.chart == "loss":
-        figure = charts.loss(rows)
-    elif query.chart == "phases":
-        unit = "mean ms"
-        if span.last - span.first >= FEW_STEPS and len(rows[0]) and rows[0][0] >= span.first:
-            rows, unit = (rows[0][1:], rows[1][1:]), f"{unit}, after the first step"
-        figure = figures.phases_over_time(rows, span)
-    else:
-        if query.chart == "throughput":
-            rows, unit = figures.throughput(rows)
-        grid = figures.grid_of(rows, span, [[0]])
-        figure = figures.curves(grid, span, [""], may_be_log=query.chart == "norm")
-        unit = " ".join(filter(None, [_latest(rows, span), unit]))
-    return {"figure": charts.with_incidents(figure), "aside": unit}
+    charts = _charts(watched, query)
+    assert charts.span.attempt is not None
+    values = watched.series_values(query.chart, charts.span.attempt, charts.line_ranks)
+    return charts.overview(query.chart, values)
 
 
-def account(watched: WatchedRun, query: Query) -> Answer:
+def time_and_checks(watched: WatchedRun, query: Query) -> Answer:
     """Where the job's time went, and what was checked."""
-    key = "account", watched.stored_version
+    key = "time", watched.stored_version
     snapshot = watched.now()
     return snapshot.cache.get(
-        key, lambda: cards.account_card(snapshot.run, snapshot.stored_facts, verbose=False)
+        key, lambda: cards.time_and_checks(snapshot.run, snapshot.stored_facts, verbose=False)
     )
 
 
 def incident(watched: WatchedRun, query: Query) -> Answer:
-    """One incident, with the sections that `explain` prints."""
+    """One incident, with the sections that `explain` prints, and links to the heat maps."""
     snapshot, verdict = watched.now(), watched.verdict()
-    incidents = verdict.incidents
-    if not incidents:
-        raise NothingToShow(f"{cards.sentence(verdict.no_incident)}.")
-    try:
-        chosen = story.choose(incidents, query.incident)
-    except Error as error:
-        raise NothingToShow(f"{cards.sentence(str(error))}.") from None
-    key = "story", chosen.lead.id, len(chosen.alerts)
-    _, *sections = snapshot.cache.get(key, lambda: story.tell(snapshot.run, chosen, incidents))
-    told = [
-        {"title": printable(title), "text": printable("\n".join(own))} for title, own in sections
-    ]
-    return cards.incident_card(chosen) | {"sections": told}
+    chosen = _chosen_incident(verdict, query)
+    lead = chosen.lead
+    key = "explained", lead.id, len(chosen.alerts), chosen.title
+    card = snapshot.cache.get(
+        key, lambda: cards.explained_card(snapshot.run, chosen, verdict.incidents)
+    )
+    links = {"See it among the layers": _link(query, view="layers", tensor=lead.tensor)}
+    links = links if lead.tensor else {}
+    quantity = "loss" if lead.tensor else _quantity_at_fault(lead)
+    links["See all ranks"] = _link(query, view="ranks", quantity=quantity)
+    return card | {"links": links}
 
 
-def layers(watched: WatchedRun, query: Query) -> Answer:
-    """The heat map of a collection's tensors, with its rows as the model's tree."""
-    snapshot, span = watched.now(), span_of(watched, query)
-    reader = snapshot.reader
-    choices = [
-        query.collection,
-        query.tensor.partition("/")[0],
-        *DEFAULT_COLLECTIONS,
-        *reader.collections,
-    ]
-    collection = next((each for each in choices if each in reader.collections), "")
-    names = reader.names_in(collection)
-    rows = row_order.tree_rows(names, query.toggled.split("\n"), query.search)
-    shown = rows[:MAX_LAYER_ROWS]
-    charts, members = watched.charts(snapshot, span), [row.members for row in shown]
-    figure = charts.layer_map(collection, query.statistic, members, query.colours == "change")
-    return {
-        "collections": reader.collections,
-        "collection": collection,
-        "statistics": STATISTICS,
-        "rows": [
-            {**row._asdict(), "label": printable_line(row.label), "members": len(row.members)}
-            for row in shown
-        ],
-        "more": len(rows) - len(shown),
-        "figure": charts.with_incidents(figure),
-    }
+def culprit(watched: WatchedRun, query: Query) -> Answer:
+    """The chart of an incident's blamed rank beside the others: its tensor, memory or time."""
+    lead = _chosen_incident(watched.verdict(), query).lead
+    if lead.tensor and lead.tensor != LOSS:
+        return _tensor_chart(_charts(watched, query), lead.tensor, query)
+    return _charts(watched, query).quantity(_quantity_at_fault(lead))
 
 
 def tensor(watched: WatchedRun, query: Query) -> Answer:
     """One tensor's statistic over time, by rank."""
-    charts = watched.charts(watched.now(), span_of(watched, query))
-    if query.tensor not in charts.reader.names:
-        raise NothingToShow("Nothing is stored of that tensor.")
-    figure = charts.tensor(query.tensor, query.statistic, as_band=query.ranks == "band")
-    return {
-        "title": printable_line(query.tensor),
-        "aside": STATISTICS[query.statistic],
-        "figure": charts.with_incidents(figure),
-    }
+    return _tensor_chart(_charts(watched, query), query.tensor, query)
 
 
-def quantity(watched: WatchedRun, query: Query) -> Answer:
-    """One per-rank measurement over time, such as a phase's duration."""
-    charts = watched.charts(watched.now(), span_of(watched, query))
-    figure = charts.quantity(_checked_quantity(query))
-    return {
-        "title": cards.sentence(QUANTITIES[query.quantity]),
-        "aside": UNITS.get(query.quantity, ""),
-        "figure": charts.with_incidents(figure),
-    }
+def layers(watched: WatchedRun, query: Query) -> Answer:
+    """The heat map of a collection's tensors, and the choices for its menus."""
+    charts = _charts(watched, query)
+    stored = charts.reader.collections
+    choices = [query.collection, query.tensor.partition("/")[0], *DEFAULT_COLLECTIONS, *stored]
+    collection = next((each for each in choices if each in stored), "")
+    card = charts.layer_map(
+        collection,
+        query.statistic,
+        relative=query.colours == "change",
+        search=query.search,
+        toggled=query.toggled.split("\n"),
+    )
+    return card | {"collections": stored, "collection": collection, "statistics": STATISTICS}
 
 
 def ranks(watched: WatchedRun, query: Query) -> Answer:
-    """One page of the heat map of ranks, with a last row for all ranks on later pages."""
-    snapshot, span = watched.now(), span_of(watched, query)
-    charts = watched.charts(snapshot, span)
-    hosts = snapshot.cache.get(("hosts", span.attempt), lambda: _hosts(snapshot.run, span.attempt))
-    order = charts.rank_order(_checked_quantity(query), hosts, charts.blamed)
-    wanted, blamed = query.search.strip().casefold(), charts.blamed
-    found = [
-        rank
-        for rank in order
-        if rank < charts.world and (wanted == str(rank) or wanted in hosts.get(rank, "").casefold())
-    ]
-    pages = max((len(found) - 1) // RANKS_PER_PAGE + 1, 1)
-    page = min(query.page, pages - 1)
-    shown = found[page * RANKS_PER_PAGE :][:RANKS_PER_PAGE]
-    rest = found[(page + 1) * RANKS_PER_PAGE :]
-    rows = [[rank] for rank in shown] + [rest] * bool(rest)
-    figure = charts.rank_map(query.quantity, rows, relative=query.colours != "size")
-    return {
-        "quantities": QUANTITIES,
-        "unit": UNITS.get(query.quantity, ""),
-        "rows": [
-            {"rank": rank, "host": printable_line(hosts.get(rank, "")), "is_blamed": rank in blamed}
-            for rank in shown
-        ],
-        "more": len(rest),
-        "page": page,
-        "pages": pages,
-        "figure": charts.with_incidents(figure),
-    }
-
-
-def _checked_quantity(query: Query) -> str:
+    """One page of the heat map of ranks, and the choices for its menu."""
     if query.quantity not in QUANTITIES:
         raise NothingToShow(f"Choose one of {', '.join(QUANTITIES)}.")
-    return query.quantity
+    card = _charts(watched, query).rank_map(
+        query.quantity, relative=query.colours != "size", search=query.search, page=query.page
+    )
+    return card | {"quantities": QUANTITIES}
 
 
-def _hosts(run: Run, attempt: int | None) -> dict[int, str]:
-    joins = (event for event in run.events("join") if event.attempt == attempt)
-    return {event.rank or 0: str(event.data.get("host", "")) for event in joins}
+def _charts(watched: WatchedRun, query: Query) -> RunCharts:
+    return watched.charts(span_of(watched, query))
 
 
-def _latest(rows: SeriesValues, span: StepRange) -> str:
-    steps, values = rows
-    inside = values[steps <= span.last]
-    if not len(inside):
-        return ""
-    value = inside[-1, 0]
-    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}".replace("nan", "not finite")
+def _tensor_chart(charts: RunCharts, name: str, query: Query) -> Answer:
+    if name not in charts.reader.names:
+        raise NothingToShow("Nothing is stored of that tensor.")
+    card = charts.tensor(name, query.statistic, as_band=query.ranks == "band")
+    return card | {"has_all_lines": charts.world <= figures.MAX_LINES}
+
+
+def _chosen_incident(verdict: Verdict, query: Query) -> Incident:
+    if not verdict.incidents:
+        raise NothingToShow(f"{sentence(verdict.no_incident)}.")
+    try:
+        return story.choose(verdict.incidents, query.incident)
+    except Error as error:
+        raise NothingToShow(f"{sentence(str(error))}.") from None
+
+
+def _quantity_at_fault(lead: Alert) -> str:
+    if lead.rule == "memory_growth":
+        return "memory"
+    return str(lead.phase) if lead.phase in QUANTITIES and not lead.tensor else "work"
+
+
+def _link_to_incident(lead: Alert, query: Query) -> str:
+    first, last = max(lead.step - STEPS_BEFORE_AN_INCIDENT, 0), lead.step + STEPS_AFTER_AN_INCIDENT
+    around = Query(run=query.run, attempt=lead.attempt, first=first, last=last)
+    return _link(around, view="incident", incident=lead.incident)
+
+
+def _link(query: Query, view: str, **more: Any) -> str:
+    """A link to another view of the query's run and steps."""
+    steps = {"attempt": query.attempt, "from": query.first, "to": query.last}
+    fields = {"view": view, "run": query.run, **steps, **more}
+    given = {name: value for name, value in fields.items() if value is not None}
+    return f"#{urlencode(given, errors='backslashreplace')}"

@@ -13,10 +13,10 @@ import json
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
-from importlib.resources import files
-from urllib.parse import quote, urlsplit
+from urllib.parse import urlsplit
 
 import msgspec
+from plotly.offline import get_plotlyjs
 from starlette.applications import Starlette
 from starlette.datastructures import MutableHeaders
 from starlette.middleware import Middleware
@@ -29,9 +29,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ...errors import Error
 from ...events.records import plain
 from ...store.inspection import fingerprint
-from .. import cards
-from ..charts import figures
+from .. import templates
+from ..charts.run_charts import OVERVIEW
 from ..console import printable
+from ..wording import sentence
 from . import api
 from .api import Answer, NothingToShow, Query
 from .comparison import Comparisons
@@ -40,8 +41,8 @@ from .watched_run import WatchedRun
 
 MAX_WATCHED = 8
 MAX_CACHED_CHARTS = 16
-SCRIPTS = ("elements", "address", "panels", "run_views", "map_views", "list_views", "main")
-"""The files in `page/` that are joined into page.js, in this order."""
+SCRIPTS = ("charts/charts.js", "web/page/address.js", "web/page/panels.js", "web/page/main.js")
+"""The files that are joined into page.js, in this order."""
 HEADERS = {
     "content-security-policy": "default-src 'none'; script-src 'self'; connect-src 'self';"
     " style-src 'self' 'unsafe-inline'; img-src data: blob:; base-uri 'none'; form-action 'none'",
@@ -50,13 +51,19 @@ HEADERS = {
 }
 ENDPOINTS: dict[str, Callable[[WatchedRun, Query], Answer]] = {
     "status": api.status,
-    "account": api.account,
+    "time": api.time_and_checks,
     "incident": api.incident,
+    "culprit": api.culprit,
     "layers": api.layers,
     "tensor": api.tensor,
-    "quantity": api.quantity,
     "ranks": api.ranks,
 }
+_SHOWN_AS_PROBLEMS = NothingToShow, Error, OSError, msgspec.ValidationError
+_NO_RUN = "There is no run here yet. One shows as soon as `smdebug-stream run` begins it."
+_NO_OTHER_RUN = "There is no other run. Give `smdebug-stream ui` a second one, or a folder of runs."
+_CHOOSE_A_RUN = (
+    "Choose a second run. Their curves are overlaid, and the first difference is marked."
+)
 
 
 def make_app(places: Sequence[str], token: str, hosts: Collection[str] = ()) -> Starlette:
@@ -111,8 +118,12 @@ class _Routes:
 
     def __init__(self, finder: RunFinder, token: str) -> None:
         self._finder = finder
-        self._token = token
-        self._assets = _load_assets()
+        self._index = templates.load("web/page/index.html").render(token=token, overview=OVERVIEW)
+        self._assets = {
+            "plotly.js": (get_plotlyjs(), "text/javascript"),
+            "page.js": ("\n".join(map(_read, SCRIPTS)), "text/javascript"),
+            "style.css": (_read("style.css"), "text/css"),
+        }
         self._comparisons = Comparisons()
         self._watched: dict[str, WatchedRun] = {}
         self._opening: dict[str, threading.Lock] = {}
@@ -123,16 +134,15 @@ class _Routes:
 
     def read_ahead(self) -> None:
         """If there is only one run, read its charts while the browser is still starting."""
-        with contextlib.suppress(NothingToShow, Error, OSError):  # a request reports it
+        with contextlib.suppress(*_SHOWN_AS_PROBLEMS):  # a request reports it
             names = list(self._finder.runs())
-            for chart in api.SERIES_OF_CHART if len(names) == 1 else ():
-                api.chart(self._watch(names[0]), Query(chart=chart))
+            for chart in OVERVIEW if len(names) == 1 else ():
+                api.chart(self._watch(names[0]), msgspec.convert({"chart": chart}, Query))
 
     def respond(self, request: Request) -> Response:
         name = request.url.path.rpartition("/")[2]
         if name == "":
-            page = _page_file("index.html").replace("TOKEN", quote(self._token, safe=""))
-            return Response(page, media_type="text/html", headers={"cache-control": "no-store"})
+            return _uncached(self._index, "text/html")
         if name in self._assets:
             content, kind = self._assets[name]
             headers = {"cache-control": "private, max-age=86400"}
@@ -141,19 +151,27 @@ class _Routes:
             query = msgspec.convert(dict(request.query_params), Query, strict=False)
             if name == "chart":
                 watched = self._watch(query.run)
-                return _as_json(self._chart_at(watched, watched.version, query))
+                return _uncached(self._chart_at(watched, watched.version, query))
             answer = self._answer(name, query)
-        except (NothingToShow, Error, OSError, msgspec.ValidationError) as error:
-            answer = {"problem": cards.sentence(printable(str(error)))}
+        except _SHOWN_AS_PROBLEMS as error:
+            return _uncached(json.dumps(_problem(error)))
         if answer is None:
             return PlainTextResponse("There is no such page.", 404)
-        return _as_json(_encoded(answer))
+        return _uncached(_encoded(name, answer, query))
 
     def _answer(self, name: str, query: Query) -> Answer | None:
         if name == "runs":
-            return {"runs": list(self._finder.runs())}
+            runs = list(self._finder.runs())
+            return {"runs": runs, "message": "" if runs else _NO_RUN}
+        if name == "others":
+            others = {run: run for run in self._finder.runs() if run != query.run}
+            message = "" if query.other else _CHOOSE_A_RUN if others else _NO_OTHER_RUN
+            return {"choices": {"": "choose a run…"} | others, "message": message}
         if name == "summary":
-            return self._summary(query.run)
+            try:
+                return self._summary(query.run)
+            except _SHOWN_AS_PROBLEMS as error:  # the run still gets its row in the list
+                return _problem(error)
         if name in ENDPOINTS:
             return ENDPOINTS[name](self._watch(query.run), query)
         of_two = {"difference": self._comparisons.difference, "overlay": self._comparisons.chart}
@@ -195,28 +213,24 @@ class _Routes:
         return summary
 
 
-def _load_assets() -> dict[str, tuple[bytes, str]]:
-    """The content and media type of each static file, by the name that it is served under."""
-    scripts = [figures.chart_script(), *(_page_file(f"{name}.js") for name in SCRIPTS)]
-    return {
-        "plotly.js": (figures.plotly_script().encode(), "text/javascript"),
-        "page.js": ("\n".join(scripts).encode(), "text/javascript"),
-        "page.css": (_page_file("page.css").encode(), "text/css"),
-    }
+def _read(path: str) -> str:
+    return (templates.FOLDER / path).read_text("utf-8")
 
 
-def _page_file(name: str) -> str:
-    return files(__package__).joinpath("page").joinpath(name).read_text("utf-8")
+def _problem(error: Exception) -> Answer:
+    return {"problem": sentence(printable(str(error)))}
 
 
 def _chart_at(watched: WatchedRun, version: int, query: Query) -> str:
     """A chart as JSON. `version` is for the cache, which all pages that follow a run share."""
-    return _encoded(api.chart(watched, query))
+    return _encoded("chart", api.chart(watched, query), query)
 
 
-def _encoded(answer: Answer) -> str:
-    return json.dumps(plain(answer))
+def _encoded(endpoint: str, answer: Answer, query: Query) -> str:
+    """An answer as JSON, with the HTML that the endpoint's macro makes of it."""
+    macro = getattr(templates.load("web/page/parts.html").module, endpoint)
+    return json.dumps(plain(answer) | {"html": macro(answer, query)})
 
 
-def _as_json(text: str) -> Response:
-    return Response(text, media_type="application/json", headers={"cache-control": "no-store"})
+def _uncached(text: str, media_type: str = "application/json") -> Response:
+    return Response(text, media_type=media_type, headers={"cache-control": "no-store"})

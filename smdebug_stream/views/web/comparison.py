@@ -1,4 +1,4 @@
-"""The JSON endpoints that compare two runs. Steps are numbered as `diff` numbers them."""
+"""The endpoints that compare two runs. Steps are numbered as `diff` numbers them."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from concurrent.futures import Future, wait
 from ...client.diff import Comparison, diff
 from ...errors import Error
 from ...store.attempts import AttemptRange, join_attempts
-from .. import cards, wording
+from .. import wording
 from ..charts import figures, series
 from ..charts.grids import StepRange
+from ..charts.run_charts import OVERVIEW
 from ..charts.series import SeriesValues
-from ..console import printable
-from .api import SERIES_OF_CHART, Answer, NothingToShow, Query, narrowed
+from .api import Answer, NothingToShow, Query, narrowed
 from .watched_run import IDLE_FACTOR, WatchedRun
 
 WAIT_SECONDS = 0.5
@@ -71,20 +71,23 @@ class Comparisons:
         self._run_lock = threading.Lock()
 
     def difference(self, one: WatchedRun, other: WatchedRun, query: Query) -> Answer:
+        """The first difference between the runs, as `diff` words it."""
         result = self._result(one, other, query.tolerance, may_renew=True)
         span = _whole_span(one, other)._asdict()
         level, title, details = _in_words(result, query.tolerance)
         return {
             "span": span,
             "level": level,
-            "title": cards.sentence(title),
+            "is_pending": level == "pending",
+            "title": wording.sentence(title),
             "details": details,
             "basis": f"{other.stored_version} {title}",  # the charts are drawn anew as it changes
         }
 
     def chart(self, one: WatchedRun, other: WatchedRun, query: Query) -> Answer:
+        """One of the overview's charts for both runs, with the first difference marked."""
         span = narrowed(_whole_span(one, other), query)
-        rows = [_history(each, SERIES_OF_CHART[query.chart]) for each in (one, other)]
+        rows = [_history(each, query.chart) for each in (one, other)]
         unit = "lowest to highest rank" if query.chart == "loss" else ""
         if query.chart in ("throughput", "phases"):
             rates = [figures.throughput(each) for each in rows]
@@ -97,7 +100,7 @@ class Comparisons:
         result = self._result(one, other, query.tolerance)
         found = result.result().difference if result.done() and not result.exception() else None
         marks = [(found.step, "first difference")] if found else []
-        return {"figure": figures.marked(figure, marks), "aside": unit}
+        return OVERVIEW[query.chart].card(figures.marked(figure, marks), unit)
 
     def _result(
         self, one: WatchedRun, other: WatchedRun, tolerance: float | None, may_renew: bool = False
@@ -117,32 +120,32 @@ def _in_words(result: Future[Comparison], tolerance: float | None) -> tuple[str,
     if not wait([result], WAIT_SECONDS).done:
         return "pending", "Comparing…", []
     if error := result.exception():
-        return "warning", printable(str(error)), []
+        return "warning", str(error), []
     found = result.result()
     if found.difference is None:
         return "fine", wording.agreement(found.steps, tolerance), []
-    title, *details = printable(found.difference.message).split("\n")
+    title, *details = found.difference.message.split("\n")
     return "warning", title, details
 
 
-def _stretches(watched: WatchedRun) -> list[AttemptRange]:
+def _attempt_ranges(watched: WatchedRun) -> list[AttemptRange]:
     snapshot = watched.now()
-    return snapshot.cache.get("stretches", lambda: join_attempts(snapshot.run.table))
+    return snapshot.cache.get("attempts", lambda: join_attempts(snapshot.run.table))
 
 
 def _whole_span(*runs: WatchedRun) -> StepRange:
-    stretches = [each for run in runs for each in _stretches(run)]
-    if not stretches:
+    ranges = [each for run in runs for each in _attempt_ranges(run)]
+    if not ranges:
         raise NothingToShow("Neither run has a training step.")
-    first = min(each.steps.start + each.shift for each in stretches)
-    return StepRange(first, max(each.steps.stop - 1 + each.shift for each in stretches))
+    first = min(each.steps.start + each.shift for each in ranges)
+    return StepRange(first, max(each.steps.stop - 1 + each.shift for each in ranges))
 
 
-def _history(watched: WatchedRun, name: str) -> SeriesValues:
+def _history(watched: WatchedRun, chart: str) -> SeriesValues:
     """A series over all of a run's attempts, without steps that a restart repeated."""
     parts = []
-    for each in _stretches(watched):
+    for each in _attempt_ranges(watched):
         kept = StepRange(each.steps.start, each.steps.stop - 1)
-        steps, values = series.within(watched.series_values(name, each.attempt, []), kept)
+        steps, values = series.within(watched.series_values(chart, each.attempt, []), kept)
         parts.append((steps + each.shift, values))
     return series.concatenate(parts)

@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterator, Sequence
 
 from ...errors import Error
-from ...store.files import layout
 from ...store.files.storage import storage_at
+from ...store.manifest import may_be_a_run
 
 DEPTH = 2
 """How many levels of subfolders are searched."""
@@ -63,7 +63,7 @@ def _runs_under(place: str) -> Iterator[str]:
                 names = storage.names() if storage.location == location else []  # not a link
             except OSError:
                 continue
-            if layout.may_be_a_run(names):
+            if may_be_a_run(names):
                 yield location
             else:
                 below += [f"{location}/{name}" for name in names]

@@ -42,7 +42,7 @@ FULL_CHECK_AFTER_SECONDS = 5.0
 UNWATCHED_SECONDS = 30.0
 MAX_LIVE_STEPS = 50_000
 _VERSIONS = itertools.count()
-"""Shared by all runs, so that no cache mistakes a new run for an earlier one in its folder."""
+"""Version numbers. All runs share them, so no cache mistakes a run for one that it replaced."""
 
 
 class RunSnapshot:
@@ -50,10 +50,10 @@ class RunSnapshot:
 
     def __init__(self, location: str, checking_seconds: float) -> None:
         self.fingerprint = fingerprint(location)
-        """Taken before the files are read, so that a change during the read is noticed."""
+        """A hash of the files' versions, taken first so that no later change is missed."""
         self.run = Inspection(location)
         self.facts = Facts.of(self.run, checking_seconds)
-        """Live steps and alerts are added to these, but not to `stored_facts`."""
+        """What is known of the run. Unlike `stored_facts`, it gets live steps and alerts too."""
         self.stored_facts = self.facts if self.facts.finished else copy.deepcopy(self.facts)
         self.stored_facts.damaged = self.facts.damaged  # any later reading may add to it
         attempts = self.facts.attempts
@@ -71,11 +71,11 @@ class RunSnapshot:
 
     def continues(self, earlier: RunSnapshot) -> bool:
         """Whether the run has only grown, and was not replaced, resumed or repaired."""
-        mine, theirs = self.run, earlier.run
+        now, before = self.run, earlier.run
         return (
-            all(mine.manifest.get(key) == theirs.manifest.get(key) for key in ("id", "started"))
-            and mine.snapshot.end >= theirs.snapshot.end
-            and mine.damage.files.keys() >= theirs.damage.files.keys()
+            all(now.manifest.get(key) == before.manifest.get(key) for key in ("id", "started"))
+            and now.snapshot.end >= before.snapshot.end
+            and now.damage.files.keys() >= before.damage.files.keys()
         )
 
     def check(self, seconds: float) -> None:
@@ -129,7 +129,7 @@ class WatchedRun:
 
     @property
     def stored_version(self) -> tuple[int, int]:
-        """It changes whenever the files have been read again, or more damage has been found."""
+        """A version that changes when the files are read again, or more damage is found."""
         return self._stored_version, len(self._snapshot.facts.damaged)
 
     def is_outdated(self, asked_at: float) -> bool:
@@ -161,14 +161,16 @@ class WatchedRun:
             attempts = self._snapshot.facts.attempts
             return {number: each.latest for number, each in sorted(attempts.items()) if each.steps}
 
-    def charts(self, snapshot: RunSnapshot, span: StepRange) -> RunCharts:
+    def charts(self, span: StepRange) -> RunCharts:
         assert span.attempt is not None
+        snapshot = self.now()
         world = snapshot.facts.attempts[span.attempt].world
         return RunCharts(snapshot.reader, span, world, self._leads(span.attempt), snapshot.cache)
 
-    def series_values(self, name: str, attempt: int, line_ranks: list[int]) -> SeriesValues:
-        """The values of a series: the stored steps, followed by the live ones."""
-        key, source = _all_series(line_ranks)[name]
+    def series_values(self, chart: str, attempt: int, line_ranks: list[int]) -> SeriesValues:
+        """The values for one of the overview's charts: the stored steps, then the live ones."""
+        source = series.by_chart(line_ranks)[chart]
+        key = source.key
         snapshot = self.now()
         with self._lock:
             cached = self._stored_series.setdefault((key, attempt), _StoredSeries(source, attempt))
@@ -266,8 +268,8 @@ class WatchedRun:
                 self._live_alerts.append(item)
                 self._snapshot.facts.take(item)
         elif isinstance(item, Step) and item.mode == "train":
-            line_ranks = self._line_ranks(item)
-            values = {key: source.of_step(item) for key, source in _all_series(line_ranks).values()}
+            sources = set(series.by_chart(self._line_ranks(item)).values())
+            values = {source.key: source.of_step(item) for source in sources}
             with self._lock:
                 self._snapshot.facts.take(item)
                 if len(self._live) < MAX_LIVE_STEPS:
@@ -281,13 +283,3 @@ class WatchedRun:
             return list(range(step.world_size))
         world = self._snapshot.facts.attempts[step.attempt].world
         return figures.ranks_with_lines(world, blamed_ranks(self._leads(step.attempt)))
-
-
-def _all_series(line_ranks: list[int]) -> dict[str, tuple[Hashable, StepSeries]]:
-    """Each series by name, with its cache key."""
-    return {
-        "loss": (("loss", *line_ranks), series.loss(line_ranks)),
-        "norm": ("norm", series.NORM),
-        "rate": ("rate", series.RATE),
-        "timing": ("timing", series.TIMING),
-    }

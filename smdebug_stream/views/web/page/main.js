@@ -1,78 +1,99 @@
 // Shows the view that the address names, and keeps it up to date.
 
-const VIEWS = {
-  run: ["Overview", overview],
-  incident: ["Incidents", incidentView],
-  layers: ["Layers", layersView],
-  ranks: ["Ranks", ranksView],
-  compare: ["Compare", compareView],
-};
 const LIVE_MS = 300;
 const QUIET_MS = 2000;
+const TYPING_MS = 200;
 const byId = (id) => document.getElementById(id);
 
 let shown = null;
 let lastStatus = null;
 let timer = null;
+let typingTimer = null;
 let polls = 0;
 
-function viewName() {
-  return place.run ? (Object.hasOwn(VIEWS, place.view ?? "") ? place.view : "run") : "runs";
+/** One of the <template> elements in index.html, with a Panel for each part that asks the server. */
+class View {
+  constructor(name) {
+    this.name = name;
+    this.element = Object.assign(document.createElement("div"), { className: "stack" });
+    this.element.append(document.importNode(byId(`view-${name}`).content, true));
+    this.allPanels = this.find("[data-ask]").map(
+      (element) => new (name === "runs" ? RunList : Panel)(element, this),
+    );
+    this.find("input[name]").forEach((input) => (input.value = place[input.name] ?? ""));
+  }
+
+  find(selector) {
+    return [...this.element.querySelectorAll(selector)];
+  }
+
+  get panels() {
+    return this.allPanels.filter((panel) => !panel.element.closest("[hidden]"));
+  }
+
+  update() {
+    const known = { ...place, span: wholeSpan };
+    this.find("[data-needs]").forEach((each) => (each.hidden = !known[each.dataset.needs]));
+    this.find(".zoom input").forEach((input, end) => {
+      if (wholeSpan && input !== document.activeElement) input.value = shownSpan()[end];
+    });
+    if (this.element.isConnected) this.panels.forEach((panel) => panel.refresh());
+  }
 }
 
-function showFrame(status) {
-  const name = viewName();
-  const tabs = Object.entries(VIEWS).map(([view, [words]], index) => {
-    const count = view === "incident" && status?.incidents?.length;
+function showFrame() {
+  const { name } = shown.view;
+  const worst = lastStatus?.incidents?.[0];
+  if (!lastStatus?.state) {
+    byId("where").textContent = place.run ?? "";
+    byId("count").textContent = "";
+  }
+  byId("tabs").hidden = name === "runs";
+  for (const tab of byId("tabs").children) {
+    const { view } = tab.dataset;
     // An incident zooms in by itself, which must not keep the overview from following the run.
     const fields =
       name === "incident" && view === "run" ? { attempt: null, from: null, to: null } : {};
-    const href = count ? incidentLink(status.incidents[0]) : linkTo(view, fields);
-    const current = { href, title: `Key ${index + 1}`, ariaCurrent: view === name ? "page" : null };
-    return h("a", current, words, count > 0 && tag(status.heading.level, count));
-  });
-  byId("tabs").hidden = name === "runs";
-  fill(byId("tabs"), tabs);
-  const progress =
-    status?.state && `${counted(status.steps, "step")}, ${counted(status.ranks, "rank")}`;
-  fill(
-    byId("where"),
-    place.run && [
-      h("b", place.run),
-      progress && [stateTag(status.state), h("span.hint", progress)],
-    ],
-  );
-  const alarm = status?.incidents?.length ? "● " : "";
-  document.title = `${alarm}${place.run ?? "Runs"} · smdebug_stream`;
+    tab.href = view === "incident" && worst ? worst.link : linkTo(view, fields);
+    tab.ariaCurrent = view === name ? "page" : null;
+  }
+  document.title = `${worst ? "● " : ""}${place.run ?? "Runs"} · smdebug_stream`;
+}
+
+function showNote(text, className) {
+  const note = Object.assign(document.createElement("p"), { textContent: text, className });
+  byId("view").replaceChildren(note);
 }
 
 function openView() {
-  const key = JSON.stringify([viewName(), place.run]);
-  if (shown?.key === key) return;
+  const isTab = [...byId("tabs").children].some((tab) => tab.dataset.view === place.view);
+  const name = place.run ? (isTab ? place.view : "run") : "runs";
+  if (shown?.view.name === name && shown.run === place.run) return;
   if (shown?.run !== place.run) lastStatus = null;
   document.querySelectorAll(".js-plotly-plot").forEach((plot) => Plotly.purge(plot));
-  shown = { key, run: place.run, view: (VIEWS[viewName()]?.[1] ?? runsView)() };
+  shown = { run: place.run, view: new View(name) };
   wholeSpan = null;
-  byId("view").replaceChildren(h("p.note.waiting", "Loading…"));
+  showNote("Loading…", "note waiting");
 }
 
 function showStatus(status) {
   const { view } = shown;
   lastStatus = status;
-  showFrame(status);
-  if (status.problem) return fill(byId("view"), h("section.card", note(status.problem)));
+  showFrame();
+  if (status.problem) return showNote(status.problem, "note card");
   if (!view.element.isConnected) byId("view").replaceChildren(view.element);
-  view.update?.(status);
-  view.panels.forEach((panel) => panel.refresh(status));
+  if (place.run) fillSlots(status.html);
+  if (view.name !== "compare") wholeSpan = status.span; // a comparison has its own, of both runs
+  view.update();
   requestAnimationFrame(() => setTimeout(() => plotlyLoaded().catch(() => {}))); // a chart retries
 }
 
-/** Of polls that overlap, only the last one counts. */
+/** Fetches the run's status, again and again. Of polls that overlap, only the last one counts. */
 async function poll() {
   clearTimeout(timer);
   const turn = ++polls;
   try {
-    const status = await (shown.view.status?.() ?? ask("status"));
+    const status = await ask(place.run ? "status" : "runs");
     if (turn !== polls) return;
     showStatus(status);
     byId("offline").hidden = true;
@@ -80,7 +101,7 @@ async function poll() {
     if (!(error instanceof Offline)) throw error;
     Object.assign(byId("offline"), { hidden: false, textContent: error.message });
   } finally {
-    const isLoading = shown.view.panels?.some((panel) => panel.isBusy || !panel.shownFor);
+    const isLoading = shown.view.panels.some((panel) => panel.isBusy || !panel.shownFor);
     const isLively =
       !document.hidden && byId("offline").hidden && (lastStatus?.state === "running" || isLoading);
     if (turn === polls) timer = setTimeout(poll, isLively ? LIVE_MS : QUIET_MS);
@@ -92,7 +113,8 @@ function followAddress() {
   if (shown && placeHash === location.hash) return;
   readPlace();
   openView();
-  showFrame(lastStatus); // the tabs' links hold the zoom
+  showFrame(); // the tabs' links hold the zoom
+  shown.view.update();
   poll();
 }
 
@@ -101,12 +123,41 @@ function onKey(event) {
     return;
   const key = event.key === "=" ? "+" : event.key;
   const search = document.querySelector("input[type=search]");
-  if (key in ZOOM_KEYS && wholeSpan) ZOOM_KEYS[key][2]();
+  if (key in ZOOM_KEYS && wholeSpan) ZOOM_KEYS[key]();
   else if (key === "/" && search) search.focus();
   else if (/^[1-9]$/.test(key) && place.run) byId("tabs").children[key - 1]?.click();
   else return;
   event.preventDefault();
   followAddress();
+}
+
+function onClick({ target }) {
+  const { go: changes, fold, key } = target.closest("button")?.dataset ?? {};
+  if (changes) go(JSON.parse(changes));
+  if (key) ZOOM_KEYS[key]();
+  if (fold) {
+    const path = JSON.parse(fold);
+    const toggled = new Set((place.toggled ?? "").split("\n").filter(Boolean));
+    if (!toggled.delete(path)) toggled.add(path);
+    go({ toggled: [...toggled].join("\n") }, { replace: true });
+  }
+}
+
+/** A menu or field that has a name sets the address's field of that name. */
+function onChange({ target }) {
+  if (target.matches(".zoom input")) {
+    zoomTo(...shown.view.find(".zoom input").map((input) => input.valueAsNumber));
+  } else if (target.type !== "search") {
+    const resets = target.dataset.resets?.match(/\S+/g) ?? [];
+    go({ [target.name]: target.value, ...Object.fromEntries(resets.map((name) => [name, null])) });
+  }
+}
+
+function onInput({ target }) {
+  if (target.type !== "search") return;
+  clearTimeout(typingTimer);
+  const search = () => go({ search: target.value, page: null }, { replace: true });
+  typingTimer = setTimeout(search, TYPING_MS);
 }
 
 function setTheme(theme) {
@@ -129,6 +180,9 @@ async function start() {
     follow();
   };
   addEventListener("keydown", onKey);
+  addEventListener("click", onClick);
+  addEventListener("change", onChange);
+  addEventListener("input", onInput);
   addEventListener("hashchange", followAddress);
   const { runs } = location.hash ? {} : await ask("runs").catch(() => ({}));
   if (runs?.length === 1 && !location.hash) {

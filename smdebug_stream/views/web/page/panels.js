@@ -1,4 +1,29 @@
-// The parts that views are made of: panels, plots and the zoom bar.
+// What the views in index.html are made of: panels that call the server, plots, and the zoom.
+
+/** The elements in some HTML from the server, whose templates have escaped all users' text. */
+function parse(html = "") {
+  const template = Object.assign(document.createElement("template"), { innerHTML: html });
+  return [...template.content.children];
+}
+
+/** Replaces an element's content, unless it is the same. The focus stays where it was. */
+function fill(element, html) {
+  if (html === element.innerHTML) return;
+  const controls = () => [...element.querySelectorAll("a, button, input, select, summary")];
+  const focused = controls().indexOf(document.activeElement);
+  element.innerHTML = html;
+  controls()[focused]?.focus({ preventScroll: true });
+}
+
+/** Puts each part of an answer's HTML in its slot, by preference inside `near`. Returns the slots. */
+function fillSlots(html, near = document) {
+  return parse(html).map((part) => {
+    const selector = `[data-slot="${part.dataset.slot}"]`;
+    const slot = near.querySelector(selector) ?? document.querySelector(selector);
+    if (slot) fill(slot, part.innerHTML);
+    return slot;
+  });
+}
 
 // Plotly holds up the page for a while as it starts, so it loads after the verdict is shown.
 let plotly = null;
@@ -10,7 +35,8 @@ function plotlyLoaded() {
       plotly = null;
       fail(new Offline());
     };
-    document.head.append(h("script", { src, onload, onerror }));
+    const script = document.createElement("script");
+    document.head.append(Object.assign(script, { src, onload, onerror }));
   }));
 }
 
@@ -20,17 +46,22 @@ const REST_FACTOR = 5;
 
 /** Calls one of the server's endpoints, shows the answer, and calls again when that is stale. */
 class Panel {
-  /** `follows` names the field of a run's status whose change makes the answer stale. */
-  constructor(what, fields, show, { follows = "stored", element = h("div") } = {}) {
-    Object.assign(this, { what, fields, show, follows, element });
-    this.shownFor = null;
-    this.isBusy = false;
+  /** What the shown answer depends on. It is null until there is a final answer. */
+  shownFor = null;
+  isBusy = false;
+
+  constructor(element, view) {
+    Object.assign(this, { element, view });
+    this.message = element.querySelector(":scope > .message");
+    this.body = element.querySelector(":scope > .body");
+    if (element.matches(".chart")) this.plot = new Plot(element);
   }
 
-  /** One request at a time, so that requests never pile up behind a slow one. */
-  async refresh(status) {
-    this.status = status;
-    const wanted = JSON.stringify([place, status?.[this.follows], this.fields]);
+  /** Sends one request at a time, so that requests never pile up behind a slow one. */
+  async refresh() {
+    const { ask: endpoint, fields = "{}", follows, every } = this.element.dataset;
+    const round = every && Math.floor(Date.now() / every);
+    const wanted = JSON.stringify([place, lastStatus[follows], round, this.view.basis]);
     if (this.isBusy || wanted === this.shownFor) return;
     const isNewPlace = this.shownPlace !== placeHash;
     const began = performance.now();
@@ -39,12 +70,14 @@ class Panel {
     this.shownPlace = placeHash;
     this.element.ariaBusy = String(isNewPlace);
     try {
-      const answer = await ask(this.what, this.fields);
-      const isCostly = this.follows === "stored" && status?.state === "running";
+      const answer = await ask(endpoint, JSON.parse(fields));
+      const isCostly = follows === "stored" && lastStatus?.state === "running";
       this.restsUntil = isCostly ? began + REST_FACTOR * (performance.now() - began) : 0;
       if (!this.element.isConnected) return;
+      wholeSpan = answer.span ?? wholeSpan;
+      this.view.basis = answer.basis ?? this.view.basis;
       await this.show(answer);
-      this.shownFor = wanted;
+      this.shownFor = answer.is_pending ? null : wanted;
     } catch (error) {
       if (!(error instanceof Offline)) throw error;
       return;
@@ -52,41 +85,75 @@ class Panel {
       this.isBusy = false;
       this.element.ariaBusy = "false";
     }
-    this.refresh(this.status);
+    this.view.update();
+  }
+
+  async show({ html, figure, problem, message = problem }) {
+    if (figure) await this.plot.ready();
+    if (!this.element.isConnected) return;
+    if (problem) this.slots?.forEach((slot) => slot?.replaceChildren()); // they are out of date
+    this.slots = fillSlots(html, this.element);
+    Object.assign(this.message, { textContent: message, hidden: !message });
+    this.message.classList.remove("waiting");
+    if (this.body) this.body.hidden = Boolean(message);
+    if (figure) await this.plot.show(figure);
+  }
+}
+
+/** The list of runs, newest first. It names them at once, and then asks about one at a time. */
+class RunList extends Panel {
+  rows = new Map();
+
+  async show({ runs = [], html, problem, message }) {
+    await super.show({ problem, message });
+    parse(html).forEach((row, index) => {
+      if (!this.rows.has(runs[index])) this.rows.set(runs[index], { row, began: 0 });
+    });
+    const draw = () => {
+      const rows = runs.map((run) => this.rows.get(run)).sort((a, b) => b.began - a.began);
+      fill(this.body, rows.map(({ row }) => row.outerHTML).join(""));
+    };
+    draw();
+    this.element.ariaBusy = "false";
+    for (const run of runs) {
+      if (!this.element.isConnected) return;
+      const { html, began, problem } = await ask("summary", { run });
+      const [row = this.rows.get(run).row] = parse(html);
+      if (problem) row.lastElementChild.textContent = problem;
+      const style = { dateStyle: "medium", timeStyle: "short" };
+      if (began) row.querySelector("time").append(new Date(1000 * began).toLocaleString([], style));
+      this.rows.set(run, { row, began: began ?? 0 });
+      draw();
+    }
   }
 }
 
 const CLICK_PIXELS = 4;
 
-/**
- * An element that a figure is drawn in. Dragging across it zooms all charts.
- * `onClick` is told how far down a click was, from 0 to 1.
- */
+/** The figure in a card. A drag across it zooms all charts, and a click opens a heat map's row. */
 class Plot {
-  constructor(onClick) {
-    this.canvas = h("div.plot");
-    this.message = h("p.note.waiting", "Loading…");
-    this.element = h("div.holder", this.canvas, this.message);
+  constructor(card) {
+    this.canvas = card.querySelector(".plot");
+    const labels = card.querySelector(".labels")?.children;
+    const openRow = (depth) =>
+      labels[Math.floor(depth * labels.length)]?.querySelector("button.name")?.click();
     this.canvas.onpointerdown = (down) => {
       this.isDragged = true;
-      if (onClick && down.button === 0 && down.target.matches(".nsewdrag")) ifClick(down, onClick);
+      if (labels && down.button === 0 && down.target.matches(".nsewdrag")) ifClick(down, openRow);
     };
-    this.canvas.ondblclick = () => go({ from: null, to: null });
+    this.canvas.ondblclick = ZOOM_KEYS[0];
     this.canvas.redraw = () => this.figure && drawChart(this.canvas, this.figure);
   }
 
-  async show(figure, otherwise) {
-    if (figure) await plotlyLoaded();
-    if (this.isDragged) {
-      await pointerLifted;
-      this.isDragged = false;
-    }
+  /** Waits for Plotly to load, and for the end of a drag, which a redraw would break off. */
+  async ready() {
+    await plotlyLoaded();
+    if (this.isDragged) await pointerLifted;
+    this.isDragged = false;
+  }
+
+  async show(figure) {
     this.figure = figure;
-    this.canvas.hidden = !figure;
-    this.message.hidden = Boolean(figure);
-    this.message.classList.remove("waiting");
-    this.message.textContent = otherwise;
-    if (!figure) return;
     const isNew = !this.canvas.on;
     await drawChart(this.canvas, figure);
     if (!isNew) return;
@@ -96,7 +163,10 @@ class Plot {
   }
 }
 
-/** Plotly's own click is lost if it comes before the hover label, or just after a redraw. */
+/**
+ * Calls `onClick` with how far down the click was, from 0 to 1, unless the press becomes a drag.
+ * Plotly's own click event is lost if it comes before the hover label, or just after a redraw.
+ */
 function ifClick(down, onClick) {
   const area = down.target.getBoundingClientRect();
   const onUp = (up) => {
@@ -107,7 +177,7 @@ function ifClick(down, onClick) {
   addEventListener("pointercancel", () => removeEventListener("pointerup", onUp), { once: true });
 }
 
-/** A touch that becomes a scroll ends with `pointercancel`. */
+/** Resolves when the current press ends. A touch that becomes a scroll ends with `pointercancel`. */
 let pointerLifted = null;
 let onLift = null;
 addEventListener(
@@ -123,21 +193,9 @@ for (const type of ["pointerup", "pointercancel"]) {
   addEventListener(type, lift, true);
 }
 
-/** A card with one chart. `fields` are laid over the address's. */
-function chartPanel(title, what, fields, otherwise, options = {}) {
-  const plot = new Plot();
-  const [name, aside] = [h("span", title), h("small")];
-  const element = h("section.card", h("h2", name, aside), options.controls, plot.element);
-  const show = (answer) => {
-    name.textContent = answer.title ?? title;
-    aside.textContent = answer.aside ?? "";
-    return plot.show(answer.figure, answer.problem ?? otherwise);
-  };
-  return new Panel(what, fields, show, { follows: options.follows ?? "version", element });
-}
-
 // Zooming
 
+/** The first and last step that the view could show. */
 let wholeSpan = null;
 
 function shownSpan() {
@@ -145,7 +203,7 @@ function shownSpan() {
   return [inside(Number(place.from ?? 0)), inside(Number(place.to ?? Infinity))];
 }
 
-/** A view that reaches the last step follows a live run. */
+/** Shows these steps. A range that reaches the last step stays open, to follow a live run. */
 function zoomTo(from, to) {
   if (!wholeSpan || Number.isNaN(from + to)) return;
   const first = Math.max(Math.round(from), 0);
@@ -168,42 +226,9 @@ function panBy(share) {
 }
 
 const ZOOM_KEYS = {
-  "[": ["←", "Earlier steps", () => panBy(-0.5)],
-  "]": ["→", "Later steps", () => panBy(0.5)],
-  "-": ["−", "Zoom out", () => zoomBy(2)],
-  "+": ["+", "Zoom in", () => zoomBy(0.5)],
-  0: ["All", "All steps", () => go({ from: null, to: null })],
+  "[": () => panBy(-0.5),
+  "]": () => panBy(0.5),
+  "-": () => zoomBy(2),
+  "+": () => zoomBy(0.5),
+  0: () => go({ from: null, to: null }),
 };
-
-/** The steps that all charts show, as fields and buttons. */
-function zoomBar() {
-  const change = () => zoomTo(from.valueAsNumber, to.valueAsNumber);
-  const [from, to] = ["First step", "Last step"].map((ariaLabel) =>
-    h("input", { type: "number", min: 0, ariaLabel, onchange: change }),
-  );
-  const buttons = Object.entries(ZOOM_KEYS).map(([key, [sign, words, onclick]]) =>
-    h("button", { type: "button", ariaLabel: words, title: `${words} (${key})`, onclick }, sign),
-  );
-  const attempts = h("span");
-  const steps = h("span.control", h("span", "Steps"), from, h("span", "to"), to);
-  const hint = h("span.hint", "Drag across a chart to zoom.");
-  const element = h(
-    "div.toolbar",
-    attempts,
-    steps,
-    h("span.buttons", buttons.slice(1), buttons[0]),
-    hint,
-  );
-  element.update = (span, numbers = []) => {
-    wholeSpan = span;
-    element.hidden = !span;
-    if (!span) return;
-    [from, to].forEach((input, end) => {
-      if (input !== document.activeElement) input.value = shownSpan()[end];
-    });
-    const choices = Object.fromEntries(numbers.map((number) => [number, number]));
-    const choose = (attempt) => go({ attempt, from: null, to: null });
-    fill(attempts, numbers.length > 1 && menu("Attempt", choices, span.attempt, choose));
-  };
-  return element;
-}
