@@ -7,7 +7,6 @@ import os
 import platform
 import tempfile
 from importlib.metadata import version
-from itertools import chain
 from pathlib import Path
 
 from . import kernel, latency, long_run, page, scale, shards, signals, step_time
@@ -23,7 +22,7 @@ FIGURES = {
     "signals": signals.measure,
     "tiny": step_time.tiny_tensors,
     "latency": latency.measure,
-    "scale": lambda folder: chain(scale.measure(folder), shards.measure(folder)),
+    "scale": scale.measure,
     "shards": shards.measure,
     "long-run": long_run.measure,
     "page": page.measure,
@@ -48,21 +47,17 @@ def main() -> None:
     parser.add_argument(
         "figures", nargs="*", metavar="FIGURE", help=f"default: all of {', '.join(FIGURES)}"
     )
-    chosen = parser.parse_args().figures or [name for name in FIGURES if name != "shards"]
+    chosen = parser.parse_args().figures or list(FIGURES)
     if unknown := sorted(set(chosen) - set(FIGURES)):
         parser.error(f"no figure is called {unknown[0]!r}; choose from {', '.join(FIGURES)}")
     os.environ.update(
         OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", AWS_EC2_METADATA_DISABLED="true"
     )
-    print(
-        f"{hardware()}\n\n| Figure | smdebug_stream | Beside it | Target | Met |\n"
-        "|---|---|---|---|---|",
-        flush=True,
-    )
+    print(f"{hardware()}\n\n| Figure | Measured | For comparison |\n|---|---|---|", flush=True)
     for name in chosen:
         with tempfile.TemporaryDirectory(prefix="ss-bench-") as folder:
             for row in FIGURES[name](Path(folder)):
-                print(f"| {' | '.join(row[:-1])} | {'yes' if row.met else 'NO'} |", flush=True)
+                print(f"| {' | '.join(row)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -16,18 +17,19 @@ import numpy as np
 import psutil
 
 from smdebug_stream.protocol.channel import ask
-from smdebug_stream.protocol.link import live_link
+from smdebug_stream.protocol.link import Link, live_link
 from smdebug_stream.protocol.messages import AskStatus
 
 JOBS = Path(__file__).parent / "jobs"
+COMMAND = [sys.executable, "-m", "smdebug_stream"]
 
 
 class Row(NamedTuple):
+    """One line of the table that is printed."""
+
     figure: str
     ours: str
-    beside: str
-    target: str
-    met: bool
+    beside: str = ""
 
 
 def spread(values: Any, unit: str = "x", digits: int = 3) -> str:
@@ -45,7 +47,7 @@ def smdebug_python() -> str:
 
 
 def monitored(out: Path, command: Sequence[Any], *flags: Any) -> list[Any]:
-    return [sys.executable, "-m", "smdebug_stream", "run", "--out", out, *flags, "--", *command]
+    return [*COMMAND, "run", "--out", out, *flags, "--", *command]
 
 
 def family(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
@@ -74,12 +76,31 @@ def started(
         process.wait()
 
 
-def wait_for_bus(out: Path) -> None:
+def wait_for_bus(out: Path) -> Link:
     deadline = time.monotonic() + 120
     while not ((link := live_link(out)) and (status := ask(link, AskStatus())) and status.ready):
         if time.monotonic() > deadline:
             raise TimeoutError(f"the bus of {out} did not start")
         time.sleep(0.2)
+    return link
+
+
+@contextlib.contextmanager
+def served(out: Path) -> Iterator[tuple[subprocess.Popen[bytes], Link]]:
+    """A bus that is ready for ranks. Leaving the block finishes its run."""
+    serve = [*COMMAND, "serve", "--out", out, "--listen", "127.0.0.1:0"]
+    with started(serve, out.with_suffix(".log"), SMDEBUG_STREAM_TOKEN="benchmark") as bus:
+        yield bus, wait_for_bus(out)
+        bus.send_signal(signal.SIGTERM)
+        bus.wait(600)
+
+
+def cpu_seconds(members: list[psutil.Process]) -> float:
+    total = 0.0
+    for member in members:
+        with contextlib.suppress(psutil.Error):
+            total += sum(member.cpu_times()[:2])
+    return total
 
 
 def memory(members: list[psutil.Process]) -> float:
@@ -97,16 +118,6 @@ def peak_megabytes(pid: int) -> int:
 
 def report_row(out: Path, what: str) -> Row:
     began, file = time.monotonic(), out.with_suffix(".html")
-    subprocess.run(
-        [sys.executable, "-m", "smdebug_stream", "report", out, "--out", file],
-        check=True,
-        stderr=subprocess.PIPE,
-    )
+    subprocess.run([*COMMAND, "report", out, "--out", file], check=True, stderr=subprocess.PIPE)
     size = file.stat().st_size / 1e6
-    return Row(
-        f"The report of {what}",
-        f"{size:.1f} MB, in {time.monotonic() - began:.1f} s",
-        "",
-        "10 MB",
-        size < 10,
-    )
+    return Row(f"The report of {what}", f"{size:.1f} MB, in {time.monotonic() - began:.1f} s")

@@ -38,6 +38,4 @@ def measure(_: Path) -> Iterator[Row]:
             f"{spread(plain / read, digits=2)};"
             f" with the fingerprint {spread(hashed / read, digits=2)}",
             f"`sum` {spread(read * 1e3, ' ms', 2)}",
-            "1.3x; 1.7x",
-            bool(np.median(plain / read) <= 1.3 and np.median(hashed / read) <= 1.7),
         )

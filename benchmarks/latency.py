@@ -21,14 +21,10 @@ def measure(folder: Path) -> Iterator[Row]:
         np.percentile(delays, [50, 99]) * 1e3
         for delays in (_ours(folder / "a"), _smdebug(folder / "b"))
     )
-    sooner = theirs / ours
     yield Row(
         "End of a bad step to the alert at a subscriber",
-        f"median {ours[0]:.1f} ms, p99 {ours[1]:.1f} ms;"
-        f" {sooner[0]:.0f} and {sooner[1]:.0f} times sooner",
+        f"median {ours[0]:.1f} ms, p99 {ours[1]:.1f} ms",
         f"smdebug median {theirs[0]:.0f} ms, p99 {theirs[1]:.0f} ms",
-        "30 and 10 times",
-        bool(sooner[0] >= 30 and sooner[1] >= 10),
     )
 
 

@@ -215,14 +215,15 @@ def steps(job: Job, tally: Tally, folder: str) -> Iterator[dict[str, float]]:
     recorder.adapter(TorchAdapter)
     ended: list[tuple[Block, float]] = []
 
-    def publish(block: Block, timeline: Any, cost: float, **_: Any) -> None:
+    def publish(block: Block, timeline: Any, *_: Any) -> None:
+        cost = timeline.cost()
         for action in recorder.before_publish:
             action(block)
         block.account.settle(cost, duration=GPU_STEP_SECONDS)
         ended.append((block, cost))
 
     recorder.publisher.publish = publish
-    recorder.session.who = who_am_i()  # as if it had joined: there is no bus
+    recorder.who = who_am_i()  # as if it had joined: there is no bus
     for step_ms in timed_steps(job):
         block, cost = ended.pop()
         counts = {"tensors": len(block.entries), "outputs_every": block.account.outputs_every}

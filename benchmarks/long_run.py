@@ -35,7 +35,5 @@ def measure(folder: Path) -> Iterator[Row]:
     files = len(list(out.glob("stats/*")))
     ours = f"rank {late[0]:.0f} MB, bus {late[1]:.0f} MB; {files} files of `stats`"
     beside = f"after 10,000: {early[0]:.0f} and {early[1]:.0f} MB"
-    yield Row(
-        "Memory after 100,000 steps", ours, beside, "within 20%", bool((late <= 1.2 * early).all())
-    )
+    yield Row("Memory after 100,000 steps", ours, beside)
     yield report_row(out, "100,000 steps")

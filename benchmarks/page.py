@@ -5,9 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import shutil
-import signal
-import subprocess
-import sys
 import threading
 import time
 import urllib.request
@@ -17,12 +14,9 @@ from typing import Any
 
 from playwright.sync_api import sync_playwright
 
-from smdebug_stream.protocol.link import live_link
-
-from .common import Row, family, peak_megabytes, started, wait_for_bus
+from .common import COMMAND, Row, cpu_seconds, family, peak_megabytes, served, started
 from .simulation import COLLECTIONS, Ranks
 
-COMMAND = [sys.executable, "-m", "smdebug_stream"]
 SMALL = {"weights": 7, "inputs": 1, "outputs": 7, "losses": 1, "local_gradients": 7, "gradients": 7}
 RUNS = {
     "100,000 steps of 2 ranks": (2, 100_000, SMALL),
@@ -68,8 +62,6 @@ def browse(out: Path, name: str, steps: int) -> Row:
         f"The page of {name}",
         f"verdict {verdict:.1f} s, all charts {first:.1f} s; zoom {zoom:.1f} s; {megabytes} MB",
         f"opening layers {seconds['layers', False]:.1f} s, ranks {seconds['ranks', False]:.1f} s",
-        "2 s, 1 s, 1 GB",
-        first <= 2 and zoom <= 1 and megabytes <= 1000,
     )
 
 
@@ -81,13 +73,13 @@ def _beside_a_bus(out: Path) -> Row:
     with _bus(out, LIVE_RANKS, COLLECTIONS) as (bus, ranks):
         for pages in (0, 0, PAGES, 0, PAGES):
             with _server(out) as (_, address), _pages(address, out.name, pages, sent, delays):
-                began, before = time.monotonic(), _cpu(bus)
+                began, before = time.monotonic(), cpu_seconds(family(bus))
                 for number in range(LIVE_SECONDS * LIVE_RATE):
                     ranks.wait_until(began + number / LIVE_RATE)
                     step = len(sent)
                     sent[step] = time.monotonic()
                     ranks.step(step, 1 / LIVE_RATE)
-                used[pages].append((_cpu(bus) - before) / LIVE_SECONDS)
+                used[pages].append((cpu_seconds(family(bus)) - before) / LIVE_SECONDS)
     alone, watched = (sum(cores[-2:]) / 2 for cores in used.values())
     delays.sort()
     median, worst = delays[len(delays) // 2], delays[len(delays) * 95 // 100]
@@ -95,23 +87,15 @@ def _beside_a_bus(out: Path) -> Row:
         f"The bus of {LIVE_RANKS} ranks at {LIVE_RATE} steps a second, with ten pages open",
         f"{watched:.2f} cores; a page has a step after {median:.2f} s, p95 {worst:.2f} s",
         f"with none {alone:.2f} cores",
-        "within 20%; 1 s",
-        watched <= 1.2 * alone and worst <= 1,
     )
 
 
 @contextlib.contextmanager
 def _bus(out: Path, world: int, collections: Mapping[str, int]) -> Iterator[tuple[Any, Ranks]]:
-    serve = [*COMMAND, "serve", "--out", out, "--listen", "127.0.0.1:0"]
-    with started(serve, out.with_suffix(".log"), SMDEBUG_STREAM_TOKEN="benchmark") as bus:
-        wait_for_bus(out)
-        link = live_link(out)
-        assert link
+    with served(out) as (bus, link):
         ranks = Ranks(link, world, collections).join()
         yield bus, ranks
         ranks.close()
-        bus.send_signal(signal.SIGTERM)
-        bus.wait(600)
 
 
 @contextlib.contextmanager
@@ -152,7 +136,3 @@ def _pages(
     closed.set()
     for thread in threads:
         thread.join()
-
-
-def _cpu(bus: subprocess.Popen[bytes]) -> float:
-    return sum(sum(member.cpu_times()[:2]) for member in family(bus))

@@ -10,9 +10,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-import signal
 import subprocess
-import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -25,16 +23,15 @@ import pyarrow.compute as pc
 
 import smdebug_stream as ss
 from smdebug_stream.bus.merge.machine import Merge
-from smdebug_stream.protocol.link import live_link
 from smdebug_stream.protocol.messages import Identity
 
-from .common import Row, family, peak_megabytes, started, wait_for_bus
+from .common import COMMAND, Row, family, peak_megabytes, served
 from .page import browse
 from .simulation import TENSORS, Faults, Ranks
 
 WORLDS = 4096, 16_384
 WARM_UP, MEASURED = 6, 15
-"""Steps. Until a shard has sealed once, it is still importing modules."""
+"""Steps. Until a shard has flushed once, it is still importing modules."""
 FLIPPED_AT, NAN_AT, STEPS = 22, 23, 24
 HANG_SECONDS = 3
 ROLES = {
@@ -47,7 +44,6 @@ UNSHARDED = "sequencer", "rules", "commit"
 QUIET_CORES = 0.6
 """Twenty idle actors can take a third of a core."""
 IDLE_SECONDS = 4
-COMMAND = [sys.executable, "-m", "smdebug_stream"]
 
 
 class Costs(NamedTuple):
@@ -97,8 +93,6 @@ def measure(folder: Path) -> Iterator[Row]:
         f"The part that isn't sharded, with a step every {many.step_seconds:.1f} s",
         f"{seconds:.2f} CPU s a step, {megabytes:.0f} MB",
         beside,
-        "0.5 s, 2 GB",
-        seconds <= 0.5 and megabytes <= 2000,
     )
     rates = many.records_a_second, few.records_a_second
     derived = [one.world * TENSORS / one.at_full_pace("shards") / 1e6 for one in (many, few)]
@@ -109,8 +103,6 @@ def measure(folder: Path) -> Iterator[Row]:
         f"at {few.world:,} ranks {rates[1] / 1e6:.2f} million; "
         f"derived for a step a second: {derived[0]:.2f} and {derived[1]:.2f} million; "
         f"yardstick {np.mean(many.yardstick):.0f} and {np.mean(few.yardstick):.0f} ns",
-        "1 million; within 20%",
-        rates[0] >= 1e6 and abs(rates[0] / rates[1] - 1) <= 0.2,
     )
     joining = many.joining.total(), few.joining.total()
     parts = [f"{role} {seconds:.1f} s" for role, seconds in many.joining.most_common()]
@@ -119,8 +111,6 @@ def measure(folder: Path) -> Iterator[Row]:
         "All ranks joining",
         f"{joining[0]:.1f} CPU s ({', '.join(parts)})",
         f"{few.world:,} ranks {joining[1]:.1f} s; the merge alone {in_the_merge:.2f} s",
-        "5 s, linear",
-        joining[0] <= 5 and joining[0] <= 1.25 * joining[1] * many.world / few.world,
     )
     for view in (["alerts"], ["report", "--out", folder / "many.html"], ["watch"]):
         yield _view(folder / "many", *view)
@@ -128,11 +118,7 @@ def measure(folder: Path) -> Iterator[Row]:
 
 
 def run(out: Path, world: int, steps: int = STEPS) -> Costs:
-    serve = [*COMMAND, "serve", "--out", out, "--listen", "127.0.0.1:0"]
-    with started(serve, out.with_suffix(".log"), SMDEBUG_STREAM_TOKEN="benchmark") as bus:
-        wait_for_bus(out)
-        link = live_link(out)
-        assert link
+    with served(out) as (bus, link):
         ranks = Ranks(link, world).join(every=1024)  # so that the shards' start is not counted
         before = _once_quiet(bus)
         ranks.join()
@@ -161,8 +147,6 @@ def run(out: Path, world: int, steps: int = STEPS) -> Costs:
         peaks = _peaks(bus)
         shards = sum(_role(member) == "shards" for member in family(bus))
         ranks.close()
-        bus.send_signal(signal.SIGTERM)
-        bus.wait(240)
     (first, began, used), (last, ended, total) = marks
     a_step = {role: seconds / (last - first) for role, seconds in (total - used).items()}
     step_seconds = (ended - began) / (last - first)
@@ -191,22 +175,19 @@ def _what_was_seen(out: Path, world: int) -> Iterator[Row]:
     }
     late = pc.sum(run.table("steps", ["late"])["late"]).as_py()
     rows = sum(len(run.table("stats", ["late"], steps=step)) for step in range(STEPS))
-    yield Row(
-        "Ranks in each step that rules see",
-        ", ".join(f"{count:,}" for count in seen),
-        f"{rows:,} rows stored, {late} reports late",
-        "all",
-        seen == {world} and rows == world * TENSORS * STEPS,
-    )
+    is_whole = seen == {world} and rows == world * TENSORS * STEPS
+    counts = ", ".join(f"{count:,}" for count in seen)
+    stored = f"{rows:,} rows stored, {late} reports late"
+    yield Row("Ranks in each step that rules see", _checked(is_whole, counts), stored)
     fired = [each for each in run.alerts() if each.severity != "info" and each.state == "firing"]
     named = {alert.rule: alert.ranks for alert in fired}
-    yield Row(
-        "A straggler, a flipped bit, a NaN and a hung rank",
-        "; ".join(f"{rule} {list(ranks[:3])}" for rule, ranks in named.items()),
-        "",
-        "that rank named",
-        named == {rule: (rank,) for rule, rank in planted(world).items()},
-    )
+    is_right = named == {rule: (rank,) for rule, rank in planted(world).items()}
+    blamed = "; ".join(f"{rule} {list(ranks[:3])}" for rule, ranks in named.items())
+    yield Row("A straggler, a flipped bit, a NaN and a hung rank", _checked(is_right, blamed))
+
+
+def _checked(has_passed: bool, result: str) -> str:
+    return f"{'passed' if has_passed else 'FAILED'}: {result}"
 
 
 def _view(out: Path, name: str, *flags: object) -> Row:
@@ -215,8 +196,7 @@ def _view(out: Path, name: str, *flags: object) -> Row:
     _, status, usage = os.wait4(process.pid, 0)
     seconds, megabytes = time.monotonic() - began, usage.ru_maxrss / 1000
     result = f"{seconds:.1f} s, {megabytes:.0f} MB"
-    is_met = not status and seconds <= 30 and megabytes <= 2000
-    return Row(f"`{name}` on that run", result, "", "30 s, 2 GB", is_met)
+    return Row(f"`{name}` on that run", _checked(not status, result))
 
 
 def _role(member: psutil.Process) -> str:

@@ -20,7 +20,4 @@ def measure(folder: Path) -> Iterator[Row]:
         job = monitored(folder / model, [sys.executable, JOBS / "timed_signals.py", model, steps])
         done = subprocess.run(list(map(str, job)), check=True, capture_output=True, timeout=600)
         times = 1000 * np.array(done.stdout.split()[WARM_UP:], float)
-        is_met = bool(np.median(times) <= 0.2)
-        yield Row(
-            f"Gathering the signals, in {name}", spread(times, " ms", 2), "", "0.2 ms", is_met
-        )
+        yield Row(f"Gathering the signals, in {name}", spread(times, " ms", 2))

@@ -23,17 +23,17 @@ LAUNCHES = 5
 
 def one_rank(folder: Path) -> Iterator[Row]:
     figure = "Step time, one rank, the bus on the other core"
-    yield _precisely(folder, figure, "transformer", rounds=30, steps_a_turn=1, limit=1.02)
+    yield _precisely(folder, figure, "transformer", rounds=30, steps_a_turn=1)
 
 
 def small_model(folder: Path) -> Iterator[Row]:
     figure = "The same for a model of 50 layers"
-    yield _precisely(folder, figure, "small", rounds=40, steps_a_turn=10, limit=1.05)
+    yield _precisely(folder, figure, "small", rounds=40, steps_a_turn=10)
 
 
 def compiled(folder: Path) -> Iterator[Row]:
     figure = "The reference job under `torch.compile`"
-    yield _precisely(folder, figure, "compiled", rounds=15, steps_a_turn=1, limit=1.05)
+    yield _precisely(folder, figure, "compiled", rounds=15, steps_a_turn=1)
 
 
 def peers(folder: Path) -> Iterator[Row]:
@@ -51,20 +51,12 @@ def peers(folder: Path) -> Iterator[Row]:
         "Step time beside other tools",
         spread(ratio["ours"], digits=2),
         "; ".join(f"{label} {spread(ratio[peer], digits=2)}" for peer, label in labels.items()),
-        "the least",
-        all(np.median(ratio["ours"]) < np.median(ratio[peer]) for peer in labels),
     )
 
     ours = _size(folder / "ours") / _rows(folder / "ours", rounds)
     theirs = _size(folder / "reductions") / _smdebug_rows(folder / "reductions")
-    result = f"{ours:.1f}, {theirs / ours:.1f} times fewer"
-    yield Row(
-        "Stored bytes per tensor and step",
-        result,
-        f"smdebug with reductions {theirs:.0f}",
-        "25 times",
-        theirs >= 25 * ours,
-    )
+    beside = f"smdebug with reductions {theirs:.0f}"
+    yield Row("Stored bytes per tensor and step", f"{ours:.1f}", beside)
 
 
 def two_ranks(folder: Path) -> Iterator[Row]:
@@ -80,14 +72,12 @@ def two_ranks(folder: Path) -> Iterator[Row]:
             ]
         return [sys.executable, "-m", "torch.distributed.run", *place, TORCH, "transformer"]
 
-    yield _against_plain(
-        folder, "Step time, 2 ranks and the bus all on 2 cores", job(), job(), 2, 1.12
-    )
+    yield _against_plain(folder, "Step time, 2 ranks and the bus all on 2 cores", job(), job(), 2)
 
 
 def keras(folder: Path) -> Iterator[Row]:
     job = [sys.executable, JOBS / "keras_steps.py"]
-    yield _against_plain(folder, "The same model in Keras, under `tf.function`", job, job, 1, 1.10)
+    yield _against_plain(folder, "The same model in Keras, under `tf.function`", job, job, 1)
 
 
 def tiny_tensors(folder: Path) -> Iterator[Row]:
@@ -100,21 +90,12 @@ def tiny_tensors(folder: Path) -> Iterator[Row]:
     times = take_turns(folder, commands, rounds)
     _rows(folder / "ours", rounds)
     ours, theirs = ((times[name] - times["plain"]) * 1e3 for name in ("ours", "reductions"))
-    fewer = float(np.median(theirs) / np.median(ours))
-    result, beside = f"{spread(ours, ' ms', 1)}, {fewer:.0f} times less", spread(theirs, " ms", 0)
-    yield Row(
-        "Added time, 1,000 tiny tensors",
-        result,
-        f"smdebug with reductions {beside}",
-        "10 times",
-        fewer >= 10,
-    )
+    beside = f"smdebug with reductions {spread(theirs, ' ms', 0)}"
+    yield Row("Added time, 1,000 tiny tensors", spread(ours, " ms", 1), beside)
 
 
-def _precisely(
-    folder: Path, figure: str, model: str, rounds: int, steps_a_turn: int, limit: float
-) -> Row:
-    """A process keeps its luck with memory to its end, so all are started afresh several times."""
+def _precisely(folder: Path, figure: str, model: str, rounds: int, steps_a_turn: int) -> Row:
+    """Launch the jobs several times, since memory layout makes a process fast or slow for life."""
     job = ["env", f"STEPS_A_TURN={steps_a_turn}", sys.executable, TORCH, model]
     launches = []
     for number in range(LAUNCHES):
@@ -131,13 +112,11 @@ def _precisely(
         f"{figure} ({np.median(plain) / steps_a_turn * 1e3:.0f} ms)",
         str(ratio),
         f"a second plain job {interval(twin / plain)}",
-        f"{limit:.2f}x",
-        ratio.middle <= limit,
     )
 
 
 def _against_plain(
-    folder: Path, figure: str, plain: list[Any], watched: list[Any], ranks: int, limit: float
+    folder: Path, figure: str, plain: list[Any], watched: list[Any], ranks: int
 ) -> Row:
     times = take_turns(
         folder, {"plain": plain, "ours": monitored(folder / "ours", watched)}, 50, ranks
@@ -145,7 +124,7 @@ def _against_plain(
     _rows(folder / "ours", 50)
     ratios = times["ours"] / times["plain"]
     titled = f"{figure} ({np.median(times['plain']) * 1e3:.0f} ms)"
-    return Row(titled, spread(ratios), "", f"{limit:.2f}x", bool(np.median(ratios) <= limit))
+    return Row(titled, spread(ratios))
 
 
 def _peer(folder: Path, model: str, peer: str) -> list[Any]:

@@ -8,14 +8,19 @@ import torch
 import torch_steps
 
 from smdebug_stream.pytorch.record.loaders import Loaders
-from smdebug_stream.pytorch.record.loop_signals import LoopSignals, UnusedParameters
+from smdebug_stream.pytorch.record.loop_signals import LoopSignals
 from smdebug_stream.rank.step.block import Block
 from smdebug_stream.rank.step.process_stats import Memory
 
 TIMED = {
-    LoopSignals: ("forward_begins", "backward_begins", "optimizer_begins", "step_ends"),
+    LoopSignals: (
+        "forward_begins",
+        "backward_begins",
+        "optimizer_begins",
+        "check_unused",
+        "step_ends",
+    ),
     Loaders: ("on_indices", "on_batch"),
-    UnusedParameters: ("check",),
     Memory: ("read",),
     Block: ("finish_signals",),
 }

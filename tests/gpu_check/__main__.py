@@ -1,7 +1,7 @@
 """Checks and times the monitor on this machine's first GPU, in under 8 minutes.
 
 It needs torch, Triton, NumPy, pyarrow, psutil, msgspec and wrapt, but not the installed package.
-The exit status is 1 if a check fails or a part doesn't finish. A missed speed target is only shown.
+The exit status is 1 if a check fails or a part doesn't finish.
 """
 
 import argparse
@@ -66,14 +66,14 @@ def run(name, site, variables, deadline):
     try:
         status = process.wait(max(deadline - time.monotonic(), 0))
     except subprocess.TimeoutExpired:
-        print(f"| {name} | out of time: run it alone, with ARGS={name} | | FAILED |", flush=True)
+        print(f"| {name} | FAILED: out of time. Run it alone, with ARGS={name} |", flush=True)
         return False
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
     if status:
-        print(f"| {name} | exit status {status} | | FAILED |", flush=True)
+        print(f"| {name} | FAILED: exit status {status} |", flush=True)
     return status == 0
 
 
@@ -94,7 +94,7 @@ def main():
         hello = [sys.executable, "-m", "gpu_check.device"]
         if subprocess.run(hello, cwd=site, env=variables).returncode:
             return 2
-        print("\n| What | Result | Target | Met |\n|---|---|---|---|", flush=True)
+        print("\n| What | Result |\n|---|---|", flush=True)
         results = [run(name, site, variables, began + SECONDS) for name in options.parts or PARTS]
     print(f"\nIt took {time.monotonic() - began:.0f} s.")
     return 0 if all(results) else 1

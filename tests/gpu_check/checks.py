@@ -245,10 +245,11 @@ def main():
     failures = 0
     for check in CHECKS:
         try:
-            show(check.__doc__, check() or "passed", is_met=True)
+            detail = check()
+            show(check.__doc__, f"passed: {detail}" if detail else "passed")
         except Exception as error:
             traceback.print_exc()
-            show(check.__doc__, f"FAILED: {type(error).__name__}", is_met=False)
+            show(check.__doc__, f"FAILED: {type(error).__name__}")
             failures += 1
     sys.exit(1 if failures else 0)
 

@@ -26,16 +26,12 @@ def stall(seconds):
     cuda._sleep(int(seconds * CYCLES_A_SECOND))
 
 
-def show(what, result, target="", is_met=None):
-    met = {None: "", True: "yes", False: "NO"}[is_met]
-    print(f"| {what} | {result} | {target} | {met} |", flush=True)
+def show(what, result):
+    print(f"| {what} | {result} |", flush=True)
 
 
-def show_speed(what, result, target, is_met):
-    if IS_REHEARSAL:
-        show(what, "rehearsed, and not measured", target)
-    else:
-        show(what, result, target, is_met)
+def show_speed(what, result):
+    show(what, "rehearsed, and not measured" if IS_REHEARSAL else result)
 
 
 def main():

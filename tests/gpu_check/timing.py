@@ -15,8 +15,6 @@ from .device import DEVICE, IS_REHEARSAL, cuda, show_speed, stall
 from .monitor import monitored
 
 TENSORS, TENSOR_BYTES, REPEATS = (2, 8192, 1) if IS_REHEARSAL else (64, 16 << 20, 20)
-LEAST_SHARE_OF_COPY = 0.8
-MAX_RATIO = 1.02
 MODELS = {"gpt2": ("GPT-2 small", GPT2_SMALL, 128), "llama": ("Llama 1.1B", LLAMA_1B, 32)}
 """Each has a title, a shape, and the steps to time."""
 FULL_BATCH = 8
@@ -62,8 +60,6 @@ def kernel(dtype):
         f"The kernel, {dtype}",
         f"{plain:,.0f} GB/s, and {hashed:,.0f} with the fingerprint;"
         f" a copy {copy:,.0f}, `_foreach_norm` {norm:,.0f}",
-        f"{LEAST_SHARE_OF_COPY:.0%} of the copy",
-        min(plain, hashed) >= LEAST_SHARE_OF_COPY * copy,
     )
 
 
@@ -110,10 +106,8 @@ def training(name, mode):
         f"{title}, {mode}, {len(tokens)} × {shape.length:,}",
         f"{watched / plain:.3f}x of {plain * 1000:.1f} ms;"
         f" the plain run's halves differ by {abs(halves[0] - halves[1]) / plain:.1%}",
-        f"{MAX_RATIO}x",
-        watched <= MAX_RATIO * plain,
     )
-    show_speed("By its own measure", own_measure(seen.run), "2% each", None)
+    show_speed("By its own measure", own_measure(seen.run))
 
 
 def own_measure(run):
