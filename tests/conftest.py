@@ -26,7 +26,7 @@ def pytest_configure():
         AWS_ENDPOINT_URL="http://127.0.0.1:9",
         GLOO_SOCKET_IFNAME="lo",
         OMP_NUM_THREADS="1",
-        HF_COORDINATOR_OFFLINE="1",
+        HF_HUB_OFFLINE="1",
     )
 
 
