@@ -26,6 +26,8 @@ from smdebug_stream.autoattach import FRAMEWORKS
 from smdebug_stream.errors import STOPPED_STATUS
 from smdebug_stream.trials import create_trial
 
+ON_RAY = ("pytorch", "tensorflow")
+"""The others' buses are threads, which start sooner."""
 STOPPING_RULE = f"""
 from smdebug_stream import Operator
 
@@ -40,11 +42,12 @@ def account_in(output):
     return json.loads(output.splitlines()[-1])
 
 
-def run_unchanged(command, folder, variables):
+def run_unchanged(command, folder, variables, ray):
     (folder / "enough.py").write_text(STOPPING_RULE)
     flags = ["--rule", folder / "enough.py", "--stop-on", "enough"]
     out = folder / "unchanged"
-    result = run_job(out, [*command, "unchanged"], *flags, env=variables, status=STOPPED_STATUS)
+    job = [*command, "unchanged"]
+    result = run_job(out, job, *flags, ray=ray, env=variables, status=STOPPED_STATUS)
     return SimpleNamespace(run=ss.open_run(out), summary=result.stderr, **account_in(result.stdout))
 
 
@@ -69,7 +72,8 @@ def jobs(request, tmp_path_factory):
     if framework == "mxnet":
         python, variables = other_python("mxnet"), package_alone(folder)
     command = [python, JOBS / "contract.py", framework]
-    return run_unchanged(command, folder, variables), run_hooked(command, folder, variables)
+    unchanged = run_unchanged(command, folder, variables, ray=framework in ON_RAY)
+    return unchanged, run_hooked(command, folder, variables)
 
 
 @pytest.fixture

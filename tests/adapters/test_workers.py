@@ -70,7 +70,11 @@ def assert_as_the_ranks_computed(run, folder):
     ],
 )
 def test_statistics_are_right_and_a_nan_is_blamed_on_its_worker(tmp_path, job, way):
-    result = run_job(tmp_path / "run", launch(job, way, tmp_path / "own", 8))
+    """Horovod's jobs have the bus on Ray, which `--stop-on` makes them wait for."""
+    on_ray = way == "horovod"
+    flags = ["--stop-on", "hang"] if on_ray else []
+    result = run_job(tmp_path / "run", launch(job, way, tmp_path / "own", 8), *flags, ray=on_ray)
+    assert "in threads" not in result.stderr
     run = ss.open_run(tmp_path / "run")
     assert_stored_once(run, 2, 12)
     assert_as_the_ranks_computed(run, tmp_path / "own")

@@ -85,11 +85,19 @@ def test_an_unchanged_trainer_script(tmp_path):
     assert np.isfinite(evaluations[0].loss).all()
 
 
+def test_an_unchanged_keras_script_with_the_bus_on_ray(tmp_path):
+    """`--stop-on` makes the job wait for Ray."""
+    job = [sys.executable, EXAMPLES / "keras_fit.py"]
+    result = run_job(tmp_path / "run", job, "--stop-on", "hang", ray=True)
+    assert "in threads" not in result.stderr
+    assert_stored_once(ss.open_run(tmp_path / "run"), 1, 135)
+    assert alarms(tmp_path / "run") == []
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "name", "world", "steps"),
     [
-        ([sys.executable], "keras_fit.py", 1, 135),
         ([sys.executable], "xgboost_cancer.py", 1, 30),
         (["horovodrun", "-np", "2", "--gloo", sys.executable], "horovod_tape.py", 2, 60),
         (["horovodrun", "-np", "2", "--gloo", sys.executable], "horovod_torch.py", 2, 60),
