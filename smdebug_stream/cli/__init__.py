@@ -1,14 +1,13 @@
 """The `smdebug-stream` command.
 
-Each subcommand is a module that is listed in `COMMANDS`. Its docstring is its help: one line, and
-then examples. `arguments(parser)` declares its flags, and `main(options)` returns the exit status.
-It imports the rest of the package inside `main`, so that `--help` answers at once.
+Each subcommand is a function with the decorator `flags.command`, and is listed in `COMMANDS`. It
+imports the rest of the package in its body, so that `--help` answers at once.
 """
 
 from __future__ import annotations
 
 import argparse
-import importlib
+import inspect
 import os
 import sys
 import warnings
@@ -16,24 +15,25 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import Error
+from . import analysis, exports, jobs, live
 
 FAILED_STATUS = 2
 INTERRUPTED_STATUS = 130
 COMMANDS = {
-    "run": "run",
-    "serve": "serve",
-    "ui": "ui",
-    "watch": "watch",
-    "alerts": "alerts",
-    "explain": "explain",
-    "diff": "diff",
-    "report": "report",
-    "trace": "trace",
-    "profile": "profile",
-    "export": "export",
-    "replay": "replay",
-    "rules": "rules",
-    "import": "import_",
+    "run": jobs.run,
+    "serve": jobs.serve,
+    "ui": live.ui,
+    "watch": live.watch,
+    "alerts": analysis.alerts,
+    "explain": analysis.explain,
+    "diff": analysis.diff,
+    "report": exports.report,
+    "trace": exports.trace,
+    "profile": live.profile,
+    "export": exports.export,
+    "replay": analysis.replay,
+    "rules": analysis.rules,
+    "import": jobs.import_,
 }
 EXAMPLES = """examples:
   smdebug-stream run --out runs/a -- torchrun --nproc-per-node 2 train.py
@@ -51,10 +51,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"smdebug-stream {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, module_name in COMMANDS.items():
-        module = importlib.import_module(f"{__name__}.{module_name}")
-        summary, _, rest = (module.__doc__ or "").partition("\n\n")
-        command = commands.add_parser(
+    for name, command in COMMANDS.items():
+        summary, _, rest = (inspect.getdoc(command.main) or "").partition("\n\n")
+        subparser = commands.add_parser(
             name,
             help=summary,
             description=summary,
@@ -62,8 +61,9 @@ def _parser() -> argparse.ArgumentParser:
             formatter_class=style,
             allow_abbrev=False,
         )
-        module.arguments(command)
-        command.set_defaults(main=module.main)
+        for add in command.flags:
+            add(subparser)
+        subparser.set_defaults(main=command.main)
     return parser
 
 

@@ -5,7 +5,7 @@ import pytest
 from made_runs import NETWORK, event, job, store
 
 import smdebug_stream as ss
-from smdebug_stream.cli import main, profile
+from smdebug_stream.cli import live, main
 from smdebug_stream.testing import make_step
 from smdebug_stream.views.terminal import summary
 
@@ -55,5 +55,5 @@ def test_in_an_error(tmp_path, capsys):
 
 def test_in_a_profile(capsys):
     row = {"seconds": 1.0, "function": NAME, "file": NAME, "line": 1, "inside": ""}
-    profile._show(event("profile", 0, steps=1, start=0, problem="", functions=[row]))
+    live._show_profile(event("profile", 0, steps=1, start=0, problem="", functions=[row]))
     assert_spelt_out(capsys.readouterr().out)

@@ -1,0 +1,207 @@
+"""The commands about alerts and their causes: `alerts`, `explain`, `diff`, `replay`, `rules`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from ..errors import Error
+from .flags import CONFIG, RULE, RUN, command, flag, repeated, switch
+
+if TYPE_CHECKING:
+    from ..events.records import Alert
+    from ..views.analysis.facts import Facts
+
+DIFFERENT_STATUS = 1
+JSON_LINES = switch("--json", "one JSON object a line")
+
+
+@command(RUN, JSON_LINES)
+def alerts(options: argparse.Namespace) -> int:
+    """List a run's alerts, oldest first.
+
+    examples:
+      smdebug-stream alerts runs/a
+      smdebug-stream alerts s3://bucket/runs/a --json | jq .message
+    """
+    from ..store.inspection import Inspection
+    from ..views.analysis.facts import Facts
+    from ..views.analysis.verdict import CHECKING_SECONDS
+
+    run = Inspection(options.run)
+    _print_alerts(run.alerts(), Facts.of(run, CHECKING_SECONDS), options.json)
+    return 0
+
+
+def _print_alerts(alerts: Iterable[Alert], facts: Facts, as_json: bool) -> None:
+    """Print alerts, then the verdict's caveats on stderr. `facts` is read after the last alert."""
+    from ..views import console
+    from ..views.analysis.verdict import judge
+
+    printed = False
+    for alert in alerts:
+        text = json.dumps(alert.to_dict()) if as_json else console.alert_text(alert, sys.stdout)
+        print(text, flush=True)
+        printed = True
+    verdict = judge(facts)
+    if not printed and not as_json:
+        print("no alerts" if verdict.finished and not verdict.damaged else verdict.no_incident)
+        sys.stdout.flush()
+    if verdict.caveats:
+        console.show(verdict.caveats)
+
+
+@command(
+    RUN,
+    flag("incident", nargs="?", default="", metavar="INCIDENT", help="number or id"),
+    flag(
+        "--save", metavar="DIR", help="write its tensors as safetensors, with a script to load them"
+    ),
+)
+def explain(options: argparse.Namespace) -> int:
+    """Tell one incident's whole story, and save what reproduces it.
+
+    examples:
+      smdebug-stream explain runs/a                       # its worst incident
+      smdebug-stream explain runs/a 2 --save repro/       # the second in its summary
+      smdebug-stream explain runs/a 3f9c01ab22de          # by its id, or the start of it
+    """
+    from ..store.inspection import Inspection
+    from ..views import console
+    from ..views.analysis import reproducer, story
+    from ..views.analysis.facts import Facts
+    from ..views.analysis.verdict import CHECKING_SECONDS, judge
+
+    run = Inspection(options.run)
+    verdict = judge(Facts.of(run, CHECKING_SECONDS))
+    if not verdict.incidents:
+        if options.incident or options.save:
+            raise Error(verdict.no_incident)
+        first = verdict.no_incident if verdict.caveats else "there is no incident to explain"
+        print("\n".join(map(console.printable_line, [first, *verdict.lines])))
+        return 0
+    incident = story.choose(verdict.incidents, options.incident)
+    for title, lines in story.tell(run, incident, verdict.incidents):
+        print(console.printable("\n  ".join([title, *lines])), end="\n\n")
+    if verdict.caveats:
+        console.show(verdict.caveats)
+    if options.save:
+        files = reproducer.save(run, incident, options.save)
+        print(console.printable_line(f"Saved {', '.join(files)} in {options.save}"))
+    return 0
+
+
+@command(
+    *(flag(name, metavar=name.upper(), help="a run's folder or s3:// prefix") for name in "ab"),
+    flag(
+        "--tolerance",
+        type=float,
+        metavar="X",
+        help="the share of a tensor's size by which it may differ (default: not by a bit)",
+    ),
+    switch("--json", "print one JSON object"),
+)
+def diff(options: argparse.Namespace) -> int:
+    """Find the first step, rank and tensor at which two runs part, and the cause.
+
+    examples:
+      smdebug-stream diff runs/last-week runs/today
+      smdebug-stream diff runs/fp32 runs/bf16 --tolerance 0.01 --json
+
+    The exit status is 0 if they agree over the steps that both have, 1 if not, and 2 on an error.
+    """
+    from ..client.diff import diff
+    from ..events.records import plain
+    from ..store.inspection import Inspection
+    from ..views import console, wording
+
+    runs = Inspection(options.a), Inspection(options.b)
+    found = diff(*runs, tolerance=options.tolerance)
+    for run in runs:
+        if found.same and run.damage.files:
+            raise Error(f"{run.location} is damaged ({min(run.damage.files)}), so it can't be told")
+    if options.json:
+        difference = found.difference
+        details = {**vars(difference), "message": difference.message} if difference else {}
+        print(json.dumps(plain({"same": found.same, "steps": found.steps, **details})))
+    elif found.difference:
+        print(console.printable(found.difference.message).replace("\n", "\n    "))
+    else:
+        print(wording.agreement(found.steps, options.tolerance))
+    return 0 if found.same else DIFFERENT_STATUS
+
+
+@command(
+    RUN,
+    CONFIG,
+    repeated("--rule", "NAME|FILE.py", "a rule to run in place of the run's own"),
+    JSON_LINES,
+)
+def replay(options: argparse.Namespace) -> int:
+    """Run rules over a stored run, and print their alerts. It changes nothing and takes no action.
+
+    examples:
+      smdebug-stream replay runs/a                       # its own rules, with their parameters
+      smdebug-stream replay runs/a --rule my_rule.py
+      smdebug-stream replay runs/a --config stricter.toml --json
+    """
+    from ..events.records import Alert, CatalogRecord, Event, Record
+    from ..rules import config
+    from ..rules.replay import replay, stored_specs
+    from ..store.inspection import Inspection
+    from ..store.snapshot import Form
+    from ..views.analysis.facts import Facts
+    from ..views.console import say, track
+
+    run = Inspection(options.run)
+    if options.rule or options.config:
+        specs = config.load(options.config, options.rule, defaults=not options.rule).rules
+    elif "rules" in run.manifest:
+        specs = stored_specs(run.manifest["rules"])
+    else:
+        say("the run's list of rules is lost, so the default ones are run")
+        specs = config.load().rules
+    facts = Facts.of(run, seconds=math.inf)
+    facts.forget_the_rules()
+
+    def read(form: Form) -> Iterator[Record]:
+        yield CatalogRecord(run.catalog)  # repaired, if it is damaged
+        for _, record in track(run.snapshot.records(form=form), "replaying", run.snapshot.end):
+            yield record
+
+    def alerts() -> Iterator[Alert]:
+        for output in replay(read, specs):
+            if isinstance(output, Alert | Event):
+                facts.take(output)
+            if isinstance(output, Alert):
+                yield output
+
+    _print_alerts(alerts(), facts, options.json)
+    return 0
+
+
+@command(flag("names", nargs="*", metavar="NAME", help="show only these, in full"), CONFIG, RULE)
+def rules(options: argparse.Namespace) -> int:
+    """List the rules with their parameters.
+
+    examples:
+      smdebug-stream rules
+      smdebug-stream rules straggler
+      smdebug-stream rules --config monitor.toml    # checks the file, and shows the values in force
+    """
+    from ..rules import binding, config, registry
+    from ..views.console import printable
+    from ..views.terminal.rule_list import describe
+
+    running = {spec.name: spec for spec in config.load(options.config, options.rule).rules}
+    known = {name: registry.RuleSpec(name) for name in registry.installed()} | running
+    names = [binding.choose(name, known, "rule") for name in options.names]
+    running_first = sorted(known, key=lambda name: (name not in running, name))
+    for name in names or running_first:
+        text = describe(known[name], on=name in running, in_full=bool(names))
+        print(printable(text), end="\n\n")
+    return 0

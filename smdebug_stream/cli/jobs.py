@@ -1,0 +1,254 @@
+"""The commands that write a run: `run`, `serve` and `import`."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import os
+import shutil
+import signal
+import threading
+from typing import TYPE_CHECKING
+
+from ..errors import Error
+from .flags import CONFIG, RULE, command, flag, repeated, switch
+
+if TYPE_CHECKING:
+    from ..rules.config import Config
+
+MAX_SHARDS = 256
+POLL_SECONDS = 0.2
+
+
+def _shard_count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and 1 <= int(text) <= MAX_SHARDS):
+        raise argparse.ArgumentTypeError(f"give a number from 1 to {MAX_SHARDS}, not {text!r:.40}")
+    return int(text)
+
+
+def _ray_address(text: str) -> str:
+    """Refuse a Ray Client address: the bus needs a node on this host, to listen and write."""
+    meant = os.environ.get("RAY_ADDRESS", text) if text == "auto" else text  # as Ray reads it
+    if "://" in meant:
+        what = meant if meant == text else f"auto means RAY_ADDRESS, and {meant}"
+        raise argparse.ArgumentTypeError(
+            f"{what} reaches a cluster from outside, but the bus must run on this host."
+            " Make it a node (ray start --address HEAD:6379), and give HEAD:6379"
+        )
+    return text
+
+
+VERBOSE = switch("--verbose", "in the summary, also name the rules that don't apply to this job")
+BUS_FLAGS = (
+    flag(
+        "--out", metavar="DIR|s3://…", help="where to store the run (default: runs/<date and time>)"
+    ),
+    CONFIG,
+    RULE,
+    repeated(
+        "--stop-on",
+        "RULE|SEVERITY",
+        "stop all ranks at one step on this rule's alert, or on any of this severity or above",
+    ),
+    flag("--reference", metavar="RUN", help="raise an alert where the job parts from this run"),
+    switch("--resume", "continue the run in --out, as its next attempt"),
+    flag(
+        "--ray-address",
+        type=_ray_address,
+        metavar="ADDRESS",
+        help="use this Ray cluster, of which this host is a node",
+    ),
+    flag(
+        "--shards",
+        type=_shard_count,
+        metavar="N",
+        help="how many actors read the ranks (default: one for each 1,024)",
+    ),
+    VERBOSE,
+    switch(
+        "--skip-non-finite",
+        "keep a step with non-finite gradients from the weights, and go on training",
+    ),
+)
+"""The flags of whichever command hosts the bus: `serve`, or `run` without `--bus`."""
+
+
+def _settings(options: argparse.Namespace) -> Config:
+    from ..rules import config
+
+    return config.load(
+        options.config,
+        options.rule,
+        options.stop_on,
+        reference=options.reference,
+        skip_non_finite=options.skip_non_finite,
+        shards=options.shards,
+    )
+
+
+@command(
+    *BUS_FLAGS,
+    flag(
+        "--bus",
+        metavar="ADDRESS",
+        help="join the bus that `serve` runs; needs SMDEBUG_STREAM_TOKEN",
+    ),
+    flag("command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="any launch command"),
+)
+def run(options: argparse.Namespace) -> int:
+    """Run a training command, unchanged, and watch it.
+
+    examples:
+      smdebug-stream run --out runs/a -- torchrun --nproc-per-node 2 train.py
+      smdebug-stream run --stop-on critical --rule my_rule.py -- python train.py
+      srun smdebug-stream run --out runs/a -- torchrun --nnodes 4 ... train.py
+
+    For a job of several hosts, give the same command on each. They make one run.
+    The exit status is the job's, or 86 if an alert stopped it, or 2 if it was not started.
+    """
+    from ..protocol.link import disabled
+
+    job = _checked_command(options.command)
+    if disabled():
+        from ..launcher.job.process import exec_job
+
+        exec_job(job)
+
+    from ..launcher import task
+
+    if options.bus:
+        _refuse_bus_flags(options)
+        return task.run_with_bus(options.bus, job)
+    return task.run(
+        job,
+        options.out,
+        _settings(options),
+        resume=options.resume,
+        ray_address=options.ray_address,
+        verbose=options.verbose,
+    )
+
+
+def _checked_command(words: list[str]) -> list[str]:
+    job = words[1:] if words[:1] == ["--"] else words
+    if not job:
+        example = "smdebug-stream run -- python train.py"
+        raise Error(f"give the command to run after --, as in: {example}")
+    program = job[0]
+    if shutil.which(program) is None:
+        hint = f"; did you mean: python {program}" if program.endswith(".py") else ""
+        raise Error(f"can't run {program!r}: it is not on PATH, or not executable{hint}")
+    return job
+
+
+def _refuse_bus_flags(options: argparse.Namespace) -> None:
+    parser = argparse.ArgumentParser()
+    for action in (add(parser) for add in BUS_FLAGS):
+        if getattr(options, action.dest):
+            name = action.option_strings[0]
+            raise Error(f"{name} belongs to the bus: give it to `serve`, not with --bus")
+
+
+@command(
+    *BUS_FLAGS,
+    flag("--listen", default="127.0.0.1", metavar="HOST[:PORT]", help="default: 127.0.0.1:7461"),
+    flag("--tls-cert", default="", metavar="FILE", help="serve TLS with this PEM certificate"),
+    flag(
+        "--tls-key", default="", metavar="FILE", help="its private key, if it is in a separate file"
+    ),
+)
+def serve(options: argparse.Namespace) -> int:
+    """Run a bus that a job's hosts join with `run --bus`. Ctrl-C or SIGTERM finishes the run.
+
+    examples:
+      export SMDEBUG_STREAM_TOKEN=$(openssl rand -hex 16)     # the same on every host
+      smdebug-stream serve --out s3://bucket/runs/a --listen 0.0.0.0:7461
+      smdebug-stream serve --out runs/a --listen '[::]:7461' --ray-address auto
+      smdebug-stream serve --out runs/a --listen node0:7461 --tls-cert bus.pem --tls-key bus.key
+    """
+    from ..launcher.discovery.listening import Listen
+    from ..launcher.host import Host
+    from ..launcher.task import default_out
+    from ..protocol.link import shared_token, split_address
+    from ..store.run import Run
+    from ..views import console
+    from ..views.terminal import summary
+
+    name, port, _ = split_address(options.listen)
+    token = shared_token("serve")
+    if options.tls_key and not options.tls_cert:
+        raise Error("--tls-key needs --tls-cert")
+    listen = Listen(
+        host=name, port=port, token=token, tls_cert=options.tls_cert, tls_key=options.tls_key
+    )
+    told_to_end = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: told_to_end.set())
+    host = Host(
+        options.out or default_out(),
+        _settings(options),
+        resume=options.resume,
+        listen=listen,
+        ray_address=options.ray_address,
+        on_alert=console.show_alert,
+        say=console.say,
+    )
+    try:
+        while not host.wait_until_ready(POLL_SECONDS) and not told_to_end.is_set():
+            if host.supervisor.has_given_up:
+                break
+        else:
+            console.say(f"serving {host.link.address}; the run is stored in {host.out}")
+        while not host.supervisor.has_given_up and not told_to_end.wait(POLL_SECONDS):
+            pass
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C leaves at once
+        if not host.finish():
+            return 1
+    finally:
+        host.abandon()
+    console.show(summary.describe(Run(host.out), options.verbose))
+    return 0
+
+
+@command(
+    flag(
+        "sources",
+        nargs="+",
+        metavar="SOURCE",
+        help="smdebug's folder, a folder of spools, or a spool",
+    ),
+    flag("--out", required=True, metavar="RUN", help="a new run or, for spools, the one to add to"),
+    CONFIG,
+    RULE,
+    VERBOSE,
+)
+def import_(options: argparse.Namespace) -> int:
+    """Turn a folder that smdebug wrote into a run, or add to a run the spools that ranks left.
+
+    examples:
+      smdebug-stream import s3://bucket/job/debug-output --out runs/old
+      smdebug-stream import /tmp/smdebug-stream-1000/host-x1y2/spool --out runs/a
+
+    Adding spools also finishes a run whose bus died.
+    """
+    from ..compat.importing import convert, old_folder
+    from ..launcher.spool_import import add_spools
+    from ..rules import config
+    from ..store.files.storage import storage_at
+    from ..store.run import Run
+    from ..views import console
+    from ..views.terminal import summary
+
+    settings = None  # then spools are judged by the rules of the run that they are added to
+    if options.config or options.rule:
+        settings = config.load(options.config, options.rule)
+    folders = [storage_at(source) for source in options.sources if not os.path.isfile(source)]
+    if any(map(old_folder.is_smdebug_folder, folders)):
+        if len(options.sources) > 1:
+            raise Error("each of smdebug's folders becomes a run of its own; give one at a time")
+        track = functools.partial(console.track, what="importing")
+        convert.convert(folders[0], storage_at(options.out), settings or config.load(), track)
+    elif not add_spools(options.sources, options.out, settings):
+        return 1
+    console.show(summary.describe(Run(options.out), options.verbose))
+    return 0
