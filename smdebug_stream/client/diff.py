@@ -1,4 +1,8 @@
-"""Finds where two runs first differ, and why. Only one step of each is in memory at a time."""
+"""Finds where two runs first differ, and why.
+
+Comparing a pair of `Step`s takes about a millisecond. So stored runs are first compared a batch of
+steps at a time, by the same arithmetic, and only the steps that stand out become `Step`s.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +21,10 @@ from ..events.ranks import from_label, in_words
 from ..events.rows import Array
 from ..events.stats import Stats
 from ..events.step import Step
+from ..store.attempts import join_attempts
+from ..store.inspection import Inspection
 from ..store.run import Run
+from ..store.step_batch import StepBatch, step_numbers
 
 _CAUSES = {
     "weights": "optimizer",
@@ -27,6 +35,7 @@ _CAUSES = {
     "gradients": "exchange",
 }
 """The cause to report for each collection, in the order in which a step computes them."""
+_PATTERNS = tuple(f"{collection}/*" for collection in _CAUSES)
 _ADVICE = {
     "weights": "They began unlike. Compare the seed, the initialisation and the checkpoint.",
     "optimizer": "All was alike up to the last update. Compare the optimizer, rate and clipping.",
@@ -39,7 +48,13 @@ ROUNDING = 1e-12
 """Smaller errors are ignored, since two kernels may add up the same values in another order."""
 MAX_GROWING = 3
 MIN_GROWTH = 2
+BATCH_ROWS = 150_000
+"""About how many rows of statistics are read from each run at a time."""
+BATCH_GROWTH = 8
+"""Batches begin with one step, since runs often differ early, and grow by at most this factor."""
 Source = Run | str | os.PathLike[str] | Iterable[Step]
+_Pairs = Iterator[tuple[Step, Step, int]]
+"""Two runs' steps of one number, and how many equal steps were skipped since the last pair."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,30 +117,39 @@ def diff(a: Source, b: Source, *, tolerance: float | None = None) -> Comparison:
         raise Error(f"the tolerance must be 0 or more, such as 1e-4, not {tolerance}")
     compared = 0
     had_same_weights = False
-    for one, other in _in_pairs(_steps_of(a), _steps_of(b)):
-        shared = {name for name in _CAUSES if _shares_tensors(one, other, name)}
-        has_weights = all(len(step.select("weights/*").names) for step in (one, other))
-        if has_weights and "weights" not in shared:
+    for one, other, skipped in _pairs(a, b, tolerance):
+        shared = _SharedTensors(one.stats, other.stats)
+        shares_weights = "weights" in shared.collections
+        if not shares_weights and _weight_names(one) and _weight_names(other):
             raise Error(
                 f"the runs have no weight in common at step {one.step}: they are of other models,"
                 " or their layers have been renamed"
             )
-        compared += bool(shared)
-        if difference := _first_difference(one, other, tolerance, not had_same_weights):
+        compared += skipped + bool(len(shared.names))
+        if difference := _first_difference(one, other, shared, tolerance, not had_same_weights):
             return Comparison(steps=compared, difference=difference)
-        had_same_weights |= "weights" in shared
+        had_same_weights |= shares_weights
     if not compared:
         raise Error("the runs have no training step in common, or no tensor in any such step")
     return Comparison(steps=compared, difference=None)
 
 
-def _steps_of(source: Source) -> Iterator[Step]:
-    if isinstance(source, str | os.PathLike):
-        source = Run(source)
-    return source.history() if isinstance(source, Run) else iter(source)
+def _pairs(a: Source, b: Source, tolerance: float | None) -> _Pairs:
+    one, other = _opened(a), _opened(b)
+    if isinstance(one, Inspection) and isinstance(other, Inspection):
+        return _suspect_pairs(one, other, tolerance)
+    return _all_pairs(*(each.history() if isinstance(each, Run) else each for each in (one, other)))
 
 
-def _in_pairs(a: Iterator[Step], b: Iterator[Step]) -> Iterator[tuple[Step, Step]]:
+def _opened(source: Source) -> Inspection | Iterator[Step]:
+    if isinstance(source, Inspection):
+        return source
+    if isinstance(source, Run):
+        return Inspection(source.location)
+    return Inspection(source) if isinstance(source, str | os.PathLike) else iter(source)
+
+
+def _all_pairs(a: Iterator[Step], b: Iterator[Step]) -> _Pairs:
     other = next(b, None)
     for one in a:
         while other is not None and other.step < one.step:
@@ -133,20 +157,120 @@ def _in_pairs(a: Iterator[Step], b: Iterator[Step]) -> Iterator[tuple[Step, Step
         if other is None:
             return
         if other.step == one.step:
-            yield one, other
+            yield one, other, 0
 
 
-class _TensorErrors(NamedTuple):
-    """How much each tensor that two steps share differs, as [rank, tensor] arrays."""
+def _suspect_pairs(a: Inspection, b: Inspection, tolerance: float | None) -> _Pairs:
+    """The common steps that need a close look, and the last of each batch, to complete the count.
 
-    names: Array
+    The first step with each structure is among them, since other models raise an error there.
+    """
+    for one, other in _batches(a, b):
+        shared = _SharedTensors(one.stats, other.stats)
+        is_merged = one.world_sizes != other.world_sizes
+        is_suspect = np.zeros(len(is_merged), bool)
+        for merge in np.unique(is_merged):
+            differs = shared.errors(merge).exceed(tolerance).any(axis=(0, 2))
+            is_suspect |= differs & (is_merged == merge)
+
+        is_finished = ~(one.is_unfinished | other.is_unfinished)
+        finished = np.flatnonzero(is_finished)
+        structures = np.hstack([one.structure("weights/*"), other.structure("weights/*")])
+        first_with = {structures[index].tobytes(): index for index in finished[::-1]}
+        is_suspect[[*first_with.values(), *finished[-1:]]] = True
+
+        is_skipped = is_finished & ~is_suspect & shared.is_in_both().any(axis=1)
+        suspects = np.flatnonzero(is_suspect & is_finished)
+        skipped = np.diff(is_skipped.cumsum()[suspects], prepend=0)
+        for index, count in zip(suspects.tolist(), skipped.tolist(), strict=True):
+            yield one.step(index), other.step(index), count
+
+
+def _batches(a: Inspection, b: Inspection) -> Iterator[tuple[StepBatch, StepBatch]]:
+    """Read the steps that both runs' histories have, in order."""
+    attempts = (
+        [(attempt, step_numbers(run.snapshot, attempt)) for attempt in join_attempts(run.table)]
+        for run in (a, b)
+    )
+    size = 1
+    for (of_a, numbers_a), (of_b, numbers_b) in product(*attempts):
+        left = np.intersect1d(numbers_a, numbers_b)
+        while len(left):
+            numbers, left = left[:size], left[size:]
+            batches = StepBatch(a.snapshot, of_a, numbers), StepBatch(b.snapshot, of_b, numbers)
+            yield batches
+            rows = max(1, *(batch.stats.order.size for batch in batches))
+            size = max(1, min(len(numbers) * BATCH_GROWTH, len(numbers) * BATCH_ROWS // rows))
+
+
+class _Errors(NamedTuple):
+    """How much each shared tensor differs, as `[rank, tensor]` or `[rank, step, tensor]` arrays."""
+
     sizes: Array
-    order: Array
     has_other_bits: Array
+    order: Array
+
+    def exceed(self, tolerance: float | None) -> Array:
+        if tolerance is None:
+            return np.asarray((self.sizes > ROUNDING) | self.has_other_bits)
+        return self.sizes > tolerance
+
+
+class _SharedTensors:
+    """The tensors that two steps, or two batches of steps, both have."""
+
+    def __init__(self, a: Stats, b: Stats) -> None:
+        self._sides = a.select(*_PATTERNS), b.select(*_PATTERNS)
+        places = [{name: at for at, name in enumerate(side.names)} for side in self._sides]
+        self.names = [name for name in places[0] if name in places[1]]
+        self.collections = np.array([name.partition("/")[0] for name in self.names], object)
+        self.ranks = np.intersect1d(a.ranks, b.ranks)
+        self._columns = [[own[name] for name in self.names] for own in places]
+
+    def is_in_both(self) -> Array:
+        """By step and tensor, whether each run has it on some rank."""
+        first, second = (
+            side.present[..., columns].any(axis=0)
+            for side, columns in zip(self._sides, self._columns, strict=True)
+        )
+        return np.asarray(first & second)
+
+    def errors(self, merge: bool) -> _Errors:
+        """Compare the ranks that both have. With `merge`, compare each run's ranks as one."""
+        sides = [side.across_ranks() if merge else side for side in self._sides]
+        ranks = [None if merge else np.isin(side.ranks, self.ranks) for side in sides]
+
+        def both(field: str) -> Array:
+            """A statistic of the first run and of the second, stacked."""
+            chosen = zip(sides, ranks, self._columns, strict=True)
+            return np.stack([getattr(side, field)[own][..., at] for side, own, at in chosen])
+
+        counts = both("count")
+        with np.errstate(all="ignore"):
+            changes = [np.abs(np.subtract(*both(field))) for field in ("mean", "abs_mean", "std")]
+            if merge:  # how far the ranks' losses spread depends on how their batches are cut
+                is_single = (self._sides[0].count[..., self._columns[0]] <= 1).all(axis=0)
+                changes[1:] = [np.where(is_single, 0, change) for change in changes[1:]]
+            scale = np.fmax(*(both("l2") / np.sqrt(counts)))
+            sizes = np.nan_to_num(np.fmax.reduce(changes) / scale, posinf=np.inf)
+        for field in ("nan_count", "inf_count"):
+            sizes[np.not_equal(*(both(field) > 0))] = np.inf
+        is_compared = (counts > 0).all(axis=0)
+        if merge:
+            is_compared &= self.collections != "local_gradients"
+        else:
+            sizes[np.not_equal(*counts)] = np.inf
+
+        fingerprints = both("fingerprint")
+        has_other_bits = np.not_equal(*fingerprints) & fingerprints.all(axis=0)
+        for first, second in both("min"), both("max"):
+            has_other_bits |= (first < second) | (first > second)
+        order = both("order")[0]
+        return _Errors(np.where(is_compared, sizes, 0), has_other_bits & is_compared, order)
 
 
 def _first_difference(
-    a: Step, b: Step, tolerance: float | None, is_first: bool
+    a: Step, b: Step, shared: _SharedTensors, tolerance: float | None, is_first: bool
 ) -> Difference | None:
     """Find the first tensor, in execution order, that differs between two steps.
 
@@ -163,43 +287,43 @@ def _first_difference(
         )
     if is_merged and (a.missing or b.missing):
         return None
-    ranks = np.intersect1d(a.ranks, b.ranks)
-    for collection, cause in _CAUSES.items():
-        if is_merged and collection == "local_gradients":
-            continue
-        errors = _errors(a, b, collection, None if is_merged else ranks)
-        differs = errors.sizes > (ROUNDING if tolerance is None else tolerance)
-        if tolerance is None:
-            differs |= errors.has_other_bits
-        if not differs.any():
-            continue
-        row, column = np.unravel_index(
-            np.where(differs, errors.order, np.inf).argmin(), differs.shape
-        )
-        tensor = str(errors.names[column])
-        if collection == "weights" and is_first:
-            cause = "weights"
-        if collection == "gradients" and (
-            is_merged or len(ranks) == 1 or f"local_{tensor}" not in a
-        ):
-            cause = "backward"
-        blamed = () if is_merged else tuple(ranks[differs[:, column]].tolist())
-        growth = () if tolerance is None else _growth(a, b, None if is_merged else ranks)
-        size = float(errors.sizes[row, column])
-        return Difference(
-            step=a.step,
-            ranks=blamed,
-            tensor=tensor,
-            cause=cause,
-            error=size,
-            growth=growth,
-            unshared=_unshared_weights(a, b),
-        )
-    return None
+    errors = shared.errors(is_merged)
+    differs = errors.exceed(tolerance)
+    differing = set(shared.collections[differs.any(axis=0)])
+    collection = next((each for each in _CAUSES if each in differing), None)
+    if collection is None:
+        return None
+    order = np.where(differs & (shared.collections == collection), errors.order, np.inf)
+    row, column = np.unravel_index(order.argmin(), order.shape)
+    tensor, cause = str(shared.names[column]), _CAUSES[collection]
+    if collection == "weights" and is_first:
+        cause = "weights"
+    if collection == "gradients" and (
+        is_merged or len(shared.ranks) == 1 or f"local_{tensor}" not in a
+    ):
+        cause = "backward"
+    return Difference(
+        step=a.step,
+        ranks=() if is_merged else tuple(shared.ranks[differs[:, column]].tolist()),
+        tensor=tensor,
+        cause=cause,
+        error=float(errors.sizes[row, column]),
+        growth=() if tolerance is None else _growth(shared, errors),
+        unshared=_unshared_weights(a, b),
+    )
 
 
-def _shares_tensors(a: Step, b: Step, collection: str) -> bool:
-    return not set(a.select(f"{collection}/*").names).isdisjoint(b.select(f"{collection}/*").names)
+def _growth(shared: _SharedTensors, errors: _Errors) -> tuple[tuple[str, float], ...]:
+    """The layers whose error is largest relative to that of all layers before them."""
+    outputs = np.flatnonzero(shared.collections == "outputs")
+    outputs = outputs[np.argsort(errors.order.max(axis=0)[outputs])]
+    worst = errors.sizes.max(axis=0)
+    sizes = worst[outputs]
+    floor = worst[shared.collections == "weights"].max(initial=np.finfo(np.float32).eps)
+    with np.errstate(invalid="ignore"):
+        factors = np.nan_to_num(sizes / np.maximum.accumulate([floor, *sizes[:-1]]), posinf=0)
+    largest = [each for each in np.argsort(-factors)[:MAX_GROWING] if factors[each] >= MIN_GROWTH]
+    return tuple((str(shared.names[outputs[each]]), float(factors[each])) for each in largest)
 
 
 def _require_same_shapes(a: Step, b: Step) -> None:
@@ -237,7 +361,7 @@ def _whole_size(weights: Stats, name: str) -> int:
 
 
 def _unshared_weights(a: Step, b: Step) -> str:
-    first, second = (step.select("weights/*").names.tolist() for step in (a, b))
+    first, second = _weight_names(a), _weight_names(b)
     if a.missing or b.missing or not first or not second:
         return ""
     phrases = []
@@ -248,53 +372,5 @@ def _unshared_weights(a: Step, b: Step) -> str:
     return "; ".join(phrases)
 
 
-def _errors(a: Step, b: Step, collection: str, ranks: Array | None) -> _TensorErrors:
-    """Compare a collection on these ranks. With no `ranks`, merge each step's ranks first."""
-    sides = [step.select(f"{collection}/*") for step in (a, b)]
-    columns_of_b = {name: column for column, name in enumerate(sides[1].names)}
-    shared = [column for column, name in enumerate(sides[0].names) if name in columns_of_b]
-    names = sides[0].names[shared]
-    columns = shared, [columns_of_b[name] for name in names]
-    is_single = (sides[0].count[:, shared] <= 1).all(axis=0)
-    if ranks is None:
-        sides = [side.across_ranks() for side in sides]
-
-    def of(side: int, field: str) -> Array:
-        values = getattr(sides[side], field)
-        chosen = values[None] if ranks is None else values[np.isin(sides[side].ranks, ranks)]
-        return np.asarray(chosen[:, columns[side]])
-
-    with np.errstate(all="ignore"):
-        scales = [of(side, "l2") / np.sqrt(of(side, "count")) for side in (0, 1)]
-        changes = [np.abs(of(0, field) - of(1, field)) for field in ("mean", "abs_mean", "std")]
-        if ranks is None:  # the ranks' losses spread as their batches are cut
-            changes[1:] = [np.where(is_single, 0, change) for change in changes[1:]]
-        sizes = np.nan_to_num(np.fmax.reduce(changes) / np.fmax(*scales), posinf=np.inf)
-    for field in ("nan_count", "inf_count"):
-        sizes[(of(0, field) > 0) != (of(1, field) > 0)] = np.inf
-    if ranks is not None:
-        sizes[of(0, "count") != of(1, "count")] = np.inf
-    is_in_both = (of(0, "count") > 0) & (of(1, "count") > 0)
-    fingerprints = of(0, "fingerprint"), of(1, "fingerprint")
-    has_other_bits = (
-        (fingerprints[0] != fingerprints[1]) & (fingerprints[0] != 0) & (fingerprints[1] != 0)
-    )
-    for field in ("min", "max"):
-        has_other_bits |= (of(0, field) < of(1, field)) | (of(0, field) > of(1, field))
-    return _TensorErrors(
-        names, np.where(is_in_both, sizes, 0), of(0, "order"), has_other_bits & is_in_both
-    )
-
-
-def _growth(a: Step, b: Step, ranks: Array | None) -> tuple[tuple[str, float], ...]:
-    """The layers whose error is largest relative to that of all layers before them."""
-    errors = _errors(a, b, "outputs", ranks)
-    if not errors.sizes.size:
-        return ()
-    in_order = np.argsort(errors.order.max(axis=0))
-    sizes = errors.sizes.max(axis=0)[in_order]
-    floor = max(_errors(a, b, "weights", ranks).sizes.max(initial=0), float(np.finfo("f4").eps))
-    with np.errstate(invalid="ignore"):
-        factors = np.nan_to_num(sizes / np.maximum.accumulate([floor, *sizes[:-1]]), posinf=0)
-    largest = [each for each in np.argsort(-factors)[:MAX_GROWING] if factors[each] >= MIN_GROWTH]
-    return tuple((str(errors.names[in_order[each]]), float(factors[each])) for each in largest)
+def _weight_names(step: Step) -> list[str]:
+    return list(step.select("weights/*").names)

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from ..errors import Error
 from ..events.assembler import Assembler
 from ..events.records import Alert, CatalogRecord
-from ..store.files import layout
 from ..store.files.storage import storage_at
-from ..store.run import Run
+from ..store.inspection import Inspection
+from ..store.manifest import find_manifest, read_manifest
 from ..store.snapshot import Snapshot
 from .subscription import Item, subscribe
 
@@ -47,8 +47,8 @@ def recent(
 def _recent_start(run: str) -> tuple[int, list[Alert]]:
     """The first of the recent steps, and the alerts before it."""
     try:
-        stored = Run(run)
-        snapshot = Snapshot(storage_at(run))
+        stored = Inspection(run)
+        snapshot = stored.snapshot
         reach = RECENT_DIGESTS if snapshot.parts("digests") else RECENT_STEPS
         start = max((part.max_step for part in snapshot.parts("steps")), default=0) - reach
         if start > 0:
@@ -62,13 +62,13 @@ def all_stored(run: str, timeout: float = 0) -> Iterator[Item | None]:
     """Yield everything in a run's files, full tensors too, until the run is finished."""
     storage = storage_at(run)
     deadline = time.monotonic() + timeout
-    while layout.find_manifest(storage) is None and time.monotonic() < deadline:
+    while find_manifest(storage) is None and time.monotonic() < deadline:
         time.sleep(POLL_SECONDS)
 
     assembler = Assembler()
     position = 0
     while True:
-        finished = layout.read_manifest(storage).get("finished")  # first, so no record is missed
+        finished = read_manifest(storage).get("finished")  # first, so no record is missed
         snapshot = Snapshot(storage)
         assembler.feed(CatalogRecord(snapshot.catalog.entries))  # the snapshot repairs it
         for _, record in snapshot.records(position):

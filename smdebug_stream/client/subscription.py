@@ -19,8 +19,8 @@ from ..protocol.channel import Channel
 from ..protocol.link import Link, live_link
 from ..protocol.messages import Delivered, FeedNotice, SubscriberHello
 from ..protocol.wire import Kind, Packet
-from ..store.files import layout
 from ..store.files.storage import Storage, storage_at
+from ..store.manifest import find_manifest
 from ..store.snapshot import Form, Snapshot
 
 REMEMBERED_ALERTS = 100_000
@@ -29,7 +29,7 @@ SILENCE_SECONDS = 30.0
 AWAIT_RUN_SECONDS, REREAD_SECONDS = 0.1, 0.5
 """The polling intervals for a run that has not begun, and for a growing run's files."""
 READ_AHEAD = 256
-"""Items that are taken from the files at a time."""
+"""How many items are read from the files at a time."""
 _MAX_STEP = 2**62
 _ADDRESS = re.compile(r"(tcp|tls)://.*|[^/]+:\d+")
 
@@ -69,7 +69,7 @@ class _ItemQueue:
         self._after_gap = False
 
     def restart(self, catalog: Iterable[TensorInfo] = ()) -> None:
-        """The next records come from another source, with a catalog of its own."""
+        """Prepare for records from another source, which has a catalog of its own."""
         self._assembler = Assembler(catalog, self._only)
 
     def mark_gap(self) -> None:
@@ -235,8 +235,8 @@ class Subscription:
         link = self._source if isinstance(self._source, Link) else live_link(self._source)
         self._channel = self._connect(link) if link else None
         if self._channel is None:
-            self._position = self._position or 0  # "now" has passed before the run is reached
-            if link and isinstance(self._source, str):  # its host is alive, so it will come
+            self._position = self._position or 0  # a run that isn't live yet is read from its start
+            if link and isinstance(self._source, str):  # its launcher is alive, so a bus will come
                 self._last_heard = time.monotonic()
             return False
         welcome = self._channel.welcome
@@ -265,7 +265,7 @@ class Subscription:
             return None
 
     def _receive(self, timeout: float) -> bool:
-        """Whether a message came."""
+        """Handle the next message from the bus, and return whether one came in time."""
         assert self._channel
         try:
             packet = self._channel.receive(timeout)
@@ -318,12 +318,12 @@ class Subscription:
         time.sleep(max(min(deadline - time.monotonic(), pause), 0))
 
     def _open_files(self) -> Iterator[tuple[int, Record]] | None:
-        """None while the run's bus is expected, or the run has not begun."""
+        """Open the stored records. None while a bus is expected, or the run has not begun."""
         by_location = isinstance(self._source, str)
         if not self._out or (by_location and live_link(self._out)):
             return None
         storage = storage_at(self._out)
-        manifest = layout.find_manifest(storage)
+        manifest = find_manifest(storage)
         if manifest is None:
             return None
         finished = bool(manifest.get("finished"))

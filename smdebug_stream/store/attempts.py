@@ -34,35 +34,35 @@ def join_attempts(table: ReadTable) -> list[AttemptRange]:
     rows = table("steps", ["attempt", "mode", "step"])
     trained = rows.filter(pc.equal(rows["mode"], "train"))
     spans = trained.group_by("attempt").aggregate([("step", "min"), ("step", "max")])
-    marks = _marks(table) if len(spans) > 1 else {}
-    line: list[AttemptRange] = []
+    fingerprints = _fingerprints(table) if len(spans) > 1 else {}
+    history: list[AttemptRange] = []
     for span in spans.sort_by("attempt").to_pylist():
         attempt, first = span["attempt"], span["step_min"]
-        begins = _place_of(marks.get(attempt, {}).get(first), line, marks)
+        begins = _step_with(fingerprints.get(attempt, {}).get(first), history, fingerprints)
         if begins is None:
-            begins = first if first or not line else line[-1].steps.stop + line[-1].shift
-        line = [
+            begins = first if first or not history else history[-1].steps.stop + history[-1].shift
+        history = [
             each._replace(steps=range(each.steps.start, min(each.steps.stop, begins - each.shift)))
-            for each in line
+            for each in history
             if each.steps.start + each.shift < begins
         ]
-        line.append(AttemptRange(attempt, range(first, span["step_max"] + 1), begins - first))
-    return line
+        history.append(AttemptRange(attempt, range(first, span["step_max"] + 1), begins - first))
+    return history
 
 
-def _place_of(
-    mark: int | None, line: list[AttemptRange], marks: dict[int, dict[int, int]]
+def _step_with(
+    fingerprint: int | None, history: list[AttemptRange], fingerprints: dict[int, dict[int, int]]
 ) -> int | None:
-    """The last step of the history so far that began with the weights of this fingerprint."""
-    for stretch in reversed(line):
-        own = marks.get(stretch.attempt, {})
-        alike = [step for step, each in own.items() if each == mark and step in stretch.steps]
+    """The last step of the history so far whose weights had this fingerprint as it began."""
+    for kept in reversed(history):
+        own = fingerprints.get(kept.attempt, {})
+        alike = [step for step, each in own.items() if each == fingerprint and step in kept.steps]
         if alike:
-            return max(alike) + stretch.shift
+            return max(alike) + kept.shift
     return None
 
 
-def _marks(table: ReadTable) -> dict[int, dict[int, int]]:
+def _fingerprints(table: ReadTable) -> dict[int, dict[int, int]]:
     """By attempt and step, the fingerprint of the last weight that is trained, on rank 0."""
     entries = table("catalog", ["name", "requires_grad", "optimized"]).to_pylist()
     names = [each["name"] for each in entries if each["requires_grad"] and each["optimized"]]
@@ -72,9 +72,9 @@ def _marks(table: ReadTable) -> dict[int, dict[int, int]]:
     columns = ["attempt", "step", "fingerprint"]
     rows = table("stats", [*columns, "mode", "rank"], tensors=glob.escape(weights[-1]))
     rows = rows.filter(pc.and_(pc.equal(rows["rank"], 0), pc.equal(rows["mode"], "train")))
-    attempts, steps, marks = (rows.drop_null()[column].to_numpy() for column in columns)
+    attempts, steps, fingerprints = (rows.drop_null()[column].to_numpy() for column in columns)
     by_attempt = {int(attempt): attempts == attempt for attempt in np.unique(attempts)}
     return {
-        attempt: dict(zip(steps[own].tolist(), marks[own].tolist(), strict=True))
+        attempt: dict(zip(steps[own].tolist(), fingerprints[own].tolist(), strict=True))
         for attempt, own in by_attempt.items()
     }

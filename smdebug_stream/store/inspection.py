@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import math
 import os
-import time
 
 from ..events.catalog import TensorInfo
 from . import old_formats
@@ -13,11 +12,9 @@ from .arrow.schemas import SCHEMAS
 from .files import fencing, layout
 from .files.damage import Damage
 from .files.storage import LOG, storage_at
+from .manifest import read_manifest
 from .run import Run
 from .snapshot import Snapshot
-
-_BULK = ("stats", "spans", "tensors", "digests")
-"""The large tables, which are checked last."""
 
 
 def fingerprint(location: str) -> str:
@@ -25,7 +22,7 @@ def fingerprint(location: str) -> str:
     names = {*SCHEMAS, layout.FORMAT_FILE, layout.CHECKSUMS, LOG, fencing.STATES, fencing.MANIFESTS}
     storage = storage_at(location)
     versions = storage.versions(names)
-    if not any(name.startswith(fencing.STATES) for name in versions):  # else these are the job's
+    if not any(name.startswith(fencing.STATES) for name in versions):  # else the job may own these
         versions |= storage.versions({old_formats.STATE, old_formats.LOG})
     return hashlib.sha256(repr(sorted(versions.items())).encode()).hexdigest()
 
@@ -37,7 +34,7 @@ class Inspection(Run):
         super().__init__(location)
         self.damage = Damage(self.location)
         # The manifest is read first. If it says that the run is finished, all files are there.
-        self.manifest = layout.read_manifest(self._storage, self.damage)
+        self.manifest = read_manifest(self._storage, self.damage)
         self.snapshot = Snapshot(self._storage, self.damage)
         if self.finished and self.snapshot.flushed < self.manifest.get("end", 0):
             self.damage.add(self.snapshot.state_name, "it is from before the run's end")
@@ -57,15 +54,7 @@ class Inspection(Run):
 
     def check(self, seconds: float = math.inf) -> int:
         """Verify that each file exists and is intact. Returns how many there was no time for."""
-        public = self.snapshot.files
-        files = sorted(public.everything(), key=lambda file: file[0] in _BULK)
-        public.check_lists_of_no_file()
-        deadline = time.monotonic() + seconds
-        for done, (table, part) in enumerate(files):
-            if time.monotonic() > deadline:
-                return len(files) - done
-            public.check(table, part)
-        return 0
+        return self.snapshot.files.check(seconds)
 
     def _snapshot(self) -> Snapshot:
         return self.snapshot

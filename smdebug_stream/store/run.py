@@ -7,7 +7,7 @@ import glob
 import itertools
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -21,6 +21,7 @@ from ..events.records import (
     DigestRecord,
     Event,
     Metric,
+    Record,
     StepKey,
     StepRecord,
     TensorChunk,
@@ -29,20 +30,17 @@ from ..events.rows import Array
 from ..events.step import Step, is_unfinished, join_parts
 from . import attempts
 from .arrow import from_tables, to_tables
-from .arrow.schemas import SCHEMAS
-from .files import filters, layout
+from .arrow.schemas import SCHEMAS, STEP_TABLES
+from .files import filters
 from .files.filters import Filter
 from .files.storage import storage_at
+from .manifest import read_manifest
 from .snapshot import SHARD_TABLES, Snapshot
 
 _KINDS: dict[str, list[type]] = {
-    "stats": [StepRecord],
+    **dict.fromkeys(STEP_TABLES, [StepRecord]),
     "merged": [DigestRecord],
     "digests": [DigestRecord],
-    "steps": [StepRecord],
-    "scheduling": [StepRecord],
-    "budget": [StepRecord],
-    "signals": [StepRecord],
     "catalog": [CatalogRecord],
     "events": [Event, StepRecord],
     "alerts": [Alert],
@@ -52,7 +50,6 @@ _KINDS: dict[str, list[type]] = {
     "system": [Event],
 }
 """The kinds of record in the log that give each table rows."""
-_TABLES_OF_A_STEP = ("stats", "steps", "scheduling", "budget", "signals", "events")
 _PLACEHOLDERS = ("follow", "spans", "system")
 """Events whose content is in other tables."""
 Steps = int | range | None
@@ -72,14 +69,14 @@ class Run:
     def __init__(self, location: str | os.PathLike[str]) -> None:
         try:
             self._storage = storage_at(location)
-            layout.read_manifest(self._storage)
+            read_manifest(self._storage)
         except OSError as error:
             raise Error(f"can't read {location}: {error.strerror or error}") from None
         self.location = self._storage.location
 
     @property
     def finished(self) -> bool:
-        return bool(layout.read_manifest(self._storage).get("finished"))
+        return bool(read_manifest(self._storage).get("finished"))
 
     def tensor_names(self, *patterns: str) -> list[str]:
         seen = set(self.table("catalog", ["name"])["name"].to_pylist())
@@ -99,12 +96,11 @@ class Run:
         """
         if name not in SCHEMAS:
             raise ValueError(f"no table is called {name!r}; choose from {', '.join(SCHEMAS)}")
-        wanted = _as_range(steps)
-        where = _in_steps(wanted)
+        where: Filter = {}
         if tensors is not None:
             where["tensor"] = filters.matching([tensors] if isinstance(tensors, str) else tensors)
         known = SCHEMAS[name].names
-        for column in (*where, *(columns or ())):
+        for column in (*(() if steps is None else ["step"]), *where, *(columns or ())):
             if column not in known:
                 raise ValueError(
                     f"the table {name} has no column {column!r}; it has {', '.join(known)}"
@@ -112,7 +108,7 @@ class Run:
         snapshot = self._snapshot()
         if tensors is not None and "entry" in known:  # numbers are far quicker to read than names
             where["entry"] = filters.entries(snapshot.catalog, where.pop("tensor"))
-        return _scan(snapshot, name, columns, where, wanted)
+        return scan(snapshot, name, columns, where, _as_range(steps))
 
     def steps(
         self,
@@ -131,9 +127,9 @@ class Run:
 
     def history(self) -> Iterator[Step]:
         """The training steps that led to the last weights, numbered as if nothing had restarted."""
-        for stretch in attempts.join_attempts(self.table):
-            for step in self.steps(steps=stretch.steps, attempt=stretch.attempt):
-                yield step.renumbered(step.step + stretch.shift) if stretch.shift else step
+        for attempt, steps, shift in attempts.join_attempts(self.table):
+            for step in self.steps(steps=steps, attempt=attempt):
+                yield step.renumbered(step.step + shift) if shift else step
 
     def _steps(self, mode: str | None, steps: Steps, attempt: int | None) -> Iterator[Step]:
         snapshot = self._snapshot()
@@ -144,7 +140,7 @@ class Run:
             return in_range and mode in (None, key.mode) and attempt in (None, key.attempt)
 
         def parts() -> Iterator[StepRecord]:
-            for _, record in snapshot.records(steps=wanted, names=_TABLES_OF_A_STEP):
+            for _, record in snapshot.records(steps=wanted, names=(*STEP_TABLES, "events")):
                 if isinstance(record, StepRecord) and is_wanted(record.key):
                     yield record
 
@@ -164,14 +160,14 @@ class Run:
                 yield Step(join_parts(later[key]), snapshot.catalog)
 
     def alerts(self) -> list[Alert]:
-        """Oldest first."""
+        """The run's alerts, oldest first."""
         return [Alert.from_dict(row) for _, row in to_tables.listed("alerts", self.table("alerts"))]
 
     def metrics(self) -> list[Metric]:
         return [Metric(**row) for _, row in to_tables.listed("metrics", self.table("metrics"))]
 
     def events(self, *kinds: str) -> list[Event]:
-        """Those of some kinds, or all. Spans and system samples have tables of their own."""
+        """The events of these kinds, or all. Spans and system samples have tables of their own."""
         table = self.table("events")
         if kinds:
             chosen = pc.is_in(table["kind"], pa.array(kinds))
@@ -215,7 +211,7 @@ class Run:
             ids = [alert.id]
         else:
             ids = [each.id for each in self.alerts() if alert in (each.id, each.incident)]
-        table = _scan(self._snapshot(), "tensors", None, {"alert": filters.one_of(ids)})
+        table = scan(self._snapshot(), "tensors", None, {"alert": filters.one_of(ids)})
         saved: dict[int, dict[str, Array]] = {}
         for (name, rank, _), chunks in _chunks(table).items():
             value = tensors.join(chunks)
@@ -239,38 +235,38 @@ def _as_range(steps: Steps) -> range | None:
     return steps if steps.step > 0 else steps[::-1]
 
 
-def _in_steps(steps: range | None) -> Filter:
-    return {} if steps is None else {"step": filters.within(steps)}
-
-
-def _scan(
+def scan(
     snapshot: Snapshot,
     name: str,
     columns: Sequence[str] | None,
     where: Filter,
     steps: range | None = None,
 ) -> pa.Table:
-    """A table's public files that may hold some of `steps`, and then its rows in the log."""
+    """Read a table's rows that are in `steps` and pass the filter, from its files and the log."""
+    where = where if steps is None else {"step": filters.within(steps), **where}
+    columns = list(columns or SCHEMAS[name].names)
     parts = [part for part in snapshot.parts(name) if part.may_hold(steps)]
-    pieces = [snapshot.read(name, part, columns, where) for part in parts]
-    pieces.append(SCHEMAS[name].empty_table().select(list(columns or SCHEMAS[name].names)))
-    logged: Iterable[Iterable[to_tables.Placed]] = (
-        [snapshot.tail(_KINDS[name])] if snapshot.log else []
-    )
-    if name in SHARD_TABLES:
-        logged = itertools.chain(logged, snapshot.tail_of_shards(steps))
-    for records in logged:
-        if (
-            tail := to_tables.to_tables(records, snapshot.catalog, only=name).get(name)
-        ) is not None:
+    tables = [snapshot.read(name, part, columns, where) for part in parts]
+    tables.append(SCHEMAS[name].empty_table().select(columns))
+    in_log = [snapshot.tail(_KINDS[name])] if snapshot.log else []
+    in_shards = snapshot.tail_of_shards(steps) if name in SHARD_TABLES else ()
+    for records in itertools.chain(in_log, in_shards):
+        wanted = (each for each in records if _may_be_in(steps, each[1]))
+        tail = to_tables.to_tables(wanted, snapshot.catalog, only=name).get(name)
+        if tail is not None:
             tail = tail.filter(filters.mask(where, tail)) if where else tail
-            pieces.append(tail.select(list(columns or tail.column_names)))
-    return pa.concat_tables(pieces)
+            tables.append(tail.select(columns))
+    return pa.concat_tables(tables)
+
+
+def _may_be_in(steps: range | None, record: Record) -> bool:
+    """Only step records are tested, since they are nearly all of the work of reading the log."""
+    return steps is None or not isinstance(record, StepRecord) or record.key.step in steps
 
 
 def _has_later_parts(snapshot: Snapshot, steps: range | None) -> bool:
-    late = _scan(snapshot, "steps", ["late"], _in_steps(steps), steps)["late"]
-    kinds = _scan(snapshot, "events", ["kind"], _in_steps(steps), steps)["kind"]
+    late = scan(snapshot, "steps", ["late"], {}, steps)["late"]
+    kinds = scan(snapshot, "events", ["kind"], {}, steps)["kind"]
     return bool(pc.any(late).as_py() or pc.any(pc.equal(kinds, "follow")).as_py())
 
 

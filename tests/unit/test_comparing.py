@@ -8,6 +8,7 @@ from made_runs import store
 
 import smdebug_stream as ss
 from smdebug_stream import operators
+from smdebug_stream.store.step_batch import StepBatch
 from smdebug_stream.testing import make_step, run_rules
 
 
@@ -112,3 +113,67 @@ def test_runs_of_the_first_release_are_compared():
     data = Path(__file__).parent.parent / "released" / "data"
     found = ss.diff(data / "format1", data / "format1")
     assert found.same and found.steps > 1
+
+
+def untidy_run(world, odd=None):
+    """It has layers read in turns, a late rank, evaluations, and values saved after a step."""
+    items = []
+    for number in range(14):
+        names = ["weights/w", "inputs/0", f"outputs/{number % 2}", "gradients/w", "losses/extra"]
+        tensors = {name: [[1.0, number + 2.0]] * world for name in names}
+        if odd and number >= odd[0] and odd[1] in tensors:
+            tensors[odd[1]][-1] = [1.5, number + 2.0]
+        after_end = {"losses/extra": tensors.pop("losses/extra")}
+        late = {world - 1} if number == 9 else set()
+        signals = [ss.Signals(unfinished=number == 4)] * world
+        items.append(make_step(number, tensors, missing=late, signals=signals))
+        others = [set(range(world)) - {rank} for rank in range(world)]
+        if late:
+            items.append((make_step(number, tensors, missing=others[-1]), {"part": "late"}))
+        if number % 3 == 0:
+            for missing in others:
+                items.append((make_step(number, after_end, missing=missing), {"part": "follow"}))
+            items.append(make_step(number, {"inputs/0": [[len(odd or ())]] * world}, mode="eval"))
+    return items
+
+
+@pytest.mark.parametrize(("world", "tolerance"), [(2, None), (2, 1e-4), (3, 1e-4)])
+@pytest.mark.parametrize(
+    ("odd", "step"),
+    [
+        (None, None),
+        ((4, "weights/w"), 5),
+        ((6, "outputs/1"), 7),
+        ((9, "gradients/w"), 9),
+        ((10, "losses/extra"), 12),
+    ],
+)
+def test_stored_runs_compare_as_their_steps_do(tmp_path, world, tolerance, odd, step):
+    one = ss.open_run(store(tmp_path / "a", untidy_run(2)))
+    other = ss.open_run(store(tmp_path / "b", untidy_run(world, odd), finish=False))
+    found = ss.diff(one, other, tolerance=tolerance)
+    assert found == ss.diff(one.history(), other.history(), tolerance=tolerance)
+    assert (found.difference and found.difference.step) == step
+    assert found.steps == (step or 13)  # step 4 is unfinished
+
+
+def test_few_steps_of_equal_runs_are_compared_one_by_one(tmp_path, monkeypatch):
+    run = store(tmp_path, steps(range(100)))
+    made, make = [], StepBatch.step
+    monkeypatch.setattr(StepBatch, "step", lambda *given: made.append(given) or make(*given))
+    assert vars(ss.diff(run, run)) == {"steps": 100, "difference": None}
+    assert 0 < len(made) <= 20
+
+
+def test_a_step_for_which_every_rank_was_late_is_compared(tmp_path):
+    late = [
+        (step, {"part": "late"}) if step.step == 3 else step for step in steps(range(6), odd_at=3)
+    ]
+    found = ss.diff(store(tmp_path / "a", steps(range(6))), store(tmp_path / "b", late))
+    assert found.difference.step == 3
+
+
+def test_a_value_that_is_saved_twice_in_a_step_equals_itself(tmp_path):
+    first, second = (make_step(0, {"losses/loss": [value]}) for value in (1.0, 2.0))
+    run = ss.open_run(store(tmp_path, [first, (second, {"part": "follow"})]))
+    assert ss.diff(run, run).same and ss.diff(run.history(), run).same

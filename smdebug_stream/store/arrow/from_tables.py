@@ -26,13 +26,27 @@ from ...events.records import (
     StepRecord,
     TensorChunk,
 )
+from ...events.serialization import from_builtins
 from ...events.signals import Signals
 from ...protocol import phase_marks
-from ..log_format import from_builtins, to_digest
+from ..log_format import to_digest
 from .schemas import SCHEMAS
 from .to_tables import Placed, Row, listed
 
+_CELLS = {"entry": R.ENTRY, **R.COUNTS, **R.MEASURES}
+ROW_COLUMNS = (*_CELLS, "fingerprint")
+"""The columns of `stats` that `to_rows` needs."""
 _position = itemgetter(0)
+
+
+def to_rows(stats: pa.Table, order: R.Array) -> R.Array:
+    """Convert the rows of `stats` at these indices to a read-only array of `events.rows`."""
+    rows = np.empty((len(order), R.WIDTH))
+    for name, cell in _CELLS.items():
+        rows[:, cell] = stats[name].to_numpy()[order]
+    R.fingerprints(rows)[:] = stats["fingerprint"].fill_null(0).to_numpy()[order]
+    rows.flags.writeable = False
+    return rows
 
 
 def to_chunk(row: Row) -> TensorChunk:
@@ -88,11 +102,7 @@ class _StatsRows:
         order = np.lexsort((table["order"].to_numpy(), ranks, positions))  # by the last key first
         self._positions = positions[order]
         self._ranks = ranks[order]
-        self._rows = np.empty((len(table), R.WIDTH))
-        for name, column in {"entry": R.ENTRY, **R.COUNTS, **R.MEASURES}.items():
-            self._rows[:, column] = table[name].to_numpy()[order]
-        R.fingerprints(self._rows)[:] = table["fingerprint"].fill_null(0).to_numpy()[order]
-        self._rows.flags.writeable = False
+        self._rows = to_rows(table, order)
 
     def at(self, position: int, reports: list[Report]) -> tuple[R.Array, R.Array]:
         """One record's rows, and how many of them belong to each of its reports."""
@@ -113,7 +123,7 @@ def _with_signals(row: Row) -> Row:
 
 
 def _report(row: Row) -> Report:
-    """The report's phase marks are left out, since they are stored in `spans`."""
+    """Rebuild a report, without its phase marks, which are stored in `spans`."""
     fields = {name: row[name] for name in Report._fields if name in row}
     return Report(**fields, phases=tuple(row[phase] for phase in PHASES))
 

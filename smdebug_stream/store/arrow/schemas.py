@@ -129,5 +129,8 @@ _COLUMNS = {
 }
 
 SCHEMAS = {name: pa.schema({**columns, "position": _INT}) for name, columns in _COLUMNS.items()}
+REPORT_TABLES = ("steps", "scheduling", "budget", "signals")
+"""The tables that have a row for each rank and step."""
+STEP_TABLES = (*REPORT_TABLES, "stats")
 JSON_COLUMNS = {"events": ("data",), "alerts": ("evidence", "saves"), "spans": ("args",)}
 """Text columns that hold JSON."""

@@ -19,13 +19,12 @@ from ...events.records import MODES, PHASES, DigestRecord, Report, StepRecord
 from ...events.signals import NO_SIGNALS, Signals
 from ...events.step import missing_label
 from ...protocol import phase_marks
-from .schemas import SCHEMAS
+from .schemas import REPORT_TABLES, SCHEMAS
 
 Steps = Sequence[tuple[int, StepRecord]]
 """Step records with their positions."""
-_OF_REPORTS = ("steps", "scheduling", "budget", "signals")
 NUMBERS_A_SPAN = 3
-"""In a report's marks: the phase, and when it began and ended. A space follows each."""
+"""A span in `Report.marks` is its phase, its start and its end. A space follows each."""
 MICROSECONDS = 1e6
 
 
@@ -33,7 +32,7 @@ def of_reports(steps: Steps, wanted: Callable[[str], bool]) -> dict[str, pa.Tabl
     """Build the wanted tables that have a row for each rank. Empty ones are left out."""
     steps = [(position, record) for position, record in steps if record.part != "follow"]
     reports = [report for _, record in steps for report in record.reports]
-    if not reports or not any(map(wanted, _OF_REPORTS)):
+    if not reports or not any(map(wanted, REPORT_TABLES)):
         return {}
     owner = np.repeat(np.arange(len(steps)), [len(record.reports) for _, record in steps])
     columns: dict[str, Any] = dict(zip(Report._fields, zip(*reports, strict=True), strict=True))

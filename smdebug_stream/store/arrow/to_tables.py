@@ -96,7 +96,7 @@ def listed(name: str, table: pa.Table | None) -> Iterator[tuple[int, Row]]:
 
 
 def _rows(record: Record, catalog: Catalog) -> Rows:
-    """A row may have more fields than its table has columns."""
+    """The rows of a record that are made one by one. Fields that a table lacks are ignored."""
     if isinstance(record, CatalogRecord):
         for entry in record.entries:
             yield "catalog", vars(entry) | {"entry": catalog.intern(entry)}

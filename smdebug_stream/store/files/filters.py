@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 
 from ...events.catalog import Catalog, matches
 
-Test = Callable[[Any], Any]
-"""From an Arrow column to a mask of its rows."""
-Filter = dict[str, Test]
+Predicate = Callable[[Any], Any]
+"""A function from an Arrow column to a mask of its rows."""
+Filter = dict[str, Predicate]
 """A test for each of some columns. A row must pass all, so an empty filter passes every row."""
 
 
@@ -23,11 +23,11 @@ def mask(where: Filter, rows: pa.Table | pa.RecordBatch) -> Any:
     return functools.reduce(pc.and_, (test(rows[name]) for name, test in where.items()))
 
 
-def one_of(texts: Sequence[str]) -> Test:
+def one_of(texts: Sequence[str]) -> Predicate:
     return lambda column: pc.is_in(column, pa.array(texts, pa.string()))
 
 
-def matching(patterns: Sequence[str]) -> Test:
+def matching(patterns: Sequence[str]) -> Predicate:
     """Test names against wildcards. A column repeats few names, so each is matched only once."""
     is_match = functools.cache(lambda name: matches(name, patterns))
 
@@ -38,7 +38,7 @@ def matching(patterns: Sequence[str]) -> Test:
     return test
 
 
-def within(steps: range) -> Test:
+def within(steps: range) -> Predicate:
     """Test whether a step is in the range, which must count upward."""
 
     def test(column: Any) -> Any:
@@ -50,7 +50,7 @@ def within(steps: range) -> Test:
     return test
 
 
-def entries(catalog: Catalog, of_names: Test) -> Test:
+def entries(catalog: Catalog, of_names: Predicate) -> Predicate:
     """Turn a test of the column `tensor` into one of `entry`, which is faster to read."""
     codes, names = catalog.codes("name")
     passes = of_names(pa.array(names, pa.string())).to_numpy(zero_copy_only=False)
@@ -58,6 +58,6 @@ def entries(catalog: Catalog, of_names: Test) -> Test:
     return lambda column: pa.array(by_entry.take(column.to_numpy(), mode="clip"))
 
 
-def among(numbers: Sequence[int]) -> Test:
+def among(numbers: Sequence[int]) -> Predicate:
     wanted = pa.array(numbers, pa.int64())
     return lambda column: pc.is_in(column, wanted)

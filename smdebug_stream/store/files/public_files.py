@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import functools
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -22,12 +23,14 @@ from .storage import Storage
 T = TypeVar("T")
 Contents = dict[int, Any]
 """By batch of a file, its distinct catalog entries. They let a later read skip the batch."""
+_LARGE_TABLES = ("stats", "spans", "tensors", "digests")
 
 
 class PublicFiles:
     """Reads the Arrow files that hold a run's records before the position `flushed`.
 
-    From the position `listed_from` on, each must be listed in `checksums/`. With None, none need.
+    From the position `listed_from` on, each must be listed in `checksums/`. It is None for a run
+    that was written without checksums.
     """
 
     def __init__(
@@ -74,25 +77,24 @@ class PublicFiles:
         found = self._use(part.name(table), rows)
         return wanted.empty_table() if found is None else found
 
-    def everything(self) -> list[tuple[str, Part]]:
-        """All existing files, the empty ones too. Missing ones are recorded as damage."""
+    def check(self, seconds: float) -> int:
+        """Verify every byte of every file, large tables last. Returns how many files were left."""
         for table in SCHEMAS:
-            self.parts(table)
-        return [(table, part) for table in SCHEMAS for part in sorted(self._in_folder(table))]
-
-    def check(self, table: str, part: Part) -> None:
-        """Look at every byte of a file. One that has no checksums is checked by reading it."""
-        sums = self._sums_of(table, part)
-        if sums:
-            self._use(part.name(table), lambda file: inventory.check_whole(file, sums))
-        else:
-            self.read(table, part)
-
-    def check_lists_of_no_file(self) -> None:
-        """Check the lists that name no file. The others are checked along with their files."""
+            self.parts(table)  # records the missing files
         for part, listed in self._lists.items():
-            if not listed.tables:
+            if not listed.tables:  # other lists are read along with their files
                 self._sums_of("", part)
+        tables = sorted(SCHEMAS, key=lambda table: table in _LARGE_TABLES)
+        files = [(table, part) for table in tables for part in sorted(self._in_folder(table))]
+        deadline = time.monotonic() + seconds
+        for done, (table, part) in enumerate(files):
+            if time.monotonic() > deadline:
+                return len(files) - done
+            if sums := self._sums_of(table, part):
+                self._use(part.name(table), functools.partial(inventory.check_whole, sums=sums))
+            else:
+                self.read(table, part)
+        return 0
 
     def _use(self, name: str, use: Callable[[Any], T]) -> T | None:
         """Open a file and call `use` with it. None if the file is damaged."""
@@ -106,7 +108,7 @@ class PublicFiles:
                 return use(file)
         except (pa.ArrowException, OSError, KeyError, ValueError) as error:
             if str(error).startswith("s3://") or getattr(error, "errno", None) == errno.ESTALE:
-                raise  # the store's trouble, not damage
+                raise  # the storage has failed, and the file may be intact
             self._damage.add(name, error)
             return None
 
@@ -115,6 +117,9 @@ class PublicFiles:
             found = layout.parts(self._storage, table)
             self._present[table] = {part for part in found if part.last <= self._flushed}
         return self._present[table]
+
+    def _in_any_folder(self) -> list[Part]:
+        return sorted({part for table in SCHEMAS for part in self._in_folder(table)})
 
     def _sums_of(self, table: str, part: Part) -> Checksums | None:
         listed = self._lists.get(part)
@@ -136,8 +141,7 @@ class PublicFiles:
             if EMPTY not in lists:
                 self._report_lost_list(EMPTY)
             for first, last in layout.gaps(lists, self._listed_from, self._flushed):
-                present = {part for table in SCHEMAS for part in self._in_folder(table)}
-                unlisted = [part for part in sorted(present) if first < part.last <= last]
+                unlisted = [part for part in self._in_any_folder() if first < part.last <= last]
                 for part in unlisted or [Part(first, last)]:
                     self._report_lost_list(part)
         shares = {(part.first, part.last, part.share) for part in lists}
@@ -148,9 +152,8 @@ class PublicFiles:
         return lists
 
     def _share(self, first: int, last: int, share: int, shares: int) -> Part:
-        """The `Part` of a share whose list is lost. It has its steps only if a file is left."""
-        present = (part for table in SCHEMAS for part in self._in_folder(table))
-        own = (part for part in present if (part.first, part.share) == (first, share))
+        """The `Part` of a shard's files whose list is lost. Its steps are known if one is left."""
+        own = (part for part in self._in_any_folder() if (part.first, part.share) == (first, share))
         return next(own, Part(first, last, share=share, shares=shares))
 
     def _report_lost_list(self, part: Part) -> None:
@@ -178,7 +181,7 @@ def _read_batches(
         return _valid(reader(*names).get_batch(index))
 
     def has_a_wanted_entry(index: int) -> bool:
-        """Rows are sorted by tensor, so most batches have none."""
+        """Whether a batch holds a wanted tensor. Rows are sorted by tensor, so most don't."""
         if index not in contents:
             contents[index] = pc.unique(read(index, "entry")["entry"])
         return _count(where["entry"](contents[index])) > 0
@@ -194,12 +197,12 @@ def _read_batches(
 
 
 def _count(mask: Any) -> int:
-    """`true_count` can crash the process in the oldest pyarrow that we allow."""
+    """Count a mask's true values. `true_count` can crash the oldest pyarrow that we allow."""
     return int(pc.sum(mask, min_count=0).as_py())
 
 
 def _with_columns(batch: pa.RecordBatch, wanted: pa.Schema) -> pa.RecordBatch:
-    """In the order wanted. A column that was added after the file was written is null."""
+    """Put the columns in the wanted order. One that is newer than the file is all nulls."""
     present = batch.schema.names
     columns = [
         batch[field.name] if field.name in present else pa.nulls(len(batch), field.type)

@@ -79,7 +79,7 @@ class S3Storage:
 
     @cached_property
     def _has_conditional_writes(self) -> bool:
-        """Some servers refuse the condition, and some ignore it. Only a trial shows those."""
+        """Test whether `If-None-Match` works, since some servers refuse it and some ignore it."""
         try:
             self._put_if_absent(_PROBE, b"")
             self._put_if_absent(_PROBE, b"")
@@ -170,7 +170,7 @@ class S3Storage:
         return sorted(filter(None, (key.removeprefix(prefix) for key in keys)))
 
     def versions(self, names: Collection[str]) -> dict[str, object]:
-        """It lists the whole prefix, which for a usual run takes one request."""
+        """Get the files' ETags by listing the whole prefix, which usually takes one request."""
         found: dict[str, object] = {}
         tops = {name.partition("/")[0] for name in names}
         after = self._prefix
@@ -191,7 +191,7 @@ class S3Storage:
                 return found
 
     def delete(self, names: list[str]) -> None:
-        """S3 answers 200 also when it refuses, and lists the refusals in its answer."""
+        """Delete objects. S3 answers 200 even if it refuses some, so its list of errors is read."""
         refusals = []
         for start in range(0, len(names), MAX_DELETES_A_REQUEST):
             some = names[start : start + MAX_DELETES_A_REQUEST]

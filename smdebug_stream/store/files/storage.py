@@ -38,26 +38,26 @@ class Storage(Protocol):
     def put(self, name: str, data: bytes) -> None: ...
 
     def create(self, name: str, data: bytes) -> None:
-        """Raises `FileExistsError` for all writers but one. Readers may find it not yet whole."""
+        """Write a new file, or raise `FileExistsError`. A reader may see it half written."""
 
     def scratch(self, owner: str) -> Path:
-        """A new local folder for files that `move_in` will take. The owner's last is removed."""
+        """Make a local folder for files that `move_in` will take. The owner's last is removed."""
 
     def move_in(self, path: Path, name: str) -> None: ...
 
     def get(self, name: str) -> bytes: ...
 
     def open(self, name: str) -> Any:
-        """A file that Arrow can read parts of."""
+        """Open a file for Arrow, which may read only parts of it."""
 
     def names(self, folder: str = "") -> list[str]:
-        """What is directly in a folder, sorted."""
+        """List the files and folders that are directly in a folder, sorted."""
 
     def versions(self, names: Collection[str]) -> dict[str, object]:
         """For these files, and those in these folders, a value that changes when the file does."""
 
     def delete(self, names: list[str]) -> None:
-        """Files, or scratch folders. One that is gone already is no error."""
+        """Delete files or scratch folders. One that is gone already is no error."""
 
 
 def storage_at(location: str | os.PathLike[str]) -> Storage:
@@ -70,7 +70,7 @@ def storage_at(location: str | os.PathLike[str]) -> Storage:
 
 
 def _retrying_stale_handles(operation: Callable[P, T]) -> Callable[P, T]:
-    """NFS gives ESTALE for a file that another host has just replaced. A new lookup finds it."""
+    """Retry on ESTALE, which NFS gives for a file that another host has just replaced."""
 
     @functools.wraps(operation)
     def retrying(*arguments: P.args, **options: P.kwargs) -> T:
@@ -118,7 +118,7 @@ class LocalStorage:
             file.write(data)
 
     def scratch(self, owner: str) -> Path:
-        """The folder is inside the run, so that a move from it is a rename."""
+        """Make the folder inside the run, so that a move from it is a rename."""
         parent = self._root / LOG
         parent.mkdir(parents=True, exist_ok=True)
         return fresh_folder(parent, f"{SCRATCH_PREFIX}{owner}-", self._since)
