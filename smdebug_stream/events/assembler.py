@@ -24,7 +24,7 @@ from .step import Step
 from .tensors import join
 
 MAX_HELD_BYTES = 256 << 20
-"""Full tensors wait for their step to close. Past this, they are stored but rules lack them."""
+"""The limit on full tensors that wait for their step. Any more are stored, but miss the rules."""
 
 
 class Assembler:
@@ -73,7 +73,7 @@ class Assembler:
         self._held_bytes += len(chunk.data)
 
     def _release(self, key: StepKey) -> dict[tuple[str, int], R.Array]:
-        """A step's whole tensors. Those of earlier steps came too late, and are dropped."""
+        """Take a step's full tensors. Those of earlier steps came too late, and are dropped."""
         joined = {name: join(chunks) for name, chunks in self._held.get(key, {}).items()}
         for held in list(self._held):
             if held == key or (held.attempt, held.step) < (key.attempt, key.step):

@@ -13,7 +13,7 @@ from .field_types import Name, RanksLabel, Shape
 from .rows import Array
 
 MAX_TENSORS = 200_000
-"""For one rank."""
+"""The most catalog entries that one rank may have."""
 _REMEMBERED_SELECTIONS = 256
 _REMEMBERED_COLUMNS = 16
 

@@ -14,7 +14,7 @@ from .rows import Array
 from .step import Step
 
 RECENT_STEPS = 16
-"""These are compared with as many steps before them."""
+"""How many recent steps are compared with as many steps before them."""
 MIN_STEPS = 4
 MAX_READINGS = 8
 """How many parameter groups, inputs or models are tracked."""
@@ -59,7 +59,7 @@ class ChangeTracker:
             self.steps = [*self.steps[1 - 2 * RECENT_STEPS :], latest]
 
     def changes(self) -> list[Change]:
-        """Oldest first, and each thing once. One group's learning rate stands for all."""
+        """What changed, oldest first. Each is listed once, as are all groups' learning rates."""
         if len(self.steps) < MIN_STEPS:
             return []
         half = len(self.steps) // 2
@@ -103,7 +103,7 @@ def _shown(value: float) -> str:
 
 
 def _readings(step: Step) -> Iterator[tuple[str, Reading]]:
-    """Of a digest, it reads the ranks that are there in full, which include the largest loss."""
+    """The quantities to track. A digest gives its sampled ranks, one with the largest loss."""
     step = step.digest.specimens if step.digest else step
     signals = step.signals[0]
     for group, rate in enumerate(signals.learning_rates[:MAX_READINGS]):

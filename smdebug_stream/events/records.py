@@ -88,7 +88,7 @@ class DigestRecord:
     merged: Array
     """A row for each tensor."""
     excerpts: list[bytes]
-    """Each is a packed `shard_steps.Excerpt`."""
+    """Each is a packed `digest.Excerpt`."""
 
 
 @dataclass(frozen=True)

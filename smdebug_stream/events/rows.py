@@ -28,7 +28,7 @@ def no_rows() -> Array:
 
 
 def by_cell(blocks: Sequence[Array]) -> Array:
-    """The rows of all blocks as `[cell, row]`. The `.T` of that serves as rows."""
+    """Concatenate arrays of rows into one that is indexed `[cell, row]`, for sums over a cell."""
     cells = np.empty((WIDTH, sum(map(len, blocks))))
     np.concatenate(blocks, out=cells.T)
     return cells
@@ -72,7 +72,7 @@ def pool(rows: Array, starts: Array, weights: Array | float = 1.0) -> Array:
 
 
 def merge_repeats(rows: Array) -> Array:
-    """Give each entry one row, where it first appeared: a module may be called many times."""
+    """Merge each tensor's rows into its first one, since a module may be called many times."""
     if len(set(rows[:, ENTRY].tolist())) == len(rows):
         return rows
     _, first, inverse = np.unique(rows[:, ENTRY], return_index=True, return_inverse=True)

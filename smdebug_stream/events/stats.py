@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -21,12 +21,37 @@ class Spread(NamedTuple):
     mean: Array
 
 
+class _Statistic:
+    """An attribute of `Stats` that gives one cell of every row. Counts are given as integers."""
+
+    def __init__(self, cell: int) -> None:
+        self._cell = cell
+        self._is_count = cell in R.COUNTS.values()
+
+    def __get__(self, stats: Stats | None, owner: type) -> Array:
+        if stats is None:  # looked up on the class, as `help` does
+            return cast(Array, self)
+        values = stats._values[..., self._cell]
+        return values.astype(np.int64) if self._is_count else values
+
+
 class Stats:
     """Statistics indexed `[rank, tensor]`, in the order of `ranks` and `names`.
 
     `stats[name]` drops the tensor axis and `across_ranks()` drops the rank axis. Where a rank has
     no such tensor, `present` is false, the counts are 0 and the rest is NaN.
     """
+
+    count = _Statistic(R.COUNT)
+    nan_count = _Statistic(R.NANS)
+    inf_count = _Statistic(R.INFS)
+    zero_count = _Statistic(R.ZEROS)
+    min = _Statistic(R.MIN)
+    max = _Statistic(R.MAX)
+    mean = _Statistic(R.MEAN)
+    std = _Statistic(R.STD)
+    l1 = _Statistic(R.L1)
+    l2 = _Statistic(R.L2)
 
     def __init__(
         self, values: Array, order: Array, ranks: Array | None, columns: Columns, catalog: Catalog
@@ -51,46 +76,6 @@ class Stats:
     @property
     def present(self) -> Array:
         return self._values[..., R.ENTRY] >= 0
-
-    @property
-    def count(self) -> Array:
-        return self._values[..., R.COUNT].astype(np.int64)
-
-    @property
-    def nan_count(self) -> Array:
-        return self._values[..., R.NANS].astype(np.int64)
-
-    @property
-    def inf_count(self) -> Array:
-        return self._values[..., R.INFS].astype(np.int64)
-
-    @property
-    def zero_count(self) -> Array:
-        return self._values[..., R.ZEROS].astype(np.int64)
-
-    @property
-    def min(self) -> Array:
-        return self._values[..., R.MIN]
-
-    @property
-    def max(self) -> Array:
-        return self._values[..., R.MAX]
-
-    @property
-    def mean(self) -> Array:
-        return self._values[..., R.MEAN]
-
-    @property
-    def std(self) -> Array:
-        return self._values[..., R.STD]
-
-    @property
-    def l1(self) -> Array:
-        return self._values[..., R.L1]
-
-    @property
-    def l2(self) -> Array:
-        return self._values[..., R.L2]
 
     @property
     def fingerprint(self) -> Array:
@@ -192,8 +177,8 @@ class Stats:
         return f"<Stats of {len(self.names)} tensors {ranks}>"
 
 
-def spread_out(rows: Array, counts: Array, ranks: Array, catalog: Catalog) -> Stats:
-    """Arrange the ranks' rows, which follow one another, by rank and name."""
+def pivot(rows: Array, counts: Array, ranks: Array, catalog: Catalog) -> Stats:
+    """Arrange a step's rows by rank and tensor. Each rank has the next `counts` of the rows."""
     codes_by_entry, _ = catalog.codes("name")
     names = codes_by_entry[rows[:, R.ENTRY].astype(np.int64)]
     width = int(counts[0]) if len(counts) else 0

@@ -19,7 +19,7 @@ from .ranks import from_label, to_label
 from .records import PHASES, StepRecord
 from .rows import Array
 from .signals import Signals
-from .stats import Stats, spread_out
+from .stats import Stats, pivot
 
 
 @runtime_checkable
@@ -28,7 +28,7 @@ class Digest(Protocol):
 
     @property
     def merged(self) -> Step:
-        """As if the first rank had each whole tensor, with the sum of the ranks' fingerprints."""
+        """A step with one rank, which has each whole tensor, and the sum of all fingerprints."""
 
     @property
     def specimens(self) -> Step:
@@ -98,7 +98,7 @@ class Step:
 
     @cached_property
     def outputs_every(self) -> Array:
-        """For each rank. Above 1, it reads layers' outputs in rotation, and most are absent."""
+        """The steps that each rank takes to read all layers' outputs. Above 1, most are absent."""
         return self._per_rank("outputs_every", np.int64)
 
     @cached_property
@@ -126,7 +126,7 @@ class Step:
 
     @cached_property
     def stats(self) -> Stats:
-        stats = spread_out(self._record.rows, self._record.counts, self.ranks, self._catalog)
+        stats = pivot(self._record.rows, self._record.counts, self.ranks, self._catalog)
         return stats.select(*self._only) if self._only else stats
 
     @property
@@ -211,6 +211,7 @@ def group_labels_of(step: Step) -> set[str]:
 
 
 def missing_label(record: StepRecord) -> str:
+    """The label, such as "2-3", of the ranks that had not sent the step when it closed."""
     if record.missing is not None:
         return record.missing
     if record.part != "main" or len(record.reports) == record.world:

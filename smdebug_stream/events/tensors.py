@@ -16,14 +16,14 @@ from .rows import Array
 
 CHUNK_BYTES = 4 << 20
 _SCATTER = 7919
-"""A prime. It keeps a sample's places from all falling in one column."""
+"""A prime offset, which keeps the sampled values of a matrix from falling in one column."""
 SAMPLES = "samples/"
 ORIGIN_PREFIX = "origin/"
 """In an alert's evidence, the prefix of the inputs and weights of the module that made a NaN."""
 DATASET_INDICES = "dataset_indices"
-"""Among an alert's evidence: for each sample of the step, its index in the loader's dataset."""
+"""The name, in an alert's evidence, of each sample's index in the data loader's dataset."""
 OFFERED = "offered"
-"""In place of an alert's id: the bus keeps this chunk in memory until an alert asks for it."""
+"""The `alert` of a chunk that the bus keeps in memory until a real alert asks for it."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def _covers(
 
 
 def _spellings(name: str, module_type: str) -> list[str]:
-    """A name, and what smdebug would call the tensor, short of the model's and the loss's class."""
+    """Our name for a tensor and smdebug's, less its prefix of the model's or loss's class."""
     collection, _, path = name.partition("/")
     layer, _, index = path.partition(":")
     others = {
@@ -123,7 +123,7 @@ def split(
 
 
 def join(chunks: Iterable[TensorChunk]) -> Array | None:
-    """The tensor, or None while a piece of it is missing."""
+    """Join a tensor's chunks. Returns None while one of them is missing."""
     pieces = sorted(
         {chunk.offset: chunk for chunk in chunks}.values(), key=lambda chunk: chunk.offset
     )

@@ -13,6 +13,7 @@ import msgspec
 
 from .. import __version__
 from ..errors import Error
+from ..events.serialization import to_builtins
 from . import wire
 from .link import Link, split_address
 from .messages import (
@@ -42,7 +43,7 @@ class OtherRelease(Refused):
 
 
 def wait_for(readable: list[int], writable: list[int], timeout: float) -> None:
-    """Like select(), which fails on the descriptors above 1023 that a large job has."""
+    """Wait until a descriptor is ready. It uses poll(), since select() fails above 1023."""
     wanted = dict.fromkeys(readable, select.POLLIN)
     for descriptor in writable:
         wanted[descriptor] = wanted.get(descriptor, 0) | select.POLLOUT
@@ -85,7 +86,7 @@ class Channel:
             raise
 
     def _connect(self, host: str, port: int, timeout: float) -> None:
-        """A shard shows the bus's certificate, so that is checked against the bus's name."""
+        """Open the socket. A shard shows the bus's certificate, so TLS checks the bus's name."""
         name, _, tls = split_address(self._link.address)
         self._socket = socket.create_connection((host, port), timeout)
         self._send_flags = 0 if tls else getattr(socket, "MSG_NOSIGNAL", 0)  # TLS takes no flags
@@ -129,7 +130,7 @@ class Channel:
 
     def _shake_hands(self, hello: Hello) -> Welcome:
         credentials = Credentials(token=self._link.token, role=hello.role, release=__version__)
-        fields = wire.untyped(hello) | wire.untyped(credentials)
+        fields = to_builtins(hello) | to_builtins(credentials)
         self.send(wire.encode(Kind.HELLO, fields), self._timeout)
         answer = self.receive(self._timeout)
         if answer is None or answer.kind != Kind.WELCOME:

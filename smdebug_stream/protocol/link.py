@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
-import json
 import os
 import stat
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
+from urllib.parse import urlsplit
 
 from ..errors import Error
-from . import network, sagemaker, wire
+from ..events.serialization import from_json, to_json
+from . import network, sagemaker
 from .capture import Capture
 
 TOKEN = "SMDEBUG_STREAM_TOKEN"
@@ -22,7 +23,7 @@ TLS_CA = "SMDEBUG_STREAM_TLS_CA"
 DISABLE = "SMDEBUG_STREAM_DISABLE"
 HOME = "SMDEBUG_STREAM_HOME"
 TOKEN_FILE = "_SMDEBUG_STREAM_TOKEN_FILE"
-"""Stands in for the token, where a launcher would put that in a command line."""
+"""Names a file with the token, for launchers that would show variables in a command line."""
 DEFAULT_PORT = 7461
 NOWHERE = "127.0.0.1:0"
 """The address until a bus has been found. Nothing can listen there."""
@@ -33,12 +34,11 @@ def disabled() -> bool:
 
 
 def canonical(location: str | os.PathLike[str]) -> str:
+    """Normalize a run's folder or `s3://` prefix, so that all spellings of it are equal."""
     text = os.fspath(location)
-    return (
-        "s3://" + text[5:].rstrip("/")
-        if text[:5].lower() == "s3://"
-        else str(Path(text).expanduser().resolve())
-    )
+    if text[:5].lower() == "s3://":
+        return "s3://" + text[5:].rstrip("/")
+    return str(Path(text).expanduser().resolve())
 
 
 def try_lock(file: BinaryIO | int, kind: int = fcntl.LOCK_EX) -> bool:
@@ -62,16 +62,11 @@ def private_folder(key: str) -> Path:
 
 def split_address(address: str) -> tuple[str, int, bool]:
     """The host, the port, and whether to use TLS, from `[tcp://|tls://]HOST[:PORT]`."""
-    from urllib.parse import urlsplit
-
     try:
         parts = urlsplit(address if "://" in address else f"tcp://{address}")
         if parts.scheme in ("tcp", "tls") and parts.hostname and not parts.path.strip("/"):
-            return (
-                parts.hostname,
-                DEFAULT_PORT if parts.port is None else parts.port,
-                parts.scheme == "tls",
-            )
+            port = DEFAULT_PORT if parts.port is None else parts.port
+            return parts.hostname, port, parts.scheme == "tls"
     except ValueError:
         pass
     forms = "HOST:PORT, tls://HOST:PORT, or for IPv6 [fd00::1]:7461"
@@ -87,7 +82,7 @@ class Link:
     spool: str = ""
     """The folder for this host's spools."""
     agent: bool = False
-    """Whether a process on this host sends on what a rank leaves in its spool."""
+    """Whether an agent on this host forwards the frames that a rank leaves in its spool."""
     capture: Capture = field(default_factory=Capture)
     """What to record until the bus has been reached, and has sent its own settings."""
     tls_ca: str = ""
@@ -104,16 +99,17 @@ class Link:
     def save(self, path: Path) -> None:
         path.parent.mkdir(mode=0o700, exist_ok=True)
         draft = path.with_suffix(".draft")
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-            json.dump(wire.untyped(self), file)
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            file.write(to_json(self))
         draft.replace(path)
 
     @classmethod
     def load(cls, path: Path) -> Link | None:
         try:
-            return wire.typed(json.loads(path.read_text()), cls)
+            link: Link = from_json(path.read_bytes(), cls)
         except FileNotFoundError:
             return None
+        return link
 
     @classmethod
     def to(cls, address: str, token: str | None = None) -> Link:
@@ -129,11 +125,12 @@ class Link:
         """The link that `run` left for this process, if any."""
         if os.environ.get(LINK) and (link := cls.load(Path(os.environ[LINK]))):
             return link
-        address = os.environ.get(BUS) or another_hosts_bus()
+        address = os.environ.get(BUS) or _sagemaker_bus()
         return cls.to(address) if address else None
 
 
 def shared_token(user: str) -> str:
+    """The token from the environment. `user` says in the error message what needs it."""
     token = os.environ.get(TOKEN)
     if not token and os.path.isfile(path := os.environ.get(TOKEN_FILE, "")):
         token = Path(path).read_text()
@@ -142,7 +139,8 @@ def shared_token(user: str) -> str:
     return token
 
 
-def another_hosts_bus() -> str | None:
+def _sagemaker_bus() -> str | None:
+    """The address of the bus on a SageMaker job's first host, if this is another of its hosts."""
     cluster = sagemaker.cluster()
     if cluster is None or cluster.here == cluster.first:
         return None

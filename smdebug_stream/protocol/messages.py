@@ -5,7 +5,7 @@ A client opens with a hello, and the bus answers with `Welcome` or `Refusal`. Th
     a publisher sends   `ClockOffset`, then `CatalogPage`, frames, `Heartbeat` and `Reply`
       and is sent       `Stored` and a `RankCommand` now and then
     a subscriber        is sent records (see `codec`), `Delivered` and `FeedNotice`
-    a host              says all in its hello, and is answered by the welcome
+    a host              puts one request in its hello, and the welcome is the answer
 
 A *frame* is a `StepHead`, an `EventHead` or a `ChunkHead` with its body. A publisher numbers its
 frames, and keeps each until `Stored` covers its number.
@@ -108,14 +108,14 @@ class SubscriberHello(Hello, frozen=True, kw_only=True):
     epoch: str = ""
     """The epoch in which `position` was learnt."""
     durable: int = 0
-    """Where to begin in any other epoch."""
+    """Where to begin if the bus has restarted since: the last position known to be stored."""
     first_step: int | None = None
     from_origin: bool = False
     """Leave out what came before the run was last resumed."""
     digests: bool = False
     """Where a step has a digest, send that in place of the whole step."""
     notices_only: bool = False
-    """Of the events, it wants only "stop"."""
+    """Send no events but "stop"."""
 
 
 class Welcome(Message, frozen=True, kw_only=True):
@@ -143,7 +143,7 @@ class Welcome(Message, frozen=True, kw_only=True):
     """Whether all rules are running."""
     finished: bool = False
     progress: list[int] = []
-    """Counters. As long as a finishing run makes progress, at least one of them rises."""
+    """Counters, of which at least one rises while a finishing run makes progress."""
     ranks: list[int] = []
     """The ranks that are running."""
     awaited_followers: int = 0
@@ -187,7 +187,7 @@ class Stored(Message, frozen=True, kw_only=True):
     wire_kind = Kind.ACK
 
     ended: bool = False
-    """The end of the process is on disk too."""
+    """The record of the process's exit is on disk too."""
 
 
 class _Command(Message, frozen=True, kw_only=True, tag_field="do"):
@@ -203,14 +203,14 @@ class Configure(_Command, frozen=True, kw_only=True, tag="configure"):
 
 
 class PromiseStep(_Command, frozen=True, kw_only=True, tag="promise"):
-    """Reply with the first step whose end you have not passed, and wait there for `StopAt`."""
+    """Reply with the first step at whose end you can still stop, and wait there for `StopAt`."""
 
 
 class StopAt(_Command, frozen=True, kw_only=True, tag="stop"):
     """Stop training at this step, which is the same for all ranks."""
 
     step: int | None
-    """None calls the stop off."""
+    """None cancels the stop."""
     reason: str
     grace: float = 60.0
     """Seconds for the ranks to end by themselves."""
@@ -279,9 +279,9 @@ class Collective(Struct, frozen=True, kw_only=True):
     line: Annotated[str, Meta(max_length=500)] = ""
     """Where the script called it. Empty if a backward pass did."""
     timeout: Finite = 0.0
-    """Its process group's, in seconds. 0 if that is not known."""
+    """The timeout of its process group, in seconds. 0 if that is not known."""
     deadline: Finite = 0.0
-    """The heartbeat's `idle` at which it times out."""
+    """The value of `Heartbeat.idle` at which it will time out."""
 
 
 class Heartbeat(Message, frozen=True, kw_only=True, omit_defaults=True):
@@ -451,7 +451,7 @@ class ReportEvent(_Request, frozen=True, kw_only=True, tag="event"):
     kind: Literal["job", "signal", "fault"]
     data: dict[str, Any]
     ago: Finite = 0.0
-    """Seconds that it has waited for the bus."""
+    """The event's age in seconds, since it may have waited for the bus."""
 
 
 class StopJob(_Request, frozen=True, kw_only=True, tag="stop"):
@@ -474,7 +474,7 @@ class FinishRun(_Request, frozen=True, kw_only=True, tag="finish"):
     followers: int = 0
     """How many other tasks the job has."""
     why_absent: str = ""
-    """The likely cause, should any of them never have come."""
+    """The likely cause, for the summary, if one of those tasks never connected."""
 
 
 class FollowerHeartbeat(_Request, frozen=True, kw_only=True, tag="attend"):
@@ -489,7 +489,7 @@ class TellRanks(_Request, frozen=True, kw_only=True, tag="tell"):
     """Asks the bus to forward a command to some ranks."""
 
     ranks: list[int] | None
-    """None is all."""
+    """None means all ranks."""
     command: RankCommand
 
 

@@ -14,7 +14,7 @@ ALL_IPV4, ALL_INTERFACES = "0.0.0.0", "::"
 
 
 def join(host: str, port: int) -> str:
-    """As in `node0:80` and `[fd00::1]:80`."""
+    """Format an address, such as `node0:80` or `[fd00::1]:80`."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 

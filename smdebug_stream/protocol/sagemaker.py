@@ -22,7 +22,7 @@ class Cluster(NamedTuple):
 
 
 def cluster(variables: Mapping[str, str] = os.environ) -> Cluster | None:
-    """None off SageMaker, and for a job of one host."""
+    """The job's hosts. None outside SageMaker, and for a job of one host."""
     listed, here = variables.get("SM_HOSTS"), variables.get("SM_CURRENT_HOST")
     if not listed or not here:
         return None

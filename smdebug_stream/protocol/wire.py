@@ -1,7 +1,7 @@
 """Framing: a message is a fixed header, a JSON object, and a body that may be empty.
 
-Sockets and spools use it. The JSON is written by the standard library, whose dialect has NaN and
-lone surrogates, as users' values do. msgspec converts it to the types in `messages`, and checks it.
+Sockets and spools use it. The JSON holds one of the types in `messages`, and is checked as it is
+read.
 
 Spools of earlier releases must still import. So the header, the codes of `HELLO`, `CATALOG`,
 `STEP`, `EVENT` and `TENSOR`, and a step's body can change only if spools get a reader of their own.
@@ -16,11 +16,11 @@ from collections.abc import Iterator
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 
 from ..events.rows import WIDTH, Array
+from ..events.serialization import from_builtins, from_json, to_json
 
 MAGIC = b"SMDS"
 VERSION = 1
@@ -28,13 +28,12 @@ HEADER = struct.Struct("<4sBBxxIIQ")
 """Magic, version, kind, the lengths of the JSON and of the body, and a sequence number."""
 
 MAX_FRAME_BYTES = 32 << 20
-"""For what a rank sends. A merged step holds all ranks, so readers of the stream allow more."""
+"""The limit on a rank's message. A merged step holds all ranks, so readers allow more."""
 MAX_RECORD_BYTES = 1 << 31
 
 _CELL = pa.binary(8 * WIDTH)
 _SCHEMA = pa.schema([pa.field("row", _CELL, nullable=False)])
 _SMALL_BATCH = 1 << 20
-_JSON = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
 class Kind(IntEnum):
@@ -82,54 +81,35 @@ class Packet(NamedTuple):
 
     @property
     def meta(self) -> dict[str, Any]:
-        """Its fields as they came. Raises `WireError` if they are no JSON object."""
-        try:
-            meta = json.loads(self.text)
-        except (ValueError, RecursionError) as error:
-            raise WireError(f"a message's JSON is malformed: {error}") from None
-        if not isinstance(meta, dict):
-            raise WireError("a message's JSON must be an object")
-        return meta
+        """Its fields, unchecked. Raises `WireError` if they are not a JSON object."""
+        fields: dict[str, Any] = self.read(dict)
+        return fields
 
     def read(self, expected: Any) -> Any:
         """Its fields as the expected type. Raises `WireError` if they don't fit."""
         try:
-            return _decoder_of(expected).decode(self.text)
-        except (ValueError, RecursionError):  # it may be in the standard library's dialect
-            return typed(self.meta, expected)
-
-
-@functools.cache
-def _decoder_of(expected: Any) -> msgspec.json.Decoder[Any]:
-    """It takes only strict JSON, in a third of the time."""
-    return msgspec.json.Decoder(expected, strict=False)
+            return from_json(self.text, expected)
+        except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+            raise WireError(f"a message's JSON is malformed: {error}") from None
+        except ValueError as error:
+            problem = error if self.text.lstrip().startswith(b"{") else "its JSON must be an object"
+            raise WireError(f"a message can't be used: {problem!s:.300}") from None
 
 
 def typed(value: Any, expected: Any) -> Any:
-    """Parsed JSON as the expected type. Raises `WireError` if it doesn't fit."""
+    """Convert a part of a message to the expected type. Raises `WireError` if it doesn't fit."""
     try:
-        return msgspec.convert(value, expected, strict=False)
-    except (ValueError, OverflowError) as error:
+        return from_builtins(value, expected)
+    except ValueError as error:
         raise WireError(f"a message can't be used: {error!s:.300}") from None
 
 
-def untyped(value: Any) -> Any:
-    """The reverse of `typed`: only what JSON can hold."""
-    return msgspec.to_builtins(value, enc_hook=_from_numpy)
-
-
-def _from_numpy(value: Any) -> Any:
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    raise TypeError(f"a message can't hold a {type(value).__name__}")
-
-
 def encode(kind: int, fields: Any, body: bytes = b"", seq: int = 0) -> bytes:
-    return frame(kind, _JSON.encode(untyped(fields)).encode(), body, seq)
+    return frame(kind, to_json(fields), body, seq)
 
 
 def frame(kind: int, text: bytes, body: bytes = b"", seq: int = 0) -> bytes:
-    """`text` is the JSON."""
+    """Make a message from its JSON `text` and its body."""
     return b"".join((HEADER.pack(MAGIC, VERSION, kind, len(text), len(body), seq), text, body))
 
 
@@ -222,7 +202,7 @@ def _usual_batch(size: int) -> tuple[int, bytes]:
 
 
 def unpack_rows(body: bytes) -> Array:
-    """A read-only view of the rows."""
+    """A read-only view of the rows in a step's body."""
     count, head = _usual_batch(len(body))
     if head and body.startswith(head):
         return np.frombuffer(body, np.float64, count * WIDTH, len(head)).reshape(-1, WIDTH)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from smdebug_stream.protocol import wire
+from smdebug_stream.events.serialization import from_builtins, to_builtins
 from smdebug_stream.protocol.capture import Capture
 from smdebug_stream.rank.step.budget import FIRST_ROUND, ROUND, Budget, timed_by
 from smdebug_stream.rank.step.phases import HostClock
@@ -125,5 +125,5 @@ def test_an_evaluation_takes_the_period_and_has_no_say_in_it():
 
 
 def test_a_budget_reaches_the_ranks_as_it_was_set_or_not_set():
-    assert wire.typed(wire.untyped(Capture()), Capture).budget is None
-    assert wire.typed(wire.untyped(Capture(budget=0.1)), Capture).budget == 0.1
+    assert from_builtins(to_builtins(Capture()), Capture).budget is None
+    assert from_builtins(to_builtins(Capture(budget=0.1)), Capture).budget == 0.1
