@@ -1,4 +1,4 @@
-"""The interface that a framework's adapter implements, and the tap through which it shares tensors.
+"""The interface that a framework's adapter implements, and how it passes on the job's tensors.
 
 An adapter hooks into one framework, and tells the recorder what happens there. It is a class that
 takes the recorder. `recorder.adapter(TheClass)` makes and attaches it the first time, and returns

@@ -113,14 +113,6 @@ class Recorder(Session):
             self.before_publish.append(lambda _: actor.remove_exit_event())
             self.on_close.append(actor.close)
 
-    @property
-    def session(self) -> Recorder:
-        return self
-
-    @property
-    def goes_on(self) -> bool:
-        return self.is_resumed
-
     def adapter(self, kind: Callable[[Recorder], _Adapter]) -> _Adapter:
         """Get this recorder's one adapter of a class, which is made and attached on first use."""
         if kind not in self._adapters:

@@ -36,7 +36,7 @@ def test_phases_are_what_the_script_took(bus, clock, monkeypatch):
     def spend(phase):
         clock.now += SCRIPT[phase]
 
-    for name in ("slot", "slots", "finish"):
+    for name in ("add", "slot", "slots", "finish"):
         monkeypatch.setattr(Block, name, slowly(getattr(Block, name)))
     running, ours = bus(), []
     with running.as_rank(), Hook() as hook:

@@ -195,11 +195,12 @@ def unchanged(framework, account):
 
     add_missing_target(JOBS[framework].patch_row)
     job = JOBS[framework]()
-    working_slot = Block.slot
+    working = {name: getattr(Block, name) for name in ("add", "slot", "slots")}
 
     def before_step(step):
         account["last_step"] = step
-        Block.slot = (lambda *_: 1 / 0) if step in BROKEN_STEPS else working_slot
+        for name, method in working.items():
+            setattr(Block, name, (lambda *_: 1 / 0) if step in BROKEN_STEPS else method)
         if step == CHECKED_STEP:
             expected = job.expected()
             account["expected"] = {name: value.tolist() for name, value in expected.items()}

@@ -14,11 +14,11 @@ from tensorboardX import FileWriter
 import smdebug_stream as ss
 from smdebug_stream.cli import main
 from smdebug_stream.launcher.discovery import token_file
-from smdebug_stream.rank.profiler.windows import Window, Windows
-from smdebug_stream.store import problems
+from smdebug_stream.rank.profiler.windows import Window, WindowScheduler
 from smdebug_stream.store.commit_metadata import CommitMetadata
 from smdebug_stream.store.files.storage import LocalStorage
 from smdebug_stream.store.inspection import Inspection
+from smdebug_stream.store.manifest import problems_in
 from smdebug_stream.store.write import writer
 from smdebug_stream.store.write.lease import Lease
 from smdebug_stream.views.export.tensorboard import TensorBoardWriter
@@ -107,7 +107,7 @@ def test_a_log_that_cannot_be_deleted_is_reported(tmp_path, monkeypatch):
     out = writer.Writer(storage)
     out.commit([], out.position + 1, CommitMetadata(closed=True), flush=True)
     out.finish()
-    [problem] = problems.listed_in(Inspection(tmp_path).manifest)
+    [problem] = problems_in(Inspection(tmp_path).manifest)
     assert "can't be deleted" in problem and "not permitted" in problem
     assert_whole(tmp_path, {}, 8)
 
@@ -147,7 +147,7 @@ def test_the_jobs_tensorboard_file_of_the_same_second(tmp_path, monkeypatch):
 
 def test_a_profile_of_the_same_name(tmp_path):
     put(tmp_path, {"cprofile-rank0-step0.pstats": "theirs"})
-    windows = Windows()
+    windows = WindowScheduler()
     windows.request(Window(kind="cprofile", folder=str(tmp_path)))
     windows.advance(0, "pytorch", 0, "train", 0)
     windows.close_all(1)

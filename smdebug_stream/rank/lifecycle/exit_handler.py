@@ -16,10 +16,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ...errors import STOPPED_STATUS, TrainingStopped
-from ...masking import masked
 from .. import patching
 from . import stopping
-from .heartbeat import format_stack
+from .heartbeat import format_error, format_stack
 
 MAX_ERROR_LENGTH = 2000
 MAX_FRAMES = 30
@@ -74,10 +73,9 @@ class ExitHandler:
         elif isinstance(error, KeyboardInterrupt):
             self._reason = {"how": "interrupted"}
         else:
-            text = masked(traceback.format_exception_only(error)[0].strip())
             self._reason = {
                 "how": "exception",
-                "error": text[:MAX_ERROR_LENGTH],
+                "error": format_error(error, MAX_ERROR_LENGTH),
                 "stack": format_stack(traceback.walk_tb(error.__traceback__))[-MAX_FRAMES:],
                 "at": time.time(),
             }

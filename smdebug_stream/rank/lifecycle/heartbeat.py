@@ -89,6 +89,9 @@ class HeartbeatSource:
             STACK_AFTER, min(UNUSUAL_IDLE_FACTOR * self._previous_idle, UNUSUAL_IDLE_SECONDS)
         )
         error = self._error_in_flight()
+        error_text = None
+        if error and idle >= STACK_AFTER:
+            error_text = format_error(error, MAX_ERROR_LENGTH).encode(errors="replace").decode()
         step, mode, phase = on_device or (step, self.mode, self.phase)
         return Heartbeat(
             step=step,
@@ -98,7 +101,7 @@ class HeartbeatSource:
             cpu=0.0 if on_device else round(cores, 2),  # spinning on the device is no work
             stack=self._stack() if idle >= STACK_AFTER else None,
             collective=self.pending_collective(idle) if is_unusual else None,
-            error=_format_error(error) if error and idle >= STACK_AFTER else None,
+            error=error_text,
         )
 
     def _error_in_flight(self) -> Exception | None:
@@ -138,6 +141,10 @@ def format_stack(calls: Iterable[tuple[FrameType, int]]) -> list[str]:
     return masked(lines)
 
 
-def _format_error(error: Exception) -> str:
-    text: str = masked(traceback.format_exception_only(error)[0].strip())[:MAX_ERROR_LENGTH]
-    return text.encode(errors="replace").decode()
+def format_error(error: BaseException, max_length: int) -> str:
+    """An exception's type and message, as a traceback ends, with secrets masked."""
+    lines = traceback.format_exception_only(error)
+    # A SyntaxError's message comes after indented lines that quote the code.
+    message = next((line for line in lines if not line.startswith(" ")), lines[0])
+    text: str = masked(message.strip())
+    return text[:max_length]

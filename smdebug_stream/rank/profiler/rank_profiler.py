@@ -36,7 +36,7 @@ from .spans import (
     truncated_args,
 )
 from .system import HostSampler
-from .windows import WindowRequest, Windows
+from .windows import WindowRequest, WindowScheduler
 
 TENSORBOARD_REQUEST = "tensorboard.json"
 """The file, in the host's spool folder, that asks the launcher to export to TensorBoard."""
@@ -72,7 +72,7 @@ class Profiler:
         self._session = session
         self._who: Identity | None = None
         """The rank that it reports as. None until the process has joined the run."""
-        self._windows = Windows()
+        self._windows = WindowScheduler()
         self._spans: deque[RecordedSpan] = deque()
         self._has_overflowed = False
         self._step_ends: StepEnds = deque(maxlen=STEPS_REMEMBERED)

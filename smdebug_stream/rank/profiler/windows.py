@@ -93,7 +93,7 @@ class WindowRequest:
             shutil.rmtree(self.scratch, ignore_errors=True)
 
 
-class Windows:
+class WindowScheduler:
     """The queue of requested profiles, which starts and stops each one when it is due."""
 
     def __init__(self) -> None:

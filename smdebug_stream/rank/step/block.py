@@ -169,7 +169,10 @@ class Block:
 
     def add(self, entry: int, address: int, count: int, kind: int, hashed: bool = False) -> int:
         """Measure `count` cells of host memory, and return their slot. See `reducer.Reducer`."""
-        slot = self.slot(entry)
+        slot = len(self.entries)  # `slot`, inlined since this runs for every layer
+        if slot == len(self.rows):
+            self._grow()
+        self.entries.append(entry)
         if count:
             self._measure(address, count, kind, hashed, self.rows, slot)
         else:
@@ -202,6 +205,9 @@ class Block:
         return slots
 
     def has_non_finite_since(self, first: int) -> bool:
+        """Whether any slot from `first` on has a NaN or an infinity."""
+        if first == len(self.entries) - 1 and first not in self._copies:  # a layer's one output
+            return bool(self.rows.item(first, R.NANS) or self.rows.item(first, R.INFS))
         return self.has_non_finite(range(first, len(self.entries)))
 
     def has_non_finite(self, slots: Iterable[int]) -> bool:
