@@ -2,6 +2,7 @@
 
 A subscriber that asks for old records gets them from the store. One that wants steps, has caught
 up, and then falls behind what is in memory, skips ahead and is told so. Alerts are never skipped.
+A host wants only *notices*, which are alerts and "stop" events, and is woken for nothing else.
 """
 
 from __future__ import annotations
@@ -17,11 +18,8 @@ from ..protocol.wire import Kind
 from .actors import PendingCall, R
 from .coordinator import Coordinator
 from .ingest.connection import Connection
-from .stream import PAGE_RECORDS, Page
+from .stream import Page
 
-MAX_BACKLOG_BYTES = 1 << 20
-"""A subscriber that wants only alerts is still advanced once this much, or a page, has piled up,
-so that it doesn't fall behind what is in memory."""
 NOTICE_SECONDS = 5.0
 """How often a host that waits for alerts is told that there are none. There may be thousands."""
 PAUSE_SECONDS = 0.002
@@ -34,11 +32,9 @@ async def serve_subscriber(
     position = await _start_position(coordinator, hello)
     committed = coordinator.stream.committed
     connection.send(replace(coordinator.welcome(), position=position, committed=committed).encode())
-    kinds = set(hello.kinds)
-    if Kind.STEP in kinds:
-        kinds |= {Kind.CATALOG, Kind.DIGEST}
+    if Kind.STEP in hello.kinds:
         connection.send(codec.encode(CatalogRecord(coordinator.sequencer.catalog.entries)))
-    await _Feed(coordinator, connection, kinds, position, hello).run()
+    await _Feed(coordinator, connection, hello, position).run()
 
 
 async def _start_position(coordinator: Coordinator, hello: SubscriberHello) -> int:
@@ -65,23 +61,17 @@ class _Feed:
     """One subscriber's position in the stream, and the loop that sends it what comes next."""
 
     def __init__(
-        self,
-        coordinator: Coordinator,
-        connection: Connection,
-        kinds: set[int],
-        position: int,
-        hello: SubscriberHello,
+        self, coordinator: Coordinator, connection: Connection, hello: SubscriberHello, start: int
     ) -> None:
-        self._takes_digests = hello.digests or Kind.STEP not in kinds
-        self._notices_only = hello.notices_only
         self._coordinator = coordinator
         self._stream = coordinator.stream
         self._connection = connection
-        self._kinds = kinds
-        self._position = position
-        self._wants_every_step = Kind.STEP in kinds or Kind.METRIC in kinds
-        self._bytes_when_caught_up = 0
-        """The stream's size when this subscriber last had all of it."""
+        self._position = start
+        self._kinds = set(hello.kinds)
+        if Kind.STEP in self._kinds:
+            self._kinds |= {Kind.CATALOG, Kind.DIGEST}
+        self._takes_digests = hello.digests or Kind.STEP not in self._kinds
+        self._notices_only = hello.notices_only
 
     async def run(self) -> None:
         may_skip = False
@@ -102,16 +92,7 @@ class _Feed:
         return self._position >= self._stream.first
 
     def _has_records(self) -> bool:
-        stream = self._stream
-        if self._coordinator.run.finished or not self._is_in_memory():
-            return True
-        if self._wants_every_step:
-            return stream.end > self._position
-        return (
-            self._coordinator.sequencer.urgent_for_hosts > self._position
-            or stream.end - self._position >= PAGE_RECORDS
-            or stream.total_bytes - self._bytes_when_caught_up > MAX_BACKLOG_BYTES
-        )
+        return self._coordinator.run.finished or self._stream.end > self._position
 
     def _skip_ahead(self) -> None:
         first = self._stream.first
@@ -142,8 +123,6 @@ class _Feed:
         if not isinstance(page, Page):
             page = await _from_archive(self._coordinator, page)
         self._position = page.after
-        if self._position >= self._stream.end:
-            self._bytes_when_caught_up = self._stream.total_bytes
         await self._send([each for each in page.messages if wire.kind_of(each) in self._kinds])
 
     async def _send(self, messages: list[bytes]) -> None:

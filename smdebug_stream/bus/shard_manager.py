@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 
 from ..events.catalog import TensorInfo
+from ..events.digest import MAX_RANKS_IN_FULL
 from ..events.records import StepRecord, TensorChunk
-from ..events.shard_steps import MAX_RANKS_IN_FULL
 from ..events.tensors import OFFERED
 from ..protocol.frames import Frame, in_place_of
 from ..protocol.messages import Identity

@@ -50,8 +50,6 @@ class Stream:
     def __init__(self, position: int) -> None:
         self.first = self.committed = self.end = position
         self.uncommitted_bytes = 0
-        self.total_bytes = 0
-        """The size of all that was appended in this epoch."""
         self._messages: deque[bytes] = deque()
         self._kept_bytes = 0
         self.changed = Waiters()
@@ -63,7 +61,6 @@ class Stream:
     def append(self, message: bytes) -> None:
         self._messages.append(message)
         self.uncommitted_bytes += len(message)
-        self.total_bytes += len(message)
         self.end += 1
         self.changed.notify()
 
@@ -126,9 +123,8 @@ class Sequencer:
         self.notices_from = stream.end
         self.noticed = Waiters()
 
-        # Each is the position after the last record that some reader should get at once.
+        # Each is the position after the last record that this reader should get at once.
         self.urgent_for_rules = stream.end
-        self.urgent_for_hosts = stream.end
         self.urgent_for_writer = 0
 
         self._merge = merge
@@ -145,13 +141,12 @@ class Sequencer:
                 self.latest_step = record.key.step
                 self.urgent_for_rules = after
             elif isinstance(record, Event) and record.kind not in ROUTINE_EVENTS:
-                self.urgent_for_rules = self.urgent_for_hosts = after
+                self.urgent_for_rules = after
                 if record.kind == "exit":  # its process waits until it is stored
                     self.urgent_for_writer = after
                 elif record.kind == "stop":
                     self._give_notice(position, message)
             elif isinstance(record, Alert):
-                self.urgent_for_hosts = after
                 self._give_notice(position, message)
 
     def event(self, kind: str, data: Mapping[str, Any], at: float | None = None) -> None:

@@ -1,4 +1,7 @@
-"""Presents a digest as a `Step`. A digest is the summary of a step of over 1,024 ranks."""
+"""Digests: how they are stored, and how one is presented as a `Step`.
+
+A *digest* is the summary of a step of over 1,024 ranks. Each shard contributes an `Excerpt` of it.
+"""
 
 from __future__ import annotations
 
@@ -7,17 +10,72 @@ from functools import cached_property
 from itertools import chain
 from operator import attrgetter
 
+import msgspec
 import numpy as np
+import pyarrow as pa
 
 from . import rows as R
 from .catalog import Catalog, Columns, TensorInfo
 from .ranks import from_label
 from .records import PHASES, DigestRecord, Report, StepRecord
 from .rows import Array
-from .shard_steps import REPORTED, SUMMED_UP, Excerpt, rows_in
 from .signals import Signals
 from .stats import Stats
 from .step import Step, groups_among, missing_among
+
+MAX_RANKS_IN_FULL = 1024
+"""In a larger job that has several shards, a step goes into the stream as a digest."""
+SUMMED_UP = ("losses/loss", "inputs", "weights", "local_gradients", "gradients")
+"""What a digest has of every rank: the loss, and each of these collections as one tensor."""
+REPORTED = np.dtype(
+    [
+        *((name, "<i8") for name in ("rank", "samples", "outputs_every")),
+        *((name, "<f8") for name in ("start", "duration", "descheduled")),
+        ("phases", "<f8", len(PHASES)),
+        ("skipped", "<i8"),
+    ]
+)
+"""The numbers of a `Report` that a `Step` shows."""
+_SIZE_BYTES = 8
+_ZSTD = pa.Codec("zstd")
+
+
+class Excerpt(msgspec.Struct, frozen=True, kw_only=True):
+    """One shard's part of a digest. Each array has an item for each rank. Runs store this type."""
+
+    reported: bytes
+    """Of the type `REPORTED`. As `Report`s they would take the rules a third of their time."""
+    signals: list[Signals]
+    data_groups: list[str]
+    """Each label once."""
+    first_report: Report
+    sums: bytes
+    """A row for each of `SUMMED_UP`."""
+    kin: bytes
+    """64 bits that are the same for ranks that should hold the same replicas. 0 for none."""
+    replicas: bytes
+    """The sum of those replicas' fingerprints."""
+    like: bytes
+    """As 32 bits, the sampled rank that represents the rank, or -1. It may be the rank itself."""
+    specimen_reports: list[Report]
+    specimen_counts: list[int]
+    specimen_rows: bytes
+    costs: bytes = b""
+    """The seconds that each spent in the monitor. Runs of release 0.1 have none."""
+
+    def pack(self) -> bytes:
+        data = msgspec.msgpack.encode(self)
+        return len(data).to_bytes(_SIZE_BYTES, "little") + _ZSTD.compress(data, asbytes=True)
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> Excerpt:
+        size = int.from_bytes(packed[:_SIZE_BYTES], "little")
+        data = _ZSTD.decompress(memoryview(packed)[_SIZE_BYTES:], size)
+        return msgspec.msgpack.decode(memoryview(data), type=cls)
+
+
+def rows_in(data: bytes) -> Array:
+    return np.frombuffer(data).reshape(-1, R.WIDTH)
 
 
 class _MergedDigest:
@@ -26,10 +84,10 @@ class _MergedDigest:
     def __init__(self, record: DigestRecord, catalog: Catalog) -> None:
         self._catalog = catalog
         self._merged = record.merged
-        self._excerpts = [Excerpt.unpack(each) for each in record.excerpts]
-        reported = np.frombuffer(b"".join(each.reported for each in self._excerpts), REPORTED)
-        self._by_rank = np.argsort(reported["rank"])
-        self.reported = reported.take(self._by_rank)
+        self.excerpts = [Excerpt.unpack(each) for each in record.excerpts]
+        reported = np.frombuffer(b"".join(each.reported for each in self.excerpts), REPORTED)
+        self.by_rank = np.argsort(reported["rank"])
+        self.reported = reported.take(self.by_rank)
         self._ranks = self.reported["rank"]
         self.without_ranks = StepRecord(
             key=record.key,
@@ -42,13 +100,13 @@ class _MergedDigest:
 
     @cached_property
     def merged(self) -> Step:
-        first = min((each.first_report for each in self._excerpts), key=attrgetter("rank"))
+        first = min((each.first_report for each in self.excerpts), key=attrgetter("rank"))
         return self._of_some([first], [self._merged])
 
     @cached_property
     def specimens(self) -> Step:
         found: list[tuple[Report, Array]] = []
-        for excerpt in self._excerpts:
+        for excerpt in self.excerpts:
             ends = np.cumsum(excerpt.specimen_counts)[:-1]
             blocks = np.split(rows_in(excerpt.specimen_rows), ends)
             found += zip(excerpt.specimen_reports, blocks, strict=True)
@@ -56,30 +114,19 @@ class _MergedDigest:
         return self._of_some([report for report, _ in found], [rows for _, rows in found])
 
     def ranks_like(self, specimens: Array) -> Array:
-        return np.asarray(self._ranks[np.isin(self._column("like", np.int32), specimens)])
+        return np.asarray(self._ranks[np.isin(self.column("like", np.int32), specimens)])
 
     @cached_property
     def replicas(self) -> list[tuple[Array, Array]]:
-        kin, marks = self._column("kin", np.uint64), self._column("replicas", np.uint64)
+        kin, marks = self.column("kin", np.uint64), self.column("replicas", np.uint64)
         by_kin = np.argsort(kin, kind="stable")
         sets = np.split(by_kin, np.flatnonzero(np.diff(kin[by_kin])) + 1)
         sets = [own for own in sets if len(own) > 1 and kin[own[0]]]
         return [(self._ranks[own], marks[own]) for own in sets]
 
-    def signals(self) -> list[Signals]:
-        signals = list(chain.from_iterable(excerpt.signals for excerpt in self._excerpts))
-        return [signals[place] for place in self._by_rank.tolist()]
-
-    def costs(self) -> Array:
-        known = all(excerpt.costs for excerpt in self._excerpts)
-        return self._column("costs", np.float64) if known else np.zeros(len(self._ranks))
-
-    def group_labels(self) -> set[str]:
-        return {label for excerpt in self._excerpts for label in excerpt.data_groups}
-
-    def _column(self, field: str, dtype: type) -> Array:
-        data = b"".join(getattr(excerpt, field) for excerpt in self._excerpts)
-        return np.asarray(np.frombuffer(data, dtype)[self._by_rank])
+    def column(self, field: str, dtype: type) -> Array:
+        data = b"".join(getattr(excerpt, field) for excerpt in self.excerpts)
+        return np.asarray(np.frombuffer(data, dtype)[self.by_rank])
 
     def _of_some(self, reports: list[Report], blocks: list[Array]) -> Step:
         counts = np.array([len(block) for block in blocks])
@@ -89,10 +136,10 @@ class _MergedDigest:
 
     def collections(self) -> Stats:
         """Each collection as one tensor, with a catalog of its own."""
-        sums = np.concatenate([rows_in(excerpt.sums) for excerpt in self._excerpts])
+        sums = np.concatenate([rows_in(excerpt.sums) for excerpt in self.excerpts])
         values = sums.reshape(-1, len(SUMMED_UP), R.WIDTH)
-        if (np.diff(self._by_rank) < 0).any():
-            values = values[self._by_rank]
+        if (np.diff(self.by_rank) < 0).any():
+            values = values[self.by_rank]
         latest = values[..., R.ENTRY].max(axis=0).astype(np.int64)
         held = np.flatnonzero(latest >= 0)
         if len(held) < len(SUMMED_UP):
@@ -130,11 +177,13 @@ class Digested(Step):
 
     @cached_property
     def signals(self) -> list[Signals]:
-        return self.digest.signals()
+        signals = list(chain.from_iterable(excerpt.signals for excerpt in self.digest.excerpts))
+        return [signals[place] for place in self.digest.by_rank.tolist()]
 
     @cached_property
     def cost(self) -> Array:
-        return self.digest.costs()
+        known = all(excerpt.costs for excerpt in self.digest.excerpts)
+        return self.digest.column("costs", np.float64) if known else np.zeros(len(self.ranks))
 
     @cached_property
     def phases(self) -> dict[str, Array]:
@@ -144,7 +193,7 @@ class Digested(Step):
         return np.array(self.digest.reported[field], dtype)
 
     def _group_labels(self) -> set[str]:
-        return self.digest.group_labels()
+        return {label for excerpt in self.digest.excerpts for label in excerpt.data_groups}
 
 
 class _OfSomeRanks(Step):

@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from ..events.digest import rows_in
 from ..events.records import (
     Alert,
     CatalogRecord,
@@ -24,7 +25,6 @@ from ..events.records import (
     StepRecord,
     TensorChunk,
 )
-from ..events.shard_steps import rows_in
 from . import wire
 from .wire import Kind
 

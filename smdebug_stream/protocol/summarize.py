@@ -1,6 +1,6 @@
 """Reduces a step of thousands of ranks to a *digest*, which one process can keep up with.
 
-Each shard summarizes its own ranks' rows, and the sequencer merges the summaries.
+Each shard summarizes its own ranks' rows, and the merge actor merges the summaries.
 
 A few *sampled ranks* ("specimens", in stored names) keep all their rows. Ranks that have the same
 weights' names, and non-finite values in the same tensors, are one class, of which the lowest rank
@@ -12,15 +12,16 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 
 from ..events import rows as R
 from ..events.catalog import Catalog, TensorInfo
+from ..events.digest import REPORTED, SUMMED_UP, Excerpt
 from ..events.ranks import from_label
 from ..events.records import Report
 from ..events.rows import Array
-from ..events.shard_steps import REPORTED, SUMMED_UP, Excerpt, ShardSummary
 
 MAX_CLASSES = 8
 """Sampled from one shard: this many classes with non-finite values, and as many without."""
@@ -38,6 +39,17 @@ careful with huge values and tiny spreads, and several times slower.
 _ADDED = (R.COUNT, R.NANS, R.INFS, R.ZEROS, SUM, R.L1, R.L2)
 _OTHER = len(SUMMED_UP)
 _reported = attrgetter(*REPORTED.names or ())
+
+
+class ShardSummary(NamedTuple):
+    """A shard's summary of its ranks at one step, from which the merge makes the digest."""
+
+    excerpt: bytes
+    """A packed `Excerpt`. The merge actor passes it on as it is."""
+    totals: Array
+    """Each tensor's statistics, added up over these ranks, in the order of execution."""
+    holders: Array
+    """How many of the ranks have each tensor."""
 
 
 class Summarizer:

@@ -30,6 +30,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..events import rows as R
+from ..events.digest import rows_in
 from ..events.records import (
     Alert,
     CatalogRecord,
@@ -43,7 +44,6 @@ from ..events.records import (
     TensorChunk,
 )
 from ..events.serialization import from_json, from_numpy, to_json
-from ..events.shard_steps import rows_in
 from .commit_metadata import Checkpoint, CommitMarker
 
 Item = Record | Checkpoint | CommitMarker

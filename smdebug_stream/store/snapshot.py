@@ -24,13 +24,13 @@ import pyarrow as pa
 from ..errors import Error
 from ..events import rows as R
 from ..events.catalog import Catalog, TensorInfo
+from ..events.digest import MAX_RANKS_IN_FULL
 from ..events.ranks import MAX_RANKS
 from ..events.records import CatalogRecord, DigestRecord, Record, StepRecord
-from ..events.shard_steps import MAX_RANKS_IN_FULL
 from ..events.step import join_ranks, of_ranks
 from . import log_files, log_format
 from .arrow import from_tables, to_tables
-from .arrow.schemas import SCHEMAS
+from .arrow.schemas import SCHEMAS, STEP_TABLES
 from .commit_metadata import CommitMarker, Piece
 from .files import filters, inventory, layout
 from .files.damage import MISSING, Damage
@@ -41,8 +41,7 @@ from .log_format import LogEntry
 
 TRIES = 20
 """How often to try to read the log before the writer's next flush deletes it."""
-_STEP_TABLES = ("steps", "stats", "scheduling", "budget", "signals")
-SHARD_TABLES = (*_STEP_TABLES, "spans")
+SHARD_TABLES = (*STEP_TABLES, "spans")
 """The tables that shards write files of."""
 REPORTS_AT_ONCE = 4096
 """The shards' files of one flush may be gigabytes, so they are read this many reports at a time."""
@@ -358,7 +357,7 @@ def _at_positions(
 ) -> Iterator[to_tables.Placed]:
     where = {"position": filters.among(positions)}
     tables = {}
-    for name in _STEP_TABLES:
+    for name in STEP_TABLES:
         found = [
             files.read(name, part, None, where) for part in shares if part in files.parts(name)
         ]

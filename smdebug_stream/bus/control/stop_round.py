@@ -1,8 +1,7 @@
 """Gets all ranks to agree on one step at which to stop. The ranks' side is `StopGate`.
 
-    IDLE      Nobody has asked for a stop.
-    ASKING    Every live rank is asked, once a second, for the first step it can stop at.
-    DECIDED   The latest of those steps has been named, in a command and in a "stop" event.
+After a request, every live rank is asked once a second for the first step that it can stop at. The
+latest of those steps is then named, in a command and in a "stop" event.
 
 If a rank does not answer in time, or the request says not to ask, no step is named, and the hosts
 use signals at once. A job with no live rank may be saving its work, so it gets its grace period.
@@ -11,7 +10,6 @@ A run has one round: later requests change nothing.
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Callable
 from typing import Any
 
@@ -19,14 +17,6 @@ from ...events.records import plain
 from ...protocol.messages import PromiseStep, RankCommand, StopAt, StopJob
 
 PROMISE_TICKS = 6
-
-
-class StopState(enum.Enum):
-    """The stages of a stop, as the module's docstring describes them."""
-
-    IDLE = enum.auto()
-    ASKING = enum.auto()
-    DECIDED = enum.auto()
 
 
 class StopRound:
@@ -39,16 +29,16 @@ class StopRound:
     ) -> None:
         self._tell = tell
         self._publish_event = publish_event
-        self._state = StopState.IDLE
+        self._is_asking = False
         self._request: StopJob | None = None
         self._ranks: set[int] = set()
         self._promises: dict[int, int] = {}
         self._times_asked = 0
 
     def begin(self, request: StopJob, live_ranks: set[int]) -> None:
-        if self._state is not StopState.IDLE:
+        if self._request is not None:
             return
-        self._state = StopState.ASKING
+        self._is_asking = True
         self._request = request
         self._ranks = live_ranks
         if request.force or not self._ranks:
@@ -57,7 +47,7 @@ class StopRound:
             self.tick()
 
     def tick(self) -> None:
-        if self._state is not StopState.ASKING:
+        if not self._is_asking:
             return
         if self._times_asked == PROMISE_TICKS:
             self._decide(None)
@@ -67,7 +57,7 @@ class StopRound:
             self._tell(rank, PromiseStep())
 
     def promise(self, rank: int, step: int) -> None:
-        if self._state is not StopState.ASKING:
+        if not self._is_asking:
             return
         self._promises[rank] = step
         if self._promises.keys() >= self._ranks:
@@ -75,7 +65,7 @@ class StopRound:
 
     def _decide(self, step: int | None) -> None:
         assert self._request
-        self._state = StopState.DECIDED
+        self._is_asking = False
         reason = plain(self._request.reason)
         for rank in self._ranks:
             self._tell(rank, StopAt(step=step, reason=reason, grace=self._request.grace))

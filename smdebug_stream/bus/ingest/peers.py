@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, Protocol
 
 from msgspec.structs import asdict
 
+from ...events.digest import MAX_RANKS_IN_FULL
 from ...events.records import Event, plain
-from ...events.shard_steps import MAX_RANKS_IN_FULL
 from ...protocol.messages import Heartbeat, RankCommand, Stored
 from ..merge.machine import Merge
 from ..merge.members import Member

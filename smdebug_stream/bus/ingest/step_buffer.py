@@ -6,10 +6,10 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from ...events.digest import MAX_RANKS_IN_FULL
 from ...events.records import StepKey
-from ...events.shard_steps import MAX_RANKS_IN_FULL, ShardSummary
 from ...protocol.frames import StepFrame
-from ...protocol.summarize import Summarizer
+from ...protocol.summarize import ShardSummary, Summarizer
 from ..merge.bundles import BY_RANK, Bundle
 from ..merge.machine import SPARED_STEPS
 from ..merge.members import Member

@@ -12,9 +12,8 @@ from ...events import rows as R
 from ...events.catalog import Catalog
 from ...events.ranks import to_label
 from ...events.records import DigestRecord, StepKey, StepRecord
-from ...events.shard_steps import ShardSummary
-from ...protocol import summarize
 from ...protocol.frames import StepFrame
+from ...protocol.summarize import ShardSummary, merge
 
 BY_RANK = attrgetter("report.rank")
 
@@ -74,7 +73,7 @@ class MergedStep(NamedTuple):
         summaries = [each for each in contents if isinstance(each, ShardSummary)]
         key, time, world, part = self.header
         if summaries and part == "main":
-            merged = summarize.merge(summaries, catalog)
+            merged = merge(summaries, catalog)
             excerpts = [each.excerpt for each in summaries]
             return DigestRecord(key=key, time=time, world=world, merged=merged, excerpts=excerpts)
         frames = [frame for each in contents if isinstance(each, list) for frame in each]
