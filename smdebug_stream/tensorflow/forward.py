@@ -15,39 +15,43 @@ When one returns that is evaluating or predicting, they are recorded at once.
 from __future__ import annotations
 
 import functools
-import threading
 from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
-from .graph import context, names
-from .graph.items import Item, input_items, items_in
-from .shared import Shared
+from . import context, names
+from .items import NamedTensor, input_items, items_in
+from .state import AdapterState
 
 
-class _CallStack(threading.local):
-    """One thread's stack of layer calls, and the tensors collected from them."""
-
-    def __init__(self) -> None:
-        self.path: list[str] = []
-        """The layers whose calls are under way, with the model first."""
-        self.items: list[Item] | None = None
-        self.in_gradient = False
-        """A layer that is called inside `tape.gradient` is being recomputed, and is ignored."""
-
-
-class Forward:
+class ForwardHooks:
     """Handles each Keras layer's call and return, and each loss that Keras computes."""
 
-    def __init__(self, shared: Shared) -> None:
-        self._shared = shared
-        self.thread = _CallStack()
+    def __init__(self, state: AdapterState) -> None:
+        self._state = state
         self._taped: set[int] = set()
         """The ids of the models that have been called under a tape."""
 
-    def on_call(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        thread = self.thread
+    def call_layer(self, call: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        state = self._state
+        depth = len(state.thread.path)
+        state.safely(self._on_call, layer, args, kwargs)
+        output = None
+        try:
+            output = call(layer, *args, **kwargs)
+            return output
+        finally:
+            state.safely(self._on_return, layer, args, output)
+            del state.thread.path[depth:]  # in case one of ours has failed halfway
+
+    def call_compute_loss(self, call: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        loss = call(model, *args, **kwargs)
+        self._state.safely(self._on_loss, args[1] if len(args) > 1 else kwargs.get("y"), loss)
+        return loss
+
+    def _on_call(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        thread = self._state.thread
         thread.path.append(layer.name)
         if len(thread.path) > 1:
             return
@@ -55,13 +59,13 @@ class Forward:
         if not self._should_collect(layer):
             return
         if tf.executing_eagerly():
-            current = self._shared.passes.current()
-            current.began = current.began or self._shared.recorder.timeline.now()
-        thread.items = input_items(_arguments(args, kwargs), self._shared.origin("input"))
+            current = self._state.current_pass()
+            current.began = current.began or self._state.recorder.timeline.now()
+        thread.items = input_items(_arguments(args, kwargs), self._state.origin("input"))
 
-    def on_return(self, layer: Any, args: tuple[Any, ...], output: Any) -> None:
-        """`output` is None if the layer has raised."""
-        thread = self.thread
+    def _on_return(self, layer: Any, args: tuple[Any, ...], output: Any) -> None:
+        """Collect a layer's output, which is None if the layer has raised."""
+        thread = self._state.thread
         is_model = len(thread.path) == 1
         path = thread.path[0] if is_model else "/".join(thread.path[1:])
         thread.path.pop()
@@ -75,53 +79,53 @@ class Forward:
             thread.items = None
             self._model_returned(layer, items, output)
 
-    def on_loss(self, labels: Any, loss: Any) -> None:
-        """Keras has computed a batch's loss."""
-        shared = self._shared
-        if not (shared.loops and shared.can_record()):
+    def _on_loss(self, labels: Any, loss: Any) -> None:
+        """Record the labels and the loss that Keras has computed for a batch."""
+        state = self._state
+        if not (state.loops and state.can_record()):
             return
-        target = items_in(labels, "inputs/target", shared.origin("label"))
-        if shared.loops[-1].mode != "train":
-            shared.emitter.emit(target + items_in(loss, "losses/loss"), shared.steps.inference)
-        elif calls := shared.passes.current().calls:
+        target = items_in(labels, "inputs/target", state.origin("label"))
+        if state.loops[-1].mode != "train":
+            state.emitter.emit(target + items_in(loss, "losses/loss"), state.steps.inference)
+        elif calls := state.current_pass().calls:
             calls[0] += target  # a training step's loss comes with its gradient
 
     def _should_collect(self, model: Any) -> bool:
-        if self.thread.in_gradient:
+        if self._state.thread.in_gradient:
             return False
         if not (context.tape_is_recording() or self._inference_mode(model)):
             return False
-        return self._shared.can_record()
+        return self._state.can_record()
 
     def _layer_items(
         self, layer: Any, path: str, args: tuple[Any, ...], output: Any, is_model: bool
-    ) -> list[Item]:
-        shared = self._shared
+    ) -> list[NamedTensor]:
+        state = self._state
         is_layer = not (is_model and hasattr(layer, "layers"))  # a script may call a bare layer
-        origins = [shared.origin("layer_output", layer.name)] if is_layer else []
+        origins = [state.origin("layer_output", layer.name)] if is_layer else []
         if is_model:
-            origins.append(shared.origin("prediction"))
+            origins.append(state.origin("prediction"))
         items = items_in(output, f"outputs/{path}", *origins, module_type=names.layer_type(layer))
-        as_input = shared.origin("layer_input", layer.name)
-        if is_layer and shared.tap.wants(as_input.role, as_input):
+        as_input = state.origin("layer_input", layer.name)
+        if is_layer and state.tap.wants(as_input.role, as_input):
             items += items_in(args[:1], "", as_input)
         return items
 
-    def _model_returned(self, model: Any, items: list[Item], output: Any) -> None:
-        shared = self._shared
+    def _model_returned(self, model: Any, items: list[NamedTensor], output: Any) -> None:
+        state = self._state
         inference_mode = self._inference_mode(model)
-        keras_says_inference = bool(shared.loops and inference_mode)
+        keras_says_inference = bool(state.loops and inference_mode)
         if context.tape_is_recording() and not keras_says_inference:
             self._await_gradient(model, items)
         elif inference_mode and output is not None:
-            shared.passes.current().began = None
+            state.current_pass().began = None
             first = context.is_first_replica()
-            shared.emitter.emit(
-                items, functools.partial(shared.steps.begin_inference, inference_mode, first)
+            state.emitter.emit(
+                items, functools.partial(state.steps.begin_inference, inference_mode, first)
             )
 
-    def _await_gradient(self, model: Any, items: list[Item]) -> None:
-        current = self._shared.passes.current()
+    def _await_gradient(self, model: Any, items: list[NamedTensor]) -> None:
+        current = self._state.current_pass()
         own_output = f"outputs/{model.name}"
         if current.calls and not any(item.name == own_output for item in current.calls[0]):
             items = [_of_second_model(item, model.name) for item in items]
@@ -129,14 +133,14 @@ class Forward:
         if id(model) not in self._taped:
             # Name them now: the tape may be given the bare variables, which lack Keras 3's paths.
             for variable in model.trainable_weights:
-                self._shared.variables.path(variable)
+                self._state.variables.path(variable)
             self._taped.add(id(model))
 
     def _inference_mode(self, model: Any) -> str | None:
         """The mode of this call, "eval" or "predict", if it is known not to be training."""
-        recorder = self._shared.recorder
-        if self._shared.loops:
-            loop = self._shared.loops[-1]
+        recorder = self._state.recorder
+        if self._state.loops:
+            loop = self._state.loops[-1]
             return loop.mode if loop.mode != "train" and loop.model is model else None
         between_steps = tf.executing_eagerly() and recorder.train is None
         if between_steps and id(model) in self._taped:
@@ -162,7 +166,7 @@ def _is_recurrent_cell(layer: Any) -> bool:
     return hasattr(layer, "state_size") and not hasattr(layer, "cell")
 
 
-def _of_second_model(item: Item, model: str) -> Item:
+def _of_second_model(item: NamedTensor, model: str) -> NamedTensor:
     """Prefix an item with its model's name. Only the first model's batch counts as samples."""
     collection, _, path = item.name.partition("/")
     name = item.name

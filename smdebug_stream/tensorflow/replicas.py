@@ -6,8 +6,8 @@ from typing import Any
 
 from ..rank.horovod import group_of
 from ..rank.recorder import Recorder
-from .graph import context, names
-from .graph.items import Item
+from . import context, names
+from .items import NamedTensor
 
 
 class Replicas:
@@ -18,7 +18,7 @@ class Replicas:
         self._exchanging = False
         """Whether gradients have been seen to be exchanged between processes."""
         self._process_set: Any = None
-        """Horovod's, whose ranks change at an elastic reset. With none, all ranks exchange."""
+        """Horovod's process set, whose ranks change at an elastic reset. None means all ranks."""
         self._local: set[int] = set()
         """The ids of the variables that Horovod was told to leave out of the exchange."""
         self.weights_agree = True
@@ -36,7 +36,7 @@ class Replicas:
             self._exchanging = True
             self._process_set = None
 
-    def share(self, variable: Any) -> bool:
+    def is_replicated(self, variable: Any) -> bool:
         """Whether the replicas keep this variable equal."""
         return id(names.underlying(variable)) not in self._local
 
@@ -45,7 +45,7 @@ class Replicas:
         if self._exchanging and (world := self._recorder.start().world) > 1:
             self._recorder.data_group = group_of(self._process_set, world)
 
-    def group_of(self, item: Item) -> str:
+    def group_of(self, item: NamedTensor) -> str:
         """The ranks on which an item must be equal, or "" if there are none."""
         if not item.replicated or (item.collection == "weights" and not self.weights_agree):
             return ""

@@ -22,11 +22,11 @@ from ..rank.adapter import Adapter
 from ..rank.recorder import Recorder
 from ..rank.step.block import DISCARD, Block
 from ..rank.step.phases import Timestamp
-from .graph.emit import Slots
-from .graph.items import SCALE
+from .emit import Slots
+from .items import SCALE
 from .replicas import Replicas
 
-PATIENCE = 3
+UNUSED_AFTER_STEPS = 3
 """After so many steps of other optimizers, the one that counts steps is taken to be unused."""
 
 
@@ -105,11 +105,11 @@ class TensorFlowSteps:
         self._recorder.enter("sync" if self._recorder.data_group else "optimizer")
 
     def end(self, optimizer: object, may_skip: bool, numbers: dict[str, Array]) -> None:
-        """An optimizer has stepped. One that scales losses `may_skip` the update itself.
+        """End the step, if this optimizer counts steps. A loss scaler `may_skip` its update.
 
-        `numbers` may have its "rate", and its "steps" with this one.
+        `numbers` may have its learning "rate", and its count of "steps", including this one.
         """
-        counts = self._recorder.counter.optimizer_stepped(optimizer, patience=PATIENCE)
+        counts = self._recorder.counter.optimizer_stepped(optimizer, UNUSED_AFTER_STEPS)
         block = self._recorder.begin_train(self._adapter) if counts else self._recorder.train
         if block is None:
             return

@@ -2,154 +2,224 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow as tf
 
 from ..events.rows import Array
-from .graph import context, names
-from .graph.items import Item, gradient_item, input_items, items_in
-from .shared import Shared
+from . import context, names
+from .items import NamedTensor, gradient_item, input_items, items_in
+from .state import AdapterState
 
 XLA_NOTE = (
     "Inside XLA (jit_compile), only weights, arguments and results are recorded,"
     " and one call counts as a step."
 )
+_training_functions: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+"""The `tf.function`s that train, each with the variables that it updates inside XLA, if any."""
 
 
-class XlaSteps:
-    """Records what can be seen from outside a `tf.function` whose update is compiled by XLA.
+class OptimizerHooks:
+    """Handles the optimizer's calls: records the reduced gradients, and ends the step.
 
-    XLA can't call Python, so nothing is added to such a function. Tracing it shows which variables
-    it updates. Each later call is then one step, of those variables, its arguments and its result.
+    It also handles calls of `tf.function`s, because XLA can't call Python, so nothing is added to
+    an update that it compiles. Tracing the function shows which variables it updates. Each later
+    call is then one step, of those variables, its arguments and its result.
     """
 
-    def __init__(self, shared: Shared) -> None:
-        self._shared = shared
-        self._traced: list[Any] = []
-
-    def on_traced_update(self, variables: list[Any]) -> None:
-        self._shared.recorder.note(XLA_NOTE)
-        self._traced += variables
-
-    def take_traced(self) -> list[Any]:
-        """The variables whose update has been traced for XLA since this was last asked."""
-        variables = self._traced
-        self._traced = []
-        return variables
-
-    def before_call(self, variables: list[Any], args: tuple[Any, ...]) -> None:
-        shared = self._shared
-        if len(args) == 1 and isinstance(args[0], tuple):  # Keras passes (x, y) as one argument
-            args = args[0]
-        items = shared.unsent_weights(variables) + input_items(args)
-        shared.emitter.emit(items, shared.steps.begin, shared.steps.drop_repeated_weights)
-        shared.passes.current().weights_sent.clear()
-
-    def after_call(self, result: Any) -> None:
-        shared = self._shared
-        loss = result.get("loss") if isinstance(result, dict) else result
-        shared.emitter.emit(items_in(loss, "losses/returned"), shared.steps.begin)
-        # Every call ends a step, so it passes for the counting optimizer if there is one.
-        shared.steps.end(shared.recorder.counter.optimizer or id(self), may_skip=False, numbers={})
-
-
-class Updates:
-    """Handles the optimizer's calls: records the reduced gradients, and ends the step."""
-
-    def __init__(self, shared: Shared, xla: XlaSteps) -> None:
-        self._shared = shared
-        self._xla = xla
+    def __init__(self, state: AdapterState) -> None:
+        self._state = state
+        self._traced_in_xla: list[Any] = []
+        """The variables whose update has been traced for XLA in the current function call."""
         self._inner: set[int] = set()
         """The ids of optimizers that a `LossScaleOptimizer` wraps. Only the outer one counts."""
-        self.count = 0
+        self._count = 0
         """How many updates Python has gone through. If it grows in a trace, the function trains."""
 
+    def call_function(self, call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        state = self._state
+        if not tf.executing_eagerly() or state.thread.path:
+            return call(function, *args, **kwargs)  # it is part of another function, or of a layer
+
+        if function in _training_functions:
+            state.safely(state.steps.expect)
+            if in_xla := _training_functions[function]:
+                state.safely(self._before_xla_call, in_xla, args)
+
+        self._traced_in_xla = []  # any that are left are another function's
+        updates_before = self._count
+        result = call(function, *args, **kwargs)
+        if self._traced_in_xla or self._count > updates_before:
+            _training_functions[function] = self._traced_in_xla
+            self._traced_in_xla = []
+
+        if function in _training_functions:
+            if _training_functions[function]:
+                state.safely(self._after_xla_call, result)
+            state.step_may_have_ended()
+        return result
+
+    # Where an optimizer's argument may be an iterator, it is made a list, so that both can read it.
+
+    def call_apply(
+        self,
+        call: Any,
+        optimizer: Any,
+        /,
+        grads: Any,
+        trainable_variables: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Keras 3's update. Given no variables, it uses those that the optimizer was built for."""
+        given = None if trainable_variables is None else list(trainable_variables)
+        variables = given or list(getattr(optimizer, "_trainable_variables", ()))
+        update = functools.partial(call, optimizer, grads, given, **kwargs)
+        return self._follow_update(update, optimizer, variables)
+
+    def call_apply_gradients(
+        self, call: Any, optimizer: Any, /, grads_and_vars: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """tf-keras's update."""
+        pairs = list(grads_and_vars)
+        variables = [pair[1] for pair in pairs]
+        update = functools.partial(call, optimizer, pairs, *args, **kwargs)
+        return self._follow_update(update, optimizer, variables)
+
+    def _follow_update(
+        self, update: Callable[[], Any], optimizer: Any, variables: list[Any]
+    ) -> Any:
+        followed = self._state.safely(self._on_update, optimizer, variables)
+        result = update()
+        if followed:
+            self._state.safely(self.on_update_end, optimizer, variables)
+            self._state.step_may_have_ended()
+        return result
+
+    def call_reduced_pairs(
+        self, call: Any, optimizer: Any, /, grads_and_vars: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        pairs = list(grads_and_vars)
+        self._state.safely(self._on_reduced, pairs)
+        return call(optimizer, pairs, *args, **kwargs)
+
+    def call_reduced_alone(self, call: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def on_reduced() -> None:
+            gradients, variables = args[:2]
+            self._on_reduced(zip(gradients, variables, strict=True))
+
+        if context.replicas_in_sync() == 1:
+            self._state.safely(on_reduced)
+        return call(optimizer, *args, **kwargs)
+
+    def call_reduced_by_strategy(self, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        pairs = call(*args, **kwargs)
+        if context.replicas_in_sync() > 1:
+            self._state.safely(self._on_reduced, pairs)
+        return pairs
+
     def on_fit(self, model: Any) -> None:
-        """Keras begins to train a model, whose optimizer counts the steps from here on."""
+        """Let the optimizer of a model that Keras begins to train count the steps from here on."""
         optimizer = getattr(model, "optimizer", None)
-        counter = self._shared.recorder.counter
+        counter = self._state.recorder.counter
         if not counter.may_count(id(optimizer)):
             counter.choose(None)
-        self._shared.replicas.learn_from(optimizer)
+        self._state.replicas.learn_from(optimizer)
 
-    def on_update(self, optimizer: Any, variables: list[Any]) -> bool:
-        """An update begins. Returns whether to call `on_update_end` after it."""
-        shared = self._shared
-        shared.gradient_ends_step = False
+    def _on_update(self, optimizer: Any, variables: list[Any]) -> bool:
+        """Prepare for an update. Returns whether to call `on_update_end` after it."""
+        state = self._state
+        state.gradient_ends_step = False
         if id(optimizer) in self._inner or context.is_exported():
             return False
         inner = getattr(optimizer, "inner_optimizer", None)
         if inner is not None:
             self._inner.add(id(inner))
-        with shared.recorder.error_guard("finding the replicas"):
+        with state.recorder.error_guard("finding the replicas"):
             if inner is not None:
-                shared.replicas.learn_from(inner)
-            shared.replicas.learn_from(optimizer)
+                state.replicas.learn_from(inner)
+            state.replicas.learn_from(optimizer)
         if context.in_xla():
-            self._xla.on_traced_update(variables)
+            state.recorder.note(XLA_NOTE)
+            self._traced_in_xla += variables
             return False
-        if not shared.can_record():
+        if not state.can_record():
             return False
-        with shared.recorder.error_guard("recording the weights"):
-            shared.passes.current().forget_forward()
-            if weights := shared.unsent_weights(variables):  # their tape was not followed
-                shared.emitter.emit(weights, shared.steps.begin, shared.steps.drop_repeated_weights)
+        with state.recorder.error_guard("recording the weights"):
+            state.current_pass().forget_forward()
+            if weights := state.unsent_weights(variables):  # their tape was not followed
+                state.emitter.emit(weights, state.steps.begin, state.steps.drop_repeated_weights)
         return True
 
-    def on_reduced(self, pairs: Iterable[tuple[Any, Any]]) -> None:
+    def _on_reduced(self, pairs: Iterable[tuple[Any, Any]]) -> None:
         """Record each variable's gradient after the all-reduce. Only the last replica does."""
-        shared = self._shared
-        if not (shared.can_record() and context.is_last_replica()):
+        state = self._state
+        if not (state.can_record() and context.is_last_replica()):
             return
         items = []
         for gradient, variable in pairs:
             if gradient is not None:
-                name = f"gradients/{shared.variables.path(variable)}"
-                replicated = shared.replicas.share(variable)
+                name = f"gradients/{state.variables.path(variable)}"
+                replicated = state.replicas.is_replicated(variable)
                 items.append(gradient_item(name, gradient, variable, replicated=replicated))
-        shared.emitter.emit(items, shared.steps.begin_update)
+        state.emitter.emit(items, state.steps.begin_update)
 
     def on_update_end(self, optimizer: Any, variables: list[Any]) -> None:
-        shared = self._shared
-        shared.passes.current().weights_sent.clear()
+        state = self._state
+        state.current_pass().weights_sent.clear()
         if not context.is_last_replica():
             return
-        self.count += 1
-        with shared.recorder.error_guard("reading the optimizer"):
-            if state := self._optimizer_state(optimizer):
-                shared.emitter.emit(state, shared.steps.training)
+        self._count += 1
+        with state.recorder.error_guard("reading the optimizer"):
+            if items := self._optimizer_state(optimizer):
+                state.emitter.emit(items, state.steps.training)
         identity = id(optimizer)  # a graph that held the optimizer itself would keep it alive
         may_skip = hasattr(optimizer, "inner_optimizer")
         # Reading a variable waits for its update, so the step ends only once these are written.
         written = [names.value_of(variable) for variable in variables[:1] + variables[-1:]]
         with tf.control_dependencies(written):
             numbers: dict[str, Any] = {}
-            with shared.recorder.error_guard("reading the optimizer"):
+            with state.recorder.error_guard("reading the optimizer"):
                 numbers = _numbers_of(optimizer)
 
             def end(values: list[Array]) -> None:
-                shared.steps.end(identity, may_skip, dict(zip(known, values, strict=True)))
+                state.steps.end(identity, may_skip, dict(zip(known, values, strict=True)))
 
-            known = list(numbers)
-            shared.emitter.call(end, list(numbers.values()))
+            known = list(numbers)  # not `numbers` itself, whose tensors would keep the graph alive
+            state.emitter.call(end, list(numbers.values()))
 
-    def _optimizer_state(self, optimizer: Any) -> list[Item]:
-        shared = self._shared
-        captured = shared.recorder.capture.every.get("optimizer")
-        wanted = captured or shared.tap.wants("optimizer", shared.origin("optimizer"))
+    def _before_xla_call(self, variables: list[Any], args: tuple[Any, ...]) -> None:
+        state = self._state
+        if len(args) == 1 and isinstance(args[0], tuple):  # Keras passes (x, y) as one argument
+            args = args[0]
+        items = state.unsent_weights(variables) + input_items(args)
+        state.emitter.emit(items, state.steps.begin, state.steps.drop_repeated_weights)
+        state.current_pass().weights_sent.clear()
+
+    def _after_xla_call(self, result: Any) -> None:
+        state = self._state
+        loss = result.get("loss") if isinstance(result, dict) else result
+        state.emitter.emit(items_in(loss, "losses/returned"), state.steps.begin)
+        # Every call ends a step, so it passes for the counting optimizer if there is one.
+        state.steps.end(state.recorder.counter.optimizer or id(self), may_skip=False, numbers={})
+
+    def _optimizer_state(self, optimizer: Any) -> list[NamedTensor]:
+        state = self._state
+        captured = state.recorder.capture.every.get("optimizer")
+        wanted = captured or state.tap.wants("optimizer", state.origin("optimizer"))
         if not wanted or not hasattr(optimizer, "variables"):
             return []
-        state = optimizer.variables
-        if not isinstance(state, list):  # in tf-keras's legacy optimizers it is a method
-            state = state()
-        by_path = {shared.variables.path(variable): variable for variable in state}
+        variables = optimizer.variables
+        if not isinstance(variables, list):  # in tf-keras's legacy optimizers it is a method
+            variables = variables()
+        by_path = {state.variables.path(variable): variable for variable in variables}
         return [
-            Item(
+            NamedTensor(
                 f"optimizer/{path}",
                 names.value_of(variable),
-                (shared.origin("optimizer", names.name_of(variable)),),
+                (state.origin("optimizer", names.name_of(variable)),),
             )
             for path, variable in by_path.items()
         ]

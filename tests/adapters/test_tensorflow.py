@@ -20,9 +20,9 @@ import smdebug_stream.tensorflow as smd
 from smdebug_stream.events import rows as R
 from smdebug_stream.rank.kernels import best_reducer, numpy_reducer
 from smdebug_stream.rank.step.block import Block
-from smdebug_stream.tensorflow.backward import Backward
-from smdebug_stream.tensorflow.graph import statistics
-from smdebug_stream.tensorflow.graph.emit import Emitter
+from smdebug_stream.tensorflow import statistics
+from smdebug_stream.tensorflow.backward import GradientHooks
+from smdebug_stream.tensorflow.emit import Emitter
 
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
@@ -173,7 +173,7 @@ def test_a_failing_monitor_leaves_the_gradients_right(bus, monkeypatch):
     started = bus()
     loop(plain, lambda tape: tape, tf.function)
     monkeypatch.setattr(Block, "add_array", lambda *_: 1 / 0)
-    monkeypatch.setattr(Backward, "on_gradient_end", lambda *_: 1 / 0)
+    monkeypatch.setattr(GradientHooks, "_on_gradient_end", lambda *_: 1 / 0)
     with started.as_rank(), smd.KerasHook() as hook:
         loop(model, hook.wrap_tape, tf.function)
     assert same_weights(model, plain)

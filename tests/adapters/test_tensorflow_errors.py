@@ -8,16 +8,16 @@ def test_steps_end_whichever_part_raises(bus, monkeypatch):
     import keras
 
     from smdebug_stream.tensorflow import KerasHook, updates
-    from smdebug_stream.tensorflow.graph.emit import Emitter
+    from smdebug_stream.tensorflow.emit import Emitter
     from smdebug_stream.tensorflow.replicas import Replicas
-    from smdebug_stream.tensorflow.shared import Shared
+    from smdebug_stream.tensorflow.state import AdapterState
 
     places = [
         (Replicas, "learn_from"),
         (Replicas, "tell_recorder"),
-        (Shared, "unsent_weights"),
+        (AdapterState, "unsent_weights"),
         (Emitter, "emit"),
-        (updates.Updates, "_optimizer_state"),
+        (updates.OptimizerHooks, "_optimizer_state"),
         (updates, "_numbers_of"),
     ]
     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])

@@ -16,15 +16,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from ...events.rows import Array
-from ...rank import arrays
-from ...rank.adapter import Tap
-from ...rank.recorder import Recorder
-from ...rank.step.block import DISCARD, Block, ImplicitZeros
+from ..events.rows import Array
+from ..rank import arrays
+from ..rank.adapter import Tap
+from ..rank.recorder import Recorder
+from ..rank.step.block import DISCARD, Block, ImplicitZeros
 from . import context, statistics
-from .items import SCALE, Item
+from .items import SCALE, NamedTensor
 
-Slots = list[tuple[Item, int]]
+Slots = list[tuple[NamedTensor, int]]
 """The items that were recorded, each with its slot in the block."""
 Begin = Callable[[], Block | None]
 Finish = Callable[[Block, Slots], None]
@@ -41,8 +41,8 @@ _LAST_RESULT = "_smdebug_stream_last"
 class _EmitRequest:
     """The arguments of one call of `emit`, kept for when the tensors have values."""
 
-    items: list[tuple[Item, int]]
-    """Each without its tensor, which would keep the graph alive, and with that tensor's number.
+    items: list[tuple[NamedTensor, int]]
+    """Each item without its tensor, which would keep the graph alive, and the tensor's number.
     Items may share a tensor: a model's output is also its last layer's."""
     begin: Begin
     finish: Finish
@@ -56,19 +56,23 @@ class _ShapeAndDtype(NamedTuple):
 
 
 class Emitter:
-    """Measures a list of `Item`s into the step's block, in eager code and in graphs alike."""
+    """Records tensors' statistics in the step's block, in eager code and in graphs alike."""
 
     on_device: bool | None = None
     """Whether to measure tensors where they are. By default, if there is a GPU."""
 
-    def __init__(self, recorder: Recorder, tap: Tap, group_of: Callable[[Item], str]) -> None:
+    def __init__(
+        self, recorder: Recorder, tap: Tap, group_of: Callable[[NamedTensor], str]
+    ) -> None:
         self._recorder = recorder
         self._tap = tap
         self._group_of = group_of
 
     # Python time
 
-    def emit(self, items: list[Item], begin: Begin, finish: Finish = lambda *_: None) -> None:
+    def emit(
+        self, items: list[NamedTensor], begin: Begin, finish: Finish = lambda *_: None
+    ) -> None:
         """At step time, record the items in the block that `begin` gives, then call `finish`."""
         items = [item for item in items if self._is_wanted(item)]
         tensors = list({id(item.tensor): item.tensor for item in items}.values())
@@ -83,9 +87,32 @@ class Emitter:
             self.call(functools.partial(self._take_values, request), tensors)
 
     def call(self, handler: Handler, tensors: list[Any]) -> Any:
-        return _call_python(self._recorder, handler, tensors)
+        """Call `handler` with the tensors' values: at once if eager, and by one op in a graph.
 
-    def _is_wanted(self, item: Item) -> bool:
+        Returns the truth of its result, which in a graph is a tensor. Nothing that the job computes
+        uses that tensor, so the job never waits for it. Our next op does use it, which keeps ours
+        in order, also inside the branches of a `tf.cond`.
+        """
+        count = len(tensors)
+
+        def smdebug_stream(*values: Any) -> bool:  # the name shows in TensorFlow's profiles
+            answer = False
+            if self._recorder.active:
+                with self._recorder.timed("following TensorFlow"):
+                    answer = bool(handler([_view(value) for value in values[:count]]))
+            return answer
+
+        if tf.executing_eagerly():
+            return smdebug_stream(*tensors)
+        graph = context.graph()
+        arguments = tensors + _last_result(graph)
+        with tf.device("/CPU:0"):
+            answer = tf.py_function(smdebug_stream, arguments, tf.bool, "smdebug_stream")
+        answer.set_shape(())
+        setattr(graph, _LAST_RESULT, [answer])
+        return answer
+
+    def _is_wanted(self, item: NamedTensor) -> bool:
         turned_off = self._recorder.capture.every.get(item.collection) == 0
         return not turned_off or any(self._tap.wants(each.role, each) for each in item.origins)
 
@@ -118,7 +145,7 @@ class Emitter:
         request.finish(block, slots)
 
     def _take_rows(self, request: _EmitRequest, dtypes: list[str], values: list[Array]) -> bool:
-        """Returns whether anything wants the tensors whole."""
+        """Record statistics that the graph computed. Returns whether the tensors are wanted too."""
         block = request.begin()
         if block is None:
             return False
@@ -156,7 +183,7 @@ class Emitter:
             slots.append((item, slot))
         return slots
 
-    def _entry(self, block: Block, item: Item, form: _ShapeAndDtype) -> int:
+    def _entry(self, block: Block, item: NamedTensor, form: _ShapeAndDtype) -> int:
         if item.collection not in block.collections:
             return DISCARD
         shape = item.whole_shape or form.shape
@@ -179,35 +206,8 @@ class Emitter:
                     self._tap.offer(origin.role, origin, values[number])
 
 
-def _is_hashed(item: Item) -> bool:
+def _is_hashed(item: NamedTensor) -> bool:
     return item.name.startswith(arrays.HASHED)
-
-
-def _call_python(recorder: Recorder, handler: Handler, tensors: list[Any]) -> Any:
-    """Call `handler` with the tensors' values: at once if eager, and by one op in a graph.
-
-    Returns the truth of its result, which in a graph is a tensor. Nothing that the job computes
-    uses that tensor, so the job never waits for it. Our next op does use it, which keeps ours in
-    order, also inside the branches of a `tf.cond`.
-    """
-    count = len(tensors)
-
-    def smdebug_stream(*values: Any) -> bool:  # the name shows in TensorFlow's profiles
-        answer = False
-        if recorder.active:
-            with recorder.timed("following TensorFlow"):
-                answer = bool(handler([_view(value) for value in values[:count]]))
-        return answer
-
-    if tf.executing_eagerly():
-        return smdebug_stream(*tensors)
-    graph = context.graph()
-    arguments = tensors + _last_result(graph)
-    with tf.device("/CPU:0"):
-        answer = tf.py_function(smdebug_stream, arguments, tf.bool, "smdebug_stream")
-    answer.set_shape(())
-    setattr(graph, _LAST_RESULT, [answer])
-    return answer
 
 
 def _last_result(graph: Any) -> list[Any]:

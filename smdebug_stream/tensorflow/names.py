@@ -12,17 +12,17 @@ _ACTIVATIONS = {"relu": "ReLU", "relu6": "ReLU6", "tanh": "Tanh", "sigmoid": "Si
 
 
 def underlying(variable: Any) -> Any:
-    """TensorFlow's own variable. Keras 3 wraps it in one of its own."""
+    """Get the `tf.Variable` itself, which Keras 3 wraps in a class of its own."""
     return variable if isinstance(variable, tf.Variable) else getattr(variable, "_value", None)
 
 
 def value_of(variable: Any) -> Any:
-    """What it holds at this point of the step, as a tensor."""
+    """Read a variable's value at this point of the step, as a tensor."""
     return tf.convert_to_tensor(underlying(variable))
 
 
 def name_of(variable: Any) -> str:
-    """The name that Keras or TensorFlow gave it, which another variable may have too."""
+    """The name that Keras or TensorFlow gave a variable, which may not be unique."""
     return str(getattr(variable, "path", None) or underlying(variable).name.removesuffix(":0"))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ...rank.kernels import fingerprint as F
+from ..rank.kernels import fingerprint as F
 
 _LOW_HALF = 0xFFFFFFFF
 _TINY = 1e-300
@@ -26,7 +26,7 @@ def row(tensor: Any, hashed: bool) -> Any:
 
 
 def _flattened(tensor: Any) -> Any:
-    """As float32, float64 or int64. A complex number becomes its two parts."""
+    """Flatten a tensor to float32, float64 or int64. A complex number becomes its two parts."""
     flat = tf.reshape(tensor, [-1])
     if flat.dtype.is_complex:
         parts = tf.stack([tf.math.real(flat), tf.math.imag(flat)], 1)
@@ -41,7 +41,7 @@ def _count(mask: Any) -> Any:
 
 
 def _statistics(values: Any) -> Any:
-    """All but the counts are of the finite values."""
+    """Compute a row without its fingerprint. All but the counts are of the finite values."""
     zero = tf.constant(0, tf.float64)
     infinity = tf.constant(np.inf, tf.float64)
     is_finite = tf.math.is_finite(values)

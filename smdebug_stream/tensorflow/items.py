@@ -1,4 +1,4 @@
-"""Lists the tensors to record, as `Item`s, and holds those of a forward pass until it trains."""
+"""Lists the tensors to record, called *items*, and holds a forward pass's until it trains."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from ...rank.step.phases import Timestamp
+from ..rank.step.phases import Timestamp
 from . import context
 
 SCALE = "scale"
@@ -25,7 +25,6 @@ MAX_DENSIFIED = 1 << 22
 It can't then be saved in full."""
 MAX_CALLS = 16
 """The model calls kept for one pass. Past it, each call takes the place of the last."""
-_PASSES_ATTRIBUTE = "_smdebug_stream_passes"
 
 
 class Origin(NamedTuple):
@@ -40,7 +39,7 @@ class Origin(NamedTuple):
 
 
 @dataclass
-class Item:
+class NamedTensor:
     """A tensor to record, with its name and all else that is known before it has a value."""
 
     name: str
@@ -74,7 +73,7 @@ def leaves(value: Any, suffix: str = "", depth: int = 0) -> Iterator[tuple[str, 
             yield from leaves(member, f"{suffix}:{key}", depth + 1)
 
 
-def items_in(value: Any, stem: str, *origins: Origin, **info: Any) -> list[Item]:
+def items_in(value: Any, stem: str, *origins: Origin, **info: Any) -> list[NamedTensor]:
     """Make an item of each tensor in a structure. With no stem, they are only for the tap."""
     found = list(leaves(value))
     items = []
@@ -82,11 +81,11 @@ def items_in(value: Any, stem: str, *origins: Origin, **info: Any) -> list[Item]
         own = origins
         if len(found) > 1:
             own = tuple(origin._replace(position=position) for origin in origins)
-        items.append(Item(stem + suffix if stem else "", tensor, own, info))
+        items.append(NamedTensor(stem + suffix if stem else "", tensor, own, info))
     return items
 
 
-def input_items(arguments: Any, *origins: Origin) -> list[Item]:
+def input_items(arguments: Any, *origins: Origin) -> list[NamedTensor]:
     """Make items of a list or a dict of arguments: "inputs/0", "inputs/mask" and so on."""
     items = items_in(arguments, "inputs", *origins)
     for item in items:
@@ -96,17 +95,17 @@ def input_items(arguments: Any, *origins: Origin) -> list[Item]:
     return items
 
 
-def gradient_item(name: str, gradient: Any, variable: Any, **fields: Any) -> Item:
+def gradient_item(name: str, gradient: Any, variable: Any, **fields: Any) -> NamedTensor:
     if not isinstance(gradient, tf.IndexedSlices):
-        return Item(name, tf.convert_to_tensor(gradient), **fields)
+        return NamedTensor(name, tf.convert_to_tensor(gradient), **fields)
     # A sparse gradient may list a row several times, and means their sum.
     shape = tuple(variable.shape)
     if math.prod(shape) <= MAX_DENSIFIED:
         dense = tf.math.unsorted_segment_sum(gradient.values, gradient.indices, shape[0])
-        return Item(name, dense, **fields)
+        return NamedTensor(name, dense, **fields)
     rows, places = tf.unique(gradient.indices)
     stored = tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows))
-    return Item(name, stored, whole_shape=shape, **fields)
+    return NamedTensor(name, stored, whole_shape=shape, **fields)
 
 
 @dataclass
@@ -120,7 +119,7 @@ class TapedPass:
         held ── any other gradient, a new tape or an update ──▶ empty, and its tensors are dropped
     """
 
-    calls: list[list[Item]] = field(default_factory=list)
+    calls: list[list[NamedTensor]] = field(default_factory=list)
     """The inputs and outputs of each model that was called."""
     began: Timestamp | None = None
     """When the first of them was called, if that was eagerly."""
@@ -129,27 +128,10 @@ class TapedPass:
     weights_sent: set[str] = field(default_factory=set)
     """The paths of the variables that have been recorded since the last update."""
 
-    def add_call(self, items: list[Item]) -> None:
+    def add_call(self, items: list[NamedTensor]) -> None:
         del self.calls[MAX_CALLS - 1 :]
         self.calls.append(items)
 
     def forget_forward(self) -> None:
         self.calls = []
         self.began = None
-
-
-class TapedPasses:
-    """The `TapedPass` of each replica. A graph's are kept on it, so that they don't outlive it."""
-
-    def __init__(self) -> None:
-        self._eager: dict[int, TapedPass] = {}
-
-    def current(self) -> TapedPass:
-        """This replica's pass, in the graph that is being traced or in eager code."""
-        by_replica = self._eager
-        if not tf.executing_eagerly():
-            graph = context.graph()
-            if not hasattr(graph, _PASSES_ATTRIBUTE):
-                setattr(graph, _PASSES_ATTRIBUTE, {})
-            by_replica = getattr(graph, _PASSES_ATTRIBUTE)
-        return by_replica.setdefault(context.replica_index(), TapedPass())

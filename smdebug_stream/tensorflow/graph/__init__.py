@@ -1,1 +1,0 @@
-"""Carries tensors from TensorFlow's graphs and eager code to the recorder."""
