@@ -2,10 +2,10 @@
 
 A job that uses none of smdebug's names never imports it.
 
-    hook, hook_settings   the base of the `Hook` classes, and one module for each framework's
+    hook                  the base of the `Hook` classes; each framework's has its own module
     config/               what to save, and when, from a hook's arguments or from JSON files
     saving/               copies those tensors from an adapter, sends them, and indexes them
-    trial/                reads them back, as `Trial` and `Tensor`
+    trial, stored_trial   read them back, as `Trial` and `Tensor`
     rules/                runs smdebug's `Rule`, over a trial or live
     importing/            converts a folder that smdebug wrote into a run
 """

@@ -22,6 +22,6 @@ __all__ = [
 
 def create_trial(path: Any, *args: Any, **kwargs: Any) -> Any:
     """See `smdebug_stream.trials.create_trial`."""
-    from .trial.stored import create_trial  # here, so that a rank does without the store
+    from .stored_trial import create_trial  # here, so that a rank does without the store
 
     return create_trial(path, *args, **kwargs)

@@ -6,9 +6,11 @@ framework's subclass joins its adapter to the saver, in `_attach`.
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import time
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, TypeVar
 
@@ -22,17 +24,14 @@ from ..rank.recorder import Recorder
 from ..rank.step.block import TensorCopy
 from .config import hook_config
 from .config.collection import Collection
-from .config.plan import Plan
-from .config.profiler_config import ProfilerFile
+from .config.plan import TORCH_DEFAULTS, FrameworkDefaults, SavePlan, as_names
 from .config.reductions import ReductionConfig
 from .exceptions import SMDebugTypeError, SMDebugValueError
-from .hook_settings import HookSettings, one_or_several
 from .modes import ModeKeys, as_mode
-from .saving import progress
-from .saving.saver import Saver
+from .saving.progress import NO_STEPS
+from .saving.saver import Saver, saver_of
 
 _Hook = TypeVar("_Hook", bound="CollectingHook")
-_savers: dict[Recorder, Saver] = {}
 
 
 class HookRegistry:
@@ -42,7 +41,7 @@ class HookRegistry:
         self._from_json_file = from_json_file
         self._hook: BaseHook | None = None
         self._was_set = False
-        """False if it is the hook only for having been made last."""
+        """True after `set_hook`, and False if the hook is only the one that was made last."""
 
     def get(self, json_config_path: str | None = None, create_if_not_exists: bool = False) -> Any:
         """The hook that was made or set last, or else one that is made from smdebug's JSON file.
@@ -72,12 +71,29 @@ class HookRegistry:
         self._hook = None
 
 
-class CollectingHook(HookSettings):
+def _in_plan(name: str) -> Any:
+    """Make an attribute of the hook that reads and writes the same attribute of its plan."""
+    return property(
+        lambda hook: getattr(hook._plan, name), lambda hook, value: setattr(hook._plan, name, value)
+    )
+
+
+class CollectingHook(BaseHook):
     """The base of every framework's hook: it saves collections of tensors, as smdebug's does."""
 
     _registry: ClassVar[HookRegistry]
+    _defaults: ClassVar[FrameworkDefaults] = TORCH_DEFAULTS
     _saver: Saver | None = None
     _is_in_use = False
+
+    out_dir: str | None = None
+    save_config = _in_plan("save_config")
+    reduction_config = _in_plan("reduction_config")
+    include_collections = _in_plan("include_collections")
+    include_regex = _in_plan("include_regex")
+    save_all = _in_plan("save_all")
+    save_all_workers = _in_plan("save_all_workers")
+    dry_run = _in_plan("dry_run")
 
     def __init__(
         self,
@@ -104,7 +120,7 @@ class CollectingHook(HookSettings):
             raise SMDebugValueError(
                 f'include_workers must be "one" or "all", not {include_workers!r}'
             )
-        self._plan = self._default_plan()
+        self._plan = SavePlan(self._defaults)
         self.out_dir = None if out_dir is None else os.fspath(out_dir)
         self.save_config = save_config
         self.reduction_config = reduction_config
@@ -116,7 +132,7 @@ class CollectingHook(HookSettings):
 
         super().__init__(out_dir, resume=resume)
         chooses = save_config or reduction_config or dry_run or workers == "all"
-        self._join(has_choices=bool(chooses) or not self.has_default_configuration())
+        self._join(has_settings=bool(chooses) or not self.has_default_configuration())
         if tensorboard_dir or export_tensorboard:
             self._export_tensorboard(tensorboard_dir)
         self._registry.made(self)
@@ -125,9 +141,9 @@ class CollectingHook(HookSettings):
     def create_from_json_file(
         cls: type[_Hook], json_file_path: str | os.PathLike[str] | None = None
     ) -> _Hook:
-        """By default the file in SMDEBUG_CONFIG_FILE_PATH, or else SageMaker's."""
+        """Make a hook from a file: by default SMDEBUG_CONFIG_FILE_PATH, or else SageMaker's."""
         path = os.fspath(json_file_path or hook_config.default_path())
-        arguments, collections = hook_config.load(path, cls.dialect.interval)
+        arguments, collections = hook_config.load(path, cls._defaults.interval)
         hook = cls(**arguments)
         for given in collections:
             own = hook.get_collection(given.name)
@@ -136,6 +152,15 @@ class CollectingHook(HookSettings):
             own.reduction_config = given.reduction_config
             own.save_histogram = given.save_histogram
         return hook
+
+    @property
+    def tensorboard_dir(self) -> str | None:
+        return self._plan.tensorboard_dir
+
+    @tensorboard_dir.setter
+    def tensorboard_dir(self, given: str | os.PathLike[str] | None) -> None:
+        if given:
+            self._export_tensorboard(given)
 
     @property
     def step(self) -> int:
@@ -148,7 +173,7 @@ class CollectingHook(HookSettings):
 
     @property
     def mode_steps(self) -> dict[ModeKeys, int]:
-        return dict(self._saver.progress.mode_steps if self._saver else progress.no_steps())
+        return dict(self._saver.progress.mode_steps if self._saver else NO_STEPS)
 
     @property
     def worker(self) -> str:
@@ -156,7 +181,7 @@ class CollectingHook(HookSettings):
         return f"worker_{(who or who_am_i()).rank}"
 
     def set_mode(self, mode: ModeKeys | str | None) -> None:
-        """Say that what follows is "train", "eval" or "predict". With None, the hook tells.
+        """Say that what follows is "train", "eval" or "predict". With None, it is detected.
 
         One of smdebug's `modes` only labels the steps that are saved. The statistics then still
         tell training from evaluation by themselves.
@@ -201,7 +226,7 @@ class CollectingHook(HookSettings):
         collections_to_write: str | Iterable[str] = "default",
     ) -> None:
         """Save a tensor in full with this step, whatever the interval."""
-        self._put(tensor_name, tensor_value, *one_or_several(collections_to_write))
+        self._put(tensor_name, tensor_value, *as_names(collections_to_write))
 
     def record_trace_events(
         self,
@@ -238,23 +263,41 @@ class CollectingHook(HookSettings):
         """Spans are sent as they end, so there is nothing to do."""
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy keeps the choices, and records nothing."""
+        """A copy of a hook keeps its settings, and records nothing."""
         return super().__getstate__() | {
             "_saver": None,
             "_plan": self._plan,
             "out_dir": self.out_dir,
         }
 
-    def _join(self, has_choices: bool = True) -> None:
+    @functools.cached_property
+    def _plan(self) -> SavePlan:
+        """A default plan, for a subclass that assigns a setting before it calls the constructor."""
+        return SavePlan(self._defaults)
+
+    @functools.cached_property
+    def _layers(self) -> dict[int, tuple[weakref.ref[Any], bool]]:
+        """By id: each layer that the script has registered, and whether it is a model."""
+        return {}
+
+    def _export_tensorboard(self, directory: str | os.PathLike[str] | None) -> None:
+        """Have TensorBoard's files written, by default into the run's own folder."""
+        if self._recorder:
+            run = self._recorder.location  # not known under `run`, whose bus chooses the same
+            self._recorder.profiler.export_tensorboard(directory or (run and f"{run}/tensorboard"))
+        usual = self.out_dir and os.path.join(self.out_dir, "tensorboard")
+        self._plan.tensorboard_dir = os.fspath(directory) if directory else usual
+
+    def _join(self, has_settings: bool = True) -> None:
         """Have the recorder's saver follow this hook's plan.
 
-        A hook with no choices of its own shares the plan of an earlier one for the same folder.
+        A hook with no settings of its own shares the plan of an earlier one for the same folder.
         """
         recorder = self._recorder
         if recorder is None:  # monitoring is turned off
             return
         with recorder.error_guard("setting up the hook"):
-            saver = self._saver = _savers.get(recorder) or _new_saver(recorder, self._plan)
+            saver = self._saver = saver_of(recorder, self._plan)
             folders = saver.progress.folders
             if self._folder and folders and self._folder not in folders:
                 log.warning(
@@ -263,10 +306,10 @@ class CollectingHook(HookSettings):
                     self._folder,
                     self.step + 1,
                 )
-            elif not has_choices:
+            elif not has_settings:
                 self._plan = saver.plans.get(self._framework, self._plan)
             if self._folder:
-                progress.name(saver.progress, self._folder)
+                saver.progress.add_folder(self._folder)
             saver.follow(self._framework, self._plan)
             self._attach(recorder, saver)
 
@@ -277,7 +320,8 @@ class CollectingHook(HookSettings):
         """
         if self._resume_superseded_run():
             self._join()
-            self._register_again()
+            for known, is_model in self._layers.values():
+                self._tell_recorder(known(), is_model)
             if self.tensorboard_dir:
                 self._export_tensorboard(self.tensorboard_dir)
         elif self._saver:
@@ -286,14 +330,30 @@ class CollectingHook(HookSettings):
                 self._saver.recorder.counter.expect_another()
         self._is_in_use = True
 
+    def _register(self, layer: Any, is_model: bool) -> None:
+        """Record a model or a loss, in this run and in any that this hook resumes."""
+        self._activate()
+        self._layers[id(layer)] = weakref.ref(layer), is_model
+        self._tell_recorder(layer, is_model)
+
+    def _tell_recorder(self, layer: Any, is_model: bool) -> None:
+        recorder = self._recorder
+        if layer is not None and recorder and recorder.active:
+            with recorder.error_guard("registering a model"):
+                self._watch(recorder, layer, is_model)
+
+    def _flush(self) -> None:
+        if self._saver:
+            self._saver.flush()
+
     # For each framework's hook to fill in
 
     def _attach(self, recorder: Recorder, saver: Saver) -> None:
-        """Attach the framework's adapter, and have the saver listen at its tap."""
+        """Attach the framework's adapter, and have the saver listen to its tensors."""
         raise NotImplementedError
 
-    def _register_again(self) -> None:
-        """Tell a new recorder of the models that the last one knew."""
+    def _watch(self, recorder: Recorder, layer: Any, is_model: bool) -> None:
+        """Pass a registered model or loss on to the recorder's adapter."""
 
     def _copy(self, value: Any) -> TensorCopy:
         return copy_of(np.asarray(value))
@@ -312,10 +372,3 @@ class CollectingHook(HookSettings):
             for collection in filter(None, collections):
                 self._plan.get(collection).add_tensor_name(name)
             saver.put(name, lambda: self._copy(value))
-
-
-def _new_saver(recorder: Recorder, plan: Plan) -> Saver:
-    saver = _savers[recorder] = Saver(recorder, progress.of(recorder), plan)
-    recorder.on_begin.append(ProfilerFile(recorder).poll)
-    recorder.on_close.append(lambda: _savers.__delitem__(recorder))
-    return saver

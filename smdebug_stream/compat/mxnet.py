@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-from collections import Counter
 from dataclasses import replace
 from typing import Any
-from weakref import WeakValueDictionary
 
 from mxnet import gluon
 
@@ -14,10 +11,10 @@ from ..mxnet.adapter import MXNetAdapter
 from ..rank import arrays
 from ..rank.recorder import Recorder
 from ..rank.step.block import Block, TensorCopy
-from .config.plan import LAYERED
+from .config.plan import TORCH_DEFAULTS
 from .exceptions import SMDebugTypeError
 from .hook import CollectingHook, HookRegistry
-from .saving.saver import Saver
+from .saving.saver import Saver, SaverListener
 
 
 class Hook(CollectingHook):
@@ -29,7 +26,9 @@ class Hook(CollectingHook):
     """
 
     _framework = MXNetAdapter.framework
-    dialect = replace(LAYERED, collections={**LAYERED.collections, "losses": (r"loss\d*_output",)})
+    _defaults = replace(
+        TORCH_DEFAULTS, collections={**TORCH_DEFAULTS.collections, "losses": (r"loss\d*_output",)}
+    )
 
     def register_block(self, block: gluon.Block) -> None:
         """Record a model's inputs and its layers' outputs, or a loss block's result."""
@@ -37,24 +36,13 @@ class Hook(CollectingHook):
             raise SMDebugTypeError(
                 f"register_block needs a gluon.Block, not {type(block).__name__}"
             )
-        self._activate()
-        self._registered[id(block)] = block
-        self._tell_recorder(block)
+        self._register(block, is_model=not isinstance(block, gluon.loss.Loss))
 
     register_hook = register_block
 
-    @functools.cached_property
-    def _registered(self) -> WeakValueDictionary[int, gluon.Block]:
-        return WeakValueDictionary()
-
-    def _register_again(self) -> None:
-        for block in list(self._registered.values()):
-            self._tell_recorder(block)
-
-    def _tell_recorder(self, block: gluon.Block) -> None:
-        if self._recorder and self._recorder.active:
-            with self._recorder.error_guard("registering a block"):
-                self._recorder.adapter(MXNetAdapter).layers.register(block)
+    def _watch(self, recorder: Recorder, layer: gluon.Block, is_model: bool) -> None:
+        if is_model:
+            recorder.adapter(MXNetAdapter).models.add(layer)
 
     def _attach(self, recorder: Recorder, saver: Saver) -> None:
         saver.listen(recorder.adapter(MXNetAdapter).tap, _GluonListener(saver))
@@ -70,19 +58,8 @@ def _on_host(value: Any) -> Any:
     return value.asnumpy() if hasattr(value, "asnumpy") else value
 
 
-class _GluonListener:
+class _GluonListener(SaverListener):
     """Gives the adapter's tensors smdebug's names, such as `dense0_output_0`, and saves them."""
-
-    def __init__(self, saver: Saver) -> None:
-        self._saver = saver
-        self._counts = Counter[str]()
-        """A layer's inputs and outputs are numbered on, if it is called again in the step."""
-
-    def begin(self, block: Block) -> None:
-        self._counts.clear()
-
-    def wants(self, role: str, source: Any) -> bool:
-        return True
 
     def take(self, role: str, source: Any, value: Any) -> None:
         if role == "parameter":
@@ -91,8 +68,7 @@ class _GluonListener:
             name = f"gradient/{source.name}"
         else:
             stem = f"{source.name}_{role}"
-            name = f"{stem}_{self._counts[stem]}"
-            self._counts[stem] += 1
+            name = f"{stem}_{self._next_number(stem)}"
         self._saver.offer(name, lambda: arrays.copy_of(value.asnumpy()))
 
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import re
-import weakref
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,10 +18,10 @@ from ..pytorch.tensors.dtypes import KNOWN
 from ..pytorch.tensors.reader import hold
 from ..rank.recorder import Recorder
 from ..rank.step.block import Block, TensorCopy
-from .config.plan import Plan
+from .config.plan import SavePlan
 from .exceptions import SMDebugTypeError
 from .hook import CollectingHook, HookRegistry
-from .saving.saver import Saver
+from .saving.saver import Saver, SaverListener
 
 
 class Hook(CollectingHook):
@@ -35,10 +33,12 @@ class Hook(CollectingHook):
     """
 
     _framework = TorchAdapter.framework
+    _listener: _TorchListener | None = None
 
     def register_module(self, module: Module) -> None:
         """Watch this model, even if no optimizer trains it. The first one's names get no prefix."""
-        self._register(module, "register_module", is_model=not isinstance(module, _Loss))
+        _check_module(module, "register_module")
+        self._register(module, is_model=not isinstance(module, _Loss))
 
     register_hook = register_module
 
@@ -47,7 +47,8 @@ class Hook(CollectingHook):
 
         The statistics find the loss by themselves.
         """
-        self._register(loss_module, "register_loss", is_model=False)
+        _check_module(loss_module, "register_loss")
+        self._register(loss_module, is_model=False)
 
     def record_tensor_value(self, tensor_name: str, tensor_value: torch.Tensor) -> None:
         """Offer a tensor, such as a functional loss, to the collections as `<name>_output_0`."""
@@ -57,42 +58,22 @@ class Hook(CollectingHook):
             )
         if torch.compiler.is_compiling():
             return
-        if self._saver and self._saver.current.due:
-            recorder = self._saver.recorder
-            with recorder.timed(f"saving {tensor_name}"):
-                _listener_of(recorder).offer_numbered(f"{tensor_name}_output", tensor_value)
+        if self._listener and self._saver and self._saver.current.due:
+            with self._saver.recorder.timed(f"saving {tensor_name}"):
+                self._listener.offer_numbered(f"{tensor_name}_output", tensor_value)
 
     @staticmethod
     def count_parameters(model: Module) -> int:
         return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
-    def _register(self, module: Module, method: str, is_model: bool) -> None:
-        if not isinstance(module, Module):
-            raise SMDebugTypeError(f"{method} needs a torch.nn.Module, not {type(module).__name__}")
-        self._activate()
-        self._registered[id(module)] = weakref.ref(module), is_model
-        self._tell_recorder(module, is_model)
-
-    @functools.cached_property
-    def _registered(self) -> dict[int, tuple[weakref.ref[Module], bool]]:
-        """By id: each module, and whether it is a model."""
-        return {}
-
-    def _register_again(self) -> None:
-        for known, is_model in self._registered.values():
-            if (module := known()) is not None:
-                self._tell_recorder(module, is_model)
-
-    def _tell_recorder(self, module: Module, is_model: bool) -> None:
-        recorder = self._recorder
-        if recorder and recorder.active:
-            with recorder.error_guard("registering a module"):
-                if is_model:
-                    recorder.adapter(TorchAdapter).models.register(module)
-                _listener_of(recorder).register(module, self._plan)
-
     def _attach(self, recorder: Recorder, saver: Saver) -> None:
-        saver.listen(recorder.adapter(TorchAdapter).tap, _TorchListener(saver))
+        self._listener = saver.listen(recorder.adapter(TorchAdapter).tap, _TorchListener(saver))
+
+    def _watch(self, recorder: Recorder, layer: Module, is_model: bool) -> None:
+        if is_model:
+            recorder.adapter(TorchAdapter).models.register(layer)
+        if self._listener:
+            self._listener.register(layer, self._plan)
 
     def _add(self, block: Block, entry: int, value: Any) -> None:
         if isinstance(value, torch.Tensor) and self._recorder:
@@ -104,21 +85,25 @@ class Hook(CollectingHook):
         return hold(value) if isinstance(value, torch.Tensor) else super()._copy(value)
 
 
-class _TorchListener:
+def _check_module(module: object, method: str) -> None:
+    if not isinstance(module, Module):
+        raise SMDebugTypeError(f"{method} needs a torch.nn.Module, not {type(module).__name__}")
+
+
+class _TorchListener(SaverListener):
     """Gives the adapter's tensors smdebug's names, such as `fc1_output_0`, and saves them."""
 
     def __init__(self, saver: Saver) -> None:
-        self._saver = saver
+        super().__init__(saver)
         self._roots: WeakKeyDictionary[Module, str] = WeakKeyDictionary()
         """The registered modules, each with the prefix of its parameters' names."""
-        self._plans: dict[str, Plan] = {}
+        self._plans: dict[str, SavePlan] = {}
         """For each prefix, the plan of the hook that registered it last."""
         self._module_names: WeakKeyDictionary[Module, str] = WeakKeyDictionary()
         self._parameter_names: dict[int, str] = {}
-        """By id, so they hold for one step only."""
-        self._counts = Counter[str]()
+        """By the parameter's id. Ids can be reused, so it is rebuilt at each saved step."""
 
-    def register(self, root: Module, plan: Plan) -> None:
+    def register(self, root: Module, plan: SavePlan) -> None:
         """Name a model's modules. It replaces any model of its class from another hook's plan."""
         prefix = type(root).__name__
         replaces = self._plans.get(prefix) is not plan
@@ -131,12 +116,9 @@ class _TorchListener:
             self._module_names.setdefault(module, path or self._roots[root])
 
     def begin(self, block: Block) -> None:
-        self._counts.clear()
+        super().begin(block)
         self._include_chosen_modules()
         self._offer_parameters()
-
-    def wants(self, role: str, source: Any) -> bool:
-        return True
 
     def take(self, role: str, source: Any, value: Any) -> None:
         if role == "gradient":
@@ -147,13 +129,12 @@ class _TorchListener:
             self.offer_numbered(f"{name}_{role}", value)
 
     def offer_numbered(self, stem: str, value: Any) -> None:
-        """The numbers go on rising if a module is called again in the step."""
+        """Offer each tensor in a value, as `<stem>_0`, `<stem>_1` and so on through the step."""
         for tensor in _tensors(value):
-            self._offer(f"{stem}_{self._counts[stem]}", tensor)
-            self._counts[stem] += 1
+            self._offer(f"{stem}_{self._next_number(stem)}", tensor)
 
     def _include_chosen_modules(self) -> None:
-        """A collection may have been given a module, whose name is known only here."""
+        """Add patterns for `add_module_tensors`, since only this listener knows modules' names."""
         for collection in self._saver.current.due:
             for known, side in collection.modules:
                 module = known()
@@ -171,12 +152,6 @@ class _TorchListener:
     def _offer(self, name: str, tensor: torch.Tensor) -> None:
         if tensor.dtype in KNOWN:
             self._saver.offer(name, functools.partial(hold, tensor))
-
-
-def _listener_of(recorder: Recorder) -> _TorchListener:
-    listener = recorder.adapter(TorchAdapter).tap.listener
-    assert isinstance(listener, _TorchListener), "making a hook puts one there"
-    return listener
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:

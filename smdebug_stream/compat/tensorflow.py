@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -16,12 +15,12 @@ from ..rank import arrays
 from ..rank.recorder import Recorder
 from ..rank.step.block import Block, TensorCopy
 from ..tensorflow.adapter import TensorFlowAdapter
-from ..tensorflow.graph.items import Origin
-from .config.plan import Dialect
+from ..tensorflow.items import Origin
+from .config.plan import FrameworkDefaults
 from .exceptions import SMDebugNotImplementedError, SMDebugTypeError
 from .hook import CollectingHook, HookRegistry
 from .modes import ModeKeys
-from .saving.saver import Saver
+from .saving.saver import Saver, SaverListener
 
 _Thing = TypeVar("_Thing")
 
@@ -35,7 +34,7 @@ class KerasHook(CollectingHook):
     """
 
     _framework = TensorFlowAdapter.framework
-    dialect = Dialect(
+    _defaults = FrameworkDefaults(
         collections={
             "weights": ("(^|/)weights/(?!.*bias)",),
             "biases": ("(^|/)weights/.*bias",),
@@ -92,18 +91,17 @@ class KerasHook(CollectingHook):
 
     @contextlib.contextmanager
     def profiler(self, mode: Any = None) -> Iterator[None]:
-        """Steps are timed anyway."""
+        """Accepted for smdebug's scripts. It does nothing, since every step is timed."""
         yield
 
     def _on_loop_begin(self, *_: Any, **__: Any) -> None:
         self._activate()
 
     def _on_loop_end(self, *_: Any, **__: Any) -> None:
-        if self._saver:
-            self._saver.flush()
+        self._flush()
 
     def _ignore(self, *_: Any, **__: Any) -> None:
-        """What this would tell the hook, the adapter sees by itself."""
+        """Accept a call whose information the adapter gets by itself."""
 
     # The calls that smdebug's scripts make
     register_model = _on_loop_begin
@@ -125,7 +123,7 @@ class KerasHook(CollectingHook):
 
     @property
     def _is_recording(self) -> bool:
-        """An adapter outlives its recording, and would then act on a later hook's."""
+        """Whether this hook's run is open. If not, the adapter would act on a later hook's run."""
         return self._recorder is not None and self._recorder.active
 
     def _attach(self, recorder: Recorder, saver: Saver) -> None:
@@ -154,17 +152,15 @@ for _name in ("wrap_tape", "wrap_optimizer", "save_scalar", "save_loss", "save_t
     setattr(KerasHook, _name, tf.autograph.experimental.do_not_convert(getattr(KerasHook, _name)))
 
 
-class _KerasListener:
+class _KerasListener(SaverListener):
     """Gives the adapter's tensors smdebug's names, such as `dense/outputs`, and saves them."""
 
     def __init__(self, saver: Saver, adapter: TensorFlowAdapter) -> None:
-        self._saver = saver
+        super().__init__(saver)
         self._adapter = adapter
-        self._optimizer_names = Counter[str]()
-        """How often each has come in this step. Two optimizers of one class share some names."""
 
     def begin(self, block: Block) -> None:
-        self._optimizer_names.clear()
+        super().begin(block)
         if block.mode != "train":
             for origin, variable in self._adapter.trained_variables():
                 self.take(origin.role, origin, variable)
@@ -174,9 +170,9 @@ class _KerasListener:
         if role == "layer_input":
             return not plan.is_default
         if role == "optimizer":
-            if plan.save_all or "optimizer_variables" in plan.included:
+            if plan.save_all or "optimizer_variables" in plan.include_collections:
                 return True
-            if not source.name:  # asked of them all
+            if not source.name:  # the question is about all optimizer variables
                 return bool(plan.custom())
             return any(smdebug_name(source) in collection for collection in plan.custom())
         if role == "loss":
@@ -192,8 +188,7 @@ class _KerasListener:
         elif role != "loss" or self.wants(role, source):
             name = smdebug_name(source)
             if role == "optimizer":
-                earlier = self._optimizer_names[name]
-                self._optimizer_names[name] += 1
+                earlier = self._next_number(name)  # two optimizers of one class share names
                 name = f"{name}_{earlier}" if earlier else name
                 self._saver.plan.get("optimizer_variables").add_tensor_name(name)
             self._saver.offer(name, copy)
@@ -219,7 +214,7 @@ _NAMES = {
     "weight": "weights/{short}:0",
     "gradient": "gradients/{short}Grad",
 }
-"""By role. `short` is the end of a variable's path, such as "head/kernel"."""
+"""smdebug's name for each role. `short` is the end of a variable's path, as in "head/kernel"."""
 
 _OPTIMIZERS = {
     name.lower(): name

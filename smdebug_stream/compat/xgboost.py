@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,14 +11,12 @@ import numpy as np
 import xgboost
 
 from ..rank.recorder import Recorder
-from ..rank.step.block import Block, held
-from ..xgboost.adapter import RecordingCallback, XGBoostAdapter
-from ..xgboost.rounds import Extras, Node
-from .config.plan import WHOLE, Dialect
-from .config.reductions import ReductionConfig
+from ..rank.step.block import held
+from ..xgboost.adapter import Node, RecordingCallback, XGBoostAdapter
+from .config.plan import FrameworkDefaults
 from .exceptions import SMDebugValueError
 from .hook import CollectingHook, HookRegistry
-from .saving.saver import Saver
+from .saving.saver import Saver, SaverListener
 
 
 class Hook(CollectingHook, RecordingCallback):
@@ -30,7 +27,7 @@ class Hook(CollectingHook, RecordingCallback):
     """
 
     _framework = XGBoostAdapter.framework
-    dialect = Dialect(
+    _defaults = FrameworkDefaults(
         collections={
             "metrics": (r"^[^/]+-[^/]+$",),
             "losses": (r"^[^/]+-(?!(auc|aucpr|map|ndcg|pre)\b)[^/-]+$",),
@@ -45,6 +42,7 @@ class Hook(CollectingHook, RecordingCallback):
         always=("metrics",),
         interval=10,
         has_batches=False,
+        has_reductions=False,
     )
     _adapter: XGBoostAdapter | None = None
 
@@ -80,28 +78,12 @@ class Hook(CollectingHook, RecordingCallback):
     def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
         """Returns False, which tells XGBoost to go on."""
         if self._adapter:
-            extras = Extras(
-                train_data=self.train_data,
-                validation_data=self.validation_data,
-                parameters=self.hyperparameters,
-            )
-            self._adapter.record_round(model, evals_log, extras)
+            self._adapter.record_round(model, evals_log, self)
         return False
 
     def after_training(self, model: Any) -> Any:
-        if self._saver:
-            self._saver.flush()
+        self._flush()
         return model
-
-    def __getstate__(self) -> dict[str, Any]:
-        left_out = dict.fromkeys(("hyperparameters", "train_data", "validation_data"))
-        return super().__getstate__() | left_out
-
-    def _reductions_in_force(self, given: ReductionConfig) -> ReductionConfig:
-        if given is not WHOLE:
-            text = "XGBoost's values are saved whole, so reduction_config is ignored"
-            warnings.warn(text, stacklevel=3)
-        return WHOLE
 
     def _attach(self, recorder: Recorder, saver: Saver) -> None:
         self._adapter = recorder.adapter(XGBoostAdapter)
@@ -120,49 +102,20 @@ def _matrix(data: Any) -> Any:
     raise SMDebugValueError(f"the format of {path} must be 'csv' or 'libsvm', not {data[1]!r}")
 
 
-_STEMS = {
-    "importance": ("feature_importance/",),
-    "trees": ("trees/",),
-    "predictions": ("predictions", "labels"),
-    "shap": ("average_shap/", "full_shap/"),
-}
-"""For each costly thing that the adapter can compute, how the names of its values begin."""
+class _XGBoostListener(SaverListener):
+    """Saves the adapter's values, and its trees as smdebug's columns, such as `trees/Gain`."""
 
+    def wants(self, role: str, source: str) -> bool:
+        """Whether a due collection may have names that begin with `source`. A custom one may."""
+        custom = self._saver.plan.custom()
+        return any(source in each or each in custom for each in self._saver.current.due)
 
-class _XGBoostListener:
-    """Gives the adapter's values smdebug's names, such as `trees/Gain`, and saves them."""
-
-    def __init__(self, saver: Saver) -> None:
-        self._saver = saver
-
-    def begin(self, block: Block) -> None:
-        """Everything comes through the tap."""
-
-    def wants(self, role: str, source: Any) -> bool:
-        """A collection whose members the user chose may ask for anything."""
-        due = self._saver.current.due
-        if not due:
-            return False
-        if any(collection in due for collection in self._saver.plan.custom()):
-            return True
-        return any(stem in collection for collection in due for stem in _STEMS[role])
-
-    def take(self, role: str, source: Any, value: Any) -> None:
-        if role == "parameters":
-            for name, given in value.items():
-                self._offer(f"hyperparameters/{name}", given if np.isscalar(given) else str(given))
-        elif role == "trees":
+    def take(self, role: str, source: str, value: Any) -> None:
+        if role == "trees":
             for column, cells in _tree_table(value).items():
                 self._offer(f"trees/{column}", cells)
-        elif role == "metric":
-            self._offer(source, value)
-        elif role == "importance":
-            kind, feature = source
-            self._offer(f"feature_importance/{kind}/{feature}", value)
-        elif role in ("average_shap", "full_shap"):
-            self._offer(f"{role}/{source}", value)
         else:
-            self._offer(role, value)
+            self._offer(source, value)
 
     def _offer(self, name: str, value: Any) -> None:
         self._saver.offer(name, lambda: held(np.atleast_1d(np.array(value))))

@@ -20,13 +20,13 @@ import numpy as np
 from ..events.ranks import to_label
 from ..events.signals import MAX_LISTED
 from ..rank import arrays
-from ..rank.adapter import Tap
+from ..rank.adapter import Adapter, Tap
 from ..rank.recorder import Recorder
 from ..rank.step.block import DISCARD, Block
 from . import device_rows
 
 UNSEEN = "Under JAX, inputs, layer outputs and the waits for other ranks are not recorded."
-PATIENCE = 51
+UNUSED_AFTER_STEPS = 51
 """After this many steps of other optimizers, the one that counts steps is taken to be unused."""
 
 
@@ -37,7 +37,7 @@ class Leaf(NamedTuple):
     shape: tuple[int, ...]
     """The shape at tracing. A device may have only a shard of it."""
     dtype: str
-    is_alike: bool | None
+    is_replicated: bool | None
     """Whether the devices' arrays of that shape are copies, if that is known."""
 
 
@@ -59,7 +59,7 @@ class TracedUpdate:
     """By entry, the rows that those calls have given."""
 
 
-class JaxAdapter:
+class JaxAdapter(Adapter):
     """Records the arrays that a compiled step sends back through `jax.debug.callback`."""
 
     framework = "jax"
@@ -69,11 +69,8 @@ class JaxAdapter:
         self.note = recorder.note
         self._recorder = recorder
         self._lock = threading.Lock()
-        self._optimizers: list[Any] = []
-        """In the order of their first updates. Later ones prefix their tensors' names."""
-
-    def attach(self) -> None:
-        """There is nothing to install: `watch` reports each update."""
+        self._optimizers: dict[int, Any] = {}
+        """By id, in the order of their first updates. Later ones prefix their tensors' names."""
 
     def weights_finite(self) -> bool:
         """Never called, since no exception can stop a JAX script."""
@@ -84,18 +81,14 @@ class JaxAdapter:
         if not hasattr(sys, "last_value"):
             jax.effects_barrier()
 
-    def close(self) -> None:
-        """There is nothing to remove. Compiled steps go on calling `take`, which does nothing."""
-
-    def expect(self, update: TracedUpdate) -> None:
+    def register(self, update: TracedUpdate) -> None:
         """Register an update. Called on the script's thread, as a step is traced."""
         recorder = self._recorder
-        if not any(known is update.optimizer for known in self._optimizers):
-            self._optimizers.append(update.optimizer)
-        number = [id(known) for known in self._optimizers].index(id(update.optimizer))
+        self._optimizers[id(update.optimizer)] = update.optimizer
+        number = list(self._optimizers).index(id(update.optimizer))
         update.prefix = f"optimizer{number + 1}." if number else ""
         recorder.heartbeat.thread = threading.get_ident()
-        recorder.session.close_at_exit()
+        recorder.close_at_exit()
         if update.spans_processes:
             recorder.data_group = to_label(range(recorder.world))
         self.note(UNSEEN)
@@ -123,7 +116,7 @@ class JaxAdapter:
     def _end(self, update: TracedUpdate) -> None:
         update.calls = 0
         update.copies.clear()
-        if self._recorder.counter.optimizer_stepped(id(update.optimizer), PATIENCE):
+        if self._recorder.counter.optimizer_stepped(id(update.optimizer), UNUSED_AFTER_STEPS):
             self._recorder.end_step()
 
     def _record(self, block: Block, update: TracedUpdate, leaf: Leaf, value: Any) -> None:
@@ -131,7 +124,7 @@ class JaxAdapter:
         name = f"{collection}/{update.prefix}{path}"
         shape = leaf.shape if update.is_reduced else value.shape
         is_loss = collection == "losses"
-        is_part = shape != leaf.shape or leaf.is_alike is False
+        is_part = shape != leaf.shape or leaf.is_replicated is False
         info = {} if is_loss else self._groups(update, leaf, is_part)
         if collection == "weights":
             info["requires_grad"] = True
@@ -156,7 +149,7 @@ class JaxAdapter:
         everyone = self._recorder.data_group
         if is_part:
             return {"shards": everyone}
-        return {"replicas": everyone, "shards": everyone if leaf.is_alike is None else ""}
+        return {"replicas": everyone, "shards": everyone if leaf.is_replicated is None else ""}
 
 
 def _add_signals(block: Block, numbers: dict[str, Any], is_first_optimizer: bool) -> None:

@@ -36,7 +36,7 @@ def watch(optimizer: optax.GradientTransformation) -> optax.GradientTransformati
         if recorder.active:
             with recorder.error_guard("following JAX"):
                 loss = extra_args.get("value")
-                _show(adapter, inner, params, updates, loss, _numbers_in(state, result[1]))
+                _add_callback(adapter, inner, params, updates, loss, _numbers_in(state, result[1]))
         return result
 
     return optax.GradientTransformationExtraArgs(inner.init, update)
@@ -57,7 +57,7 @@ def _numbers_in(before: Any, after: Any) -> dict[str, Any]:
     return numbers
 
 
-def _show(
+def _add_callback(
     adapter: JaxAdapter,
     optimizer: Any,
     params: Any,
@@ -74,14 +74,14 @@ def _show(
         arrays["losses/loss"] = jax.numpy.asarray(loss)
     mesh = _mesh_of(list(arrays.values()))
     leaves = tuple(
-        Leaf(name, array.shape, array.dtype.name, _is_alike(array, mesh))
+        Leaf(name, array.shape, array.dtype.name, _is_replicated(array, mesh))
         for name, array in arrays.items()
     )
     is_reduced = device_rows.are_needed()
     update = TracedUpdate(
         optimizer, leaves, _local_devices(mesh), _spans_processes(mesh), is_reduced
     )
-    adapter.expect(update)
+    adapter.register(update)
     sent = [device_rows.of(each) if is_reduced else each for each in arrays.values()]
     # Each device calls back with its own part, and nothing waits for that.
     jax.debug.callback(functools.partial(adapter.take, update), numbers, *sent, partitioned=True)
@@ -115,7 +115,7 @@ def _local_devices(mesh: Any) -> int:
     return int(mesh.size // jax.process_count() if _spans_processes(mesh) else max(mesh.size, 1))
 
 
-def _is_alike(array: Any, mesh: Any) -> bool | None:
+def _is_replicated(array: Any, mesh: Any) -> bool | None:
     """Whether the devices' arrays of this shape are copies. None if JAX doesn't keep track."""
     if not mesh.manual_axes:
         return True

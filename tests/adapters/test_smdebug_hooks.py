@@ -15,7 +15,7 @@ from support import ENGINE, alarms
 import smdebug_stream as ss
 import smdebug_stream.pytorch as smd
 import smdebug_stream.xgboost as boosting
-from smdebug_stream.compat.trial import stored
+from smdebug_stream.compat import stored_trial
 from smdebug_stream.rank import process
 from smdebug_stream.trials import create_trial
 
@@ -181,7 +181,7 @@ def test_a_trial_has_all_that_its_own_process_has_saved(bus, monkeypatch):
         assert trial.tensor("Linear_weight").value(1).tolist() == training.weights[1]
 
         running.host.abandon()
-        monkeypatch.setattr(stored, "OWN_WRITES_SECONDS", 0.1)
+        monkeypatch.setattr(stored_trial, "OWN_WRITES_SECONDS", 0.1)
         training.run(1)
         assert trial.steps() == [0, 1, 2]
         monkeypatch.setattr(time, "sleep", pytest.fail)  # it has waited in vain once
@@ -226,7 +226,7 @@ def test_with_no_token_each_sagemaker_host_keeps_a_run_and_says_so(
     monkeypatch.setenv("SM_CURRENT_HOST", host)
     with smd.Hook("run", include_workers="all", **WEIGHTS) as hook:
         training = Training(smd.Hook("run")).run(3)
-        assert hook._recorder.session.link.address.startswith("127.0.0.1:")
+        assert hook._recorder.link.address.startswith("127.0.0.1:")
         assert saved_weights("run") == training.weights
     said = capfd.readouterr().err
     assert said.count("hosts are not compared") == 1

@@ -1,10 +1,12 @@
-"""The parts of smdebug's API that need no job: the index, reductions and `action_str`."""
+"""The parts of smdebug's API that need no job: the index, reductions, JSON and `action_str`."""
+
+import json
 
 import numpy as np
 import pytest
 
-from smdebug_stream import Event, ReductionConfig, modes
-from smdebug_stream.compat.config import reductions
+from smdebug_stream import Event, ReductionConfig, SaveConfigMode, modes
+from smdebug_stream.compat.config import hook_config, profiler_config, reductions
 from smdebug_stream.compat.rules.rule import parse_actions
 from smdebug_stream.compat.saving.index import SAVED, Index
 from smdebug_stream.exceptions import SMDebugValueError
@@ -73,3 +75,50 @@ def test_an_action_str_gives_its_actions_or_says_what_is_known():
     assert parse_actions(" ") == []
     with pytest.raises(SMDebugValueError, match="stoptraining, email, sms"):
         parse_actions('[{"name": "page"}]')
+
+
+def json_file(folder, content):
+    path = folder / "config.json"
+    path.write_text(json.dumps(content))
+    return str(path)
+
+
+def test_the_most_specific_step_setting_wins(tmp_path):
+    own = {"start_step": "3", "Eval.Save_Steps": "1, 2", "reductions": "abs_max", "save_shape": 1}
+    content = {
+        "HookParameters": {"save_interval": "7", "eval.save_interval": 2, "include_workers": "ALL"},
+        "CollectionConfigurations": {"CollectionName": "weights", "CollectionParameters": own},
+    }
+    arguments, [weights] = hook_config.load(json_file(tmp_path, content), interval=500)
+    assert arguments["include_workers"] == "all" and arguments["reduction_config"] is None
+    assert arguments["save_config"].get_save_config(modes.TRAIN) == SaveConfigMode(7)
+    assert weights.save_config.get_save_config(modes.TRAIN) == SaveConfigMode(7, 3)
+    assert weights.save_config.get_save_config(modes.EVAL) == SaveConfigMode(2, 3, None, [1, 2])
+    assert weights.reduction_config == ReductionConfig(abs_reductions=["max"], save_shape=True)
+
+
+@pytest.mark.parametrize(
+    "key, value, problem",
+    [
+        ("train.save_steps", "1, x", "train.save_steps in HookParameters must be a whole number"),
+        ("save_all", "maybe", "save_all in HookParameters must be true or false"),
+        ("include_workers", "al", "did you mean 'all'"),
+        ("save_interval", 0, "save_interval must be 1 or more"),
+    ],
+)
+def test_a_bad_value_is_named_with_its_file(tmp_path, key, value, problem):
+    with pytest.raises(SMDebugValueError, match=f"config.json: .*{problem}"):
+        hook_config.load(json_file(tmp_path, {"HookParameters": {key: value}}), interval=500)
+
+
+def test_profiling_windows_are_given_in_steps_or_in_time(tmp_path):
+    parameters = {
+        "DetailedProfilingConfig": {"StartTimeInSecSinceEpoch": "5", "DurationInSeconds": 1.5},
+        "PythonProfilingConfig": "{'StartStep': '2', 'cProfileTimer': 'cpu_time'}",
+        "DataloaderProfilingConfig": '{"StartStep": 7}',
+    }
+    content = {"ProfilingParameters": parameters}
+    detailed, python = profiler_config.load(json_file(tmp_path, content))
+    assert (detailed.kind, detailed.start_time, detailed.seconds) == ("framework", 5, 1.5)
+    assert (python.kind, python.start, python.timer) == ("cprofile", 2, "cpu")
+    assert profiler_config.load(json_file(tmp_path, content | {"DisableProfiler": "True"})) == []

@@ -8,8 +8,8 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from ..exceptions import SMDebugTypeError, SMDebugValueError
-from .reductions import ReductionConfig
+from ..exceptions import SMDebugValueError
+from .reductions import ReductionConfig, check_reduction_config
 from .save_config import SaveConfig
 
 
@@ -83,8 +83,8 @@ class Collection:
             value = {value} if isinstance(value, str) else set(value or ())
         elif name == "save_config" and value is not None:
             value = SaveConfig.parse(value)
-        elif name == "reduction_config" and not isinstance(value, ReductionConfig | None):
-            raise SMDebugTypeError(f"reduction_config must be a ReductionConfig, not {value!r:.60}")
+        elif name == "reduction_config":
+            check_reduction_config(value)
         super().__setattr__(name, value)
 
     def __contains__(self, name: str) -> bool:

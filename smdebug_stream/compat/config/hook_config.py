@@ -16,22 +16,37 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...errors import Error
-from ...rules import binding
 from ..modes import ModeKeys
 from . import json_files as files
 from .collection import Collection, patterns
 from .reductions import ReductionConfig
-from .save_config import STEP_KEYS, SaveConfig, SaveConfigMode
+from .save_config import STEP_KEYS, SaveConfig
 
 DEFAULT_OUT = "/opt/ml/output/tensors"
-_TOP_KEYS = ("LocalPath", "HookParameters", "CollectionConfigurations", "S3Path", "S3OutputPath")
-_MODE_PREFIXES = {mode: f"{mode.name.lower()}." for mode in ModeKeys}
-_STEP_KEYS = [prefix + key for prefix in ("", *_MODE_PREFIXES.values()) for key in STEP_KEYS]
-_REDUCTION_KEYS = ("reductions", "save_raw_tensor", "save_shape")
-_SHARED_KEYS = (*_STEP_KEYS, *_REDUCTION_KEYS, "include_regex")
+_TOP_KEYS = {
+    "LocalPath": files.text,
+    **dict.fromkeys(("HookParameters", "CollectionConfigurations", "S3Path", "S3OutputPath")),
+}
+_STEP_KEYS = {
+    prefix + key: files.wholes if key == "save_steps" else files.whole
+    for prefix in ("", *(f"{mode.name.lower()}." for mode in ModeKeys))
+    for key in STEP_KEYS
+}
+_REDUCTION_KEYS = {
+    "reductions": files.texts,
+    "save_raw_tensor": files.flag,
+    "save_shape": files.flag,
+}
+_SHARED_KEYS = {**_STEP_KEYS, **_REDUCTION_KEYS, "include_regex": files.texts}
 _HOOK_FLAGS = ("save_all", "export_tensorboard", "dry_run")
-_HOOK_KEYS = (*_SHARED_KEYS, *_HOOK_FLAGS, "include_workers", "tensorboard_dir")
-_COLLECTION_KEYS = (*_SHARED_KEYS, "save_histogram")
+_HOOK_KEYS = {
+    **_SHARED_KEYS,
+    **dict.fromkeys(_HOOK_FLAGS, files.flag),
+    "include_workers": files.one_of("one", "all"),
+    "tensorboard_dir": files.text,
+}
+_ENTRY_KEYS = {"CollectionName": files.text, "CollectionParameters": None}
+_COLLECTION_KEYS = {**_SHARED_KEYS, "save_histogram": files.flag}
 
 Steps = dict[ModeKeys, dict[str, Any]]
 """For each mode, the arguments of its `SaveConfigMode`."""
@@ -58,19 +73,16 @@ def load(path: str, interval: int) -> tuple[dict[str, Any], list[Collection]]:
             _collection(name, parameters, steps)
             for name, parameters in _parameters_by_collection(top, path).items()
         ]
-        workers = files.text(given.get("include_workers", "one"), "include_workers")
         arguments = {
-            "out_dir": files.text(top.get("LocalPath", DEFAULT_OUT), "LocalPath"),
-            "save_config": _save_config(steps),
+            "out_dir": top.get("LocalPath", DEFAULT_OUT),
+            "save_config": SaveConfig.from_dict(steps),
             "reduction_config": _reductions(given),
-            "include_regex": patterns(files.listed(given.get("include_regex", ""))),
+            "include_regex": patterns(given.get("include_regex")),
             "include_collections": [collection.name for collection in collections],
-            "include_workers": binding.choose(workers, ("one", "all"), "value", "include_workers"),
-            "tensorboard_dir": files.text(given.get("tensorboard_dir", ""), "tensorboard_dir"),
+            "include_workers": given.get("include_workers", "one"),
+            **{key: given.get(key, False) for key in _HOOK_FLAGS},
         }
-        for key in _HOOK_FLAGS:
-            arguments[key] = files.flag(given.get(key, False), key)
-    arguments["tensorboard_dir"] = arguments["tensorboard_dir"] or _tensorboard_dir()
+    arguments["tensorboard_dir"] = given.get("tensorboard_dir") or _tensorboard_dir()
     return arguments, collections
 
 
@@ -81,12 +93,11 @@ def _parameters_by_collection(top: Mapping[str, Any], path: str) -> dict[str, di
     found: dict[str, dict[str, Any]] = {}
     for index, item in enumerate(entries):
         where = f"CollectionConfigurations[{index}]"
-        entry = files.section(item, ("CollectionName", "CollectionParameters"), where, path)
+        entry = files.section(item, _ENTRY_KEYS, where, path)
         if "CollectionName" not in entry:
             raise Error(f"{where} has no CollectionName")
         parameters = files.section(entry.get("CollectionParameters"), _COLLECTION_KEYS, where, path)
-        name = files.text(entry["CollectionName"], f"{where}.CollectionName")
-        found.setdefault(name, {}).update(parameters)
+        found.setdefault(entry["CollectionName"], {}).update(parameters)
     return found
 
 
@@ -95,10 +106,10 @@ def _collection(name: str, given: Mapping[str, Any], hook_steps: Steps) -> Colle
     try:
         return Collection(
             name,
-            files.listed(given.get("include_regex", "")),
+            given.get("include_regex"),
             reduction_config=_reductions(given),
-            save_config=_save_config(_steps(given, hook_steps)) if has_own_steps else None,
-            save_histogram=files.flag(given.get("save_histogram", True), "save_histogram"),
+            save_config=SaveConfig.from_dict(_steps(given, hook_steps)) if has_own_steps else None,
+            save_histogram=given.get("save_histogram", True),
         )
     except Error as error:
         raise Error(f"the collection {name!r}: {error}") from None
@@ -106,41 +117,19 @@ def _collection(name: str, given: Mapping[str, Any], hook_steps: Steps) -> Colle
 
 def _steps(given: Mapping[str, Any], defaults: Steps) -> Steps:
     """Key by key, "train.save_interval" beats "save_interval", which beats the default."""
-    plain = _step_arguments(given, prefix="")
-    return {
-        mode: defaults[mode] | plain | _step_arguments(given, prefix)
-        for mode, prefix in _MODE_PREFIXES.items()
-    }
-
-
-def _step_arguments(given: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    arguments: dict[str, Any] = {}
-    for argument in STEP_KEYS:
-        key = prefix + argument
-        if key not in given:
-            continue
-        if argument == "save_steps":
-            arguments[argument] = [files.whole(step, key) for step in files.listed(given[key])]
-        else:
-            arguments[argument] = files.whole(given[key], key)
-    return arguments
-
-
-def _save_config(steps: Steps) -> SaveConfig:
-    return SaveConfig({mode: SaveConfigMode(**arguments) for mode, arguments in steps.items()})
+    steps = {mode: dict(arguments) for mode, arguments in defaults.items()}
+    for mode, arguments in steps.items():
+        for prefix in ("", f"{mode.name.lower()}."):
+            arguments |= {key: given[prefix + key] for key in STEP_KEYS if prefix + key in given}
+    return steps
 
 
 def _reductions(given: Mapping[str, Any]) -> ReductionConfig | None:
     if not any(key in given for key in _REDUCTION_KEYS):
         return None
-    whole = given.get("save_raw_tensor", "reductions" not in given)
-    return ReductionConfig.from_dict(
-        {
-            "reductions": ",".join(files.listed(given.get("reductions", ""))),
-            "save_raw_tensor": files.flag(whole, "save_raw_tensor"),
-            "save_shape": files.flag(given.get("save_shape", False), "save_shape"),
-        }
-    )
+    defaults = {"save_raw_tensor": "reductions" not in given}
+    listed = ",".join(given.get("reductions", ()))
+    return ReductionConfig.from_dict({**defaults, **given, "reductions": listed})
 
 
 def _tensorboard_dir() -> str | None:
@@ -149,5 +138,5 @@ def _tensorboard_dir() -> str | None:
     if not os.path.exists(path):
         return None
     with files.reading(path) as content:
-        given = files.section(content, ("LocalPath", "S3OutputPath"), "the top level", path)
-        return files.text(given.get("LocalPath", ""), "LocalPath") or None
+        keys = {"LocalPath": files.text, "S3OutputPath": None}
+        return files.section(content, keys, "the top level", path).get("LocalPath") or None

@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ...errors import Error
@@ -20,6 +20,9 @@ MAX_NUMBER = 2**53
 """From here on, a float can't hold every whole number."""
 _FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
+Parser = Callable[[Any, str], Any]
+"""Converts a JSON value. Its second argument says where the value is, for an error message."""
+
 
 def located(variable: str, name: str) -> str:
     """The file that a variable names, or where SageMaker puts it."""
@@ -28,7 +31,7 @@ def located(variable: str, name: str) -> str:
 
 @contextlib.contextmanager
 def reading(path: str) -> Iterator[Any]:
-    """Gives the file's content, and puts its name before any error in using it."""
+    """Parse a JSON file. Any error inside the `with` block is prefixed with the file's path."""
     try:
         with open(path, "rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -43,24 +46,28 @@ def reading(path: str) -> Iterator[Any]:
         raise SMDebugValueError(f"{path}: {error}") from None
 
 
-def section(value: Any, known: Iterable[str], where: str, path: str) -> dict[str, Any]:
-    """A JSON object, with its keys spelt as they are known.
+def section(value: Any, keys: Mapping[str, Parser | None], where: str, path: str) -> dict[str, Any]:
+    """Convert a JSON object, each value by its key's parser, if it has one.
 
-    Nulls and empty texts are left out. So are unknown keys, with a warning.
+    Keys may be in any letter case. Nulls and empty strings are left out. So are unknown keys,
+    with a warning.
     """
     if not isinstance(value, Mapping | None):
         raise Error(f"{where} must be a JSON object, not {value!r:.60}")
-    names = list(known)
     found = {}
-    for key, item in (value or {}).items():
+    for given, item in (value or {}).items():
         try:
-            found[binding.choose(str(key), names, "key", where)] = item
+            key = binding.choose(str(given), keys, "key", where)
         except Error as error:
             warnings.warn(f"{path}: {error} (it is ignored)", stacklevel=2)
-    return {key: item for key, item in found.items() if item is not None and item != ""}
+            continue
+        if item is not None and item != "":
+            parse = keys[key]
+            found[key] = parse(item, f"{key} in {where}") if parse else item
+    return found
 
 
-# SageMaker writes every value as text, so each of these takes text as well as the JSON type.
+# SageMaker writes every value as text, so each parser takes text as well as the JSON type.
 
 
 def number(value: Any, where: str) -> float:
@@ -88,7 +95,15 @@ def text(value: Any, where: str) -> str:
     return str(binding.convert(value, str, where)).strip()
 
 
-def listed(value: Any) -> list[str]:
-    """From a JSON list, or a text with commas."""
+def texts(value: Any, where: str) -> list[str]:
+    """Parse a JSON list, or a string with commas."""
     items = value if isinstance(value, list) else str(value).split(",")
     return [str(item).strip() for item in items if str(item).strip()]
+
+
+def wholes(value: Any, where: str) -> list[int]:
+    return [whole(item, where) for item in texts(value, where)]
+
+
+def one_of(*choices: str) -> Parser:
+    return lambda value, where: binding.choose(str(value), choices, "value", where)

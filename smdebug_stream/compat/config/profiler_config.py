@@ -17,7 +17,6 @@ from ...errors import Error
 from ...job_log import log
 from ...protocol.profiling import Window
 from ...rank.recorder import Recorder
-from ...rules import binding
 from . import json_files as files
 
 POLL_SECONDS = 1.0
@@ -29,25 +28,27 @@ _KINDS = {
 }
 """The kind of window that each of the file's sections asks for."""
 _TIMERS = {"total_time": "wall", "default": "wall", "cpu_time": "cpu", "off_cpu_time": "off_cpu"}
-_TOP_KEYS = (
-    "ProfilingParameters",
-    "DisableProfiler",
-    "ProfilingIntervalInMilliseconds",
-    "S3OutputPath",
-    "LocalPath",
-)
-_PARAMETER_KEYS = (
-    *_KINDS,
-    "ProfilerEnabled",
-    "LocalPath",
-    "RotateMaxFileSizeInBytes",
-    "RotateFileCloseIntervalInSeconds",
-    "FileOpenFailThreshold",
-)
+_TOP_KEYS = {
+    "DisableProfiler": files.flag,
+    "ProfilingParameters": None,
+    **dict.fromkeys(("ProfilingIntervalInMilliseconds", "S3OutputPath", "LocalPath")),
+}
+_UNUSED = ("RotateMaxFileSizeInBytes", "RotateFileCloseIntervalInSeconds", "FileOpenFailThreshold")
+_PARAMETER_KEYS = {
+    "ProfilerEnabled": files.flag,
+    "LocalPath": files.text,
+    **dict.fromkeys((*_KINDS, *_UNUSED)),
+}
 # A window is given in steps or in time. These are its keys, each with the field of `Window`.
 _STEP_FIELDS = {"StartStep": "start", "NumSteps": "steps"}
 _TIME_FIELDS = {"StartTimeInSecSinceEpoch": "start_time", "DurationInSeconds": "seconds"}
-_WINDOW_KEYS = (*_STEP_FIELDS, *_TIME_FIELDS, "MetricsRegex", "ProfilerName", "cProfileTimer")
+_WINDOW_KEYS = {
+    **dict.fromkeys(_STEP_FIELDS, files.whole),
+    **dict.fromkeys(_TIME_FIELDS, files.number),
+    "ProfilerName": files.one_of("cprofile", "pyinstrument"),
+    "cProfileTimer": files.one_of(*_TIMERS),
+    "MetricsRegex": None,
+}
 
 
 def load(path: str) -> list[Window]:
@@ -55,21 +56,18 @@ def load(path: str) -> list[Window]:
         top = files.section(content, _TOP_KEYS, "the top level", path)
         parameters = top.get("ProfilingParameters")
         given = files.section(parameters, _PARAMETER_KEYS, "ProfilingParameters", path)
-        if files.flag(top.get("DisableProfiler", False), "DisableProfiler"):
+        if top.get("DisableProfiler") or not given.get("ProfilerEnabled", True):
             return []
-        if not files.flag(given.get("ProfilerEnabled", True), "ProfilerEnabled"):
-            return []
-        folder = files.text(given.get("LocalPath", ""), "LocalPath")
         windows = []
         for name in _KINDS:
             if name in given:
                 section = files.section(_literal(given[name], name), _WINDOW_KEYS, name, path)
-                windows.append(_window(name, section, folder))
+                windows.append(_window(name, section, given.get("LocalPath", "")))
         return [window for window in windows if window]
 
 
 def _literal(value: Any, where: str) -> Any:
-    """These values are texts that hold a dict, in JSON's spelling or Python's."""
+    """Parse a string that holds a dict, in JSON's syntax or Python's."""
     if not isinstance(value, str):
         return value
     for parse in (json.loads, ast.literal_eval):
@@ -89,23 +87,14 @@ def _window(name: str, given: dict[str, Any], folder: str) -> Window | None:
         )
     if not _KINDS[name] or not (in_steps or in_time):
         return None
-    fields: dict[str, Any] = {"kind": _KINDS[name], "folder": folder}
-    keys, read = (_STEP_FIELDS, files.whole) if in_steps else (_TIME_FIELDS, files.number)
-    for key, field in keys.items():
-        if key in given:
-            fields[field] = read(given[key], f"{name}.{key}")
+    field_names = _STEP_FIELDS | _TIME_FIELDS
+    fields = {field: given[key] for key, field in field_names.items() if key in given}
+    fields["kind"] = _KINDS[name]
     if name == "PythonProfilingConfig":
-        fields |= _python_profiler(given, name)
-    return Window(**fields)
-
-
-def _python_profiler(given: dict[str, Any], where: str) -> dict[str, str]:
-    profiler = str(given.get("ProfilerName", "cprofile"))
-    kind = binding.choose(profiler, ("cprofile", "pyinstrument"), "ProfilerName", where)
-    if kind != "cprofile":
-        return {"kind": kind}
-    timer = str(given.get("cProfileTimer", "default"))
-    return {"kind": kind, "timer": _TIMERS[binding.choose(timer, _TIMERS, "cProfileTimer", where)]}
+        fields["kind"] = given.get("ProfilerName", "cprofile")
+    if fields["kind"] == "cprofile":
+        fields["timer"] = _TIMERS[given.get("cProfileTimer", "default")]
+    return Window(folder=folder, **fields)
 
 
 class ProfilerFile:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...events.rows import Array
-from ..exceptions import SMDebugValueError
+from ..exceptions import SMDebugTypeError, SMDebugValueError
 
 REDUCTIONS = ("min", "max", "mean", "std", "variance", "sum", "prod")
 NORMS = ("l1", "l2")
@@ -53,7 +53,7 @@ class ReductionConfig:
 
     @property
     def operations(self) -> list[str]:
-        """Such as "mean", "abs_max" and "l2"."""
+        """The names of all the reductions and norms, such as "mean", "abs_max" and "l2"."""
         absolute = [ABSOLUTE + name for name in (*self.abs_reductions, *self.abs_norms)]
         return [*self.reductions, *self.norms, *absolute]
 
@@ -99,6 +99,11 @@ class ReductionConfig:
     def __repr__(self) -> str:
         given = ", ".join(f"{key}={value}" for key, value in vars(self).items() if value)
         return f"ReductionConfig({given})"
+
+
+def check_reduction_config(value: object) -> None:
+    if not isinstance(value, ReductionConfig | None):
+        raise SMDebugTypeError(f"reduction_config must be a ReductionConfig, not {value!r:.60}")
 
 
 def reduce(value: Array, operation: str) -> float:

@@ -73,7 +73,7 @@ class SaveConfigMode:
 class SaveConfig:
     """Which steps are saved, as a `SaveConfigMode` for each mode.
 
-    For a mode that a collection's leaves out, the hook's applies.
+    If a collection's `SaveConfig` leaves out a mode, the hook's `SaveConfig` applies to it.
     """
 
     def __init__(

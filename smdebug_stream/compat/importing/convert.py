@@ -30,7 +30,7 @@ from ...store.files.storage import Storage
 from ...store.write.writer import Writer, prepare
 from ..modes import ModeKeys
 from ..saving import index
-from .old_folder import OldFolder, OldStep
+from .old_folder import SmdebugFolder, WorkerStep
 
 COMMIT_BYTES = 32 << 20
 _NAMES = [
@@ -59,53 +59,36 @@ def our_name(name: str) -> str:
 
 def convert(source: Storage, target: Storage, config: Config, progress: Progress = iter) -> None:
     """Write `source` as a new run in `target`, running the rules on each step."""
-    old = OldFolder(source)
+    old = SmdebugFolder(source)
     prepare(target, [spec.to_stored() for spec in config.rules], resume=False)
-    rules = Pipeline.of(config.rules)
-    writer = _BatchedWriter(target)
-    assembler = Assembler()
-    for record in _Converter(old).records(progress):
-        writer.add(record)
-        item = assembler.feed(record)
-        if isinstance(item, Step | Event):
-            for output in rules.feed(item):
-                writer.add(output)
-        writer.commit_if_full()
+    writer = Writer(target)
+    entries: list[log_format.LogEntry] = []
+    size = 0
+    for record in _with_alerts(_Converter(old).records(progress), Pipeline.of(config.rules)):
+        entries.append(log_format.encode(record, writer.position + len(entries)))
+        size += len(entries[-1].data)
+        if size > COMMIT_BYTES:
+            writer.commit(entries, writer.position + len(entries), CommitMetadata())
+            entries = []
+            size = 0
+    writer.commit(entries, writer.position + len(entries), CommitMetadata(closed=True), flush=True)
     writer.finish()
 
 
-class _BatchedWriter:
-    """Numbers records, and commits them some megabytes at a time."""
-
-    def __init__(self, target: Storage) -> None:
-        self._writer = Writer(target)
-        self._entries: list[log_format.LogEntry] = []
-        self._bytes = 0
-
-    @property
-    def _position(self) -> int:
-        return self._writer.position + len(self._entries)
-
-    def add(self, record: Record) -> None:
-        entry = log_format.encode(record, self._position)
-        self._entries.append(entry)
-        self._bytes += len(entry.data)
-
-    def commit_if_full(self) -> None:
-        if self._bytes > COMMIT_BYTES:
-            self._writer.commit(self._entries, self._position, CommitMetadata())
-            self._entries = []
-            self._bytes = 0
-
-    def finish(self) -> None:
-        self._writer.commit(self._entries, self._position, CommitMetadata(closed=True), flush=True)
-        self._writer.finish()
+def _with_alerts(records: Iterable[Record], rules: Pipeline) -> Iterator[Record]:
+    """Yield each record, followed by what the rules make of it."""
+    assembler = Assembler()
+    for record in records:
+        yield record
+        item = assembler.feed(record)
+        if isinstance(item, Step | Event):
+            yield from rules.feed(item)
 
 
 class _Converter:
     """Gives the records that a bus would have stored, had it watched the job."""
 
-    def __init__(self, old: OldFolder) -> None:
+    def __init__(self, old: SmdebugFolder) -> None:
         self._old = old
         self._names = Names()
         self._names_sent = 0
@@ -144,8 +127,8 @@ class _Converter:
             rows=np.concatenate([R.no_rows(), *rows]),
         )
 
-    def _next_key(self, step: OldStep) -> StepKey:
-        """A batch of evaluation goes before the training step that follows the last one saved."""
+    def _next_key(self, step: WorkerStep) -> StepKey:
+        """Number a step as the run does. An evaluation batch gets the next training step's."""
         last = self._last_key
         following = last.step + 1 if last.mode == "train" else last.step
         if step.mode in (ModeKeys.TRAIN, ModeKeys.GLOBAL):
@@ -155,7 +138,7 @@ class _Converter:
         return self._last_key
 
     def _worker(
-        self, step: OldStep, number: int, key: StepKey, rank: int, block: Block
+        self, step: WorkerStep, number: int, key: StepKey, rank: int, block: Block
     ) -> Iterator[Record]:
         """One worker's tensors, then its entry in the index. The statistics go into `block`."""
         saved: dict[str, Any] = {name: {"shape": shape} for name, shape in step.shapes.items()}

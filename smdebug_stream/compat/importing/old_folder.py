@@ -50,7 +50,7 @@ _REDUCTION = re.compile(r"smdebug/reductions/(\w+)/(.*)", re.DOTALL)
 _FILE = re.compile(r"(\d+)_(.+)\.tfevents")
 
 
-class OldStep(NamedTuple):
+class WorkerStep(NamedTuple):
     """What one worker saved at one step."""
 
     mode: ModeKeys
@@ -67,7 +67,7 @@ def is_smdebug_folder(storage: Storage) -> bool:
     return {"collections", "events"} <= set(storage.names())
 
 
-class OldFolder:
+class SmdebugFolder:
     """Reads the collections, steps and tensors in a folder that smdebug wrote."""
 
     def __init__(self, storage: Storage) -> None:
@@ -97,7 +97,7 @@ class OldFolder:
             for name, fields in found.items()
         }
 
-    def read(self, step: int, worker: str) -> OldStep:
+    def read(self, step: int, worker: str) -> WorkerStep:
         index = self._json(f"index/{step // _STEPS_PER_INDEX_FOLDER:09}/{step:012}_{worker}.json")
         shapes = {entry["originalname"]: entry["shape"] for entry in index.get("shape_payload", ())}
         meta = {"mode": "global", "mode_step": step} | index.get("meta", {})
@@ -117,7 +117,7 @@ class OldFolder:
                     reductions[name][operation] = float(value.ravel()[0])
                 else:
                     values[saved.tag] = value
-        return OldStep(mode, int(meta["mode_step"]), when, values, reductions, shapes)
+        return WorkerStep(mode, int(meta["mode_step"]), when, values, reductions, shapes)
 
     def _json(self, name: str) -> dict[str, Any]:
         try:
@@ -147,7 +147,7 @@ class OldFolder:
 
 
 def _array(tensor: Any) -> Array | None:
-    """None if its type is unknown, or if its bytes don't fit its shape."""
+    """Decode a `TensorProto`. Returns None for an unknown type, or bytes of the wrong length."""
     shape = [dimension.size for dimension in tensor.tensor_shape.dim]
     if tensor.string_val:
         return np.array([text.decode(errors="replace") for text in tensor.string_val])

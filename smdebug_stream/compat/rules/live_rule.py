@@ -21,15 +21,15 @@ from ...rules.operator import Operator
 from ..exceptions import NOT_SAVED, NoMoreData, StepNotYetAvailable
 from ..modes import ModeKeys
 from ..saving.index import SAVED, SavedTensor
-from ..trial.base import Trial
+from ..trial import Trial
 
 MAX_TENSOR_BYTES = 512 << 20
-"""Past it, the tensors of the oldest steps are dropped."""
+"""Above this many bytes in memory, the tensors of the oldest steps are dropped."""
 MAX_INDEX_STEPS = 10_000
 ALERT_KEY = "met"
 
 Tensors = dict[str, dict[int, Array]]
-"""One step's, by stored name and rank."""
+"""One step's tensors, by stored name and rank."""
 
 
 class LiveTrial(Trial):

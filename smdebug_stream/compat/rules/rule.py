@@ -14,7 +14,7 @@ from ...events.records import Alert
 from ...rules.actions import Action, Sns, StopTrainingJob
 from ...rules.operator import Operator
 from ..exceptions import NOT_SAVED, RuleEvaluationConditionMet, SMDebugValueError
-from ..trial.base import Tensor, Trial, no_refresh
+from ..trial import Tensor, Trial, no_refresh
 from . import live_rule
 
 log = logging.getLogger("smdebug_stream")

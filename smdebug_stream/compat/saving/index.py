@@ -45,7 +45,7 @@ def is_text(value: Array) -> bool:
 
 
 def is_small(value: Array) -> bool:
-    """Whether it goes in the index itself, as text and single real numbers do."""
+    """Whether a value goes in the index itself, as text and single real numbers do."""
     return is_text(value) or (value.size == 1 and value.dtype.kind in "biuf")
 
 
@@ -115,7 +115,7 @@ class Index:
             self.steps_of[name].discard(number)
 
     def settled(self, number: int) -> bool:
-        """Whether no more will come for this step, be it saved or not."""
+        """Whether no more data will come for this step, whether or not it was saved."""
         if self.ended:
             return True
         step = self.steps.get(number)
@@ -123,7 +123,7 @@ class Index:
         return number <= self._passed and not awaits_parts
 
     def global_step(self, mode: ModeKeys, step: int) -> int | None:
-        """None if the mode has saved no such step."""
+        """Convert a mode's step number to the global one. None if no such step was saved."""
         if mode == ModeKeys.GLOBAL:
             return step
         return self.by_mode.get(mode, {}).get(step)
@@ -137,7 +137,7 @@ class Index:
         return sorted(step.mode_step for step in steps if step.mode == mode)
 
     def last_step(self, mode: ModeKeys, incomplete: bool) -> int:
-        """By the mode's own numbers, and -1 if there is none."""
+        """A mode's last saved step, by its own numbers, or -1 if there is none."""
         return max(self.in_mode(self.steps, mode, incomplete), default=-1)
 
     def names_in(self, mode: ModeKeys) -> list[str]:

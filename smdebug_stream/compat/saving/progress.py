@@ -9,16 +9,13 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from ...protocol.channel import ask
 from ...protocol.link import Link, canonical
 from ...protocol.messages import AskStatus
 from ..modes import ModeKeys
 
-
-def no_steps() -> dict[ModeKeys, int]:
-    return dict.fromkeys(ModeKeys, -1)
+NO_STEPS = dict.fromkeys(ModeKeys, -1)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -29,9 +26,9 @@ class SaverProgress:
     location: str
     """The run's location. If another process started the bus, it is empty until that is asked."""
     folders: set[str] = field(default_factory=set)
-    """Those that the script gave its hooks."""
+    """The `out_dir`s that the script gave the saver's hooks."""
     writer: str = field(default_factory=lambda: os.urandom(4).hex())
-    """Marks the saver's events."""
+    """An id that marks the saver's events."""
     events_sent: int = 0
     is_overdue: bool = False
     """A trial has timed out waiting for the events. None waits again until they have come."""
@@ -39,26 +36,15 @@ class SaverProgress:
     """Sends a step that has ended, while the saver is open."""
 
     mode: ModeKeys = ModeKeys.GLOBAL
-    mode_steps: dict[ModeKeys, int] = field(default_factory=no_steps)
+    mode_steps: dict[ModeKeys, int] = field(default_factory=NO_STEPS.copy)
     """The number of each mode's latest step."""
     steps_counted: int = 0
     """The training steps that earlier savers have put in `mode_steps`."""
 
-
-class _SessionLike(Protocol):
-    """The part of a recorder's session that is needed here."""
-
-    link: Link
-
-
-class _RecorderLike(Protocol):
-    """What is needed of a recorder, which a process that only reads never imports."""
-
-    location: str
-    goes_on: bool
-
-    @property
-    def session(self) -> _SessionLike: ...
+    def add_folder(self, folder: str) -> None:
+        """Note that a hook made for this folder saves through this saver."""
+        self.folders.add(folder)
+        _by_folder[folder] = self
 
 
 _all: list[SaverProgress] = []
@@ -66,21 +52,15 @@ _by_folder: dict[str, SaverProgress] = {}
 os.register_at_fork(after_in_child=_all.clear)
 
 
-def of(recorder: _RecorderLike) -> SaverProgress:
-    """The progress for a new saver: that of the run's last one if the recorder continues it."""
-    same_run = [each for each in _all if recorder.location and each.location == recorder.location]
-    if recorder.goes_on and same_run:
+def for_saver(link: Link, location: str, resumes: bool) -> SaverProgress:
+    """The progress for a new saver. If it resumes a run, that is the run's last saver's."""
+    same_run = [each for each in _all if location and each.location == location]
+    if resumes and same_run:
         return same_run[-1]
     for each in same_run:
         _all.remove(each)
-    _all.append(SaverProgress(link=recorder.session.link, location=recorder.location))
+    _all.append(SaverProgress(link=link, location=location))
     return _all[-1]
-
-
-def name(progress: SaverProgress, folder: str) -> None:
-    """Note that a hook made for this folder saves through this saver."""
-    progress.folders.add(folder)
-    _by_folder[folder] = progress
 
 
 def run_of(folder: str) -> str:

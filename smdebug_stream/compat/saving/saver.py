@@ -18,26 +18,28 @@ from __future__ import annotations
 
 import functools
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, TypeVar, cast
 
 from ...job_log import log
 from ...protocol import sagemaker
 from ...protocol.messages import Outgoing
-from ...rank.adapter import Tap, TapListener
+from ...rank.adapter import Tap
 from ...rank.full_tensors import by_size, chunks
 from ...rank.lifecycle import own_bus
 from ...rank.recorder import Recorder
 from ...rank.step.block import Block, TensorCopy, Where, held
 from ...rank.transport.sender import event
 from ..config.collection import Collection
-from ..config.plan import Plan, SaveSpec
+from ..config.plan import SavePlan, SaveSpec
+from ..config.profiler_config import ProfilerFile
 from ..config.reductions import reduce
 from ..exceptions import InvalidCollectionConfiguration
 from ..modes import ModeKeys
 from . import index
-from .progress import SaverProgress
+from .progress import for_saver
 
 Copies = dict[str, tuple[TensorCopy, SaveSpec]]
 """By smdebug's name: a tensor's copy, and what to save of it."""
@@ -86,7 +88,7 @@ class PendingStep:
     # These run on a sender's thread, so that training waits for neither reductions nor the network.
 
     def small_tensors(self, copies: Copies) -> Callable[[], Iterator[Outgoing]]:
-        """Call it on the training thread, which binds the tensors to the current main part."""
+        """Make the job that sends these tensors, and lists them in the current main part."""
         return functools.partial(self._save, copies, self._small)
 
     def large_part(self, copies: Copies) -> Iterator[Outgoing]:
@@ -96,7 +98,7 @@ class PendingStep:
         yield event(index.SAVED, self._part(tensors), self.block.step)
 
     def _save(self, copies: Copies, entries: dict[str, Any]) -> Iterator[Outgoing]:
-        """Gives the tensors that are stored apart, and adds each one's entry to `entries`."""
+        """Yield the frames of the tensors that are too big for the index, and fill `entries`."""
         for name, (copy, spec) in copies.items():
             value = copy.export()
             entry: dict[str, Any] = {}
@@ -128,31 +130,61 @@ class PendingStep:
         }
 
 
-class SaverListener(TapListener, Protocol):
-    """Takes the tensors of one framework's tap, and offers them under smdebug's names."""
+class SaverListener:
+    """The base of each framework's listener, which gives an adapter's tensors smdebug's names."""
+
+    def __init__(self, saver: Saver) -> None:
+        self._saver = saver
+        self._counts = Counter[str]()
 
     def begin(self, block: Block) -> None:
-        """A step begins at which some collection is saved."""
+        """Called as a step begins at which some collection is saved."""
+        self._counts.clear()
+
+    def wants(self, role: str, source: Any) -> bool:
+        return True
+
+    def take(self, role: str, source: Any, value: Any) -> None:
+        """Offer the value to the saver, under its name."""
+        raise NotImplementedError
+
+    def _next_number(self, stem: str) -> int:
+        """Number the uses of a name in this step, from 0: a layer may be called several times."""
+        self._counts[stem] += 1
+        return self._counts[stem] - 1
+
+
+_Listener = TypeVar("_Listener", bound=SaverListener)
+_savers: dict[Recorder, Saver] = {}
+
+
+def saver_of(recorder: Recorder, plan: SavePlan) -> Saver:
+    """Get the recorder's saver. The first call makes it, with this plan."""
+    if recorder not in _savers:
+        _savers[recorder] = Saver(recorder, plan)
+        recorder.on_begin.append(ProfilerFile(recorder).poll)
+        recorder.on_close.append(lambda: _savers.__delitem__(recorder))
+    return _savers[recorder]
 
 
 class Saver:
     """Saves the collections of all hooks that share one recorder."""
 
-    def __init__(self, recorder: Recorder, progress: SaverProgress, plan: Plan) -> None:
+    def __init__(self, recorder: Recorder, plan: SavePlan) -> None:
         self.recorder = recorder
-        self.progress = progress
-        self.plans: dict[str, Plan] = {}
-        """For each framework, that of the hook that was made or used last."""
+        self.progress = for_saver(recorder.link, recorder.location, recorder.is_resumed)
+        self.plans: dict[str, SavePlan] = {}
+        """For each framework, the plan of the hook that was made or used last."""
         self.plan = plan
-        """The one for the present step."""
-        self.current = PendingStep(progress.writer)
+        """The plan for the current step."""
+        self.current = PendingStep(self.progress.writer)
         self._listeners: dict[Tap, SaverListener] = {}
         self._header: dict[str, Any] = {}
-        """The one that was sent last."""
+        """The index header that was sent last."""
         self._has_saved = False
         self._matched: set[str] = set()
         """The collections of which some tensor has been offered."""
-        progress.flush = self._flush_for_a_reader
+        self.progress.flush = self._flush_for_a_reader
         recorder.on_begin.append(self._begin)
         recorder.before_publish.append(self._publish)
         recorder.before_close.append(self._close)
@@ -161,9 +193,9 @@ class Saver:
     def saves_here(self) -> bool:
         if self.plan.dry_run:
             return False
-        return self.plan.all_workers or self.recorder.start().rank == 0
+        return self.plan.save_all_workers or self.recorder.start().rank == 0
 
-    def follow(self, framework: str, plan: Plan) -> None:
+    def follow(self, framework: str, plan: SavePlan) -> None:
         """Save what this plan says, at that framework's steps."""
         replaced = self.plans.pop(framework, None)
         self.plans[framework] = plan
@@ -181,10 +213,11 @@ class Saver:
         if threading.get_ident() == self.recorder.heartbeat.thread:
             self.flush()
 
-    def listen(self, at: Tap, listener: SaverListener) -> None:
-        """Open an adapter's tap at the steps that are due. The first listener at a tap stays."""
+    def listen(self, at: Tap, listener: _Listener) -> _Listener:
+        """Get an adapter's tensors at due steps. The first listener stays, and is returned."""
         at.listener = self._listeners.setdefault(at, listener)
         self._set_taps()
+        return cast(_Listener, at.listener)
 
     def offer(self, name: str, copy: Callable[[], TensorCopy]) -> None:
         """Save a tensor, if a collection that is due wants it."""
@@ -209,9 +242,8 @@ class Saver:
 
     def _begin(self, block: Block) -> None:
         with self.recorder.error_guard(_ACTIVITY):
-            if (
-                block is not self.current.block
-            ):  # it comes again if a batch turns out to be training
+            # The same block comes again if a batch turns out to be training.
+            if block is not self.current.block:
                 self._open(block)
             if self.current.due:
                 for listener in self._listeners.values():
@@ -255,14 +287,14 @@ class Saver:
                 self._send_header()
         self._set_taps()
 
-    def _plan_for(self, block: Block) -> Plan:
+    def _plan_for(self, block: Block) -> SavePlan:
         if block.mode == "train":
             return self.plans.get(self.recorder.framework, self.plan)
         latest_first = reversed(self.plans.values())
-        return next((plan for plan in latest_first if plan.dialect.has_batches), self.plan)
+        return next((plan for plan in latest_first if plan.defaults.has_batches), self.plan)
 
     def _count(self, block: Block) -> None:
-        """The global step follows the recorder's serial numbers. Each mode also has its own count.
+        """Advance the global step, by the recorder's serial numbers, and the mode's own step.
 
         Steps that the saver has not seen count as training: those before it was made, and those
         that `set_step` passed over.
@@ -270,7 +302,7 @@ class Saver:
         last = self.current.block
         progress = self.progress
         unseen = block.serial - last.serial - 1 if last else block.step - progress.steps_counted
-        if self.plan.dialect.sets_mode:
+        if self.plan.defaults.sets_mode:
             progress.mode = ModeKeys[block.mode.upper()]
         progress.mode_steps[ModeKeys.GLOBAL] += unseen + 1
         if progress.mode != ModeKeys.GLOBAL:
@@ -309,7 +341,7 @@ class Saver:
             self.recorder.tensors.put_large(alone, copy.nbytes)
 
     def _send_header(self) -> None:
-        """Collections may change as the job runs, so it is sent again whenever they have."""
+        """Send the index header if it has changed, as collections may while the job runs."""
         header = {
             "writer": self.progress.writer,
             "collections": _described(self.plans.values()),
@@ -322,7 +354,7 @@ class Saver:
 
     def _workers(self) -> int:
         """How many workers save into this run."""
-        if not self.plan.all_workers:
+        if not self.plan.save_all_workers:
             return 1
         cluster = sagemaker.cluster() if own_bus.hosts_run_separately() else None
         runs = len(cluster.hosts) if cluster else 1
@@ -348,8 +380,8 @@ class Saver:
             log.warning("smdebug_stream: %s", text)
 
 
-def _described(plans: Iterable[Plan]) -> dict[str, Any]:
-    """Where two frameworks have a collection of one name, it has the members of both."""
+def _described(plans: Iterable[SavePlan]) -> dict[str, Any]:
+    """Describe all plans' collections. Two collections of one name get the members of both."""
     described: dict[str, Any] = {}
     for plan in plans:
         for name, settings in plan.to_json().items():

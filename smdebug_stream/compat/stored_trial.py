@@ -10,18 +10,18 @@ import os
 import time
 from collections import Counter
 
-from ...errors import Error
-from ...events.rows import Array
-from ...job_log import log
-from ...store.files import layout
-from ...store.files.storage import storage_at
-from ...store.run import Run
-from ..exceptions import MissingCollectionFiles, SMDebugNotImplementedError
-from ..saving import progress
-from ..saving.index import SAVED, SavedTensor
-from .base import POLL_SECONDS, StepRange, Trial
+from ..errors import Error
+from ..events.rows import Array
+from ..job_log import log
+from ..store.files.storage import storage_at
+from ..store.manifest import may_be_a_run
+from ..store.run import Run
+from .exceptions import MissingCollectionFiles, SMDebugNotImplementedError
+from .saving import progress
+from .saving.index import SAVED, SavedTensor
+from .trial import POLL_SECONDS, StepRange, Trial
 
-REST_PER_READ = 2
+BACKOFF_FACTOR = 2
 """After reading the run, a trial leaves it alone for this many times as long as the reading took.
 A loop of calls then spends at most a third of its time on reading."""
 OWN_WRITES_SECONDS = 60.0
@@ -88,7 +88,7 @@ class StoredTrial(Trial):
         self._events_taken = len(events)
         self._index.ended = ended
         now = time.monotonic()
-        self._next_read = now + REST_PER_READ * (now - began)
+        self._next_read = now + BACKOFF_FACTOR * (now - began)
 
     def _in_range(self, step: int) -> bool:
         first, end = self.range_steps or (None, None)
@@ -141,7 +141,7 @@ def create_trial(
     while True:
         location = progress.run_of(given)
         present = storages(location).names()
-        if layout.may_be_a_run(present):
+        if may_be_a_run(present):
             if trial is None or trial.path != location:
                 trial = StoredTrial(name, location, range_steps)
             trial.refresh_data()

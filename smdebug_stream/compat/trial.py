@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from ...events.rows import Array
-from ..config.collection import Collection, patterns
-from ..config.reductions import ABSOLUTE, NORMS, REDUCTIONS, checked, reduce
-from ..exceptions import (
+from ..events.rows import Array
+from .config.collection import Collection, patterns
+from .config.reductions import ABSOLUTE, NORMS, REDUCTIONS, checked, reduce
+from .exceptions import (
     InvalidWorker,
     NoMoreData,
     ShapeUnavailableForStep,
@@ -25,8 +25,8 @@ from ..exceptions import (
     TensorUnavailable,
     TensorUnavailableForStep,
 )
-from ..modes import ModeKeys
-from ..saving.index import Index, SavedStep, SavedTensor, unpack
+from .modes import ModeKeys
+from .saving.index import Index, SavedStep, SavedTensor, unpack
 
 GLOBAL = ModeKeys.GLOBAL
 POLL_SECONDS = 0.25
@@ -156,7 +156,7 @@ class Trial:
         return self._index.global_step(mode, mode_step)
 
     def has_passed_step(self, step: int, mode: ModeKeys = GLOBAL) -> StepState:
-        """UNAVAILABLE means that the job has gone past the step, or ended, without saving it."""
+        """Tell a step's state. UNAVAILABLE: the job passed it, or ended, without saving it."""
         if not self._is_settled(step, mode):
             self.maybe_refresh()
         if self._find(step, mode):
@@ -166,7 +166,7 @@ class Trial:
         return StepState.UNAVAILABLE if passed else StepState.NOT_YET_AVAILABLE
 
     def wait_for_steps(self, required_steps: Iterable[int], mode: ModeKeys = GLOBAL) -> None:
-        """Raises `StepUnavailable` for a step that wasn't saved, and `NoMoreData` past the end."""
+        """Wait for steps. Raises `StepUnavailable` if one is skipped, `NoMoreData` at the end."""
         for step in required_steps:
             with refresh(self):
                 while (state := self.has_passed_step(step, mode)) == StepState.NOT_YET_AVAILABLE:
@@ -201,7 +201,7 @@ class Trial:
         return number is not None and self._index.settled(number)
 
     def _step(self, step: int, mode: ModeKeys) -> SavedStep:
-        """What has come of a step so far. If nothing has, the error says whether anything may."""
+        """Get a step's index entry, or raise an error that says whether it may still come."""
         state = self.has_passed_step(step, mode)
         if saved := self._find(step, mode):
             return saved
@@ -259,7 +259,7 @@ class Tensor:
         return index.in_mode(index.steps_of.get(self.name, ()), mode, show_incomplete_steps)
 
     def prev_steps(self, step: int, n: int | None = None, mode: ModeKeys = GLOBAL) -> list[int]:
-        """The last `n` up to and including `step`."""
+        """The last `n` saved steps, up to and including `step`."""
         earlier = [number for number in self.steps(mode) if number <= step]
         return earlier[-n:] if n else earlier
 
@@ -268,7 +268,7 @@ class Tensor:
         return [self.trial._index.worker_names[rank] for rank in ranks]
 
     def value(self, step_num: int, mode: ModeKeys = GLOBAL, worker: str | None = None) -> Array:
-        """As in smdebug, a single number comes as an array of one."""
+        """The tensor's value at a step. As in smdebug, a single number is an array of one."""
         item = self._item(step_num, mode, worker)
         value = None
         if "value" in item.saved:
@@ -293,7 +293,7 @@ class Tensor:
     def reduction_values(
         self, step_num: int, mode: ModeKeys = GLOBAL, worker: str | None = None
     ) -> dict[tuple[str, bool], float]:
-        """Those that were saved, by name and by whether they are of absolute values."""
+        """The saved reductions, by name and by whether they are of absolute values."""
         saved = self._item(step_num, mode, worker).saved.get("reductions", {})
         return {
             (operation.removeprefix(ABSOLUTE), operation.startswith(ABSOLUTE)): float(value)
@@ -308,7 +308,7 @@ class Tensor:
         worker: str | None = None,
         abs: bool = False,
     ) -> float:
-        """The saved one, or else one that is computed from the saved tensor."""
+        """A reduction as it was saved, or else computed from the saved tensor."""
         checked([reduction_name], REDUCTIONS + NORMS, "reductions")
         saved = self.reduction_values(step_num, mode, worker)
         if (reduction_name, abs) in saved:

@@ -1,1 +1,0 @@
-"""smdebug's `Trial` and `Tensor`, which read what a hook saved."""
