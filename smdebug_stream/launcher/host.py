@@ -20,7 +20,8 @@ from ..client.feeds import all_stored
 from ..errors import Error
 from ..events.ranks import in_words
 from ..events.records import Alert, Event
-from ..protocol import network, wire
+from ..events.serialization import to_builtins
+from ..protocol import network
 from ..protocol.channel import ask
 from ..protocol.link import Link, link_path
 from ..protocol.messages import AskStatus, FinishRun, StopJob
@@ -30,9 +31,8 @@ from ..rules import registry
 from ..rules.actions import Stop
 from ..rules.config import Config
 from ..rules.dispatch import Dispatcher
-from ..store import problems
-from ..store.files import layout
 from ..store.files.storage import storage_at
+from ..store.manifest import add_problems, read_manifest
 from ..store.write.lease import Lease
 from ..store.write.writer import prepare
 from ..views import console
@@ -164,7 +164,7 @@ class Host:
             self._keep_or_delete_spools(whole)
             if whole:
                 texts = [*self.supervisor.problems, *self._dispatcher.failures]
-                problems.add(self._storage, texts, self._lease.holder)
+                add_problems(self._storage, texts, self._lease.holder)
             return whole
         finally:
             self.abandon()
@@ -241,10 +241,10 @@ class Host:
             time.sleep(0.05)
         self.supervisor.stop(failed=True)
         try:
-            manifest = layout.read_manifest(self._storage)
+            manifest = read_manifest(self._storage)
             if manifest.get("holder") != self._lease.holder:
                 return False, 0.0
-            problems.add(self._storage, self.supervisor.problems, self._lease.holder)
+            add_problems(self._storage, self.supervisor.problems, self._lease.holder)
             return bool(manifest.get("finished")), 0.0
         except (OSError, Error):
             return False, 0.0
@@ -293,7 +293,7 @@ class Host:
         self.client.tell(request)
         # The bus's own "stop" event follows, unless the bus never answers.
         self._on_stop(
-            Event(kind="stop", time=time.time(), data=wire.untyped(request) | {"rule": alert.rule})
+            Event(kind="stop", time=time.time(), data=to_builtins(request) | {"rule": alert.rule})
         )
 
     def _ray_failed(self, problem: str) -> None:

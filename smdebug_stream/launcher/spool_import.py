@@ -19,8 +19,8 @@ from ..rank.transport import spool
 from ..rules import config as configuration
 from ..rules.config import Config
 from ..rules.replay import stored_specs
-from ..store.files import layout
 from ..store.files.storage import storage_at
+from ..store.manifest import find_manifest
 from ..views import console
 from .host import Host
 
@@ -33,7 +33,7 @@ def add_spools(sources: Sequence[str], out: str, config: Config | None) -> bool:
     Without `config`, the new steps are checked by the rules that the run was started with.
     """
     files = [file for source in sources for file in _spools_in(Path(source))]
-    manifest = layout.find_manifest(storage_at(out))
+    manifest = find_manifest(storage_at(out))
     if not files and (manifest is None or manifest.get("finished")):
         raise Error(f"there is no spool in {', '.join(sources)}")
     if config is None:

@@ -7,7 +7,7 @@ import pytest
 from support import ROOT
 
 from smdebug_stream.launcher.discovery import placement
-from smdebug_stream.store.write.claim import Claim
+from smdebug_stream.store.write.lease import LeaseRecord
 
 
 def find(command="python train.py", **variables):
@@ -81,9 +81,9 @@ def test_the_tasks_of_a_launch_know_each_other_and_the_first_host(name):
         assert (place.launch.task, place.tasks, place.first_host) == (number, tasks, first_host)
         assert place.several_hosts
     assert first.port == second.port != 0
-    claim = Claim(number=0, launch=first.launch)
-    assert claim.is_by_another_task_of(second.launch)
-    assert not claim.is_by_another_task_of(first.launch)
+    record = LeaseRecord(number=0, launch=first.launch)
+    assert record.is_by_another_task_of(second.launch)
+    assert not record.is_by_another_task_of(first.launch)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_several_tasks_may_share_one_host_and_one_task_may_have_several():
 def test_an_elastic_torchrun_s_tasks_have_no_numbers():
     place = find("torchrun --nnodes 2:4 --node-rank 0 --rdzv-backend c10d --rdzv-endpoint a t.py")
     assert (place.tasks, place.launch.task) == (2, None)
-    assert Claim(number=0, launch=place.launch).is_by_another_task_of(place.launch)
+    assert LeaseRecord(number=0, launch=place.launch).is_by_another_task_of(place.launch)
 
 
 ONE_TASK = {"SLURM_JOB_ID": 7}
@@ -146,8 +146,8 @@ POD = {"PET_NNODES": 2, "PET_NODE_RANK": 0, "MASTER_ADDR": "a-master-0"}
     ],
 )
 def test_only_the_same_job_started_again_continues_a_run(earlier, state, later, continues):
-    claim = Claim(number=0, launch=find(**earlier).launch, state=state)
-    assert claim.is_of_an_earlier_start_of(find(**later).launch) == continues
+    record = LeaseRecord(number=0, launch=find(**earlier).launch, state=state)
+    assert record.is_of_an_earlier_start_of(find(**later).launch) == continues
 
 
 def test_the_example_s_pods_all_give_one_command_and_the_token():

@@ -10,7 +10,6 @@ import contextlib
 import ctypes
 import fcntl
 import gc
-import json
 import os
 import platform
 import secrets
@@ -26,7 +25,8 @@ from pathlib import Path
 
 import psutil
 
-from ...protocol import link, wire
+from ...events.serialization import from_json, to_json
+from ...protocol import link
 from ..settings import BusSettings
 
 NICENESS, LOWEST_PRIORITY = 5, 19
@@ -76,7 +76,7 @@ class DriverConfig:
 
     @classmethod
     def read(cls) -> DriverConfig:
-        return wire.typed(json.loads(sys.stdin.readline()), cls)
+        return from_json(sys.stdin.buffer.readline(), cls)
 
     def environment_for(self, needs_aws: bool) -> dict[str, str]:
         """On a shared cluster, only an actor that needs them gets the user's ways into AWS."""
@@ -158,7 +158,7 @@ class DriverEngine:
         )
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.write(json.dumps(wire.untyped(config)).encode() + b"\n")
+            self._process.stdin.write(to_json(config) + b"\n")
             self._process.stdin.flush()
 
     def alive(self) -> bool:

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from ...protocol import sagemaker
 from ...protocol.link import DEFAULT_PORT
 from ...protocol.network import is_loopback
-from ...store.write.claim import Launch
+from ...store.write.lease import Launch
 from . import launcher_flags
 
 Variables = Mapping[str, str]

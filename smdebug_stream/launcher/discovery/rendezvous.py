@@ -1,7 +1,7 @@
 """How a job's `run` processes (tasks) on several hosts connect to one bus.
 
-The task that serves the bus writes its addresses in the run's claim, the file that records who
-holds the writer's lease. The other tasks, its followers, read them there and try each.
+The task that serves the bus writes its addresses in the record of its lease on the run. The other
+tasks, its followers, read them there and try each.
 """
 
 from __future__ import annotations
@@ -26,9 +26,7 @@ from ...protocol.channel import Refused, ask
 from ...protocol.link import TOKEN, Link, live_link, split_address
 from ...protocol.messages import FollowerHeartbeat
 from ...store.files.storage import Storage
-from ...store.write import claim as claims
-from ...store.write.claim import Claim
-from ...store.write.lease import Lease
+from ...store.write.lease import Lease, LeaseRecord, latest_record
 from . import placement, token_file
 from .placement import TaskPlacement
 
@@ -44,7 +42,7 @@ MAX_PROCESSES = 100
 
 
 class Announcement:
-    """Publishes the bus's addresses in the run's claim, and its token in a file if need be."""
+    """Publishes the bus's addresses in the lease's record, and its token in a file if need be."""
 
     def __init__(self, placement: TaskPlacement, link: Link, lease: Lease) -> None:
         self._placement = placement
@@ -118,9 +116,9 @@ class BusFinder:
     """
 
     def __init__(
-        self, link: Link, placement: TaskPlacement, storage: Storage, met: Claim | None
+        self, link: Link, placement: TaskPlacement, storage: Storage, met: LeaseRecord | None
     ) -> None:
-        """`met` is the claim of the task that serves, if one has been seen."""
+        """`met` is the lease record of the task that serves, if one has been seen."""
         self.trouble = "no other task of the job has started one"
         """Why the bus can't be reached. Empty while it can."""
         self.has_token_problem = False
@@ -128,7 +126,7 @@ class BusFinder:
         self._link = link
         self._placement = placement
         self._storage = storage
-        self._claim = met
+        self._record = met
         self._heartbeat = FollowerHeartbeat(
             follower=os.urandom(8).hex(), launch=placement.launch.id
         )
@@ -164,11 +162,11 @@ class BusFinder:
         A lost host's address takes long to fail, and a short job's new bus doesn't wait that long.
         """
         with contextlib.suppress(OSError, Error):
-            self._read_the_claim()
+            self._read_the_lease()
         with self._lock:
             candidates = self._candidates()
-            if self._claim and self._claim.state != "held":
-                self.trouble = f"{self._claim.host} has ended the run"
+            if self._record and self._record.state != "held":
+                self.trouble = f"{self._record.host} has ended the run"
             elif candidates and not self.has_token_problem:
                 tried = ", ".join(link.address for link in candidates)
                 causes = "is that port blocked, or its host lost?"
@@ -188,30 +186,30 @@ class BusFinder:
                     self._link.save(Path(self._link.file))
                 self.trouble, self.has_token_problem = "", False
 
-    def _read_the_claim(self) -> None:
-        claim = claims.latest(self._storage)
-        if claim is None:
+    def _read_the_lease(self) -> None:
+        record = latest_record(self._storage)
+        if record is None:
             return
-        is_the_same = self._claim is not None and claim.holder == self._claim.holder
-        if is_the_same or claim.is_by_another_task_of(self._placement.launch):
-            self._claim = claim
+        is_the_same = self._record is not None and record.holder == self._record.holder
+        if is_the_same or record.is_by_another_task_of(self._placement.launch):
+            self._record = record
 
     def _candidates(self) -> list[Link]:
-        claim, placement = self._claim, self._placement
+        record, placement = self._record, self._placement
         out = self._storage.location
-        is_here = claim is not None and claim.host == socket.gethostname()
+        is_here = record is not None and record.host == socket.gethostname()
         if is_here and (local := live_link(out)):
             return [Link(address=local.address, token=local.token)]
 
-        addresses = list(claim.addresses) if claim else []
-        if placement.first_host and (claim is None or claim.launch.task == 0):
+        addresses = list(record.addresses) if record else []
+        if placement.first_host and (record is None or record.launch.task == 0):
             port = split_address(addresses[0])[1] if addresses else placement.port
             addresses.append(network.join(placement.first_host, port))
-        has_file = claim is not None and claim.has_token_file
+        has_file = record is not None and record.has_token_file
         token = token_file.read(token_file.beside(out)) if has_file else os.environ.get(TOKEN)
         if token:
             return [Link(address=address, token=token) for address in dict.fromkeys(addresses)]
-        if claim and claim.addresses and claim.state == "held":
+        if record and record.addresses and record.state == "held":
             self.trouble = f"this host has no token for it: {ASK_FOR_A_TOKEN}"
             self.has_token_problem = True
         return []
@@ -223,8 +221,8 @@ class MultiHostDetector:
     Such a `run` serves alone, on loopback, and polls the processes that its job starts. If one of
     them is a launcher for several hosts, the bus is opened to the network, and any other host's
     `run` with the same --out counts as a follower. Polling ends when the first rank appears, since
-    ranks begin to train only when all hosts have met. `Claim.unnamed_tasks` tells the other tasks
-    the result.
+    ranks begin to train only when all hosts have met. `LeaseRecord.unnamed_tasks` tells the other
+    tasks the result.
     """
 
     def __init__(
