@@ -23,7 +23,7 @@ def outputs_in_eager(net, x):
     return found
 
 
-def test_cached_code_that_looks_for_its_tap_in_another_module_is_not_reused():
+def test_cached_code_that_looks_for_its_probe_in_another_module_is_not_reused():
     key = types.SimpleNamespace()
     inductor._with_names(lambda *_: None)(key, None)
     assert inductor.__name__ in inductor._FIND_PROBE and inductor.__name__ in key.smdebug_stream

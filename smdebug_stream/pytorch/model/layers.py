@@ -53,7 +53,7 @@ class Parameter:
     module_type: str = ""
     replicas: str
     has_own_gradient: bool = False
-    """Whether its replicas stay equal with no exchange of gradients."""
+    """Whether its gradient differs between replicas, as under Adasum, which averages updates."""
     sharded_over: str = ""
     shard: TensorShard | None = None
     """None under FSDP 1, which reduces the gradient before any hook can see it."""

@@ -42,12 +42,12 @@ class Models:
     def __init__(self, recorder: Recorder, on_optimizer: Callable[[Optimizer], None]) -> None:
         """`on_optimizer` is called with each optimizer, at every search."""
         self.layers: dict[int, Layer] = {}
-        """By the module's id."""
+        """All layers, by the module's id."""
         self.inner: dict[int, Layer] = {}
-        """Those of them that are neither models nor wrappers, nor compiled."""
+        """The layers that are neither models nor wrappers, nor compiled."""
         self.parameters: list[Parameter] = []
         self.sharded: list[Parameter] = []
-        """Those of them that have a `shard`."""
+        """The parameters that have a `shard`."""
         self.ddps: list[Callable[[], Module | None]] = []
         self.stale = True
         self._recorder = recorder
@@ -56,11 +56,11 @@ class Models:
         self._cache: dict[object, Any] = {}
         self._registered: list[Callable[[], Module | None]] = []
         self._optimizers: list[Callable[[], Optimizer | None]] = []
-        """In the order of meeting them, which decides the first model, and so the names."""
+        """All optimizers, in the order first seen. It decides which model names come first."""
         self._searched: list[Callable[[], Optimizer | None]] = []
-        """Those of them that the last search knew."""
+        """The optimizers that the last search knew."""
         self._optimized: dict[int, int] = {}
-        """For the id of each parameter that they hold, its place among all of them."""
+        """For the id of each parameter that an optimizer holds, its position among them all."""
         self._unknown_modules: weakref.WeakValueDictionary[int, Module] = (
             weakref.WeakValueDictionary()
         )

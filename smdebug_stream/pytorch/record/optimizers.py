@@ -74,7 +74,7 @@ def _note_count(count: float, signals: dict[str, Any]) -> None:
 
 
 def _over_moments(samples: list[Sample], rows: R.Array, signals: dict[str, Any]) -> None:
-    """The smaller of the two ends' ratios, so that one odd tensor doesn't speak for the model."""
+    """Note the gradient-to-moment ratio. Of two tensors the smaller counts, as one may be odd."""
     steps = signals.get("optimizer_steps")
     ratios = [
         float(rows[gradient, R.L2]) ** 2 * (1 - decay**steps) / float(rows[moment, R.L1])

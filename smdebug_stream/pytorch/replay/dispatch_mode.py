@@ -85,10 +85,11 @@ class NonFiniteMode(TorchDispatchMode):
         self._deadline = deadline
         self._caller = caller
         self._origins: dict[int, NonFiniteOrigin] = {}
-        """By the address of a storage, as is the next."""
+        """The origin of each non-finite storage, by its address."""
         self._own: set[int] = set()
+        """The addresses of the storages that the replay may write to."""
         self._places: dict[int, OperatorSite] = {}
-        """By the number of autograd's node."""
+        """Where each operator ran, by the number of its autograd node."""
 
     def adopt(self, tensor: torch.Tensor) -> None:
         """Allow the replay to write to this tensor."""

@@ -89,7 +89,7 @@ class Tracer:
             )
 
     def on_return(self, block: Block, keywords: dict[str, Any], slots: range) -> None:
-        """That model has returned. Its output is in these slots, if it is recorded."""
+        """The model of `on_call` has returned. Its output is in these slots, if it is recorded."""
         call, self._running = self._running, None
         if call:
             call.keywords = keywords
@@ -158,7 +158,7 @@ class Tracer:
             self._trace_forward(block)
 
     def step_is_abandoned(self, block: Block) -> None:
-        """The script has raised, perhaps at the sight of its loss."""
+        """Replay a non-finite forward pass if the script has raised, as on seeing a NaN loss."""
         if any(call.came_out_finite is False for call in self._calls):
             self._trace_forward(block)
 

@@ -52,7 +52,7 @@ class DeviceStatistics:
         self._note = note
         self._uses_triton = True
         self._readers_by_stream: dict[DeviceStream, StreamReaders] = {}
-        """The one that was opened first comes first."""
+        """In the order of first use, so that the oldest is dropped first."""
         self._sent: list[Pending] = []
         self._lock = threading.RLock()
 

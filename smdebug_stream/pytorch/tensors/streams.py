@@ -51,7 +51,7 @@ def refuse_capture() -> None:
 
 
 def gpu_of(tensor: torch.Tensor) -> int | None:
-    """The index of the GPU that it is on."""
+    """The index of the GPU that the tensor is on, or None."""
     return tensor.get_device() if tensor.device.type == GPU else None
 
 
@@ -76,10 +76,10 @@ class DeviceStream:
         self.handle = handle
         self.on_gpu = device.type == GPU
         self.own: Any = cuda.current_stream(device) if self.on_gpu else None
-        """torch's object for it."""
+        """torch's own object for this stream."""
 
     def entered(self) -> contextlib.AbstractContextManager[Any]:
-        """Inside this, it and its device are the current ones."""
+        """A context in which this stream and its device are the current ones."""
         return cuda.stream(self.own) if self.on_gpu else contextlib.nullcontext()
 
     def is_on_current_device(self) -> bool:
@@ -218,7 +218,7 @@ def _relaxed_capture_mode(index: int) -> Iterator[None]:
 
 
 def _swap_capture_mode(mode: ctypes.c_int) -> int:
-    """Exchange it with this thread's. Returns CUDA's error code."""
+    """Swap `mode` with this thread's capture mode. Returns CUDA's error code."""
     driver = _driver()
     return int(driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))) if driver else 0
 

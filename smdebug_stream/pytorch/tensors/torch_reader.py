@@ -254,7 +254,7 @@ class TorchReader:
 
     def __init__(self, stream: DeviceStream) -> None:
         self.has_left_out = False
-        """Whether it has met a large tensor."""
+        """Whether it has read a large tensor, whose statistics are incomplete."""
         self._stream = stream
         self._buckets: dict[torch.dtype, Bucket] = {}
         self._reduced: list[LineStatistics] = []
