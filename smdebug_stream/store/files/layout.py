@@ -193,11 +193,3 @@ def read_json(storage: Storage, name: str) -> dict[str, Any] | None:
 def encode_json(content: dict[str, Any], indent: int | None = None) -> bytes:
     rest = json.dumps(content, indent=indent, default=str).encode().removeprefix(b"{")
     return _JSON_HEAD % zlib.crc32(rest) + rest
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("find_manifest", "read_manifest", "write_manifest", "may_be_a_run"):
-        from .. import manifest
-
-        return getattr(manifest, name)
-    raise AttributeError(name)
