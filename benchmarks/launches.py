@@ -43,7 +43,7 @@ from smdebug_stream.pytorch.tensors import streams, triton_reader
 from smdebug_stream.rank.kernels import SWITCH, load_triton
 from smdebug_stream.rank.lifecycle.identity import who_am_i
 from smdebug_stream.rank.recorder import Recorder
-from smdebug_stream.rank.step.block import Block
+from smdebug_stream.rank.step.block import StepBlock
 from smdebug_stream.rank.step.budget import FIRST_ROUND, GPU_BUDGET
 
 from .language_models import LLAMA_1B, LanguageModel
@@ -213,9 +213,9 @@ def steps(job: Job, tally: Tally, folder: str) -> Iterator[dict[str, float]]:
     link = Link(address="127.0.0.1:9", token="none", spool=spool, capture=job.capture)
     recorder = Recorder(link)
     recorder.adapter(TorchAdapter)
-    ended: list[tuple[Block, float]] = []
+    ended: list[tuple[StepBlock, float]] = []
 
-    def publish(block: Block, timeline: Any, *_: Any) -> None:
+    def publish(block: StepBlock, timeline: Any, *_: Any) -> None:
         cost = timeline.cost()
         for action in recorder.before_publish:
             action(block)

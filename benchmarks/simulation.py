@@ -15,11 +15,12 @@ import msgspec
 import numpy as np
 
 from smdebug_stream import __version__
+from smdebug_stream.events import phase_marks
 from smdebug_stream.events import rows as R
 from smdebug_stream.events.catalog import TensorInfo
 from smdebug_stream.events.records import PHASES
 from smdebug_stream.events.signals import Signals
-from smdebug_stream.protocol import phase_marks, wire
+from smdebug_stream.protocol import wire
 from smdebug_stream.protocol.link import Link, split_address
 from smdebug_stream.protocol.messages import (
     CatalogPage,

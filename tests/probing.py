@@ -11,7 +11,7 @@ from smdebug_stream.events import rows as R
 from smdebug_stream.pytorch.tensors.reader import TensorReader
 from smdebug_stream.rank.kernels import fingerprint as F
 from smdebug_stream.rank.kernels import numpy_reducer
-from smdebug_stream.rank.step.block import Block
+from smdebug_stream.rank.step.block import StepBlock
 
 
 class Notes:
@@ -41,7 +41,7 @@ def make_probe(path):
 def rows_of(path, tensors, entries=None, hashed=True, notes=None):
     """What the probe has said is added to `notes`."""
     probe, recorder = make_probe(path)
-    block = Block("train", 0, 0, frozenset())
+    block = StepBlock("train", 0, 0, frozenset())
     if path == "numpy":
         block._measure = numpy_reducer.measure
     probe.measure_many(block, entries or range(len(tensors)), tensors, hashed)

@@ -19,12 +19,12 @@ import psutil
 
 import smdebug_stream as ss
 from smdebug_stream.bus.runtime.supervisor import ENGINE
-from smdebug_stream.launcher.host import Host
+from smdebug_stream.launcher.host import BusHost
 from smdebug_stream.protocol import wire
 from smdebug_stream.protocol.link import LINK
 from smdebug_stream.protocol.messages import Identity, Outgoing, StepHead
-from smdebug_stream.rank.step.block import Block
-from smdebug_stream.rank.step.tensor_names import Names
+from smdebug_stream.rank.step.block import StepBlock
+from smdebug_stream.rank.step.tensor_catalog import TensorCatalog
 from smdebug_stream.rank.transport.sender import Sender, event
 from smdebug_stream.rules import config as configuration
 
@@ -190,7 +190,7 @@ class Bus:
             config = str(path)
         self.out, self.said = str(out), []
         settings = configuration.load(config, list(map(str, rules)), stop_on, shards=shards)
-        self.host = Host(self.out, settings, threads=threads, say=self.said.append, **options)
+        self.host = BusHost(self.out, settings, threads=threads, say=self.said.append, **options)
         assert self.host.wait_until_ready(90)
         # A process's own locks never block it, so its ranks can't share a folder with the agent.
         self.link = dataclasses.replace(
@@ -221,7 +221,7 @@ class FakeRank:
     """A real sender, with made-up values."""
 
     def __init__(self, link, rank, world, generation="", host="here", **options):
-        self.names, self.group = Names(), f"0-{world - 1}"
+        self.names, self.group = TensorCatalog(), f"0-{world - 1}"
         self.who = Identity(
             incarnation=os.urandom(8).hex(),
             rank=rank,
@@ -233,7 +233,7 @@ class FakeRank:
         self.sender = Sender(link, self.who, self.names.catalog, **options)
 
     def step(self, step, tensors=None, mode="train", batch=0, follows=False):
-        block = Block(mode, step, batch, frozenset())
+        block = StepBlock(mode, step, batch, frozenset())
         for name, value in (tensors or {"losses/loss": 1.0}).items():
             replicas = self.group if name.startswith(("weights/", "gradients/")) else ""
             entry = self.names.entry(name, np.shape(value), "float64", replicas=replicas)

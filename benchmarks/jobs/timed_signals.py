@@ -9,7 +9,7 @@ import torch_steps
 
 from smdebug_stream.pytorch.record.loaders import Loaders
 from smdebug_stream.pytorch.record.loop_signals import LoopSignals
-from smdebug_stream.rank.step.block import Block
+from smdebug_stream.rank.step.block import StepBlock
 from smdebug_stream.rank.step.process_stats import Memory
 
 TIMED = {
@@ -22,7 +22,7 @@ TIMED = {
     ),
     Loaders: ("on_indices", "on_batch"),
     Memory: ("read",),
-    Block: ("finish_signals",),
+    StepBlock: ("finish_signals",),
 }
 spent = []
 

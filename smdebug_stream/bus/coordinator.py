@@ -18,15 +18,15 @@ import psutil
 from msgspec.structs import replace
 
 from ..events.catalog import Catalog
-from ..events.records import plain
+from ..events.records import json_safe
 from ..masking import masked
 from ..protocol.messages import (
     FinishRun,
     FollowerHeartbeat,
     HostRequest,
     ReportEvent,
+    SendToRanks,
     StopJob,
-    TellRanks,
     Welcome,
 )
 from ..store.commit_metadata import CommitMarker, CommitMetadata, MergeDelta, Piece
@@ -207,7 +207,7 @@ class Coordinator:
         match request:
             case ReportEvent():
                 at = time.time() - request.ago
-                self.sequencer.event(request.kind, plain(masked(request.data)), at)
+                self.sequencer.event(request.kind, json_safe(masked(request.data)), at)
             case StopJob():
                 self.shards.stop_round.begin(request, self._merge.ranks_not_ended())
             case FinishRun():
@@ -215,7 +215,7 @@ class Coordinator:
                 await self.stream.changed.wait(lambda: self.run.finished, FINISH_WAIT_SECONDS)
             case FollowerHeartbeat():
                 self._followers.hear(request)
-            case TellRanks():
+            case SendToRanks():
                 for rank in self._merge.ranks() if request.ranks is None else request.ranks:
                     self.shards.peers.tell(rank, request.command)
         # There may be thousands of followers, and they don't need the list of ranks.

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from ..events.records import CatalogRecord
 from ..protocol import codec, wire
-from ..protocol.messages import Delivered, FeedNotice, SubscriberHello
+from ..protocol.messages import FeedNotice, FeedProgress, SubscriberHello
 from ..protocol.wire import Kind
 from .actors import PendingCall, R
 from .coordinator import Coordinator
@@ -126,6 +126,6 @@ class _Feed:
         await self._send([each for each in page.messages if wire.kind_of(each) in self._kinds])
 
     async def _send(self, messages: list[bytes]) -> None:
-        ack = Delivered(committed=self._stream.committed).encode(seq=self._position)
+        ack = FeedProgress(committed=self._stream.committed).encode(seq=self._position)
         self._connection.send(b"".join([*messages, ack]))
         await self._connection.flush()

@@ -72,7 +72,7 @@ def explain(options: argparse.Namespace) -> int:
     """
     from ..store.inspection import Inspection
     from ..views import console
-    from ..views.analysis import reproducer, story
+    from ..views.analysis import explanation, reproducer
     from ..views.analysis.facts import Facts
     from ..views.analysis.verdict import CHECKING_SECONDS, judge
 
@@ -84,8 +84,8 @@ def explain(options: argparse.Namespace) -> int:
         first = verdict.no_incident if verdict.caveats else "there is no incident to explain"
         print("\n".join(map(console.printable_line, [first, *verdict.lines])))
         return 0
-    incident = story.choose(verdict.incidents, options.incident)
-    for title, lines in story.tell(run, incident, verdict.incidents):
+    incident = explanation.find_incident(verdict.incidents, options.incident)
+    for title, lines in explanation.explain_incident(run, incident, verdict.incidents):
         print(console.printable("\n  ".join([title, *lines])), end="\n\n")
     if verdict.caveats:
         console.show(verdict.caveats)
@@ -115,7 +115,7 @@ def diff(options: argparse.Namespace) -> int:
     The exit status is 0 if they agree over the steps that both have, 1 if not, and 2 on an error.
     """
     from ..client.diff import diff
-    from ..events.records import plain
+    from ..events.records import json_safe
     from ..store.inspection import Inspection
     from ..views import console, wording
 
@@ -127,7 +127,7 @@ def diff(options: argparse.Namespace) -> int:
     if options.json:
         difference = found.difference
         details = {**vars(difference), "message": difference.message} if difference else {}
-        print(json.dumps(plain({"same": found.same, "steps": found.steps, **details})))
+        print(json.dumps(json_safe({"same": found.same, "steps": found.steps, **details})))
     elif found.difference:
         print(console.printable(found.difference.message).replace("\n", "\n    "))
     else:
@@ -166,7 +166,7 @@ def replay(options: argparse.Namespace) -> int:
         say("the run's list of rules is lost, so the default ones are run")
         specs = config.load().rules
     facts = Facts.of(run, seconds=math.inf)
-    facts.forget_the_rules()
+    facts.clear_rule_results()
 
     def read(form: Form) -> Iterator[Record]:
         yield CatalogRecord(run.catalog)  # repaired, if it is damaged

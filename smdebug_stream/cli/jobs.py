@@ -166,8 +166,8 @@ def serve(options: argparse.Namespace) -> int:
       smdebug-stream serve --out runs/a --listen '[::]:7461' --ray-address auto
       smdebug-stream serve --out runs/a --listen node0:7461 --tls-cert bus.pem --tls-key bus.key
     """
-    from ..launcher.discovery.listening import Listen
-    from ..launcher.host import Host
+    from ..launcher.discovery.listening import ListenSettings
+    from ..launcher.host import BusHost
     from ..launcher.task import default_out
     from ..protocol.link import shared_token, split_address
     from ..store.run import Run
@@ -178,13 +178,13 @@ def serve(options: argparse.Namespace) -> int:
     token = shared_token("serve")
     if options.tls_key and not options.tls_cert:
         raise Error("--tls-key needs --tls-cert")
-    listen = Listen(
+    listen = ListenSettings(
         host=name, port=port, token=token, tls_cert=options.tls_cert, tls_key=options.tls_key
     )
     told_to_end = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: told_to_end.set())
-    host = Host(
+    host = BusHost(
         options.out or default_out(),
         _settings(options),
         resume=options.resume,

@@ -133,7 +133,7 @@ def profile(options: argparse.Namespace) -> int:
     from ..events.ranks import in_words
     from ..events.records import Event
     from ..protocol.channel import ask
-    from ..protocol.messages import AskStatus, StartProfile, TellRanks
+    from ..protocol.messages import AskStatus, SendToRanks, StartProfile
     from ..protocol.profiling import Window
 
     waiting = set(options.rank or [0])
@@ -154,7 +154,7 @@ def profile(options: argparse.Namespace) -> int:
     deadline = time.monotonic() + options.timeout
     failed = False
     with subscribe(options.run, tensors="losses/*", events=True) as items:
-        ask(link, TellRanks(ranks=sorted(waiting), command=start))
+        ask(link, SendToRanks(ranks=sorted(waiting), command=start))
         while waiting:
             if items.done:
                 raise Error(f"no profile came from {in_words(waiting)}: the run ended")

@@ -17,7 +17,7 @@ from ..events.step import Step, is_unfinished
 from ..protocol import codec
 from ..protocol.channel import Channel
 from ..protocol.link import Link, live_link
-from ..protocol.messages import Delivered, FeedNotice, SubscriberHello
+from ..protocol.messages import FeedNotice, FeedProgress, SubscriberHello
 from ..protocol.wire import Kind, Packet
 from ..store.files.storage import Storage, storage_at
 from ..store.manifest import find_manifest
@@ -283,7 +283,7 @@ class Subscription:
     def _take(self, packet: Packet) -> None:
         if packet.kind == Kind.ACK:
             self._position = packet.seq
-            self._durable = min(packet.seq, packet.read(Delivered).committed)
+            self._durable = min(packet.seq, packet.read(FeedProgress).committed)
         elif packet.kind == Kind.COMMAND:
             notice: FeedNotice = packet.read(FeedNotice)
             if notice.missed:

@@ -6,6 +6,6 @@ A job that uses none of smdebug's names never imports it.
     config/               what to save, and when, from a hook's arguments or from JSON files
     saving/               copies those tensors from an adapter, sends them, and indexes them
     trial, stored_trial   read them back, as `Trial` and `Tensor`
-    rules/                runs smdebug's `Rule`, over a trial or live
+    rule, live_rule       run smdebug's `Rule`, over a trial or live
     importing/            converts a folder that smdebug wrote into a run
 """

@@ -10,7 +10,7 @@ from mxnet import gluon
 from ..mxnet.adapter import MXNetAdapter
 from ..rank import arrays
 from ..rank.recorder import Recorder
-from ..rank.step.block import Block, TensorCopy
+from ..rank.step.block import StepBlock, TensorCopy
 from .config.plan import TORCH_DEFAULTS
 from .exceptions import SMDebugTypeError
 from .hook import CollectingHook, HookRegistry
@@ -47,7 +47,7 @@ class Hook(CollectingHook):
     def _attach(self, recorder: Recorder, saver: Saver) -> None:
         saver.listen(recorder.adapter(MXNetAdapter).tap, _GluonListener(saver))
 
-    def _add(self, block: Block, entry: int, value: Any) -> None:
+    def _add(self, block: StepBlock, entry: int, value: Any) -> None:
         super()._add(block, entry, _on_host(value))
 
     def _copy(self, value: Any) -> TensorCopy:

@@ -15,9 +15,9 @@ from torch.nn.parameter import is_lazy
 
 from ..pytorch.adapter import TorchAdapter
 from ..pytorch.tensors.dtypes import KNOWN
-from ..pytorch.tensors.reader import hold
+from ..pytorch.tensors.reader import copy_tensor
 from ..rank.recorder import Recorder
-from ..rank.step.block import Block, TensorCopy
+from ..rank.step.block import StepBlock, TensorCopy
 from .config.plan import SavePlan
 from .exceptions import SMDebugTypeError
 from .hook import CollectingHook, HookRegistry
@@ -75,14 +75,14 @@ class Hook(CollectingHook):
         if self._listener:
             self._listener.register(layer, self._plan)
 
-    def _add(self, block: Block, entry: int, value: Any) -> None:
+    def _add(self, block: StepBlock, entry: int, value: Any) -> None:
         if isinstance(value, torch.Tensor) and self._recorder:
             self._recorder.adapter(TorchAdapter).reader.measure_saved(block, entry, value)
         else:
             super()._add(block, entry, value)
 
     def _copy(self, value: Any) -> TensorCopy:
-        return hold(value) if isinstance(value, torch.Tensor) else super()._copy(value)
+        return copy_tensor(value) if isinstance(value, torch.Tensor) else super()._copy(value)
 
 
 def _check_module(module: object, method: str) -> None:
@@ -115,7 +115,7 @@ class _TorchListener(SaverListener):
         for path, module in root.named_modules():
             self._module_names.setdefault(module, path or self._roots[root])
 
-    def begin(self, block: Block) -> None:
+    def begin(self, block: StepBlock) -> None:
         super().begin(block)
         self._include_chosen_modules()
         self._offer_parameters()
@@ -151,7 +151,7 @@ class _TorchListener(SaverListener):
 
     def _offer(self, name: str, tensor: torch.Tensor) -> None:
         if tensor.dtype in KNOWN:
-            self._saver.offer(name, functools.partial(hold, tensor))
+            self._saver.offer(name, functools.partial(copy_tensor, tensor))
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from ..rank import arrays
 from ..rank.recorder import Recorder
-from ..rank.step.block import Block, TensorCopy
+from ..rank.step.block import StepBlock, TensorCopy
 from ..tensorflow.adapter import TensorFlowAdapter
 from ..tensorflow.items import Origin
 from .config.plan import FrameworkDefaults
@@ -159,7 +159,7 @@ class _KerasListener(SaverListener):
         super().__init__(saver)
         self._adapter = adapter
 
-    def begin(self, block: Block) -> None:
+    def begin(self, block: StepBlock) -> None:
         super().begin(block)
         if block.mode != "train":
             for origin, variable in self._adapter.trained_variables():

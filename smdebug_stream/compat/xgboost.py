@@ -11,7 +11,7 @@ import numpy as np
 import xgboost
 
 from ..rank.recorder import Recorder
-from ..rank.step.block import held
+from ..rank.step.block import wrap_array
 from ..xgboost.adapter import Node, RecordingCallback, XGBoostAdapter
 from .config.plan import FrameworkDefaults
 from .exceptions import SMDebugValueError
@@ -118,7 +118,7 @@ class _XGBoostListener(SaverListener):
             self._offer(source, value)
 
     def _offer(self, name: str, value: Any) -> None:
-        self._saver.offer(name, lambda: held(np.atleast_1d(np.array(value))))
+        self._saver.offer(name, lambda: wrap_array(np.atleast_1d(np.array(value))))
 
 
 _NO_VALUE = "nan"

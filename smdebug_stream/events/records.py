@@ -185,18 +185,18 @@ class Alert:
 Record = StepRecord | DigestRecord | CatalogRecord | TensorChunk | Event | Metric | Alert
 
 
-def plain(value: Any) -> Any:
+def json_safe(value: Any) -> Any:
     """A value as strict JSON holds it: NumPy's types become Python's, and NaN becomes text."""
     if type(value) is int or (type(value) is str and value.isascii()):  # most are
         return value
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {plain(str(key)): plain(item) for key, item in value.items()}
+        return {json_safe(str(key)): json_safe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [json_safe(item) for item in value]
     if isinstance(value, set | frozenset):
-        return sorted(map(plain, value), key=str)
+        return sorted(map(json_safe, value), key=str)
     if (
         value is None
         or isinstance(value, int)

@@ -20,9 +20,9 @@ import numpy as np
 from ..events.ranks import to_label
 from ..events.signals import MAX_LISTED
 from ..rank import arrays
-from ..rank.adapter import Adapter, Tap
+from ..rank.adapter import Adapter, TensorTap
 from ..rank.recorder import Recorder
-from ..rank.step.block import DISCARD, Block
+from ..rank.step.block import DISCARD, StepBlock
 from . import device_rows
 
 UNSEEN = "Under JAX, inputs, layer outputs and the waits for other ranks are not recorded."
@@ -65,7 +65,7 @@ class JaxAdapter(Adapter):
     framework = "jax"
 
     def __init__(self, recorder: Recorder) -> None:
-        self.tap = Tap()
+        self.tap = TensorTap()
         self.note = recorder.note
         self._recorder = recorder
         self._lock = threading.Lock()
@@ -119,7 +119,7 @@ class JaxAdapter(Adapter):
         if self._recorder.counter.optimizer_stepped(id(update.optimizer), UNUSED_AFTER_STEPS):
             self._recorder.end_step()
 
-    def _record(self, block: Block, update: TracedUpdate, leaf: Leaf, value: Any) -> None:
+    def _record(self, block: StepBlock, update: TracedUpdate, leaf: Leaf, value: Any) -> None:
         collection, _, path = leaf.name.partition("/")
         name = f"{collection}/{update.prefix}{path}"
         shape = leaf.shape if update.is_reduced else value.shape
@@ -152,7 +152,7 @@ class JaxAdapter(Adapter):
         return {"replicas": everyone, "shards": everyone if leaf.is_replicated is None else ""}
 
 
-def _add_signals(block: Block, numbers: dict[str, Any], is_first_optimizer: bool) -> None:
+def _add_signals(block: StepBlock, numbers: dict[str, Any], is_first_optimizer: bool) -> None:
     rates = np.asarray(numbers.get("learning_rates", ()), float).tolist()
     rates = [*block.signals.get("learning_rates", ()), *rates]
     block.signals["learning_rates"] = tuple(rates[:MAX_LISTED])

@@ -37,7 +37,7 @@ from ..store.write.lease import Lease
 from ..store.write.writer import prepare
 from ..views import console
 from .bus_client import ANSWER_SECONDS, LINGER_SECONDS, SERVE_FINISH_SECONDS, BusClient, StallTimer
-from .discovery.listening import LOOPBACK, Listen
+from .discovery.listening import LOOPBACK, ListenSettings
 
 PEER_SECONDS = 45.0
 """How long a finishing run waits for ranks on other hosts."""
@@ -64,7 +64,7 @@ def lease_for(out: str) -> Lease:
     return Lease(storage, link_path(storage.location).parent)
 
 
-class Host:
+class BusHost:
     """Owns one run's bus: its store, its port, its actors and the actions on its alerts.
 
     If the run can't begin, the constructor raises `Error` and leaves nothing running.
@@ -77,7 +77,7 @@ class Host:
         *,
         resume: bool = False,
         lease: Lease | None = None,
-        listen: Listen = LOOPBACK,
+        listen: ListenSettings = LOOPBACK,
         ray_address: str | None = None,
         threads: bool = False,
         on_alert: Callable[[Alert], None] = lambda alert: None,

@@ -21,7 +21,7 @@ import psutil
 from ..protocol import wire
 from ..protocol.channel import Channel, Refused
 from ..protocol.link import Link, try_lock
-from ..protocol.messages import Identity, PublisherHello, Reply, SpoolHeader, Stored
+from ..protocol.messages import FramesStored, Identity, PublisherHello, Reply, SpoolHeader
 from ..protocol.wire import Kind
 from ..rank.lifecycle.ray_actors import exit_event_file
 from ..rank.transport import spool
@@ -156,6 +156,6 @@ class SpoolAgent:
 
     def _wait_until_stored(self, channel: Channel, last: int) -> bool:
         while not self._stop.is_set() and (answer := channel.receive(SILENCE_SECONDS)):
-            if answer.kind == Kind.ACK and answer.seq >= last and answer.read(Stored).ended:
+            if answer.kind == Kind.ACK and answer.seq >= last and answer.read(FramesStored).ended:
                 return True
         return False

@@ -22,7 +22,7 @@ from ..rules.replay import stored_specs
 from ..store.files.storage import storage_at
 from ..store.manifest import find_manifest
 from ..views import console
-from .host import Host
+from .host import BusHost
 
 _SUFFIXES = (spool.SUFFIX, spool.REFUSED_SUFFIX)
 
@@ -44,7 +44,7 @@ def add_spools(sources: Sequence[str], out: str, config: Config | None) -> bool:
         copies = [
             Path(shutil.copy2(file, Path(staging, file.stem + spool.SUFFIX))) for file in files
         ]
-        host = Host(
+        host = BusHost(
             out,
             dataclasses.replace(config, actions=[]),
             resume=True,

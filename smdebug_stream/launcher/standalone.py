@@ -13,25 +13,25 @@ import threading
 
 from ..errors import Error
 from ..protocol.link import TOKEN, link_path, try_lock
-from ..rank.lifecycle.own_bus import FINISHING, USERS, hosts_run_separately, is_deleted
+from ..rank.lifecycle.standalone_bus import FINISHING, USERS, hosts_run_separately, is_deleted
 from ..rules import config
 from ..store.run import Run
 from ..views import console
 from ..views.terminal import summary
 from .bus_client import JOB_FINISH_SECONDS
-from .discovery.listening import LOOPBACK, Listen
-from .host import Host
+from .discovery.listening import LOOPBACK, ListenSettings
+from .host import BusHost
 
 
 def main(out: str, resume: bool) -> None:
     """Host the run in `out`. The first line of output is empty, or says why it can't begin."""
     apart = hosts_run_separately()
     try:
-        host = Host(
+        host = BusHost(
             out,
             config.load(),
             resume=resume,
-            listen=LOOPBACK if apart else Listen.for_a_job(),
+            listen=LOOPBACK if apart else ListenSettings.for_a_job(),
             on_alert=console.show_alert,
             say=console.say,
         )

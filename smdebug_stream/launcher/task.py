@@ -34,10 +34,10 @@ from ..views import console
 from ..views.terminal import summary
 from .bus_client import JOB_FINISH_SECONDS, BusClient
 from .discovery import placement
-from .discovery.listening import Listen
+from .discovery.listening import ListenSettings
 from .discovery.placement import TaskPlacement
 from .discovery.rendezvous import ASK_FOR_A_TOKEN, Announcement, BusFinder, MultiHostDetector
-from .host import PEER_SECONDS, Host, Peers, lease_for
+from .host import PEER_SECONDS, BusHost, Peers, lease_for
 from .job import lossy_stderr
 from .job.process import Job, environment
 
@@ -115,11 +115,11 @@ def _serve(
 ) -> int:
     """Run the job beside a bus of its own, which the job's other tasks may join."""
     runner = JobRunner()
-    host = Host(
+    host = BusHost(
         lease.storage.location,
         config,
         lease=lease,
-        listen=Listen.for_a_placement(place),
+        listen=ListenSettings.for_a_placement(place),
         ray_address=ray_address,
         on_alert=console.show_alert,
         on_stop=runner.stop,
@@ -155,7 +155,7 @@ def _serve(
 class _OtherHosts:
     """Makes the bus reachable for the job's other tasks and hosts, if it has any."""
 
-    def __init__(self, host: Host, lease: Lease) -> None:
+    def __init__(self, host: BusHost, lease: Lease) -> None:
         self._host = host
         self._lease = lease
         self._followers = 0

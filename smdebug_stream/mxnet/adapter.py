@@ -18,10 +18,10 @@ from typing import Any
 from mxnet import autograd, gluon, nd
 
 from ..rank import arrays, patching, process
-from ..rank.adapter import Adapter, Tap
+from ..rank.adapter import Adapter, TensorTap
 from ..rank.horovod import group_of
 from ..rank.recorder import Recorder
-from ..rank.step.block import Block
+from ..rank.step.block import StepBlock
 
 _adapter: MXNetAdapter | None = None
 """The adapter that the wrappers call. They are installed once, and outlive it."""
@@ -67,12 +67,12 @@ class MXNetAdapter(Adapter):
     framework = "mxnet"
 
     def __init__(self, recorder: Recorder) -> None:
-        self.tap = Tap()
+        self.tap = TensorTap()
         self.models: weakref.WeakSet[Any] = weakref.WeakSet()
         self._recorder = recorder
         self._depth = 0
         """How many layer calls are under way."""
-        self._block: Block | None = None
+        self._block: StepBlock | None = None
         """Where the outermost of them is recorded. Each outermost call sets it anew."""
         self._unexchanged: dict[int, Any] = {}
         """The parameters that the update under way has yet to exchange, by their index in it."""
@@ -190,13 +190,13 @@ class MXNetAdapter(Adapter):
             for target in _arrays_in(args[1:2]):
                 self._record(block, "inputs/target", target)
 
-    def _end_loss(self, block: Block, per_sample: Any) -> None:
+    def _end_loss(self, block: StepBlock, per_sample: Any) -> None:
         if "losses" in block.collections and not block.loss_named:
             mean = per_sample.asnumpy().astype(float).mean()
             arrays.record(self._recorder, block, "losses/loss", mean)
         self._recorder.enter("backward" if block.mode == "train" else "forward")
 
-    def _record_outputs(self, block: Block, layer: Any, outputs: list[Any]) -> None:
+    def _record_outputs(self, block: StepBlock, layer: Any, outputs: list[Any]) -> None:
         activation = getattr(layer, "_act_type", "")
         kind = _ACTIVATIONS.get(activation, type(layer).__name__)
         for position, value in enumerate(outputs):
@@ -246,7 +246,7 @@ class MXNetAdapter(Adapter):
         if counts and self._recorder.train is not None:
             self._recorder.end_step()
 
-    def _record_exchanged(self, block: Block, parameter: Any, by_horovod: bool) -> None:
+    def _record_exchanged(self, block: StepBlock, parameter: Any, by_horovod: bool) -> None:
         """Record a gradient. Only Horovod's are replicas: a key-value store may keep the sum."""
         replicas = self._replicas.get(parameter.name, "") if by_horovod else ""
         name = f"gradients/{parameter.name}"
@@ -264,12 +264,12 @@ class MXNetAdapter(Adapter):
 
     # Recording
 
-    def _record(self, block: Block, name: str, value: Any, **info: Any) -> None:
+    def _record(self, block: StepBlock, name: str, value: Any, **info: Any) -> None:
         collection = name.partition("/")[0]
         if collection in block.collections:
             arrays.record(self._recorder, block, name, value.asnumpy(), **info)
 
-    def _record_weights(self, block: Block, parameters: Iterable[Any]) -> None:
+    def _record_weights(self, block: StepBlock, parameters: Iterable[Any]) -> None:
         """Record each parameter once in a block, as it is when the block first meets it."""
         if block.serial != self._serial:
             self._serial = block.serial

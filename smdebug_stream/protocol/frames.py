@@ -16,7 +16,7 @@ import numpy as np
 from ..events import rows as R
 from ..events.field_types import MAX_COUNT
 from ..events.ranks import from_label
-from ..events.records import Report, TensorChunk, plain
+from ..events.records import Report, TensorChunk, json_safe
 from ..events.serialization import to_builtins
 from . import wire
 from .messages import RANK_EVENTS, ChunkHead, EventHead, SpansData, StepHead, SystemData
@@ -137,12 +137,12 @@ def _event(packet: Packet, clock_offset: float) -> EventFrame:
         spans = wire.typed(head.data, SpansData).spans
         for span in spans:
             span.start += clock_offset
-            span.args = plain(span.args)
+            span.args = json_safe(span.args)
         data = {"spans": to_builtins(spans)}
     elif head.kind == "system":
         data = to_builtins(wire.typed(head.data, SystemData))
     else:
-        data = plain(head.data)
+        data = json_safe(head.data)
     when = head.time + clock_offset
     return EventFrame(seq=packet.seq, kind=head.kind, time=when, step=head.step, data=data)
 

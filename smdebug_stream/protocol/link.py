@@ -33,7 +33,7 @@ def disabled() -> bool:
     return os.environ.get(DISABLE, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
-def canonical(location: str | os.PathLike[str]) -> str:
+def canonical_location(location: str | os.PathLike[str]) -> str:
     """Normalize a run's folder or `s3://` prefix, so that all spellings of it are equal."""
     text = os.fspath(location)
     if text[:5].lower() == "s3://":
@@ -148,7 +148,7 @@ def _sagemaker_bus() -> str | None:
 
 
 def link_path(location: str | os.PathLike[str]) -> Path:
-    return private_folder(canonical(location)) / "link.json"
+    return private_folder(canonical_location(location)) / "link.json"
 
 
 def live_link(location: str | os.PathLike[str]) -> Link | None:

@@ -3,12 +3,12 @@
 A client opens with a hello, and the bus answers with `Welcome` or `Refusal`. Then:
 
     a publisher sends   `ClockOffset`, then `CatalogPage`, frames, `Heartbeat` and `Reply`
-      and is sent       `Stored` and a `RankCommand` now and then
-    a subscriber        is sent records (see `codec`), `Delivered` and `FeedNotice`
+      and is sent       `FramesStored` and a `RankCommand` now and then
+    a subscriber        is sent records (see `codec`), `FeedProgress` and `FeedNotice`
     a host              puts one request in its hello, and the welcome is the answer
 
 A *frame* is a `StepHead`, an `EventHead` or a `ChunkHead` with its body. A publisher numbers its
-frames, and keeps each until `Stored` covers its number.
+frames, and keeps each until `FramesStored` covers its number.
 
 Both ends of a connection are of one release. But spools of earlier releases hold frames and catalog
 pages too. So a field of those keeps its name and its meaning, and a new one needs a default.
@@ -24,12 +24,12 @@ from msgspec import Meta, Struct, field
 from .. import __version__
 from ..events.catalog import TensorInfo
 from ..events.field_types import Count, Finite, Mode, Name, RanksLabel, Shape
+from ..events.phase_marks import PhaseMarks
 from ..events.ranks import MAX_RANKS
 from ..events.records import PHASES
 from ..events.signals import NO_SIGNALS, Signals
 from . import wire
 from .capture import Capture
-from .phase_marks import PhaseMarks
 from .profiling import Window
 from .wire import Kind
 
@@ -181,7 +181,7 @@ class SpoolHeader(Message, frozen=True, kw_only=True):
 # From the bus to a rank
 
 
-class Stored(Message, frozen=True, kw_only=True):
+class FramesStored(Message, frozen=True, kw_only=True):
     """Acknowledges that all of a rank's frames through this message's number are on disk."""
 
     wire_kind = Kind.ACK
@@ -202,7 +202,7 @@ class Configure(_Command, frozen=True, kw_only=True, tag="configure"):
     capture: Capture
 
 
-class PromiseStep(_Command, frozen=True, kw_only=True, tag="promise"):
+class PrepareStop(_Command, frozen=True, kw_only=True, tag="promise"):
     """Reply with the first step at whose end you can still stop, and wait there for `StopAt`."""
 
 
@@ -243,7 +243,7 @@ class StartProfile(_Command, frozen=True, kw_only=True, tag="profile"):
     window: Window
 
 
-RankCommand = Configure | PromiseStep | StopAt | SendBatch | SendTensor | StartProfile
+RankCommand = Configure | PrepareStop | StopAt | SendBatch | SendTensor | StartProfile
 
 
 # From a publisher to the bus
@@ -310,7 +310,7 @@ class Reply(Message, frozen=True, kw_only=True, omit_defaults=True):
     wire_kind = Kind.COMMAND
 
     promise: Count | None = None
-    """The answer to `PromiseStep`."""
+    """The answer to `PrepareStop`."""
     ended: Finite | None = None
     """Follows the last frame of a spool: when its process ended."""
 
@@ -413,7 +413,7 @@ class Outgoing(NamedTuple):
 # From the bus to a subscriber
 
 
-class Delivered(Message, frozen=True, kw_only=True):
+class FeedProgress(Message, frozen=True, kw_only=True):
     """Tells a subscriber that it has all wanted records before this message's sequence number."""
 
     wire_kind = Kind.ACK
@@ -485,7 +485,7 @@ class FollowerHeartbeat(_Request, frozen=True, kw_only=True, tag="attend"):
     leaves: bool = False
 
 
-class TellRanks(_Request, frozen=True, kw_only=True, tag="tell"):
+class SendToRanks(_Request, frozen=True, kw_only=True, tag="tell"):
     """Asks the bus to forward a command to some ranks."""
 
     ranks: list[int] | None
@@ -493,4 +493,4 @@ class TellRanks(_Request, frozen=True, kw_only=True, tag="tell"):
     command: RankCommand
 
 
-HostRequest = AskStatus | ReportEvent | StopJob | FinishRun | FollowerHeartbeat | TellRanks
+HostRequest = AskStatus | ReportEvent | StopJob | FinishRun | FollowerHeartbeat | SendToRanks

@@ -5,7 +5,7 @@ on a module, so a model pickles and copies as it always did. The hooks are insta
 removed, but a process may make several recordings. So each hook finds its handler, as it is called,
 on the current adapter. Hooks on single tensors are registered in `record/`.
 
-The adapter's `Tap` offers these tensors to `compat/`, except while torch compiles:
+The adapter's `TensorTap` offers these tensors to `compat/`, except while torch compiles:
 
 | Role | Source | Value |
 |---|---|---|
@@ -32,9 +32,9 @@ from torch.optim.optimizer import (
 from torch.utils.hooks import RemovableHandle
 
 from ..rank import patching, process
-from ..rank.adapter import Tap
+from ..rank.adapter import TensorTap
 from ..rank.recorder import Recorder
-from ..rank.step.block import Block
+from ..rank.step.block import StepBlock
 from ..rank.step.budget import Budget
 from . import guard, skipping
 from .compile import inductor
@@ -66,7 +66,7 @@ class TorchAdapter:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._budget = Budget()
-        self.tap = Tap()
+        self.tap = TensorTap()
         self.models = Models(recorder, _hook_optimizer_class)
         self.reader = TensorReader(recorder)
         self.loop = TrainingLoop(self, recorder, self.models, self.reader)
@@ -84,10 +84,10 @@ class TorchAdapter:
         _current = self
         _install_hooks()
 
-    def _open_account(self, block: Block) -> None:
+    def _open_account(self, block: StepBlock) -> None:
         recorder = self._recorder
         is_training = block.mode == "train"
-        block.account = self._budget.open_account(is_training, recorder.capture, recorder.clock)
+        block.account = self._budget.begin_step(is_training, recorder.capture, recorder.clock)
 
     def weights_finite(self) -> bool:
         return self.loop.parameters.all_finite()

@@ -14,7 +14,7 @@ from torch.nn import Module
 from torch.nn.modules.loss import _Loss
 
 from ..events.ranks import to_label
-from ..rank.step.block import Block
+from ..rank.step.block import StepBlock
 from .loop import TrainingLoop
 from .model.layers import Layer
 
@@ -162,14 +162,14 @@ class ForwardPass:
             trains = module.training and self._recorder.train is not None
         return "train" if trains else "eval"
 
-    def _training_block(self) -> Block:
+    def _training_block(self) -> StepBlock:
         block = self._loop.begin_step()
         timeline = self._recorder.timeline
         if timeline.phase == "optimizer":  # that backward pass was not the step's last
             timeline.rename("input")
         return block
 
-    def _inference_block(self, mode: str, layer: Layer) -> Block:
+    def _inference_block(self, mode: str, layer: Layer) -> StepBlock:
         """The open evaluation batch. A new one begins when a model is called a second time."""
         block = self._recorder.inference
         if block is None or block.mode != mode or layer in self._loop.called:
@@ -179,13 +179,13 @@ class ForwardPass:
 
     # Leaving it
 
-    def _record_keywords(self, block: Block, layer: Layer, keywords: Mapping[str, Any]) -> None:
+    def _record_keywords(self, block: StepBlock, layer: Layer, keywords: Mapping[str, Any]) -> None:
         """Record a model's keyword inputs. A global hook gets those only after the call."""
         samples = self._activations.record_inputs(block, layer.path, keywords)
         if not self._has_batch_size:
             _count_samples(block, layer, samples)
 
-    def _leave_model(self, block: Block) -> None:
+    def _leave_model(self, block: StepBlock) -> None:
         self._loop.forget_forward_pass()
         self._activations.forget_last_output()
         self._recorder.enter("forward")
@@ -196,7 +196,7 @@ class ForwardPass:
 
     # Losses. A training step's comes from its backward pass.
 
-    def _look_for_loss(self, block: Block, module: Module, output: Any) -> None:
+    def _look_for_loss(self, block: StepBlock, module: Module, output: Any) -> None:
         if isinstance(module, _Loss):
             self._activations.record_loss(block, output)
         elif not self._loop.calls and isinstance(output, Mapping):
@@ -215,7 +215,7 @@ class ForwardPass:
             self._recorder.inference_may_be_over()
 
 
-def _count_samples(block: Block, layer: Layer, samples: int) -> None:
+def _count_samples(block: StepBlock, layer: Layer, samples: int) -> None:
     """Each call of the first model is a micro-batch. Other calls see the same samples again."""
     is_first_model = layer.is_model and not layer.path
     if is_first_model or not block.samples:

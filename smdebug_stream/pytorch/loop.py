@@ -47,9 +47,9 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from ..rank.adapter import Adapter
-from ..rank.lifecycle.heartbeat import Work
+from ..rank.lifecycle.heartbeat import DeviceWork
 from ..rank.recorder import Recorder
-from ..rank.step.block import DISCARD, Block
+from ..rank.step.block import DISCARD, StepBlock
 from ..rank.step.phases import Timeline
 from .model import updates
 from .model.layers import Layer
@@ -99,7 +99,7 @@ class TrainingLoop:
         """By module id, the layers whose pre-forward hook is skipped. They are not in `calls`."""
         self.unsampled: Container[int] = ()
         """The ids of the untracked modules whose outputs this step doesn't read either."""
-        self.block: Block | None = None
+        self.block: StepBlock | None = None
         """The step or evaluation batch that the running layers' outputs are recorded in."""
         self.called: set[Layer] = set()
         """The layers that the script itself has called in this block."""
@@ -128,7 +128,7 @@ class TrainingLoop:
 
     # Opening and ending a step
 
-    def begin_step(self) -> Block:
+    def begin_step(self) -> StepBlock:
         """Return the open training step, after opening it if need be."""
         recorder = self.recorder
         self.end_step_if_weights_changed()
@@ -146,7 +146,7 @@ class TrainingLoop:
         self._prepare(block)
         return block
 
-    def _begin_step_at_backward(self) -> Block:
+    def _begin_step_at_backward(self) -> StepBlock:
         """Like `begin_step`. A backward pass shows that an open evaluation batch was training."""
         if self.recorder.forced_mode is None:
             block = self.recorder.inference_was_training(self.adapter)
@@ -157,7 +157,7 @@ class TrainingLoop:
                 self._prepare(block)
         return self.begin_step()
 
-    def _prepare(self, block: Block) -> None:
+    def _prepare(self, block: StepBlock) -> None:
         self.called.clear()
         with self.recorder.error_guard("beginning a step"):
             self.skipper.step_begins()
@@ -282,7 +282,7 @@ class TrainingLoop:
         else:
             self.skipper.optimizer_begins(optimizer, args, keywords)
 
-    def _record_before_update(self, block: Block, optimizer: Optimizer) -> None:
+    def _record_before_update(self, block: StepBlock, optimizer: Optimizer) -> None:
         self.signals.check_unused(self.gradients.arrived)
         if self.recorder.counter.may_count(optimizer):
             optimizers.record_state(optimizer, block, self._reader)
@@ -382,4 +382,4 @@ class TrainingLoop:
         """Count a CUDA graph's replay as progress once it has run. It may be a whole step."""
         recorder = self.recorder
         timeline = Timeline(CudaClock(streams.cuda.current_device()), recorder.own_time)
-        recorder.heartbeat.expect(Work(recorder.step, recorder.heartbeat.mode, timeline))
+        recorder.heartbeat.expect(DeviceWork(recorder.step, recorder.heartbeat.mode, timeline))

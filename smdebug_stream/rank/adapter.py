@@ -23,8 +23,8 @@ from __future__ import annotations
 from typing import Any, Protocol
 
 
-class TapListener(Protocol):
-    """Receives the tensors that an adapter offers at its `Tap`."""
+class TensorListener(Protocol):
+    """Receives the tensors that an adapter offers at its `TensorTap`."""
 
     def wants(self, role: str, source: Any) -> bool:
         """Whether to prepare such a value at all. This may be asked while the tap is closed."""
@@ -33,7 +33,7 @@ class TapListener(Protocol):
         """Receive a value that the job still owns. Copy it to keep it, and never change it."""
 
 
-class Tap:
+class TensorTap:
     """A callback point at which an adapter hands the job's own tensors to one optional listener.
 
     smdebug's hooks in `compat/` save tensors this way, so that adapters need not know of them:
@@ -52,7 +52,7 @@ class Tap:
     """
 
     def __init__(self) -> None:
-        self.listener: TapListener | None = None
+        self.listener: TensorListener | None = None
         self.open = False
         """Whether the listener wants this step. A closed tap costs only the check of this flag."""
 
@@ -81,7 +81,7 @@ class Adapter(Protocol):
 
     framework: str
     """Such as "torch". A script may import several, and the one that trains is profiled."""
-    tap: Tap
+    tap: TensorTap
 
     def attach(self) -> None:
         """Install the hooks. An earlier recorder of this process may have installed some."""

@@ -10,7 +10,7 @@ import numpy as np
 from ..events.rows import Array
 from .full_tensors import RING_BYTES
 from .recorder import Recorder
-from .step.block import DISCARD, Block, TensorCopy
+from .step.block import DISCARD, StepBlock, TensorCopy
 
 HASHED = ("weights/", "inputs/")
 """The collections that get a fingerprint."""
@@ -27,7 +27,7 @@ def copy_of(value: Array) -> TensorCopy:
 
 def keep_input(
     recorder: Recorder,
-    block: Block,
+    block: StepBlock,
     name: str,
     nbytes: int,
     copy: Callable[[], TensorCopy],
@@ -48,7 +48,7 @@ def keep_input(
         kept[key] = copy()
 
 
-def keep(recorder: Recorder, block: Block, name: str, value: Array) -> None:
+def keep(recorder: Recorder, block: StepBlock, name: str, value: Array) -> None:
     """Copy the whole tensor, if anything wants it."""
     if block.wanted and block.wanted(name):
         block.full[name] = copy_of(value)
@@ -56,7 +56,9 @@ def keep(recorder: Recorder, block: Block, name: str, value: Array) -> None:
         keep_input(recorder, block, name, value.nbytes, lambda: copy_of(value))
 
 
-def record(recorder: Recorder, block: Block, name: str, value: Array, **info: Any) -> int | None:
+def record(
+    recorder: Recorder, block: StepBlock, name: str, value: Array, **info: Any
+) -> int | None:
     """Record an array, and return its slot in the block, or None if it is excluded.
 
     `info` holds fields of `TensorInfo`.

@@ -25,8 +25,8 @@ from ..events import rows as R
 from ..events.tensors import OFFERED, SAMPLES, Need, split
 from ..protocol.messages import ChunkHead, Outgoing, SendBatch, SendTensor
 from .lifecycle.session import Session
-from .step.block import Block, TensorCopy, Where, have_arrived
-from .step.tensor_names import Names
+from .step.block import BlockKey, StepBlock, TensorCopy, have_arrived
+from .step.tensor_catalog import TensorCatalog
 from .transport.sender import Sender
 
 INLINE_BYTES = 32 << 20
@@ -60,7 +60,7 @@ def by_size(
 class FullTensors:
     """Decides which tensors a step must copy whole, and sends the copies when the step ends."""
 
-    def __init__(self, session: Session, names: Names) -> None:
+    def __init__(self, session: Session, names: TensorCatalog) -> None:
         self._session = session
         self._names = names
         self._asked: list[SendTensor] = []
@@ -76,7 +76,7 @@ class FullTensors:
         if sender := self._session.sender:
             sender.put_later(lambda: chunks(self._batches.get(where), where, request.alert))
 
-    def suspect_batch(self, block: Block, rows: R.Array) -> Iterator[Outgoing]:
+    def suspect_batch(self, block: StepBlock, rows: R.Array) -> Iterator[Outgoing]:
         """Yield the frames of a block's inputs, if its finished `rows` make them suspect."""
         if self._suspects.should_offer(rows, block.mode == "train"):
             yield from chunks(block.batch_copy, block.where, OFFERED)
@@ -95,7 +95,7 @@ class FullTensors:
         )
         return False
 
-    def want(self, block: Block) -> None:
+    def want(self, block: StepBlock) -> None:
         """Set `block.wanted`, which tells the adapter which tensors to copy into a new block."""
         block.wanted = None
         if not (self._session.capture.tensors or self._asked):
@@ -107,7 +107,7 @@ class FullTensors:
         if (needs or asked) and self.has_room():
             block.wanted = lambda name: name in asked or bool(self._covering(needs, name))
 
-    def publish(self, block: Block) -> None:
+    def publish(self, block: StepBlock) -> None:
         """Queue the block's copies. Call it before queuing the block's statistics."""
         if block.batch_copy:
             self._batches.keep(block.where, block.batch_copy)
@@ -149,13 +149,13 @@ class FullTensors:
         if self._second_sender:
             self._second_sender.after_fork()
 
-    def _answer_alerts(self, block: Block) -> None:
+    def _answer_alerts(self, block: StepBlock) -> None:
         for request in self._asked.copy():
             if request.tensor in block.full and request.step <= block.step:
                 self._asked.remove(request)
                 self._send({request.tensor: block.full[request.tensor]}, block.where, request.alert)
 
-    def _send(self, copies: Mapping[str, TensorCopy], where: Where, alert: str = "") -> None:
+    def _send(self, copies: Mapping[str, TensorCopy], where: BlockKey, alert: str = "") -> None:
         small, large = by_size(copies)
         if small and self._session.sender:
             build = functools.partial(chunks, small, where, alert)
@@ -163,7 +163,7 @@ class FullTensors:
         for name, copy in large.items():
             self.put_large(functools.partial(chunks, {name: copy}, where, alert), copy.nbytes)
 
-    def _needs(self, block: Block) -> list[Need]:
+    def _needs(self, block: StepBlock) -> list[Need]:
         needs = self._session.capture.tensors
         return [need for need in needs if need.due(block.mode, block.index)]
 
@@ -177,7 +177,7 @@ def _sample(copy: TensorCopy, need: Need) -> TensorCopy:
     return copy._replace(export=lambda: need.take(copy.export()), nbytes=nbytes)
 
 
-def chunks(copies: dict[str, TensorCopy], where: Where, alert: str = "") -> Iterator[Outgoing]:
+def chunks(copies: dict[str, TensorCopy], where: BlockKey, alert: str = "") -> Iterator[Outgoing]:
     """Yield the frames that carry these whole tensors."""
     mode, step, batch = where
     for name, copy in copies.items():
@@ -202,11 +202,11 @@ class BatchRing:
     """A thread-safe buffer of the latest input batches, bounded in bytes and in steps."""
 
     def __init__(self) -> None:
-        self._batches: OrderedDict[Where, dict[str, TensorCopy]] = OrderedDict()
+        self._batches: OrderedDict[BlockKey, dict[str, TensorCopy]] = OrderedDict()
         self._bytes = 0
         self._lock = threading.Lock()
 
-    def keep(self, where: Where, batch: dict[str, TensorCopy]) -> None:
+    def keep(self, where: BlockKey, batch: dict[str, TensorCopy]) -> None:
         with self._lock:
             self._bytes -= _size(self._batches.pop(where, {}))  # an earlier attempt's
             self._batches[where] = batch
@@ -215,7 +215,7 @@ class BatchRing:
                 _, oldest = self._batches.popitem(last=False)
                 self._bytes -= _size(oldest)
 
-    def get(self, where: Where) -> dict[str, TensorCopy]:
+    def get(self, where: BlockKey) -> dict[str, TensorCopy]:
         with self._lock:
             return self._batches.get(where, {})
 

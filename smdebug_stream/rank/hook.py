@@ -14,16 +14,16 @@ import numpy as np
 from ..errors import Error
 from ..events.records import MODES
 from ..job_log import log
-from ..protocol.link import canonical, disabled
+from ..protocol.link import canonical_location, disabled
 from . import process
 from .recorder import Recorder
-from .step.block import DISCARD, Block
+from .step.block import DISCARD, StepBlock
 
 _Hook = TypeVar("_Hook", bound="BaseHook")
 
 
 def save_value(
-    recorder: Recorder, collection: str, name: str, value: Any, add: Any = Block.add_array
+    recorder: Recorder, collection: str, name: str, value: Any, add: Any = StepBlock.add_array
 ) -> None:
     """Record a value with the step that is under way or has just ended."""
     entry = recorder.names.entry(f"{collection}/{name}", (), "float64")
@@ -55,7 +55,7 @@ class BaseHook:
         Under `smdebug-stream run`, that run is used instead. Raises `Error` if `out_dir` holds
         another run and `resume` is not set.
         """
-        self._folder = None if out_dir is None else canonical(out_dir)
+        self._folder = None if out_dir is None else canonical_location(out_dir)
         self._recorder = process.recorder(self._folder, resume, self._framework)
         if self._recorder is None and not disabled():
             raise Error("a hook needs out_dir, unless `smdebug-stream run` started the script")
@@ -149,5 +149,5 @@ class BaseHook:
             with recorder.timed(f"saving {collection}/{name}"):
                 save_value(recorder, collection, name, value, self._add)
 
-    def _add(self, block: Block, entry: int, value: Any) -> None:
+    def _add(self, block: StepBlock, entry: int, value: Any) -> None:
         block.add_array(entry, np.asarray(value))

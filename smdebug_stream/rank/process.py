@@ -23,13 +23,13 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from ..job_log import log
-from ..protocol.link import TOKEN, Link, canonical, disabled
+from ..protocol.link import TOKEN, Link, canonical_location, disabled
 from . import horovod
-from .lifecycle import own_bus
+from .lifecycle import standalone_bus
 from .lifecycle.identity import is_elastic_horovod, who_am_i
 from .lifecycle.session import SessionState
 from .recorder import Recorder
-from .step.block import Block
+from .step.block import StepBlock
 from .step.step_counter import StepCounter
 from .transport.sender import Sender, event
 
@@ -64,13 +64,17 @@ def recorder(
         if _shared is not None and _shared.state is not SessionState.CLOSED:
             return _shared
         _drop_closed()
-        if not _open and not own_bus.hosts_run_separately() and (link := Link.from_environment()):
+        if (
+            not _open
+            and not standalone_bus.hosts_run_separately()
+            and (link := Link.from_environment())
+        ):
             _shared = _new_recorder(link)
             return _shared
-        if out_dir is not None and own_bus.serves_other_hosts():
-            _shared = _start(canonical(out_dir), resume)
+        if out_dir is not None and standalone_bus.serves_other_hosts():
+            _shared = _start(canonical_location(out_dir), resume)
             return _shared
-        folder = _latest_folder(framework) if out_dir is None else canonical(out_dir)
+        folder = _latest_folder(framework) if out_dir is None else canonical_location(out_dir)
         return _own_recorder(folder, resume, framework) if folder else None
 
 
@@ -99,7 +103,9 @@ def _new_recorder(link: Link) -> Recorder:
 
 
 def _own_recorder(folder: str, resume: bool, framework: str) -> Recorder:
-    if own_bus.is_deleted(own_bus.location_for(folder)):  # as a notebook does, to start afresh
+    if standalone_bus.is_deleted(
+        standalone_bus.location_for(folder)
+    ):  # as a notebook does, to start afresh
         _superseded.pop(folder, None)
         if deleted := _open.pop(folder, None):
             deleted.recorder.close()
@@ -114,14 +120,16 @@ def _own_recorder(folder: str, resume: bool, framework: str) -> Recorder:
 
 def _start(folder: str, resume: bool) -> Recorder:
     earlier = _superseded.get(folder)
-    bus = own_bus.OwnBus(own_bus.location_for(folder), resume or earlier is not None)
+    bus = standalone_bus.StandaloneBus(
+        standalone_bus.location_for(folder), resume or earlier is not None
+    )
     made = _new_recorder(bus.link)
     made.location = bus.location
     if earlier:
         del _superseded[folder]
         made.is_resumed = True
         made.counter.jump_to(earlier.step)
-    if own_bus.hosts_run_separately():
+    if standalone_bus.hosts_run_separately():
         made.note(HOSTS_APART)
     made.before_publish.append(_share_progress)
     made.on_close.append(bus.leave)
@@ -157,7 +165,7 @@ def _latest_folder(framework: str) -> str | None:
     return next(reversed(own or _open), None)
 
 
-def _share_progress(_: Block) -> None:
+def _share_progress(_: StepBlock) -> None:
     """Count a step as progress for every open run, so that the idle ones report no hang."""
     for run in list(_open.values()):
         run.recorder.heartbeat.progress()

@@ -10,9 +10,9 @@ from ..events.signals import NO_SIGNALS
 from ..protocol import wire
 from ..protocol.messages import Outgoing, StepHead
 from .full_tensors import FullTensors
-from .lifecycle.heartbeat import Work
+from .lifecycle.heartbeat import DeviceWork
 from .lifecycle.session import Session, SessionState
-from .step.block import Block
+from .step.block import StepBlock
 from .step.phases import HostClock, Timeline
 from .step.process_stats import Descheduling, Memory, take_checkpoint_seconds
 
@@ -21,13 +21,13 @@ class Publisher:
     """Completes each finished block with the process's counters and phase times, and sends it."""
 
     def __init__(self, session: Session, tensors: FullTensors) -> None:
-        self.before_publish: list[Callable[[Block], None]] = []
+        self.before_publish: list[Callable[[StepBlock], None]] = []
         self._session = session
         self._tensors = tensors
         self._descheduling = Descheduling()
         self._memory = Memory()
 
-    def publish(self, block: Block, timeline: Timeline, group: str, follows: bool) -> None:
+    def publish(self, block: StepBlock, timeline: Timeline, group: str, follows: bool) -> None:
         """Send a block. `group` is its data-parallel group, and `follows` is as in `StepHead`.
 
         After an error, the step is sent with what it has. Without it the job would seem to hang.
@@ -48,7 +48,7 @@ class Publisher:
         heartbeat.progress()
         is_on_a_device = not isinstance(timeline.clock, HostClock)
         if is_on_a_device:
-            heartbeat.expect(Work(block.step, block.mode, timeline))
+            heartbeat.expect(DeviceWork(block.step, block.mode, timeline))
         if block.full or block.batch_copy:
             with session.error_guard("sending whole tensors"):
                 self._tensors.publish(block)
@@ -59,7 +59,12 @@ class Publisher:
             sender.put(*build())
 
     def _frames(
-        self, block: Block, timeline: Timeline, group: str, follows: bool, descheduled: float | None
+        self,
+        block: StepBlock,
+        timeline: Timeline,
+        group: str,
+        follows: bool,
+        descheduled: float | None,
     ) -> list[Outgoing]:
         rows, skipped, signals = no_rows(), block.skipped, NO_SIGNALS
         frames: list[Outgoing] = []

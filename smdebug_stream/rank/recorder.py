@@ -45,10 +45,10 @@ from .lifecycle.session import ErrorGuard, Session, SessionState
 from .lifecycle.stopping import StopGate
 from .profiler.rank_profiler import Profiler
 from .publisher import Publisher
-from .step.block import USUAL_ROWS, BetweenSteps, Block
-from .step.phases import Clock, HostClock, OwnTime, Timeline, Timestamp
+from .step.block import USUAL_ROWS, BetweenSteps, StepBlock
+from .step.phases import Clock, HostClock, OverheadTimer, Timeline, Timestamp
 from .step.process_stats import time_checkpoints
-from .step.tensor_names import Names
+from .step.tensor_catalog import TensorCatalog
 
 NO_NUMBA = "Numba is missing, so CPU statistics cost several times more: add the `fast` extra."
 SPARE_ROWS = 8
@@ -62,17 +62,17 @@ class Recorder(Session):
 
     def __init__(self, link: Link) -> None:
         super().__init__(link)
-        self.names = Names(link.capture.exclude)
+        self.names = TensorCatalog(link.capture.exclude)
         self.gate = StopGate()
         self.tensors = FullTensors(self, self.names)
         self.publisher = Publisher(self, self.tensors)
         self.profiler = Profiler(self)
-        self.own_time = OwnTime()
+        self.own_time = OverheadTimer()
         self.clock: Clock = HostClock()
         self.timeline = self._train_timeline = self._new_timeline()
 
-        self.train: Block | None = None
-        self.inference: Block | None = None
+        self.train: StepBlock | None = None
+        self.inference: StepBlock | None = None
         self.forced_mode: str | None = None
         """The mode that the user has set, in place of the adapter's guess."""
         self.stop_due = False
@@ -86,7 +86,7 @@ class Recorder(Session):
         self.is_resumed = False
         """Whether it continues a run that was superseded."""
 
-        self.on_begin: list[Callable[[Block], None]] = []
+        self.on_begin: list[Callable[[StepBlock], None]] = []
         """Called when a block opens, and again if it turns out to be a training step's."""
         self.before_publish = self.publisher.before_publish
         self.on_restart: list[Callable[[], None]] = []
@@ -166,7 +166,7 @@ class Recorder(Session):
         self.heartbeat.thread = threading.get_ident()
         self.profiler.block_begins(trainer.framework, "train", self.step, 0)
 
-    def begin_train(self, trainer: Adapter | None = None) -> Block:
+    def begin_train(self, trainer: Adapter | None = None) -> StepBlock:
         """Open the training step. Whatever evaluation came before it is over."""
         self._trainer = trainer or self._trainer
         if self.inference is not None:
@@ -252,7 +252,7 @@ class Recorder(Session):
 
     # Inference batches
 
-    def begin_inference(self, mode: str) -> Block:
+    def begin_inference(self, mode: str) -> StepBlock:
         """Open the next batch of evaluation or prediction."""
         self.end_inference()
         self.inference = self._open(mode, self.counter.next_batch(mode))
@@ -282,7 +282,7 @@ class Recorder(Session):
         self.enter("input", at)
         self._publish(block, timeline)
 
-    def inference_was_training(self, trainer: Adapter) -> Block | None:
+    def inference_was_training(self, trainer: Adapter) -> StepBlock | None:
         """Make the open inference batch the training step, since a backward pass followed it."""
         block = self.inference
         if block is None or self.train is not None:
@@ -299,12 +299,12 @@ class Recorder(Session):
 
     # Opening and publishing blocks
 
-    def block_for(self, entry: int) -> Block:
+    def block_for(self, entry: int) -> StepBlock:
         """The block for a value that the user saves now."""
         open_block = self.inference or self.train
         return open_block or self._between_steps.block_for(entry, self._publish_following)
 
-    def _open(self, mode: str, batch: int) -> Block:
+    def _open(self, mode: str, batch: int) -> StepBlock:
         if self.who is None:
             self.start()
         self._publish_following()
@@ -316,13 +316,13 @@ class Recorder(Session):
                 self.exit_handler.clear_reason()
         if block is None:
             capacity = self._rows_needed.get(mode, USUAL_ROWS)
-            block = Block(mode, self.step, batch, frozenset(), capacity)
+            block = StepBlock(mode, self.step, batch, frozenset(), capacity)
         block.step = self.step
         block.serial = self.counter.next_serial()
         self._configure(block)
         return block
 
-    def _configure(self, block: Block) -> None:
+    def _configure(self, block: StepBlock) -> None:
         """Set what to record in a new block, and tell the profiler and the listeners of it."""
         block.collections = self.capture.due(block.index)
         if threading.get_ident() == self.heartbeat.thread:  # not from inside a TensorFlow graph
@@ -339,7 +339,7 @@ class Recorder(Session):
             block, between.block = between.block, None
             self._publish(block, self._new_timeline(), follows=True)
 
-    def _publish(self, block: Block, timeline: Timeline, follows: bool = False) -> None:
+    def _publish(self, block: StepBlock, timeline: Timeline, follows: bool = False) -> None:
         if not follows:
             self._rows_needed[block.mode] = len(block.entries) + SPARE_ROWS
         timeline.end()
@@ -422,7 +422,7 @@ class Recorder(Session):
             case messages.Configure():
                 self.capture = command.capture
                 self.profiler.request_configured()
-            case messages.PromiseStep():
+            case messages.PrepareStop():
                 return Reply(promise=gate.promise())
             case messages.StopAt():
                 gate.commit(command.step, command.reason)

@@ -12,7 +12,7 @@ from dataclasses import fields
 import msgspec
 from msgspec import Struct
 
-from ..events.records import Alert, plain
+from ..events.records import Alert, json_safe
 from ..events.step import Step
 from ..masking import masked
 from .incidents.findings import (
@@ -88,7 +88,7 @@ class Debouncer(Struct):
             step=int(step.step),
             time=float(step.time),
             due=due,
-            active=[plain(key) for key in (*found, *unseen) if self.streaks[key].sent],
+            active=[json_safe(key) for key in (*found, *unseen) if self.streaks[key].sent],
             clear_after=int(rule.clear_after),
         )
         return [finding]
@@ -110,10 +110,10 @@ class Debouncer(Struct):
             position=position,
             rule=rule,
             attempt=attempt,
-            key=plain(str(end.key)),
+            key=json_safe(str(end.key)),
             step=int(end.step),
             time=float(end.time),
-            message=masked(plain(str(end.message))),
+            message=masked(json_safe(str(end.message))),
         )
         return [finding]
 
@@ -162,7 +162,7 @@ def _checked_details(
     """Validate an alert and mask its secrets, here where a bad alert fails only its own rule."""
     given = {field.name: getattr(alert, field.name) for field in fields(Alert)}
     given |= {"rule": rule, "evidence": {**evidence, **alert.evidence}}
-    given = plain(given)
+    given = json_safe(given)
     given |= masked({"message": given["message"], "evidence": given["evidence"]})
     checked = msgspec.convert(given, Alert, strict=False)
     scope = alert.scope if isinstance(alert, ScopedAlert) else None

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from ..events.one_line import with_names_on_one_line
 from ..events.ranks import in_words
-from ..events.records import PHASES, SEVERITIES, Alert, Event, Metric, plain
+from ..events.records import PHASES, SEVERITIES, Alert, Event, Metric, json_safe
 from ..events.step import Step
 from ..events.tensors import Need
 
@@ -138,7 +138,7 @@ class Operator:
 
         Its alert is then not resolved. If it has none, nothing happens.
         """
-        vars(self).setdefault("_kept_open", set()).add(plain(str(key)))
+        vars(self).setdefault("_kept_open", set()).add(json_safe(str(key)))
 
     def alert(
         self,
@@ -181,11 +181,11 @@ class Operator:
             **_place(at, step),
             batch=at.batch if isinstance(at, Step) else 0,
             ranks=blamed,
-            tensor=None if tensor is None else plain(str(tensor)),
+            tensor=None if tensor is None else json_safe(str(tensor)),
             phase=phase,
-            message=plain(with_names_on_one_line(str(message), names)),
-            evidence=plain(dict(evidence or {})),
-            key=plain(str(key)),
+            message=json_safe(with_names_on_one_line(str(message), names)),
+            evidence=json_safe(dict(evidence or {})),
+            key=json_safe(str(key)),
             saves={what: who for what, who in saves.items() if who},
         )
         return alert if scope is None else ScopedAlert(**vars(alert), scope=scope)
@@ -198,7 +198,7 @@ class Operator:
         self, at: Step | Event, name: str, value: float, *, rank: int | None = None
     ) -> Metric:
         rank = None if rank is None else int(rank)
-        return Metric(name=plain(str(name)), value=float(value), rank=rank, **_place(at, None))
+        return Metric(name=json_safe(str(name)), value=float(value), rank=rank, **_place(at, None))
 
     @staticmethod
     def name_ranks(ranks: Iterable[int]) -> str:

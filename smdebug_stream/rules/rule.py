@@ -1,5 +1,5 @@
 """Where smdebug's users import `Rule` from."""
 
-from ..compat.rules.rule import Rule
+from ..compat.rule import Rule
 
 __all__ = ["Rule"]

@@ -161,10 +161,12 @@ class Run:
 
     def alerts(self) -> list[Alert]:
         """The run's alerts, oldest first."""
-        return [Alert.from_dict(row) for _, row in to_tables.listed("alerts", self.table("alerts"))]
+        return [
+            Alert.from_dict(row) for _, row in to_tables.iter_rows("alerts", self.table("alerts"))
+        ]
 
     def metrics(self) -> list[Metric]:
-        return [Metric(**row) for _, row in to_tables.listed("metrics", self.table("metrics"))]
+        return [Metric(**row) for _, row in to_tables.iter_rows("metrics", self.table("metrics"))]
 
     def events(self, *kinds: str) -> list[Event]:
         """The events of these kinds, or all. Spans and system samples have tables of their own."""
@@ -173,7 +175,7 @@ class Run:
             chosen = pc.is_in(table["kind"], pa.array(kinds))
         else:
             chosen = pc.invert(pc.is_in(table["kind"], pa.array(_PLACEHOLDERS)))
-        return [Event(**row) for _, row in to_tables.listed("events", table.filter(chosen))]
+        return [Event(**row) for _, row in to_tables.iter_rows("events", table.filter(chosen))]
 
     def tensor(
         self,
@@ -273,7 +275,7 @@ def _has_later_parts(snapshot: Snapshot, steps: range | None) -> bool:
 def _chunks(table: pa.Table) -> dict[tuple[str, int, StepKey], list[TensorChunk]]:
     """The rows of `tensors`, by name, rank and step."""
     grouped = defaultdict(list)
-    for _, row in to_tables.listed("tensors", table):
+    for _, row in to_tables.iter_rows("tensors", table):
         chunk = from_tables.to_chunk(row)
         grouped[chunk.tensor, chunk.rank, chunk.key].append(chunk)
     return grouped

@@ -101,7 +101,7 @@ class Snapshot:
         """The catalog as far as the public files reach."""
         rows: list[to_tables.Row] = []
         for part in self.parts("catalog"):
-            rows += [row for _, row in to_tables.listed("catalog", self.read("catalog", part))]
+            rows += [row for _, row in to_tables.iter_rows("catalog", self.read("catalog", part))]
         has_gaps = any(row["entry"] != index for index, row in enumerate(rows))
         is_named = any(name.startswith("catalog/") for name in self.damage.files)
         if is_named or has_gaps or len(rows) < self.state.get("entries", 0):
@@ -118,12 +118,14 @@ class Snapshot:
             entries += record.entries
         return Catalog(entries)
 
-    def tail(self, kinds: Collection[type]) -> Iterator[to_tables.Placed]:
+    def tail(self, kinds: Collection[type]) -> Iterator[to_tables.PositionedRecord]:
         """The records of these kinds that are in the log, but for those in the shards' pieces."""
         for _, entries in self.log:
             yield from _decoded(entries, kinds)
 
-    def tail_of_shards(self, steps: range | None = None) -> Iterator[list[to_tables.Placed]]:
+    def tail_of_shards(
+        self, steps: range | None = None
+    ) -> Iterator[list[to_tables.PositionedRecord]]:
         """The records in the shards' pieces, in batches. Each has only some of its step's ranks."""
         for segment, _ in self.log:
             yield from self._in_pieces(segment, steps)
@@ -134,7 +136,7 @@ class Snapshot:
         steps: range | None = None,
         names: Iterable[str] = SCHEMAS,
         form: Form = "whole",
-    ) -> Iterator[to_tables.Placed]:
+    ) -> Iterator[to_tables.PositionedRecord]:
         """The records from position `start` on, in order.
 
         Only the files of the tables in `names` that hold something of `steps` are opened. Other
@@ -147,12 +149,12 @@ class Snapshot:
 
     def _all_records(
         self, start: int, steps: range | None, names: list[str], form: Form
-    ) -> Iterator[to_tables.Placed]:
+    ) -> Iterator[to_tables.PositionedRecord]:
         # The files of one share of a flush have the same `Part` in every table.
         parts = sorted({part for name in names for part in self.parts(name) if part.last > start})
         for _, of_one_flush in groupby(parts, key=lambda part: part.first):
             wanted = [part for part in of_one_flush if part.may_hold(steps)]
-            own: Iterator[to_tables.Placed] = iter(())
+            own: Iterator[to_tables.PositionedRecord] = iter(())
             for part in (part for part in wanted if not part.share):
                 found = {name: self.read(name, part) for name in names if part in self.parts(name)}
                 own = from_tables.to_records(found)
@@ -172,7 +174,7 @@ class Snapshot:
 
     def _of_segment(
         self, segment: Segment, entries: list[LogEntry], steps: range | None, form: Form
-    ) -> Iterator[to_tables.Placed]:
+    ) -> Iterator[to_tables.PositionedRecord]:
         own = list(_decoded(entries, get_args(Record)))
         skipped = {
             at for at, record in own if form == "digest" and isinstance(record, DigestRecord)
@@ -185,7 +187,7 @@ class Snapshot:
 
     def _in_pieces(
         self, segment: Segment, steps: range | None, max_ranks: int = MAX_RANKS
-    ) -> Iterator[list[to_tables.Placed]]:
+    ) -> Iterator[list[to_tables.PositionedRecord]]:
         given: set[tuple[int, int]] = set()
         for piece in self._pieces.get(segment, ()):
             holds_steps = Part(0, 0, piece.min_step, piece.max_step).may_hold(steps)
@@ -301,11 +303,13 @@ class Snapshot:
         return [known.get(entry, {"name": f"unknown/{entry}"}) for entry in range(count)]
 
 
-def _decoded(entries: list[LogEntry], kinds: Collection[type]) -> Iterator[to_tables.Placed]:
+def _decoded(
+    entries: list[LogEntry], kinds: Collection[type]
+) -> Iterator[to_tables.PositionedRecord]:
     return ((each.position, cast(Record, each.read())) for each in entries if each.kind in kinds)
 
 
-def _joined(records: Iterable[to_tables.Placed]) -> Iterator[to_tables.Placed]:
+def _joined(records: Iterable[to_tables.PositionedRecord]) -> Iterator[to_tables.PositionedRecord]:
     """Join the shards' records of the same position into one, in the order of the stream."""
     at: dict[int, list[StepRecord]] = defaultdict(list)
     for position, record in records:
@@ -316,7 +320,7 @@ def _joined(records: Iterable[to_tables.Placed]) -> Iterator[to_tables.Placed]:
 
 def _from_shares(
     files: PublicFiles, shares: list[Part], start: int, steps: range | None, skipped: Container[int]
-) -> Iterator[to_tables.Placed]:
+) -> Iterator[to_tables.PositionedRecord]:
     """Read whole steps from the shards' public files, from `start` on, but for the `skipped`."""
     sizes: Counter[int] = Counter()
     for share in shares:
@@ -339,7 +343,7 @@ def _from_shares(
 
 def _in_place_of_pieces(
     files: PublicFiles, segment: Segment, steps: range | None, given: Container[tuple[int, int]]
-) -> Iterator[list[to_tables.Placed]]:
+) -> Iterator[list[to_tables.PositionedRecord]]:
     """Read from public files what a flushed segment's pieces held, but for what was `given`."""
     shares = [part for part in files.parts("steps") if part.share]
     shares = [part for part in shares if part.first <= segment.first < part.last]
@@ -354,7 +358,7 @@ def _in_place_of_pieces(
 
 def _at_positions(
     files: PublicFiles, shares: list[Part], positions: list[int]
-) -> Iterator[to_tables.Placed]:
+) -> Iterator[to_tables.PositionedRecord]:
     where = {"position": filters.among(positions)}
     tables = {}
     for name in STEP_TABLES:

@@ -40,7 +40,7 @@ import tensorflow as tf
 import wrapt
 
 from ..rank import patching, process
-from ..rank.adapter import Adapter, Tap
+from ..rank.adapter import Adapter, TensorTap
 from ..rank.hook import save_value
 from ..rank.recorder import Recorder
 from . import context
@@ -52,7 +52,7 @@ from .updates import OptimizerHooks
 
 _handlers: dict[str, Callable[..., Any]] = {}
 """The latest adapter's methods, by the name of the patch that calls each. Patches stay."""
-_tap = Tap()
+_tap = TensorTap()
 _latest_recorder: Any = wrapt.ObjectProxy(None)
 
 

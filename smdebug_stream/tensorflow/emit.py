@@ -18,16 +18,16 @@ import tensorflow as tf
 
 from ..events.rows import Array
 from ..rank import arrays
-from ..rank.adapter import Tap
+from ..rank.adapter import TensorTap
 from ..rank.recorder import Recorder
-from ..rank.step.block import DISCARD, Block, ImplicitZeros
+from ..rank.step.block import DISCARD, ImplicitZeros, StepBlock
 from . import context, statistics
 from .items import SCALE, NamedTensor
 
 Slots = list[tuple[NamedTensor, int]]
 """The items that were recorded, each with its slot in the block."""
-Begin = Callable[[], Block | None]
-Finish = Callable[[Block, Slots], None]
+Begin = Callable[[], StepBlock | None]
+Finish = Callable[[StepBlock, Slots], None]
 Measure = Callable[[int, int, bool], int]
 """Adds a row to the block, and gives its slot. It takes the row's entry in the catalog, the
 tensor's number, and whether the tensor gets a fingerprint."""
@@ -62,7 +62,7 @@ class Emitter:
     """Whether to measure tensors where they are. By default, if there is a GPU."""
 
     def __init__(
-        self, recorder: Recorder, tap: Tap, group_of: Callable[[NamedTensor], str]
+        self, recorder: Recorder, tap: TensorTap, group_of: Callable[[NamedTensor], str]
     ) -> None:
         self._recorder = recorder
         self._tap = tap
@@ -161,7 +161,7 @@ class Emitter:
         return bool(block.wanted) or self._tap.open
 
     def _record(
-        self, block: Block, request: _EmitRequest, forms: list[_ShapeAndDtype], measure: Measure
+        self, block: StepBlock, request: _EmitRequest, forms: list[_ShapeAndDtype], measure: Measure
     ) -> Slots:
         slots: Slots = []
         measured: dict[tuple[int, bool], int] = {}  # slots, so that a tensor is read only once
@@ -183,7 +183,7 @@ class Emitter:
             slots.append((item, slot))
         return slots
 
-    def _entry(self, block: Block, item: NamedTensor, form: _ShapeAndDtype) -> int:
+    def _entry(self, block: StepBlock, item: NamedTensor, form: _ShapeAndDtype) -> int:
         if item.collection not in block.collections:
             return DISCARD
         shape = item.whole_shape or form.shape

@@ -20,7 +20,7 @@ from ..events.rows import Array
 from ..events.signals import MAX_LISTED
 from ..rank.adapter import Adapter
 from ..rank.recorder import Recorder
-from ..rank.step.block import DISCARD, Block
+from ..rank.step.block import DISCARD, StepBlock
 from ..rank.step.phases import Timestamp
 from .emit import Slots
 from .items import SCALE
@@ -34,7 +34,7 @@ UNUSED_AFTER_STEPS = 3
 class _StepProgress:
     """What has happened in one training step."""
 
-    block: Block | None = None
+    block: StepBlock | None = None
     weights: set[str] = field(default_factory=set)
     updated: bool = False
 
@@ -54,7 +54,7 @@ class TensorFlowSteps:
 
     # Which block to record in
 
-    def begin(self, forward_began: Timestamp | None = None) -> Block:
+    def begin(self, forward_began: Timestamp | None = None) -> StepBlock:
         """Open the training step, unless it is open."""
         if self._recorder.train is None:
             self._replicas.tell_recorder()
@@ -62,17 +62,17 @@ class TensorFlowSteps:
         self._recorder.enter("forward", forward_began)
         return block
 
-    def begin_inference(self, mode: str, first_replica: bool) -> Block | None:
+    def begin_inference(self, mode: str, first_replica: bool) -> StepBlock | None:
         """Open a batch of evaluation or prediction. Later replicas add to the first one's."""
         return self._recorder.begin_inference(mode) if first_replica else self._recorder.inference
 
-    def training(self) -> Block | None:
+    def training(self) -> StepBlock | None:
         return self._recorder.train
 
-    def inference(self) -> Block | None:
+    def inference(self) -> StepBlock | None:
         return self._recorder.inference
 
-    def begin_update(self) -> Block | None:
+    def begin_update(self) -> StepBlock | None:
         block = self._recorder.train
         if block is not None:
             self._progress_of(block).updated = True
@@ -81,7 +81,7 @@ class TensorFlowSteps:
 
     # What to do once items are recorded
 
-    def drop_repeated_weights(self, block: Block, slots: Slots) -> None:
+    def drop_repeated_weights(self, block: StepBlock, slots: Slots) -> None:
         """Keep only the first value of each weight in a step."""
         seen = self._progress_of(block).weights
         for item, slot in slots:
@@ -90,7 +90,7 @@ class TensorFlowSteps:
                     block.entries[slot] = DISCARD
                 seen.add(item.name)
 
-    def after_forward(self, block: Block, slots: Slots) -> None:
+    def after_forward(self, block: StepBlock, slots: Slots) -> None:
         losses = [slot for item, slot in slots if item.name == "losses/loss"]
         block.loss += losses
         if block.loss_named:
@@ -99,7 +99,7 @@ class TensorFlowSteps:
         block.count("backward_passes")
         self._recorder.enter("backward")
 
-    def after_backward(self, block: Block, slots: Slots) -> None:
+    def after_backward(self, block: StepBlock, slots: Slots) -> None:
         gradients = [slot for item, slot in slots if item.name != SCALE]
         _unscale(block, slots, gradients)
         self._recorder.enter("sync" if self._recorder.data_group else "optimizer")
@@ -123,13 +123,13 @@ class TensorFlowSteps:
         if counts:
             self._recorder.end_step(skipped)
 
-    def _progress_of(self, block: Block) -> _StepProgress:
+    def _progress_of(self, block: StepBlock) -> _StepProgress:
         if self._progress.block is not block:
             self._progress = _StepProgress(block)
         return self._progress
 
 
-def _unscale(block: Block, slots: Slots, scaled: list[int]) -> None:
+def _unscale(block: StepBlock, slots: Slots, scaled: list[int]) -> None:
     """If the loss scale is among the items, have the `scaled` slots divided by it."""
     for item, slot in slots:
         if item.name == SCALE:

@@ -11,7 +11,7 @@ from ..events.ranks import in_words
 from ..events.records import Alert
 from ..store.inspection import Inspection
 from . import wording
-from .analysis import lost_time, story
+from .analysis import explanation, lost_time
 from .analysis.facts import Facts
 from .analysis.verdict import Incident, Verdict
 from .terminal import summary
@@ -81,7 +81,9 @@ def incident_card(incident: Incident) -> Card:
 
 def explained_card(run: Inspection, incident: Incident, incidents: list[Incident]) -> Card:
     """An incident's card, with the sections that `explain` prints below its message."""
-    return incident_card(incident) | {"sections": story.tell(run, incident, incidents)[1:]}
+    return incident_card(incident) | {
+        "sections": explanation.explain_incident(run, incident, incidents)[1:]
+    }
 
 
 def remark_cards(alerts: list[Alert], incidents: list[Incident]) -> list[Card]:

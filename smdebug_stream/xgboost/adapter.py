@@ -26,9 +26,9 @@ import numpy as np
 import xgboost
 
 from ..rank import arrays, patching, process
-from ..rank.adapter import Adapter, Tap
+from ..rank.adapter import Adapter, TensorTap
 from ..rank.recorder import Recorder
-from ..rank.step.block import Block
+from ..rank.step.block import StepBlock
 
 NEURAL_FRAMEWORKS = ("torch", "tensorflow", "mxnet")
 IMPORTANCES = ("weight", "gain", "cover", "total_gain", "total_cover")
@@ -91,7 +91,7 @@ class XGBoostAdapter(Adapter):
     framework = "xgboost"
 
     def __init__(self, recorder: Recorder) -> None:
-        self.tap = Tap()
+        self.tap = TensorTap()
         self._recorder = recorder
 
     def weights_finite(self) -> bool:
@@ -108,7 +108,7 @@ class XGBoostAdapter(Adapter):
             block = recorder.begin_train(self)
             if _is_first_round(log):
                 recorder.counter.start_over()
-            reader = _RoundReader(recorder, block, self.tap if hook else Tap())
+            reader = _RoundReader(recorder, block, self.tap if hook else TensorTap())
             reader.record(model, log, hook or RecordingCallback())
         with recorder.timed("ending a round"):
             recorder.end_step()
@@ -122,7 +122,7 @@ def _is_first_round(log: Log) -> bool:
 class _RoundReader:
     """Reads a booster's metrics, trees, feature importance and predictions after one round."""
 
-    def __init__(self, recorder: Recorder, block: Block, tap: Tap) -> None:
+    def __init__(self, recorder: Recorder, block: StepBlock, tap: TensorTap) -> None:
         self._recorder = recorder
         self._block = block
         self._tap = tap

@@ -26,7 +26,7 @@ from smdebug_stream.pytorch.skipping import UpdateSkipper
 from smdebug_stream.pytorch.tensors.reader import TensorReader
 from smdebug_stream.rank import process
 from smdebug_stream.rank.full_tensors import FullTensors
-from smdebug_stream.rank.step.block import Block
+from smdebug_stream.rank.step.block import StepBlock
 from smdebug_stream.rank.step.budget import Budget
 from smdebug_stream.rank.step.process_stats import Memory
 
@@ -43,7 +43,7 @@ PARTS = (
     TensorReader,
     UpdateSkipper,
 )
-OF_EVERY_ADAPTER = Block, Budget, FullTensors, Memory
+OF_EVERY_ADAPTER = StepBlock, Budget, FullTensors, Memory
 STEPS_EACH = 2
 
 

@@ -15,7 +15,7 @@ from smdebug_stream.pytorch import Hook
 from smdebug_stream.pytorch.record.gradients import Gradients
 from smdebug_stream.pytorch.tensors import device_statistics, streams
 from smdebug_stream.rank.lifecycle import heartbeat
-from smdebug_stream.rank.step.block import Block
+from smdebug_stream.rank.step.block import StepBlock
 
 FOREVER = 1e15
 
@@ -117,7 +117,7 @@ def test_pinned_memory_is_let_go_only_where_a_copy_may_begin(gpu):
 
 def test_each_stream_reads_by_itself_and_a_block_waits_for_all(gpu):
     probe, recorder = make_probe("device")
-    block = Block("train", 0, 0, frozenset())
+    block = StepBlock("train", 0, 0, frozenset())
     tensors = [torch.randn(10) for _ in range(3 * device_statistics.MAX_READERS_BY_STREAM)]
     releases = []
     for number, tensor in enumerate(tensors):

@@ -9,8 +9,8 @@ from torch import nn
 
 from smdebug_stream.pytorch import Hook
 from smdebug_stream.rank.step import phases
-from smdebug_stream.rank.step.block import Block
-from smdebug_stream.rank.step.phases import OwnTime, Timeline
+from smdebug_stream.rank.step.block import StepBlock
+from smdebug_stream.rank.step.phases import OverheadTimer, Timeline
 
 SCRIPT = {"input": 0.25, "forward": 2.0, "backward": 4.0, "sync": 0.0, "optimizer": 1.0}
 """Seconds. Besides, the monitor takes one to read a tensor, and one to finish a step."""
@@ -37,7 +37,7 @@ def test_phases_are_what_the_script_took(bus, clock, monkeypatch):
         clock.now += SCRIPT[phase]
 
     for name in ("add", "slot", "slots", "finish"):
-        monkeypatch.setattr(Block, name, slowly(getattr(Block, name)))
+        monkeypatch.setattr(StepBlock, name, slowly(getattr(StepBlock, name)))
     running, ours = bus(), []
     with running.as_rank(), Hook() as hook:
         model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
@@ -64,7 +64,7 @@ def test_on_a_device_only_the_wait_for_input_holds_our_time(clock):
     device = types.SimpleNamespace(
         name="cuda", stamp=lambda reuse=None: clock.now, between=lambda first, last: last - first
     )
-    own = OwnTime()
+    own = OverheadTimer()
     timeline = Timeline(device, own)
     clock.now += 1
     own.start()

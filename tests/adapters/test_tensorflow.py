@@ -19,7 +19,7 @@ import smdebug_stream as ss
 import smdebug_stream.tensorflow as smd
 from smdebug_stream.events import rows as R
 from smdebug_stream.rank.kernels import best_reducer, numpy_reducer
-from smdebug_stream.rank.step.block import Block
+from smdebug_stream.rank.step.block import StepBlock
 from smdebug_stream.tensorflow import statistics
 from smdebug_stream.tensorflow.backward import GradientHooks
 from smdebug_stream.tensorflow.emit import Emitter
@@ -172,7 +172,7 @@ def test_a_failing_monitor_leaves_the_gradients_right(bus, monkeypatch):
     plain, model = make(keras), make(keras)
     started = bus()
     loop(plain, lambda tape: tape, tf.function)
-    monkeypatch.setattr(Block, "add_array", lambda *_: 1 / 0)
+    monkeypatch.setattr(StepBlock, "add_array", lambda *_: 1 / 0)
     monkeypatch.setattr(GradientHooks, "_on_gradient_end", lambda *_: 1 / 0)
     with started.as_rank(), smd.KerasHook() as hook:
         loop(model, hook.wrap_tape, tf.function)
@@ -303,7 +303,7 @@ def test_an_alert_stops_a_compiled_loop(bus):
 )
 def test_the_graphs_statistics_equal_the_kernels(value):
     row = tf.function(statistics.row)(tf.constant(value), True).numpy().view(np.float64)
-    block = Block("train", 0, 0, frozenset())
+    block = StepBlock("train", 0, 0, frozenset())
     want = block.rows[block.add_array(0, value, True)]
     assert best_reducer() is not numpy_reducer.measure and R.fingerprints(row) == R.fingerprints(
         want

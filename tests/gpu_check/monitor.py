@@ -38,10 +38,10 @@ def monitored(config=""):
 
 def serve(folder):
     """Until standard input is closed."""
-    from smdebug_stream.launcher.host import Host
+    from smdebug_stream.launcher.host import BusHost
     from smdebug_stream.rules import config
 
-    host = Host(str(folder / "run"), config.load(str(folder / "config.toml")), threads=True)
+    host = BusHost(str(folder / "run"), config.load(str(folder / "config.toml")), threads=True)
     assert host.wait_until_ready(SECONDS_TO_START)
     print("ready", flush=True)
     sys.stdin.read()

@@ -8,7 +8,7 @@ import torch
 from probing import make_probe
 
 from benchmarks.language_models import GPT2_SMALL, LLAMA_1B, LanguageModel
-from smdebug_stream.rank.step.block import Block
+from smdebug_stream.rank.step.block import StepBlock
 from smdebug_stream.rank.step.budget import TIMED_STEPS
 
 from .device import DEVICE, IS_REHEARSAL, cuda, show_speed, stall
@@ -48,7 +48,7 @@ def kernel(dtype):
         return whole.nbytes / device_seconds(action) / 1e9
 
     def read(hashed):
-        block = Block("train", 0, 0, frozenset())
+        block = StepBlock("train", 0, 0, frozenset())
         probe.measure_many(block, range(len(tensors)), tensors, hashed)
         recorder.before_publish[0](block)
 

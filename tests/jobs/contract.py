@@ -191,16 +191,16 @@ def add_missing_target(row):
 
 def unchanged(framework, account):
     """Trains until it is stopped."""
-    from smdebug_stream.rank.step.block import Block
+    from smdebug_stream.rank.step.block import StepBlock
 
     add_missing_target(JOBS[framework].patch_row)
     job = JOBS[framework]()
-    working = {name: getattr(Block, name) for name in ("add", "slot", "slots")}
+    working = {name: getattr(StepBlock, name) for name in ("add", "slot", "slots")}
 
     def before_step(step):
         account["last_step"] = step
         for name, method in working.items():
-            setattr(Block, name, (lambda *_: 1 / 0) if step in BROKEN_STEPS else method)
+            setattr(StepBlock, name, (lambda *_: 1 / 0) if step in BROKEN_STEPS else method)
         if step == CHECKED_STEP:
             expected = job.expected()
             account["expected"] = {name: value.tolist() for name, value in expected.items()}

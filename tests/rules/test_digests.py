@@ -9,10 +9,10 @@ from smdebug_stream.operators import NonFinite
 from support import expected_statistics
 
 from smdebug_stream import Event, Operator, Signals, Step
+from smdebug_stream.bus.merge import summarize
 from smdebug_stream.events import rows as R
 from smdebug_stream.events.digest import Digested
 from smdebug_stream.events.records import DigestRecord
-from smdebug_stream.protocol import summarize
 from smdebug_stream.rules import binding, config, registry
 from smdebug_stream.rules.pipeline import Pipeline
 from smdebug_stream.testing import make_step, run_rules

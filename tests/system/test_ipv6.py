@@ -10,7 +10,7 @@ from support import JOBS, THREADS, alarms, assert_stored_once, close_all, starte
 from test_hosts import isolated
 
 import smdebug_stream as ss
-from smdebug_stream.launcher.discovery.listening import Listen
+from smdebug_stream.launcher.discovery.listening import ListenSettings
 from smdebug_stream.protocol.link import Link, split_address
 
 TWO_HOSTS = """
@@ -39,7 +39,7 @@ def test_two_hosts_that_have_only_ipv6_make_one_run(tmp_path):
 
 
 def test_a_bus_on_all_interfaces_and_its_shards_take_both_families(bus):
-    running = bus(listen=Listen(host="::", token="secret"), shards=2)
+    running = bus(listen=ListenSettings(host="::", token="secret"), shards=2)
     port = split_address(running.link.address)[1]
     feed = ss.subscribe(f"[::1]:{port}", token="secret")
     ranks = []
@@ -62,7 +62,7 @@ def test_a_server_prints_an_address_that_works(bus, command):
 def test_a_name_may_have_only_an_ipv6_address(monkeypatch):
     resolve = socket.getaddrinfo
     monkeypatch.setattr(socket, "getaddrinfo", lambda _, *a, **k: resolve("::1", *a, **k))
-    port = Listen(host="localhost").reserve()
+    port = ListenSettings(host="localhost").reserve()
     with pytest.raises(OSError, match="in use"), socket.socket(socket.AF_INET6) as other:
         other.bind(("::1", port.number))
     port.close()
@@ -74,4 +74,4 @@ def test_errors_show_how_to_write_an_ipv6_address():
     with socket.create_server(("::1", 0), family=socket.AF_INET6) as taken:
         port = taken.getsockname()[1]
         with pytest.raises(ss.Error, match=rf"can't listen on \[::1\]:{port}"):
-            Listen(host="::1", port=port).reserve()
+            ListenSettings(host="::1", port=port).reserve()

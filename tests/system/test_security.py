@@ -16,7 +16,7 @@ from support import FakeRank, alarms, assert_stored_once, close_all, started, to
 import smdebug_stream as ss
 from smdebug_stream.bus.ingest import listener
 from smdebug_stream.events import rows as R
-from smdebug_stream.launcher.discovery.listening import Listen
+from smdebug_stream.launcher.discovery.listening import ListenSettings
 from smdebug_stream.protocol import frames, wire
 from smdebug_stream.protocol.channel import Channel, Refused
 from smdebug_stream.protocol.link import live_link, split_address
@@ -223,7 +223,9 @@ def test_tls(bus, tmp_path, monkeypatch):
     request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=localhost"]
     request += ["-addext", "subjectAltName=DNS:localhost", "-keyout", key, "-out", certificate]
     subprocess.run(request, check=True, capture_output=True)
-    running = bus(listen=Listen(tls_cert=str(certificate), tls_key=str(key), token="secret"))
+    running = bus(
+        listen=ListenSettings(tls_cert=str(certificate), tls_key=str(key), token="secret")
+    )
     address = running.link.address.replace("127.0.0.1", "localhost")
     with pytest.raises(ss.Error, match="is not trusted"):
         ss.subscribe(address, token="secret")

@@ -20,13 +20,13 @@ from smdebug_stream.bus.ingest.shard_service import ShardService
 from smdebug_stream.bus.merge import watermark
 from smdebug_stream.bus.shard_handles import LOCAL
 from smdebug_stream.events.rows import WIDTH
-from smdebug_stream.launcher.discovery.listening import Listen
+from smdebug_stream.launcher.discovery.listening import ListenSettings
 from smdebug_stream.protocol import channel
 from smdebug_stream.protocol.messages import Identity, StopJob
 from smdebug_stream.rank.transport.sender import event
-from smdebug_stream.store import checkpoints, log_files
+from smdebug_stream.store import log_files
 from smdebug_stream.store.inspection import Inspection
-from smdebug_stream.store.write import writer
+from smdebug_stream.store.write import checkpoints, writer
 
 TIMELESS = ["attempt", "mode", "step", "batch", "rank"]
 
@@ -204,7 +204,7 @@ def test_under_tls_a_rank_that_cannot_reach_its_shard_is_relayed_and_obeys(
     key, certificate = tmp_path / "bus.key", tmp_path / "bus.pem"
     request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=localhost"]
     subprocess.run([*request, "-keyout", key, "-out", certificate], check=True, capture_output=True)
-    running = bus(shards=2, listen=Listen(tls_cert=str(certificate), tls_key=str(key)))
+    running = bus(shards=2, listen=ListenSettings(tls_cert=str(certificate), tls_key=str(key)))
     heard, refused, connect = [[], []], [], socket.create_connection
     ranks = [running.rank(0, 2, on_command=heard[0].append)]
     wait_until(lambda: heard[0])

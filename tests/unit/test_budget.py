@@ -50,7 +50,7 @@ class Job:
     def train(self, steps):
         """Returns the period of the last."""
         for _ in range(steps):
-            account = self.budget.open_account(True, self.capture, self.clock)
+            account = self.budget.begin_step(True, self.capture, self.clock)
             self.device.work(account.device_for_rest, self.on_device[0])
             for layer in range(self.step % account.outputs_every, LAYERS, account.outputs_every):
                 share = 0.5 if layer == LAYERS - 1 else 0.5 / (LAYERS - 1)
@@ -119,7 +119,7 @@ def test_an_evaluation_takes_the_period_and_has_no_say_in_it():
     job = Job(host=(0.01, 0.06))
     job.train(FIRST_ROUND + 1)
     for _ in range(2 * ROUND):
-        account = job.budget.open_account(False, job.capture, job.clock)
+        account = job.budget.begin_step(False, job.capture, job.clock)
         assert account.settle(5.0, 0.1) == {"outputs_every": 8, "device_cost": None}
     assert job.train(ROUND) == 8
 

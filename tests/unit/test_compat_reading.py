@@ -7,7 +7,7 @@ import pytest
 
 from smdebug_stream import Event, ReductionConfig, SaveConfigMode, modes
 from smdebug_stream.compat.config import hook_config, profiler_config, reductions
-from smdebug_stream.compat.rules.rule import parse_actions
+from smdebug_stream.compat.rule import parse_actions
 from smdebug_stream.compat.saving.index import SAVED, Index
 from smdebug_stream.exceptions import SMDebugValueError
 

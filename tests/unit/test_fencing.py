@@ -13,12 +13,12 @@ import pytest
 import smdebug_stream as ss
 from smdebug_stream.bus.runtime import writer_actor
 from smdebug_stream.events.records import CatalogRecord
-from smdebug_stream.store import checkpoints, log_format
+from smdebug_stream.store import log_format
 from smdebug_stream.store.commit_metadata import Checkpoint, CommitMetadata
 from smdebug_stream.store.files.storage import LocalStorage
 from smdebug_stream.store.inspection import Inspection
 from smdebug_stream.store.manifest import add_problems, read_manifest
-from smdebug_stream.store.write import writer
+from smdebug_stream.store.write import checkpoints, writer
 from smdebug_stream.store.write.lease import LeaseRecord
 from smdebug_stream.store.write.shard_writer import ShardWriter
 from smdebug_stream.testing import make_step

@@ -8,19 +8,19 @@ from support import free_port
 
 import smdebug_stream as ss
 from smdebug_stream.bus.lifecycle import Followers
-from smdebug_stream.launcher.discovery.listening import Listen
+from smdebug_stream.launcher.discovery.listening import ListenSettings
 from smdebug_stream.protocol.messages import FollowerHeartbeat
 
 
 def test_a_port_is_reserved_once_though_nothing_listens_on_it_yet():
     port = free_port()
-    with contextlib.closing(Listen(port=port).reserve()):
+    with contextlib.closing(ListenSettings(port=port).reserve()):
         with pytest.raises(ss.Error, match=f"can't listen on 127.0.0.1:{port}"):
-            Listen(port=port).reserve()
-        with contextlib.closing(Listen(port=port, or_any_port=True).reserve()) as other:
+            ListenSettings(port=port).reserve()
+        with contextlib.closing(ListenSettings(port=port, or_any_port=True).reserve()) as other:
             assert other.number != port
         socket.create_server(("127.0.0.1", port)).close()  # as the merge actor does
-    with contextlib.closing(Listen(port=port).reserve()) as again:
+    with contextlib.closing(ListenSettings(port=port).reserve()) as again:
         assert again.number == port
 
 

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from smdebug_stream.events import rows as R
 from smdebug_stream.pytorch.tensors import torch_reader
 from smdebug_stream.rank.kernels import best_reducer, numpy_reducer
-from smdebug_stream.rank.step.block import Block
+from smdebug_stream.rank.step.block import StepBlock
 
 PATHS = ("kernel", "numpy", "device")
 
@@ -75,7 +75,7 @@ def test_tensors_without_memory_are_left_alone():
     freed = torch.ones(100)[10:]
     freed.untyped_storage().resize_(0)
     probe, recorder = make_probe("kernel")
-    block = Block("train", 0, 0, frozenset())
+    block = StepBlock("train", 0, 0, frozenset())
     slots = [probe.measure(block, 0, tensor) for tensor in (freed, torch.ones(3, device="meta"))]
     torch.func.vmap(lambda x: slots.append(probe.measure(block, 0, x)) or x)(torch.ones(2, 3))
     assert slots == [None, None, None]
@@ -103,7 +103,7 @@ def device_operations(tensors):
     probe, recorder = make_probe("device")
     for _ in range(2):
         with Operations() as seen:
-            block = Block("train", 0, 0, frozenset())
+            block = StepBlock("train", 0, 0, frozenset())
             probe.measure_many(block, range(len(tensors)), tensors, True)
             recorder.before_publish[0](block)
     return seen.names
@@ -148,7 +148,7 @@ def test_without_triton_a_large_tensor_gets_less_and_the_run_says_so(monkeypatch
 
 
 def test_a_row_that_no_device_filled_is_not_passed_off_as_zeros():
-    block = Block("train", 0, 0, frozenset())
+    block = StepBlock("train", 0, 0, frozenset())
     scale, lost = block.awaited_slot(-1), block.awaited_slot(0)
     block.add_same(1, lost)
     block.scaled[scale] = [block.add_array(2, np.ones(3))]

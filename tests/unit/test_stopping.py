@@ -7,7 +7,7 @@ import time
 import pytest
 
 from smdebug_stream.bus.control.stop_round import StopRound
-from smdebug_stream.protocol.messages import PromiseStep, StopAt, StopJob
+from smdebug_stream.protocol.messages import PrepareStop, StopAt, StopJob
 from smdebug_stream.rank.lifecycle.stopping import StopGate
 
 
@@ -42,7 +42,7 @@ def test_ranks_stop_at_the_same_step_however_the_messages_are_delayed(seed):
     while mail:
         time.sleep(rng.random() / 200)
         rank, command = mail.pop(rng.randrange(len(mail)))
-        if isinstance(command, PromiseStep):
+        if isinstance(command, PrepareStop):
             stop.promise(rank, gates[rank].promise())
         else:
             gates[rank].commit(command.step)

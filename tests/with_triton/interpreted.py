@@ -14,7 +14,7 @@ from smdebug_stream.pytorch.tensors import device_statistics, torch_reader
 from smdebug_stream.pytorch.tensors.triton_reader import KINDS
 from smdebug_stream.rank.kernels import best_reducer, triton_reducer
 from smdebug_stream.rank.kernels.fingerprint import BLOCK
-from smdebug_stream.rank.step.block import Block
+from smdebug_stream.rank.step.block import StepBlock
 
 
 @pytest.fixture
@@ -132,7 +132,7 @@ def test_the_parts_of_any_launch_fit_the_workspace():
 def one_by_one(tensors, before=lambda number: None):
     """The rows and the notes. `before` is called ahead of each tensor, and of the block's end."""
     probe, recorder = make_probe("device")
-    block = Block("train", 0, 0, frozenset())
+    block = StepBlock("train", 0, 0, frozenset())
     for number, tensor in enumerate(tensors):
         before(number)
         probe.measure(block, number, tensor, hashed=True)
@@ -166,6 +166,6 @@ def test_rows_that_could_not_be_merged_are_left_out_and_told_of(launches):
 def test_it_meets_the_contract_for_any_framework():
     assert best_reducer() is triton_reducer.measure
     values = torch.randn(3000)
-    block = Block("train", 0, 0, frozenset())
+    block = StepBlock("train", 0, 0, frozenset())
     block.add_array(0, values.numpy(), hashed=True)
     assert_row(block.finish()[0][0], values)

@@ -13,8 +13,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ...events.records import plain
-from ...protocol.messages import PromiseStep, RankCommand, StopAt, StopJob
+from ...events.records import json_safe
+from ...protocol.messages import PrepareStop, RankCommand, StopAt, StopJob
 
 PROMISE_TICKS = 6
 
@@ -54,7 +54,7 @@ class StopRound:
             return
         self._times_asked += 1
         for rank in self._ranks - self._promises.keys():
-            self._tell(rank, PromiseStep())
+            self._tell(rank, PrepareStop())
 
     def promise(self, rank: int, step: int) -> None:
         if not self._is_asking:
@@ -66,7 +66,7 @@ class StopRound:
     def _decide(self, step: int | None) -> None:
         assert self._request
         self._is_asking = False
-        reason = plain(self._request.reason)
+        reason = json_safe(self._request.reason)
         for rank in self._ranks:
             self._tell(rank, StopAt(step=step, reason=reason, grace=self._request.grace))
         data = {"reason": reason, "grace": self._request.grace, "step": step}

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, Protocol
 from msgspec.structs import asdict
 
 from ...events.digest import MAX_RANKS_IN_FULL
-from ...events.records import Event, plain
-from ...protocol.messages import Heartbeat, RankCommand, Stored
+from ...events.records import Event, json_safe
+from ...protocol.messages import FramesStored, Heartbeat, RankCommand
 from ..merge.machine import Merge
 from ..merge.members import Member
 from .connection import Connection
@@ -93,7 +93,7 @@ class Peer:
 @functools.lru_cache(maxsize=256)
 def _ack_message(through: int, ended: bool) -> bytes:
     """Encode an acknowledgement. It is cached, since ranks that are in step get the same one."""
-    return Stored(ended=ended).encode(seq=through)
+    return FramesStored(ended=ended).encode(seq=through)
 
 
 def _is_due(beat: Heartbeat, last: Heartbeat, is_one_of_many: bool) -> bool:
@@ -116,7 +116,7 @@ def _data_of(beat: Heartbeat, last: Heartbeat | None) -> Any:
         data["error"] = beat.error[:STACK_LINE_LENGTH]
     if beat.stack != (last.stack if last else None):
         data["stack"] = [line[:STACK_LINE_LENGTH] for line in (beat.stack or [])[-STACK_LINES:]]
-    return plain(data)
+    return json_safe(data)
 
 
 class RankLiveness(NamedTuple):

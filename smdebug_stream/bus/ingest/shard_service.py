@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from ...events.catalog import Catalog, TensorInfo
 from ...protocol.frames import Frame, StepFrame, TensorFrame
 from ...protocol.messages import PublisherHello
-from ...protocol.summarize import Summarizer
 from ...protocol.wire import Packet, WireError
 from ...store.commit_metadata import Piece
 from ...store.files.storage import storage_at
@@ -24,6 +23,7 @@ from ...store.write.shard_writer import PlacedStep, ShardWriter, Share
 from ..actors import R
 from ..merge.bundles import StepHeader
 from ..merge.members import Member
+from ..merge.summarize import Summarizer
 from ..settings import BusSettings
 from ..waiters import Waiters
 from .connection import Connection

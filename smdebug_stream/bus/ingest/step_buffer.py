@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from ...events.digest import MAX_RANKS_IN_FULL
 from ...events.records import StepKey
 from ...protocol.frames import StepFrame
-from ...protocol.summarize import ShardSummary, Summarizer
 from ..merge.bundles import BY_RANK, Bundle
 from ..merge.machine import SPARED_STEPS
 from ..merge.members import Member
+from ..merge.summarize import ShardSummary, Summarizer
 
 BYTE_CAP = 256 << 20
 """Past this, ranks that are ahead of the oldest steps are not read, and so they spool."""

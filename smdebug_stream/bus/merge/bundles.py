@@ -13,7 +13,7 @@ from ...events.catalog import Catalog
 from ...events.ranks import to_label
 from ...events.records import DigestRecord, StepKey, StepRecord
 from ...protocol.frames import StepFrame
-from ...protocol.summarize import ShardSummary, merge
+from .summarize import ShardSummary, merge
 
 BY_RANK = attrgetter("report.rank")
 

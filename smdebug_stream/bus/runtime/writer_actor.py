@@ -15,7 +15,7 @@ from ...errors import Error
 from ...protocol import codec, wire
 from ...store import log_format
 from ...store.commit_metadata import Checkpoint, CommitMarker
-from ...store.files.fencing import Replaced, Token
+from ...store.files.fencing import Token, WriterFenced
 from ...store.files.storage import storage_at
 from ...store.write.writer import Writer
 from ..actors import ActorProxy, ActorUnavailable
@@ -64,7 +64,7 @@ class WriterLoop:
                 if self._writer and self._writer.is_flushing:
                     self._discard_writer()
                 self._stop.wait(0.1)
-            except Replaced as error:
+            except WriterFenced as error:
                 self._failed_at = None
                 self._fail(error, "nothing more is stored from here")
                 self._stop.wait()

@@ -20,8 +20,8 @@ from ...events.records import CatalogRecord, Event, Record, Report, StepKey, Ste
 from ...events.rows import Array
 from ...events.step import Step
 from ...rank.arrays import HASHED
-from ...rank.step.block import Block
-from ...rank.step.tensor_names import Names
+from ...rank.step.block import StepBlock
+from ...rank.step.tensor_catalog import TensorCatalog
 from ...rules.config import Config
 from ...rules.pipeline import Pipeline
 from ...store import log_format
@@ -90,7 +90,7 @@ class _Converter:
 
     def __init__(self, old: SmdebugFolder) -> None:
         self._old = old
-        self._names = Names()
+        self._names = TensorCatalog()
         self._names_sent = 0
         self._last_key = StepKey(0, "train", -1, 0)
         self._time = 0.0
@@ -112,7 +112,7 @@ class _Converter:
         key = self._next_key(by_rank[min(by_rank)])
         rows = []
         for rank, step in by_rank.items():
-            block = Block(key.mode, key.step, key.batch, frozenset())
+            block = StepBlock(key.mode, key.step, key.batch, frozenset())
             yield from self._worker(step, number, key, rank, block)
             rows.append(block.finish()[0])
         if new_names := self._names.catalog[self._names_sent :]:
@@ -138,7 +138,7 @@ class _Converter:
         return self._last_key
 
     def _worker(
-        self, step: WorkerStep, number: int, key: StepKey, rank: int, block: Block
+        self, step: WorkerStep, number: int, key: StepKey, rank: int, block: StepBlock
     ) -> Iterator[Record]:
         """One worker's tensors, then its entry in the index. The statistics go into `block`."""
         saved: dict[str, Any] = {name: {"shape": shape} for name, shape in step.shapes.items()}
@@ -170,7 +170,7 @@ class _Converter:
         }
         yield Event(kind=index.SAVED, time=step.time, rank=rank, step=key.step, data=part)
 
-    def _measure(self, block: Block, name: str, value: Array) -> None:
+    def _measure(self, block: StepBlock, name: str, value: Array) -> None:
         names = [name]
         if name.startswith("local_gradients/") and len(self._old.workers) == 1:
             names.append(name.removeprefix("local_"))  # there was no exchange to change it

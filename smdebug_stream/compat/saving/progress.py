@@ -11,7 +11,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
 from ...protocol.channel import ask
-from ...protocol.link import Link, canonical
+from ...protocol.link import Link, canonical_location
 from ...protocol.messages import AskStatus
 from ..modes import ModeKeys
 
@@ -65,13 +65,13 @@ def for_saver(link: Link, location: str, resumes: bool) -> SaverProgress:
 
 def run_of(folder: str) -> str:
     """The run that a hook made for this folder records in, which is usually the folder itself."""
-    found = _by_folder.get(canonical(folder))
+    found = _by_folder.get(canonical_location(folder))
     if found is None:
         return folder
     if not found.location:
         welcome = ask(found.link, AskStatus())
         found.location = welcome.out if welcome else ""
-    return folder if found.location in ("", canonical(folder)) else found.location
+    return folder if found.location in ("", canonical_location(folder)) else found.location
 
 
 def writing_to(location: str, writers: Container[str]) -> list[SaverProgress]:

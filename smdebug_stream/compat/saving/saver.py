@@ -26,11 +26,11 @@ from typing import Any, TypeVar, cast
 from ...job_log import log
 from ...protocol import sagemaker
 from ...protocol.messages import Outgoing
-from ...rank.adapter import Tap
+from ...rank.adapter import TensorTap
 from ...rank.full_tensors import by_size, chunks
-from ...rank.lifecycle import own_bus
+from ...rank.lifecycle import standalone_bus
 from ...rank.recorder import Recorder
-from ...rank.step.block import Block, TensorCopy, Where, held
+from ...rank.step.block import BlockKey, StepBlock, TensorCopy, wrap_array
 from ...rank.transport.sender import event
 from ..config.collection import Collection
 from ..config.plan import SavePlan, SaveSpec
@@ -54,7 +54,7 @@ class PendingStep:
 
     writer: str
     """Names the `SaverProgress` that counts its parts."""
-    block: Block | None = None
+    block: StepBlock | None = None
     """None before the first step."""
     step: int = -1
     mode: ModeKeys = ModeKeys.GLOBAL
@@ -110,11 +110,11 @@ class PendingStep:
                 entry["value"] = index.pack(value)
             elif spec.whole:
                 entry["stored"] = index.PREFIX + name
-                exported = held(value)._replace(dtype=copy.dtype)
+                exported = wrap_array(value)._replace(dtype=copy.dtype)
                 yield from chunks({entry["stored"]: exported}, self._where())
             entries[name] = entry
 
-    def _where(self) -> Where:
+    def _where(self) -> BlockKey:
         assert self.block
         return self.block.mode, self.block.step, self.block.batch
 
@@ -137,7 +137,7 @@ class SaverListener:
         self._saver = saver
         self._counts = Counter[str]()
 
-    def begin(self, block: Block) -> None:
+    def begin(self, block: StepBlock) -> None:
         """Called as a step begins at which some collection is saved."""
         self._counts.clear()
 
@@ -178,7 +178,7 @@ class Saver:
         self.plan = plan
         """The plan for the current step."""
         self.current = PendingStep(self.progress.writer)
-        self._listeners: dict[Tap, SaverListener] = {}
+        self._listeners: dict[TensorTap, SaverListener] = {}
         self._header: dict[str, Any] = {}
         """The index header that was sent last."""
         self._has_saved = False
@@ -213,7 +213,7 @@ class Saver:
         if threading.get_ident() == self.recorder.heartbeat.thread:
             self.flush()
 
-    def listen(self, at: Tap, listener: _Listener) -> _Listener:
+    def listen(self, at: TensorTap, listener: _Listener) -> _Listener:
         """Get an adapter's tensors at due steps. The first listener stays, and is returned."""
         at.listener = self._listeners.setdefault(at, listener)
         self._set_taps()
@@ -240,7 +240,7 @@ class Saver:
 
     # The recorder calls these
 
-    def _begin(self, block: Block) -> None:
+    def _begin(self, block: StepBlock) -> None:
         with self.recorder.error_guard(_ACTIVITY):
             # The same block comes again if a batch turns out to be training.
             if block is not self.current.block:
@@ -249,7 +249,7 @@ class Saver:
                 for listener in self._listeners.values():
                     listener.begin(block)
 
-    def _publish(self, block: Block) -> None:
+    def _publish(self, block: StepBlock) -> None:
         if block is self.current.block and self.current.due:
             with self.recorder.error_guard(_ACTIVITY):
                 self._send_tensors()
@@ -268,7 +268,7 @@ class Saver:
 
     # From one state to the next
 
-    def _open(self, block: Block) -> None:
+    def _open(self, block: StepBlock) -> None:
         early = self.current.unsent if self.current.block is None else {}
         self._finish()
         self.plan = self._plan_for(block)
@@ -287,13 +287,13 @@ class Saver:
                 self._send_header()
         self._set_taps()
 
-    def _plan_for(self, block: Block) -> SavePlan:
+    def _plan_for(self, block: StepBlock) -> SavePlan:
         if block.mode == "train":
             return self.plans.get(self.recorder.framework, self.plan)
         latest_first = reversed(self.plans.values())
         return next((plan for plan in latest_first if plan.defaults.has_batches), self.plan)
 
-    def _count(self, block: Block) -> None:
+    def _count(self, block: StepBlock) -> None:
         """Advance the global step, by the recorder's serial numbers, and the mode's own step.
 
         Steps that the saver has not seen count as training: those before it was made, and those
@@ -356,7 +356,7 @@ class Saver:
         """How many workers save into this run."""
         if not self.plan.save_all_workers:
             return 1
-        cluster = sagemaker.cluster() if own_bus.hosts_run_separately() else None
+        cluster = sagemaker.cluster() if standalone_bus.hosts_run_separately() else None
         runs = len(cluster.hosts) if cluster else 1
         return max(self.recorder.start().world // runs, 1)
 

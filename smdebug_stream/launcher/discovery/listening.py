@@ -33,7 +33,7 @@ class ReservedPort:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Listen:
+class ListenSettings:
     """The settings of a bus's listener: its address, its token and its TLS files."""
 
     host: str = network.LOOPBACK
@@ -47,7 +47,7 @@ class Listen:
     tls_key: str = ""
 
     @classmethod
-    def for_a_job(cls) -> Listen:
+    def for_a_job(cls) -> ListenSettings:
         """Loopback, unless the other hosts of a SageMaker job will join."""
         if sagemaker.cluster() is None:
             return cls()
@@ -55,7 +55,7 @@ class Listen:
         return cls(host=network.everywhere(), port=DEFAULT_PORT, token=token)
 
     @classmethod
-    def for_a_placement(cls, place: TaskPlacement) -> Listen:
+    def for_a_placement(cls, place: TaskPlacement) -> ListenSettings:
         if place.is_alone:
             return cls()
         host = network.everywhere() if place.several_hosts else network.LOOPBACK
@@ -85,4 +85,4 @@ class Listen:
             raise network.cant_listen(self.host, self.port, error) from None
 
 
-LOOPBACK = Listen()
+LOOPBACK = ListenSettings()

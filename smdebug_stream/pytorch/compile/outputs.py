@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...rank.step.block import Block
+from ...rank.step.block import StepBlock
 from ..loop import TrainingLoop
 from ..model import wrappers
 from ..model.layers import Layer
@@ -53,7 +53,7 @@ class CompiledOutputs:
                 self._loop.has_compiled_outputs = True
                 self._loop.activations.record_buffer(block, layer, suffix, tensor)
 
-    def _review(self, block: Block) -> None:
+    def _review(self, block: StepBlock) -> None:
         """After a model's first step, tell the user which compiled layers were not recorded."""
         layers = self._models.layers
         if block.mode != "train" or "outputs" not in block.collections or self._reviewed is layers:
@@ -76,7 +76,7 @@ class CompiledOutputs:
         inner = [layer for layer in submodules if layer.path != compiled.path]
         return bool(inner) and all(layer.turn is None for layer in inner)
 
-    def _block(self, trains: bool) -> Block | None:
+    def _block(self, trains: bool) -> StepBlock | None:
         loop = self._loop
         if loop.backward_depth or get_ident() != self._recorder.heartbeat.thread:
             return None

@@ -5,7 +5,7 @@ A layer's output goes one way, and stays the job's own tensor until the kernel g
     ForwardPass.on_return        finds the layer
     Activations.record_outputs   decides whether to read the output, and finds its catalog entry
     TensorReader.measure         finds its memory
-    Block.add                    runs the kernel, which writes into the step's rows
+    StepBlock.add                runs the kernel, which writes into the step's rows
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from ...protocol.capture import OUTPUT_PERIODS
 from ...rank.arrays import keep_input
 from ...rank.full_tensors import RING_BYTES
 from ...rank.recorder import Recorder
-from ...rank.step.block import DISCARD, Block
+from ...rank.step.block import DISCARD, StepBlock
 from ...rank.step.budget import timed_by
 from .. import guard
 from ..model.layers import Layer
@@ -30,12 +30,12 @@ from ..model.models import Models
 from ..replay.tracer import Tracer
 from ..tensors import streams
 from ..tensors.dtypes import dtype_name
-from ..tensors.reader import TensorReader, hold, leaves, local
+from ..tensors.reader import TensorReader, copy_tensor, leaves, local
 from .gradients import Gradients
 
 MAX_GPU_INPUT_BYTES = 16 << 20
 """Bytes of a step's inputs. The stream does nothing else while it copies them to the host."""
-_LastOutput = tuple[Callable[[], Any], int | None, Block | None, int]
+_LastOutput = tuple[Callable[[], Any], int | None, StepBlock | None, int]
 """A weak reference to a tensor, its version, and the block and slot that have its statistics."""
 _NO_OUTPUT: _LastOutput = lambda: None, None, None, 0
 
@@ -58,7 +58,7 @@ class Activations:
         self._tracer = tracer
         self._last_output = _NO_OUTPUT
 
-    def record_inputs(self, block: Block, path: str, arguments: Mapping[Any, Any]) -> int:
+    def record_inputs(self, block: StepBlock, path: str, arguments: Mapping[Any, Any]) -> int:
         """Record a model's inputs. Returns the batch size, or 0 if no input has one."""
         samples = 0
         for suffix, tensor in leaves(arguments):
@@ -72,7 +72,7 @@ class Activations:
             self._record_input(block, name, tensor)
         return samples
 
-    def _record_input(self, block: Block, name: str, tensor: torch.Tensor) -> None:
+    def _record_input(self, block: StepBlock, name: str, tensor: torch.Tensor) -> None:
         entry = self._recorder.names.entry(
             name, local(tensor).shape, dtype_name(tensor), requires_grad=tensor.requires_grad
         )
@@ -81,13 +81,13 @@ class Activations:
         if self._reader.measure(block, entry, tensor, hashed=True) is not None:
             self._reader.keep(block, entry, tensor)
             size = tensor.numel() * tensor.element_size()
-            copy = functools.partial(hold, tensor)
+            copy = functools.partial(copy_tensor, tensor)
             room = RING_BYTES if streams.gpu_of(tensor) is None else MAX_GPU_INPUT_BYTES
             with timed_by(block.account.device_for_rest):
                 keep_input(self._recorder, block, name, size, copy, room)
 
     def record_outputs(
-        self, block: Block, layer: Layer, args: Any, keywords: Any, output: Any
+        self, block: StepBlock, layer: Layer, args: Any, keywords: Any, output: Any
     ) -> None:
         """Record the tensors that a layer has returned, if this step reads them.
 
@@ -133,7 +133,7 @@ class Activations:
     def forget_last_output(self) -> None:
         self._last_output = _NO_OUTPUT
 
-    def _record_if_non_finite(self, block: Block, layer: Layer, arguments: Any) -> None:
+    def _record_if_non_finite(self, block: StepBlock, layer: Layer, arguments: Any) -> None:
         """Record the first input of a layer whose output is not finite, if that isn't either.
 
         This shows that the layer is not the source. Later inputs may be masks of -inf.
@@ -146,7 +146,9 @@ class Activations:
         if tensor is not None and slot is not None and block.has_non_finite_since(slot):
             block.entries[slot] = self._entry("layer_inputs", layer, "", tensor)
 
-    def record_buffer(self, block: Block, layer: Layer, suffix: str, buffer: torch.Tensor) -> None:
+    def record_buffer(
+        self, block: StepBlock, layer: Layer, suffix: str, buffer: torch.Tensor
+    ) -> None:
         """Record a layer's output from inside compiled code.
 
         Such code overwrites its buffers without changing their version, so no row can be reused.
@@ -164,7 +166,7 @@ class Activations:
             block.account.host_for_outputs += time.perf_counter() - began
         self._reader.keep(block, entry, buffer)
 
-    def _hook_outputs(self, block: Block, layer: Layer, output: Any) -> None:
+    def _hook_outputs(self, block: StepBlock, layer: Layer, output: Any) -> None:
         for suffix, tensor in leaves(output):
             if tensor.grad_fn is None:
                 continue
@@ -172,7 +174,7 @@ class Activations:
             if entry != DISCARD:
                 tensor.register_hook(guard.hook(self._gradients.on_output_gradient, block, entry))
 
-    def record_loss(self, block: Block, value: Any) -> None:
+    def record_loss(self, block: StepBlock, value: Any) -> None:
         """Record an evaluation's loss, from a loss module or a model. The last one counts."""
         if "losses" not in block.collections or block.loss_named:
             return
@@ -193,7 +195,7 @@ class Activations:
 
     # If the budget doesn't allow reading every output, layers take turns: see `rank/step/budget.py`
 
-    def _has_turn(self, block: Block, layer: Layer) -> bool:
+    def _has_turn(self, block: StepBlock, layer: Layer) -> bool:
         """Whether this block reads the layer's output. A layer's first call is always read."""
         if layer.turn is None:
             rotation = self._models.cached(Rotation)
@@ -203,7 +205,7 @@ class Activations:
             return True
         return layer.turn % block.account.outputs_every == _due(block)
 
-    def unsampled(self, block: Block) -> set[int]:
+    def unsampled(self, block: StepBlock) -> set[int]:
         """The ids of the inner modules from which this block records nothing."""
         if block.wanted or "output_gradients" in block.collections:
             return set()
@@ -229,7 +231,7 @@ class Rotation:
         """A cache of `Activations.unsampled`, by period and turn."""
 
 
-def _due(block: Block) -> int:
+def _due(block: StepBlock) -> int:
     # Without this drift, a layer that runs only at every other step might never have its turn.
     index = block.index
     drift = index // OUTPUT_PERIODS[-1]

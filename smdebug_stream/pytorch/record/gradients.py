@@ -19,9 +19,9 @@ import torch
 from torch.autograd import Variable
 from torch.compiler import is_compiling
 
-from ...rank.adapter import Tap
+from ...rank.adapter import TensorTap
 from ...rank.recorder import Recorder
-from ...rank.step.block import DISCARD, Block
+from ...rank.step.block import DISCARD, StepBlock
 from ...rank.step.phases import Timestamp
 from .. import guard
 from ..compiler import not_compiled
@@ -38,7 +38,7 @@ class Gradients:
     """Hooks the parameters' gradients, and reads each one at the right moment."""
 
     def __init__(
-        self, recorder: Recorder, parameters: Parameters, tracer: Tracer, tap: Tap
+        self, recorder: Recorder, parameters: Parameters, tracer: Tracer, tap: TensorTap
     ) -> None:
         self._recorder = recorder
         self._parameters = parameters
@@ -115,17 +115,17 @@ class Gradients:
 
     # The loss and its scale
 
-    def use_scale(self, block: Block, scale: torch.Tensor) -> None:
+    def use_scale(self, block: StepBlock, scale: torch.Tensor) -> None:
         """Note the scale of the next loss. It is read like any tensor, so no device is awaited."""
         self._loss_is_scaled = True
         if self._scale_slot is None:
             self._scale_slot = self._reader.measure(block, DISCARD, scale)
 
-    def _unscale(self, block: Block, slots: list[int]) -> None:
+    def _unscale(self, block: StepBlock, slots: list[int]) -> None:
         if self._scale_slot is not None:
             block.scaled.setdefault(self._scale_slot, []).extend(slots)
 
-    def record_loss(self, block: Block, roots: Any) -> None:
+    def record_loss(self, block: StepBlock, roots: Any) -> None:
         """Record the single values that a backward pass starts from as the step's loss."""
         is_scaled, self._loss_is_scaled = self._loss_is_scaled, False
         entry = self._recorder.names.loss
@@ -191,7 +191,7 @@ class Gradients:
             self._read_local(block, parameter, gradient)
             self._tracer.on_sharded_gradient(block, parameter, first_slot)
 
-    def on_output_gradient(self, block: Block, entry: int, gradient: torch.Tensor) -> None:
+    def on_output_gradient(self, block: StepBlock, entry: int, gradient: torch.Tensor) -> None:
         if block is not self._recorder.train:
             return
         slot = self._reader.measure(block, entry, gradient)
@@ -199,7 +199,9 @@ class Gradients:
             self._unscale(block, [slot])
             self._reader.keep(block, entry, gradient)
 
-    def _read_local(self, block: Block, parameter: Parameter, gradient: torch.Tensor) -> int | None:
+    def _read_local(
+        self, block: StepBlock, parameter: Parameter, gradient: torch.Tensor
+    ) -> int | None:
         if "local_gradients" not in block.collections:
             return None
         entry = self._parameters.entry("local_gradients", parameter, gradient)
@@ -291,7 +293,7 @@ class Gradients:
         block.superseding += slots
         self._unscale(block, slots)
 
-    def _reuse_local(self, block: Block, parameters: list[Parameter]) -> range:
+    def _reuse_local(self, block: StepBlock, parameters: list[Parameter]) -> range:
         sources: list[int] = list(map(_local_slot, parameters))
         local_entries = list(map(block.entries.__getitem__, sources))
         if local_entries != self._last_copies[0]:

@@ -27,7 +27,7 @@ from torch.utils import data
 
 from ...events.tensors import DATASET_INDICES
 from ...rank.recorder import Recorder
-from ...rank.step.block import Block, held
+from ...rank.step.block import StepBlock, wrap_array
 
 SAMPLES_IN_AN_ORDER = 16
 """A checksum of this many first indices identifies the order of a pass."""
@@ -141,7 +141,7 @@ class Loaders:
         """Drop the batches at the next draw. Not now: this may be a teacher, before its student."""
         self._have_been_evaluated = True
 
-    def training_begins(self, block: Block) -> None:
+    def training_begins(self, block: StepBlock) -> None:
         """A training step's forward or backward pass begins, and takes the batches drawn so far."""
         self._have_been_evaluated = False
         self._latest = list(self._drawn) or self._latest
@@ -160,7 +160,7 @@ class Loaders:
                 order = _order_of(taken.first_samples)
                 self._recorder.emit("loader", taken.description | {"order": order})
 
-    def _attach_indices(self, block: Block) -> None:
+    def _attach_indices(self, block: StepBlock) -> None:
         """Attach the indices to a step that ends. Several batches must add up to its samples."""
         if block.mode != "train" or not self._taken:
             return
@@ -170,7 +170,7 @@ class Loaders:
             source.is_certain &= adds_up or source.has_trained  # else it may be read ahead
             source.has_trained = True
         if len(taken) == 1 and source.is_certain and adds_up and all(map(len, batches)):
-            block.batch_copy[DATASET_INDICES] = held(np.concatenate(batches, dtype=np.int64))
+            block.batch_copy[DATASET_INDICES] = wrap_array(np.concatenate(batches, dtype=np.int64))
 
     def _begin_pass(self, iterator: Any) -> LoaderEpoch:
         samplers = list(_with_inner(iterator._index_sampler))

@@ -24,7 +24,7 @@ from ...events.field_types import MAX_COUNT
 from ...events.signals import MAX_LISTED
 from ...rank import patching
 from ...rank.recorder import Recorder
-from ...rank.step.block import DISCARD, Block
+from ...rank.step.block import DISCARD, StepBlock
 from ..model import module_registry, wrappers
 from ..model.layers import Layer, Parameter, tensors_of
 from ..model.models import Models
@@ -72,7 +72,7 @@ class LoopSignals:
         """The counting optimizer's id, how many had stepped, and the parameters, at that time."""
         self._optimizers_event: dict[str, Any] | None = None
 
-    def forward_begins(self, block: Block, layer: Layer) -> None:
+    def forward_begins(self, block: StepBlock, layer: Layer) -> None:
         """The script itself has called a layer."""
         if block.mode != "train":
             self._loaders.evaluation_begins()
@@ -91,7 +91,7 @@ class LoopSignals:
                     self._untrained.append((weakref.ref(module), name))
                     return
 
-    def backward_begins(self, block: Block) -> None:
+    def backward_begins(self, block: StepBlock) -> None:
         self._loaders.training_begins(block)
         block.count("backward_passes")
         self._read_modes(block)
@@ -105,7 +105,7 @@ class LoopSignals:
         self._had_gradients |= _has_gradients(optimizer)
 
     def step_ends(
-        self, block: Block, counting: Optimizer, have_stepped: Mapping[int, Optimizer]
+        self, block: StepBlock, counting: Optimizer, have_stepped: Mapping[int, Optimizer]
     ) -> None:
         """`counting` has ended the step. `have_stepped` has, by id, every optimizer so far."""
         self._check_other_optimizers(counting, have_stepped)
@@ -124,7 +124,7 @@ class LoopSignals:
         self._rates = {}
         self._had_gradients = False
 
-    def engine_begins(self, block: Block, engine: Any) -> None:
+    def engine_begins(self, block: StepBlock, engine: Any) -> None:
         """An engine, such as DeepSpeed's, is about to step the optimizer that it keeps."""
         groups = list(getattr(engine.optimizer, "param_groups", ()))[:MAX_LISTED]
         rates = tuple(_number(group.get("lr")) for group in groups)
@@ -133,13 +133,13 @@ class LoopSignals:
         block.signals["optimizer_steps"] = int(engine.global_steps)
         self._read_device_memory(block)
 
-    def _read_device_memory(self, block: Block) -> None:
+    def _read_device_memory(self, block: StepBlock) -> None:
         gpu = self._reader.gpu()
         if gpu is not None and block.step % STEPS_BETWEEN_MEMORY_READINGS == 0:
             held, total = streams.memory_of(gpu)
             block.signals |= {"device_memory": held, "device_memory_left": max(total - held, 0)}
 
-    def _sample_gradient(self, block: Block, optimizer: Optimizer) -> None:
+    def _sample_gradient(self, block: StepBlock, optimizer: Optimizer) -> None:
         """Record whether the gradients were zeroed before this backward pass.
 
         One gradient's values are read, since `grad.data.zero_()` leaves no other trace.
@@ -156,7 +156,7 @@ class LoopSignals:
             if slot is not None:
                 block.derived.append(functools.partial(_note_if_kept, slot))
 
-    def _read_modes(self, block: Block) -> None:
+    def _read_modes(self, block: StepBlock) -> None:
         earlier = block.signals.get("in_train_mode", ())
         training, evaluating = [], []
         for name, modules in self._models.cached(_with_modes).items():
@@ -168,7 +168,7 @@ class LoopSignals:
         block.signals["in_train_mode"] = tuple(training)
         block.signals["in_eval_mode"] = tuple(evaluating)
 
-    def _read_untrained(self, block: Block) -> None:
+    def _read_untrained(self, block: StepBlock) -> None:
         """Fingerprint the weights of the untrained modules that ran in this step."""
         called, self._untrained = self._untrained, []
         owners = [(module, name) for known, name in called if (module := known()) is not None]

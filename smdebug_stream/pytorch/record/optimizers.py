@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from ...events import rows as R
 from ...events.field_types import MAX_COUNT
-from ...rank.step.block import DISCARD, Block
+from ...rank.step.block import DISCARD, StepBlock
 from ..tensors.reader import TensorReader, local
 
 MAX_CANDIDATES = 8
@@ -23,7 +23,7 @@ Sample = tuple[int, int, float]
 """The slots of a gradient and of its second moment, and the decay of that moment."""
 
 
-def record_state(optimizer: Optimizer, block: Block, reader: TensorReader) -> None:
+def record_state(optimizer: Optimizer, block: StepBlock, reader: TensorReader) -> None:
     """Add these to the step's signals, as the optimizer begins. It doesn't wait for a device."""
     state = next((own for own in optimizer.state.values() if isinstance(own, dict) and own), None)
     block.signals["optimizer_had_state"] = state is not None
@@ -47,7 +47,7 @@ def _sample(
     optimizer: Optimizer,
     group: dict[str, Any],
     tensors: Iterable[Any],
-    block: Block,
+    block: StepBlock,
     reader: TensorReader,
 ) -> Sample | None:
     betas = group.get("betas")

@@ -10,7 +10,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from ...rank.recorder import Recorder
-from ...rank.step.block import DISCARD, Block
+from ...rank.step.block import DISCARD, StepBlock
 from ..model.layers import Parameter
 from ..model.models import Models
 from ..parallel.torch_distributed import dtensor_groups
@@ -53,10 +53,10 @@ class Parameters:
         self._last_entries: dict[str, tuple[Any, list[int]]] = {}
         """A cache of `_entries` for each collection. Most steps are like the one before."""
 
-    def record_weights(self, block: Block, weights: ParameterTensors) -> None:
+    def record_weights(self, block: StepBlock, weights: ParameterTensors) -> None:
         self.record(block, "weights", _with_own_values(weights) if self.models.sharded else weights)
 
-    def record_optimizer(self, block: Block, optimizer: torch.optim.Optimizer) -> None:
+    def record_optimizer(self, block: StepBlock, optimizer: torch.optim.Optimizer) -> None:
         if "optimizer" not in block.collections:
             return
         for parameter, tensor in zip(*with_tensors(self.models.parameters), strict=True):
@@ -67,7 +67,7 @@ class Parameters:
                     self.reader.measure(block, entry, value)
                     self.reader.keep(block, entry, value)
 
-    def record(self, block: Block, collection: str, values: ParameterTensors) -> list[int]:
+    def record(self, block: StepBlock, collection: str, values: ParameterTensors) -> list[int]:
         """Record these tensors together, if the block takes the collection. Returns their slots."""
         tensors = values.tensors
         if not tensors or collection not in block.collections:

@@ -23,17 +23,17 @@ from torch.nn import Module
 from torch.utils._pytree import tree_leaves
 
 from ...events import rows as R
-from ...events.records import plain
+from ...events.records import json_safe
 from ...events.tensors import ORIGIN_PREFIX
 from ...masking import masked
 from ...rank.recorder import Recorder
-from ...rank.step.block import Block
+from ...rank.step.block import StepBlock
 from ..model import wrappers
 from ..model.layers import Layer, Parameter
 from ..model.models import Models
 from ..parallel.torch_distributed import is_fully_sharded
 from ..tensors.dtypes import KNOWN, is_finite
-from ..tensors.reader import TensorReader, hold, leaves, local
+from ..tensors.reader import TensorReader, copy_tensor, leaves, local
 from .dispatch_mode import LayerCall, NonFiniteOrigin, scripts_line
 from .rerun import CallContext, ModuleCall, ReplayResult, deadline_from_now, replay
 
@@ -66,14 +66,14 @@ class Tracer:
         """The first step that may be replayed."""
         self._first_gradient_slot = 0
 
-    def _is_on(self, block: Block) -> bool:
+    def _is_on(self, block: StepBlock) -> bool:
         setting = self._recorder.capture.trace_origin
         is_wanted = self._reader.gpu() is None if setting is None else setting
         return is_wanted and block.mode == "train" and block.step >= self._enabled_from
 
     # Keeping calls
 
-    def on_call(self, block: Block, layer: Layer, args: tuple[Any, ...]) -> None:
+    def on_call(self, block: StepBlock, layer: Layer, args: tuple[Any, ...]) -> None:
         """The script calls a model. Its samples have not been counted yet."""
         self._running = None
         if self._is_on(block) and len(self._calls) < MAX_CALLS and torch.is_grad_enabled():
@@ -88,7 +88,7 @@ class Tracer:
                 first_sample=block.samples if is_micro_batch else 0,
             )
 
-    def on_return(self, block: Block, keywords: dict[str, Any], slots: range) -> None:
+    def on_return(self, block: StepBlock, keywords: dict[str, Any], slots: range) -> None:
         """The model of `on_call` has returned. Its output is in these slots, if it is recorded."""
         call, self._running = self._running, None
         if call:
@@ -107,7 +107,7 @@ class Tracer:
             self._unknown_modules.append(call)
 
     def on_layer(
-        self, block: Block, layer: Layer, args: Any, keywords: Any, first_slot: int
+        self, block: StepBlock, layer: Layer, args: Any, keywords: Any, first_slot: int
     ) -> None:
         """A layer of a sharded model has returned, and its output is from `first_slot` on."""
         module = layer.module()
@@ -148,7 +148,7 @@ class Tracer:
 
     # Detecting non-finite values
 
-    def backward_begins(self, block: Block, roots: Any) -> None:
+    def backward_begins(self, block: StepBlock, roots: Any) -> None:
         self._first_gradient_slot = len(block.entries)
         if block.awaited:  # on a device: calls are kept only if `trace_origin` allows this wait
             is_non_finite = bool(self._calls) and not _is_finite(roots)
@@ -157,19 +157,19 @@ class Tracer:
         if is_non_finite:
             self._trace_forward(block)
 
-    def step_is_abandoned(self, block: Block) -> None:
+    def step_is_abandoned(self, block: StepBlock) -> None:
         """Replay a non-finite forward pass if the script has raised, as on seeing a NaN loss."""
         if any(call.came_out_finite is False for call in self._calls):
             self._trace_forward(block)
 
-    def on_sharded_gradient(self, block: Block, parameter: Parameter, slot: int) -> None:
+    def on_sharded_gradient(self, block: StepBlock, parameter: Parameter, slot: int) -> None:
         if not self._units or block.scaled or not block.has_non_finite_since(slot):
             return
         around = [path for path in self._units if not path or parameter.path.startswith(f"{path}.")]
         calls = [self._units[max(around, key=len)]] if around else []
         self._trace(block, calls, backward=True)
 
-    def backward_ends(self, block: Block) -> None:
+    def backward_ends(self, block: StepBlock) -> None:
         may_overflow = bool(block.scaled)  # under a loss scaler, they do as a matter of course
         if self._calls and not may_overflow:
             if block.awaited:
@@ -181,20 +181,20 @@ class Tracer:
                 self._trace(block, [*self._calls, *self._unknown_modules][::-1], backward=True)
         self.forget()
 
-    def _has_bad_local_gradient(self, block: Block) -> bool:
+    def _has_bad_local_gradient(self, block: StepBlock) -> bool:
         """Check only this rank's own, so that a rank that merely receives NaNs replays nothing."""
         rows = block.rows[self._first_gradient_slot : len(block.entries)]
         return bool(rows[:, R.NANS].any() or rows[:, R.INFS].any())
 
     # Replaying
 
-    def _trace_forward(self, block: Block) -> None:
+    def _trace_forward(self, block: StepBlock) -> None:
         if self._trial and self._is_on(block):
             self._report(block, *self._trial, backward=False)
         suspects = [call for call in self._calls if not call.came_out_finite]
         self._trace(block, [*suspects, *self._unknown_modules], backward=False)
 
-    def _trace(self, block: Block, calls: list[ModuleCall], backward: bool) -> None:
+    def _trace(self, block: StepBlock, calls: list[ModuleCall], backward: bool) -> None:
         if calls and self._is_on(block) and not self._began_with_nans(block):
             deadline = deadline_from_now()
             tried = []
@@ -208,11 +208,11 @@ class Tracer:
         self._enabled_from = block.step + QUIET_STEPS
         self.forget()
 
-    def _began_with_nans(self, block: Block) -> bool:
+    def _began_with_nans(self, block: StepBlock) -> bool:
         return block.began_with_nans(self._recorder.names.catalog)
 
     def _report(
-        self, block: Block, call: ModuleCall, outcome: ReplayResult, backward: bool
+        self, block: StepBlock, call: ModuleCall, outcome: ReplayResult, backward: bool
     ) -> None:
         self._enabled_from = block.step + QUIET_STEPS
         self._tried.clear()
@@ -229,7 +229,7 @@ class Tracer:
             return
         self._recorder.emit("origin", data)
 
-    def _save(self, block: Block, origin_call: LayerCall | None) -> None:
+    def _save(self, block: StepBlock, origin_call: LayerCall | None) -> None:
         """Keep the layer's inputs and weights with the batch, for an alert that saves the batch."""
         if origin_call is None or not self._recorder.capture.keep_batches:
             return
@@ -241,7 +241,7 @@ class Tracer:
         tensors = {name: each for name, each in tensors.items() if each.dtype in KNOWN}
         if sum(each.nbytes for each in tensors.values()) <= MAX_SAVED_BYTES:
             block.batch_copy |= {
-                f"{ORIGIN_PREFIX}{name}": hold(each) for name, each in tensors.items()
+                f"{ORIGIN_PREFIX}{name}": copy_tensor(each) for name, each in tensors.items()
             }
 
 
@@ -256,7 +256,7 @@ def _describe(origin: NonFiniteOrigin, call: ModuleCall) -> dict[str, Any]:
         data |= {"module": place.call.path, "module_type": wrappers.class_name(place.call.layer)}
     if call.context.autocast:
         data["autocast"] = str(call.context.autocast).removeprefix("torch.")
-    return dict(plain(data))
+    return dict(json_safe(data))
 
 
 def _batch_of(arguments: Any) -> int:

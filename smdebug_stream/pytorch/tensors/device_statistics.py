@@ -16,7 +16,7 @@ from contextlib import nullcontext
 
 import torch
 
-from ...rank.step.block import Pending
+from ...rank.step.block import PendingRows
 from . import streams
 from .streams import DeviceStream
 from .torch_reader import LEFT_OUT, TorchReader
@@ -53,7 +53,7 @@ class DeviceStatistics:
         self._uses_triton = True
         self._readers_by_stream: dict[DeviceStream, StreamReaders] = {}
         """In the order of first use, so that the oldest is dropped first."""
-        self._sent: list[Pending] = []
+        self._sent: list[PendingRows] = []
         self._lock = threading.RLock()
 
     def add(self, items: Sequence[Item], hashed: bool) -> None:
@@ -83,7 +83,7 @@ class DeviceStatistics:
                         self._disable_triton(error)
         self.add([(tensor, slot)], hashed)
 
-    def start_download(self) -> list[Pending]:
+    def start_download(self) -> list[PendingRows]:
         with self._lock:
             try:
                 streams.refuse_capture()

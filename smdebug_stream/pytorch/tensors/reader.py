@@ -19,7 +19,7 @@ from torch.nn.parameter import is_lazy
 from ...events import rows as R
 from ...rank.kernels import reducer, triton_is_forced
 from ...rank.recorder import Recorder
-from ...rank.step.block import DISCARD, Block, ImplicitZeros, TensorCopy, Unseen
+from ...rank.step.block import DISCARD, ImplicitZeros, NotRecordable, StepBlock, TensorCopy
 from ...rank.step.budget import timed_by
 from . import streams, triton_reader
 from .device_statistics import DeviceStatistics
@@ -68,10 +68,10 @@ def local(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def hold(tensor: Tensor) -> TensorCopy:
+def copy_tensor(tensor: Tensor) -> TensorCopy:
     """Copy a whole tensor. A GPU's goes straight to the host, and takes no device memory."""
     if tensor.dtype not in KNOWN:
-        raise Unseen(f"Tensors of dtype {dtype_name(tensor)} are not recorded.")
+        raise NotRecordable(f"Tensors of dtype {dtype_name(tensor)} are not recorded.")
     source = local(tensor).detach()
     is_dense = source.layout == torch.strided
     nbytes = source.numel() * source.element_size()
@@ -109,7 +109,7 @@ class TensorReader:
             self.on_host = ()
         self._direct = "cpu" in self.on_host
         self._device = DeviceStatistics(recorder.note)
-        self._device_block: Block | None = None
+        self._device_block: StepBlock | None = None
         """The block whose tensors the devices are reading."""
         recorder.before_publish.append(self._start_download)
 
@@ -122,7 +122,7 @@ class TensorReader:
 
     def measure(
         self,
-        block: Block,
+        block: StepBlock,
         entry: int,
         tensor: Tensor,
         hashed: bool = False,
@@ -151,7 +151,11 @@ class TensorReader:
         return slots[0] if slots else None
 
     def measure_many(
-        self, block: Block, entries: Sequence[int], tensors: Sequence[Tensor], hashed: bool = False
+        self,
+        block: StepBlock,
+        entries: Sequence[int],
+        tensors: Sequence[Tensor],
+        hashed: bool = False,
     ) -> list[int]:
         """Record several tensors, in one launch if possible. Returns the slots of those read."""
         if not tensors:
@@ -165,7 +169,7 @@ class TensorReader:
 
     def _measure_columns(
         self,
-        block: Block,
+        block: StepBlock,
         entries: Sequence[int],
         tensors: Sequence[Tensor],
         columns: TensorAddresses,
@@ -189,7 +193,7 @@ class TensorReader:
         return slots
 
     def _measure_each(
-        self, block: Block, items: Iterable[tuple[int, Tensor]], hashed: bool
+        self, block: StepBlock, items: Iterable[tuple[int, Tensor]], hashed: bool
     ) -> list[int]:
         slots = []
         device_items: list[Item] = []
@@ -210,33 +214,33 @@ class TensorReader:
             self._device.add(device_items, hashed)
         return slots
 
-    def _switch_device_block(self, block: Block) -> None:
+    def _switch_device_block(self, block: StepBlock) -> None:
         if self._device_block is not block:
             self._start_download(self._device_block)
             self._device_block = block
 
-    def measure_saved(self, block: Block, entry: int, tensor: Tensor) -> None:
+    def measure_saved(self, block: StepBlock, entry: int, tensor: Tensor) -> None:
         """Record a value that the script has handed to us, which it may do anywhere."""
         streams.refuse_capture()
         self.measure(block, entry, tensor)
 
-    def is_wanted(self, block: Block, entry: int) -> bool:
+    def is_wanted(self, block: StepBlock, entry: int) -> bool:
         """Whether the configuration or an alert wants the whole of this tensor."""
         if block.wanted is None or entry == DISCARD:
             return False
         return block.wanted(self._recorder.names.catalog[entry].name)
 
-    def keep(self, block: Block, entry: int, tensor: Tensor) -> None:
+    def keep(self, block: StepBlock, entry: int, tensor: Tensor) -> None:
         """Copy the whole tensor into the block, if it is wanted."""
         if block.wanted and tensor.dtype in KNOWN and self.is_wanted(block, entry):
-            block.full[self._recorder.names.catalog[entry].name] = hold(tensor)
+            block.full[self._recorder.names.catalog[entry].name] = copy_tensor(tensor)
 
     def _is_for_kernel(self, ordinary: Tensor) -> bool:
         is_on_device = ordinary.is_cuda or (not self._direct and ordinary.is_cpu)
         return is_on_device and ordinary.dtype in _DEVICE_KINDS and ordinary.numel() > 0
 
     def _measure_other(
-        self, block: Block, entry: int, given: Tensor, hashed: bool, device_items: list[Item]
+        self, block: StepBlock, entry: int, given: Tensor, hashed: bool, device_items: list[Item]
     ) -> int | None:
         if is_lazy(given):
             return None
@@ -275,7 +279,7 @@ class TensorReader:
             block.pending.append(ImplicitZeros(slot, unstored))
         return slot
 
-    def _start_download(self, block: Block | None) -> None:
+    def _start_download(self, block: StepBlock | None) -> None:
         if block is not None and block is self._device_block:
             self._device_block = None
             error_guard = self._recorder.error_guard("fetching statistics from a device")

@@ -25,7 +25,7 @@ import torch
 from torch import cuda
 
 from ...events.rows import Array
-from ...rank.step.block import Unseen
+from ...rank.step.block import NotRecordable
 
 GPU = "cuda"
 """The type of device whose work is queued."""
@@ -47,7 +47,7 @@ def is_capturing() -> bool:
 def refuse_capture() -> None:
     """Raise during a CUDA graph capture, so that our work doesn't become part of the graph."""
     if is_capturing():
-        raise Unseen(IN_A_GRAPH)
+        raise NotRecordable(IN_A_GRAPH)
 
 
 def gpu_of(tensor: torch.Tensor) -> int | None:

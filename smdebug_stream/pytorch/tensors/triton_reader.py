@@ -80,7 +80,7 @@ class TritonReader:
         self._workspace = torch.empty(cells, dtype=torch.float64, device=stream.device)
         self.batch = self._new_batch()
         self._sent: list[PendingBatch] = []
-        self.batch.rehearse()
+        self.batch.warm_up()
 
     def read(self, items: Iterable[Item], hashed: bool, done: set[int]) -> None:
         """Read the tensors that the kernel can, and add their slots to `done`."""

@@ -146,7 +146,7 @@ class Batch:
         self._parts = 0
         """The number of partial results that wait to be merged."""
 
-    def rehearse(self) -> None:
+    def warm_up(self) -> None:
         """Merge no tensors, so that a `merge` that can't be built fails while nothing is lost."""
         self._launch(merge, 0, (self._workspace, 0), ())
 

@@ -37,7 +37,7 @@ MAX_QUEUED = 2048
 """How many unfinished steps are tracked. A CUDA stream can't queue that many."""
 
 
-class Work(NamedTuple):
+class DeviceWork(NamedTuple):
     """A step or a CUDA graph replay that was queued on the device, and may not have finished."""
 
     step: int
@@ -62,12 +62,12 @@ class HeartbeatSource:
         self._progress_at = self._read_at = monotonic()
         self._cpu_seconds = process_time()
         self._idle = 0.0
-        self._queued: deque[Work] = deque(maxlen=MAX_QUEUED)
+        self._queued: deque[DeviceWork] = deque(maxlen=MAX_QUEUED)
 
     def progress(self) -> None:
         self._progress_at = monotonic()
 
-    def expect(self, work: Work) -> None:
+    def expect(self, work: DeviceWork) -> None:
         """Track work that the training thread has queued, until the device has finished it."""
         self._queued.append(work)
 

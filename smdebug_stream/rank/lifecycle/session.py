@@ -28,7 +28,7 @@ from ...job_log import log
 from ...masking import masked
 from ...protocol.link import LINK, Link
 from ...protocol.messages import EventHead, Heartbeat, Identity, Outgoing
-from ..step.block import Unseen
+from ..step.block import NotRecordable
 from ..step.step_counter import StepCounter
 from ..transport.sender import Sender, event
 from ..transport.uplink import OnCommand
@@ -148,7 +148,7 @@ class Session:
 
     def fault(self, where: str, error: Exception) -> None:
         """Report an error of ours, once for each place. `where` completes "an error while ..."."""
-        if isinstance(error, Unseen):
+        if isinstance(error, NotRecordable):
             self.note(str(error))
             return
         self._faults[where] += 1

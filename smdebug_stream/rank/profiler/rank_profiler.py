@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from ...masking import masked
-from ...protocol.link import canonical
+from ...protocol.link import canonical_location
 from ...protocol.messages import Identity
 from ...protocol.profiling import Profiling, Window
 from .. import patching
@@ -145,7 +145,7 @@ class Profiler:
         with self._session.error_guard("asking for TensorBoard's files"):
             draft = Path(self._session.link.spool, f"{os.getpid()}.draft")
             draft.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            folder = canonical(directory) if directory else ""
+            folder = canonical_location(directory) if directory else ""
             if folder.startswith("/"):  # the script may look for it before any step is stored
                 Path(folder).mkdir(parents=True, exist_ok=True)
             draft.write_text(json.dumps(folder))

@@ -18,7 +18,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from ...events.records import plain
+from ...events.records import json_safe
 
 MAX_WAITING = 20_000
 MIN_SPAN_SECONDS = 0.001
@@ -49,8 +49,8 @@ class RecordedSpan(NamedTuple):
 
     def to_json(self) -> dict[str, Any]:
         return self._asdict() | {
-            "name": plain(self.name[:MAX_NAME_LENGTH]),
-            "track": plain(self.track[:MAX_NAME_LENGTH]),
+            "name": json_safe(self.name[:MAX_NAME_LENGTH]),
+            "track": json_safe(self.track[:MAX_NAME_LENGTH]),
             "args": truncated_args(self.args) if self.args else {},
         }
 
@@ -61,7 +61,7 @@ def truncated_args(args: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in list(args.items())[:MAX_ARGUMENTS]:
         is_number = isinstance(value, int | float)
         kept[str(key)[:MAX_KEY_LENGTH]] = value if is_number else str(value)[:MAX_NAME_LENGTH]
-    return plain(kept)
+    return json_safe(kept)
 
 
 class GcSpans:

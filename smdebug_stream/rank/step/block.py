@@ -1,8 +1,8 @@
 """The buffer in which a rank collects the tensor statistics of one step.
 
 Each measurement of a tensor takes the next *slot*, which is a row of statistics. The slot is
-labelled with the tensor's *entry*, which is its index in the rank's catalog. `Block.finish` turns
-the slots into one row for each entry.
+labelled with the tensor's *entry*, which is its index in the rank's catalog. `StepBlock.finish`
+turns the slots into one row for each entry.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from ...events.rows import Array
 from ...events.signals import Signals
 from ...protocol.capture import COLLECTIONS
 from ..kernels import best_reducer, reducer
-from .budget import Account
+from .budget import StepCost
 
 MAX_ROWS = 250_000
 """A step with more records than this keeps the first ones, and drops the rest."""
@@ -26,15 +26,15 @@ DISCARD = -1
 """The entry of a row that is used in finishing the block, and not sent."""
 USUAL_ROWS = 64
 MIN_ROWS = 16
-Where = tuple[str, int, int]
+BlockKey = tuple[str, int, int]
 """What identifies a block: its mode, step and batch."""
 
 
-class Unseen(Exception):
+class NotRecordable(Exception):
     """Raised when something can't be recorded, through no error of ours. The summary shows it."""
 
 
-class Pending(Protocol):
+class PendingRows(Protocol):
     """Statistics that a device is still computing, to be filled into a block's rows later."""
 
     def ready(self) -> bool: ...
@@ -52,7 +52,7 @@ class TensorCopy(NamedTuple):
     """For a copy from a device: tells whether `export` would return without waiting."""
 
 
-def held(value: Array) -> TensorCopy:
+def wrap_array(value: Array) -> TensorCopy:
     """Wrap an array that nothing else will change, without copying it."""
     return TensorCopy(lambda: value, value.dtype.name, value.nbytes)
 
@@ -79,7 +79,7 @@ class ImplicitZeros:
         rows[self._slot] = R.pool(both, np.zeros(1, int))[0]
 
 
-class Block:
+class StepBlock:
     """All that is recorded in one training step or inference batch, until it is published."""
 
     def __init__(
@@ -106,7 +106,7 @@ class Block:
         self.full: dict[str, TensorCopy] = {}
         self.batch_copy: dict[str, TensorCopy] = {}
         """The inputs, in case an alert wants them."""
-        self.pending: list[Pending] = []
+        self.pending: list[PendingRows] = []
         self.awaited: list[int] = []
         """Slots that `pending` is to fill. One that stays empty, after an error, is not sent."""
         self.superseding: list[int] = []
@@ -125,7 +125,7 @@ class Block:
         """The fields of `Signals` that the adapter knows."""
         self.derived: list[Callable[[Array, dict[str, Any]], None]] = []
         """Functions that each compute more `signals` from the finished rows."""
-        self.account = Account()
+        self.account = StepCost()
         self.extra: Any = None
         """Any state that the adapter wants to keep with this block."""
         self._copies: dict[int, int] = {}
@@ -133,7 +133,7 @@ class Block:
         self._measure = best_reducer()
 
     @property
-    def where(self) -> Where:
+    def where(self) -> BlockKey:
         return self.mode, self.step, self.batch
 
     @property
@@ -158,7 +158,7 @@ class Block:
 
     def _grow(self) -> None:
         if len(self.rows) >= MAX_ROWS:
-            raise Unseen("A step had too many records, and its later ones were left out.")
+            raise NotRecordable("A step had too many records, and its later ones were left out.")
         self.rows = np.concatenate([self.rows, np.zeros_like(self.rows)])
 
     def awaited_slot(self, entry: int) -> int:
@@ -320,20 +320,20 @@ class BetweenSteps:
     """
 
     def __init__(self) -> None:
-        self.block: Block | None = None
+        self.block: StepBlock | None = None
         """The block that is being filled. The recorder takes it, and sets this to None."""
-        self.last_step: Block | None = None
+        self.last_step: StepBlock | None = None
         """The training step that ended last."""
         self._batch = 0
         self._saved: set[int] | None = None
         """The entries that this batch has. Computed on demand, since most steps never need it."""
 
-    def step_ended(self, block: Block) -> None:
+    def step_ended(self, block: StepBlock) -> None:
         self.last_step = block
         self._batch = 0
         self._saved = None
 
-    def block_for(self, entry: int, flush: Callable[[], None]) -> Block:
+    def block_for(self, entry: int, flush: Callable[[], None]) -> StepBlock:
         """The block for this entry. `flush` must take the present block, if a new one is needed."""
         last = self.last_step
         if self._saved is None:
@@ -345,5 +345,5 @@ class BetweenSteps:
         self._saved.add(entry)
         if self.block is None:
             step = last.step if last else 0
-            self.block = Block("train", step, self._batch, frozenset(COLLECTIONS))
+            self.block = StepBlock("train", step, self._batch, frozenset(COLLECTIONS))
         return self.block

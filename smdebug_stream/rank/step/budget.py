@@ -59,7 +59,7 @@ def timed_by(stopwatch: Stopwatch | None) -> contextlib.AbstractContextManager[N
 
 
 @dataclass(slots=True)
-class Account:
+class StepCost:
     """One block's period for reading outputs, and its measured cost, which the adapter fills in."""
 
     outputs_every: int = 1
@@ -67,7 +67,7 @@ class Account:
     """Seconds. Here and below, only the outputs that take turns count as outputs."""
     device_for_outputs: Stopwatch | None = None
     device_for_rest: Stopwatch | None = None
-    on_settled: Callable[[Account, float, float], None] | None = None
+    on_settled: Callable[[StepCost, float, float], None] | None = None
 
     def ready(self) -> bool:
         watches = self.device_for_outputs, self.device_for_rest
@@ -122,17 +122,17 @@ class Budget:
         self._host = Costs.none_yet()
         self._device = Costs.none_yet()
 
-    def open_account(self, is_training: bool, capture: Capture, clock: Clock) -> Account:
+    def begin_step(self, is_training: bool, capture: Capture, clock: Clock) -> StepCost:
         on_gpu = not isinstance(clock, HostClock)
         share = capture.budget or (GPU_BUDGET if on_gpu else None)
         if "outputs" in capture.every or share is None:
             self._period = 1
             share = None
         if not is_training:
-            return Account(self._period)
+            return StepCost(self._period)
         if self._steps_begun >= self._round_length and self._host.rest:
             self._begin_round(share)
-        account = Account(self._period)
+        account = StepCost(self._period)
         measured = self._steps_begun - WARM_UP_STEPS
         self._steps_begun += 1
         if measured >= 0:
@@ -153,7 +153,7 @@ class Budget:
         self._host = Costs.none_yet()
         self._device = Costs.none_yet()
 
-    def _take(self, account: Account, host: float, duration: float) -> None:
+    def _take(self, account: StepCost, host: float, duration: float) -> None:
         self._durations.append(duration)
         if account.device_for_rest:
             self._device.rest.append(account.device_for_rest.seconds)

@@ -6,8 +6,8 @@ import time
 from itertools import pairwise
 from typing import Any, Protocol
 
+from ...events import phase_marks
 from ...events.records import PHASES
-from ...protocol import phase_marks
 
 MAX_MARKS = 100_000
 
@@ -44,7 +44,7 @@ class HostClock:
         return last - first
 
 
-class OwnTime:
+class OverheadTimer:
     """A stopwatch for the time that the job spends in the monitor's code, by the host's clock."""
 
     def __init__(self) -> None:
@@ -77,7 +77,7 @@ class Timeline:
     in which the GPU waits for the host.
     """
 
-    def __init__(self, clock: Clock, own_time: OwnTime, phase: str = "input") -> None:
+    def __init__(self, clock: Clock, own_time: OverheadTimer, phase: str = "input") -> None:
         self.clock = clock
         self.start = time.time()
         self.phase = phase

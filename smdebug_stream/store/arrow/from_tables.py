@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ...events import phase_marks
 from ...events import rows as R
 from ...events.catalog import TensorInfo
 from ...events.records import (
@@ -28,10 +29,9 @@ from ...events.records import (
 )
 from ...events.serialization import from_builtins
 from ...events.signals import Signals
-from ...protocol import phase_marks
 from ..log_format import to_digest
 from .schemas import SCHEMAS
-from .to_tables import Placed, Row, listed
+from .to_tables import PositionedRecord, Row, iter_rows
 
 _CELLS = {"entry": R.ENTRY, **R.COUNTS, **R.MEASURES}
 ROW_COLUMNS = (*_CELLS, "fingerprint")
@@ -57,17 +57,17 @@ def to_entry(row: Row) -> TensorInfo:
     return from_builtins(row, TensorInfo)
 
 
-def to_records(tables: Mapping[str, pa.Table]) -> Iterator[Placed]:
+def to_records(tables: Mapping[str, pa.Table]) -> Iterator[PositionedRecord]:
     """The records in these tables, in the order of the stream."""
 
     def rows(name: str) -> Iterator[tuple[int, Row]]:
-        return listed(name, tables.get(name))
+        return iter_rows(name, tables.get(name))
 
     stats = _StatsRows(tables.get("stats"))
-    spans = _grouped(listed("spans", _without_phases(tables.get("spans"))))
+    spans = _grouped(iter_rows("spans", _without_phases(tables.get("spans"))))
     samples = _grouped(rows("system"))
     signals = ((position, _with_signals(row)) for position, row in rows("signals"))
-    sources: list[Iterable[Placed]] = [
+    sources: list[Iterable[PositionedRecord]] = [
         _catalogs(rows("catalog")),
         _steps(rows("steps"), chain(rows("scheduling"), rows("budget"), signals), stats),
         _events(rows("events"), stats, spans, samples),
@@ -112,7 +112,7 @@ class _StatsRows:
         return self._rows[first:end], np.diff(end_of_rank, prepend=0)
 
 
-def _catalogs(rows: Iterable[tuple[int, Row]]) -> Iterator[Placed]:
+def _catalogs(rows: Iterable[tuple[int, Row]]) -> Iterator[PositionedRecord]:
     for position, entries in _grouped(rows).items():
         yield position, CatalogRecord([to_entry(row) for row in entries])
 
@@ -130,7 +130,7 @@ def _report(row: Row) -> Report:
 
 def _steps(
     rows: Iterable[tuple[int, Row]], further_rows: Iterable[tuple[int, Row]], stats: _StatsRows
-) -> Iterator[Placed]:
+) -> Iterator[PositionedRecord]:
     """`further_rows` have the fields of a report that `steps` has no columns for."""
     further: dict[tuple[int, int], Row] = defaultdict(dict)
     for position, row in further_rows:
@@ -171,7 +171,7 @@ def _events(
     stats: _StatsRows,
     spans: Mapping[int, list[Row]],
     samples: Mapping[int, list[Row]],
-) -> Iterator[Placed]:
+) -> Iterator[PositionedRecord]:
     for position, row in rows:
         if row["kind"] == "follow":
             yield position, _follow_part(position, row, stats)

@@ -13,12 +13,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import astuple
 
+from ...events import phase_marks
 from ...events import rows as R
 from ...events.catalog import Catalog
 from ...events.records import MODES, PHASES, DigestRecord, Report, StepRecord
 from ...events.signals import NO_SIGNALS, Signals
 from ...events.step import missing_label
-from ...protocol import phase_marks
 from .schemas import REPORT_TABLES, SCHEMAS
 
 Steps = Sequence[tuple[int, StepRecord]]

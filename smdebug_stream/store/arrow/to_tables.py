@@ -33,13 +33,13 @@ from ...events.records import (
     Record,
     StepRecord,
     TensorChunk,
-    plain,
+    json_safe,
 )
 from ..log_format import digest_data
 from . import step_tables
 from .schemas import JSON_COLUMNS, SCHEMAS
 
-Placed = tuple[int, Record]
+PositionedRecord = tuple[int, Record]
 """A record and its position."""
 Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]
@@ -50,7 +50,7 @@ _TABLE_OF = {Alert: "alerts", Metric: "metrics", TensorChunk: "tensors"}
 
 
 def to_tables(
-    records: Iterable[Placed], catalog: Catalog, only: str | None = None
+    records: Iterable[PositionedRecord], catalog: Catalog, only: str | None = None
 ) -> dict[str, pa.Table]:
     """Build all tables that get a row, or `only` one. New tensors are added to `catalog`."""
 
@@ -67,7 +67,9 @@ def to_tables(
             digests.append((position, record))
         for table, row in _rows(record, catalog):
             if wanted(table):
-                texts = {name: json.dumps(plain(row[name])) for name in JSON_COLUMNS.get(table, ())}
+                texts = {
+                    name: json.dumps(json_safe(row[name])) for name in JSON_COLUMNS.get(table, ())
+                }
                 rows[table].append({**row, **texts, "position": position})
     tables = {name: pa.Table.from_pylist(rows[name], SCHEMAS[name]) for name in rows}
 
@@ -84,7 +86,7 @@ def to_tables(
     return tables
 
 
-def listed(name: str, table: pa.Table | None) -> Iterator[tuple[int, Row]]:
+def iter_rows(name: str, table: pa.Table | None) -> Iterator[tuple[int, Row]]:
     """Iterate over a table as (position, row), with its JSON columns parsed."""
     if table is None:
         return

@@ -29,7 +29,7 @@ TRIES = 20
 _VERSION = re.compile(rf"{TOKEN}\.(\d+)\.json")
 
 
-class Replaced(Error):
+class WriterFenced(Error):
     """Another writer has the run, so this one must write no more."""
 
     def __init__(self, location: str) -> None:
@@ -64,7 +64,7 @@ def take_token(storage: Storage, claim: int, previous: Token | None = None) -> T
     """Announce a new writer. One that gives its `previous` token replaces only itself."""
     states = _versions(storage, STATES)
     if previous and states and states[-1].token.nonce != previous.nonce:
-        raise Replaced(storage.location)
+        raise WriterFenced(storage.location)
     known = [*states, *_versions(storage, MANIFESTS)]
     sequence = max((each.token.sequence for each in known), default=0) + 1
     token = Token(claim, sequence, previous.nonce if previous else os.urandom(4).hex())
@@ -74,12 +74,12 @@ def take_token(storage: Storage, claim: int, previous: Token | None = None) -> T
 
 
 def check(storage: Storage, token: Token) -> None:
-    """Raises `Replaced` unless the token is the highest."""
+    """Raises `WriterFenced` unless the token is the highest."""
     highest = max((each.token for each in _versions(storage, STATES)), default=None)
     if highest is None or highest < token:
         raise FileNotFoundError(f"{storage.location}/{STATES} has been removed")
     if highest > token:
-        raise Replaced(storage.location)
+        raise WriterFenced(storage.location)
 
 
 def put(storage: Storage, folder: str, token: Token, data: bytes) -> None:

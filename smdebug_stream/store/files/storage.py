@@ -17,7 +17,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar
 
 import pyarrow as pa
 
-from ...protocol.link import canonical
+from ...protocol.link import canonical_location
 from .. import PRIVATE
 from .scratch import fresh_folder
 
@@ -61,7 +61,7 @@ class Storage(Protocol):
 
 
 def storage_at(location: str | os.PathLike[str]) -> Storage:
-    where = canonical(location)
+    where = canonical_location(location)
     if where.startswith("s3://"):
         from .s3 import S3Storage
 

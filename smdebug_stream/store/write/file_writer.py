@@ -60,7 +60,7 @@ class FileWriter:
         self._catalog = catalog
         self.bytes = 0
         """The size of all records that were added, before compression."""
-        self._slice: list[to_tables.Placed] = []
+        self._slice: list[to_tables.PositionedRecord] = []
         self._slice_bytes = 0
         self._folder: Path | None = None
         self._drafts: dict[str, _Draft] = {}

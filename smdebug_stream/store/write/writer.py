@@ -33,10 +33,9 @@ from ...events.catalog import Catalog, TensorInfo
 from ...events.serialization import from_builtins, to_builtins
 from .. import log_files, log_format
 from ..arrow.schemas import SCHEMAS
-from ..checkpoints import CheckpointStore
 from ..commit_metadata import Checkpoint, CommitMarker, CommitMetadata, MergeDelta, Piece
 from ..files import fencing, inventory, layout
-from ..files.fencing import Replaced, Token
+from ..files.fencing import Token, WriterFenced
 from ..files.inventory import Checksums
 from ..files.layout import EMPTY, Segment
 from ..files.storage import Storage
@@ -50,6 +49,7 @@ from ..manifest import (
 )
 from ..snapshot import Snapshot
 from . import shard_writer
+from .checkpoints import CheckpointStore
 from .file_writer import FileWriter, empty_file
 from .lease import check_location, check_room, latest_record
 from .shard_writer import Share
@@ -77,14 +77,14 @@ class Writer:
     """A run's one writer. After an error, discard it: a new one recovers from what was written."""
 
     def __init__(self, storage: Storage, holder: str = "", previous: Token | None = None) -> None:
-        """Replaces the run's writer. Raises `Replaced` unless the run is of this lease's `holder`.
+        """Replaces the run's writer. Raises `WriterFenced` unless `holder` has its lease.
 
         One that starts over after an error gives its `previous` token.
         """
         self._storage = storage
         manifest = read_manifest(storage)
         if holder and manifest.get("holder", holder) != holder:
-            raise Replaced(storage.location)
+            raise WriterFenced(storage.location)
         self.token = fencing.take_token(storage, manifest.get("claim", 0), previous)
         self._manifest = read_manifest(storage)
         snapshot = Snapshot(storage)
@@ -285,7 +285,7 @@ def prepare(storage: Storage, rules: list[dict[str, Any]], resume: bool, holder:
         check_room(storage.location, present, manifest, resume)
         lease = latest_record(storage)
         if holder and lease and lease.holder != holder:
-            raise Replaced(storage.location)
+            raise WriterFenced(storage.location)
         number = max(lease.number if lease else 0, (manifest or {}).get("claim", 0))
         owner = {"holder": holder, "claim": number}
         fields = {"format": layout.FORMAT, "started": time.time(), "finished": None, "rules": rules}

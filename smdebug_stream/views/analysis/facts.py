@@ -135,7 +135,7 @@ class Facts:
             return "gradients" not in self.collections
         return self._has_training_metric and self.collections <= _XGBOOST_CV_COLLECTIONS
 
-    def forget_the_rules(self) -> None:
+    def clear_rule_results(self) -> None:
         """Drop the stored alerts and coverage, so that a replay's can take their place."""
         self.alerts.clear()
         self.coverage.clear()

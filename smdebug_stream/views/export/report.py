@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from plotly.offline import get_plotlyjs
 
-from ...events.records import PHASES, Alert, plain
+from ...events.records import PHASES, Alert, json_safe
 from ...events.rows import Array
 from ...store.inspection import Inspection
 from ...store.run import Run
@@ -61,7 +61,7 @@ def page(stored: Run, name: str = "") -> str:
         incidents=[_incident(run, each, incidents) for each in incidents[: cards.MAX_LISTED]],
         more_incidents=len(incidents) - cards.MAX_LISTED,
         charts=_training_charts(run, [incident.lead for incident in incidents]),
-        system=plain(_system_chart(samples)),
+        system=json_safe(_system_chart(samples)),
         tables=[*_system_percentiles(samples), *_profiles(run)],
         remarks=cards.remark_cards(run.alerts(), incidents),
         time=cards.time_and_checks(run, facts, verbose=True),
@@ -97,7 +97,7 @@ def _training_charts(run: Run, leads: list[Alert]) -> Card | None:
             _importance(reader), "each feature's share of the gain"
         ),
     }
-    return {name: plain(parts[name]()) for name in track(list(parts), "drawing")}
+    return {name: json_safe(parts[name]()) for name in track(list(parts), "drawing")}
 
 
 def _phase_means(trained: pa.Table, span: StepRange, world: int) -> Array:

@@ -12,8 +12,8 @@ from typing import Any, TextIO
 
 import pyarrow.compute as pc
 
+from ...events import phase_marks
 from ...events.records import Alert
-from ...protocol import phase_marks
 from ...store.arrow import to_tables
 from ...store.run import Run
 from ..console import track
@@ -126,9 +126,9 @@ def _events(run: Run, steps: range | None) -> Iterator[TraceEvent]:
     start = pc.min(spans["start"]).as_py()
     end = pc.max(pc.add(spans["start"], spans["duration"])).as_py()
     timeline = _TraceBuilder(start)
-    for _, span in track(to_tables.listed("spans", spans), "writing the trace", len(spans)):
+    for _, span in track(to_tables.iter_rows("spans", spans), "writing the trace", len(spans)):
         yield timeline.span(span)
-    for _, sample in to_tables.listed("system", run.table("system")):
+    for _, sample in to_tables.iter_rows("system", run.table("system")):
         if start <= sample["time"] <= end:
             yield timeline.sample(sample)
     for alert in run.alerts():

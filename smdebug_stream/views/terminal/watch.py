@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...errors import Error
-from ...events.records import Alert, plain
+from ...events.records import Alert, json_safe
 from ...events.step import Step
 from .. import console
 from ..analysis.live import LiveState, gradient_norm, has_gradients
@@ -57,7 +57,7 @@ def as_json(items: Items, live: LiveVerdict) -> None:
             fields = {name: getattr(item, name) for name in STEP_FIELDS}
             fields["gradient_norm"] = gradient_norm(item)
             fields["phases"] = item.phases
-            print(json.dumps(plain({"type": "step", **fields})), flush=True)
+            print(json.dumps(json_safe({"type": "step", **fields})), flush=True)
     report(live.now())
 
 

@@ -15,7 +15,7 @@ from ...errors import Error
 from ...events.field_types import Count, Name
 from ...events.records import Alert
 from .. import cards
-from ..analysis import story
+from ..analysis import explanation
 from ..analysis.verdict import Incident, Verdict
 from ..charts import figures
 from ..charts.grids import LOSS, QUANTITIES, STATISTICS, StepRange
@@ -204,7 +204,7 @@ def _chosen_incident(verdict: Verdict, query: Query) -> Incident:
     if not verdict.incidents:
         raise NothingToShow(f"{sentence(verdict.no_incident)}.")
     try:
-        return story.choose(verdict.incidents, query.incident)
+        return explanation.find_incident(verdict.incidents, query.incident)
     except Error as error:
         raise NothingToShow(f"{sentence(str(error))}.") from None
 

@@ -27,7 +27,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...errors import Error
-from ...events.records import plain
+from ...events.records import json_safe
 from ...store.inspection import fingerprint
 from .. import templates
 from ..charts.run_charts import OVERVIEW
@@ -229,7 +229,7 @@ def _chart_at(watched: WatchedRun, version: int, query: Query) -> str:
 def _encoded(endpoint: str, answer: Answer, query: Query) -> str:
     """An answer as JSON, with the HTML that the endpoint's macro makes of it."""
     macro = getattr(templates.load("web/page/parts.html").module, endpoint)
-    return json.dumps(plain(answer) | {"html": macro(answer, query)})
+    return json.dumps(json_safe(answer) | {"html": macro(answer, query)})
 
 
 def _uncached(text: str, media_type: str = "application/json") -> Response:

@@ -9,13 +9,13 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ... import aws
-from ...events.records import Alert
-from ...rules.actions import Action, Sns, StopTrainingJob
-from ...rules.operator import Operator
-from ..exceptions import NOT_SAVED, RuleEvaluationConditionMet, SMDebugValueError
-from ..trial import Tensor, Trial, no_refresh
+from .. import aws
+from ..events.records import Alert
+from ..rules.actions import Action, Sns, StopTrainingJob
+from ..rules.operator import Operator
 from . import live_rule
+from .exceptions import NOT_SAVED, RuleEvaluationConditionMet, SMDebugValueError
+from .trial import Tensor, Trial, no_refresh
 
 log = logging.getLogger("smdebug_stream")
 AWS_TIMEOUT_SECONDS = 10

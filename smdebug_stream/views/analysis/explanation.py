@@ -17,6 +17,7 @@ from ...events.one_line import on_one_line
 from ...events.ranks import in_words
 from ...events.records import Alert, DigestRecord, StepRecord
 from ...events.step import Step
+from ...store.arrow.schemas import STEP_TABLES
 from ...store.inspection import Inspection
 from ...store.run import Run
 from .. import wording
@@ -29,13 +30,13 @@ MAX_VALUE_LENGTH = 200
 STEPS_FOLLOWED = 3
 MIN_ID_LENGTH = 4
 _IN_OTHER_SECTIONS = ("origin", "stacks", "exits", "calls", "resolves", "changes")
-_TABLES_OF_STEPS = ("stats", "steps", "scheduling", "budget", "signals", "events", "digests")
+_TABLES_OF_STEPS = (*STEP_TABLES, "events", "digests")
 _COLUMNS = ("nan_count", "inf_count", "min", "max", "mean", "l2")
 
 Section = tuple[str, list[str]]
 
 
-def choose(incidents: list[Incident], wanted: str) -> Incident:
+def find_incident(incidents: list[Incident], wanted: str) -> Incident:
     """Find an incident by its number in the summary, or by a prefix of its id or an alert's."""
     numbered = {str(number): each for number, each in enumerate(incidents, 1)}
     if incident := numbered.get(wanted or "1"):
@@ -50,7 +51,9 @@ def choose(incidents: list[Incident], wanted: str) -> Incident:
     raise Error(f"no incident is called {wanted!r}; there are {', '.join(known[:MAX_ITEMS])}")
 
 
-def tell(run: Inspection, incident: Incident, incidents: list[Incident]) -> list[Section]:
+def explain_incident(
+    run: Inspection, incident: Incident, incidents: list[Incident]
+) -> list[Section]:
     """The incident's sections, without empty ones. No title or line holds a line break."""
     lead = incident.lead
     place = f"{incidents.index(incident) + 1} of {len(incidents)}"

@@ -11,11 +11,11 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from ..events.serialization import from_builtins, to_builtins
-from .commit_metadata import Checkpoint
-from .files import layout
-from .files.fencing import Token
-from .files.storage import Storage
+from ...events.serialization import from_builtins, to_builtins
+from ..commit_metadata import Checkpoint
+from ..files import layout
+from ..files.fencing import Token
+from ..files.storage import Storage
 
 MAX_INLINE_BYTES = 1 << 20
 

@@ -19,7 +19,7 @@ from pathlib import Path
 from ... import PACKAGE_FOLDER
 from ...errors import Error
 from ...protocol import sagemaker
-from ...protocol.link import BUS, LINK, TOKEN, Link, canonical, link_path, live_link
+from ...protocol.link import BUS, LINK, TOKEN, Link, canonical_location, link_path, live_link
 
 MANIFEST = "run.json"
 """A file that every run has. The store names it too, but a rank doesn't import the store."""
@@ -62,11 +62,11 @@ def is_deleted(location: str) -> bool:
     return not location.startswith("s3://") and not Path(location, MANIFEST).exists()
 
 
-class OwnBus:
+class StandaloneBus:
     """A script's handle on the bus process of one folder, which it starts if none is running."""
 
     def __init__(self, out_dir: str | os.PathLike[str], resume: bool) -> None:
-        self.location = canonical(out_dir)
+        self.location = canonical_location(out_dir)
         self._folder = link_path(self.location).parent
         self._folder.mkdir(mode=0o700, exist_ok=True)
         self._process: subprocess.Popen[bytes] | None = None

@@ -16,12 +16,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..events import rows as R
-from ..events.catalog import Catalog, TensorInfo
-from ..events.digest import REPORTED, SUMMED_UP, Excerpt
-from ..events.ranks import from_label
-from ..events.records import Report
-from ..events.rows import Array
+from ...events import rows as R
+from ...events.catalog import Catalog, TensorInfo
+from ...events.digest import REPORTED, SUMMED_UP, Excerpt
+from ...events.ranks import from_label
+from ...events.records import Report
+from ...events.rows import Array
 
 MAX_CLASSES = 8
 """Sampled from one shard: this many classes with non-finite values, and as many without."""

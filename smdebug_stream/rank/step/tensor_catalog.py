@@ -9,7 +9,7 @@ from ...events.field_types import MAX_NAME_LENGTH
 from .block import DISCARD
 
 
-class Names:
+class TensorCatalog:
     """Gives each tensor an index, its *entry*, and keeps its name, shape and dtype to send once."""
 
     def __init__(self, exclude: tuple[str, ...] = ()) -> None:

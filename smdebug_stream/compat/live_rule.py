@@ -14,14 +14,14 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from ...events.records import Alert, Event, StepKey
-from ...events.rows import Array
-from ...events.step import Step
-from ...rules.operator import Operator
-from ..exceptions import NOT_SAVED, NoMoreData, StepNotYetAvailable
-from ..modes import ModeKeys
-from ..saving.index import SAVED, SavedTensor
-from ..trial import Trial
+from ..events.records import Alert, Event, StepKey
+from ..events.rows import Array
+from ..events.step import Step
+from ..rules.operator import Operator
+from .exceptions import NOT_SAVED, NoMoreData, StepNotYetAvailable
+from .modes import ModeKeys
+from .saving.index import SAVED, SavedTensor
+from .trial import Trial
 
 MAX_TENSOR_BYTES = 512 << 20
 """Above this many bytes in memory, the tensors of the oldest steps are dropped."""

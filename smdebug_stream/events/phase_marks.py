@@ -13,7 +13,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from ..events.records import PHASES
+from .records import PHASES
 
 CATEGORY = "phase"
 """Their category in the `spans` table."""

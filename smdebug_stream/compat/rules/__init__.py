@@ -1,1 +1,0 @@
-"""smdebug's `Rule`, run over a stored trial or live."""
