@@ -9,7 +9,7 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from . import kernel, latency, long_run, page, scale, shards, signals, step_time
+from . import kernel, latency, long_run, page, scale, shards, signals, start, step_time
 
 FIGURES = {
     "one-rank": step_time.one_rank,
@@ -22,6 +22,7 @@ FIGURES = {
     "signals": signals.measure,
     "tiny": step_time.tiny_tensors,
     "latency": latency.measure,
+    "start": start.measure,
     "scale": scale.measure,
     "shards": shards.measure,
     "long-run": long_run.measure,

@@ -40,6 +40,14 @@ class Crash(ss.Operator):
         print("about to crash", flush=True)
         os._exit(9)
 """
+OTHER_RAY = """
+import sys
+
+if sys.argv == ["-c"]:
+    from smdebug_stream.bus.runtime import ray_head
+
+    ray_head.services = object()
+"""
 
 
 def others_can_write(path):
@@ -82,6 +90,7 @@ def test_under_uv_the_bus_runs_on_ray_in_private_and_the_job_keeps_its_settings(
         wait_until(lambda: "surroundings" in process.log() or process.poll() is not None, 200)
         family = psutil.Process(process.pid).children(recursive=True)
         [raylet] = [each for each in family if each.name() == "raylet"]
+        assert not any("dashboard" in each.name().lower() for each in family)
         folder = Path(raylet.cwd())
         alert = wait_until(lambda: ss.open_run(out).alerts())[0]
         for path in [folder, *folder.rglob("*/"), *map(Path, alert.evidence["path"])]:
@@ -133,6 +142,15 @@ def test_a_ray_that_never_comes_up_is_reported_after_the_shortest_job(tmp_path):
     said = cli("run", "--out", tmp_path / "run", "--", "true", env=variables).stderr
     assert "monitor: 1 problem" in said and "monitor: Ray did not start the bus" in said
     assert "stuck" in logs_named_in(said)
+
+
+def test_a_ray_that_the_minimal_start_does_not_fit_gets_a_stock_one(bus, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(OTHER_RAY)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    running = bus(threads=False)
+    assert running.host.supervisor.on_ray
+    assert not running.finish().events("fault")
+    assert "start_ray_process" in logs_named_in("\n".join(running.said))
 
 
 def test_a_long_job_does_not_wait_for_ever_for_ray(bus, tmp_path, monkeypatch):

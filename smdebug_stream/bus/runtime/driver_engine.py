@@ -71,6 +71,8 @@ class DriverConfig:
     ray_address: str | None
     """None for a Ray of our own."""
     ray_folder: str
+    is_minimal_ray: bool
+    """Whether our own Ray starts without the services that the bus doesn't use."""
     environment: dict[str, str]
     """The user's variables that the actors may need."""
 
@@ -108,25 +110,38 @@ def tune_for_throughput() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
-class _NoPandas:
-    """An import hook that makes pandas look as if it were not installed."""
+@dataclass(frozen=True)
+class _ImportBlocker:
+    """An import hook that makes a package look as if it were not installed."""
 
-    @staticmethod
-    def find_spec(name: str, *_: object, **__: object) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError("pandas is kept out of this actor", name=name)
+    package: str
+
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        if name == self.package:
+            raise ModuleNotFoundError(f"{name} is kept out of this process", name=name)
+
+
+def block_import(package: str) -> None:
+    """Keep a library from loading an optional package. Only for processes with no user's code."""
+    sys.meta_path.insert(0, _ImportBlocker(package))
 
 
 def block_pandas() -> None:
-    """Keep Arrow from importing pandas, which takes 40 MB. Only for actors with no user's code."""
-    sys.meta_path.insert(0, _NoPandas)
+    """Keep Arrow from importing pandas, which takes 40 MB."""
+    block_import("pandas")
 
 
 class DriverEngine:
     """An `Engine` that is a driver process, with all that the driver has started."""
 
     def __init__(
-        self, settings: BusSettings, ray_address: str | None, on_ray: bool, folder: DriverFolder
+        self,
+        settings: BusSettings,
+        folder: DriverFolder,
+        *,
+        on_ray: bool,
+        ray_address: str | None,
+        is_minimal_ray: bool,
     ) -> None:
         self._shared = on_ray and bool(ray_address)
         main = _MAIN.format(module="ray_driver" if on_ray else "thread_engine")
@@ -154,6 +169,7 @@ class DriverEngine:
             settings=settings,
             ray_address=ray_address,
             ray_folder=str(folder.for_ray),
+            is_minimal_ray=is_minimal_ray,
             environment=_for_the_actors(),
         )
         assert self._process.stdin

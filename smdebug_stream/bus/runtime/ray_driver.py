@@ -1,4 +1,4 @@
-"""The driver process that starts the bus's actors on Ray. Only it and those actors import Ray.
+"""The driver process that starts the bus's actors on Ray. Only it and those actors load Ray.
 
 It reads its configuration from standard input, and ends when that closes or its own Ray dies.
 The actor classes' names are the titles of their processes, as `ps` shows them.
@@ -6,7 +6,6 @@ The actor classes' names are the titles of their processes, as `ps` shows them.
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import logging
 import select
@@ -21,6 +20,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..rule_workers import BUILT_IN
 from ..settings import BusSettings
+from . import ray_head
 from .driver_engine import DriverConfig, apply_environment, block_pandas, tune_for_throughput
 from .merge_actor import MergeService
 from .ray_launcher import ProxyTarget, RayActorLauncher, RayProxy
@@ -29,7 +29,6 @@ from .writer_actor import WriterLoop
 
 log = logging.getLogger("smdebug_stream")
 
-OBJECT_STORE_BYTES = 1 << 30
 WATCH_SECONDS = 0.5
 
 
@@ -87,36 +86,14 @@ def main() -> None:
     if config.ray_address:
         ray.init(address=config.ray_address, log_to_driver=False)
     else:
-        _start_our_own_ray(config)
+        workers = 2 + len(config.settings.rule_workers)
+        ray_head.start(config.ray_folder, workers, config.is_minimal_ray)
     actors = _start_actors(config)  # they live as long as these handles do
     pings = [actor.ping.remote() for actor in actors[1:]]
     for actor in actors[1:]:
         actor.park.options(max_task_retries=-1).remote()
     _watch(pings)
     ray.shutdown()
-
-
-def _start_our_own_ray(config: DriverConfig) -> None:
-    ray.init(
-        address="local",
-        num_cpus=2
-        + len(config.settings.rule_workers),  # Ray starts this many workers ahead of need
-        num_gpus=0,
-        include_dashboard=False,
-        object_store_memory=OBJECT_STORE_BYTES,
-        _temp_dir=config.ray_folder,
-        # /dev/shm is small in containers, and the job's data loaders need it.
-        _plasma_directory=config.ray_folder,
-        # A job that fills the host's memory is no reason to kill us.
-        _system_config={"memory_monitor_refresh_ms": 0},
-        log_to_driver=False,
-    )
-    # The log tailer and the autoscaler poll, and have no work here.
-    for child in psutil.Process().children():
-        with contextlib.suppress(psutil.Error):
-            if any(word.endswith("monitor.py") for word in child.cmdline()):
-                child.kill()
-                child.wait(5)
 
 
 def _start_actors(config: DriverConfig) -> list[Any]:

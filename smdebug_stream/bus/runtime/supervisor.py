@@ -118,7 +118,13 @@ class Supervisor:
         self._rounds_unanswered = 0
         self.engine: Engine
         if self._folder:
-            self.engine = DriverEngine(self._settings, self._ray_address, self.on_ray, self._folder)
+            self.engine = DriverEngine(
+                self._settings,
+                self._folder,
+                on_ray=self.on_ray,
+                ray_address=self._ray_address,
+                is_minimal_ray=not self._failed_starts,
+            )
         else:
             from .thread_engine import ThreadEngine  # `run` starts sooner without the actors' code
 
