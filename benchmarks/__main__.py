@@ -9,7 +9,7 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from . import kernel, latency, long_run, page, scale, shards, signals, start, step_time
+from . import bus_cpu, kernel, latency, long_run, page, scale, shards, signals, start, step_time
 
 FIGURES = {
     "one-rank": step_time.one_rank,
@@ -23,6 +23,7 @@ FIGURES = {
     "tiny": step_time.tiny_tensors,
     "latency": latency.measure,
     "start": start.measure,
+    "bus-cpu": bus_cpu.measure,
     "scale": scale.measure,
     "shards": shards.measure,
     "long-run": long_run.measure,

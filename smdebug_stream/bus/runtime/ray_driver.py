@@ -18,7 +18,7 @@ import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ..rule_workers import BUILT_IN
+from ...rules.registry import is_built_in
 from ..settings import BusSettings
 from . import ray_head
 from .driver_engine import DriverConfig, apply_environment, block_pandas, tune_for_throughput
@@ -113,7 +113,7 @@ def _start_actors(config: DriverConfig) -> list[Any]:
     actors = [merge, start(WriterActor, "writer", here, settings, for_the_store, merge)]
     without_token = dataclasses.replace(settings, token="")
     for rule_worker, rules in settings.rule_workers.items():
-        reads_s3 = rule_worker == BUILT_IN and any(
+        reads_s3 = is_built_in(rule_worker) and any(
             "s3://" in str(rule.parameters) for rule in rules
         )
         arguments = without_token, config.environment_for(needs_aws=reads_s3), merge, rule_worker
