@@ -26,8 +26,12 @@ from .spool import Spool
 from .uplink import RETRY_SECONDS, OnCommand, Uplink, UplinkState
 
 MAX_QUEUED = 20_000
-_READY_POLL_SECONDS = 0.002
-"""How often a job that waits for a device is asked whether it is ready."""
+MIN_READY_PAUSE, MAX_READY_PAUSE = 0.01, 0.05
+"""A job that waits for a device is asked again after as long as it has waited, within these limits.
+
+Each wake-up takes the GIL from the training thread. Blocking on the device instead would stop the
+heartbeats, just when a collective hangs.
+"""
 _JOIN_MARGIN = 2.0
 _REPORT_SECONDS = 10.0
 """How often drops are reported while the outbox is full, in case the process is killed."""
@@ -51,6 +55,7 @@ class _QueuedFrames(NamedTuple):
     build: Callable[[], Iterable[Outgoing]]
     frames: int = 1
     """How many frames to count as dropped, if the job is dropped before it runs."""
+    queued_at: float = 0.0
 
 
 class Sender:
@@ -91,7 +96,7 @@ class Sender:
         self, build: Callable[[], Iterable[Outgoing]], ready: Callable[[], bool] | None = None
     ) -> None:
         """Have the sender's thread call `build`, in its turn and once `ready()` is true."""
-        self._queue(_QueuedFrames(ready, build))
+        self._queue(_QueuedFrames(ready, build, queued_at=time.monotonic()))
 
     def close(self, *final_frames: Outgoing, timeout: float = 5.0) -> None:
         """Hand what is left to this host's agent or, if there is none, wait a while for the bus."""
@@ -160,9 +165,14 @@ class Sender:
         if close_by is not None and (now > close_by or self._may_exit()):
             return True
         readable, writable = self._uplink.descriptors()
-        timeout = _READY_POLL_SECONDS if self._jobs else RETRY_SECONDS
-        wait_for([self._wake_read, *readable], writable, timeout)
+        wait_for([self._wake_read, *readable], writable, self._pause(now))
         return False
+
+    def _pause(self, now: float) -> float:
+        """How long to sleep, unless a new job or the socket wakes the thread."""
+        if not self._jobs:
+            return RETRY_SECONDS
+        return min(max(now - self._jobs[0].queued_at, MIN_READY_PAUSE), MAX_READY_PAUSE)
 
     def _waits_for_an_earlier_attempt(self) -> bool:
         """Whether the host's agent has yet to send an earlier attempt's spools.
