@@ -38,7 +38,12 @@ async def start_server(coordinator: Coordinator) -> Listener:
             case _:
                 raise WireError("the role must be one of publisher, subscriber, host")
 
-    listener = Listener(settings, serve, coordinator.tick, coordinator.sequencer.fault)
+    def redirect(packet: Packet) -> bytes | None:
+        hello: PublisherHello = packet.read(PublisherHello)
+        shard = coordinator.shards.known_address_for(hello.identity) if hello.can_move else None
+        return shard and replace(coordinator.welcome(), shard=shard).encode()
+
+    listener = Listener(settings, serve, coordinator.tick, coordinator.sequencer.fault, redirect)
     await listener.open(settings.host, settings.port)
     return listener
 

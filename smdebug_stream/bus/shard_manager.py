@@ -112,6 +112,15 @@ class ShardManager:
         shard = started.result() if started.done() else await asyncio.shield(started)
         return shard.host, shard.port
 
+    def known_address_for(self, who: Identity) -> tuple[str, int] | None:
+        """Like `address_for`, but None too if the shard has yet to start."""
+        self._check_may_join(who)
+        remote = self._remote.get(shard_of(who, self._requested))
+        if remote is None or not remote.started.done():
+            return None
+        shard = remote.started.result()
+        return shard.host, shard.port
+
     def tick(self, is_reading: bool) -> None:
         self.local.tick(is_reading)
         for shard in self._remote.values():

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import hmac
 import resource
+import socket
 import ssl
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
@@ -26,6 +27,23 @@ BACKLOG = 4096
 
 Serve = Callable[[Connection, str, Packet], Awaitable[None]]
 """Serves a connection, given its role and its first message. A `WireError` refuses the peer."""
+Redirect = Callable[[Packet], bytes | None]
+"""Given a publisher's hello, the answer that sends it elsewhere, if that is known at once."""
+MAX_REDIRECT_BYTES = 4096
+"""A new socket's buffer is sure to take this much."""
+
+
+class _FilteringSocket(socket.socket):
+    """A listening socket whose `accept` passes over the connections that `finish` deals with."""
+
+    finish: Callable[[socket.socket], bool]
+
+    def accept(self) -> tuple[socket.socket, Any]:
+        while True:
+            peer, address = super().accept()
+            if not self.finish(peer):
+                return peer, address
+            peer.close()
 
 
 class Listener:
@@ -37,11 +55,14 @@ class Listener:
         serve: Serve,
         tick: Callable[[], None],
         report_fault: ReportFault = lambda where, error: None,
+        redirect: Redirect | None = None,
     ) -> None:
         """`tick` is called once a second while it is open."""
         self._settings = settings
         self._serve = serve
         self._tick = tick
+        self._redirect = redirect
+        self._reading = ReadState()
         self._report_fault = report_fault
         self._errors = ErrorLog(report_fault)
         self._releases_reported: set[str] = set()
@@ -57,12 +78,13 @@ class Listener:
             _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         tls = tls_context(settings.tls_cert, settings.tls_key) if settings.tls_cert else None
-        reading = ReadState()
         where: dict[str, Any] = {"host": host, "port": port}
-        if host == network.ALL_INTERFACES:  # asyncio's own socket would refuse IPv4
-            where = {"sock": network.bind(host, port)}
+        if network.is_address(host):  # asyncio binds all of a name's, but on "::" refuses IPv4
+            listening = _FilteringSocket(fileno=network.bind(host, port).detach())
+            listening.finish = self._redirect_at_once
+            where = {"sock": listening}
         self._server = await asyncio.get_running_loop().create_server(
-            lambda: Connection(HELLO_BYTES, reading, self._accept),
+            lambda: Connection(HELLO_BYTES, self._reading, self._accept),
             **where,
             backlog=BACKLOG,
             ssl=tls,
@@ -91,6 +113,35 @@ class Listener:
             except Exception as error:
                 self._errors.add("keeping time", error)
 
+    def _redirect_at_once(self, peer: socket.socket) -> bool:
+        """Redirect a publisher whose hello has come already, as it has when thousands connect.
+
+        This spares it a transport and a task. Any other connection is left unread, for `_handle`.
+        """
+        if self._redirect is None or self._settings.tls_cert:
+            return False
+        try:
+            message = peer.recv(HELLO_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+            if wire.read_header(message).length != len(message):
+                return False
+            hello = wire.decode(message)
+            who: Credentials = hello.read(Credentials)
+            is_ours = (hello.kind, who.role, who.release) == (Kind.HELLO, "publisher", __version__)
+            answer = self._redirect(hello) if is_ours and self._has_token(who) else None
+        except Exception:  # `_handle` meets the same error, and answers it
+            return False
+        if answer is None or len(answer) > MAX_REDIRECT_BYTES:
+            return False
+        self._reading.batcher.note_arrival()
+        with contextlib.suppress(OSError):
+            peer.recv(len(message))  # closing with unread bytes would reset the connection
+            peer.send(answer, socket.MSG_DONTWAIT)
+        return True
+
+    def _has_token(self, who: Credentials) -> bool:
+        given = who.token.encode(errors="replace")
+        return hmac.compare_digest(given, self._settings.token.encode())
+
     def _accept(self, connection: Connection) -> None:
         if self._server and not self._server.is_serving():
             connection.close()
@@ -102,8 +153,7 @@ class Listener:
         try:
             hello = await self._hello(connection)
             credentials = hello.read(Credentials)
-            given = credentials.token.encode(errors="replace")
-            if not hmac.compare_digest(given, self._settings.token.encode()):
+            if not self._has_token(credentials):
                 raise WireError("the token is wrong")
             if credentials.release != __version__:
                 self._refuse_other_release(connection, credentials, hello)
