@@ -9,7 +9,19 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from . import bus_cpu, kernel, latency, long_run, page, scale, shards, signals, start, step_time
+from . import (
+    bus_cpu,
+    diff,
+    kernel,
+    latency,
+    long_run,
+    page,
+    scale,
+    shards,
+    signals,
+    start,
+    step_time,
+)
 
 FIGURES = {
     "one-rank": step_time.one_rank,
@@ -28,6 +40,7 @@ FIGURES = {
     "shards": shards.measure,
     "long-run": long_run.measure,
     "page": page.measure,
+    "diff": diff.measure,
 }
 
 
