@@ -129,7 +129,7 @@ def run(out: Path, world: int, steps: int = STEPS) -> Costs:
         for step in range(steps):
             if step in (WARM_UP, min(WARM_UP + MEASURED, steps - 1)):
                 ranks.wait_until_stored(step)
-                marks.append((step, time.monotonic(), _cpu(bus)))
+                marks.append((step, time.monotonic(), cpu_by_role(bus)))
                 if len(marks) == 2:
                     idle = _idle_cores(bus)
             if len(marks) == 1:
@@ -205,7 +205,7 @@ def _role(member: psutil.Process) -> str:
     return "other"
 
 
-def _cpu(bus: subprocess.Popen[bytes]) -> Counter[str]:
+def cpu_by_role(bus: subprocess.Popen[bytes]) -> Counter[str]:
     used: Counter[str] = Counter()
     for member in family(bus):
         with contextlib.suppress(psutil.Error):
@@ -214,10 +214,10 @@ def _cpu(bus: subprocess.Popen[bytes]) -> Counter[str]:
 
 
 def _once_quiet(bus: subprocess.Popen[bytes]) -> Counter[str]:
-    earlier = _cpu(bus)
+    earlier = cpu_by_role(bus)
     while True:
         time.sleep(1)
-        now = _cpu(bus)
+        now = cpu_by_role(bus)
         if (now - earlier).total() < QUIET_CORES:
             return now
         earlier = now
@@ -226,7 +226,7 @@ def _once_quiet(bus: subprocess.Popen[bytes]) -> Counter[str]:
 def _idle_cores(bus: subprocess.Popen[bytes]) -> dict[str, float]:
     before = _once_quiet(bus)
     time.sleep(IDLE_SECONDS)
-    return {role: seconds / IDLE_SECONDS for role, seconds in (_cpu(bus) - before).items()}
+    return {role: seconds / IDLE_SECONDS for role, seconds in (cpu_by_role(bus) - before).items()}
 
 
 def _peaks(bus: subprocess.Popen[bytes]) -> Counter[str]:

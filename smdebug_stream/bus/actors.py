@@ -14,9 +14,10 @@ from __future__ import annotations
 import abc
 import asyncio
 import concurrent.futures
+import contextlib
 import functools
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 A = TypeVar("A")
@@ -88,6 +89,11 @@ class ActorProxy(abc.ABC, Generic[A]):
     ) -> R:
         """Like `call`, for a thread that runs no event loop."""
         return self.submit(method, *args, **kwargs).result()
+
+    @contextlib.contextmanager
+    def direct(self) -> Iterator[ActorProxy[A]]:
+        """The cheapest proxy for one thread's blocking calls. None may return a `PendingCall`."""
+        yield self
 
     @abc.abstractmethod
     def send(self, request: Callable[[A], Coroutine[Any, Any, R]]) -> PendingCall[R]:

@@ -69,16 +69,22 @@ class Pages:
 
     async def starting_at(self, position: int, takes_digests: bool) -> Page | PendingCall[Page]:
         """The next page, or a call to the archive, whose result the reader fetches by itself."""
+        page = await self.from_memory(position, takes_digests)
+        return page or self.from_store(position, takes_digests)
+
+    async def from_memory(self, position: int, takes_digests: bool) -> Page | None:
+        """The next page, or None if it must be read `from_store`."""
         stream = self._stream
-        until = stream.first
-        if position >= stream.first:
-            page = stream.page(position, takes_digests)
-            if page.after > position or position >= stream.end:
-                return page
-            await stream.changed.wait(lambda: stream.committed > position, 1.0)  # it is at a digest
-            if stream.committed <= position:
-                return page
-            until = position + 1
+        if position < stream.first:
+            return None
+        page = stream.page(position, takes_digests)
+        if page.after > position or position >= stream.end:
+            return page
+        await stream.changed.wait(lambda: stream.committed > position, 1.0)  # it is at a digest
+        return page if stream.committed <= position else None
+
+    def from_store(self, position: int, takes_digests: bool) -> PendingCall[Page]:
+        until = max(self._stream.first, position + 1)
         form: Form = "digest" if takes_digests else "whole"
         return self._archive().submit(Archive.page, position, until, form)
 

@@ -134,11 +134,16 @@ class Coordinator:
     async def attach(self, worker: str, is_new_process: bool) -> Assignment | None:
         return self._rule_workers.attach(worker, is_new_process)
 
-    async def exchange(self, results: WorkerResults) -> Page | PendingCall[Page]:
-        """Take a rule worker's results, and return the records that it is to process next."""
+    async def exchange(self, results: WorkerResults) -> Page | None:
+        """Take a worker's results, and return its next records. None if it must `read_back`."""
         self._rule_workers.apply_results(results)
+        for rule in results.want_everything:
+            self.shards.evidence.read_all(rule)
         self._close_if_done()
         return await self._rule_workers.next_page(results.rule_worker, results.position)
+
+    async def read_back(self, worker: str, position: int) -> PendingCall[Page]:
+        return self._rule_workers.stored_page(worker, position)
 
     async def report_blocked(self, worker: str, problem: str) -> bool:
         return self._rule_workers.mark_blocked(worker, problem)
@@ -188,10 +193,13 @@ class Coordinator:
 
     async def report_writing_works(self) -> None:
         self._progress.writing_fails = False
-        self.sequencer.event("fault", {"where": "writing", "over": True})
+        await self.report_fault_over("writing")
 
     async def report_fault(self, where: str, problem: str) -> None:
         self.sequencer.fault(where, problem)
+
+    async def report_fault_over(self, where: str) -> None:
+        self.sequencer.event("fault", {"where": where, "over": True})
 
     async def mark_finished(self) -> None:
         self.run.finish()

@@ -7,8 +7,6 @@ A host wants only *notices*, which are alerts and "stop" events, and is woken fo
 
 from __future__ import annotations
 
-import asyncio
-
 from msgspec.structs import replace
 
 from ..events.records import CatalogRecord
@@ -23,7 +21,7 @@ from .stream import Page
 NOTICE_SECONDS = 5.0
 """How often a host that waits for alerts is told that there are none. There may be thousands."""
 PAUSE_SECONDS = 0.002
-"""Between pages, so that records that come together are sent together."""
+"""Between pages, so that records that come together are sent together. An alert ends it."""
 
 
 async def serve_subscriber(
@@ -84,7 +82,7 @@ class _Feed:
                 self._skip_ahead()
             may_skip = Kind.STEP in self._kinds and self._is_in_memory()
             await self._send_page()
-            await asyncio.sleep(PAUSE_SECONDS)
+            await self._wait_for_notice(self._stream.end, PAUSE_SECONDS)
         self._connection.send(FeedNotice(finished=True).encode())
         await self._connection.flush()
 
@@ -105,15 +103,19 @@ class _Feed:
         unsent = (message for position, message in notices if self._position <= position < end)
         return [message for message in unsent if wire.kind_of(message) in self._kinds]
 
-    async def _send_notices(self) -> None:
+    async def _wait_for_notice(self, start: int, timeout: float) -> None:
+        """Wait until there is a notice at position `start` or later, or the run has finished."""
         sequencer = self._coordinator.sequencer
 
         def has_notices() -> bool:
-            is_unsent = bool(sequencer.notices) and sequencer.notices[-1][0] >= self._position
-            return is_unsent or self._coordinator.run.finished
+            has_come = bool(sequencer.notices) and sequencer.notices[-1][0] >= start
+            return has_come or self._coordinator.run.finished
 
-        await sequencer.noticed.wait(has_notices, NOTICE_SECONDS)
-        if self._position >= sequencer.notices_from:
+        await sequencer.noticed.wait(has_notices, timeout)
+
+    async def _send_notices(self) -> None:
+        await self._wait_for_notice(self._position, NOTICE_SECONDS)
+        if self._position >= self._coordinator.sequencer.notices_from:
             notices = self._notices_before(self._stream.end)
             self._position = self._stream.end
             await self._send(notices)

@@ -1,6 +1,6 @@
 """Feeds the stream to the rule workers, and passes their findings through the incident stage.
 
-A *rule worker* is an actor that runs one group of rules: the built-in ones, or those of one file or
+A *rule worker* is an actor that runs one group of rules: built-in ones, or those of one file or
 package. This module is the merge actor's side, and `runtime.rule_actor` is the worker's.
 
     AWAITED   The worker has not attached yet in this epoch.
@@ -29,6 +29,7 @@ from ..protocol import wire
 from ..protocol.wire import Kind
 from ..rules.incidents.findings import Finding
 from ..rules.incidents.stage import IncidentStage, StageState
+from ..rules.registry import BUILT_IN, is_built_in
 from ..store.commit_metadata import Checkpoint
 from ..store.write.writer import Recovered
 from .actors import PendingCall
@@ -36,7 +37,6 @@ from .archive import Pages
 from .settings import BusSettings
 from .stream import Page, Sequencer
 
-BUILT_IN = "built-in"
 FOR_RULES = (Kind.CATALOG, Kind.STEP, Kind.DIGEST, Kind.EVENT, Kind.TENSOR)
 MAX_CRASHES = 5
 STUCK_TICKS = 30
@@ -75,6 +75,8 @@ class WorkerResults(NamedTuple):
     records: list[Metric | Event]
     state: str | None = None
     """Its rules' state at that position, when a checkpoint is due."""
+    want_everything: tuple[str, ...] = ()
+    """The rules that ask the ranks to read every tensor."""
 
 
 @dataclass
@@ -100,7 +102,7 @@ class RuleWorker:
         """Whether an ended run waits for it. Only users' rules have a limit on the total time."""
         if self.state is WorkerState.BLOCKED:
             return ticks_since_end < BLOCKED_TICKS
-        if self.name == BUILT_IN or self.state is WorkerState.AWAITED:
+        if is_built_in(self.name) or self.state is WorkerState.AWAITED:
             return self.ticks_unheard < 2 * STUCK_TICKS
         return self.ticks_unheard < BUSY_TICKS and ticks_since_end < STUCK_TICKS
 
@@ -202,8 +204,8 @@ class RuleWorkers:
             )
             self._sequencer.store_state(worker.checkpoint)
 
-    async def next_page(self, worker: str, position: int) -> Page | PendingCall[Page]:
-        """Return the next records that rules see, after waiting up to a second for some."""
+    async def next_page(self, worker: str, position: int) -> Page | None:
+        """Wait up to a second for the rules' next records. None if they are not in memory."""
 
         def has_work() -> bool:
             if self._sequencer.urgent_for_rules > position:
@@ -211,8 +213,11 @@ class RuleWorkers:
             return self._stream.end > position + ROUTINE_BACKLOG
 
         await self._stream.changed.wait(has_work, 1.0)
-        page = await self._pages.starting_at(position, worker in self._digest_workers)
-        return for_rules(page) if isinstance(page, Page) else page
+        page = await self._pages.from_memory(position, worker in self._digest_workers)
+        return page and for_rules(page)
+
+    def stored_page(self, worker: str, position: int) -> PendingCall[Page]:
+        return self._pages.from_store(position, worker in self._digest_workers)
 
     def tick(self) -> None:
         for worker in self._workers.values():
@@ -227,7 +232,7 @@ class RuleWorkers:
     def only_users_are_behind(self) -> bool:
         """Whether a run that has ended is waiting for users' rules alone, which are at work."""
         return all(
-            worker.name != BUILT_IN and worker.state is WorkerState.RUNNING
+            not is_built_in(worker.name) and worker.state is WorkerState.RUNNING
             for worker in self._behind()
         )
 

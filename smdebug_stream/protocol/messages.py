@@ -243,7 +243,14 @@ class StartProfile(_Command, frozen=True, kw_only=True, tag="profile"):
     window: Window
 
 
-RankCommand = Configure | PrepareStop | StopAt | SendBatch | SendTensor | StartProfile
+class ReadAll(_Command, frozen=True, kw_only=True, tag="read_all"):
+    """Read every tensor in `steps` training steps from `step` on, whatever the budget."""
+
+    step: int
+    steps: int
+
+
+RankCommand = Configure | PrepareStop | StopAt | SendBatch | SendTensor | StartProfile | ReadAll
 
 
 # From a publisher to the bus

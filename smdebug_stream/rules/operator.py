@@ -140,6 +140,13 @@ class Operator:
         """
         vars(self).setdefault("_kept_open", set()).add(json_safe(str(key)))
 
+    def read_everything(self) -> None:
+        """Ask all ranks to read every tensor for a while, whatever their budget, as alerts do.
+
+        It takes a few steps to reach them. A rule that keeps asking is heard less and less often.
+        """
+        self._wants_everything = True
+
     def alert(
         self,
         at: Step | Event,
@@ -206,8 +213,9 @@ class Operator:
         return in_words(ranks)
 
 
-def overrides(rule: Operator, method: str) -> bool:
-    return getattr(type(rule), method) is not getattr(Operator, method)
+def overrides(rule: Operator | type[Operator], method: str) -> bool:
+    rule_class = rule if isinstance(rule, type) else type(rule)
+    return getattr(rule_class, method) is not getattr(Operator, method)
 
 
 def _place(at: Step | Event, step: int | None) -> dict[str, Any]:

@@ -24,6 +24,8 @@ from .operator import Operator, overrides
 
 GROUP = "smdebug_stream.rules"
 OURS = "smdebug_stream."
+BUILT_IN, BUILT_IN_ON_ROWS = "built-in", "built-in, on all rows"
+"""The rule workers of the built-in rules: of those that accept digests, and of the others."""
 
 
 @dataclass(frozen=True)
@@ -45,13 +47,15 @@ class RuleSpec:
     def rule_worker(self) -> str:
         """The name of the actor that runs this rule.
 
-        Each user's file and each other package gets its own, so that none can delay the built-in
-        rules.
+        Each user's file and each other package gets its own, so that none can delay the default
+        rules. So do the built-in rules that need every row, as a worker's rules read one stream.
         """
         if self.path:
             return self.path
-        module = self.rule_class.__module__
-        return "built-in" if module.startswith(OURS) else module.partition(".")[0]
+        rule = self.rule_class
+        if not rule.__module__.startswith(OURS):
+            return rule.__module__.partition(".")[0]
+        return BUILT_IN if _accepts_digests(rule) else BUILT_IN_ON_ROWS
 
     def make(self) -> Operator:
         where = f"rules.{self.name}"
@@ -86,11 +90,16 @@ def make_all(specs: Iterable[RuleSpec]) -> list[Operator]:
 
 def take_digests(rules: Iterable[Operator]) -> bool:
     """Whether all these rules accept digests in place of whole steps, or read no steps."""
-    return all(
-        rule.takes_digests
-        or not (overrides(rule, "on_step") or overrides(rule, "on_unfinished_step"))
-        for rule in rules
-    )
+    return all(map(_accepts_digests, rules))
+
+
+def _accepts_digests(rule: Operator | type[Operator]) -> bool:
+    reads_steps = overrides(rule, "on_step") or overrides(rule, "on_unfinished_step")
+    return rule.takes_digests or not reads_steps
+
+
+def is_built_in(rule_worker: str) -> bool:
+    return rule_worker in (BUILT_IN, BUILT_IN_ON_ROWS)
 
 
 def effects_of(rules: Iterable[Operator]) -> dict[str, list[str]]:

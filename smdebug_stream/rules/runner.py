@@ -46,6 +46,8 @@ class RuleOutput:
     """For the incident stage."""
     records: list[Metric | Event] = field(default_factory=list)
     """For the stream: metrics, and at the end of the run the `coverage` event."""
+    want_everything: list[str] = field(default_factory=list)
+    """The rules that have called `read_everything`."""
 
 
 class Coverage(Struct):
@@ -94,7 +96,9 @@ class AttemptRules:
         return self._by_method[method]
 
     def debouncer(self, rule: str) -> Debouncer:
-        return self.progress.debouncers.setdefault(rule, Debouncer())
+        if rule not in self.progress.debouncers:
+            self.progress.debouncers[rule] = Debouncer()
+        return self.progress.debouncers[rule]
 
 
 class RunnerMonitor(Operator):
@@ -260,6 +264,8 @@ class Runner:
                 given = getattr(rule, method)(item)
                 yielded = [] if given is None else _checked(given)
                 reason = vars(rule).pop("_abstained", None)
+                if vars(rule).pop("_wants_everything", False):
+                    self._output.want_everything.append(rule.name)
                 if reason is not None:
                     coverage.reason = str(reason) or coverage.reason
                 elif not coverage.checked:
@@ -278,10 +284,12 @@ class Runner:
         has_abstained: bool,
     ) -> None:
         """Debounce a rule's alerts, and add the findings and its metrics to the output."""
-        alerts = [each for each in yielded if isinstance(each, Alert)]
         debouncer, findings = attempt.debouncer(rule.name), self._output.findings
-        known = len(findings)
         kept_open = vars(rule).pop("_kept_open", ())
+        if not yielded and not debouncer.streaks:  # as for nearly every rule and step
+            return
+        alerts = [each for each in yielded if isinstance(each, Alert)]
+        known = len(findings)
         if isinstance(item, Step) and (alerts or not has_abstained):
             firing = [alert for alert in alerts if alert.state == "firing"]
             kept_open = debouncer.streaks if has_abstained else kept_open
@@ -327,7 +335,7 @@ def _counts_as_a_check(rule: Operator, item: Step | Event, yielded: list[Alert |
     """Whether this call checked something. For a rule about steps, a silent event did not."""
     if isinstance(item, Step) or not overrides(rule, "on_step"):
         return True
-    return any(isinstance(each, Alert) for each in yielded)
+    return bool(yielded) and any(isinstance(each, Alert) for each in yielded)
 
 
 def _matches_any(pattern: str, step: Step) -> bool:
@@ -337,7 +345,7 @@ def _matches_any(pattern: str, step: Step) -> bool:
 
 def _checked(given: Any) -> list[Alert | Metric]:
     """What a rule returned or yielded, as a list. Raises for anything but alerts and metrics."""
-    yielded = [given] if isinstance(given, Alert | Metric) else list(given or ())
+    yielded = [given] if isinstance(given, (Alert, Metric)) else list(given or ())
     for each in yielded:
         if not isinstance(each, Alert | Metric):
             raise TypeError(

@@ -1,6 +1,7 @@
-"""A call through an actor proxy returns, raises and dies alike on threads and on Ray."""
+"""A call through an actor proxy returns, raises and dies alike on threads, Ray and a socket."""
 
 import asyncio
+import contextlib
 import errno
 import logging
 import os
@@ -17,6 +18,7 @@ from support import stock_ray_settings
 from smdebug_stream.bus.actors import ActorUnavailable, LocalProxy
 from smdebug_stream.bus.runtime import writer_actor
 from smdebug_stream.bus.runtime.merge_actor import CoordinatorProxy, MergeService
+from smdebug_stream.bus.runtime.socket_proxy import KEY_BYTES, SocketProxy, SocketServer
 from smdebug_stream.bus.shard_handles import EpochEnded
 
 
@@ -31,7 +33,7 @@ class Example:
         await asyncio.Event().wait()
 
 
-def check_contract(proxy):
+def check_calls(proxy):
     assert proxy.call_blocking(Example.join, ["a", "b"], by="-") == "a-b"
     assert asyncio.run(proxy.call(Example.join, ["a", "b"], by="+")) == "a+b"
 
@@ -44,13 +46,22 @@ def check_contract(proxy):
         assert raised.type is OSError
         assert "in write_to_a_full_disk" in "".join(traceback.format_exception(raised.value))
 
-    pending = proxy.submit(Example.hang)
-    assert not pending.wait(0.05)
-    proxy.kill()
-    with pytest.raises(ActorUnavailable):
-        pending.result()
-    with pytest.raises(ActorUnavailable):
-        proxy.call_blocking(Example.hang)
+
+def check_contract(proxy):
+    check_calls(proxy)
+    with proxy.direct() as direct:
+        check_calls(direct)
+        large = "x" * (5 << 20)
+        assert direct.call_blocking(Example.join, [large, large], by="") == 2 * large
+
+        pending = proxy.submit(Example.hang)
+        assert not pending.wait(0.05)
+        proxy.kill()
+        with pytest.raises(ActorUnavailable):
+            pending.result()
+        for each in (proxy, direct):
+            with pytest.raises(ActorUnavailable):
+                each.call_blocking(Example.hang)
 
 
 @pytest.fixture
@@ -72,14 +83,24 @@ def test_on_threads(loop):
 ON_RAY = """
 import sys, ray, test_actor_proxy
 from smdebug_stream.bus.runtime.ray_launcher import ProxyTarget, RayProxy
+from smdebug_stream.bus.runtime.socket_proxy import SocketProxy
 
 @ray.remote
 class Actor(test_actor_proxy.Example, ProxyTarget):
     pass
 
+@ray.remote
+class OnAnotherNode(test_actor_proxy.Example, ProxyTarget):
+    async def socket_address(self):
+        address = await ProxyTarget.socket_address(self)
+        return address._replace(name=f"{address.name}-elsewhere")
+
 small = {"num_cpus": 1, "include_dashboard": False, "object_store_memory": 100 << 20}
 ray.init(address="local", _temp_dir=sys.argv[1], **small)
-test_actor_proxy.check_contract(RayProxy(Actor.remote()))
+near, far = RayProxy(Actor.remote()), RayProxy(OnAnotherNode.remote())
+with near.direct() as to_near, far.direct() as to_far:
+    assert isinstance(to_near, SocketProxy) and to_far is far
+test_actor_proxy.check_contract(near)
 """
 
 
@@ -93,6 +114,20 @@ def test_on_ray(tmp_path):
         command = [sys.executable, "-c", ON_RAY, folder]
         done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
+
+
+def test_each_end_of_a_socket_must_show_its_key(loop):
+    async def start():
+        server = SocketServer(Example())
+        return server, await server.address()
+
+    server, address = asyncio.run_coroutine_threadsafe(start(), loop).result()
+    for key in ("callers_key", "actors_key"):
+        with pytest.raises(ConnectionError):
+            SocketProxy(address._replace(**{key: bytes(KEY_BYTES)}))
+    with contextlib.closing(SocketProxy(address)) as proxy:
+        check_calls(proxy)
+    loop.call_soon_threadsafe(server._opening.result().close)
 
 
 def test_a_call_to_an_epoch_that_has_ended_is_refused(loop):

@@ -1,4 +1,4 @@
-"""Collects the evidence that an alert asks for: input batches, a tensor in full, or profiles."""
+"""Collects an alert's evidence: every tensor's statistics, batches, a full tensor, or profiles."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ from collections import OrderedDict
 from dataclasses import replace
 
 from ...events.records import Alert, StepKey, TensorChunk
-from ...protocol.messages import SendBatch, SendTensor, StartProfile
+from ...protocol.messages import ReadAll, SendBatch, SendTensor, StartProfile
 from ...protocol.profiling import Window
+from ...rules.runner import RunnerMonitor
 from ..ingest.peers import PeerRegistry
 from ..merge.machine import Merge
 from ..stream import Sequencer
@@ -22,6 +23,32 @@ COMMAND_SECONDS = 0.2
 """Time allowed for a command to reach the ranks."""
 SPARE_STEPS = 2
 
+READ_ALL_STEPS = 64
+MAX_READ_ALL_SPACING = 32 * READ_ALL_STEPS
+"""So a rule that never stops asking has every tensor read in 3% of the steps."""
+
+
+class ReadAllSchedule:
+    """Decides which requests to read every tensor are granted, in one attempt.
+
+    Each rule backs off exponentially, so that an alert that flaps can't cancel the ranks' budget.
+    A rule that has been quiet for long starts afresh.
+    """
+
+    def __init__(self, attempt: int) -> None:
+        self.attempt = attempt
+        self._granted: dict[str, tuple[int, int]] = {}
+        """By rule, the step of its last grant, and how many steps must pass until its next."""
+
+    def grant(self, rule: str, step: int) -> bool:
+        last, spacing = self._granted.get(rule, (step, 0))
+        if step < last + spacing:
+            return False
+        if not spacing or step > last + spacing + MAX_READ_ALL_SPACING:
+            spacing = READ_ALL_STEPS
+        self._granted[rule] = step, min(2 * spacing, MAX_READ_ALL_SPACING)
+        return True
+
 
 class Evidence:
     """Asks the ranks for an alert's evidence, and caches the batches that they send unasked."""
@@ -35,6 +62,7 @@ class Evidence:
         self._offered_bytes = 0
         self._step_at_last_tick = 0
         self._steps_a_second = 0
+        self._schedule = ReadAllSchedule(merge.attempt)
 
     def cache(self, chunk: TensorChunk) -> None:
         """Keep a chunk of a batch that a rank sent unasked, in case an alert asks for it."""
@@ -51,9 +79,12 @@ class Evidence:
 
     def request(self, alert: Alert) -> None:
         """Publish what is here already, and ask the ranks for the rest."""
+        can_ask = alert.attempt == self._merge.attempt  # an earlier attempt's processes are gone
+        is_a_problem = alert.state == "firing" and alert.severity != "info"
+        if can_ask and is_a_problem and alert.rule != RunnerMonitor.name:
+            self.read_all(alert.rule)
         if not alert.saves:
             return
-        can_ask = alert.attempt == self._merge.attempt  # an earlier attempt's processes are gone
         for rank in _asked(alert, "batch"):
             self._request_batch(alert, rank, can_ask)
         if not can_ask:
@@ -66,6 +97,14 @@ class Evidence:
         window = Window(kind="python", start=step, steps=PROFILED_STEPS)
         for rank in _asked(alert, "profile"):
             self._peers.tell(rank, StartProfile(request=alert.id, automatic=True, window=window))
+
+    def read_all(self, rule: str) -> None:
+        """Have all ranks read every tensor in the same steps, unless this rule asks too often."""
+        if self._schedule.attempt != self._merge.attempt:
+            self._schedule = ReadAllSchedule(self._merge.attempt)
+        if self._schedule.grant(rule, self._sequencer.latest_step):
+            command = ReadAll(step=self._first_step_all_can_reach(), steps=READ_ALL_STEPS)
+            self._peers.tell_all(command)
 
     def _request_batch(self, alert: Alert, rank: int, can_ask: bool) -> None:
         key = StepKey(alert.attempt, alert.mode, alert.step, alert.batch)

@@ -180,6 +180,13 @@ class PeerRegistry:
         if member and (shard := self.shard_of.get(member.identity.incarnation)):
             shard.send_command(member.identity.incarnation, command.encode())
 
+    def tell_all(self, command: RankCommand) -> None:
+        """Send a command to all connected ranks of the latest attempt."""
+        message = command.encode()
+        for member in self._merge.ranks().values():
+            if shard := self.shard_of.get(member.identity.incarnation):
+                shard.send_command(member.identity.incarnation, message)
+
     def furthest_step(self) -> int:
         return max((each.furthest_step for each in self._liveness()), default=0)
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
 from ...store.write.writer import Recovered
@@ -94,6 +95,11 @@ class CoordinatorProxy(ActorProxy[Coordinator]):
         if epoch is None:
             raise ActorUnavailable
         return cls(merge, epoch)
+
+    @contextlib.contextmanager
+    def direct(self) -> Iterator[CoordinatorProxy]:
+        with self._merge.direct() as merge:
+            yield CoordinatorProxy(merge, self._epoch)
 
     def send(self, request: Callable[[Coordinator], Coroutine[Any, Any, R]]) -> PendingCall[R]:
         return self._merge.submit(MergeService.in_epoch, self._epoch, request)

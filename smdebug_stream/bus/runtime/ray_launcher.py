@@ -22,6 +22,7 @@ from ..ingest.shard_service import ShardService
 from ..settings import BusSettings
 from ..shard_handles import StartedShard
 from .driver_engine import apply_environment, block_pandas, tune_for_throughput
+from .socket_proxy import SocketAddress, SocketProxy, SocketServer
 
 log = logging.getLogger("smdebug_stream")
 
@@ -36,8 +37,14 @@ _COLOR = re.compile(r"\x1b\[\d+m")
 class ProxyTarget:
     """The base of a Ray actor that is called through a `RayProxy`."""
 
+    _socket_server: SocketServer | None = None
+
     async def handle(self, request: Callable[[Any], Coroutine[Any, Any, R]]) -> R:
         return await request(self)
+
+    async def socket_address(self) -> SocketAddress:
+        self._socket_server = self._socket_server or SocketServer(self)
+        return await self._socket_server.address()
 
 
 class RayProxy(ActorProxy[A]):
@@ -53,6 +60,17 @@ class RayProxy(ActorProxy[A]):
     def send(self, request: Callable[[A], Coroutine[Any, Any, R]]) -> PendingCall[R]:
         with _unwrapped_errors():
             return _RayCall(self._actor.handle.remote(request))
+
+    @contextlib.contextmanager
+    def direct(self) -> Iterator[ActorProxy[A]]:
+        try:
+            with _unwrapped_errors():
+                address = ray.get(self._actor.socket_address.remote())
+            proxy = SocketProxy[A](address)
+        except OSError:  # the actor is on another node
+            proxy = None
+        with contextlib.closing(proxy) if proxy else contextlib.nullcontext(self) as chosen:
+            yield chosen
 
     def kill(self) -> None:
         ray.kill(self._actor)

@@ -15,7 +15,7 @@ from ...protocol import codec, wire
 from ...rules.incidents.findings import Finding
 from ...rules.registry import make_all
 from ...rules.runner import Runner
-from ..actors import ActorProxy, ActorUnavailable, PendingCall
+from ..actors import ActorProxy, ActorUnavailable
 from ..coordinator import Coordinator
 from ..error_log import ErrorLog, describe
 from ..rule_workers import Assignment, WorkerResults, for_rules
@@ -32,7 +32,7 @@ ARCHIVE_SECONDS = 20.0
 """A read of the store that takes longer is reported, so that the rules aren't blamed as stuck."""
 FIRST_PAUSE, MAX_PAUSE = 0.5, 30.0
 MIN_ROUND_SECONDS = 0.01
-"""A quick job's steps are fetched in batches, since a call between actors costs a millisecond."""
+"""A quick job's steps are fetched in batches, since each round wakes two processes."""
 MAX_ROUND_SECONDS = 1.0
 """Slow rules return results this often, even within a page, so that they don't count as stuck."""
 
@@ -93,23 +93,20 @@ class _RuleWorkerRun:
 
     def follow(self, coordinator: CoordinatorProxy, stop: threading.Event) -> None:
         results = WorkerResults(self._start.rule_worker, self._start.position, [], [])
-        while not stop.is_set():
-            page = coordinator.call_blocking(Coordinator.exchange, results)
-            if not isinstance(page, Page):
-                page = self._read_back(page, results.position, coordinator, stop)
-            began = time.monotonic()
-            results = self._evaluate(page, deadline=began + MAX_ROUND_SECONDS)
-            if not results.findings and not results.records:
-                stop.wait(began + MIN_ROUND_SECONDS - time.monotonic())
+        with coordinator.direct() as direct:
+            while not stop.is_set():
+                page = direct.call_blocking(Coordinator.exchange, results)
+                page = page or self._read_back(results.position, coordinator, stop)
+                began = time.monotonic()
+                results = self._evaluate(page, deadline=began + MAX_ROUND_SECONDS)
+                if not results.findings and not results.records:
+                    stop.wait(began + MIN_ROUND_SECONDS - time.monotonic())
 
     def _read_back(
-        self,
-        call: PendingCall[Page],
-        position: int,
-        coordinator: CoordinatorProxy,
-        stop: threading.Event,
+        self, position: int, coordinator: CoordinatorProxy, stop: threading.Event
     ) -> Page:
         """Fetch a page from the store. On failure it is empty, and so is asked for again."""
+        call = coordinator.call_blocking(Coordinator.read_back, self._start.rule_worker, position)
         while not call.wait(ARCHIVE_SECONDS):
             slow = TimeoutError(f"the store has not answered for {ARCHIVE_SECONDS:g} s")
             _report_blocked(coordinator, self._start.rule_worker, slow)
@@ -123,6 +120,7 @@ class _RuleWorkerRun:
     def _evaluate(self, page: Page, deadline: float) -> WorkerResults:
         findings: list[Finding] = []
         records: list[Metric | Event] = []
+        want_everything: set[str] = set()
         position = page.after
         for packet in map(wire.decode, page.messages):
             item = self._assembler.feed(codec.decode(packet))
@@ -135,12 +133,12 @@ class _RuleWorkerRun:
                 if packet.seq >= self._cursor:  # those of earlier records are in the stream already
                     findings += output.findings
                     records += output.records
+                    want_everything.update(output.want_everything)
             if time.monotonic() > deadline:
                 position = packet.seq + 1
                 break
-        return WorkerResults(
-            self._start.rule_worker, position, findings, records, self._state_if_due()
-        )
+        worker, state = self._start.rule_worker, self._state_if_due()
+        return WorkerResults(worker, position, findings, records, state, tuple(want_everything))
 
     def _state_if_due(self) -> str | None:
         """A checkpoint, if one is due. It is put off while full tensors wait for their step."""
