@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args, get_type_hints
 
 import msgspec
 
-from smdebug_stream import Alert, Metric, Need, Operator, Step
+from smdebug_stream import Alert, Event, Metric, Need, Operator, Step
 
 Severity = Literal["info", "warning", "critical"]
 MAX_LISTED = 50
@@ -89,6 +89,7 @@ class RuleWithVariants(BuiltIn):
         rule = self.choose()
         # The variant's alerts and abstentions count as this rule's.
         vars(rule).update(name=self.name, abstain=self.abstain, keep_open=self.keep_open)
+        vars(rule).update(read_everything=self.read_everything)
         return rule
 
     @property
@@ -97,6 +98,9 @@ class RuleWithVariants(BuiltIn):
 
     def on_step(self, step: Step) -> Iterable[Alert | Metric] | None:
         return self._chosen.on_step(step)
+
+    def on_end(self, event: Event) -> Iterable[Alert | Metric] | None:
+        return self._chosen.on_end(event)
 
     def save_state(self) -> Mapping[str, Any]:
         return {"own": super().save_state(), "chosen": self._chosen.save_state()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from smdebug_stream import Need, Stats, Step
 
 from ._built_in import BuiltIn
+from ._rotation import period_of
 from ._steps import merged_view
 
 SMDEBUG_COLLECTIONS = {
@@ -24,8 +25,8 @@ SMDEBUG_COLLECTIONS = {
 SAMPLE = 4096
 """How many values of each tensor the ranks send to the rules that compare values over time."""
 IMAGE_DIMENSIONS = 4
-MAX_MASKS = 4
-"""How many sets of tensor names have their selection cached. Each mode may have its own set."""
+MAX_MASKS = 256
+"""How many sets of tensor names have their selection cached. Each turn of a rotation is one."""
 
 
 def chosen(stats: Stats, needs: Sequence[Need]) -> np.ndarray:
@@ -57,6 +58,9 @@ class TensorSelectingRule(BuiltIn):
     tensor_regex: str = ""
     """Expressions, separated by commas, that are searched for in our names and in smdebug's."""
 
+    faulty: dict[str, list[str]] = field(default_factory=dict, init=False)
+    """By an alert's key, the tensors that had the fault when they were last read."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self._masks: dict[tuple[str, ...], np.ndarray] = {}
@@ -64,6 +68,18 @@ class TensorSelectingRule(BuiltIn):
         for name in map(str.strip, self.collection_names.split(",")):
             if name:
                 self._selectors.append(SMDEBUG_COLLECTIONS.get(name) or Need(f"{name}/*"))
+
+    def await_unread(self, step: Step, key: str, found: np.ndarray | list[str]) -> None:
+        """Note the tensors that have the fault. While an earlier one is unread, it is not over."""
+        read = merged_view(step)
+        unread = [
+            name
+            for name in self.faulty.get(key, ())
+            if name not in read and period_of(step, name.partition("/")[0]) > 1
+        ]
+        self.faulty[key] = [*unread, *found]
+        if unread and not len(found):
+            self.abstain("")
 
     def selected(self, step: Step, *default: str) -> Stats:
         """The tensors that are chosen, or with no choice those that match `default`."""

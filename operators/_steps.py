@@ -33,7 +33,7 @@ def with_similar_ranks(step: Step, ranks: np.ndarray) -> np.ndarray:
 def mean_loss(step: Step) -> float | None:
     """The mean over the ranks whose loss is finite."""
     finite = step.loss[np.isfinite(step.loss)]
-    return float(finite.mean()) if len(finite) else None
+    return float(finite.sum() / len(finite)) if len(finite) else None
 
 
 def longest_time(step: Step) -> float:

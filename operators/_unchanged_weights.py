@@ -10,60 +10,82 @@ import numpy as np
 from smdebug_stream import Stats, Step
 
 from ._built_in import BuiltIn
+from ._rotation import TensorTable
 
 UNDECIDED = "some weights stood still, but for too few steps"
+
+FINGERPRINT, HOLDERS, READ_AT, STILL, HAS_MOVED, IS_PUSHED, IS_MOVING, IS_LEFT_OUT = range(8)
+"""What is kept of each weight's latest reading. HOLDERS is the number of ranks that had it."""
 
 
 @dataclass(kw_only=True)
 class UnchangedWeightsRule(BuiltIn):
-    """The base class of rules that compare each weight's fingerprint from one step to the next."""
+    """The base class of rules that compare each weight's fingerprint with its last reading."""
 
-    names: list[str] = field(default_factory=list, init=False)
-    fingerprints: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
-    """Each weight's fingerprint at the last step, summed over the ranks."""
-    still: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
-    """For each weight, the steps on which it has had a gradient since it last changed."""
-    has_moved: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
+    table: TensorTable = field(
+        default_factory=lambda: TensorTable.empty(IS_LEFT_OUT + 1, np.int64), init=False
+    )
+    steps_judged: int = field(default=0, init=False)
 
-    def count_still(self, step: Step, weights: Stats, unstepped: Sequence[str] = ()) -> bool:
+    @property
+    def names(self) -> list[str]:
+        return list(self.table.index)
+
+    @property
+    def still(self) -> np.ndarray:
+        """For each weight, the steps on which it has had a gradient since it last changed."""
+        return np.asarray(self.table.values[STILL])
+
+    @property
+    def has_moved(self) -> np.ndarray:
+        return np.asarray(self.table.values[HAS_MOVED] > 0)
+
+    @property
+    def is_left_out(self) -> np.ndarray:
+        """For each weight, whether no optimizer holds it."""
+        return np.asarray(self.table.values[IS_LEFT_OUT] > 0)
+
+    def count_still(
+        self, step: Step, weights: Stats, period: int, unstepped: Sequence[str] = ()
+    ) -> bool:
         """Update `still` with one step, and return whether no trainable weight has changed.
 
-        Weights in `unstepped` count even if they are frozen for part of a step, as in a GAN.
+        The steps between two readings count if both had a gradient. Weights in `unstepped` count
+        even if they are frozen for part of a step, as in a GAN.
         """
-        same = self._compare(weights)
+        self.steps_judged += 1
+        columns = self.table.columns(weights.names, is_whole=period == 1)
+        before = self.table.values[:, columns]
+        now = np.zeros_like(before)
+        now[FINGERPRINT] = weights.fingerprint.sum(axis=0, dtype=np.uint64).view(np.int64)
+        now[HOLDERS], now[READ_AT] = weights.present.sum(axis=0), self.steps_judged
+        is_known = (before[FINGERPRINT] != 0) & (now[HOLDERS] == before[HOLDERS])
+        same = is_known & (now[FINGERPRINT] == before[FINGERPRINT])
         trainable = weights.has("requires_grad", True).any(axis=0)
-        if same.any():
-            is_pushed = self._have_gradients(step, "gradients")
+        if period > 1 or same.any():
+            is_pushed = _have_gradients(step, weights, "gradients")
             if unstepped:
                 is_unstepped = np.isin(weights.names, unstepped)
-                is_pushed |= is_unstepped & self._have_gradients(step, "local_gradients")
+                is_pushed |= is_unstepped & _have_gradients(step, weights, "local_gradients")
                 trainable |= is_unstepped
-            self.still += is_pushed
-        self.still[~same | ~trainable] = 0
-        return bool(same[trainable].all())
-
-    def _compare(self, weights: Stats) -> np.ndarray:
-        """Which weights are as they were at the last step."""
-        names = weights.names.tolist()
-        if names != self.names:
-            known = {name: place for place, name in enumerate(self.names)}
-            places = [known.get(name, -1) for name in names]
-            self.fingerprints = np.append(self.fingerprints.astype(np.uint64), np.uint64(0))[places]
-            self.still = np.append(self.still, 0).astype(int)[places]
-            self.has_moved = np.append(self.has_moved, 0).astype(bool)[places]
-            self.names = names
-        before = self.fingerprints
-        self.fingerprints = weights.fingerprint.sum(axis=0, dtype=np.uint64)
-        is_known = before != 0  # 0 stands for none
-        self.has_moved |= is_known & (self.fingerprints != before)
-        return np.asarray(is_known & (self.fingerprints == before))
+            steps = np.where(before[IS_PUSHED], now[READ_AT] - before[READ_AT], 1)
+            now[STILL] = (before[STILL] + is_pushed * steps) * (same & trainable)
+            now[IS_PUSHED] = is_pushed
+            now[IS_LEFT_OUT] = weights.has("optimized", False).any(axis=0)
+        now[HAS_MOVED] = before[HAS_MOVED] | (is_known & ~same)
+        now[IS_MOVING] = trainable & ~same
+        # A sum over only those ranks that read more often can't be compared.
+        is_usable = (now[HOLDERS] >= before[HOLDERS]) | (period == 1)
+        self.table.values[:, columns] = np.where(is_usable, now, before)
+        return not self.table.values[IS_MOVING].any()
 
     def have_never_moved(self) -> np.ndarray:
         """A mask of the weights that get gradients and have never changed."""
-        return np.asarray((self.still > 0) & (self.has_moved == 0))
+        return np.asarray((self.still > 0) & ~self.has_moved)
 
-    def _have_gradients(self, step: Step, collection: str) -> np.ndarray:
-        gradients = step.select(f"{collection}/*")
-        nonzero = gradients.names[(gradients.l1 > 0).any(axis=0)]
-        pushed = {name.replace(collection, "weights", 1) for name in nonzero}
-        return np.array([name in pushed for name in self.names])
+
+def _have_gradients(step: Step, weights: Stats, collection: str) -> np.ndarray:
+    gradients = step.select(f"{collection}/*")
+    nonzero = gradients.names[(gradients.l1 > 0).any(axis=0)]
+    pushed = {name.replace(collection, "weights", 1) for name in nonzero}
+    return np.array([name in pushed for name in weights.names], bool)

@@ -9,6 +9,9 @@ from smdebug_stream import Alert, Event
 
 from ._built_in import BuiltIn, parameter
 
+ABOUT_THE_DISK = ("saving disk space", "keeping the run's size")
+"""The `where` of `fault` events that tell of a lack of room, and not of an error."""
+
 
 @dataclass(kw_only=True)
 class Monitor(BuiltIn):
@@ -57,6 +60,10 @@ class Monitor(BuiltIn):
 
     def _fault(self, event: Event) -> Alert:
         where = str(event.data.get("where"))
+        if where in ABOUT_THE_DISK:
+            if event.data.get("over"):
+                return self.resolve(event, where, "the disk has room again, so all is stored")
+            return self.alert(event, str(event.data.get("error")), key=where)
         if event.data.get("over"):
             return self.resolve(event, where, f"{where} works again")
         return self.alert(

@@ -217,6 +217,8 @@ def _same_batch_ranks(
     ranks: np.ndarray, batches: np.ndarray, before: np.ndarray
 ) -> list[list[int]]:
     """Each set of two or more ranks that have the same batch, unless it was there `before`."""
+    if len(set(batches.tolist())) == len(batches):
+        return []
     _, batch_of, holders = np.unique(batches, return_inverse=True, return_counts=True)
     sharing: dict[int, list[int]] = {}
     shared = np.flatnonzero((holders[batch_of] > 1) & (batches != NO_BATCH))

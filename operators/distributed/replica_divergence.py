@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from smdebug_stream import Alert, Stats, Step
+from smdebug_stream import Alert, Event, Stats, Step
 
 from .._built_in import BuiltIn
+from .._rotation import TOO_FEW_READINGS, is_uneven, period_of
 from .._steps import sampled_view
 
 ADVICE = {
@@ -67,6 +68,8 @@ class ReplicaDivergence(BuiltIn):
     """Whether the gradients differed at the last step at which the weights were equal."""
     shards: list[str] = field(default_factory=list, init=False)
     """Weights that turned out to be shards, not replicas."""
+    differing: list[str] = field(default_factory=list, init=False)
+    """The weights that differed when they were last compared."""
 
     def on_step(self, step: Step) -> Iterator[Alert]:
         if step.mode != "train":
@@ -74,26 +77,65 @@ class ReplicaDivergence(BuiltIn):
             return
         seen = sampled_view(step)
         weights = seen.select("weights/*")
-        groups = [self._comparable(weights, copies) for _, copies in weights.replica_groups()]
-        groups = [copies for copies in groups if (copies.sum(axis=0) > 1).any()]
+        groups = [
+            (own, self._comparable(weights, copies)) for own, copies in weights.replica_groups()
+        ]
+        groups = [(own, copies) for own, copies in groups if (copies.sum(axis=0) > 1).any()]
         of_all = step.digest.replicas if step.digest else []
         at_odds = next((each for each in of_all if (each[1] != each[1][0]).any()), None)
-        for copies in groups:
+        self._forget_compared(seen, weights, groups, period_of(step, "weights"))
+        for own, copies in groups:
             columns = np.flatnonzero(_differ(weights.fingerprint, copies))
-            if len(columns):
-                rows = np.flatnonzero(copies[:, columns[0]])
-                ranks, marks = at_odds or (seen.ranks[rows], weights.fingerprint[rows, columns[0]])
-                split = _Split.of(ranks, marks, has_all_ranks=bool(at_odds) or not step.digest)
+            if not len(columns):
+                continue
+            self.differing = sorted({*self.differing, *weights.names[columns]})
+            holders = copies[:, columns].sum(axis=0)
+            if is_uneven(step, "weights"):
+                columns = columns[np.argsort(-holders, kind="stable")]
+            rows = np.flatnonzero(copies[:, columns[0]])
+            ranks, marks = at_odds or (seen.ranks[rows], weights.fingerprint[rows, columns[0]])
+            split = _Split.of(ranks, marks, has_all_ranks=bool(at_odds) or not step.digest)
+            lacks_votes = len(ranks) < np.isin(own, step.ranks).sum()
+            if not split.blamed and lacks_votes and is_uneven(step, "weights"):
+                self.read_everything()  # the ranks that have not read it can tell who is right
+                self.abstain("")
+            else:
                 yield self._report(seen, weights, copies, columns, split)
-                return
+            return
         if at_odds:
             yield self._report_without_tensor(step, _Split.of(*at_odds))
             return
+        if self.differing:
+            self.keep_open("weights")
         self.gradients_differed = _norms_differ(seen.select("gradients/*"))
         if groups or of_all:
             self.agreed = True
         else:
             self.abstain("no known replicas")
+
+    def on_end(self, event: Event) -> None:
+        if self.differing:
+            self.abstain(TOO_FEW_READINGS)
+
+    def _forget_compared(
+        self,
+        step: Step,
+        weights: Stats,
+        groups: list[tuple[tuple[int, ...], np.ndarray]],
+        period: int,
+    ) -> None:
+        """Keep in `differing` only the weights that some replica has not read at this step."""
+        if period == 1 or not self.differing:
+            self.differing = []
+            return
+        is_read = np.zeros(len(weights.names), bool)
+        is_unread = is_read.copy()
+        for own, copies in groups:
+            holders = copies.sum(axis=0)
+            is_read |= holders > 1
+            is_unread |= (holders > 0) & (holders < np.isin(own, step.ranks).sum())
+        compared = set(weights.names[is_read & ~is_unread])
+        self.differing = [name for name in self.differing if name not in compared]
 
     def _comparable(self, weights: Stats, copies: np.ndarray) -> np.ndarray:
         """Narrow `copies` to true replicas with fingerprints.
@@ -144,10 +186,14 @@ class ReplicaDivergence(BuiltIn):
         norms = {int(step.ranks[row]): float(weights.l2[row, column]) for row in examples}
         both = " and ".join(f"{norm:.9g} on rank {rank}" for rank, norm in norms.items())
         cause = self._cause(is_frozen=not weights.info(tensor).requires_grad)
+        when, which = f"at step {step.step}", "weights"
+        if (period := period_of(step, "weights")) > 1:
+            when = f"between steps {max(step.step - period, 0)} and {step.step}"
+            which = "weights that were read"
         return self.alert(
             step,
-            f"{split.who} at step {step.step}, in {tensor}\n"
-            f"{len(columns)} of {copies.any(axis=0).sum()} weights differ; "
+            f"{split.who} {when}, in {tensor}\n"
+            f"{len(columns)} of {copies.any(axis=0).sum()} {which} differ; "
             f"this one's norm is {both}\n{ADVICE[cause]}",
             key="weights",
             severity="critical",
@@ -172,5 +218,5 @@ def _norms_differ(stats: Stats) -> bool:
 
 def _differ(values: np.ndarray, copies: np.ndarray) -> np.ndarray:
     """For each tensor, whether its copies are not all equal."""
-    first = np.take_along_axis(values, copies.argmax(axis=0)[None], axis=0)
+    first = values[copies.argmax(axis=0), np.arange(values.shape[1])]
     return np.asarray(((values != first) & copies).any(axis=0))

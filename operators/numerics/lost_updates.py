@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import compress
+from typing import Any
 
 import numpy as np
 
 from smdebug_stream import Alert, Event, Scope, Step
 
 from .._built_in import MAX_LISTED, parameter
+from .._rotation import period_of
 from .._steps import NOT_SHOWN, merged_view, shows_its_loop, unoptimized_weights
 from .._unchanged_weights import UNDECIDED, UnchangedWeightsRule
 from .._wording import and_more
@@ -45,6 +48,9 @@ class LostUpdates(UnchangedWeightsRule):
     """Steps with a gradient, and without the change of one bit."""
     clear_after: int = 100
 
+    lost: dict[str, list[Any]] = field(default_factory=dict, init=False)
+    """For each weight whose updates round away, its dtype and mean size."""
+
     def on_step(self, step: Step) -> Iterator[Alert]:
         if step.mode != "train" or step.skipped or step.missing:
             self.abstain("")
@@ -58,24 +64,28 @@ class LostUpdates(UnchangedWeightsRule):
         if not rates or not all(rates):
             self.abstain(NOT_SHOWN)
             return
-        step = merged_view(step)
+        period, step = period_of(step, "weights"), merged_view(step)
         weights = step.select("weights/*")
-        self.count_still(step, weights)
-        is_optimized = ~weights.has("optimized", False).any(axis=0)
+        if not weights.names.size:
+            self.abstain("no weights seen")
+            return
+        self.count_still(step, weights, period)
         is_narrow = weights.has("dtype", *SPACING).any(axis=0)
-        is_lost = (self.still >= self.num_steps) & is_optimized & is_narrow
-        if is_lost.any():
-            yield self._report(step, is_lost, int(self.still[is_lost].max()), max(rates))
+        is_lost = (self.still >= self.num_steps) & ~self.is_left_out
+        still = dict(zip(compress(self.names, is_lost), self.still[is_lost].tolist(), strict=True))
+        self.lost = {name: each for name, each in self.lost.items() if name in still}
+        for name, size in zip(weights.names[is_narrow], weights.abs_mean.T[is_narrow], strict=True):
+            if name in still:
+                self.lost[name] = [weights.info(name).dtype, float(np.nanmax(size))]
+        if names := [name for name in still if name in self.lost]:
+            yield self._report(step, names, max(still[name] for name in names), max(rates))
 
     def on_end(self, event: Event) -> None:
         if self.have_never_moved().any():
             self.abstain(UNDECIDED)
 
-    def _report(self, step: Step, is_lost: np.ndarray, steps: int, rate: float) -> Alert:
-        weights = step.select("weights/*")
-        names = weights.names[is_lost].tolist()
-        dtype = weights.info(names[0]).dtype
-        size = float(np.nanmax(weights[names[0]].abs_mean))
+    def _report(self, step: Step, names: list[str], steps: int, rate: float) -> Alert:
+        dtype, size = self.lost[names[0]]
         return self.alert(
             step,
             f"the updates of {and_more(names)} round away in {dtype}, as of step {step.step}\n"

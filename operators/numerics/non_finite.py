@@ -12,6 +12,7 @@ import numpy as np
 from smdebug_stream import Alert, Event, Scope, Stats, Step
 
 from .._built_in import BuiltIn, parameter
+from .._rotation import period_of
 from .._steps import sampled_view, unoptimized_weights, with_similar_ranks
 
 ADVICE = {
@@ -133,6 +134,7 @@ class NonFinite(BuiltIn):
         ):
             return
         self.broken = step.mode == "train"
+        source = self._as_replayed(step, source)
         source = source._replace(ranks=with_similar_ranks(of_all, source.ranks))
         yield self._report(step, source, of_all)
 
@@ -163,6 +165,32 @@ class NonFinite(BuiltIn):
         self.harmless_nan = sorted({*self.harmless_nan, *stats.names[stats.nan_count.any(axis=0)]})
         self.harmless_inf = sorted({*self.harmless_inf, *stats.names[stats.inf_count.any(axis=0)]})
 
+    def _as_replayed(self, step: Step, source: _Source) -> _Source:
+        """Take the ranks and the layer from the ranks' replays, if some outputs were not read."""
+        if (
+            step.mode != "train"
+            or PHASE[source.collection] != "forward"
+            or not _has_unread_layers(step)
+        ):
+            return source
+        made = {
+            origin["rank"]: origin
+            for origin in self.origins
+            if (origin["step"], origin["phase"]) == (step.step, "forward") and "operator" in origin
+        }
+        ranks = step.ranks[np.isin(step.ranks, list(made))]
+        if not len(ranks):
+            return source
+        origin = made[ranks[0]]
+        layer = origin.get("module") or origin.get("module_type")
+        if len(self.origins) == MAX_ORIGINS:  # the others' replays were not kept
+            ranks = np.union1d(ranks, source.ranks)
+        return source._replace(
+            ranks=ranks,
+            is_replayed=True,
+            layer=f"outputs/{layer}" if layer and source.collection == "outputs" else "",
+        )
+
     def _origin_of(self, step: Step, source: _Source, phase: str) -> dict[str, Any] | None:
         found = [
             origin
@@ -186,6 +214,8 @@ class NonFinite(BuiltIn):
         if step.mode != "train":
             when = f"{step.mode} batch {step.batch} before {when}"
         numbers = f"{source.nans:,} NaN and {source.infs:,} infinite of its {source.size:,} values"
+        if source.layer not in ("", source.tensor):
+            numbers = numbers.replace(" of its ", " of the ") + f" of {source.tensor}, further on"
         if len(clean):
             numbers += f"; {self.name_ranks(clean)} had none at that point"
         if self.skips > 1:
@@ -195,8 +225,10 @@ class NonFinite(BuiltIn):
         if _was_withheld(step):
             numbers += "; no rank's weights were updated"
         place, advice = _place_and_advice(step, source)
-        tensor = source.tensor
-        if enclosing := _enclosing_source(step, source.tensor, source.ranks[0]):
+        tensor = source.layer or source.tensor
+        if source.layer:
+            place = f"in {tensor}"
+        elif enclosing := _enclosing_source(step, source.tensor, source.ranks[0]):
             tensor, place = (
                 enclosing,
                 f"in {enclosing}, before its layer {source.tensor.partition('/')[2]}",
@@ -289,6 +321,10 @@ class _Source(NamedTuple):
     nans: int
     infs: int
     size: int
+    is_replayed: bool = False
+    """Whether those ranks have made the values again, each by itself."""
+    layer: str = ""
+    """The output in which a replay made them. It may not have been read."""
 
     @property
     def may_be_overflow(self) -> bool:
@@ -366,16 +402,19 @@ def _earliest(step: Step, collection: str, stats: Stats, bad: np.ndarray) -> _So
 def _can_blame_rank(step: Step, source: _Source) -> bool:
     """False if the values may have spread from another rank before they were recorded."""
     everyone = step.world_size > 1 and len(source.ranks) == step.world_size
-    if source.collection == "inputs":
+    if source.collection == "inputs" or source.is_replayed:
         return True
     if source.collection == "gradients":
         return step.world_size == 1
     if source.collection == "weights":
         return not everyone and not step.stats.info(source.tensor).shards
-    has_unread_layers = step.outputs_every.max() > 1 or not step.select("outputs/*").names.size
-    if source.collection in ("outputs", "losses") and has_unread_layers:
+    if source.collection in ("outputs", "losses") and _has_unread_layers(step):
         return not everyone
     return not everyone or bool(step.data_groups)
+
+
+def _has_unread_layers(step: Step) -> bool:
+    return period_of(step, "outputs") > 1 or not step.select("outputs/*").names.size
 
 
 def _enclosing_source(step: Step, output: str, rank: int) -> str | None:
@@ -408,7 +447,8 @@ def _describe_origin(origin: Mapping[str, Any], rank: int) -> str:
     """One sentence on what a rank's replay found, from the data of its "origin" event."""
     if "operator" not in origin:
         return _why_unknown(origin)
-    text = f"`{origin['operator']}` at {PurePath(origin['file']).name}:{origin['line']}"
+    at = "at" if origin.get("line_is_exact", True) else "before"
+    text = f"`{origin['operator']}` {at} {PurePath(origin['file']).name}:{origin['line']}"
     if origin["phase"] == "backward":
         text = f"The derivative of {text} made them"
     elif operands := origin.get("operands"):

@@ -8,20 +8,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from smdebug_stream import Alert, Need, Scope, Step
+from smdebug_stream import Alert, Event, Need, Scope, Step
 
 from .._built_in import MAX_LISTED, BuiltIn, RuleWithVariants, parameter
 from .._choosing_tensors import IMAGE_DIMENSIONS, by_regex, is_chosen
+from .._rotation import MIN_READINGS, TOO_FEW_READINGS, Symptom, period_of
 from .._steps import merged_view, unoptimized_weights
 from .._wording import and_more
 
 DEAD_ADVICE = "Check the bias before it, and lower the learning rate or use a leaky activation."
 LAST_PART = re.compile(r"[./_][^./_]*$")
 """What a weight's name adds to its layer's: `.weight`, `/kernel` or `_bias`."""
-READINGS_IN_ROTATION = 3
-"""Dead readings needed when layers are read in rotation. Each stands for many steps, so one or two
-unusual batches must not be enough.
-"""
 EVERY = 10
 """Steps between the batches that SageMaker's variant of `dead_relu` looks at."""
 
@@ -68,7 +65,9 @@ class DeadRelu(RuleWithVariants):
         given = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
         if given or self.tensor_regex:
             return _DeadUnits(layer_types=self.layer_types, tensor_regex=self.tensor_regex, **given)
-        return _DeadLayers(layer_types=self.layer_types, zero_share=self.zero_share)
+        return _DeadLayers(
+            layer_types=self.layer_types, zero_share=self.zero_share, fire_after=self.fire_after
+        )
 
 
 @dataclass(kw_only=True)
@@ -78,46 +77,65 @@ class _DeadLayers(BuiltIn):
     layer_types: tuple[str, ...]
     zero_share: float
 
-    has_relus: bool = field(default=False, init=False)
-    dead_readings: dict[str, int] = field(default_factory=dict, init=False)
-    """For each layer that was dead when last read, how many times in a row it has been."""
-    last_share: dict[str, float] = field(default_factory=dict, init=False)
-    still_dead: list[str] = field(default_factory=list, init=False)
-    """The layers that were found dead, and have not been read alive since."""
+    holders: dict[str, int] = field(default_factory=dict, init=False)
+    """For each ReLU layer, in the order of execution, how many ranks have it."""
+    alive_at: dict[str, int] = field(default_factory=dict, init=False)
+    dead: dict[str, Symptom] = field(default_factory=dict, init=False)
+    """The layers that were dead when last read."""
+    shares: dict[str, float] = field(default_factory=dict, init=False)
+    spared: list[str] = field(default_factory=list, init=False)
+    """The tensors that those can't have affected, as of the last step that had all tensors."""
 
     def on_step(self, step: Step) -> Iterator[Alert]:
-        if step.mode != "train":
+        period = period_of(step, "outputs")
+        is_whole, step = period == period_of(step, "weights") == 1, merged_view(step)
+        if step.mode != "train" or not (self._read(step, period) or (period > 1 and self.holders)):
             self.abstain("no ReLU layers seen")
             return
-        read = self._zero_shares(merged_view(step))
-        rotates = bool((step.outputs_every > 1).any())
-        self.has_relus = bool(read) or (rotates and self.has_relus)
-        if not self.has_relus:
-            self.abstain("no ReLU layers seen")
+        if not self.dead:
+            self.spared = []
             return
-        latest = self.last_share | read if rotates else read
-        self.last_share = {
-            name: share for name, share in latest.items() if share >= self.zero_share
-        }
-        self.dead_readings = {
-            name: self.dead_readings.get(name, 0) + (name in read) for name in self.last_share
-        }
-        needed = READINGS_IN_ROTATION if rotates else 1
-        if names := [name for name, count in self.dead_readings.items() if count >= needed]:
-            yield self._report(merged_view(step), names, [self.last_share[name] for name in names])
-        self.still_dead = names or [name for name in self.still_dead if name not in read]
-        if self.still_dead:
-            self.keep_open("layers")
+        self.keep_open("layers")
+        if period > 1 and all(each.readings < MIN_READINGS for each in self.dead.values()):
+            self.read_everything()
+        known = [self.dead[name] for name in self.holders if name in self.dead]
+        due = [each for each in known if each.is_due(step.step, period, self.fire_after)]
+        if due:
+            # An earlier layer that died at the same step may be one reading behind.
+            least = min(each.readings for each in due) - 1 if period > 1 else 0
+            names = [name for name in self.holders if name in self.dead]
+            names = [name for name in names if self.dead[name].readings >= least]
+            if is_whole:
+                self.spared = _unaffected_tensors(step, names, self.zero_share)
+            yield self._report(step, names)
 
-    def _zero_shares(self, step: Step) -> dict[str, float]:
+    def on_end(self, event: Event) -> None:
+        if self.dead:
+            self.abstain(TOO_FEW_READINGS)
+
+    def _read(self, step: Step, period: int) -> bool:
+        """Take in the step's ReLU layers, and return whether it has any."""
         outputs = step.select("outputs/*")
         is_relu = outputs.has("module_type", *self.layer_types).any(axis=0)
         is_relu &= ~outputs.non_finite.any(axis=0)
+        names = outputs.names[is_relu].tolist()
         shares = outputs.zero_count.sum(axis=0) / np.maximum(outputs.count.sum(axis=0), 1)
-        return dict(zip(outputs.names[is_relu].tolist(), shares[is_relu].tolist(), strict=True))
+        holders = outputs.present.sum(axis=0)[is_relu].tolist()
+        if period == 1 and names:
+            self.holders = dict(zip(names, holders, strict=True))
+        for name, share, ranks in zip(names, shares[is_relu].tolist(), holders, strict=True):
+            self.holders[name] = max(self.holders.get(name, 0), ranks)
+            if share < self.zero_share:
+                self.alive_at[name] = step.step
+                self.dead.pop(name, None)
+            elif ranks == self.holders[name]:
+                began = self.alive_at.get(name, step.step - 1) + 1
+                self.dead.setdefault(name, Symptom(began)).add_reading(step.step)
+                self.shares[name] = share
+        return bool(names)
 
-    def _report(self, step: Step, names: list[str], zero_shares: list[float]) -> Alert:
-        spared = unoptimized_weights(step) + _unaffected_tensors(step, names, self.zero_share)
+    def _report(self, step: Step, names: list[str]) -> Alert:
+        zero_shares = [self.shares[name] for name in names]
         return self.alert(
             step,
             f"the ReLU {and_more(names)} is dead, as of step {step.step}\n"
@@ -127,7 +145,11 @@ class _DeadLayers(BuiltIn):
             tensor=names[0],
             phase="forward",
             evidence={"zero_share": dict(zip(names[:MAX_LISTED], zero_shares, strict=False))},
-            scope=Scope(tensors=names, spared_tensors=spared),
+            scope=Scope(
+                began=min(self.dead[name].began for name in names),
+                tensors=names,
+                spared_tensors=unoptimized_weights(step) + self.spared,
+            ),
         )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from math import inf
+from math import inf, nan
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +13,13 @@ import numpy as np
 from smdebug_stream import Alert, Event, Stats, Step
 
 from .._built_in import BuiltIn, parameter
+from .._rotation import period_of
 from .._steps import mean_loss, sampled_view
 
 SMOOTHING = 0.25
 """The weight of a new reading in the moving average, which keeps one odd batch from counting."""
+MAX_SMOOTHING = 0.5
+"""The most that it weighs in a rotation, where it stands for several steps."""
 SETTLED_AFTER = 100
 """Optimizer steps before Adam's moments are trusted. Until then gradients may outgrow them."""
 SURGE_STEPS = 3
@@ -71,6 +74,8 @@ class Instability(BuiltIn):
     levels: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
     """For each gauge, the logarithm of its smoothed reading."""
     lowest: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
+    factors: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
+    """The latest size of each gauge's tensor and of its partner, which may take different turns."""
     has_looked: bool = field(default=False, init=False)
     surging: int = field(default=0, init=False)
     losses: list[float] = field(default_factory=list, init=False)
@@ -84,7 +89,7 @@ class Instability(BuiltIn):
         if step.mode != "train" or step.skipped or not len(step.ranks):
             self.abstain("")
             return
-        if not self.has_looked:
+        if not self.has_looked and period_of(step, "outputs") == period_of(step, "weights") == 1:
             self._look_for_logits(step)
         ratios = [each.gradient_over_moment for each in step.signals if each.gradient_over_moment]
         if not self.gauges and not ratios:
@@ -99,17 +104,23 @@ class Instability(BuiltIn):
         if gauges != self.gauges or not self._is_unstable().any():
             self.levels, self.lowest = np.full((2, len(gauges)), np.nan)
         self.gauges, self.has_looked = gauges, True
+        self.factors = np.full((2, len(gauges)), np.nan)
 
     def _is_unstable(self) -> np.ndarray:
         has_grown = self.levels - self.lowest >= np.log(self.growth)
         return np.asarray(has_grown & (self.levels >= np.log(self.logit_limit)))
 
     def _watch_logits(self, step: Step) -> Iterator[Alert]:
+        if not self.gauges:
+            return
+        read = _read_factors(sampled_view(step), self.gauges)
+        self.factors = np.where(np.isnan(read), self.factors, read)
         with np.errstate(all="ignore"):
-            readings = np.log(_read_logit_sizes(sampled_view(step), self.gauges))
+            readings = np.log(self.factors.prod(axis=0))
         known = np.where(np.isnan(self.levels), readings, self.levels)
-        is_read = np.isfinite(readings)
-        self.levels[is_read] = known[is_read] + SMOOTHING * (readings[is_read] - known[is_read])
+        is_read = np.isfinite(readings) & ~np.isnan(read[0])
+        weight = min(1 - (1 - SMOOTHING) ** period_of(step, "outputs"), MAX_SMOOTHING)
+        self.levels[is_read] = known[is_read] + weight * (readings[is_read] - known[is_read])
         self.lowest = np.fmin(self.lowest, self.levels)
         is_unstable = self._is_unstable()
         if is_unstable.any():
@@ -211,20 +222,20 @@ def _model_output(step: Step, outputs: Stats) -> str | None:
     return name if named or (has_labels and "int" in target) else None
 
 
-def _read_logit_sizes(step: Step, gauges: list[_LogitGauge]) -> np.ndarray:
-    """Each gauge's largest logit, on the rank where that is smallest. NaN if it was not read."""
+def _read_factors(step: Step, gauges: list[_LogitGauge]) -> np.ndarray:
+    """For each gauge, two numbers whose product is its largest logit. NaN for one that is unread.
+
+    Each is of the rank on which it is smallest.
+    """
     stats = step.stats
-    if not gauges or not stats.names.size:
-        return np.full(len(gauges), np.nan)
-    column_of = {name: column for column, name in enumerate(stats.names)}
-    own = np.array([column_of.get(gauge.tensor, -1) for gauge in gauges])
-    partners = np.array([column_of.get(gauge.partner, -1) for gauge in gauges])
-    factors = np.array([gauge.factor for gauge in gauges])
-    is_estimated = np.array([bool(gauge.partner) for gauge in gauges])
     with np.errstate(all="ignore"):
-        usual = stats.l2 / np.sqrt(stats.count)
-        estimated = factors * usual[:, own] * usual[:, partners]
-    seen = np.abs(stats.max[:, own])  # the smallest value may be a mask's
-    is_read = (own >= 0) & ((partners >= 0) | ~is_estimated)
-    sizes = np.fmin.reduce(np.where(is_estimated, estimated, seen), axis=0)
-    return np.where(is_read, sizes, np.nan)
+        usual = dict(zip(stats.names, np.fmin.reduce(stats.l2 / np.sqrt(stats.count)), strict=True))
+    # The smallest value may be a mask's.
+    largest = dict(zip(stats.names, np.fmin.reduce(np.abs(stats.max)), strict=True))
+    factors = [
+        (gauge.factor * usual.get(gauge.tensor, nan), usual.get(gauge.partner, nan))
+        if gauge.partner
+        else (largest.get(gauge.tensor, nan), 1.0)
+        for gauge in gauges
+    ]
+    return np.array(factors).T

@@ -11,7 +11,6 @@ import numpy as np
 from smdebug_stream import Alert, ChangeTracker, Event, Step
 
 from .._built_in import BuiltIn, parameter
-from .._steps import merged_view
 from ._weight_history import Restart, WeightHistory, summary_of
 
 WARM_UP = 32
@@ -281,7 +280,8 @@ class LossSpike(BuiltIn):
         self.history[kept, self.counts[kept] % self.window] = values[kept]
         self.counts[kept] += 1
         early = kept[self.counts[kept] <= FIRST_STEPS]
-        self.first[early] = np.nanmean(self.history[early, :FIRST_STEPS], axis=1)
+        if len(early):
+            self.first[early] = np.nanmean(self.history[early, :FIRST_STEPS], axis=1)
 
     def _report(
         self,
@@ -334,7 +334,6 @@ def _series(step: Step) -> np.ndarray:
     """Each rank's loss, and last the gradient norm. NaN where the step has no such value."""
     values = np.full(step.world_size + 1, np.nan)
     values[step.ranks] = step.loss
-    gradients = merged_view(step).select("gradients/*")
-    if gradients.names.size and not step.missing and not gradients.non_finite.any():
-        values[GRADIENT_NORM] = np.linalg.norm(gradients.across_ranks().l2)
+    if not step.missing:
+        values[GRADIENT_NORM] = step.gradient_norm
     return values

@@ -118,13 +118,22 @@ class Reference(BuiltIn):
     def _place_of(self, step: Step) -> int:
         """The reference's step to resume at: the one with the same weights, or else the next."""
         following = 0 if self.last_same is None else self.last_same + 1
-        own = step.select("weights/*").fingerprint[:1].tolist()
+        own = _marks(step)
         for other in open_run(self.run).history():
-            if other.select("weights/*").fingerprint[:1].tolist() == own:
+            theirs = _marks(other)  # either run may have read only some
+            shared = own.keys() & theirs.keys()
+            if shared and all(own[name] == theirs[name] for name in shared):
                 return other.step
             if other.step >= following:
                 break
         return step.step or following
+
+
+def _marks(step: Step) -> dict[str, int]:
+    """The first rank's fingerprint of each trained weight that it has read."""
+    weights = step.select("weights/*")
+    is_trained = weights.has("requires_grad", True)[0]
+    return dict(zip(weights.names[is_trained], weights.fingerprint[0, is_trained], strict=True))
 
 
 @dataclass(kw_only=True)
@@ -157,7 +166,12 @@ class SimilarAcrossRuns(TensorSelectingRule):
                 continue
             shared = [name for name in ours.names if name in theirs]
             compared |= bool(shared)
-            if names := [name for name in shared if self._differs(ours[name], theirs[name])]:
+            names = [name for name in shared if self._differs(ours[name], theirs[name])]
+            unread = [name for name in self.faulty.get(location, ()) if name not in shared]
+            self.faulty[location] = unread + names
+            if unread:
+                self.keep_open(location)
+            if names:
                 message = f"{and_more(names)} differs from that of {location}, at step {step.step}"
                 yield self.alert(step, message, key=location, tensor=names[0])
         if not compared:
@@ -174,8 +188,9 @@ class SimilarAcrossRuns(TensorSelectingRule):
             "nan_count": 0,
             "count": 0,
         }
+        in_both = ours.present & theirs.present
         return any(
-            (np.abs(getattr(ours, name) - getattr(theirs, name)) > limit).any()
+            (np.abs(getattr(ours, name) - getattr(theirs, name)) > limit)[in_both].any()
             for name, limit in limits.items()
         )
 

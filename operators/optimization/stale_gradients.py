@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from smdebug_stream import Alert, Step
 
 from .._built_in import BuiltIn
-from .._steps import NOT_SHOWN, unless_all
+from .._rotation import period_of
+from .._steps import NOT_SHOWN, sampled_view, unless_all
 from .._wording import on_ranks
 
 
@@ -37,14 +36,19 @@ class StaleGradients(BuiltIn):
     fire_after: int = 15
     clear_after: int = 20
 
-    weights_mark: str = field(default="", init=False)
-    """The sum of the last step's fingerprints."""
+    marks: dict[str, int] = field(default_factory=dict, init=False)
+    """One rank's fingerprints of the trained weights, read since gradients were last zeroed."""
+    marks_rank: int = field(default=0, init=False)
 
     def on_step(self, step: Step) -> Iterator[Alert]:
         kept = [signals.kept_gradients for signals in step.signals]
         if all(each is None for each in kept):
             self.abstain(NOT_SHOWN)
-        elif any(kept) and self._weights_have_moved(step):
+        elif not any(kept):
+            self.marks = {}
+        elif (have_moved := self._weights_have_moved(step)) is None:
+            self.abstain("")
+        elif have_moved:
             ranks = unless_all(step, [each is not False for each in kept])
             where = on_ranks(ranks)
             yield self.alert(
@@ -56,11 +60,24 @@ class StaleGradients(BuiltIn):
                 ranks=ranks,
                 phase="backward",
             )
-        elif any(kept):
+        else:
             self.keep_open("gradients")
 
-    def _weights_have_moved(self, step: Step) -> bool:
-        """Whether this step updated the weights. An optimizer that accumulates often does not."""
-        total = int(step.select("weights/*").fingerprint.sum(dtype=np.uint64))
-        before, self.weights_mark = self.weights_mark, str(total)
-        return not total or self.weights_mark != before
+    def _weights_have_moved(self, step: Step) -> bool | None:
+        """Whether an update came since the last reading. An optimizer that accumulates has few.
+
+        It is None if the weights were read in rotation, and none of them for the second time.
+        """
+        seen = sampled_view(step)
+        if seen.ranks[0] != self.marks_rank:
+            self.marks, self.marks_rank = {}, int(seen.ranks[0])
+        weights = seen.select("weights/*")
+        is_marked = weights.has("requires_grad", True)[0] & (weights.fingerprint[0] != 0)
+        read = dict(
+            zip(weights.names[is_marked], weights.fingerprint[0, is_marked].tolist(), strict=True)
+        )
+        changed = [read[name] != self.marks[name] for name in read.keys() & self.marks.keys()]
+        self.marks |= read
+        if changed:
+            return any(changed)
+        return None if self.marks and period_of(step, "weights") > 1 else True

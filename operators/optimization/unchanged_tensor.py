@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from smdebug_stream import Alert, Event, Metric, Need, Scope, Step
+from smdebug_stream import Alert, Event, Need, Scope, Step
 
 from .._built_in import MAX_LISTED, BuiltIn, RuleWithVariants, parameter
 from .._choosing_tensors import SAMPLE, TensorSelectingRule
+from .._rotation import period_of
 from .._steps import merged_view, of_first_rank
 from .._unchanged_weights import UNDECIDED, UnchangedWeightsRule
 from .._wording import and_more
@@ -82,9 +83,6 @@ class UnchangedTensor(RuleWithVariants, TensorSelectingRule):
     def on_event(self, event: Event) -> None:
         self._chosen.on_event(event)
 
-    def on_end(self, event: Event) -> Iterable[Alert | Metric] | None:
-        return self._chosen.on_end(event)
-
     def choose(self) -> BuiltIn:
         if not self._selectors:
             return _StillWeights(tensors=self.tensors, num_steps=self.num_steps or OUR_STEPS)
@@ -137,14 +135,22 @@ class _StillWeights(UnchangedWeightsRule):
             self.abstain("no weights seen")
             return
         self.last_step = step.step
-        all_are_still = self.count_still(merged_view(step), weights, self.unstepped)
+        period = period_of(step, "weights")
+        all_are_still = self.count_still(merged_view(step), weights, period, self.unstepped)
+        if not self.still.any():
+            return
+        if (
+            period > 1
+            and self.have_never_moved()[self.is_left_out & (self.still < self.num_steps)].any()
+        ):
+            self.read_everything()
         if all(signals.optimizer_had_gradients is False for signals in step.signals):
             unreached = self.still >= min(self.num_steps, STEPS_IF_IDLE)
             if all_are_still and unreached.any():
                 yield self._report(step, unreached, "left out", "warning", HOLDS_OTHERS)
                 return
 
-        left_out = weights.has("optimized", False).any(axis=0) & (self.still >= self.num_steps)
+        left_out = self.is_left_out & (self.still >= self.num_steps)
         unstepped = self._unstepped(FACTOR_IF_UNSTEPPED * self.num_steps)
         stuck = ~left_out & ~unstepped & (self.still >= FACTOR_IF_OPTIMIZED * self.num_steps)
         nothing_moves = self.tensors == ALL_WEIGHTS and all_are_still

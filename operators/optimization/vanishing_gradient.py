@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
-from smdebug_stream import Alert, Scope, Stats, Step
+from smdebug_stream import Alert, Event, Scope, Stats, Step
 
 from .._built_in import MAX_LISTED, BuiltIn, parameter
+from .._rotation import MIN_READINGS, TOO_FEW_READINGS, Symptom, period_of
 from .._steps import merged_view, unoptimized_weights
 from .._wording import and_more
 
@@ -53,60 +55,104 @@ class VanishingGradient(BuiltIn):
     """The earliest layer's gradient when it was first found to have vanished."""
     vanished: dict[str, float] = field(default_factory=dict, init=False)
     """The name of the last gradient that was found to have vanished, with its `level`."""
+    sizes: dict[str, float] = field(default_factory=dict, init=False)
+    """Each gradient's mean size when last read, over its non-zero entries."""
+    matrices: list[str] = field(default_factory=list, init=False)
+    """The matrices' gradients, from input to output."""
+    small: dict[str, Symptom] = field(default_factory=dict, init=False)
+    """The earliest matrices, if they were too small when last read."""
 
     def on_step(self, step: Step) -> Iterator[Alert]:
-        step = merged_view(step)
+        period, step = period_of(step, "gradients"), merged_view(step)
         stats = step.select("gradients/*")
-        if step.mode != "train" or step.skipped or not stats.names.size or stats.non_finite.any():
+        if period > 1 and (local := step.select("local_gradients/*")).names.size:
+            stats, period = local, 1  # each rank's own are read at every step, and fade alike
+        has_gradients = stats.names.size or (period > 1 and self.sizes)
+        if step.mode != "train" or step.skipped or not has_gradients or stats.non_finite.any():
             self.abstain("no gradients seen")
             return
-        nonzero = (stats.count - stats.zero_count).sum(axis=0)
-        sizes = np.nansum(stats.l1, axis=0) / np.maximum(nonzero, 1)
+        read = self._read(step, stats, period)
+        sizes = self.sizes
         for name, level in self.vanished.items():
-            if not (sizes[stats.names == name] > RECOVERY * level).any():
+            if not sizes.get(name, 0) > RECOVERY * level:
                 self.keep_open("gradients")
         limit = self.threshold
         if self.ratio < 1:
-            limit = min(limit, self.ratio * sizes.max())
-        is_small = (sizes < limit) & (nonzero > 0)
-        # Most steps have no small gradient, and are spared the sorting.
-        matrices = _matrices_in_order(step, stats, nonzero > 0) if is_small.any() else []
-        if not matrices or not is_small[matrices[:EARLIEST_LAYERS]].all():
+            limit = min(limit, self.ratio * max(sizes.values()))
+        earliest = list(islice(filter(sizes.get, self.matrices), EARLIEST_LAYERS))
+        self.small = {
+            name: self.small.get(name) or Symptom(step.step + 1 - period)
+            for name in earliest
+            if sizes[name] < limit
+        }
+        for name, symptom in self.small.items():
+            if name in read:
+                symptom.add_reading(step.step)
+        if not earliest or len(self.small) < len(earliest):
             self.level = 0.0
-        elif self.level and sizes[matrices[0]] > RECOVERY * self.level:
+            return
+        if self.level and sizes[earliest[0]] > RECOVERY * self.level:
             self.level = 0.0
-        else:
-            self.level = self.level or float(sizes[matrices[0]])
-            self.vanished = {stats.names[matrices[0]]: self.level}
-            yield self._report(step, stats.names, sizes, [i for i in matrices if is_small[i]])
+            return
+        if period > 1 and self.small[earliest[0]].readings < MIN_READINGS:
+            self.read_everything()
+        if all(each.is_due(step.step, period, self.fire_after) for each in self.small.values()):
+            self.level = self.level or sizes[earliest[0]]
+            self.vanished = {earliest[0]: self.level}
+            yield self._report(step, [name for name in self.matrices if 0 < sizes[name] < limit])
 
-    def _report(
-        self, step: Step, names: np.ndarray, sizes: np.ndarray, columns: list[int]
-    ) -> Alert:
-        vanished = list(names[columns])
-        earliest = sizes[columns[0]]
-        largest = sizes.max()
-        is_healthy = sizes >= HEALTHY_SHARE * largest
-        is_healthy[columns] = False
-        spared = [name.replace("gradients/", "weights/", 1) for name in names[is_healthy]]
+    def on_end(self, event: Event) -> None:
+        if len(self.small) == EARLIEST_LAYERS:
+            self.abstain(TOO_FEW_READINGS)
+
+    def _read(self, step: Step, stats: Stats, period: int) -> dict[str, float]:
+        nonzero = (stats.count - stats.zero_count).sum(axis=0)
+        sizes = np.nansum(stats.l1, axis=0) / np.maximum(nonzero, 1)
+        read = dict(zip(_exchanged(stats.names), sizes.tolist(), strict=True))
+        if period > 1:
+            if new := read.keys() - self.sizes.keys():
+                self.matrices += [name for name in _matrices_in_order(step, stats) if name in new]
+            self.sizes |= read
+            return read
+        # Most steps have the same gradients as the last, none small, and are spared the sorting.
+        if read.keys() != self.sizes.keys() or self.small:
+            self.matrices = _matrices_in_order(step, stats)
+        self.sizes = read
+        return read
+
+    def _report(self, step: Step, vanished: list[str]) -> Alert:
+        sizes = self.sizes
+        strongest = max(sizes, key=sizes.__getitem__)
+        earliest, largest = sizes[vanished[0]], sizes[strongest]
+        healthy = {name for name in sizes if sizes[name] >= HEALTHY_SHARE * largest}
+        spared = [
+            name.replace("gradients/", "weights/", 1) for name in sorted(healthy - {*vanished})
+        ]
         return self.alert(
             step,
             f"gradients vanish in {and_more(vanished)}, as of step {step.step}\n"
-            f"its mean size is {earliest:.2g}, against {largest:.2g} in {names[sizes.argmax()]}\n"
+            f"its mean size is {earliest:.2g}, against {largest:.2g} in {strongest}\n"
             "Use activations that don't saturate, residual connections or normalisation, "
             "and check the initialisation.",
             key="gradients",
             tensor=vanished[0],
             phase="backward",
             evidence={"tensors": vanished[:MAX_LISTED], "abs_mean": earliest, "largest": largest},
-            scope=Scope(tensors=vanished, spared_tensors=spared + unoptimized_weights(step)),
+            scope=Scope(
+                began=max(each.began for each in self.small.values()),
+                tensors=vanished,
+                spared_tensors=spared + unoptimized_weights(step),
+            ),
         )
 
 
-def _matrices_in_order(step: Step, gradients: Stats, among: np.ndarray) -> list[int]:
-    """The matrices' columns from input to output. The earliest layer gets its gradient last."""
-    names = gradients.names
-    matrices = [int(i) for i in np.flatnonzero(among) if len(gradients.info(names[i]).shape) > 1]
+def _exchanged(names: Iterable[str]) -> list[str]:
+    return [name.removeprefix("local_") for name in names]
+
+
+def _matrices_in_order(step: Step, gradients: Stats) -> list[str]:
+    """The matrices from input to output. The earliest layer gets its gradient last."""
+    matrices = _exchanged(name for name in gradients.names if len(gradients.info(name).shape) > 1)
     local = step.select("local_gradients/*")
     arrival = dict(zip(local.names, local.order.max(axis=0), strict=True))
-    return sorted(matrices, key=lambda i: -arrival.get(f"local_{names[i]}", 0))
+    return sorted(matrices, key=lambda name: -arrival.get(f"local_{name}", 0))

@@ -10,6 +10,8 @@ import numpy as np
 from smdebug_stream import Alert, Event, Step
 
 from .._built_in import BuiltIn, parameter
+from .._rotation import period_of
+from .._steps import merged_view
 from .._wording import in_ms
 
 PHASES = ("input", "forward", "backward", "sync", "optimizer")
@@ -72,6 +74,8 @@ class Slowdown(BuiltIn):
     stretches: list[list[float]] = field(default_factory=list, init=False)
     """The median rows of the last few stretches."""
     usual: list[float] = field(default_factory=list, init=False)
+    trained: dict[str, int] = field(default_factory=dict, init=False)
+    """The size of each gradient, when it was last read."""
     slow: int = field(default=0, init=False)
     slower: int = field(default=0, init=False)
     """Stretches in a row that are over `factor`, and over REMARK_FACTOR."""
@@ -89,8 +93,13 @@ class Slowdown(BuiltIn):
             return
         self.steps += 1
         is_saving = any(signals.save_seconds for signals in step.signals)
+        gradients = merged_view(step).select("gradients/*")
+        read = dict(
+            zip(gradients.names.tolist(), gradients.count.max(axis=0).tolist(), strict=True)
+        )
+        self.trained = self.trained | read if period_of(step, "gradients") > 1 else read
         if self.steps > WARM_UP_STEPS and not is_saving:
-            self.rows.append(_row_of(step))
+            self.rows.append(_row_of(step, sum(self.trained.values())))
         if len(self.rows) == STRETCH_STEPS:
             self._end_stretch(np.median(self.rows, axis=0))
         if not self.usual:
@@ -147,15 +156,14 @@ class Slowdown(BuiltIn):
         )
 
 
-def _row_of(step: Step) -> list[float]:
+def _row_of(step: Step, trained: int) -> list[float]:
     seconds = np.array([step.phases[phase] for phase in PHASES])
-    delays = np.nan_to_num(step.descheduled)
+    delays = np.fmax(step.descheduled, 0)
     work = seconds.sum(axis=0) - seconds[SYNC]
     time = work.min() + seconds[SYNC].min()
     own_time = max((work - delays).min(), 0) + max(seconds[SYNC].min() - delays.max(), 0)
     inputs = step.select("inputs/*").count.sum()
     passes = max(signals.backward_passes or 0 for signals in step.signals)
-    trained = step.select("gradients/*").count.sum()
     return list(map(float, [*seconds.min(axis=1), time, own_time, inputs, passes, trained]))
 
 

@@ -118,7 +118,7 @@ class Straggler(BuiltIn):
         if len(stages) and self.seen == self.window:
             yield from self._remark_on_uneven_stages(step, step.ranks[stages])
         late = self.history[..., GAP] > self.history[..., LIMIT]
-        often_late = np.flatnonzero(late.mean(axis=0) >= self.persistence).tolist()
+        often_late = np.flatnonzero(late.sum(axis=0) / len(late) >= self.persistence).tolist()
         slow = [rank for rank in often_late if _is_late_by_itself(self._late_steps(rank))]
         self.quiet = 0 if slow else self.quiet + 1
         if self.quiet == self.clear_after:
@@ -130,7 +130,7 @@ class Straggler(BuiltIn):
         elif often_late:
             self.keep_open("slow")
             yield self._report_busy_host(step, often_late)
-        elif self._last_rank_changes(late):
+        elif late.any() and self._last_rank_changes(late):
             yield self._report_changing(step, late)
 
     def on_event(self, event: Event) -> Iterator[Alert]:
@@ -320,12 +320,12 @@ def _measure_replicas(step: Step, min_share: float, min_seconds: float) -> np.nd
 def _measure_group(
     step: Step, rows: np.ndarray, min_share: float, min_seconds: float
 ) -> np.ndarray:
-    phases = np.stack([step.phases[phase][rows] for phase in WORK], axis=1)
+    phases = np.array([step.phases[phase] for phase in WORK]).T[rows]
     work = phases.sum(axis=1)
     # The monitor's time counts as waiting, so that no rank is late through it.
     sync = step.phases["sync"][rows]
     wait = sync + np.clip(step.duration[rows] - work - sync, 0, step.cost[rows])
-    descheduled = np.nan_to_num(step.descheduled[rows])
+    descheduled = np.fmax(step.descheduled[rows], 0)
     reference = np.argsort(wait)[int(REFERENCE * len(rows))]
     gap = wait[reference] - wait
 
@@ -337,7 +337,8 @@ def _measure_group(
     table = _start_table(phases, wait, descheduled, min_share, min_seconds)
     table[:, GAP] = gap
     table[:, OWN_GAP] = gap - descheduled - woken_late
-    table[:, USUAL_WORK] = np.median(phases[gap <= table[:, LIMIT]], axis=0)
+    on_time = np.sort(phases[gap <= table[:, LIMIT]], axis=0)  # np.median takes ten times as long
+    table[:, USUAL_WORK] = (on_time[(len(on_time) - 1) // 2] + on_time[len(on_time) // 2]) / 2
     return table
 
 

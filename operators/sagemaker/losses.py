@@ -46,6 +46,9 @@ class LossNotDecreasing(TensorSelectingRule):
         if step.mode != self.mode.replace("global", "train") or not names:
             self.abstain("no loss seen")
             return
+        for name in self.series.keys() - names:
+            if self.series[name]["stalls"]:
+                self.keep_open(name)
         for name in sorted(names):
             if problem := self._add(name, float(step[name].spread().mean)):
                 yield self.alert(

@@ -26,8 +26,9 @@ class AllZero(TensorSelectingRule):
             self.abstain("no such tensors")
             return
         is_zero = (stats.count > 0) & (100 * stats.zero_count >= self.threshold * stats.count)
-        if is_zero.any():
-            names = stats.names[is_zero.any(axis=0)]
+        names = stats.names[is_zero.any(axis=0)]
+        self.await_unread(step, step.mode, names)
+        if names.size:
             ranks = step.ranks[is_zero.any(axis=1)]
             message = (
                 f"{and_more(names)} is at least {self.threshold:g}% zeros "
@@ -52,8 +53,9 @@ class ExplodingTensor(TensorSelectingRule):
             self.abstain("no such tensors")
             return
         bad = stats.nan_count > 0 if self.only_nan else stats.non_finite
-        if bad.any():
-            names = stats.names[bad.any(axis=0)]
+        names = stats.names[bad.any(axis=0)]
+        self.await_unread(step, step.mode, names)
+        if names.size:
             ranks = step.ranks[bad.any(axis=1)]
             yield self.alert(
                 step,
@@ -84,8 +86,9 @@ class TensorVariance(TensorSelectingRule):
         low = self.min_threshold or 0
         high = inf if self.max_threshold is None else self.max_threshold
         outside = (stats.count > 1) & ((variance < low) | (variance > high))
-        if outside.any():
-            names = stats.names[outside]
+        names = stats.names[outside]
+        self.await_unread(step, step.mode, names)
+        if names.size:
             value = variance[outside][0]
             side = "high" if value > high else "low"
             yield self.alert(

@@ -13,6 +13,7 @@ from smdebug_stream import Alert, Need, Step
 
 from .._built_in import BuiltIn, parameter
 from .._choosing_tensors import SAMPLE, by_regex, chosen
+from .._rotation import period_of
 from .._steps import mean_loss, of_first_rank
 from .._wording import and_more
 
@@ -73,6 +74,8 @@ class PoorWeightInitialization(BuiltIn):
             )
 
     def _variance(self, step: Step) -> Sign | None:
+        if period_of(step, "outputs") > 1:
+            return None
         outputs = step.select("outputs/*")
         layers = chosen(outputs, [self._layers])
         variances = zip(outputs.names[layers], outputs.across_ranks().std[layers] ** 2, strict=True)
@@ -85,7 +88,7 @@ class PoorWeightInitialization(BuiltIn):
     def _gradients(self, step: Step) -> Sign | None:
         gradients = step.select("gradients/*")
         matrices = [len(gradients.info(name).shape) > 1 for name in gradients.names]
-        if not any(matrices):
+        if not any(matrices) or period_of(step, "gradients") > 1:
             return None
         widest = SIGMAS_IN_RANGE * gradients.across_ranks().std[matrices].max()
         if widest < self.distribution_range:

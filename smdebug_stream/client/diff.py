@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
@@ -20,11 +20,12 @@ from ..events.one_line import on_one_line, with_names_on_one_line
 from ..events.ranks import from_label, in_words
 from ..events.rows import Array
 from ..events.stats import Stats
-from ..events.step import Step
-from ..store.attempts import join_attempts
+from ..events.step import Step, catalog_of, longest_period
+from ..store.attempts import AttemptRange, join_attempts
 from ..store.inspection import Inspection
 from ..store.run import Run
 from ..store.step_batch import StepBatch, step_numbers
+from . import rotation
 
 _CAUSES = {
     "weights": "optimizer",
@@ -53,8 +54,18 @@ BATCH_ROWS = 150_000
 BATCH_GROWTH = 8
 """Batches begin with one step, since runs often differ early, and grow by at most this factor."""
 Source = Run | str | os.PathLike[str] | Iterable[Step]
-_Pairs = Iterator[tuple[Step, Step, int]]
-"""Two runs' steps of one number, and how many equal steps were skipped since the last pair."""
+_Pairs = Iterator["_Pair"]
+
+
+class _Pair(NamedTuple):
+    """Two runs' steps of one number."""
+
+    one: Step
+    other: Step
+    skipped: int
+    """How many equal steps were passed over since the last pair."""
+    period: int
+    """The longest rotation of either run, in this step and those."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +84,8 @@ class Difference:
     """With a tolerance: the layers in which the error grows most, each with its factor."""
     unshared: str = ""
     """If one run has weights that the other lacks, a phrase that names them."""
+    every: int = 1
+    """Above 1, tensors were read in rotation, so it may have begun that many steps earlier."""
 
     @property
     def message(self) -> str:
@@ -90,6 +103,12 @@ class Difference:
         advice = _ADVICE[self.cause]
         if self.unshared and self.cause in ("weights", "forward"):
             advice = f"They may be of other models: {self.unshared}."
+        elif self.every > 1 and self.cause != "inputs":
+            advice = (
+                f"Some tensors were read only every {self.every} steps, so it may have begun in "
+                f"another, from step {max(self.step - self.every, 0)} on. "
+                "To tell, run both with capture.every = 1."
+            )
         names = [self.tensor, *(name for name, _ in self.growth)]
         return with_names_on_one_line(f"{verdict}\n{numbers}\n{advice}", names)
 
@@ -101,6 +120,8 @@ class Comparison:
     steps: int
     """How many common steps were compared, including the one that differs."""
     difference: Difference | None
+    every: int = 1
+    """The most steps between two comparisons of a tensor. Above 1, some were read in rotation."""
 
     @property
     def same(self) -> bool:
@@ -115,23 +136,27 @@ def diff(a: Source, b: Source, *, tolerance: float | None = None) -> Comparison:
     """
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise Error(f"the tolerance must be 0 or more, such as 1e-4, not {tolerance}")
-    compared = 0
+    compared, every, latest = 0, 1, 1
     had_same_weights = False
-    for one, other, skipped in _pairs(a, b, tolerance):
+    for one, other, skipped, period in _pairs(a, b, tolerance):
         shared = _SharedTensors(one.stats, other.stats)
         shares_weights = "weights" in shared.collections
         if not shares_weights and _weight_names(one) and _weight_names(other):
-            raise Error(
-                f"the runs have no weight in common at step {one.step}: they are of other models,"
-                " or their layers have been renamed"
-            )
+            if _all_weight_names(other).isdisjoint(_weight_names(one)):
+                raise Error(
+                    f"the runs have no weight in common at step {one.step}: they are of other"
+                    " models, or their layers have been renamed"
+                )
         compared += skipped + bool(len(shared.names))
+        every = max(every, period)
         if difference := _first_difference(one, other, shared, tolerance, not had_same_weights):
-            return Comparison(steps=compared, difference=difference)
+            difference = replace(difference, every=max(period, latest))
+            return Comparison(steps=compared, difference=difference, every=every)
         had_same_weights |= shares_weights
+        latest = period
     if not compared:
         raise Error("the runs have no training step in common, or no tensor in any such step")
-    return Comparison(steps=compared, difference=None)
+    return Comparison(steps=compared, difference=None, every=every)
 
 
 def _pairs(a: Source, b: Source, tolerance: float | None) -> _Pairs:
@@ -157,7 +182,7 @@ def _all_pairs(a: Iterator[Step], b: Iterator[Step]) -> _Pairs:
         if other is None:
             return
         if other.step == one.step:
-            yield one, other, 0
+            yield _Pair(one, other, 0, max(longest_period(one), longest_period(other)))
 
 
 def _suspect_pairs(a: Inspection, b: Inspection, tolerance: float | None) -> _Pairs:
@@ -165,7 +190,7 @@ def _suspect_pairs(a: Inspection, b: Inspection, tolerance: float | None) -> _Pa
 
     The first step with each structure is among them, since other models raise an error there.
     """
-    for one, other in _batches(a, b):
+    for one, other, periods in _batches(a, b):
         shared = _SharedTensors(one.stats, other.stats)
         is_merged = one.world_sizes != other.world_sizes
         is_suspect = np.zeros(len(is_merged), bool)
@@ -176,18 +201,20 @@ def _suspect_pairs(a: Inspection, b: Inspection, tolerance: float | None) -> _Pa
         is_finished = ~(one.is_unfinished | other.is_unfinished)
         finished = np.flatnonzero(is_finished)
         structures = np.hstack([one.structure("weights/*"), other.structure("weights/*")])
-        first_with = {structures[index].tobytes(): index for index in finished[::-1]}
-        is_suspect[[*first_with.values(), *finished[-1:]]] = True
+        whole = finished[periods[finished] == 1]  # each turn of a rotation has another structure
+        first_with = {structures[index].tobytes(): index for index in whole[::-1]}
+        is_suspect[[*first_with.values(), *finished[:1], *finished[-1:]]] = True
 
         is_skipped = is_finished & ~is_suspect & shared.is_in_both().any(axis=1)
         suspects = np.flatnonzero(is_suspect & is_finished)
         skipped = np.diff(is_skipped.cumsum()[suspects], prepend=0)
         for index, count in zip(suspects.tolist(), skipped.tolist(), strict=True):
-            yield one.step(index), other.step(index), count
+            period = int(periods[max(index - count, 0) : index + 1].max())
+            yield _Pair(one.step(index), other.step(index), count, period)
 
 
-def _batches(a: Inspection, b: Inspection) -> Iterator[tuple[StepBatch, StepBatch]]:
-    """Read the steps that both runs' histories have, in order."""
+def _batches(a: Inspection, b: Inspection) -> Iterator[tuple[StepBatch, StepBatch, Array]]:
+    """Read the steps that both runs' histories have, in order, with each one's longest period."""
     attempts = (
         [(attempt, step_numbers(run.snapshot, attempt)) for attempt in join_attempts(run.table)]
         for run in (a, b)
@@ -195,12 +222,24 @@ def _batches(a: Inspection, b: Inspection) -> Iterator[tuple[StepBatch, StepBatc
     size = 1
     for (of_a, numbers_a), (of_b, numbers_b) in product(*attempts):
         left = np.intersect1d(numbers_a, numbers_b)
+        periods = np.maximum(_periods(a, of_a, left), _periods(b, of_b, left))
         while len(left):
             numbers, left = left[:size], left[size:]
             batches = StepBatch(a.snapshot, of_a, numbers), StepBatch(b.snapshot, of_b, numbers)
-            yield batches
+            yield *batches, periods[:size]
+            periods = periods[size:]
             rows = max(1, *(batch.stats.order.size for batch in batches))
             size = max(1, min(len(numbers) * BATCH_GROWTH, len(numbers) * BATCH_ROWS // rows))
+
+
+def _periods(run: Inspection, attempt: AttemptRange, numbers: Array) -> Array:
+    """The longest period of a rotation at each of these steps of the run's history."""
+    longest = np.ones(len(numbers), np.int64)
+    for collection in "outputs", "weights":
+        steps, periods = rotation.periods(run, collection, attempt.attempt)
+        _, ours, theirs = np.intersect1d(numbers, steps + attempt.shift, return_indices=True)
+        longest[ours] = np.maximum(longest[ours], periods[theirs])
+    return longest
 
 
 class _Errors(NamedTuple):
@@ -365,11 +404,17 @@ def _unshared_weights(a: Step, b: Step) -> str:
     if a.missing or b.missing or not first or not second:
         return ""
     phrases = []
-    for which, own, others in ("first", first, set(second)), ("second", second, set(first)):
+    for which, own, step in ("first", first, b), ("second", second, a):
+        others = _all_weight_names(step)
         if names := [name for name in own if name not in others]:
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
             phrases.append(f"only the {which} has {on_one_line(names[0])}{more}")
     return "; ".join(phrases)
+
+
+def _all_weight_names(step: Step) -> set[str]:
+    """The weights of the step's run. The step itself may lack some that were not read or kept."""
+    return {entry.name for entry in catalog_of(step) if entry.name.startswith("weights/")}
 
 
 def _weight_names(step: Step) -> list[str]:

@@ -15,7 +15,8 @@ from .rows import Array
 MAX_TENSORS = 200_000
 """The most catalog entries that one rank may have."""
 _REMEMBERED_SELECTIONS = 256
-_REMEMBERED_COLUMNS = 16
+_REMEMBERED_COLUMNS = 512
+"""Enough for every turn of a rotation, on ranks with different periods."""
 
 
 @dataclass(frozen=True, kw_only=True)

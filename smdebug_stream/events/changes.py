@@ -51,12 +51,30 @@ class ChangeTracker:
 
     steps: list[Any] = field(default_factory=list)
     """For each recent step: its number, its `Reading`s by name, and its circumstances."""
+    weights: dict[str, list[Any]] = field(default_factory=dict)
+    """Each weight's norm on rank 0 when it was last read, and whether it was trainable."""
 
     def follow(self, step: Step) -> None:
         if step.mode == "train" and len(step.ranks):
-            known = {name: each for name, each in _readings(step) if math.isfinite(each.highest)}
+            readings = *_readings(step), *self._read_weights(step)
+            known = {name: each for name, each in readings if math.isfinite(each.highest)}
             latest = step.step, known, list(_circumstances(step))
             self.steps = [*self.steps[1 - 2 * RECENT_STEPS :], latest]
+
+    def _read_weights(self, step: Step) -> Iterator[tuple[str, Reading]]:
+        """Totals over all weights. In a rotation, they need one step that had them all."""
+        step = step.digest.specimens if step.digest else step
+        weights, is_whole = step.select("weights/*"), step.signals[0].weights_every == 1
+        if not weights.names.size or step.ranks[0] != 0 or not (is_whole or self.weights):
+            return
+        own = weights.present[0]
+        values = np.stack([weights.l2[0], weights.has("requires_grad", True)[0]], axis=1)[own]
+        read = dict(zip(weights.names[own].tolist(), values.tolist(), strict=True))
+        self.weights = read if is_whole else self.weights | read
+        norm = math.hypot(*(each[0] for each in self.weights.values()))
+        trained = int(sum(each[1] for each in self.weights.values()))
+        yield "the norm of the weights", Reading(WEIGHTS_FACTOR, norm, norm)
+        yield "the number of trainable weights", Reading(1, trained, trained)
 
     def changes(self) -> list[Change]:
         """What changed, oldest first. Each is listed once, as are all groups' learning rates."""
@@ -112,12 +130,6 @@ def _readings(step: Step) -> Iterator[tuple[str, Reading]]:
         yield "the loss scale", Reading(SCALE_FACTOR, scale, scale)
     if step.samples.all():
         yield BATCH_SIZE, _over_ranks(step, step.samples)
-    weights = step.select("weights/*")
-    if weights.names.size and step.ranks[0] == 0:
-        norm = float(np.linalg.norm(weights.l2[0][weights.present[0]]))
-        trained = int(weights.has("requires_grad", True)[0].sum())
-        yield "the norm of the weights", Reading(WEIGHTS_FACTOR, norm, norm)
-        yield "the number of trainable weights", Reading(1, trained, trained)
     inputs = step.select("inputs/*")
     with np.errstate(all="ignore"):
         sizes = inputs.l2 / np.sqrt(inputs.count)
@@ -127,8 +139,10 @@ def _readings(step: Step) -> Iterator[tuple[str, Reading]]:
 
 
 def _over_ranks(step: Step, values: Array) -> Reading:
-    ends = [np.nanargmin(values), np.nanargmax(values)]
-    return Reading(SIZE_FACTOR, *values[ends].tolist(), *step.ranks[ends].tolist())
+    listed = values.tolist()
+    known = [value for value in listed if not math.isnan(value)]
+    ends = min(known), max(known)
+    return Reading(SIZE_FACTOR, *ends, *(int(step.ranks[listed.index(end)]) for end in ends))
 
 
 def _circumstances(step: Step) -> Iterator[str]:

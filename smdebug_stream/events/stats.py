@@ -95,8 +95,8 @@ class Stats:
     def select(self, *patterns: str) -> Stats:
         """The tensors that match any of the patterns, such as `"gradients/*"`."""
         chosen, columns = self._columns.select(patterns)
-        values = np.take(self._values, chosen, axis=-2)
-        return Stats(values, self.order[..., chosen], self._ranks, columns, self._catalog)
+        values = self._values.take(chosen, axis=-2)
+        return Stats(values, self.order.take(chosen, axis=-1), self._ranks, columns, self._catalog)
 
     def __contains__(self, name: str) -> bool:
         return name in self._columns.index
@@ -135,11 +135,15 @@ class Stats:
             return Stats(
                 np.empty((0, R.WIDTH)), np.empty(0, np.int64), None, self._columns, self._catalog
             )
-        weights = np.ones(self.order.shape)
-        for _, copies in self.replica_groups():
-            weights = np.where(copies, 1 / np.maximum(copies.sum(axis=0), 1), weights)
-        merged = R.pool(self._values, np.zeros(1, np.int64), weights)[0]
+        merged = R.pool(self._values, np.zeros(1, np.int64), self._shares())[0]
         return Stats(merged, self.order.max(axis=0), None, self._columns, self._catalog)
+
+    def _shares(self) -> Array:
+        """How much each rank's tensor counts in the whole one: 1/n for one of n replicas."""
+        shares = np.ones(self.order.shape)
+        for _, copies in self.replica_groups():
+            shares = np.where(copies, 1 / np.maximum(copies.sum(axis=0), 1), shares)
+        return shares
 
     def spread(self, statistic: str = "mean") -> Spread:
         """The smallest, largest and mean value of one statistic over the ranks."""
@@ -175,6 +179,11 @@ class Stats:
     def __repr__(self) -> str:
         ranks = "merged across ranks" if self._ranks is None else f"on {len(self._ranks)} ranks"
         return f"<Stats of {len(self.names)} tensors {ranks}>"
+
+
+def norms_across_ranks(stats: Stats) -> Array:
+    """The same as `stats.across_ranks().l2`, at a fraction of its cost."""
+    return np.asarray(np.hypot.reduce(np.fmax(stats.l2, 0) * np.sqrt(stats._shares())))
 
 
 def pivot(rows: Array, counts: Array, ranks: Array, catalog: Catalog) -> Stats:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import chain
@@ -19,7 +20,7 @@ from .ranks import from_label, to_label
 from .records import PHASES, StepRecord
 from .rows import Array
 from .signals import Signals
-from .stats import Stats, pivot
+from .stats import Stats, norms_across_ranks, pivot
 
 
 @runtime_checkable
@@ -141,6 +142,27 @@ class Step:
         loss = self["losses/loss"]
         return np.where(loss.non_finite, np.nan, loss.mean)
 
+    @cached_property
+    def gradient_norm(self) -> float:
+        """The whole model's gradient norm. NaN if there are no gradients, or one is not finite.
+
+        If gradients were read in rotation, it is an estimate: see `whole_norm`.
+        """
+        step = self.digest.merged if self.digest else self
+        gradients = step.select("gradients/*")
+        if not gradients.names.size or gradients.non_finite.any():
+            return math.nan
+        norm = float(np.hypot.reduce(norms_across_ranks(gradients)))
+        if all(signals.weights_every == 1 for signals in self.signals):
+            return norm
+        local = step.select("local_gradients/*")
+        if not local.names.size:  # then the ranks read all gradients
+            return norm
+        squares = (np.fmax(local.l2, 0) ** 2).sum(axis=0)
+        is_read = np.array([name.removeprefix("local_") in gradients for name in local.names])
+        estimate = float(whole_norm(norm, squares[is_read].sum(), squares.sum()))
+        return math.nan if local.non_finite.any() else estimate
+
     def select(self, *patterns: str) -> Stats:
         return self.stats.select(*patterns)
 
@@ -177,6 +199,16 @@ class Step:
         return f"<Step {where}, {len(self.ranks)} ranks>"
 
 
+def whole_norm(of_read: Array | float, local_read: Array, local_all: Array) -> Array:
+    """Estimate the norm of all gradients from that of those which were read.
+
+    The ranks' own gradients are all known, and the exchange is taken to shrink them alike.
+    `local_read` and `local_all` are their squared norms. With one rank the result is exact.
+    """
+    with np.errstate(all="ignore"):
+        return np.where(local_all == 0, of_read, of_read * np.sqrt(local_all / local_read))
+
+
 def missing_among(ranks: Array, world: int) -> tuple[int, ...]:
     return () if len(ranks) == world else tuple(np.setdiff1d(np.arange(world), ranks).tolist())
 
@@ -198,6 +230,11 @@ def _ranks_in(label: str) -> Array:
 def is_unfinished(step: Step) -> bool:
     """Whether all of its ranks raised an exception in it. Readers get such steps only by asking."""
     return bool(step.signals) and all(signals.unfinished for signals in step.signals)
+
+
+def longest_period(step: Step) -> int:
+    """The most steps between two readings of a tensor on any rank. 1 if none takes turns."""
+    return max([1, *step.outputs_every.tolist(), *(each.weights_every for each in step.signals)])
 
 
 def catalog_of(step: Step) -> list[TensorInfo]:

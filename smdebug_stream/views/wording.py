@@ -34,10 +34,11 @@ def duration(seconds: float) -> str:
     return f"{number(seconds, 2)} s"
 
 
-def agreement(steps: int, tolerance: float | None) -> str:
+def agreement(steps: int, tolerance: float | None, every: int = 1) -> str:
     """What `diff` and the page say of two runs that do not differ."""
     how = "the same" if tolerance is None else f"within {tolerance:g}"
-    return f"the runs are {how} over the {count(steps, 'step')} that both have"
+    coarse = f"; some tensors were compared only every {every} steps" if every > 1 else ""
+    return f"the runs are {how} over the {count(steps, 'step')} that both have{coarse}"
 
 
 def message(alert: Alert) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from rotating import LONGEST, SCHEDULES, deep_model, rotated
 
 import smdebug_stream as ss
 from smdebug_stream import operators
@@ -107,6 +108,144 @@ def test_a_default_rule_has_an_example_that_runs(rule):
 @every_default_rule
 def test_a_default_rule_is_silent_on_a_healthy_stream(rule):
     assert run_rules(rule(), stream("healthy", 1200)) == []
+
+
+@functools.cache
+def deep_stream(fault=None, schedule=None):
+    if schedule:
+        return list(rotated(deep_stream(fault), schedule))
+
+    def plant(plan):
+        if fault:
+            FAULTS[fault](plan, plan.values, plan.step >= FAULT_AT)
+
+    return list(deep_model(range(300), plant))
+
+
+@functools.cache
+def alerts_when_healthy(schedule):
+    return run_rules([rule() for rule in RULES], deep_stream(None, schedule))
+
+
+@every_rule
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_a_rotation_raises_no_alarm(rule, schedule):
+    def raised(alerts):
+        return [(alert.step, alert.message) for alert in alerts if alert.rule == rule.name]
+
+    assert raised(alerts_when_healthy(schedule)) == raised(alerts_when_healthy(None))
+    assert not (rule.on_by_default and raised(alerts_when_healthy(schedule)))
+
+
+FAULT_AT = 37
+FAULTS = {}
+"""For each rule that reads tensors which take turns, what makes it fire from FAULT_AT on."""
+
+
+def fault_of(*rules):
+    return lambda plant: FAULTS.update(dict.fromkeys(rules, plant))
+
+
+@fault_of("dead_relu", "all_zero")
+def _(plan, values, is_on):
+    for name in ("outputs/act3", "outputs/act4") * is_on:
+        values[name] *= 0
+
+
+@fault_of("replica_divergence")
+def _(plan, values, is_on):
+    values["weights/l2.weight"][1] += 1e-9 * is_on
+
+
+@fault_of("vanishing_gradient")
+def _(plan, values, is_on):
+    for name in values:
+        if is_on and name.endswith(("gradients/l0.weight", "gradients/l1.weight")):
+            values[name] *= 1e-10
+
+
+@fault_of("unchanged_tensor")
+def _(plan, values, is_on):
+    plan.info["weights/l1.weight"] = {"optimized": False}
+    if is_on:
+        values["weights/l1.weight"][:] = 1
+
+
+@fault_of("lost_updates")
+def _(plan, values, is_on):
+    plan.info["weights/l1.weight"] = {"dtype": "bfloat16"}
+    plan.signals["updates_in_16_bits"] = True
+    if is_on:
+        values["weights/l1.weight"][:] = 1
+
+
+@fault_of("instability")
+def _(plan, values, is_on):
+    for name in ("outputs/attention.q", "outputs/attention.k") * is_on:
+        values[name] *= 1.1 ** (plan.step - FAULT_AT)
+
+
+@fault_of("no_signal")
+def _(plan, values, is_on):
+    for name in values:
+        if is_on and name.startswith("local_gradients/"):
+            values[name][2] = 0
+
+
+@fault_of("stale_gradients")
+def _(plan, values, is_on):
+    plan.signals["kept_gradients"] = is_on
+
+
+@fault_of("slowdown")
+def _(plan, values, is_on):
+    plan.seconds *= 1 + 2 * is_on
+
+
+@fault_of("loss_spike")
+def _(plan, values, is_on):
+    values["losses/loss"][1] += 50 * (plan.step == 100)
+
+
+@fault_of("exploding_tensor")
+def _(plan, values, is_on):
+    if is_on:
+        values["gradients/l1.weight"][:] = np.nan
+
+
+@functools.cache
+def alerts_when_faulty(name):
+    return run_rules(registry.installed()[name](), deep_stream(name)[:150])
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_rotation_only_delays_an_alert(name, schedule):
+    rule = registry.installed()[name]
+    whole = alerts_when_faulty(name)
+    end = whole[-1].step + 3 * LONGEST[schedule] + 20
+    sparse = run_rules(rule(), deep_stream(name, schedule)[:end])
+    assert [each.state for each in sparse] == [each.state for each in whole]
+    assert abs(sparse[0].step - whole[0].step) <= 3 * LONGEST[schedule]
+    assert sparse[0].step >= FAULT_AT
+    if name not in ("all_zero", "exploding_tensor"):  # they name whatever they see first
+        assert (sparse[0].ranks, sparse[0].tensor) == (whole[0].ranks, whole[0].tensor)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_rule_that_is_saved_and_loaded_in_a_rotation_gives_the_same(name):
+    rule, steps = registry.installed()[name], deep_stream(name, "uneven")[:90]
+    assert alerts_when_reloaded_at_every_step(rule, steps) == run_rules(rule(), steps)
+
+
+@every_default_rule
+def test_a_rule_that_reads_nothing_that_takes_turns_fires_as_in_its_example(rule, monkeypatch):
+    def run_rotated(rules, items, **options):
+        return run_rules(rules, rotated(items, "every 8", always=()), **options)
+
+    if rule.name not in FAULTS:
+        monkeypatch.setattr("smdebug_stream.testing.run_rules", run_rotated)
+    test_a_default_rule_has_an_example_that_runs(rule)
 
 
 @every_rule

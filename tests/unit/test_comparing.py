@@ -161,7 +161,7 @@ def test_few_steps_of_equal_runs_are_compared_one_by_one(tmp_path, monkeypatch):
     run = store(tmp_path, steps(range(100)))
     made, make = [], StepBatch.step
     monkeypatch.setattr(StepBatch, "step", lambda *given: made.append(given) or make(*given))
-    assert vars(ss.diff(run, run)) == {"steps": 100, "difference": None}
+    assert vars(ss.diff(run, run)) == {"steps": 100, "difference": None, "every": 1}
     assert 0 < len(made) <= 20
 
 

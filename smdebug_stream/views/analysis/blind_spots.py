@@ -41,11 +41,14 @@ _ADVICE_ON_NOTES = {
     "XGBoost was given no *": "Give it evals=[(dtrain, 'train')].",
     "This version of the library *": "Upgrade smdebug_stream, or use another version.",
     "A step had too many records*": "Leave some tensors out, with `exclude` under [capture].",
+    "The replay saw *": "`smdebug-stream alerts` lists what the rules found live, with every row.",
     "Errors while *": _SEE_THE_ERROR,
 }
 _LOSES_NOTHING = {
     "writing": "*",
     "deleting": "*",
+    "saving disk space": "*",
+    "keeping the run's size": "*",
     "starting the bus": "*",
     "running an action": "*",
     "running a shard": "*",

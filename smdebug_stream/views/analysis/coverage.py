@@ -88,8 +88,11 @@ _NOTES_OF_LOST_STEPS = (
     "Errors while *",
     "The job's other hosts *",
 )
-_UNDECIDED = "some weights stood still, but for too few steps"
-"""The reason for which a rule abstains at the end of a run, though it has checked the steps."""
+_TOO_SOON = "the run ended too soon after a sign of its fault"
+_UNDECIDED = (_TOO_SOON, "some weights stood still, but for too few steps")
+"""The reasons for which a rule abstains at the end of a run, though it has checked the steps."""
+_RULES_OF_EVERY_READING = ("all_zero", "exploding_tensor", "similar_across_runs", "tensor_variance")
+"""Rules whose fault may last one step, and so fall between two readings of a rotation."""
 
 
 class RuleCoverage(NamedTuple):
@@ -179,9 +182,12 @@ def _unchecked(rule: str, entries: list[Mapping[str, Any]], facts: Facts) -> str
     if rule == "non_finite" and missing:  # it looks at whatever there is
         return f"no {', '.join(missing)}"
     if any(entry.get("undecided") for entry in entries):
-        return "the run ended too soon after a sign of its fault"
-    if any(entry["reason"] == _UNDECIDED for entry in entries):
-        return _UNDECIDED
+        return _TOO_SOON
+    for entry in entries:
+        if entry["reason"] in _UNDECIDED:
+            return str(entry["reason"])
+    if rule in _RULES_OF_EVERY_READING and facts.has_rotation:
+        return "tensors were read in rotation"
     if any(rule in rules and _has_note(facts, note) for note, rules in _HIDDEN_BY_NOTES.items()):
         return "some tensors were not recorded"
     if rule in _RULES_OF_ONE_OPTIMIZER and facts.has_other_optimizers:

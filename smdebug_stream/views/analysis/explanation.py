@@ -88,13 +88,15 @@ def _changes(run: Inspection, lead: Alert) -> list[str]:
 def _origin(origin: Mapping[str, Any]) -> Iterator[str]:
     if not origin:
         return
-    yield f"{origin['file']}:{origin['line']}"
+    before = "" if origin.get("line_is_exact", True) else "before "
+    yield f"{before}{origin['file']}:{origin['line']}"
     if origin.get("code"):
         yield f"    {origin['code']}"
     way = "the derivative of " if origin["phase"] == "backward" else ""
     layer = origin.get("module") or "the model itself"
     kind = f" ({origin['module_type']})" if "module_type" in origin else ""
-    yield f"in {way}`{origin['operator']}`, in {layer}{kind}"
+    where = f"in {layer}{kind}" if "module" in origin or kind else "outside any module"
+    yield f"in {way}`{origin['operator']}`, {where}"
     if origin["samples"]:
         yield f"samples: {', '.join(map(str, origin['samples']))}"
 

@@ -13,10 +13,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ...client import rotation
 from ...events.catalog import TensorInfo
 from ...events.ranks import from_label
 from ...events.records import Alert, Event
-from ...events.step import Step, catalog_of, group_labels_of
+from ...events.step import Step, catalog_of, group_labels_of, longest_period
 from ...store.inspection import Inspection
 from ...store.run import Run
 
@@ -94,6 +95,8 @@ class Facts:
         self.why_unwatched = ""
         """Advice from a process that may have trained without being monitored."""
         self.on_gpu = False
+        self.has_rotation = False
+        """Whether some tensors were read in rotation, and so not at every step."""
         self._has_training_metric = False
         self._entries_taken = 0
 
@@ -107,6 +110,9 @@ class Facts:
         trained = steps.filter(pc.equal(steps["mode"], "train"))
         facts._take_table(without_unfinished(run, trained))
         facts._take_catalog(run.catalog)
+        facts.has_rotation = any(
+            len(rotation.periods(run, each)[0]) for each in ("outputs", "weights")
+        )
         facts.alerts = {alert.id: alert for alert in run.alerts()}
         for event in run.events(*_EVENTS):
             facts.take(event)
@@ -191,6 +197,7 @@ class Facts:
         attempt.last_step.update(dict.fromkeys(step.ranks.tolist(), step.step))
         attempt.miss(step.missing, step.step)
         self.has_groups = self.has_groups or bool(step.data_groups)
+        self.has_rotation = self.has_rotation or longest_period(step) > 1
         self._take_groups(group_labels_of(step))
         self._take_catalog(catalog_of(step))
 

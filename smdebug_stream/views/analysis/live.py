@@ -12,7 +12,7 @@ from ...events.rows import Array
 from ...events.step import Step
 from .verdict import LiveVerdict
 
-TENSORS = ("losses/*", "gradients/*")
+TENSORS = ("losses/*", "gradients/*", "local_gradients/*")
 """The tensors that a subscription must include for `LiveState`."""
 HISTORY_STEPS = 400
 PHASE_STEPS = 20
@@ -23,14 +23,6 @@ MAX_METRICS = 10_000
 
 def has_gradients(step: Step) -> bool:
     return step.select("gradients/*").names.size > 0
-
-
-def gradient_norm(step: Step) -> float:
-    """The whole model's gradient norm. NaN if there are no gradients, or one is not finite."""
-    gradients = (step.digest.merged if step.digest else step).select("gradients/*").across_ranks()
-    if not gradients.l2.size or gradients.non_finite.any():
-        return math.nan
-    return float(np.hypot.reduce(np.nan_to_num(gradients.l2)))
 
 
 def mean_loss(step: Step) -> float:
@@ -108,7 +100,7 @@ class LiveState:
         self.step = step
         self.idle = 0.0
         self.losses.append(mean_loss(step))
-        self.norms.append(gradient_norm(step))
+        self.norms.append(step.gradient_norm)
         self._step_times.append((step.step, step.time))
         phases = np.full((step.world_size, len(PHASES)), np.nan)
         phases[step.ranks] = np.column_stack([step.phases[phase] for phase in PHASES])

@@ -14,9 +14,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ...client import rotation
 from ...events.ranks import from_label
 from ...events.records import PHASES
 from ...events.rows import Array
+from ...events.step import whole_norm
 from ...store.run import Run
 
 LOSS = "losses/loss"
@@ -107,6 +109,19 @@ class Grid:
             joined.non_finite[row] = self.non_finite[own].any(axis=0)
         return joined
 
+    def hold_readings(self, steps: Array, periods: Array) -> None:
+        """Give each empty cell its row's last reading, if a rotation explains the gap.
+
+        `periods` has the rotation's period at each of `steps`. Other gaps stay empty.
+        """
+        columns = np.arange(len(self.bins))
+        is_read = np.isfinite(self.high) | self.non_finite
+        last = np.maximum.accumulate(np.where(is_read, columns, 0), axis=1)
+        reach = periods.max(initial=0) * np.isin(columns, self.bins.of(steps))
+        source = np.where((columns - last - 1) * self.bins.width < reach, last, columns)
+        self.high = np.take_along_axis(self.high, source, axis=1)
+        self.low = np.take_along_axis(self.low, source, axis=1)
+
     def furthest_from(self, centre: Array | float) -> Array:
         """For each cell, whichever of its two extremes is further from `centre`."""
         return np.where(centre - self.low > self.high - centre, self.low, self.high)
@@ -169,6 +184,8 @@ class GridReader:
         for rows in self._read_all_ranks(span, names, ["entry", *_columns_of(statistic)]):
             own = row_of_entry[column(rows, "entry")]
             grid.add(own, column(rows, "step"), _statistic(rows, statistic))
+        if names:
+            grid.hold_readings(*self._periods(span, names[0].partition("/")[0]))
         return grid
 
     def tensor_by_rank(
@@ -200,24 +217,43 @@ class GridReader:
             yield column(rows, "rank"), column(rows, "step"), _statistic(rows, statistic)
 
     def gradient_norms(self, span: StepRange) -> Iterator[tuple[Array, Array]]:
-        """Yield (steps, the whole model's gradient norm) for one attempt. Replicas count once."""
-        names = self.names_in("gradients")
-        is_gradient = self._by_entry(dict.fromkeys(names, 1)) > 0
+        """Yield (steps, the whole model's gradient norm) for one attempt, as `Step` gives it."""
+        rotated, _ = self._periods(span, "gradients")
+        own = self.names_in("local_gradients") if len(rotated) else []
+        exchanged = self.names_in("gradients")
+        names = [*exchanged, *own]
+        places = {name: place for place, name in enumerate(names)}
+        place_of_entry = self._by_entry(places)
         labels = self.catalog["replicas"].to_pylist()
         is_replica = np.array([len(from_label(label)) > 1 for label in labels], bool)
-        place_of_entry = np.cumsum(is_gradient) - 1
-        entries = int(is_gradient.sum())
+        is_replica = np.isin(np.arange(len(names)), place_of_entry[is_replica])
+        partners = [places.get(name.removeprefix("local_"), -1) for name in own]
         for rows in self._read_all_ranks(span, names, ["entry", *_columns_of("l2")]):
-            steps = column(rows, "step")
-            first, count = steps.min(), np.ptp(steps) + 1
-            cells = (steps - first) * entries + place_of_entry[column(rows, "entry")]
+            steps, row = np.unique(column(rows, "step"), return_inverse=True)
+            cells, size = (
+                row * len(names) + place_of_entry[column(rows, "entry")],
+                len(steps) * len(names),
+            )
+            copies = np.bincount(cells, minlength=size).reshape(len(steps), -1)
             with np.errstate(all="ignore"):
-                squares = np.bincount(cells, _statistic(rows, "l2") ** 2, count * entries)
-            copies = np.bincount(cells, minlength=count * entries).reshape(count, entries)
-            divisors = np.where(is_replica[is_gradient], np.maximum(copies, 1), 1)
-            norms = np.sqrt((squares.reshape(count, entries) / divisors).sum(axis=1))
-            seen = np.flatnonzero(copies.any(axis=1))
-            yield first + seen, norms[seen]
+                squares = np.bincount(cells, _statistic(rows, "l2") ** 2, size).reshape(
+                    copies.shape
+                )
+            squares /= np.where(is_replica, np.maximum(copies, 1), 1)
+            norms = np.sqrt(squares[:, : len(exchanged)].sum(axis=1))
+            is_known = copies[:, : len(exchanged)].any(axis=1)
+            if own:
+                local, is_rotated = squares[:, len(exchanged) :], np.isin(steps, rotated)
+                is_read = (copies[:, partners] > 0) & (np.array(partners) >= 0)
+                estimates = whole_norm(norms, (local * is_read).sum(axis=1), local.sum(axis=1))
+                norms = np.where(is_rotated, estimates, norms)
+                is_known &= ~is_rotated | copies[:, len(exchanged) :].any(axis=1)
+            yield steps[is_known], norms[is_known]
+
+    def _periods(self, span: StepRange, collection: str) -> tuple[Array, Array]:
+        return rotation.periods(
+            self.run, collection, span.attempt, range(span.first, span.last + 1)
+        )
 
     def _read_all_ranks(
         self, span: StepRange, names: Sequence[str], columns: Sequence[str]
@@ -249,10 +285,10 @@ def _bins(span: StepRange, columns: int, rows: int) -> Bins:
 
 
 def _patterns_for(names: Sequence[str], known: Sequence[str]) -> list[str]:
-    """Glob patterns for the names: just one for a whole collection, which is faster to match."""
-    prefix = names[0].partition("/")[0] + "/" if names else ""
-    if {name for name in known if name.startswith(prefix)} == set(names):
-        return [f"{glob.escape(prefix)}*"]
+    """Glob patterns for the names: one for each whole collection, which is faster to match."""
+    prefixes = tuple({name.partition("/")[0] + "/" for name in names})
+    if {name for name in known if name.startswith(prefixes)} == set(names):
+        return [f"{glob.escape(prefix)}*" for prefix in prefixes]
     return [glob.escape(name) for name in names]
 
 

@@ -226,6 +226,7 @@ class RunCharts:
         if_empty = "No layer has that in its name." if search else NOTHING_STORED
         text = ChartText(f"{sentence(collection.replace('_', ' '))} by layer", if_empty)
         legend = "A cell has the largest size among its steps, ranks and layers. Red is not finite."
+        legend += " A layer that is read in rotation keeps its last value."
         return self._card(text, figure, STATISTICS[statistic]) | {
             "rows": [row._asdict() | {"members": len(row.members)} for row in shown],
             "more": len(rows) - len(shown),

@@ -16,7 +16,7 @@ from ...events.ranks import from_label
 from ...events.records import PHASES
 from ...events.rows import Array
 from ...events.step import Step
-from ..analysis.live import gradient_norm, has_gradients
+from ..analysis.live import has_gradients
 from .grids import LOSS, GridReader, StepRange, column, read_in_chunks
 
 ABSENT = -np.inf
@@ -96,7 +96,7 @@ def _highest(count: int, row: Array, values: Array) -> Array:
 
 
 def _live_norm(step: Step) -> _Raw | None:
-    return (np.array([gradient_norm(step)]),) if has_gradients(step) else None
+    return (np.array([step.gradient_norm]),) if has_gradients(step) else None
 
 
 def _stored_rates(reader: GridReader, span: StepRange) -> Iterator[_Raw]:

@@ -12,7 +12,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from ...events.catalog import matches
 from ...events.records import PHASES
-from ...events.step import Step
+from ...events.stats import Stats
+from ...events.step import Step, longest_period
 from ...protocol import network
 from ..analysis.live import PHASE_STEPS, RATE_STEPS, LiveState
 from ..analysis.verdict import STATES
@@ -45,6 +46,8 @@ class PrometheusExporter:
         self._state = state
         self._tensors = tensors
         self._lock = threading.Lock()
+        self._latest: dict[str, Stats] = {}
+        """For each tensor, the statistics of the last step at which it was read."""
 
     def serve(self, host: str, port: int) -> int:
         """Start the HTTP server, and return its port."""
@@ -59,13 +62,18 @@ class PrometheusExporter:
     def take(self, item: object) -> None:
         with self._lock:
             self._state.take(item)
+            if isinstance(item, Step) and item.mode == "train":
+                stats = item.select(*self._tensors)
+                if longest_period(item) == 1:
+                    self._latest.clear()
+                self._latest |= dict.fromkeys(stats.names, stats)
 
     def collect(self) -> list[Any]:
         with self._lock:
             families = [*self._verdict(), *self._alerts(), self._rule_metrics(), self._system()]
             step = self._state.step
             if step is not None:
-                families += [*self._progress(step), *self._ranks(step), self._statistics(step)]
+                families += [*self._progress(step), *self._ranks(step), self._statistics()]
             return families
 
     def _verdict(self) -> Iterator[Any]:
@@ -124,13 +132,16 @@ class PrometheusExporter:
         text = f"The mean of the last {PHASE_STEPS} steps."
         yield _gauges("phase_seconds", text, ["rank", "phase"], times)
 
-    def _statistics(self, step: Step) -> Any:
-        whole = step.select(*self._tensors).across_ranks()
-        values = {
-            (tensor, statistic): value
-            for statistic in STATISTICS
-            for tensor, value in zip(whole.names, getattr(whole, statistic), strict=False)
-        }
+    def _statistics(self) -> Any:
+        values = {}
+        for stats in dict.fromkeys(self._latest.values()):
+            whole = stats.across_ranks()
+            values |= {
+                (tensor, statistic): value
+                for statistic in STATISTICS
+                for tensor, value in zip(whole.names, getattr(whole, statistic), strict=False)
+                if self._latest[tensor] is stats
+            }
         for name, by_rank in self._state.later_scalars.items():
             if matches(name, self._tensors):
                 values.setdefault((name, "mean"), sum(by_rank.values()) / len(by_rank))

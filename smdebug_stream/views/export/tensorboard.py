@@ -17,11 +17,12 @@ from tensorboardX.summary import histogram, text
 from ...events.records import Alert, Event, Metric
 from ...events.step import Step
 from .. import wording
-from ..analysis.live import gradient_norm, has_gradients, mean_loss
+from ..analysis.live import has_gradients, mean_loss
 
 MAX_RANKS = 16
 """With more ranks, only the lowest, highest and mean loss are written."""
 STEPS_BETWEEN_NORMS = 10
+NORMS_OF = ("weights/*", "gradients/*", "outputs/*")
 HISTOGRAM_BINS = 64
 FLUSH_SECONDS = 5.0
 MAX_QUEUED = 1000
@@ -36,12 +37,15 @@ class TensorBoardWriter:
         self._flushed_at = time.monotonic()
         self._batch_losses: dict[tuple[str, int], list[float]] = {}
         """By mode and step, the batch losses of an evaluation, to be written as one mean."""
+        self._norm_windows: dict[str, int] = {}
+        """For each tensor, the last window of STEPS_BETWEEN_NORMS in which its norm was written."""
 
     def take(self, item: object) -> None:
         match item:
             case Step(mode="train"):
                 self._end_evaluations()
-                self._write_scalars(_scalars_of(item), item.mode, item.step, item.time)
+                values = _scalars_of(item) | self._norms_due(item)
+                self._write_scalars(values, item.mode, item.step, item.time)
                 self._write_histograms(item)
             case Step():
                 self._batch_losses.setdefault((item.mode, item.step), []).append(mean_loss(item))
@@ -63,6 +67,16 @@ class TensorBoardWriter:
         self._end_evaluations()
         for writer in self._writers.values():
             writer.close()
+
+    def _norms_due(self, step: Step) -> dict[str, float]:
+        """Each tensor's first norm in a window of steps. A rotation may skip the first step."""
+        window, stats = step.step // STEPS_BETWEEN_NORMS, step.select(*NORMS_OF)
+        is_due = [self._norm_windows.get(name) != window for name in stats.names]
+        if not any(is_due):
+            return {}
+        self._norm_windows |= dict.fromkeys(stats.names, window)
+        norms = zip(stats.names, stats.across_ranks().l2, is_due, strict=False)
+        return {f"{name}/l2": norm for name, norm, due in norms if due}
 
     def _end_evaluations(self) -> None:
         for (mode, step), losses in self._batch_losses.items():
@@ -112,11 +126,7 @@ def _scalars_of(step: Step) -> dict[str, Any]:
             for rank, loss in zip(step.ranks, step.loss, strict=True):
                 values[f"loss/rank_{rank}"] = loss
     if has_gradients(step):
-        values["gradient_norm"] = gradient_norm(step)
+        values["gradient_norm"] = step.gradient_norm
     scalars = step.select("scalars/*")
     values.update(zip(scalars.names, scalars.spread().mean, strict=True))
-    if step.step % STEPS_BETWEEN_NORMS == 0:
-        whole = step.select("weights/*", "gradients/*", "outputs/*").across_ranks()
-        for name, norm in zip(whole.names, whole.l2, strict=False):
-            values[f"{name}/l2"] = norm
     return values

@@ -9,11 +9,15 @@ from __future__ import annotations
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ...client import rotation
 from ...events.records import Event
 from ...protocol.capture import OUTPUT_PERIODS
+from ...protocol.disk import in_units
+from ...store import thinned
 from ...store.inspection import Inspection
 from ...store.manifest import problems_in
 from ...store.run import Run
+from ...store.write.file_writer import row_bytes
 from .. import wording
 from ..analysis import blind_spots, coverage, lost_time
 from ..analysis.facts import Facts
@@ -21,6 +25,7 @@ from ..analysis.verdict import CHECKING_SECONDS, judge
 from ..wording import count, number
 
 MAX_INCIDENTS = 10
+DAY_SECONDS = 86_400
 _COLUMNS = ["mode", "step", "late", "cost", "duration"]
 
 
@@ -41,6 +46,7 @@ def describe(run: Run, verbose: bool = False) -> list[str]:
         lines.append(f"and {count(len(verdict.incidents) - MAX_INCIDENTS, 'more incident')}")
     lines += [*caveats, *checks(inspection, facts, verbose)]
     lines += _time_spent(lost_time.breakdown(inspection, facts))
+    lines += _disk_usage(inspection)
     return [*lines, f"stored in {run.location}"]
 
 
@@ -57,12 +63,13 @@ def checks(run: Inspection, facts: Facts, verbose: bool) -> list[str]:
     if facts.steps and facts.finished and not facts.damaged:
         lines = coverage.describe(facts, verbose, blind_spots.has_lost_steps(facts))
     lines += [f"not kept: {text}" for text in facts.notes if blind_spots.is_about_extras(text)]
+    lines += thinned.describe(run.thinned())
     lines += [f"job: {text}" for text in _ending(events)]
     listed = problems_in(run.manifest)
-    budget = run.table("budget", ["mode", "step", "outputs_every", "device_cost"])
+    budget = run.table("budget", ["mode", "device_cost"])
     budget = budget.filter(pc.equal(budget["mode"], "train"))
     lines.append(f"monitor: {_health(facts, trained, budget, listed)}")
-    lines += [f"monitor: {text}" for text in _rotation(budget)]
+    lines += [f"monitor: {text}" for text in _rotation(run, facts)]
     lines += [f"monitor: {text}" for text in listed]
     notes = [event.data for event in events if event.kind == "note"]
     on_cost = {str(note.get("text")) for note in notes if note.get("about") == "cost"}
@@ -75,6 +82,19 @@ def checks(run: Inspection, facts: Facts, verbose: bool) -> list[str]:
     return lines
 
 
+def _disk_usage(run: Inspection) -> list[str]:
+    """The run's size and, unless it was thinned, how much a day of such training would add."""
+    sizes = run.file_sizes()
+    steps = run.table("steps", ["attempt", "start", "time"])
+    attempts = steps.group_by("attempt").aggregate([("start", "min"), ("time", "max")]).to_pylist()
+    seconds = sum(each["time_max"] - each["start_min"] for each in attempts)
+    line = f"disk: {in_units(sum(sizes.values()))}"
+    if seconds > 0 and run.finished and not run.thinned():
+        growth = in_units(row_bytes(sizes) / seconds * DAY_SECONDS)
+        line += f", growing by about {growth} a day; --keep-size sets a limit"
+    return [line] if attempts else []
+
+
 def _time_spent(parts: lost_time.Parts) -> list[str]:
     if not parts:
         return []
@@ -83,16 +103,25 @@ def _time_spent(parts: lost_time.Parts) -> list[str]:
     return [f"time: {text}" for text in texts if text]
 
 
-def _rotation(budget: pa.Table) -> list[str]:
-    """A line on how seldom layer outputs were read, if the budget made it less than every step."""
-    periods = sorted(set(pc.unique(budget["outputs_every"]).to_pylist()) - {1})
-    if not periods:
+def _rotation(run: Run, facts: Facts) -> list[str]:
+    """A line on how often each collection was read, if the budget made some take turns."""
+    has_local = "local_gradients" in facts.collections
+    rotating = {
+        "outputs": "each layer's output was",
+        "weights": "each weight and its gradient were" if has_local else "each weight was",
+    }
+    parts, longest = [], 1
+    for collection, subject in rotating.items():
+        if periods := sorted(set(rotation.periods(run, collection)[1].tolist())):
+            steps = f"{periods[0]} to {periods[-1]}" if len(periods) > 1 else periods[0]
+            parts.append(f"{subject} read every {steps} steps")
+            longest = max(longest, periods[-1])
+    if not parts:
         return []
-    steps = f"{periods[0]} to {periods[-1]}" if len(periods) > 1 else periods[0]
-    text = f"for the sake of capture.budget, each layer's output was read every {steps} steps"
-    if periods[-1] == OUTPUT_PERIODS[-1]:
-        text += "; that is the least often, so the budget may not have been kept"
-    return [text]
+    text = f"for the sake of capture.budget, {', '.join(parts)}, and the rest at every step"
+    if longest == OUTPUT_PERIODS[-1]:
+        text += f"; {longest} is the least often, so the budget may not have been kept"
+    return [f"{text}; capture.every = 1 reads everything"]
 
 
 def _ending(events: list[Event]) -> list[str]:

@@ -123,7 +123,7 @@ def _in_words(result: Future[Comparison], tolerance: float | None) -> tuple[str,
         return "warning", str(error), []
     found = result.result()
     if found.difference is None:
-        return "fine", wording.agreement(found.steps, tolerance), []
+        return "fine", wording.agreement(found.steps, tolerance, found.every), []
     title, *details = found.difference.message.split("\n")
     return "warning", title, details
 
