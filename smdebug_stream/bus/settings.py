@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass, field
 
 from ..protocol.capture import Capture
+from ..protocol.disk import DiskLimits
 from ..protocol.messages import Welcome
 from ..rules.registry import RuleSpec
 
@@ -35,6 +36,7 @@ class BusSettings:
     tls_key: str = ""
     shards: int | None = None
     """None means one for each 1,024 ranks."""
+    disk: DiskLimits = field(default_factory=DiskLimits)
 
     def welcome(self, epoch: str) -> Welcome:
         """The answer to a client's hello."""

@@ -34,6 +34,7 @@ COMMANDS = {
     "replay": analysis.replay,
     "rules": analysis.rules,
     "import": jobs.import_,
+    "prune": jobs.prune,
 }
 EXAMPLES = """examples:
   smdebug-stream run --out runs/a -- torchrun --nproc-per-node 2 train.py

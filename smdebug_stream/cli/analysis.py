@@ -14,6 +14,7 @@ from .flags import CONFIG, RULE, RUN, command, flag, repeated, switch
 
 if TYPE_CHECKING:
     from ..events.records import Alert
+    from ..store.run import Run
     from ..views.analysis.facts import Facts
 
 DIFFERENT_STATUS = 1
@@ -34,7 +35,19 @@ def alerts(options: argparse.Namespace) -> int:
 
     run = Inspection(options.run)
     _print_alerts(run.alerts(), Facts.of(run, CHECKING_SECONDS), options.json)
+    _say_what_was_thinned(run)
     return 0
+
+
+def _say_what_was_thinned(run: Run, prefix: str = "") -> bool:
+    """Print it on stderr, and return whether there was anything to say."""
+    from ..store import thinned
+    from ..views import console
+
+    if lines := thinned.describe(run.thinned()):
+        sys.stdout.flush()
+        console.show([prefix + line for line in lines])
+    return bool(lines)
 
 
 def _print_alerts(alerts: Iterable[Alert], facts: Facts, as_json: bool) -> None:
@@ -83,12 +96,14 @@ def explain(options: argparse.Namespace) -> int:
             raise Error(verdict.no_incident)
         first = verdict.no_incident if verdict.caveats else "there is no incident to explain"
         print("\n".join(map(console.printable_line, [first, *verdict.lines])))
+        _say_what_was_thinned(run)
         return 0
     incident = explanation.find_incident(verdict.incidents, options.incident)
     for title, lines in explanation.explain_incident(run, incident, verdict.incidents):
         print(console.printable("\n  ".join([title, *lines])), end="\n\n")
     if verdict.caveats:
         console.show(verdict.caveats)
+    _say_what_was_thinned(run)
     if options.save:
         files = reproducer.save(run, incident, options.save)
         print(console.printable_line(f"Saved {', '.join(files)} in {options.save}"))
@@ -127,11 +142,21 @@ def diff(options: argparse.Namespace) -> int:
     if options.json:
         difference = found.difference
         details = {**vars(difference), "message": difference.message} if difference else {}
-        print(json.dumps(json_safe({"same": found.same, "steps": found.steps, **details})))
+        if any(stretches := [run.thinned() for run in runs]):
+            details["thinned"] = [[each._asdict() for each in own] for own in stretches]
+        print(
+            json.dumps(
+                json_safe(
+                    {"same": found.same, "steps": found.steps, "every": found.every, **details}
+                )
+            )
+        )
     elif found.difference:
         print(console.printable(found.difference.message).replace("\n", "\n    "))
     else:
-        print(wording.agreement(found.steps, options.tolerance))
+        print(wording.agreement(found.steps, options.tolerance, found.every))
+    if sum(_say_what_was_thinned(run, f"{run.location}: ") for run in runs):
+        console.say("only what is kept was compared, so they may part in a thinned stretch unseen")
     return 0 if found.same else DIFFERENT_STATUS
 
 
@@ -179,8 +204,11 @@ def replay(options: argparse.Namespace) -> int:
                 facts.take(output)
             if isinstance(output, Alert):
                 yield output
+        if run.thinned():
+            facts.notes["The replay saw only what is kept of the thinned steps."] = None
 
     _print_alerts(alerts(), facts, options.json)
+    _say_what_was_thinned(run)
     return 0
 
 

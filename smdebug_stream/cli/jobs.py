@@ -1,4 +1,4 @@
-"""The commands that write a run: `run`, `serve` and `import`."""
+"""The commands that write a run: `run`, `serve`, `import` and `prune`."""
 
 from __future__ import annotations
 
@@ -11,19 +11,29 @@ import threading
 from typing import TYPE_CHECKING
 
 from ..errors import Error
-from .flags import CONFIG, RULE, command, flag, repeated, switch
+from .flags import CONFIG, RULE, RUN, command, flag, repeated, switch
 
 if TYPE_CHECKING:
     from ..rules.config import Config
 
 MAX_SHARDS = 256
 POLL_SECONDS = 0.2
+STILL_TOO_LARGE_STATUS = 1
 
 
 def _shard_count(text: str) -> int:
     if not (text.isascii() and text.isdigit() and 1 <= int(text) <= MAX_SHARDS):
         raise argparse.ArgumentTypeError(f"give a number from 1 to {MAX_SHARDS}, not {text!r:.40}")
     return int(text)
+
+
+def _size(text: str) -> int:
+    from ..protocol.disk import parse_size
+
+    try:
+        return parse_size(text, "SIZE")
+    except Error as error:
+        raise argparse.ArgumentTypeError(str(error).removeprefix("SIZE: ")) from None
 
 
 def _ray_address(text: str) -> str:
@@ -64,6 +74,12 @@ BUS_FLAGS = (
         metavar="N",
         help="how many actors read the ranks (default: one for each 1,024)",
     ),
+    flag(
+        "--keep-size",
+        type=_size,
+        metavar="SIZE",
+        help="keep the run under this size, such as 20GB, by thinning old healthy steps",
+    ),
     VERBOSE,
     switch(
         "--skip-non-finite",
@@ -83,6 +99,7 @@ def _settings(options: argparse.Namespace) -> Config:
         reference=options.reference,
         skip_non_finite=options.skip_non_finite,
         shards=options.shards,
+        keep_size=options.keep_size,
     )
 
 
@@ -252,3 +269,36 @@ def import_(options: argparse.Namespace) -> int:
         return 1
     console.show(summary.describe(Run(options.out), options.verbose))
     return 0
+
+
+@command(
+    RUN,
+    flag("--keep-size", type=_size, required=True, metavar="SIZE", help="such as 500MB or 2GiB"),
+)
+def prune(options: argparse.Namespace) -> int:
+    """Shrink a stored run, by thinning its old healthy stretches to every n-th step.
+
+    examples:
+      smdebug-stream prune runs/a --keep-size 500MB
+      smdebug-stream prune s3://bucket/runs/a --keep-size 2GiB
+
+    Losses, scalars, timings, alerts and the steps around each incident stay whole. What is thinned
+    is gone for good. The exit status is 1 if what must stay is larger than SIZE.
+    """
+    from ..protocol.disk import in_units
+    from ..store import thinned
+    from ..store.files.storage import storage_at
+    from ..store.run import Run
+    from ..store.write import pruning
+    from ..views import console
+
+    run = Run(options.run)
+    before, after, problem = pruning.prune(storage_at(run.location), options.keep_size, console.say)
+    sizes = f"went from {in_units(before)} to {in_units(after)}"
+    if before <= options.keep_size:
+        sizes = f"takes {in_units(before)}, so nothing was deleted"
+    for line in f"{run.location} {sizes}", *thinned.describe(run.thinned()):
+        print(console.printable_line(line), flush=True)
+    if problem:
+        console.say(problem)
+    return STILL_TOO_LARGE_STATUS if problem else 0

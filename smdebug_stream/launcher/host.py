@@ -197,6 +197,7 @@ class BusHost:
                 rule_worker for rule_worker, rules in made.items() if registry.take_digests(rules)
             ],
             shards=config.shards,
+            disk=config.disk,
             capture=config.capture,
             owner=os.getpid(),
             holder=self._lease.holder,

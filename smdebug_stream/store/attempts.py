@@ -8,8 +8,8 @@ those begin again at 0.
 from __future__ import annotations
 
 import glob
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -50,6 +50,12 @@ def join_attempts(table: ReadTable) -> list[AttemptRange]:
     return history
 
 
+def marker_weight(catalog: Iterable[Mapping[str, Any]]) -> str | None:
+    """The weight by which steps are recognized: the last that is trained. Thinning keeps it."""
+    names = [each["name"] for each in catalog if each["requires_grad"] and each["optimized"]]
+    return next((name for name in reversed(names) if name.startswith("weights/")), None)
+
+
 def _step_with(
     fingerprint: int | None, history: list[AttemptRange], fingerprints: dict[int, dict[int, int]]
 ) -> int | None:
@@ -63,14 +69,12 @@ def _step_with(
 
 
 def _fingerprints(table: ReadTable) -> dict[int, dict[int, int]]:
-    """By attempt and step, the fingerprint of the last weight that is trained, on rank 0."""
-    entries = table("catalog", ["name", "requires_grad", "optimized"]).to_pylist()
-    names = [each["name"] for each in entries if each["requires_grad"] and each["optimized"]]
-    weights = [name for name in names if name.startswith("weights/")]
-    if not weights:
+    """By attempt and step, the fingerprint of the `marker_weight` on rank 0."""
+    weight = marker_weight(table("catalog", ["name", "requires_grad", "optimized"]).to_pylist())
+    if weight is None:
         return {}
     columns = ["attempt", "step", "fingerprint"]
-    rows = table("stats", [*columns, "mode", "rank"], tensors=glob.escape(weights[-1]))
+    rows = table("stats", [*columns, "mode", "rank"], tensors=glob.escape(weight))
     rows = rows.filter(pc.and_(pc.equal(rows["rank"], 0), pc.equal(rows["mode"], "train")))
     attempts, steps, fingerprints = (rows.drop_null()[column].to_numpy() for column in columns)
     by_attempt = {int(attempt): attempts == attempt for attempt in np.unique(attempts)}

@@ -9,7 +9,7 @@ import os
 from ..events.catalog import TensorInfo
 from . import old_formats
 from .arrow.schemas import SCHEMAS
-from .files import fencing, layout
+from .files import fencing, inventory, layout
 from .files.damage import Damage
 from .files.storage import LOG, storage_at
 from .manifest import read_manifest
@@ -55,6 +55,13 @@ class Inspection(Run):
     def check(self, seconds: float = math.inf) -> int:
         """Verify that each file exists and is intact. Returns how many there was no time for."""
         return self.snapshot.files.check(seconds)
+
+    def file_sizes(self) -> dict[str, int]:
+        """The size of each of the run's own files."""
+        return inventory.own_files(self._storage)
+
+    def _damage(self) -> Damage:
+        return self.damage
 
     def _snapshot(self) -> Snapshot:
         return self.snapshot

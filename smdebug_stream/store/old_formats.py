@@ -45,6 +45,8 @@ from .log_format import Item, LogEntry, to_digest
 FORMATS = (1, 2)
 STATE = "state.json"
 LOG = "log"
+CHANGING = (STATE, LOG, "claims")
+"""The files and folders that change while a run is being written."""
 WRITER = ""
 """Stands for a fencing token, which their writers did not have."""
 _MANIFEST_START = re.compile(rb'\{\s*"format": [12],\s*"(id": "[0-9a-f]{16}"|finished": )')
@@ -124,6 +126,13 @@ def minimal_manifest(storage: Storage) -> dict[str, Any] | None:
     if "sealed" not in state:
         return None
     return {"format": 1, "claim": 0, "finished": state.get("ledger", {}).get("closed")}
+
+
+def private_files(storage: Storage) -> dict[str, int]:
+    """The size of the state and of each segment, which a writer that takes over makes needless."""
+    names = {STATE, *(segment.name for segment in layout.segments(storage, [LOG]))}
+    versions = storage.versions({STATE, LOG})
+    return {name: size for name, (size, _) in versions.items() if name in names}
 
 
 def read_entries(name: str, data: memoryview) -> list[LogEntry]:

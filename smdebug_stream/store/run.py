@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import glob
 import itertools
@@ -28,14 +29,16 @@ from ..events.records import (
 )
 from ..events.rows import Array
 from ..events.step import Step, is_unfinished, join_parts
-from . import attempts
+from . import attempts, log_files, thinned
 from .arrow import from_tables, to_tables
 from .arrow.schemas import SCHEMAS, STEP_TABLES
-from .files import filters
+from .files import filters, layout
+from .files.damage import Damage
 from .files.filters import Filter
 from .files.storage import storage_at
 from .manifest import read_manifest
 from .snapshot import SHARD_TABLES, Snapshot
+from .thinned import Thinned
 
 _KINDS: dict[str, list[type]] = {
     **dict.fromkeys(STEP_TABLES, [StepRecord]),
@@ -77,6 +80,16 @@ class Run:
     @property
     def finished(self) -> bool:
         return bool(read_manifest(self._storage).get("finished"))
+
+    def thinned(self) -> list[Thinned]:
+        """The stretches of steps that have lost detail to `--keep-size` or to a nearly full disk.
+
+        A live run may be thinned at any time, so ask after reading.
+        """
+        data = log_files.locate_state(self._storage, self._damage()).data
+        with contextlib.suppress(ValueError):  # any other read reports a damaged state
+            return thinned.in_state(layout.parse_json(data or b"{}"))
+        return []
 
     def tensor_names(self, *patterns: str) -> list[str]:
         seen = set(self.table("catalog", ["name"])["name"].to_pylist())
@@ -200,7 +213,9 @@ class Run:
         chunks = by_attempt.get(max(by_attempt, default=0) if attempt is None else attempt)
         value = tensors.join(chunks) if chunks else None
         if value is None:
-            raise KeyError(f"{name} was not saved in full at {mode} step {step} on rank {rank}")
+            problem = f"{name} was not saved in full at {mode} step {step} on rank {rank}"
+            is_thinned = any(each.first <= step <= each.last for each in self.thinned())
+            raise KeyError(f"{problem}, or it was thinned away" if is_thinned else problem)
         return value
 
     def evidence(self, alert: Alert | str, *, origin: bool = False) -> dict[int, dict[str, Array]]:
@@ -220,6 +235,9 @@ class Run:
             if value is not None and (origin or not name.startswith(tensors.ORIGIN_PREFIX)):
                 saved.setdefault(rank, {}).setdefault(name, value)
         return saved
+
+    def _damage(self) -> Damage:
+        return Damage(self.location)
 
     def _snapshot(self) -> Snapshot:
         return Snapshot(self._storage)

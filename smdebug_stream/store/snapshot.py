@@ -1,10 +1,10 @@
 """A consistent view of a run that may be growing.
 
 The records before the position `flushed` are read from the public files, and the rest from the log.
-The log is read at once, since the writer deletes it at each flush. Public files never change, so
-they are read on demand, and any that reach past `flushed` are ignored. The shards' log files
-(pieces) are large, and are read on demand too. If they have been flushed meanwhile, the new public
-files are read in their place.
+The log is read at once, since the writer deletes it at each flush. Public files change only by
+being thinned, so they are read on demand, and any that reach past `flushed` are ignored. The
+shards' log files (pieces) are large, and are read on demand too. If they have been flushed
+meanwhile, the new public files are read in their place.
 """
 
 from __future__ import annotations

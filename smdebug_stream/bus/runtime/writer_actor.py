@@ -27,6 +27,8 @@ from .merge_actor import CoordinatorProxy, MergeService
 log = logging.getLogger("smdebug_stream")
 
 RETRY_SECONDS = 1.0
+THINNING_SECONDS = 0.5
+"""The time for thinning between two commits, since rules see a step only once it is stored."""
 RECOVERY_SECONDS = 5.0
 """Writing counts as working again after this long without an error. A nearly full disk accepts a
 small commit now and then, which is not worth reporting."""
@@ -45,6 +47,7 @@ class WriterLoop:
         """With `logs_to_terminal`, a store failure such as a full disk gets no traceback."""
         self._out = settings.out
         self._holder = settings.holder
+        self._limits = settings.disk
         self._merge = merge
         self._stop = stop
         self._logs_to_terminal = logs_to_terminal
@@ -55,6 +58,8 @@ class WriterLoop:
         self._failed_at: float | None = None
         """The time of the latest failure, until writing works again."""
         self._has_reported_undeleted = False
+        self._reported_limits: set[str] = set()
+        """The problems with disk space that have been reported, and are not over."""
 
     def run(self) -> None:
         while not self._stop.is_set():
@@ -74,22 +79,29 @@ class WriterLoop:
 
     def _write_until_closed(self) -> None:
         storage = storage_at(self._out)
-        writer = self._writer = self._writer or Writer(storage, self._holder, self._token)
+        writer = self._writer = self._writer or Writer(
+            storage, self._holder, self._token, self._limits
+        )
         self._token = writer.token
         coordinator = self._coordinator = CoordinatorProxy.start(self._merge, writer.recovered)
         writer.flush_on_shards = lambda shares: coordinator.call_blocking(
             Coordinator.flush_shards, shares
         )
+        is_thinning = False
         while not writer.metadata.closed:
+            linger = 0.0 if is_thinning else storage.commit_seconds
             members = len((writer.metadata.merge or {}).get("members", ()))
             commit = coordinator.call_blocking(
-                Coordinator.next_commit, writer.position, members, storage.commit_seconds
+                Coordinator.next_commit, writer.position, members, linger
             )
             if commit.last > writer.position:
                 entries = [_to_log_entry(message) for message in commit.messages]
                 _, last, metadata, delta, pieces = commit
                 writer.commit(entries, last, metadata, metadata.closed, delta, pieces)
                 self._report_recovery(coordinator)
+            if not writer.metadata.closed:
+                is_thinning = writer.thin(THINNING_SECONDS)
+                self._report_limits(coordinator, writer.retention.problems)
             if writer.undeleted and not self._has_reported_undeleted:
                 coordinator.call_blocking(Coordinator.report_fault, "deleting", writer.undeleted)
                 self._has_reported_undeleted = True
@@ -97,6 +109,14 @@ class WriterLoop:
         while not self._stop.is_set():  # a merge actor that restarts now must still hear of it
             coordinator.call_blocking(Coordinator.mark_finished)
             self._stop.wait(0.5)
+
+    def _report_limits(self, coordinator: CoordinatorProxy, problems: dict[str, str]) -> None:
+        for where in problems.keys() - self._reported_limits:
+            coordinator.call_blocking(Coordinator.report_fault, where, problems[where])
+            self._reported_limits.add(where)
+        for where in self._reported_limits - problems.keys():
+            coordinator.call_blocking(Coordinator.report_fault_over, where)
+            self._reported_limits.remove(where)
 
     def _report_recovery(self, coordinator: CoordinatorProxy) -> None:
         if self._failed_at is not None and time.monotonic() - self._failed_at > RECOVERY_SECONDS:

@@ -6,13 +6,14 @@ it, which a forked child does not inherit, so a free lock means that the process
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from ...protocol import wire
+from ...protocol import disk, wire
 from ...protocol.link import try_lock
 from ...protocol.messages import Identity, SpoolHeader
 
@@ -88,7 +89,9 @@ class Spool:
         draft.rename(self.path)
 
     def append(self, data: bytes) -> None:
-        """Write all of the data, or write none and raise `OSError`."""
+        """Write all of the data, or write none and raise `OSError`, as on a nearly full disk."""
+        if self.size and not disk.may_grow(self.path.parent, self.size, len(data)):
+            raise OSError(errno.ENOSPC, "the spool's disk is nearly full")
         try:
             written = 0
             while written < len(data):

@@ -71,6 +71,7 @@ _COLUMNS = {
         **dict.fromkeys(("optimizer_had_state", "update_withheld", "unfinished"), _FLAG),
         **dict.fromkeys(("gradient_over_moment", "loss_scale"), _FLOAT),
         **dict.fromkeys(("save_seconds", "load_seconds"), _FLOAT),
+        "weights_every": _INT,
     },
     "catalog": {
         "entry": _SMALL,

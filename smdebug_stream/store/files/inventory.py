@@ -7,6 +7,11 @@ At a flush, the writer and each shard add one list, so its cost does not grow wi
 Its name says which tables have a file, so one listing of the folder shows what should be there.
 The lists follow each other with no gap, which shows if one of them is lost. A list holds each
 file's size and a checksum of each block, so a reader checks only the blocks that it reads.
+
+A file that is thinned keeps its name. The checksums of each smaller version are added beside the
+list's, and a reader picks among them by the size of the file that it has opened:
+
+    _smdebug_stream/thinned/<table>.<part>.<every>.<size>.<checksum>.json
 """
 
 from __future__ import annotations
@@ -19,10 +24,11 @@ from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
 
-from . import layout
+from ..arrow.schemas import SCHEMAS
+from . import fencing, layout
 from .damage import WRONG_CHECKSUM
 from .layout import Part
-from .storage import Storage
+from .storage import LOG, Storage
 
 BLOCK_BYTES = 16 << 10
 DIGITS = 8
@@ -31,6 +37,15 @@ CHECKED_AT_ONCE_BYTES = 1 << 20
 """A file up to this size is read whole."""
 SWEEP_BYTES = 256 * BLOCK_BYTES
 _NAME = re.compile(rf"{layout.PART}\.([a-z_+]*)\.json")
+_THINNED = re.compile(rf"([a-z_]+)\.({layout.PART})\.(\d+)\.(\d+)\.[0-9a-f]{{8}}\.json")
+_PRIVATE_FOLDERS = (
+    LOG,
+    fencing.STATES,
+    fencing.MANIFESTS,
+    layout.CHECKPOINTS,
+    layout.CLAIMS,
+    layout.THINNED,
+)
 
 
 class Checksums(NamedTuple):
@@ -63,6 +78,52 @@ class FileList(NamedTuple):
         """The checksums, by table. Raises `ValueError` if the list is damaged."""
         content = layout.parse_json(storage.get(self.name))
         return {table: Checksums(*sums) for table, sums in content["files"].items()}
+
+
+class ThinnedVersion(NamedTuple):
+    """Names the checksums of one thinned version of a public file."""
+
+    file: str
+    every: int
+    size: int
+    name: str
+
+    def read(self, storage: Storage) -> Checksums:
+        """Raises `ValueError` if they are damaged."""
+        return Checksums(self.size, layout.parse_json(storage.get(self.name))["blocks"])
+
+
+def thinned_versions(storage: Storage) -> list[ThinnedVersion]:
+    found = []
+    for match in filter(None, map(_THINNED.fullmatch, storage.names(layout.THINNED))):
+        table, stem, *_, every, size = match.groups()
+        name = f"{layout.THINNED}/{match[0]}"
+        found.append(ThinnedVersion(f"{table}/{stem}.arrow", int(every), int(size), name))
+    return found
+
+
+def replace(storage: Storage, name: str, every: int, data: bytes) -> int:
+    """Put a thinned version in a public file's place. Returns its size, with its checksums'."""
+    sums = layout.encode_json({"blocks": Checksums.of(io.BytesIO(data)).blocks})
+    stem = name.removesuffix(".arrow").replace("/", ".")
+    storage.put(f"{layout.THINNED}/{stem}.{every}.{len(data)}.{_checksum(sums)}.json", sums)
+    storage.put(name, data)
+    return len(data) + len(sums)
+
+
+def own_files(storage: Storage) -> dict[str, int]:
+    """The size of each of the run's files, but for run.json. The job's own are left out."""
+    patterns = {**dict.fromkeys(SCHEMAS, layout.PUBLIC), layout.CHECKSUMS: _NAME}
+    sizes = {}
+    for name, (size, _) in storage.versions({*patterns, *_PRIVATE_FOLDERS}).items():
+        folder, _, file = name.rpartition("/")
+        if folder in _PRIVATE_FOLDERS or (folder in patterns and patterns[folder].fullmatch(file)):
+            sizes[name] = size
+    return sizes
+
+
+def total_size(storage: Storage) -> int:
+    return sum(own_files(storage).values())
 
 
 def write(storage: Storage, part: Part, files: Mapping[str, Checksums]) -> None:

@@ -16,6 +16,7 @@
       log/<epoch>-<shard>-<number>.piece
                                 a shard's part of some steps. It counts once a segment names it
       checkpoints/              rules' states that are too large for the state, which names them
+      thinned/                  the checksums of public files that were thinned: see inventory.py
       claims/<number>.json      who holds or held the run's lease: see write/lease.py
 
 A job may keep its own files in the same folder. Any other name is the job's, and is left alone.
@@ -44,12 +45,13 @@ FORMAT_FILE = "run.json"
 CHECKSUMS = "checksums"
 CLAIMS = f"{PRIVATE}/claims"
 CHECKPOINTS = f"{PRIVATE}/checkpoints"
+THINNED = f"{PRIVATE}/thinned"
 PIECE = ".piece"
 CHECKSUM_BYTES = 4
 _JSON_HEAD = b'{"checksum": "crc32:%08x",'
 _JSON_HEAD_BYTES = len(_JSON_HEAD % 0)
 PART = r"(\d{12})-(\d{12})\.s(\d+)-(\d+)(?:\.(\d+)of(\d+))?"
-_PUBLIC = re.compile(rf"{PART}\.arrow")
+PUBLIC = re.compile(rf"{PART}\.arrow")
 _SEGMENT = re.compile(
     rf"(?P<first>0\d{{11}})-(?P<last>\d{{12}})(?:\.(?P<writer>{fencing.TOKEN}))?\.(?P<end>log|seal)"
 )
@@ -104,7 +106,7 @@ class Segment(NamedTuple):
 
 
 def parts(storage: Storage, table: str) -> list[Part]:
-    matches = map(_PUBLIC.fullmatch, storage.names(table))
+    matches = map(PUBLIC.fullmatch, storage.names(table))
     return [Part.from_name(match.groups()) for match in matches if match]
 
 

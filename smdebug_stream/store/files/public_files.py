@@ -16,7 +16,7 @@ from ..arrow.schemas import SCHEMAS
 from . import filters, inventory, layout
 from .damage import MISSING, Damage
 from .filters import Filter
-from .inventory import Checksums, FileList
+from .inventory import Checksums, FileList, ThinnedVersion
 from .layout import EMPTY, Part
 from .storage import Storage
 
@@ -43,8 +43,10 @@ class PublicFiles:
         self._present: dict[str, set[Part]] = {}
         self._sums: dict[Part, dict[str, Checksums]] = {}
         self._parts: dict[str, list[Part]] = {}
-        self._contents: dict[str, Contents] = defaultdict(dict)
-        """By the file's name."""
+        self._contents: dict[tuple[str, int], Contents] = defaultdict(dict)
+        """By the file's name and size."""
+        self._thinned: dict[tuple[str, int], list[ThinnedVersion]] = {}
+        self._thinned_sums: dict[str, Checksums] = {}
 
     def parts(self, table: str) -> list[Part]:
         """A table's existing files, without the empty one that it starts with."""
@@ -66,16 +68,20 @@ class PublicFiles:
         """One file, or no rows if it is damaged."""
         schema = SCHEMAS[table]
         wanted = pa.schema([schema.field(name) for name in columns or schema.names])
-        sums = self._sums_of(table, part)
 
-        def rows(stored: Any) -> pa.Table:
-            file = inventory.checked(stored, sums) if sums else stored
-            contents = self._contents[part.name(table)]
+        def rows(file: Any) -> pa.Table:
+            contents = self._contents[part.name(table), file.size()]
             batches = _read_batches(file, schema, wanted, where or {}, contents)
             return pa.Table.from_batches(list(batches), wanted)
 
-        found = self._use(part.name(table), rows)
+        found = self.use(table, part, rows)
         return wanted.empty_table() if found is None else found
+
+    def use(self, table: str, part: Part, use: Callable[[Any], T]) -> T | None:
+        """Call `use` with a file whose reads are checked. None if the file is damaged."""
+        return self._use(
+            table, part, lambda file, sums: use(inventory.checked(file, sums) if sums else file)
+        )
 
     def check(self, seconds: float) -> int:
         """Verify every byte of every file, large tables last. Returns how many files were left."""
@@ -90,27 +96,61 @@ class PublicFiles:
         for done, (table, part) in enumerate(files):
             if time.monotonic() > deadline:
                 return len(files) - done
-            if sums := self._sums_of(table, part):
-                self._use(part.name(table), functools.partial(inventory.check_whole, sums=sums))
+            if self._sums_of(table, part):
+                self._use(table, part, inventory.check_whole)
             else:
                 self.read(table, part)
         return 0
 
-    def _use(self, name: str, use: Callable[[Any], T]) -> T | None:
-        """Open a file and call `use` with it. None if the file is damaged."""
-        try:
-            file = self._storage.open(name)
-        except FileNotFoundError:
-            self._damage.add(name, MISSING)
-            return None
-        try:
+    def _use(self, table: str, part: Part, use: Callable[[Any, Any], T]) -> T | None:
+        """Open a file and call `use` with it and its checksums. None if the file is damaged.
+
+        On S3 and NFS, a read fails if the file is thinned meanwhile. It is then begun again.
+        """
+        name = part.name(table)
+        failure: Exception | None = None
+        failed_size = None
+        while True:
+            try:
+                file = self._storage.open(name)
+            except FileNotFoundError:
+                self._damage.add(name, MISSING)
+                return None
             with file:
-                return use(file)
-        except (pa.ArrowException, OSError, KeyError, ValueError) as error:
-            if str(error).startswith("s3://") or getattr(error, "errno", None) == errno.ESTALE:
-                raise  # the storage has failed, and the file may be intact
-            self._damage.add(name, error)
-            return None
+                if file.size() == failed_size:
+                    break
+                failed_size = file.size()
+                for sums in self._possible_sums(table, part, failed_size):
+                    try:
+                        return use(file, sums)
+                    except (pa.ArrowException, OSError, KeyError, ValueError) as error:
+                        failure = error
+        if failure is not None:
+            if str(failure).startswith("s3://") or getattr(failure, "errno", None) == errno.ESTALE:
+                raise failure  # the storage has failed, and the file may be intact
+            self._damage.add(name, failure)
+        return None
+
+    def _possible_sums(self, table: str, part: Part, size: int) -> Iterator[Checksums | None]:
+        """The checksums that a file of this size may have. Two writers may each have thinned it."""
+        listed = self._sums_of(table, part)
+        if listed is None or size >= listed.size:
+            yield listed
+            return
+        key = part.name(table), size
+        if key not in self._thinned:
+            self._thinned = defaultdict(list)
+            for version in inventory.thinned_versions(self._storage):
+                self._thinned[version.file, version.size].append(version)
+        if key not in self._thinned:
+            yield listed
+        for version in self._thinned.get(key, ()):
+            if version.name not in self._thinned_sums:
+                try:
+                    self._thinned_sums[version.name] = version.read(self._storage)
+                except (ValueError, KeyError, FileNotFoundError) as error:
+                    self._damage.add(version.name, error)
+            yield self._thinned_sums.get(version.name)
 
     def _in_folder(self, table: str) -> set[Part]:
         if table not in self._present:

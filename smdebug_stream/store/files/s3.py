@@ -169,9 +169,9 @@ class S3Storage:
                 keys += [inner["Prefix"].rstrip("/") for inner in page.get("CommonPrefixes", ())]
         return sorted(filter(None, (key.removeprefix(prefix) for key in keys)))
 
-    def versions(self, names: Collection[str]) -> dict[str, object]:
+    def versions(self, names: Collection[str]) -> dict[str, tuple[int, object]]:
         """Get the files' ETags by listing the whole prefix, which usually takes one request."""
-        found: dict[str, object] = {}
+        found: dict[str, tuple[int, object]] = {}
         tops = {name.partition("/")[0] for name in names}
         after = self._prefix
         while True:
@@ -184,7 +184,7 @@ class S3Storage:
                 name = after.removeprefix(self._prefix)
                 top, slash, _ = name.partition("/")
                 if name in names or name.rpartition("/")[0] in names:
-                    found[name] = file["ETag"], file["Size"]
+                    found[name] = file["Size"], file["ETag"]
                 elif slash and top not in tops:  # the next page begins after the job's folder
                     after = max(after, f"{self._prefix}{top}/\U0010ffff")
             if not page["IsTruncated"]:

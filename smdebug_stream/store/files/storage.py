@@ -53,8 +53,8 @@ class Storage(Protocol):
     def names(self, folder: str = "") -> list[str]:
         """List the files and folders that are directly in a folder, sorted."""
 
-    def versions(self, names: Collection[str]) -> dict[str, object]:
-        """For these files, and those in these folders, a value that changes when the file does."""
+    def versions(self, names: Collection[str]) -> dict[str, tuple[int, object]]:
+        """For these files, and those in these folders: the size, and a mark of any change."""
 
     def delete(self, names: list[str]) -> None:
         """Delete files or scratch folders. One that is gone already is no error."""
@@ -148,14 +148,15 @@ class LocalStorage:
         return sorted(name for name in found if not name.startswith("."))  # drafts are hidden
 
     @_retrying_stale_handles
-    def versions(self, names: Collection[str]) -> dict[str, object]:
-        found: dict[str, object] = {}
+    def versions(self, names: Collection[str]) -> dict[str, tuple[int, object]]:
+        found: dict[str, tuple[int, object]] = {}
         for name in names:
             is_folder = (self._root / name).is_dir()
             for file in [f"{name}/{each}" for each in self.names(name)] if is_folder else [name]:
                 with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                     stat = os.stat(f"{self.location}/{file}")
-                    found[file] = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+                    mark = stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns
+                    found[file] = stat.st_size, mark
         return found
 
     @_retrying_stale_handles

@@ -7,6 +7,7 @@ file before it is whole.
 from __future__ import annotations
 
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -28,15 +29,22 @@ SLICE_BYTES = 8 << 20
 # A batch is the least that a reader can take from a file.
 BATCH_ROWS = 8192
 TENSOR_BATCH_BYTES = 1 << 20
-_OPTIONS = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+OPTIONS = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
 _QUICK_OPTIONS = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
 """A quarter larger, in a third of the time. For a shard's `stats`, and for compressed digests."""
 
 
 def empty_file(table: str) -> bytes:
     sink = pa.BufferOutputStream()
-    pa.ipc.new_file(sink, SCHEMAS[table], options=_OPTIONS).close()
+    pa.ipc.new_file(sink, SCHEMAS[table], options=OPTIONS).close()
     return bytes(sink.getvalue())
+
+
+def row_bytes(sizes: Mapping[str, int]) -> int:
+    """The bytes that rows take in the public files among these, less what an empty one takes."""
+    empty = {table: len(empty_file(table)) for table in SCHEMAS}
+    tables = ((name.partition("/")[0], size) for name, size in sizes.items())
+    return sum(max(size - empty[table], 0) for table, size in tables if table in empty)
 
 
 class _Draft(NamedTuple):
@@ -123,7 +131,7 @@ class FileWriter:
             path = self._folder / table
             file = pa.OSFile(str(path), "wb")
             is_bulk = table == "digests" or (self._owner != WRITER and table == "stats")
-            options = _QUICK_OPTIONS if is_bulk else _OPTIONS
+            options = _QUICK_OPTIONS if is_bulk else OPTIONS
             writer = pa.ipc.new_file(file, SCHEMAS[table], options=options)
             self._drafts[table] = _Draft(path, file, writer)
         return self._drafts[table]

@@ -47,6 +47,10 @@ LAST_WRITE_SECONDS = 2.0
 _NAME = re.compile(r"(\d{6,})\.json")
 
 
+class RunIsLive(Error):
+    """Another process is writing the run."""
+
+
 class Launch(Struct, frozen=True, kw_only=True):
     """One start of a job, as one of its *tasks* knows it. A task is one copy of `run`."""
 
@@ -243,7 +247,7 @@ class Lease:
             may_be_same_job = is_same_job or (is_same_job is None and waited < LAPSE_SECONDS)
             if not may_be_same_job:
                 if is_due and not has_lock and (not launch.id or waited > 2 * LAPSE_SECONDS):
-                    raise Error(
+                    raise RunIsLive(
                         f"{self.storage.location} is being written by another smdebug-stream"
                         " process; choose another folder"
                     )
@@ -271,7 +275,7 @@ class Lease:
         check_room(self.storage.location, watcher.present, watcher.manifest, continues)
         if record and liveness is _Liveness.LIVE:
             who = f"process {record.pid} on {record.host}"
-            raise Error(
+            raise RunIsLive(
                 f"{self.storage.location} is still being written, by {who};"
                 " wait for that job to end, or choose another folder"
             )

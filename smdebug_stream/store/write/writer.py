@@ -31,6 +31,7 @@ import msgspec
 from ...errors import Error
 from ...events.catalog import Catalog, TensorInfo
 from ...events.serialization import from_builtins, to_builtins
+from ...protocol.disk import DiskLimits
 from .. import log_files, log_format
 from ..arrow.schemas import SCHEMAS
 from ..commit_metadata import Checkpoint, CommitMarker, CommitMetadata, MergeDelta, Piece
@@ -48,10 +49,12 @@ from ..manifest import (
     write_manifest,
 )
 from ..snapshot import Snapshot
+from ..thinned import Thinned
 from . import shard_writer
 from .checkpoints import CheckpointStore
 from .file_writer import FileWriter, empty_file
 from .lease import check_location, check_room, latest_record
+from .retention import OVER_SIZE, Retention
 from .shard_writer import Share
 
 FLUSH_BYTES = 256 << 20
@@ -60,6 +63,7 @@ FLUSH_SHARE_OF_AGE = 0.25
 """A young run's files appear soon, and a long run doesn't make too many."""
 MIN_FLUSH_SECONDS = 5.0
 MAX_FLUSH_SECONDS = 300.0
+DEFAULT_LIMITS = DiskLimits()
 _UNDELETED = "the run is whole, but its log, a second copy of its data, can't be deleted: {}"
 
 
@@ -76,7 +80,13 @@ class Recovered:
 class Writer:
     """A run's one writer. After an error, discard it: a new one recovers from what was written."""
 
-    def __init__(self, storage: Storage, holder: str = "", previous: Token | None = None) -> None:
+    def __init__(
+        self,
+        storage: Storage,
+        holder: str = "",
+        previous: Token | None = None,
+        limits: DiskLimits = DEFAULT_LIMITS,
+    ) -> None:
         """Replaces the run's writer. Raises `WriterFenced` unless `holder` has its lease.
 
         One that starts over after an error gives its `previous` token.
@@ -116,7 +126,12 @@ class Writer:
         self.undeleted = ""
         """Why segments were left behind, if any were. Readers pass over them."""
         self._inherited = {segment.writer: segment.last for segment, _ in snapshot.log}
-        self._first_state: dict[str, Any] | None = state | {"lost": self._lost}
+        self._state = state | {"lost": self._lost}
+        """The state as of the last flush."""
+        self._has_taken_over = False
+        self._log_bytes = 0
+        self.retention = Retention(storage, limits, self._announce_thinned)
+        self.retention.watch_disk(self._flushed)
         with contextlib.suppress(OSError):  # on a full disk the bus must still start, for its rules
             self._take_over()
         for segment, entries in snapshot.log:
@@ -138,17 +153,32 @@ class Writer:
         """Write one segment, which ends before the position `last`. `flush` forces a flush."""
         self._take_over()
         self._check_token()  # a run that has been removed is not made again
-        flushes = flush or self._flush_is_due(written)
+        self.retention.watch_disk(self.position)
+        flushes = flush or self._flush_is_due(entries, written)
         segment = Segment(self.position, last, flushes, str(self.token))
         marker = CommitMarker(metadata=metadata, delta=delta, pieces=list(written))
         stored = [entry.data for entry in (*entries, log_format.encode(marker, last))]
         log_files.write(self._storage, segment.name, stored)
         self._check_token()
+        self._log_bytes += len(stored[-1])
         self._apply_marker(marker)
         self._apply(segment, entries)
 
+    def thin(self, seconds: float) -> bool:
+        """Spend about this long on keeping the run within its limits. Returns if more is to do."""
+        judged = min(self.metadata.cursors.values(), default=self.position)
+        return self.retention.work(self._flushed, judged, seconds)
+
+    def upgrade(self) -> None:
+        """Put all of a run, finished or not, in public files, and give it the current format."""
+        self._empty_the_log()
+        self._update_manifest({"format": layout.FORMAT})
+
     def finish(self) -> None:
         self._empty_the_log()
+        self.retention.finish()
+        if problem := self.retention.problems.get(OVER_SIZE):
+            self._manifest = with_problems(self._manifest, [problem])
         self._update_manifest({"finished": time.time(), "end": self.position})
 
     def reopen(self, fields: dict[str, Any]) -> None:
@@ -172,10 +202,18 @@ class Writer:
 
     def _take_over(self) -> None:
         """Put the manifest and the state under this writer's token, unless that has been done."""
-        if self._first_state is not None:
+        if not self._has_taken_over:
             write_manifest(self._storage, self.token, self._manifest)
-            self._put_state(self._first_state)
-            self._first_state = None
+            self._put_state(self._state)
+            self._has_taken_over = True
+
+    def _announce_thinned(self, stretches: list[Thinned]) -> None:
+        self._take_over()
+        listed = [list(each) for each in stretches]
+        if listed == self._state.get("thinned"):
+            self._check_token()
+        else:
+            self._put_state(self._state | {"thinned": listed})
 
     def _update_manifest(self, fields: dict[str, Any]) -> None:
         self._manifest |= fields
@@ -196,7 +234,13 @@ class Writer:
         except OSError as error:
             self._manifest = with_problems(self._manifest, [_UNDELETED.format(error)])
 
-    def _flush_is_due(self, written: Sequence[Piece]) -> bool:
+    def _flush_is_due(self, entries: list[LogEntry], written: Sequence[Piece]) -> bool:
+        size = self._log_bytes + sum(len(entry.data) for entry in entries)
+        if (
+            size + sum(piece.size for piece in (*self._pieces, *written))
+            >= self.retention.max_log_bytes
+        ):
+            return True
         if shard_writer.largest([*self._pieces, *written]) >= SHARD_FLUSH_BYTES:
             return True
         now = time.time()
@@ -207,6 +251,7 @@ class Writer:
     def _apply(self, segment: Segment, entries: list[LogEntry]) -> None:
         """Update the writer's state with a segment of the log, whether new or being recovered."""
         for entry in entries:
+            self._log_bytes += len(entry.data)
             if entry.kind is CommitMarker:
                 self._apply_marker(cast(CommitMarker, entry.read()))
             elif entry.kind is Checkpoint:
@@ -239,6 +284,7 @@ class Writer:
         self._file_writer.publish(self._flushed, self.position, shares=len(shares))
         self._segments += [piece.name for piece in self._pieces]
         self._pieces = []
+        self._log_bytes = 0
         self._file_writer = FileWriter(self._storage, self._catalog)
         self._flushed = self.position
         self._flushed_at = time.time()
@@ -266,6 +312,8 @@ class Writer:
             "ledger": self.metadata,
             "checkpoints": self._checkpoint_store.save(self._checkpoints),
         }
+        if "thinned" in self._state:
+            state["thinned"] = self._state["thinned"]
         self._put_state(to_builtins(state))
         self._checkpoint_store.delete_unused()
 
@@ -274,6 +322,7 @@ class Writer:
         data = layout.encode_json(state | {"inherited": inherited})
         fencing.put(self._storage, fencing.STATES, self.token, data)
         self._check_token()
+        self._state = state
 
 
 def prepare(storage: Storage, rules: list[dict[str, Any]], resume: bool, holder: str = "") -> bool:
@@ -283,23 +332,35 @@ def prepare(storage: Storage, rules: list[dict[str, Any]], resume: bool, holder:
         present = storage.names()
         manifest = find_manifest(storage)
         check_room(storage.location, present, manifest, resume)
-        lease = latest_record(storage)
-        if holder and lease and lease.holder != holder:
-            raise WriterFenced(storage.location)
-        number = max(lease.number if lease else 0, (manifest or {}).get("claim", 0))
-        owner = {"holder": holder, "claim": number}
         fields = {"format": layout.FORMAT, "started": time.time(), "finished": None, "rules": rules}
-        token = fencing.take_token(storage, number)
         if manifest is None:
+            token, owner = _claim(storage, {}, holder)
             _create(storage, token, fields | owner)
         else:
-            write_manifest(storage, token, manifest | owner)
-            write_format_file(storage)
-            _start_tables(storage)
-            Writer(storage, holder, token).reopen(fields)
+            take_over(storage, manifest, holder).reopen(fields)
     except OSError as error:
         raise Error(f"can't write a run to {storage.location}: {error.strerror or error}") from None
     return manifest is None
+
+
+def take_over(
+    storage: Storage, manifest: dict[str, Any], holder: str, limits: DiskLimits = DEFAULT_LIMITS
+) -> Writer:
+    """Become the writer of an existing run, of any format, for the `holder` of its lease."""
+    token, owner = _claim(storage, manifest, holder)
+    write_manifest(storage, token, manifest | owner)
+    write_format_file(storage)
+    _start_tables(storage)
+    return Writer(storage, holder, token, limits)
+
+
+def _claim(storage: Storage, manifest: dict[str, Any], holder: str) -> tuple[Token, dict[str, Any]]:
+    """Take a fencing token under the lease. Also returns the manifest's fields that name it."""
+    lease = latest_record(storage)
+    if holder and lease and lease.holder != holder:
+        raise WriterFenced(storage.location)
+    number = max(lease.number if lease else 0, manifest.get("claim", 0))
+    return fencing.take_token(storage, number), {"holder": holder, "claim": number}
 
 
 def _create(storage: Storage, token: Token, fields: dict[str, Any]) -> None:
