@@ -142,6 +142,12 @@ class StandIn:
     def get_device_properties(self, device):
         return SimpleNamespace(total_memory=MEMORY)
 
+    def get_rng_state(self, device):
+        return torch.get_rng_state()
+
+    def set_rng_state(self, state, device):
+        torch.set_rng_state(state)
+
     def set_sync_debug_mode(self, mode):
         pass
 

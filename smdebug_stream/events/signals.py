@@ -58,6 +58,8 @@ class Signals(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     save_seconds: Finite = 0.0
     """Spent in saving checkpoints, since the last step."""
     load_seconds: Finite = 0.0
+    weights_every: Annotated[int, Meta(ge=1, lt=2**31)] = 1
+    """The steps that the rank takes to read all weights and exchanged gradients, in rotation."""
     update_withheld: bool = False
     """`--skip-non-finite` kept this step from the weights."""
     unfinished: bool = False

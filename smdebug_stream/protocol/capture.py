@@ -16,12 +16,14 @@ DEFAULT_COLLECTIONS = (
     "losses",
     "scalars",
 )
+_DEFAULT_SET = frozenset(DEFAULT_COLLECTIONS)
 COLLECTIONS = (*DEFAULT_COLLECTIONS, "output_gradients", "optimizer")
 OUTPUT_PERIODS = (1, 2, 4, 8, 16, 32, 64)
-"""How many steps it may take to read every layer's output once, when layers are read in turns.
+"""How many steps it may take to read every tensor of a collection once, in rotation.
 
-Each divides the next, so ranks that choose differently still read some layers at the same step.
+Each divides the next, so ranks that choose differently still read some tensors at the same step.
 """
+ROTATING_COLLECTIONS = ("weights", "gradients", "outputs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,9 +31,12 @@ class Capture:
     """The settings for which tensors the ranks record, and how often."""
 
     every: dict[str, int] = field(default_factory=dict)
-    """Steps between a collection's records. 0 turns it off, and 1 turns an opt-in collection on."""
+    """Steps between a collection's records, which are then whole, whatever the budget.
+
+    0 turns it off, and 1 turns an opt-in collection on.
+    """
     budget: float | None = None
-    """The share of a step that the monitor may take. By default only a GPU has a limit."""
+    """The share of a step that the monitor may take. By default 2% on a GPU, and 5% on a CPU."""
     exclude: tuple[str, ...] = ()
     """Patterns of tensors that are not recorded."""
     tensors: tuple[Need, ...] = ()
@@ -39,7 +44,10 @@ class Capture:
     keep_batches: bool = False
     """Let an alert store the input batch that it blames, and quote values from it."""
     trace_origin: bool | None = None
-    """Replay a step to find the operator that made a NaN. By default, where that adds no wait."""
+    """Replay a step to find the operator that made a NaN.
+
+    It is on by default, except for a GPU's backward pass, whose end the host would have to await.
+    """
     skip_non_finite: bool = False
     """A step whose gradients are not finite changes nothing."""
     max_skips: int = 10
@@ -62,5 +70,7 @@ class Capture:
 
     def due(self, index: int) -> frozenset[str]:
         """The collections to record at this step, or at this batch of an evaluation."""
+        if not self.every:
+            return _DEFAULT_SET
         cadence = dict.fromkeys(DEFAULT_COLLECTIONS, 1) | self.every
         return frozenset(name for name, steps in cadence.items() if steps and index % steps == 0)

@@ -34,8 +34,6 @@ from torch.utils.hooks import RemovableHandle
 from ..rank import patching, process
 from ..rank.adapter import TensorTap
 from ..rank.recorder import Recorder
-from ..rank.step.block import StepBlock
-from ..rank.step.budget import Budget
 from . import guard, skipping
 from .compile import inductor
 from .compile.outputs import CompiledOutputs
@@ -65,7 +63,6 @@ class TorchAdapter:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._budget = Budget()
         self.tap = TensorTap()
         self.models = Models(recorder, _hook_optimizer_class)
         self.reader = TensorReader(recorder)
@@ -79,15 +76,10 @@ class TorchAdapter:
         module_registry.start(late=True)
         guard.connect(recorder)
         recorder.on_restart += [self.loop.forget_step, self.models.regroup]
-        recorder.on_begin.append(self._open_account)
+        recorder.on_begin.append(self.loop.rotation.plan)
         recorder.heartbeat.pending_collective = Collectives(recorder).pending
         _current = self
         _install_hooks()
-
-    def _open_account(self, block: StepBlock) -> None:
-        recorder = self._recorder
-        is_training = block.mode == "train"
-        block.account = self._budget.begin_step(is_training, recorder.capture, recorder.clock)
 
     def weights_finite(self) -> bool:
         return self.loop.parameters.all_finite()
@@ -99,6 +91,7 @@ class TorchAdapter:
                 self.loop.tracer.step_is_abandoned(block)
 
     def close(self) -> None:
+        self.loop.tracer.step_ends()
         self.loop.skipper.close()
         self.models.close()
 

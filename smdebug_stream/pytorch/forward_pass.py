@@ -85,7 +85,7 @@ class ForwardPass:
                 self._record_keywords(block, layer, keywords)
             if layer.kind in ("layer", "opaque"):
                 first_slot = len(block.entries)
-                self._activations.record_outputs(block, layer, args, keywords, output)
+                self._activations.record_outputs(block, layer, args, keywords, output, not calls)
                 self._output_slots = range(first_slot, len(block.entries))
             if not calls:
                 self._tracer.on_return(block, keywords, self._output_slots)
@@ -152,7 +152,7 @@ class ForwardPass:
         if loop.runs_compiled_code or not loop.has_ended_a_step:  # compiled outputs rely on `calls`
             return
         if not any(id(layer.module()) in inner for layer in loop.calls):
-            loop.unsampled = self._activations.unsampled(block)
+            loop.unsampled = loop.rotation.unread_modules(block)
             loop.untracked = inner
 
     def _guess_mode(self, module: Module, layer: Layer) -> str:

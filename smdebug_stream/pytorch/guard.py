@@ -28,6 +28,13 @@ _dynamo_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback
 _recorder: Recorder | None = None
 
 
+class ScriptException(BaseException):
+    """Carries an exception of the script's own past our error guards, as its `__cause__`.
+
+    A signal handler may raise one while a hook waits. `run` raises it again.
+    """
+
+
 def connect(recorder: Recorder) -> None:
     """Report errors and time to this recorder, in place of an earlier one."""
     global _recorder
@@ -77,6 +84,8 @@ def run(
                 handler(*arguments, **keywords)
         else:
             handler(*arguments, **keywords)
+    except ScriptException as carrier:
+        raise (carrier.__cause__ or carrier) from None
     except Exception as error:
         recorder.fault(f"following PyTorch ({handler.__name__})", error)
     finally:

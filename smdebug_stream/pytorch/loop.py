@@ -60,7 +60,8 @@ from .record.activations import Activations
 from .record.gradients import Gradients
 from .record.loaders import Loaders
 from .record.loop_signals import LoopSignals
-from .record.parameters import Parameters, with_tensors
+from .record.parameters import Parameters
+from .record.rotation import Rotation
 from .replay.tracer import Tracer
 from .skipping import UpdateSkipper
 from .tensors import streams
@@ -85,10 +86,13 @@ class TrainingLoop:
         self.recorder = recorder
         self.models = models
         self._reader = reader
-        self.tracer = Tracer(recorder, models, reader)
-        self.parameters = Parameters(recorder, models, reader)
+        self.rotation = Rotation(recorder, models)
+        self.parameters = Parameters(recorder, models, reader, self.rotation)
+        self.tracer = Tracer(recorder, models, reader, self.parameters.record_other_weights)
         self.gradients = Gradients(recorder, self.parameters, self.tracer, adapter.tap)
-        self.activations = Activations(recorder, models, reader, self.gradients, self.tracer)
+        self.activations = Activations(
+            recorder, models, reader, self.gradients, self.tracer, self.rotation
+        )
         self.loaders = Loaders(recorder)
         self.signals = LoopSignals(recorder, models, reader, self.loaders)
         self.skipper = UpdateSkipper(recorder, models)
@@ -124,7 +128,7 @@ class TrainingLoop:
         if self.models.stale:
             self.models.search(called)
             if self.recorder.train is not None:
-                self.gradients.register_hooks(with_tensors(self.models.parameters))
+                self.gradients.register_hooks()
 
     # Opening and ending a step
 
@@ -161,9 +165,8 @@ class TrainingLoop:
         self.called.clear()
         with self.recorder.error_guard("beginning a step"):
             self.skipper.step_begins()
-            weights = with_tensors(self.models.parameters)
-            self.gradients.step_begins(weights)
-            self.parameters.record_weights(block, weights)
+            self.gradients.step_begins(block)
+            self.parameters.record_weights(block)
 
     def _end_step(self, skipped: bool = False) -> None:
         recorder = self.recorder
@@ -211,7 +214,7 @@ class TrainingLoop:
         self.gradients.unread = False
         with self.recorder.error_guard("ending a step"):
             self.forget_forward_pass()
-            self.tracer.forget()
+            self.tracer.step_ends()
 
     # The backward pass
 
@@ -235,7 +238,7 @@ class TrainingLoop:
         if not self.models.parameters:
             return
         block = self._begin_step_at_backward()
-        self.gradients.pass_begins()
+        self.gradients.pass_begins(block)
         self.recorder.enter("backward")
         self.gradients.record_loss(block, tensors)
         self.signals.backward_begins(block)
@@ -283,6 +286,7 @@ class TrainingLoop:
             self.skipper.optimizer_begins(optimizer, args, keywords)
 
     def _record_before_update(self, block: StepBlock, optimizer: Optimizer) -> None:
+        self.tracer.update_begins(block)
         self.signals.check_unused(self.gradients.arrived)
         if self.recorder.counter.may_count(optimizer):
             optimizers.record_state(optimizer, block, self._reader)
@@ -333,6 +337,8 @@ class TrainingLoop:
 
     def on_scaler_step(self, /, *_: Any, **__: Any) -> None:
         self._step_before_scaler = self.recorder.step
+        if block := self.recorder.train:
+            self.tracer.update_begins(block)
         self.gradients.read_final()
 
     def on_scaler_step_end(self, scaler: Any, /, optimizer: Optimizer, *_: Any, **__: Any) -> None:
@@ -351,7 +357,9 @@ class TrainingLoop:
             has_loss_scaler = deepspeed.has_loss_scaler(engine)
         if not has_loss_scaler:
             self.recorder.cannot_skip("DeepSpeed, unless it scales the loss, as in fp16")
-        self.signals.engine_begins(self.begin_step(), engine)
+        block = self.begin_step()
+        self.signals.engine_begins(block, engine)
+        self.tracer.update_begins(block)
         self.gradients.read_final()
         self.recorder.enter("optimizer")
 

@@ -46,6 +46,7 @@ from .lifecycle.stopping import StopGate
 from .profiler.rank_profiler import Profiler
 from .publisher import Publisher
 from .step.block import USUAL_ROWS, BetweenSteps, StepBlock
+from .step.budget import Budget
 from .step.phases import Clock, HostClock, OverheadTimer, Timeline, Timestamp
 from .step.process_stats import time_checkpoints
 from .step.tensor_catalog import TensorCatalog
@@ -68,6 +69,8 @@ class Recorder(Session):
         self.publisher = Publisher(self, self.tensors)
         self.profiler = Profiler(self)
         self.own_time = OverheadTimer()
+        self.budget = Budget()
+        """Only an adapter that reads in rotation asks it."""
         self.clock: Clock = HostClock()
         self.timeline = self._train_timeline = self._new_timeline()
 
@@ -432,6 +435,8 @@ class Recorder(Session):
                 self.tensors.ask(command)
             case messages.SendBatch():
                 self.tensors.send_batch(command)
+            case messages.ReadAll():
+                self.budget.read_all(command.step, command.steps)
             case messages.StartProfile():
                 with self.error_guard("taking a request for a profile"):
                     self.profiler.request(command.window, command.request, command.automatic)

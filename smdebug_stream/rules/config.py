@@ -17,7 +17,8 @@ from typing import Any
 from ..errors import Error
 from ..events.records import SEVERITIES
 from ..events.tensors import Need
-from ..protocol.capture import COLLECTIONS, Capture
+from ..protocol.capture import COLLECTIONS, DEFAULT_COLLECTIONS, ROTATING_COLLECTIONS, Capture
+from ..protocol.disk import DiskLimits, parse_size
 from ..protocol.profiling import Profiling
 from . import binding, registry
 from .actions import ACTIONS, Action, CallAction, Stop
@@ -29,7 +30,7 @@ else:
     import tomli as tomllib
 
 CONFIG = "SMDEBUG_STREAM_CONFIG"
-TABLES = ("capture", "profile", "rules", "rule_files", "actions")
+TABLES = ("capture", "profile", "rules", "rule_files", "actions", "keep_size", "keep_free")
 MAX_ERROR_LENGTH = 800
 
 # Limits on the file, far above what any real configuration needs
@@ -54,6 +55,7 @@ class Config:
     """Includes the full tensors that the rules ask for."""
     actions: list[Action] = field(default_factory=list)
     shards: int | None = None
+    disk: DiskLimits = field(default_factory=DiskLimits)
 
 
 def load(
@@ -64,6 +66,7 @@ def load(
     reference: str | None = None,
     skip_non_finite: bool = False,
     shards: int | None = None,
+    keep_size: int | None = None,
 ) -> Config:
     """Read the configuration file, apply the flags, and raise `Error` for any mistake.
 
@@ -76,6 +79,9 @@ def load(
         files = binding.convert(top.get("rule_files", []), list[str], "rule_files")
         profile = binding.bind(Profiling, top.get("profile", {}), "profile")
         capture = _capture(top.get("capture", {}), profile)
+        disk = DiskLimits(_size(top, "keep_size", least=1), _size(top, "keep_free", least=0))
+    if keep_size is not None:
+        disk = disk._replace(keep_size=keep_size)
     if skip_non_finite or capture.skip_non_finite:
         capture = replace(capture, skip_non_finite=True)
         rules, stop_on = [*rules, "skip_limit"], [*stop_on, "skip_limit"]
@@ -91,8 +97,14 @@ def load(
         actions = [_action(table, f"actions[{i}]", specs, folder) for i, table in enumerate(listed)]
         needs = [need for spec in specs for need in _needs(spec)]
     tensors = tuple(dict.fromkeys([*capture.tensors, *needs]))
+    if any(spec.name == "reference" for spec in specs):
+        capture = replace(capture, every=dict.fromkeys(ROTATING_COLLECTIONS, 1) | capture.every)
     actions += _stop_by_flags(stop_on, specs, actions)
-    return Config(specs, replace(capture, tensors=tensors), actions, shards)
+    return Config(specs, replace(capture, tensors=tensors), actions, shards, disk)
+
+
+def _size(top: dict[str, Any], key: str, least: int) -> int | None:
+    return parse_size(top[key], key, least) if key in top else None
 
 
 def _read_toml(path: str) -> dict[str, Any]:
@@ -165,7 +177,13 @@ def _stop_by_flags(
 
 def _capture(fields: Any, profile: Profiling) -> Capture:
     keys = [key for key in _keys(Capture) if key != "profile"]
-    capture = binding.bind(Capture, binding.table(fields, keys, "capture"), "capture")
+    given = binding.table(fields, keys, "capture")
+    if not isinstance(steps := given.get("every", {}), dict):
+        steps = binding.convert(steps, int, "capture.every")
+        if steps < 0:
+            raise Error(f"capture.every must be 0 or more, not {steps}")
+        given["every"] = dict.fromkeys(DEFAULT_COLLECTIONS, steps)
+    capture = binding.bind(Capture, given, "capture")
     every = binding.table(capture.every, COLLECTIONS, "capture.every", "collection")
     return replace(capture, every=every, profile=profile)
 

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,11 +14,14 @@ from torch import nn
 
 from smdebug_stream.pytorch import Hook
 from smdebug_stream.pytorch.record.gradients import Gradients
+from smdebug_stream.pytorch.replay import tracer
 from smdebug_stream.pytorch.tensors import device_statistics, streams
 from smdebug_stream.rank.lifecycle import heartbeat
 from smdebug_stream.rank.step.block import StepBlock
 
 FOREVER = 1e15
+NO_WAIT = "[capture]\ntrace_origin = false\n"
+"""Or the host would wait for each forward pass before the optimizer steps."""
 
 
 @pytest.fixture
@@ -69,7 +73,7 @@ def stall(gpu):
 
 
 def test_no_thread_waits_for_a_device_that_is_behind(watch, gpu):
-    with watch('[capture]\ntensors = [{ pattern = "inputs/0" }]') as job:
+    with watch(NO_WAIT + 'tensors = [{ pattern = "inputs/0" }]') as job:
         go_on = stall(gpu)
         for _ in range(3):
             job.step()
@@ -82,11 +86,57 @@ def test_no_thread_waits_for_a_device_that_is_behind(watch, gpu):
     assert (job.run.tensor("inputs/0", step=2, rank=0) == job.batch.numpy()).all()
 
 
+@pytest.fixture
+def while_waiting(monkeypatch):
+    """Takes a function, which is called in place of each sleep of a wait for the forward pass."""
+    return lambda action: monkeypatch.setattr(
+        tracer, "time", SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: action())
+    )
+
+
+def test_by_default_the_update_waits_for_the_forward_pass_and_not_for_the_backward_pass(
+    watch, gpu, while_waiting
+):
+    waits, releases = [], []
+    while_waiting(lambda: (waits.append(job.model[0].weight.grad is not None), releases.pop()()))
+    with watch() as job:
+        job.step(before_backward=lambda: releases.append(stall(gpu)))
+        assert waits == [True]
+        job.model[0].bias.register_hook(lambda _: releases.append(stall(gpu)))
+        job.step()
+        assert waits == [True]
+        releases.pop()()
+
+
+def test_a_signal_handlers_exception_in_that_wait_reaches_the_script(watch, gpu, while_waiting):
+    def on_alarm():
+        go_on()
+        raise TimeoutError("the script's own")
+
+    while_waiting(on_alarm)
+    with watch() as job:
+        go_on = stall(gpu)
+        with pytest.raises(TimeoutError, match="the script's own"):
+            job.step()
+
+
+def test_that_wait_has_a_time_limit_and_is_then_given_up(watch, gpu, monkeypatch):
+    with watch() as job:
+        go_on = stall(gpu)
+        monkeypatch.setattr(tracer, "MAX_WAIT", -1)
+        job.step()
+        monkeypatch.setattr(tracer, "time", None)  # so another wait would be a fault
+        job.step()
+        monkeypatch.undo()
+        go_on()
+    assert len(list(job.run.steps())) == 2
+
+
 def test_a_capture_is_left_alone_while_results_are_awaited(watch, gpu, monkeypatch):
     askers = []
     asks = gpu._asks
     monkeypatch.setattr(gpu, "_asks", lambda: (askers.append(threading.get_ident()), asks()))
-    with watch() as job:
+    with watch(NO_WAIT) as job:
         go_on = stall(gpu)
         job.step()
         graph = gpu.CUDAGraph()
@@ -138,7 +188,7 @@ def test_each_stream_reads_by_itself_and_a_block_waits_for_all(gpu):
 
 def test_a_heartbeat_says_where_the_device_is_and_not_where_the_host_has_run_to(watch, gpu):
     releases = []
-    with watch() as job:
+    with watch(NO_WAIT) as job:
         job.step()
         job.step(before_backward=lambda: releases.append(stall(gpu)))
         job.step()

@@ -1,6 +1,7 @@
 """Jobs whose budget makes their layers take turns. No machine is quick enough for that budget."""
 
 import contextlib
+import inspect
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from support import alarms, assert_statistics, cli, run_job, torchrun
 from torch import nn
 
 import smdebug_stream as ss
+from smdebug_stream.protocol.messages import ReadAll
 from smdebug_stream.pytorch import Hook
 from smdebug_stream.rank.step.budget import FIRST_ROUND
 from smdebug_stream.views.terminal import summary
@@ -44,7 +46,13 @@ def test_each_layer_is_read_once_in_a_rotation_and_all_else_at_each_step(bus):
     run, firsts = train_on_a_stand_in(bus(config=TIGHT + saved), 2 * PERIOD)
     steps = list(run.steps())
     for step in steps:
-        always = "inputs/0", "weights/0.bias", "gradients/0.bias", "outputs/Sequential"
+        always = (
+            "inputs/0",
+            "local_gradients/0.weight",
+            "weights/0.bias",
+            "gradients/0.bias",
+            "outputs/Sequential",
+        )
         assert all(name in step for name in (*always, "losses/loss"))
         if "outputs/0" in step:
             assert_statistics(step["outputs/0"], firsts[step.step])
@@ -54,6 +62,8 @@ def test_each_layer_is_read_once_in_a_rotation_and_all_else_at_each_step(bus):
     assert {step.outputs_every[0] for step in rotation} == {PERIOD}
     for layer in "01245":
         assert sum(layer in outputs_of(step) for step in rotation) == 1
+    for name in "weights/0.weight", "gradients/0.weight":
+        assert [step.step for step in rotation if name in step] == [PERIOD + 1]
     assert run.tensor("outputs/3", step=100, rank=0).shape == (8, 4)
 
     said = "\n".join(summary.describe(run))
@@ -133,3 +143,150 @@ def test_what_is_remembered_from_step_to_step_follows_a_model_that_changes(bus, 
         assert set(step.select("*gradients/*").names) <= set(values)
         for name, value in values.items():
             assert_statistics(step[name], value)
+
+
+BAD_STEP, BAD_ROW = FIRST_ROUND + 9, 5
+
+
+class Root(nn.Module):
+    def forward(self, x):
+        return x.sqrt()
+
+
+class Deep(nn.Module):
+    """Its weights and its outputs are both too many to count as small."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain, self.root = nn.Parameter(torch.ones(4)), Root()
+        self.body = nn.Sequential(*(nn.Linear(4, 4) for _ in range(50)))
+
+    def forward(self, x):
+        return self.body(self.root(x * self.gain))
+
+
+def logarithm(output, target):
+    scores = output.softmax(-1) * target
+    return -scores.log().mean()
+
+
+def distance(output, target):
+    squares = (output * target).square().sum(-1)
+    return squares.sqrt().mean()
+
+
+def all_ignored(output, target):
+    labels = torch.full((8,), 0 if target.all() else -100)
+    return nn.functional.cross_entropy(output, labels)
+
+
+def only_then(output, target):
+    return (output / target).mean() if not target.all() else output.mean()
+
+
+def train_deep(running, loss_of=distance, spoil=lambda model, x, target: None, steps=BAD_STEP + 1):
+    """Returns the run, and the weights and gradients of each step."""
+    torch.manual_seed(0)
+    model, expected = Deep(), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with running.as_rank(), Hook() as hook:
+        for step in range(steps):
+            x, target = 1 + torch.rand(8, 4), 1 + torch.rand(8, 4)
+            if step == BAD_STEP:
+                spoil(model, x, target)
+            if step == BAD_STEP + 1:
+                hook._recorder._on_command(None, ReadAll(step=step + 2, steps=2))
+            optimizer.zero_grad()
+            loss_of(model(x), target).backward()
+            assert not torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
+            values = {f"weights/{name}": each for name, each in model.named_parameters()}
+            for name, each in model.named_parameters():
+                values[f"gradients/{name}"] = values[f"local_gradients/{name}"] = each.grad
+            expected.append({name: each.detach().numpy().copy() for name, each in values.items()})
+            optimizer.step()
+    run = running.finish()
+    assert run.events("fault") == []
+    return run, expected
+
+
+def line_of(function, text):
+    lines, first = inspect.getsourcelines(function)
+    [at] = [at for at, line in enumerate(lines) if text in line]
+    return first + at
+
+
+def test_what_rotates_is_right_and_a_command_has_everything_read(bus):
+    run, expected = train_deep(bus(config=TIGHT), steps=BAD_STEP + 6)
+    steps = list(run.steps())
+    whole = [step.step for step in steps if set(expected[0]) <= set(step.names)]
+    assert whole == [*range(FIRST_ROUND), BAD_STEP + 3, BAD_STEP + 4]
+    assert whole == [step.step for step in steps if step.signals[0].weights_every == 1]
+    assert whole == [step.step for step in steps if len(outputs_of(step)) == 53]
+    in_order = steps[0].select("local_gradients/*").names.tolist()
+    for step in steps[FIRST_ROUND], steps[-1]:
+        local = step.select("local_gradients/*")
+        assert local.names[local.order[0].argsort()].tolist() == in_order
+        weights = step.select("weights/*").names
+        assert len(weights) == 3 and "weights/body.49.bias" in weights
+        for name in step.select("weights/*", "*gradients/*").names:
+            assert_statistics(step[name], expected[step.step][name])
+
+
+@pytest.mark.parametrize("device", [stand_in_gpu, contextlib.nullcontext])
+def test_a_nan_in_a_layer_that_was_not_read_has_its_layer_line_and_sample(bus, device):
+    with device():
+        run, _ = train_deep(bus(config=TIGHT), spoil=lambda model, x, target: x[BAD_ROW].neg_())
+    assert "outputs/root" not in list(run.steps())[BAD_STEP]
+    [alert] = alarms(run)
+    origin = alert.evidence["origin"]
+    assert (alert.step, alert.tensor, alert.phase) == (BAD_STEP, "outputs/root", "forward")
+    assert (origin["line"], origin["samples"]) == (line_of(Root, "sqrt"), [BAD_ROW])
+
+
+@pytest.mark.parametrize(
+    ("device", "config"), [(stand_in_gpu, "trace_origin = true"), (contextlib.nullcontext, "")]
+)
+def test_so_has_one_in_the_backward_pass(bus, device, config):
+    with device():
+        running = bus(config=TIGHT + config)
+        run, _ = train_deep(running, spoil=lambda model, x, target: x[BAD_ROW].zero_())
+    [alert] = alarms(run)
+    origin = alert.evidence["origin"]
+    assert (alert.step, alert.phase, origin["module"]) == (BAD_STEP, "backward", "root")
+    assert (origin["line"], origin["samples"]) == (line_of(Root, "sqrt"), [BAD_ROW])
+
+
+def test_a_weight_that_was_not_due_is_read_when_the_loss_is_nan(bus):
+    def spoil(model, x, target):
+        model.body[3].bias.data[0] = torch.nan
+
+    run, _ = train_deep(bus(config=TIGHT), spoil=spoil)
+    [alert] = alarms(run)
+    assert (alert.step, alert.tensor, run.events("origin")) == (BAD_STEP, "weights/body.3.bias", [])
+
+
+@pytest.mark.parametrize(
+    ("loss_of", "device", "operator", "text", "phase", "samples"),
+    [
+        (logarithm, contextlib.nullcontext, "log", ".log()", "forward", [BAD_ROW]),
+        (logarithm, stand_in_gpu, "log", ".log()", "forward", [BAD_ROW]),
+        (distance, contextlib.nullcontext, "sqrt", ".sqrt()", "backward", [BAD_ROW]),
+        (all_ignored, contextlib.nullcontext, "nll_loss", "cross_entropy", "forward", []),
+    ],
+)
+def test_a_nan_in_a_loss_outside_any_module(bus, loss_of, device, operator, text, phase, samples):
+    with device():
+        run, _ = train_deep(bus(), loss_of, lambda model, x, target: target[BAD_ROW].zero_())
+    [alert] = alarms(run)
+    origin = alert.evidence["origin"]
+    assert (alert.step, alert.phase, origin["operator"]) == (BAD_STEP, phase, operator)
+    assert (origin["file"], origin["line"]) == (__file__, line_of(loss_of, text))
+    assert origin["samples"] == samples and "module" not in origin
+
+
+def test_a_line_of_the_loss_that_has_never_run_before_is_not_guessed(bus):
+    run, _ = train_deep(bus(), only_then, lambda model, x, target: target[BAD_ROW].zero_())
+    [event] = run.events("origin")
+    assert (event.data["operator"], event.data["samples"]) == ("div", [BAD_ROW])
+    assert event.data["line"] == line_of(train_deep, ".backward()")
+    assert event.data["line_is_exact"] is False

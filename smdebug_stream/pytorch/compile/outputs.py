@@ -51,7 +51,7 @@ class CompiledOutputs:
             has_own_hook = calls and calls[-1].path == layer.path
             if not has_own_hook:
                 self._loop.has_compiled_outputs = True
-                self._loop.activations.record_buffer(block, layer, suffix, tensor)
+                self._loop.activations.record_buffer(block, layer, suffix, tensor, bool(calls))
 
     def _review(self, block: StepBlock) -> None:
         """After a model's first step, tell the user which compiled layers were not recorded."""
@@ -67,14 +67,14 @@ class CompiledOutputs:
                 and self._has_no_probed_layer(layer, module)
             ):
                 self._recorder.note(NOT_PROBED)
-        unseen = (each for each in layers.values() if each.turn is None and each.kind == "layer")
+        unseen = (each for each in layers.values() if not each.is_seen and each.kind == "layer")
         if self._loop.has_compiled_outputs and any(layer.module_type in _RELUS for layer in unseen):
             self._recorder.note(RELUS_FUSED)
 
     def _has_no_probed_layer(self, compiled: Layer, module: nn.Module) -> bool:
         submodules = [layer for each in module.modules() if (layer := self._models.layer(each))]
         inner = [layer for layer in submodules if layer.path != compiled.path]
-        return bool(inner) and all(layer.turn is None for layer in inner)
+        return bool(inner) and not any(layer.is_seen for layer in inner)
 
     def _block(self, trains: bool) -> StepBlock | None:
         loop = self._loop

@@ -39,8 +39,12 @@ class Layer:
     """Whether it is a whole model, or a wrapper around one."""
     entries: dict[Any, int] = field(default_factory=dict)
     """A cache of its tensors' indices in the rank's catalog."""
-    turn: int | None = None
-    """Its place in the rotation of outputs, which is the order of their first calls."""
+    index: int
+    """Its place among the layers, which is the same on all ranks that have the same models."""
+    takes_turns: bool
+    """Whether its output may be read in rotation."""
+    is_seen: bool = False
+    """Whether its output has been read yet."""
     trains_in_eval_mode: bool = False
 
 
@@ -157,6 +161,8 @@ class ModelWalker:
             module_type=wrappers.class_name(module),
             kind=self._kind(module),
             is_model=is_model,
+            index=len(self.layers),
+            takes_turns=not is_model,
         )
         if layer.kind == "ddp":
             self.ddps.append(layer.module)

@@ -106,7 +106,7 @@ class Models:
 
     def close(self) -> None:
         """Remove our hooks. Later recordings ignore these models, until they are used again."""
-        self._remove_hooks()
+        self.remove_hooks()
         _retired.update((id(optimizer), optimizer) for optimizer in self.optimizers())
 
     def on_unknown_module(self, module: Module) -> None:
@@ -209,7 +209,7 @@ class Models:
             self._on_optimizer(optimizer)
             walk.add_exchange(optimizer)
 
-        self._remove_hooks()
+        self.remove_hooks()
         self._cache.clear()
         for key, layer in walk.layers.items():
             if key in self.layers:
@@ -240,7 +240,8 @@ class Models:
         self._prefixes.append((weakref.ref(model), prefix))
         return prefix
 
-    def _remove_hooks(self) -> None:
+    def remove_hooks(self) -> None:
+        """Remove our hooks from the parameters' gradients."""
         for parameter in self.parameters:
             if parameter.hook:
                 parameter.hook.remove()

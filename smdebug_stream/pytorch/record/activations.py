@@ -18,7 +18,6 @@ from typing import Any
 
 import torch
 
-from ...protocol.capture import OUTPUT_PERIODS
 from ...rank.arrays import keep_input
 from ...rank.full_tensors import RING_BYTES
 from ...rank.recorder import Recorder
@@ -32,6 +31,7 @@ from ..tensors import streams
 from ..tensors.dtypes import dtype_name
 from ..tensors.reader import TensorReader, copy_tensor, leaves, local
 from .gradients import Gradients
+from .rotation import Rotation
 
 MAX_GPU_INPUT_BYTES = 16 << 20
 """Bytes of a step's inputs. The stream does nothing else while it copies them to the host."""
@@ -50,12 +50,16 @@ class Activations:
         reader: TensorReader,
         gradients: Gradients,
         tracer: Tracer,
+        rotation: Rotation,
     ) -> None:
         self._recorder = recorder
         self._models = models
         self._reader = reader
         self._gradients = gradients
         self._tracer = tracer
+        self._rotation = rotation
+        self._probed_block = -1
+        """The serial of the last block in which compiled code had an output read."""
         self._last_output = _NO_OUTPUT
 
     def record_inputs(self, block: StepBlock, path: str, arguments: Mapping[Any, Any]) -> int:
@@ -87,20 +91,25 @@ class Activations:
                 keep_input(self._recorder, block, name, size, copy, room)
 
     def record_outputs(
-        self, block: StepBlock, layer: Layer, args: Any, keywords: Any, output: Any
+        self,
+        block: StepBlock,
+        layer: Layer,
+        args: Any,
+        keywords: Any,
+        output: Any,
+        is_outermost: bool = False,
     ) -> None:
         """Record the tensors that a layer has returned, if this step reads them.
 
-        A model's own output is read at every step, since it shows whether the forward pass came out
-        finite. Inner layers take turns. A tensor to be saved in full doesn't wait for its turn.
+        Inner layers take turns, as `rotation.py` says, and a layer's first call is always read.
         This runs for every layer, so it makes as few calls as it can.
         """
         first_slot = len(block.entries)
         if "outputs" in block.collections:
-            account, wanted = block.account, block.wanted
-            reads_all = account.outputs_every == 1 and layer.turn is not None
-            has_turn = not layer.is_model and (reads_all or self._has_turn(block, layer))
-            is_due = has_turn or layer.is_model
+            turn, wanted = block.account.outputs, block.wanted
+            rotates = layer.takes_turns and not is_outermost
+            has_turn = rotates and layer.index % turn.every == turn.due
+            is_due = has_turn or not rotates or not layer.is_seen
             tensors = (("", output),) if type(output) is torch.Tensor else leaves(output)
             for suffix, tensor in tensors if is_due or wanted else ():
                 entry = layer.entries.get(("outputs", suffix, tensor.dtype))
@@ -115,16 +124,19 @@ class Activations:
                 if last_tensor() is tensor and last_version == version and last_block is block:
                     block.add_same(entry, last_slot)
                 else:
-                    slot = self._reader.measure(block, entry, tensor, takes_turns=has_turn)
+                    slot = self._reader.measure(
+                        block, entry, tensor, turn=turn if has_turn else None
+                    )
                     # Not a scalar, since a model may return its loss ahead of its logits.
                     if has_version and slot is not None and tensor.dim():
                         self._last_output = weakref.ref(tensor), version, block, slot
                 if wanted:
                     self._reader.keep(block, entry, tensor)
+            is_checked = is_due and not layer.is_model and not block.awaited
+            if is_checked and block.has_non_finite_since(first_slot):
+                self._record_if_non_finite(block, layer, args or keywords)
             if has_turn:
-                if not block.awaited and block.has_non_finite_since(first_slot):
-                    self._record_if_non_finite(block, layer, args or keywords)
-                account.host_for_outputs += time.perf_counter() - self._recorder.own_time.began
+                turn.host += time.perf_counter() - self._recorder.own_time.began
         if "output_gradients" in block.collections:
             self._hook_outputs(block, layer, output)
         if self._models.sharded:
@@ -147,13 +159,17 @@ class Activations:
             block.entries[slot] = self._entry("layer_inputs", layer, "", tensor)
 
     def record_buffer(
-        self, block: StepBlock, layer: Layer, suffix: str, buffer: torch.Tensor
+        self, block: StepBlock, layer: Layer, suffix: str, buffer: torch.Tensor, is_in_model: bool
     ) -> None:
         """Record a layer's output from inside compiled code.
 
         Such code overwrites its buffers without changing their version, so no row can be reused.
+        Unless `is_in_model`, no hook will see the model's own output, so a block's first is read.
         """
-        is_due = self._has_turn(block, layer)
+        turn = block.account.outputs
+        has_turn = layer.index % turn.every == turn.due
+        is_first = not is_in_model and self._probed_block != block.serial
+        is_due = has_turn or is_first or not layer.is_seen
         if "outputs" not in block.collections or not (is_due or block.wanted):
             return
         began = time.perf_counter()
@@ -161,9 +177,10 @@ class Activations:
         if entry == DISCARD:
             return
         if is_due or self._reader.is_wanted(block, entry):
-            self._reader.measure(block, entry, buffer, takes_turns=is_due)
-        if is_due:
-            block.account.host_for_outputs += time.perf_counter() - began
+            self._reader.measure(block, entry, buffer, turn=turn if has_turn else None)
+            self._probed_block = block.serial
+        if has_turn:
+            turn.host += time.perf_counter() - began
         self._reader.keep(block, entry, buffer)
 
     def _hook_outputs(self, block: StepBlock, layer: Layer, output: Any) -> None:
@@ -191,48 +208,6 @@ class Activations:
             entry = layer.entries[key] = self._recorder.names.entry(
                 name, shape, dtype_name(tensor), module_type=layer.module_type
             )
+            if collection == "outputs":
+                self._rotation.add_output(layer, tensor)
         return entry
-
-    # If the budget doesn't allow reading every output, layers take turns: see `rank/step/budget.py`
-
-    def _has_turn(self, block: StepBlock, layer: Layer) -> bool:
-        """Whether this block reads the layer's output. A layer's first call is always read."""
-        if layer.turn is None:
-            rotation = self._models.cached(Rotation)
-            layer.turn = len(rotation.order)
-            rotation.order.append(id(layer.module()))
-            rotation.unsampled.clear()
-            return True
-        return layer.turn % block.account.outputs_every == _due(block)
-
-    def unsampled(self, block: StepBlock) -> set[int]:
-        """The ids of the inner modules from which this block records nothing."""
-        if block.wanted or "output_gradients" in block.collections:
-            return set()
-        if "outputs" not in block.collections:
-            return set(self._models.inner)
-        every = block.account.outputs_every
-        if every == 1:
-            return set()
-        rotation, due = self._models.cached(Rotation), _due(block)
-        if (every, due) not in rotation.unsampled:
-            have_turns = self._models.inner.keys() & rotation.order
-            rotation.unsampled[every, due] = have_turns.difference(rotation.order[due::every])
-        return rotation.unsampled[every, due]
-
-
-class Rotation:
-    """The order in which the current models' layers take turns to have their outputs read."""
-
-    def __init__(self, _: Models) -> None:
-        self.order: list[int] = []
-        """The ids of the modules that have had a turn, in the order of their first calls."""
-        self.unsampled: dict[tuple[int, int], set[int]] = {}
-        """A cache of `Activations.unsampled`, by period and turn."""
-
-
-def _due(block: StepBlock) -> int:
-    # Without this drift, a layer that runs only at every other step might never have its turn.
-    index = block.index
-    drift = index // OUTPUT_PERIODS[-1]
-    return (index + drift) % block.account.outputs_every

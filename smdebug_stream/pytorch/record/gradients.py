@@ -4,15 +4,18 @@ A *local* gradient is this rank's own, and is read as autograd finishes it. All 
 again, once, when they are *final*: after the all-reduce, and before anything unscales or clips
 them.
 
-On a GPU, a kernel launch for each local gradient costs the host more than all else. So where
-nothing is known to change them before the backward pass ends, they are *deferred*, and one launch
-then reads them all.
+Reading each local gradient by itself costs the host more than all else. So on a GPU, or when the
+budget is tight, they are *deferred* if nothing is known to change them before the backward pass
+ends, and are then read together. With a tight budget and a single rank, even the hooks are removed,
+once they have shown that every pass gives every parameter a gradient, and in which order.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import torch
@@ -26,12 +29,24 @@ from ...rank.step.phases import Timestamp
 from .. import guard
 from ..compiler import not_compiled
 from ..model.layers import Parameter
+from ..model.models import Models
 from ..parallel.torch_distributed import copies_gradients
 from ..replay.tracer import Tracer
 from ..tensors.reader import leaves
 from .parameters import Parameters, ParameterTensors, with_tensors
 
 _local_slot = operator.attrgetter("local_slot")
+_hooks_of = operator.attrgetter("_post_accumulate_grad_hooks")
+
+
+class PassOrder:
+    """What hooks have shown of the backward passes through the current models."""
+
+    def __init__(self, _: Models) -> None:
+        self.parameters: list[Parameter] = []
+        """All of them, in the order in which their gradients are finished. Empty until known."""
+        self.needs_hooks = False
+        """Whether a pass has left a parameter out, or something has taken a gradient away."""
 
 
 class Gradients:
@@ -44,6 +59,7 @@ class Gradients:
         self._parameters = parameters
         self._models = parameters.models
         self._reader = parameters.reader
+        self._rotation = parameters.rotation
         self._tracer = tracer
         self._tap = tap
         self.unread = False
@@ -52,6 +68,12 @@ class Gradients:
         """The parameters whose gradients the latest backward pass has finished."""
         self._hooked = 0
         """How many parameters have a hook on their finished gradient."""
+        self._without_hooks = False
+        """Whether this step reads the local gradients as each backward pass ends."""
+        self._unhooked = ParameterTensors([], [])
+        """The parameters to read then."""
+        self._has_local = False
+        """Whether this step has recorded a local gradient."""
         self._expected = 0
         """How many gradients the last pass finished."""
         self._last_arrival: Timestamp | None = None
@@ -70,16 +92,24 @@ class Gradients:
 
     # Hooks
 
-    def step_begins(self, weights: ParameterTensors) -> None:
+    def step_begins(self, block: StepBlock) -> None:
         self._scale_slot = None
-        self.register_hooks(weights)
-
-    def register_hooks(self, weights: ParameterTensors) -> None:
-        """Hook the trainable parameters. It runs each step: one may be unfrozen or replaced."""
-        hooked = 0
+        self._has_local = False
         for parameter in self._models.parameters:
             parameter.local_slot = None
-        for parameter, tensor in zip(*weights, strict=True):
+        order = self._models.cached(PassOrder)
+        is_regular = order.parameters and not (order.needs_hooks or self._changed_while_deferred)
+        if not (is_regular and block.account.rotates) or self._tap.open:
+            self.register_hooks()
+        elif not self._without_hooks:
+            self._models.remove_hooks()
+            self._without_hooks = True
+
+    def register_hooks(self) -> None:
+        """Hook the trainable parameters. It runs each step: one may be unfrozen or replaced."""
+        hooked = 0
+        self._without_hooks = False
+        for parameter, tensor in zip(*with_tensors(self._models.parameters), strict=True):
             if parameter.shard or parameter.sharded_over:
                 continue
             if not (tensor.requires_grad and tensor.is_leaf):
@@ -139,7 +169,13 @@ class Gradients:
 
     # Local gradients
 
-    def pass_begins(self) -> None:
+    def pass_begins(self, block: StepBlock) -> None:
+        if self._without_hooks:
+            self._unhooked = with_tensors(self._models.cached(PassOrder).parameters)
+            if not any(map(_hooks_of, self._unhooked.tensors)):
+                return
+            self._unhooked = ParameterTensors([], [])
+            self.register_hooks()  # one of the script's may change a gradient
         self.arrived.clear()
         self._last_arrival = None
         self._deferred, self._versions = ParameterTensors([], []), []
@@ -150,7 +186,7 @@ class Gradients:
         else:
             are_left_alone = self._recorder.world == 1
         is_safe = are_left_alone and not self._changed_while_deferred
-        self._may_defer = is_safe and self._reader.uses_a_device()
+        self._may_defer = is_safe and (block.account.rotates or self._reader.uses_a_device())
         # `on_gradient` must see the last gradient, at which DDP's wait for the all-reduce begins.
         is_count_fixed = not any(getattr(ddp, "find_unused_parameters", False) for ddp in ddps)
         if self._may_defer and is_count_fixed and not self._tap.open:
@@ -210,6 +246,7 @@ class Gradients:
         if block.wanted:
             self._reader.keep(block, entry, gradient)
         slot = self._reader.measure(block, entry, gradient)
+        self._has_local |= slot is not None
         if slot is not None and self._scale_slot is not None:
             self._unscale(block, [slot])
         return slot
@@ -236,7 +273,11 @@ class Gradients:
         if present != versions:
             self._changed_while_deferred = True
             gradients = gradients.where(list(map(operator.eq, present, versions)))
+        self._record_local(block, gradients)
+
+    def _record_local(self, block: StepBlock, gradients: ParameterTensors) -> None:
         slots = self._parameters.record(block, "local_gradients", gradients)
+        self._has_local |= bool(slots)
         if len(slots) == len(gradients.parameters):
             for parameter, slot in zip(gradients.parameters, slots, strict=True):
                 parameter.local_slot = slot
@@ -246,11 +287,41 @@ class Gradients:
     def pass_ends(self) -> None:
         self._fast_until = 0
         last_arrival, self._last_arrival = self._last_arrival, None
-        if self._recorder.train is not None:
-            self.unread = True
-            self._expected = len(self.arrived)
-            if last_arrival is not None and self._models.live_ddps():
-                self._recorder.enter("sync", last_arrival)
+        unhooked, self._unhooked = self._unhooked, ParameterTensors([], [])
+        block = self._recorder.train
+        if block is None:
+            return
+        self.unread = True
+        if self._without_hooks:
+            self._read_unhooked(block, unhooked)
+            return
+        self._expected = len(self.arrived)
+        if last_arrival is not None and self._models.live_ddps():
+            self._recorder.enter("sync", last_arrival)
+        if self._recorder.world == 1 and not self._models.ddps and not self._models.sharded:
+            self._learn_order()
+
+    def _learn_order(self) -> None:
+        order, arrived = self._models.cached(PassOrder), self.arrived
+        if order.needs_hooks:
+            return
+        order.needs_hooks = not arrived or len(arrived) != self._hooked
+        if order.parameters[: len(arrived)] != arrived:
+            known = set(arrived)
+            others = [each for each in self._models.parameters if each not in known]
+            order.parameters = arrived + others
+            order.needs_hooks |= any(each.grad is None for each in with_tensors(arrived).tensors)
+
+    def _read_unhooked(self, block: StepBlock, weights: ParameterTensors) -> None:
+        found = [
+            each.grad if each.requires_grad and each.is_leaf else None for each in weights.tensors
+        ]
+        gradients = ParameterTensors(weights.parameters, found)
+        if type(None) in map(type, found):
+            gradients = gradients.where([each is not None for each in found])
+        if len(gradients.tensors) < self._hooked:
+            self._models.cached(PassOrder).needs_hooks = True
+        self._record_local(block, gradients)
 
     # Final gradients
 
@@ -275,23 +346,25 @@ class Gradients:
         self.unread = False
         if "gradients" not in block.collections:
             return
-        parameters = self._models.parameters
+        began, turn = time.perf_counter(), block.account.weights
+        # With no local gradients, only these give the norm and show a NaN, so none is left out.
+        rotates = self._has_local
+        everyone = self._models.parameters
+        parameters = self._rotation.parameters(block, "gradients") if rotates else everyone
         slots: list[int] = []
         if self._recorder.world == 1 and not block.wanted:
             read = [each for each in parameters if each.local_slot is not None]
             parameters = [each for each in parameters if each.local_slot is None]
             slots += self._reuse_local(block, read)
-        gradients = ParameterTensors([], [])
-        for parameter, tensor in zip(*with_tensors(parameters), strict=True):
-            if tensor.requires_grad and tensor.is_leaf:
-                shard = parameter.shard
-                gradient = shard.gradient() if shard and shard.gradient else tensor.grad
-                if gradient is not None:
-                    gradients.parameters.append(parameter)
-                    gradients.tensors.append(gradient)
-        slots += self._parameters.record(block, "gradients", gradients)
+        found = list(_final_gradients(parameters))
+        if not (found or slots) and turn.every > 1:  # none that is due has a gradient on this rank
+            found = list(islice(_final_gradients(everyone[::-1]), 1))
+        gradients = ParameterTensors([each for each, _ in found], [each for _, each in found])
+        slots += self._parameters.record(block, "gradients", gradients, turn if rotates else None)
         block.superseding += slots
         self._unscale(block, slots)
+        if rotates:
+            turn.host += time.perf_counter() - began
 
     def _reuse_local(self, block: StepBlock, parameters: list[Parameter]) -> range:
         sources: list[int] = list(map(_local_slot, parameters))
@@ -304,3 +377,12 @@ class Gradients:
             ]
             self._last_copies = local_entries, entries
         return block.add_all_same(self._last_copies[1], sources)
+
+
+def _final_gradients(parameters: list[Parameter]) -> Iterator[tuple[Parameter, torch.Tensor]]:
+    for parameter, tensor in zip(*with_tensors(parameters), strict=True):
+        if tensor.requires_grad and tensor.is_leaf:
+            shard = parameter.shard
+            gradient = shard.gradient() if shard and shard.gradient else tensor.grad
+            if gradient is not None:
+                yield parameter, gradient

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from itertools import compress
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -11,12 +12,14 @@ from torch.nn.parameter import is_lazy
 
 from ...rank.recorder import Recorder
 from ...rank.step.block import DISCARD, StepBlock
+from ...rank.step.budget import Turn
 from ..model.layers import Parameter
 from ..model.models import Models
 from ..parallel.torch_distributed import dtensor_groups
 from ..tensors import streams
 from ..tensors.dtypes import dtype_name, dtype_of, is_finite
 from ..tensors.reader import TensorReader, local
+from .rotation import Rotation
 
 _requires_grad = attrgetter("requires_grad")
 _ORDINARY = frozenset({torch.nn.Parameter})
@@ -46,15 +49,35 @@ def with_tensors(parameters: list[Parameter]) -> ParameterTensors:
 class Parameters:
     """Records one tensor for each of the models' parameters, in a collection such as "weights"."""
 
-    def __init__(self, recorder: Recorder, models: Models, reader: TensorReader) -> None:
+    def __init__(
+        self, recorder: Recorder, models: Models, reader: TensorReader, rotation: Rotation
+    ) -> None:
         self._recorder = recorder
         self.models = models
         self.reader = reader
+        self.rotation = rotation
         self._last_entries: dict[str, tuple[Any, list[int]]] = {}
         """A cache of `_entries` for each collection. Most steps are like the one before."""
 
-    def record_weights(self, block: StepBlock, weights: ParameterTensors) -> None:
-        self.record(block, "weights", _with_own_values(weights) if self.models.sharded else weights)
+    def record_weights(self, block: StepBlock) -> None:
+        began, turn = time.perf_counter(), block.account.weights
+        self._record_weights_of(block, self.rotation.parameters(block, "weights"), turn)
+        turn.host += time.perf_counter() - began
+
+    def record_other_weights(self, block: StepBlock) -> None:
+        """Record the weights that were not due, and have the block take all gradients too."""
+        if block.account.weights.every > 1:
+            read = set(self.rotation.parameters(block, "weights"))
+            block.account.weights.every, block.account.on_settled = 1, None
+            others = [each for each in self.models.parameters if each not in read]
+            self._record_weights_of(block, others, None)
+
+    def _record_weights_of(
+        self, block: StepBlock, parameters: list[Parameter], turn: Turn | None
+    ) -> None:
+        weights = with_tensors(parameters)
+        values = _with_own_values(weights) if self.models.sharded else weights
+        self.record(block, "weights", values, turn)
 
     def record_optimizer(self, block: StepBlock, optimizer: torch.optim.Optimizer) -> None:
         if "optimizer" not in block.collections:
@@ -67,7 +90,9 @@ class Parameters:
                     self.reader.measure(block, entry, value)
                     self.reader.keep(block, entry, value)
 
-    def record(self, block: StepBlock, collection: str, values: ParameterTensors) -> list[int]:
+    def record(
+        self, block: StepBlock, collection: str, values: ParameterTensors, turn: Turn | None = None
+    ) -> list[int]:
         """Record these tensors together, if the block takes the collection. Returns their slots."""
         tensors = values.tensors
         if not tensors or collection not in block.collections:
@@ -79,7 +104,7 @@ class Parameters:
         if DISCARD in entries:
             is_kept = [entry != DISCARD for entry in entries]
             entries, tensors = list(compress(entries, is_kept)), list(compress(tensors, is_kept))
-        return self.reader.measure_many(block, entries, tensors, hashed=collection == "weights")
+        return self.reader.measure_many(block, entries, tensors, collection == "weights", turn)
 
     def all_finite(self) -> bool:
         tensors = _with_own_values(with_tensors(self.models.parameters)).tensors

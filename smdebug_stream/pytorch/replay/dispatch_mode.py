@@ -27,7 +27,8 @@ from ... import PACKAGE_FOLDER
 from ..tensors.dtypes import KNOWN
 
 MAX_SAMPLES = 100
-_TORCHS_FOLDER = os.path.dirname(torch.__file__) + os.sep
+NOT_THE_SCRIPTS = os.path.dirname(torch.__file__) + os.sep, PACKAGE_FOLDER
+"""The folders whose lines are never named."""
 _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
 FINITE, INFINITE, NAN = range(3)
 
@@ -150,7 +151,7 @@ class NonFiniteMode(TorchDispatchMode):
     def _new_origin(self, func: Any, args: Any, result: torch.Tensor) -> NonFiniteOrigin:
         node = torch._C._current_autograd_node()
         is_bad = result.isnan() if result.isnan().any() else result.isinf()
-        samples = _samples(is_bad, self._batch)
+        samples = bad_samples(is_bad, self._batch)
         if node is None or torch.is_grad_enabled():  # the second: a checkpoint's second run
             operands = _operands(func, args, is_bad)
             return NonFiniteOrigin(self.operators, self._place(func), False, samples, operands)
@@ -178,7 +179,7 @@ def scripts_line(outermost: FrameType | None = None) -> tuple[str, int] | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not outermost:
         file = frame.f_code.co_filename
-        if not file.startswith((_TORCHS_FOLDER, PACKAGE_FOLDER)):
+        if not file.startswith(NOT_THE_SCRIPTS):
             return file, frame.f_lineno
         frame = frame.f_back
     return None
@@ -217,7 +218,7 @@ def _written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tens
     return _tensors([given.get(name) for name in names])
 
 
-def _samples(is_bad: torch.Tensor, batch: int) -> list[int]:
+def bad_samples(is_bad: torch.Tensor, batch: int) -> list[int]:
     """The indices of the samples that have a bad value.
 
     The batch is the first dimension, or is folded into it, or is the second if that has its size.

@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_map_only
 
 from .. import guard
 from ..model import wrappers
+from ..tensors import streams
 from ..tensors.dtypes import KNOWN, PLAIN, is_finite
 from ..tensors.reader import leaves
 from .dispatch_mode import LayerCall, NonFiniteMode, NonFiniteOrigin, ReplayAborted
@@ -44,7 +45,7 @@ class CallContext(NamedTuple):
 
     @classmethod
     def now(cls, gpu: int | None, with_random_states: bool) -> CallContext:
-        device = "cpu" if gpu is None else "cuda"
+        device = "cpu" if gpu is None else streams.GPU
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         return cls(gpu, autocast, _random_states(gpu) if with_random_states else ())
 
@@ -62,6 +63,10 @@ class ModuleCall:
     batch: int
     first_sample: int
     """The row of the rank's batch at which its micro-batch begins."""
+    output_slots: range = range(0)
+    """The block's slots for its output, if that is recorded."""
+    nodes: range = range(0)
+    """The sequence numbers of the autograd nodes that it made."""
     came_out_finite: bool | None = None
 
 
@@ -219,7 +224,7 @@ def _run(
         for buffer in filter(torch.is_tensor, layer._buffers.values()):
             mode.adopt(buffer)  # type: ignore[arg-type]
     gpu, autocast, _ = call.context
-    device = "cpu" if gpu is None else "cuda"
+    device = "cpu" if gpu is None else streams.GPU
     with torch.autocast(device, autocast, autocast is not None, cache_enabled=False), mode:
         output = model_copy.model(*args, **keywords)
     outputs = [tensor for _, tensor in leaves(output) if tensor.is_floating_point()]
@@ -249,14 +254,14 @@ def _leave(mode: NonFiniteMode, *_: Any) -> None:
 
 def _random_states(gpu: int | None) -> tuple[torch.Tensor, ...]:
     of_host = torch.default_generator.get_state()
-    return (of_host,) if gpu is None else (of_host, torch.cuda.get_rng_state(gpu))
+    return (of_host,) if gpu is None else (of_host, streams.cuda.get_rng_state(gpu))
 
 
 def _set_random_states(gpu: int | None, states: tuple[torch.Tensor, ...]) -> None:
     for state in states[:1]:
         torch.default_generator.set_state(state)
     for state in states[1:]:
-        torch.cuda.set_rng_state(state, gpu or 0)
+        streams.cuda.set_rng_state(state, gpu or 0)
 
 
 @contextlib.contextmanager

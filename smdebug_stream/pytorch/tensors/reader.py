@@ -20,7 +20,7 @@ from ...events import rows as R
 from ...rank.kernels import reducer, triton_is_forced
 from ...rank.recorder import Recorder
 from ...rank.step.block import DISCARD, ImplicitZeros, NotRecordable, StepBlock, TensorCopy
-from ...rank.step.budget import timed_by
+from ...rank.step.budget import Turn, timed_by
 from . import streams, triton_reader
 from .device_statistics import DeviceStatistics
 from .dtypes import KNOWN, PLAIN, dtype_name, dtype_of
@@ -126,11 +126,11 @@ class TensorReader:
         entry: int,
         tensor: Tensor,
         hashed: bool = False,
-        takes_turns: bool = False,
+        turn: Turn | None = None,
     ) -> int | None:
         """Record a tensor's statistics, and return their slot, or None if it can't be read.
 
-        With `takes_turns`, the budget counts the device's time as that of the rotating outputs.
+        If it is read in its `turn`, the budget counts the device's time as that rotation's.
         """
         address = _address_of(tensor)
         if address and self._direct and tensor.is_cpu:
@@ -138,8 +138,7 @@ class TensorReader:
             if kind is not None:
                 return block.add(entry, address, tensor.numel(), kind, hashed)
             address = 0
-        account = block.account
-        stopwatch = account.device_for_outputs if takes_turns else account.device_for_rest
+        stopwatch = turn.device if turn else block.account.device_for_rest
         if address and block is self._device_block and not stopwatch:
             kind, count = _DEVICE_KINDS.get(tensor.dtype), tensor.numel()
             if kind is not None and count and (tensor.is_cuda or tensor.is_cpu):
@@ -156,11 +155,12 @@ class TensorReader:
         entries: Sequence[int],
         tensors: Sequence[Tensor],
         hashed: bool = False,
+        turn: Turn | None = None,
     ) -> list[int]:
         """Record several tensors, in one launch if possible. Returns the slots of those read."""
         if not tensors:
             return []
-        with timed_by(block.account.device_for_rest):
+        with timed_by(turn.device if turn else block.account.device_for_rest):
             columns = _columns_of(tensors)
             slots = columns and self._measure_columns(block, entries, tensors, columns, hashed)
             if slots:
@@ -278,6 +278,14 @@ class TensorReader:
         if unstored:
             block.pending.append(ImplicitZeros(slot, unstored))
         return slot
+
+    def download_early(self, block: StepBlock) -> None:
+        """Begin to copy the rows so far to the host, for `StepBlock.take_early_rows`."""
+        if block is self._device_block:
+            with timed_by(block.account.device_for_rest):
+                downloads = self._device.start_download()
+            block.pending[:0] = downloads
+            block.early += downloads
 
     def _start_download(self, block: StepBlock | None) -> None:
         if block is not None and block is self._device_block:

@@ -107,6 +107,8 @@ class StepBlock:
         self.batch_copy: dict[str, TensorCopy] = {}
         """The inputs, in case an alert wants them."""
         self.pending: list[PendingRows] = []
+        self.early: list[PendingRows] = []
+        """Those of `pending` that the training thread wants before the step ends."""
         self.awaited: list[int] = []
         """Slots that `pending` is to fill. One that stays empty, after an error, is not sent."""
         self.superseding: list[int] = []
@@ -238,6 +240,16 @@ class StepBlock:
         has_rows = all(pending.ready() for pending in self.pending)
         return has_rows and have_arrived(self.batch_copy) and self.account.ready()
 
+    def take_early_rows(self) -> bool:
+        """Fill in the rows of `early` if they have all arrived, and say whether they have."""
+        if not all(pending.ready() for pending in reversed(self.early)):
+            return False
+        for pending in self.early:
+            pending.fill(self.rows)
+            self.pending.remove(pending)
+        self.early.clear()
+        return True
+
     def finish(self) -> tuple[Array, bool]:
         """One row per tensor in the order of execution, and whether the update was skipped."""
         rows = self.rows[: len(self.entries)]
@@ -265,6 +277,7 @@ class StepBlock:
         """Build the step's `Signals`. Call it after `finish`."""
         for derive in self.derived:
             derive(self.rows, self.signals)
+        self.signals["weights_every"] = self.account.weights.every
         for slot in self.scaled:
             if 0 < self.rows[slot, R.MEAN] < np.inf:
                 self.signals["loss_scale"] = float(self.rows[slot, R.MEAN])

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, Protocol
 
@@ -64,6 +66,18 @@ class OverheadTimer:
     def stop(self) -> None:
         self._total += time.perf_counter() - self.began
         self._is_running = False
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """A context whose time is the job's own, such as a wait for its GPU."""
+        was_running = self._is_running
+        if was_running:
+            self.stop()
+        try:
+            yield
+        finally:
+            if was_running:
+                self.start()
 
     @property
     def seconds(self) -> float:

@@ -143,6 +143,11 @@ def time_checkpoints() -> None:
     patching.apply("checkpoint.load", functools.partial(_timed_checkpoint, "load_seconds"))
 
 
+def has_used_a_checkpoint() -> bool:
+    """Whether any thread has saved or loaded one since the last step ended."""
+    return bool(_checkpoint_seconds)
+
+
 def take_checkpoint_seconds(thread: int) -> dict[str, float]:
     """This thread's checkpoint time since the last call, as fields of `Signals`.
 
