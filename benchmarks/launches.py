@@ -6,7 +6,7 @@ The tensors are fake: they have their true shapes, and addresses at which nothin
 written. The adapter runs as it does on a GPU, with every default collection, up to the call that
 would launch a kernel. So the host's time leaves out Triton's launcher and the CUDA driver.
 
-The host's time is taken twice: with every output at every step, and under a budget of 5 ms, as on a
+The host's time is taken twice: with every tensor at every step, and under a budget of 5 ms, as on a
 GPU whose step takes 250 ms. Faking runs much Python between two hooks, which leaves the processor's
 caches cold. So both are also taken on real tensors, with the same layers made narrow. There, the
 quickest whole step is timed with the monitor and without, which takes in torch's calling of the
@@ -36,14 +36,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from smdebug_stream.events import rows as R
-from smdebug_stream.protocol.capture import Capture
+from smdebug_stream.protocol.capture import ROTATING_COLLECTIONS, Capture
 from smdebug_stream.protocol.link import Link
 from smdebug_stream.pytorch.adapter import TorchAdapter
 from smdebug_stream.pytorch.tensors import streams, triton_reader
 from smdebug_stream.rank.kernels import SWITCH, load_triton
 from smdebug_stream.rank.lifecycle.identity import who_am_i
 from smdebug_stream.rank.recorder import Recorder
-from smdebug_stream.rank.step.block import StepBlock
+from smdebug_stream.rank.step.block import DISCARD, StepBlock
 from smdebug_stream.rank.step.budget import FIRST_ROUND, GPU_BUDGET
 
 from .language_models import LLAMA_1B, LanguageModel
@@ -53,9 +53,9 @@ BATCH = 8
 WARM_UP_STEPS = 2
 TIMED_STEPS = 32
 GPU_STEP_SECONDS = 0.25
-EVERY_OUTPUT = Capture(trace_origin=False)
-"""Tracing is off on a GPU. It would take these tensors for a CPU's, and read them."""
-BUDGETED = Capture(trace_origin=False, budget=GPU_BUDGET)
+EVERYTHING = Capture(every=dict.fromkeys(ROTATING_COLLECTIONS, 1))
+BUDGETED = Capture(budget=GPU_BUDGET)
+PERIODS = "outputs_every", "weights_every"
 SPACE_BYTES = 3 << 30
 """Room for the largest result, the logits in float32."""
 ROW_BYTES = 8 * R.WIDTH
@@ -126,6 +126,7 @@ class Tally:
         def downloading(own: Any, tensor: Any, stream: Any) -> None:
             self._copies.append(tensor.nbytes)
             download(own, tensor, stream)
+            own.result().zero_()  # no kernel has written it, and it must not seem to hold a NaN
 
         streams.DeviceStream.upload = uploading
         streams.Download.__init__ = downloading
@@ -178,7 +179,7 @@ class Job(NamedTuple):
     model: LanguageModel
     tokens: torch.Tensor
     mode: contextlib.AbstractContextManager[Any]
-    capture: Capture = EVERY_OUTPUT
+    capture: Capture = EVERYTHING
 
 
 def fake_job() -> Job:
@@ -226,15 +227,33 @@ def steps(job: Job, tally: Tally, folder: str) -> Iterator[dict[str, float]]:
     recorder.who = who_am_i()  # as if it had joined: there is no bus
     for step_ms in timed_steps(job):
         block, cost = ended.pop()
-        counts = {"tensors": len(block.entries), "outputs_every": block.account.outputs_every}
+        _check_work(recorder, block, job.model)
+        counts = {
+            "tensors": len(block.entries),
+            "outputs_every": block.account.outputs.every,
+            "weights_every": block.account.weights.every,
+        }
         yield {**counts, **tally.take(), "host_ms": cost * 1000, "step_ms": step_ms}
+
+
+def _check_work(recorder: Recorder, block: StepBlock, model: LanguageModel) -> None:
+    """Raise unless the step has read every local gradient, and its share of all else."""
+    names = (recorder.names.catalog[entry].name for entry in block.entries if entry != DISCARD)
+    read = Counter(name.partition("/")[0] for name in names)
+    parameters = len(list(model.parameters()))
+    layers = sum(not list(module.children()) for module in model.modules())
+    least = {"inputs": 1, "losses": 1, "local_gradients": parameters}
+    least |= dict.fromkeys(("weights", "gradients"), parameters // block.account.weights.every)
+    least["outputs"] = max(layers // block.account.outputs.every - 1, 1)
+    if Counter(least) - read:
+        raise RuntimeError(f"step {block.step} has read {dict(read)}, and not {least}")
 
 
 def medians(job: Job, tally: Tally, wanted: int) -> dict[str, float]:
     gc.collect()  # or the last job's model would be watched too
     with tempfile.TemporaryDirectory() as folder:
         stream = steps(job, tally, folder)
-        first = FIRST_ROUND if job.capture.budget else WARM_UP_STEPS
+        first = 3 * FIRST_ROUND if job.capture.budget else WARM_UP_STEPS
         counted = list(itertools.islice(stream, first, first + wanted))
     found = {name: statistics.median(each[name] for each in counted) for name in counted[0]}
     return found | {"step_ms": min(each["step_ms"] for each in counted)}
@@ -262,11 +281,11 @@ def main() -> None:
 
 def further_times(tally: Tally, plain_ms: float) -> dict[str, float]:
     budgeted = medians(fake_job()._replace(capture=BUDGETED), tally, TIMED_STEPS)
-    figures = {f"budgeted_{name}": budgeted[name] for name in ("host_ms", "outputs_every")}
-    for label, capture in ("narrow", EVERY_OUTPUT), ("narrow_budgeted", BUDGETED):
+    figures = {f"budgeted_{name}": budgeted[name] for name in ("host_ms", *PERIODS)}
+    for label, capture in ("narrow", EVERYTHING), ("narrow_budgeted", BUDGETED):
         narrow = medians(narrow_job()._replace(capture=capture), tally, TIMED_STEPS)
         narrow["added_ms"] = narrow["step_ms"] - plain_ms
-        wanted_figures = "host_ms", "outputs_every", "added_ms"
+        wanted_figures = "host_ms", *PERIODS, "added_ms"
         figures |= {f"{label}_{name}": narrow[name] for name in wanted_figures}
     return figures
 

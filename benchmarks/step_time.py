@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import socket
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 import smdebug_stream as ss
+from smdebug_stream.protocol.capture import OUTPUT_PERIODS
 
 from .common import JOBS, Row, monitored, smdebug_python, spread
 from .confidence import interval
@@ -138,8 +140,15 @@ def _peer(folder: Path, model: str, peer: str) -> list[Any]:
 
 
 def _rows(out: Path, rounds: int) -> int:
-    """The rows of statistics, after a check that the monitor did all its work."""
-    rows = ss.open_run(out).table("stats", ["step", "tensor"]).to_pylist()
+    """The rows of statistics, after a check that the monitor did all its work.
+
+    Every step has every collection and every local gradient. Any other tensor has its turns, and
+    may miss one as the period changes.
+    """
+    run = ss.open_run(out)
+    if faults := run.events("fault"):
+        raise RuntimeError(f"the monitor has had an error: {faults[0].data}")
+    rows = run.table("stats", ["step", "tensor"]).to_pylist()
     stored = {(row["step"], row["tensor"].partition("/")[0]) for row in rows}
     collections = ("weights", "gradients", "local_gradients", "outputs", "inputs", "losses")
     if (
@@ -149,6 +158,14 @@ def _rows(out: Path, rounds: int) -> int:
         - stored
     ):
         raise RuntimeError(f"the run lacks {sorted(lacking)[:5]}")
+    steps_of = defaultdict(set)
+    for row in rows:
+        steps_of[row["tensor"]].add(row["step"])
+    last = max(steps_of["losses/loss"])
+    for name, steps in steps_of.items():
+        allowed = 1 if name.startswith("local_gradients/") else OUTPUT_PERIODS[-1] + 1
+        if (gap := np.diff([*sorted(steps), last]).max()) > 2 * allowed - 1:
+            raise RuntimeError(f"{name} went unread for {gap} steps")
     return len(rows)
 
 

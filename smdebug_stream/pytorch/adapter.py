@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -131,13 +131,17 @@ def _hook_optimizer_class(optimizer: Optimizer) -> None:
 
 @not_compiled
 def _before_module(*arguments: Any) -> None:
-    if not is_compiling() and _current and id(arguments[0]) not in _current.loop.untracked:
+    if is_dynamo_compiling() or not _current or id(arguments[0]) in _current.loop.untracked:
+        return
+    if not is_compiling():
         guard.run(_current.forward.on_call, arguments)
 
 
 @not_compiled
 def _after_module(*arguments: Any) -> None:
-    if not is_compiling() and _current and id(arguments[0]) not in _current.loop.unsampled:
+    if is_dynamo_compiling() or not _current or id(arguments[0]) in _current.loop.unsampled:
+        return
+    if not is_compiling():
         guard.run(_current.forward.on_return, arguments)
 
 

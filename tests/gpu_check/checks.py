@@ -19,6 +19,8 @@ from .monitor import monitored
 WIDTH = 8 if IS_REHEARSAL else 1024
 PAST_32_BITS = 9000 if IS_REHEARSAL else 2**31 + 9000
 ALL_OUTPUTS = "[capture.every]\noutputs = 1\n"
+NO_REPLAY = "capture.trace_origin = false\n"
+"""Or the host would wait for each forward pass, before the optimizer steps."""
 MAX_BYTES = 64 << 20
 HANG_SECONDS = 3
 
@@ -95,10 +97,10 @@ def numbers_by_torch():
 
 
 def no_wait():
-    """The host runs whole steps while the device is stalled"""
+    """Without the replay, the host runs whole steps while the device is stalled"""
 
     def run_ahead():
-        with monitored(ALL_OUTPUTS):
+        with monitored(NO_REPLAY + ALL_OUTPUTS):
             job = Job().train()
             began = time.monotonic()
             job.train(2).weights()
@@ -116,6 +118,19 @@ def no_wait():
     run_ahead()
     with without_triton():
         run_ahead()
+
+
+def no_wait_for_backward():
+    """By default, the host steps the optimizer while the backward pass is stalled"""
+    with monitored():
+        job = Job().train(3)
+        job.weights()
+        job.model[0].weight.register_hook(lambda _: stall(3))
+        job.train()
+        stalled = cuda.Event()
+        stalled.record()
+        assert not stalled.query(), "the training thread has waited"
+        cuda.synchronize()
 
 
 def graph_capture():
@@ -137,7 +152,7 @@ def graph_capture():
             job.train()
         return job.weights()
 
-    with monitored(ALL_OUTPUTS) as seen:
+    with monitored(NO_REPLAY + ALL_OUTPUTS) as seen:
         watched = train()
     assert torch.equal(watched, train())
     assert streams.IN_A_GRAPH in seen.notes
@@ -147,7 +162,7 @@ def graph_capture():
 def side_streams():
     """On side streams, a tensor is read after it is written and before it is changed"""
     wanted = []
-    with monitored(ALL_OUTPUTS) as seen:
+    with monitored(NO_REPLAY + ALL_OUTPUTS) as seen:
         job = Job()
         values = job.batch.clone()
         job.batch.zero_()
@@ -207,7 +222,8 @@ def nan_is_named():
 
 def hang():
     """A loop of graphs is no hang, and a stalled device is one although the host spins"""
-    with monitored(f"[rules.hang]\nmin_seconds = {HANG_SECONDS}\nfactor = 1") as seen:
+    rule = f"[rules.hang]\nmin_seconds = {HANG_SECONDS}\nfactor = 1"
+    with monitored(NO_REPLAY + rule) as seen:
         job = Job().train(2)
         graph = cuda.CUDAGraph()
         with cuda.stream(cuda.Stream()):
@@ -233,6 +249,7 @@ CHECKS = [
     numbers,
     numbers_by_torch,
     no_wait,
+    no_wait_for_backward,
     graph_capture,
     side_streams,
     memory,

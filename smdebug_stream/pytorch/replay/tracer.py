@@ -29,6 +29,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import Module
 from torch.utils._pytree import tree_leaves
@@ -192,7 +193,8 @@ class Tracer:
             self._sees_updates = False
         self._losses.stop_learning(for_good=True)
         self._unchecked.clear()
-        self._forget_pass()
+        if self._pass.calls or self._running:
+            self._forget_pass()
 
     def _forget_pass(self) -> None:
         self._pass, self._units, self._trial, self._running = KeptPass(), {}, None, None
@@ -288,7 +290,8 @@ class Tracer:
         """Check only this rank's own, so that a rank that merely receives NaNs replays nothing."""
         slots = kept.gradient_slots
         may_overflow = bool(block.scaled)  # under a loss scaler, they do as a matter of course
-        if not may_overflow and block.rows[slots.start : slots.stop, R.NANS : R.INFS + 1].any():
+        counts = block.rows[slots.start : slots.stop, R.NANS : R.INFS + 1]
+        if not may_overflow and np.count_nonzero(counts):
             self._trace(block, kept, [*kept.calls, *kept.unknown_modules][::-1], backward=True)
 
     # Replaying

@@ -256,22 +256,25 @@ class StepBlock:
         for pending in self.pending:
             pending.fill(rows)
         if self._copies:
-            rows[list(self._copies)] = rows[list(self._copies.values())]
-        entries = np.array(self.entries, dtype=np.int64)
+            rows[list(self._copies)] = rows.take(list(self._copies.values()), 0)
+        entries = self.entries.copy()  # a list: with cold caches, each call of NumPy costs much
         if self.awaited and not rows[self.awaited, R.COUNT].all():
-            entries[self._unread(rows)] = DISCARD
+            for slot in self._unread(rows):
+                entries[slot] = DISCARD
         for scale, slots in self.scaled.items():
             if rows[scale, R.MEAN] > 0:
                 with np.errstate(all="ignore"):
                     rows[slots, R.MIN : R.L2 + 1] /= rows[scale, R.MEAN]
         if len(self.loss) > 1:
             _add_up(rows, self.loss)
-            entries[self.loss[1:]] = DISCARD
-        if len(set(entries[self.superseding].tolist())) < len(self.superseding):
+            for slot in self.loss[1:]:
+                entries[slot] = DISCARD
+        if len(set(map(entries.__getitem__, self.superseding))) < len(self.superseding):
             _supersede(rows, entries, self.superseding)
         rows[:, R.ENTRY] = entries
         skipped = self.skipped or any(rows[slot, R.L1] > 0 for slot in self.skipped_if)
-        return R.merge_repeats(rows[entries != DISCARD]), skipped
+        sent = [slot for slot, entry in enumerate(entries) if entry != DISCARD]
+        return R.merge_repeats(rows.take(sent, 0)), skipped
 
     def finish_signals(self) -> Signals:
         """Build the step's `Signals`. Call it after `finish`."""
@@ -304,7 +307,7 @@ def _add_up(rows: Array, slots: list[int]) -> None:
         best_reducer()(total.ctypes.data, 1, reducer.FLOAT64, False, rows, slots[0])
 
 
-def _supersede(rows: Array, entries: Array, slots: list[int]) -> None:
+def _supersede(rows: Array, entries: list[int], slots: list[int]) -> None:
     """Of these slots, keep only the last one of each entry.
 
     If an earlier one was not finite, the last takes that one's position, since the order of the
@@ -313,7 +316,7 @@ def _supersede(rows: Array, entries: Array, slots: list[int]) -> None:
     broken = rows[:, R.NANS] + rows[:, R.INFS] > 0
     places: dict[int, int] = {}
     for slot in slots:
-        entry = int(entries[slot])
+        entry = entries[slot]
         earlier = places.get(entry)
         if earlier is not None and broken[earlier]:
             rows[earlier] = rows[slot]

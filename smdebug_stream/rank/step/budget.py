@@ -123,9 +123,14 @@ class Costs:
     def __init__(self, planned_share: float) -> None:
         self._planned_share = planned_share
         self.rest: deque[float] = deque(maxlen=ROUND)
-        self.weights: deque[float] = deque(maxlen=ROUND)
-        """Estimates for reading the whole group: the step's time on it, times the period."""
         self.outputs: deque[float] = deque(maxlen=ROUND)
+        """Estimates for reading every output: the step's time on outputs, times the period."""
+        self.weights: deque[float] = deque(maxlen=FIRST_ROUND)
+        """From the latest steps that read them all, in any round, since their sizes don't vary."""
+
+    def clear(self) -> None:
+        self.rest.clear()
+        self.outputs.clear()
 
     def periods_within(self, seconds: float) -> tuple[int, int]:
         """The periods of the weights and the outputs. Weights may take up to half of the room."""
@@ -133,8 +138,8 @@ class Costs:
             return 1, 1
         planned = self._planned_share * seconds
         room = max(planned - median(self.rest.copy()), MIN_ROTATING_SHARE * seconds)
-        # Means, since tensors differ in size, and so do the steps of a rotation.
-        weights, outputs = (fmean(each.copy() or [0]) for each in (self.weights, self.outputs))
+        weights = median(self.weights.copy() or [0])
+        outputs = fmean(self.outputs.copy() or [0])  # layers differ in size, and so do the turns
         of_weights = _period(weights, max(room / 2, room - outputs))
         return of_weights, _period(outputs, max(room / 2, room - weights / of_weights))
 
@@ -194,10 +199,9 @@ class Budget:
         if measured >= 0:
             account.on_settled = self._take
         if on_gpu and 0 <= measured < TIMED_STEPS:
-            account.device_for_rest = Stopwatch(clock)
-        for turn in (account.outputs, account.weights) if on_gpu else ():
-            if 0 <= measured < max(TIMED_STEPS, turn.every):
-                turn.device = Stopwatch(clock)
+            account.device_for_rest, account.weights.device = Stopwatch(clock), Stopwatch(clock)
+        if on_gpu and 0 <= measured < max(TIMED_STEPS, account.outputs.every):
+            account.outputs.device = Stopwatch(clock)
         return account
 
     def _begin_round(self, share: float | None, default_share: float) -> None:
@@ -208,19 +212,20 @@ class Budget:
         self._round_length = min(2 * self._round_length, ROUND)
         self._steps_begun = 0
         self._durations.clear()
-        self._host = Costs(PLANNED_ON_HOST)
-        self._device = Costs(PLANNED_ON_DEVICE)
+        self._host.clear()
+        self._device.clear()
 
     def _take(self, account: StepCost, host: float, duration: float) -> None:
         self._durations.append(duration)
         outputs, weights = account.outputs, account.weights
         if account.device_for_rest:
             self._device.rest.append(account.device_for_rest.seconds)
+        if weights.device and weights.every == 1:
+            self._device.weights.append(weights.device.seconds)
         if outputs.device:
             self._device.outputs.append(outputs.device.seconds * outputs.every)
-        if weights.device:
-            self._device.weights.append(weights.device.seconds * weights.every)
-        if not (outputs.device or weights.device):  # with events, the host takes longer than usual
-            self._host.outputs.append(outputs.host * outputs.every)
-            self._host.weights.append(weights.host * weights.every)
-            self._host.rest.append(host - outputs.host - weights.host)
+            return  # with events, the host takes longer than usual
+        if weights.every == 1:
+            self._host.weights.append(weights.host)
+        self._host.outputs.append(outputs.host * outputs.every)
+        self._host.rest.append(host - outputs.host - weights.host)
