@@ -142,15 +142,11 @@ def diff(options: argparse.Namespace) -> int:
     if options.json:
         difference = found.difference
         details = {**vars(difference), "message": difference.message} if difference else {}
+        if found.every > 1:
+            details["every"] = found.every
         if any(stretches := [run.thinned() for run in runs]):
             details["thinned"] = [[each._asdict() for each in own] for own in stretches]
-        print(
-            json.dumps(
-                json_safe(
-                    {"same": found.same, "steps": found.steps, "every": found.every, **details}
-                )
-            )
-        )
+        print(json.dumps(json_safe({"same": found.same, "steps": found.steps, **details})))
     elif found.difference:
         print(console.printable(found.difference.message).replace("\n", "\n    "))
     else:

@@ -202,7 +202,8 @@ def test_the_actor_of_a_replaced_writer_does_not_start_over(tmp_path, monkeypatc
     )
     monkeypatch.setattr(writer_actor.CoordinatorProxy, "start", lambda *_: coordinator)
     monkeypatch.setattr(writer_actor, "RETRY_SECONDS", 0)
-    writer_actor.WriterLoop(types.SimpleNamespace(out=str(tmp_path), holder=""), None, stop).run()
+    settings = types.SimpleNamespace(out=str(tmp_path), holder="", disk=writer.DEFAULT_LIMITS)
+    writer_actor.WriterLoop(settings, None, stop).run()
     assert "another writer has continued" in told[1] and "nothing more is stored" in told[1]
     [out] = new
     commit(storage, out, 0, flush=True)
