@@ -13,7 +13,7 @@ from probing import make_probe
 
 from benchmarks.language_models import GPT2_SMALL, LLAMA_1B, LanguageModel
 from smdebug_stream.rank.step.block import StepBlock
-from smdebug_stream.rank.step.budget import FIRST_ROUND, TIMED_STEPS
+from smdebug_stream.rank.step.budget import TIMED_STEPS
 
 from .device import DEVICE, IS_REHEARSAL, cuda, show_speed, stall
 from .monitor import monitored
@@ -24,7 +24,7 @@ MODELS = {"gpt2": ("GPT-2 small", GPT2_SMALL, 128), "llama": ("Llama 1.1B", LLAM
 FULL_BATCH, BAD_SAMPLE = 8, 0
 BYTES_A_LLAMA_SAMPLE, BYTES_OF_LLAMA = 7e9, 12e9
 """Rough and generous, to choose a batch that fits."""
-WARM_UP_STEPS = FIRST_ROUND + 2 if IS_REHEARSAL else 20
+WARM_UP_STEPS = 2 if IS_REHEARSAL else 20
 """In which torch and Triton build their kernels, and the budget settles."""
 
 
@@ -115,7 +115,7 @@ def training(name, mode):
     seconds_a_step(WARM_UP_STEPS)
     halves = [seconds_a_step(max(steps // 2, 1)) for _ in range(2)]
     with monitored("capture.trace_origin = false"):
-        seconds_a_step(2 if IS_REHEARSAL else WARM_UP_STEPS)
+        seconds_a_step(1 if IS_REHEARSAL else WARM_UP_STEPS)
         without_replay = seconds_a_step(steps)
     with monitored() as seen:
         seconds_a_step(WARM_UP_STEPS)
