@@ -11,11 +11,12 @@ from smdebug_stream import Stats, Step
 
 from ._built_in import BuiltIn
 from ._rotation import TensorTable
+from ._steps import merged_view
 
 UNDECIDED = "some weights stood still, but for too few steps"
 
-FINGERPRINT, HOLDERS, READ_AT, STILL, HAS_MOVED, IS_PUSHED, IS_MOVING, IS_LEFT_OUT = range(8)
-"""What is kept of each weight's latest reading. HOLDERS is the number of ranks that had it."""
+FINGERPRINT, SIZE, READ_AT, STILL, HAS_MOVED, IS_PUSHED, IS_MOVING, IS_LEFT_OUT = range(8)
+"""What is kept of each weight's latest reading. SIZE counts its values over the ranks."""
 
 
 @dataclass(kw_only=True)
@@ -57,9 +58,9 @@ class UnchangedWeightsRule(BuiltIn):
         columns = self.table.columns(weights.names, is_whole=period == 1)
         before = self.table.values[:, columns]
         now = np.zeros_like(before)
-        now[FINGERPRINT] = weights.fingerprint.sum(axis=0, dtype=np.uint64).view(np.int64)
-        now[HOLDERS], now[READ_AT] = weights.present.sum(axis=0), self.steps_judged
-        is_known = (before[FINGERPRINT] != 0) & (now[HOLDERS] == before[HOLDERS])
+        now[FINGERPRINT] = _fingerprints(step, weights).view(np.int64)
+        now[SIZE], now[READ_AT] = weights.count.sum(axis=0), self.steps_judged
+        is_known = (before[FINGERPRINT] != 0) & (now[SIZE] == before[SIZE])
         same = is_known & (now[FINGERPRINT] == before[FINGERPRINT])
         trainable = weights.has("requires_grad", True).any(axis=0)
         if period > 1 or same.any():
@@ -75,7 +76,7 @@ class UnchangedWeightsRule(BuiltIn):
         now[HAS_MOVED] = before[HAS_MOVED] | (is_known & ~same)
         now[IS_MOVING] = trainable & ~same
         # A sum over only those ranks that read more often can't be compared.
-        is_usable = (now[HOLDERS] >= before[HOLDERS]) | (period == 1)
+        is_usable = (now[SIZE] >= before[SIZE]) | (period == 1)
         self.table.values[:, columns] = np.where(is_usable, now, before)
         return not self.table.values[IS_MOVING].any()
 
@@ -84,8 +85,22 @@ class UnchangedWeightsRule(BuiltIn):
         return np.asarray((self.still > 0) & ~self.has_moved)
 
 
+def _fingerprints(step: Step, weights: Stats) -> np.ndarray:
+    """Each weight's fingerprint, summed over the ranks.
+
+    A digest doesn't tell how many replicas are in its sum, so a sampled rank's stands for them.
+    """
+    marks: np.ndarray = weights.fingerprint.sum(axis=0, dtype=np.uint64)
+    if step.digest:
+        sampled = step.digest.specimens.select("weights/*")
+        of_one = dict(zip(sampled.names, sampled.fingerprint.max(axis=0), strict=True))
+        for column in np.flatnonzero(weights.has("shards", "") & ~weights.has("replicas", "")):
+            marks[column] = of_one.get(weights.names[column], marks[column])
+    return marks
+
+
 def _have_gradients(step: Step, weights: Stats, collection: str) -> np.ndarray:
-    gradients = step.select(f"{collection}/*")
+    gradients = merged_view(step).select(f"{collection}/*")
     nonzero = gradients.names[(gradients.l1 > 0).any(axis=0)]
     pushed = {name.replace(collection, "weights", 1) for name in nonzero}
     return np.array([name in pushed for name in weights.names], bool)

@@ -64,12 +64,11 @@ class LostUpdates(UnchangedWeightsRule):
         if not rates or not all(rates):
             self.abstain(NOT_SHOWN)
             return
-        period, step = period_of(step, "weights"), merged_view(step)
-        weights = step.select("weights/*")
+        weights = merged_view(step).select("weights/*")
         if not weights.names.size:
             self.abstain("no weights seen")
             return
-        self.count_still(step, weights, period)
+        self.count_still(step, weights, period_of(step, "weights"))
         is_narrow = weights.has("dtype", *SPACING).any(axis=0)
         is_lost = (self.still >= self.num_steps) & ~self.is_left_out
         still = dict(zip(compress(self.names, is_lost), self.still[is_lost].tolist(), strict=True))

@@ -66,7 +66,7 @@ class GradientNoise(BuiltIn):
         columns = {name: column for column, name in enumerate(reduced.names)}
         partners = np.array([columns.get(name.removeprefix("local_"), -1) for name in local.names])
         if is_uneven(step, "gradients"):
-            is_on_all = step.select("gradients/*").present[group].all(axis=0)
+            is_on_all = np.asarray(step.select("gradients/*").present[group].all(axis=0))
             partners[~is_on_all[partners]] = -1
         is_paired = partners >= 0
         pairs = np.flatnonzero(is_paired), partners[is_paired]

@@ -136,7 +136,7 @@ class _StillWeights(UnchangedWeightsRule):
             return
         self.last_step = step.step
         period = period_of(step, "weights")
-        all_are_still = self.count_still(merged_view(step), weights, period, self.unstepped)
+        all_are_still = self.count_still(step, weights, period, self.unstepped)
         if not self.still.any():
             return
         if (

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-DIVERGES_AT, DIES_AT, NAN_AT, STEPS = 20, 100, 320, 322
+DIVERGES_AT, DIES_AT, NAN_AT, STEPS = 120, 20, 240, 242
 torch.set_num_threads(1)
 torch.manual_seed(0)
 layers = []

@@ -7,7 +7,7 @@ from support import JOBS, alarms, run_job, torchrun
 
 import smdebug_stream as ss
 
-DIVERGES_AT, DIES_AT, NAN_AT = 20, 100, 320
+DIVERGES_AT, DIES_AT, NAN_AT = 120, 20, 240
 LONGEST_GAP = 65
 
 
@@ -24,9 +24,8 @@ def alarm_of(run, rule):
 
 
 def test_the_budget_bites(run):
-    [step] = run.steps(steps=DIVERGES_AT)
-    assert (step.outputs_every > 1).all()
-    assert len(step.select("outputs/*").names) < 50
+    read = [step.select("outputs/*").present.sum(axis=1).min() for step in run.steps()]
+    assert read[0] == 51 and min(read) < 51
 
 
 def test_a_diverging_replica_is_named(run):

@@ -49,7 +49,8 @@ def test_each_cause_is_named(plain, trainings, cause):
 
 
 def test_equal_runs_are_the_same(plain, trainings):
-    assert vars(ss.diff(plain, trainings["none"])) == {"steps": STEPS, "difference": None}
+    found = ss.diff(plain, trainings["none"])
+    assert vars(found) == {"steps": STEPS, "difference": None, "every": 1}
     assert run_rules(operators.Reference(run=str(plain)), trainings["none"]) == []
     result = cli("diff", plain, plain, "--json")
     assert (result.returncode, json.loads(result.stdout)) == (0, {"same": True, "steps": STEPS})

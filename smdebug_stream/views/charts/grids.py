@@ -239,7 +239,7 @@ class GridReader:
                 squares = np.bincount(cells, _statistic(rows, "l2") ** 2, size).reshape(
                     copies.shape
                 )
-            squares /= np.where(is_replica, np.maximum(copies, 1), 1)
+            squares = squares / np.where(is_replica, np.maximum(copies, 1), 1)
             norms = np.sqrt(squares[:, : len(exchanged)].sum(axis=1))
             is_known = copies[:, : len(exchanged)].any(axis=1)
             if own:

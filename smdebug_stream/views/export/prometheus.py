@@ -133,7 +133,7 @@ class PrometheusExporter:
         yield _gauges("phase_seconds", text, ["rank", "phase"], times)
 
     def _statistics(self) -> Any:
-        values = {}
+        values: dict[tuple[str, str], float] = {}
         for stats in dict.fromkeys(self._latest.values()):
             whole = stats.across_ranks()
             values |= {

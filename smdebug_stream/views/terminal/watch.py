@@ -13,7 +13,7 @@ from ...errors import Error
 from ...events.records import Alert, json_safe
 from ...events.step import Step
 from .. import console
-from ..analysis.live import LiveState, gradient_norm, has_gradients
+from ..analysis.live import LiveState, has_gradients
 from ..analysis.verdict import LiveVerdict, Verdict
 from ..wording import number
 
@@ -55,7 +55,7 @@ def as_json(items: Items, live: LiveVerdict) -> None:
             print(json.dumps({"type": "alert", **item.to_dict()}), flush=True)
         elif isinstance(item, Step):
             fields = {name: getattr(item, name) for name in STEP_FIELDS}
-            fields["gradient_norm"] = gradient_norm(item)
+            fields["gradient_norm"] = item.gradient_norm
             fields["phases"] = item.phases
             print(json.dumps(json_safe({"type": "step", **fields})), flush=True)
     report(live.now())
