@@ -176,6 +176,7 @@ def test_every_listed_flag_parses():
         "import": ["spools", "--out", "run"],
     }
     samples = {("trace", "--steps"): "1:2", ("profile", "--kind"): "python"}
+    samples |= {(command, "--keep-size"): "7GB" for command in ("run", "serve", "prune")}
     flags = [line.split()[1:] for line in LISTED if re.match(r"command \w+ --", line)]
     assert len(flags) > 40
     for command, flag, *rest in flags:
