@@ -87,8 +87,8 @@ class Gradients:
         self._changed_while_deferred = False
         self._fast_until = 0
         """Until this many gradients have arrived, a hook may defer one without `on_gradient`."""
-        self._last_copies: tuple[list[int], list[int]] = [], []
-        """A cache for `_reuse_local`: the entries of local gradients, and of final ones."""
+        self._final_entries: dict[int, int] = {}
+        """A cache for `_reuse_local`: by a local gradient's entry, that of the final one."""
 
     # Hooks
 
@@ -369,14 +369,11 @@ class Gradients:
     def _reuse_local(self, block: StepBlock, parameters: list[Parameter]) -> range:
         sources: list[int] = list(map(_local_slot, parameters))
         local_entries = list(map(block.entries.__getitem__, sources))
-        if local_entries != self._last_copies[0]:
-            found = dict(zip(*with_tensors(parameters), strict=True))
-            entries = [
-                self._parameters.entry("gradients", each, found[each]) if each in found else DISCARD
-                for each in parameters
-            ]
-            self._last_copies = local_entries, entries
-        return block.add_all_same(self._last_copies[1], sources)
+        known = self._final_entries
+        for entry, parameter in zip(local_entries, parameters, strict=True):
+            if entry not in known and (tensor := parameter.get()) is not None:
+                known[entry] = self._parameters.entry("gradients", parameter, tensor)
+        return block.add_all_same([known.get(entry, DISCARD) for entry in local_entries], sources)
 
 
 def _final_gradients(parameters: list[Parameter]) -> Iterator[tuple[Parameter, torch.Tensor]]:

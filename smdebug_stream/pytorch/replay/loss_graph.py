@@ -144,7 +144,7 @@ class LossGraphs:
 
 def _copy_of(node: Any, number: int, whole: bool) -> LossOperator:
     saved = {}
-    for name, attribute, raw in _saved_by(type(node)):
+    for name, attribute, raw in _saved_by(node.__class__):
         # Reading a tensor would run its unpack hook, as of a checkpoint. An older torch can't tell.
         if raw and getattr(getattr(node, raw), "unpack_hook", not whole):
             continue
