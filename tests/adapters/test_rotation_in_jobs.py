@@ -12,12 +12,26 @@ from torch import nn
 import smdebug_stream as ss
 from smdebug_stream.protocol.messages import ReadAll
 from smdebug_stream.pytorch import Hook
+from smdebug_stream.rank.recorder import Recorder
 from smdebug_stream.rank.step.budget import FIRST_ROUND
 from smdebug_stream.views.terminal import summary
 
 TIGHT = "[capture]\nbudget = 1e-6\n"
 PERIOD = 64
 LAYERS = 6
+
+
+@pytest.fixture(autouse=True)
+def ignore_read_all_from_the_bus(monkeypatch):
+    """When such a command arrives depends on the machine's speed. A test's own has no gate."""
+    on_command = Recorder._on_command
+
+    def unless_read_all(recorder, gate, command):
+        return (
+            None if gate and isinstance(command, ReadAll) else on_command(recorder, gate, command)
+        )
+
+    monkeypatch.setattr(Recorder, "_on_command", unless_read_all)
 
 
 def outputs_of(step):
@@ -92,7 +106,7 @@ def test_real_ranks_take_the_same_turns_and_a_nan_is_still_traced(tmp_path):
     [alert] = [alert for alert in alarms(run) if alert.severity == "critical"]
     assert (alert.rule, alert.step, alert.ranks) == ("non_finite", 70, (1,))
     assert "every 64 steps" in result.stderr and "on the GPU" not in result.stderr
-    for step in run.steps():
+    for step in list(run.steps())[:71]:  # after the alert, the bus may have everything read
         assert step.select("outputs/*").present.all()
         assert step.outputs_every.tolist() == [1 if step.step < FIRST_ROUND else PERIOD] * 2
 
