@@ -209,7 +209,9 @@ class Budget:
         seconds = share * duration if share else max(default_share * duration, MIN_SECONDS)
         periods = self._host.periods_within(seconds), self._device.periods_within(seconds)
         self._weights_every, self._outputs_every = map(max, *periods)
-        self._round_length = min(2 * self._round_length, ROUND)
+        # A round that missed some layers' turns would take those for free.
+        whole_rotation = WARM_UP_STEPS + self._outputs_every + 1
+        self._round_length = min(max(2 * self._round_length, whole_rotation), ROUND)
         self._steps_begun = 0
         self._durations.clear()
         self._host.clear()
