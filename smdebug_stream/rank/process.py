@@ -103,9 +103,8 @@ def _new_recorder(link: Link) -> Recorder:
 
 
 def _own_recorder(folder: str, resume: bool, framework: str) -> Recorder:
-    if standalone_bus.is_deleted(
-        standalone_bus.location_for(folder)
-    ):  # as a notebook does, to start afresh
+    location = standalone_bus.location_for(folder)
+    if standalone_bus.is_deleted(location):  # as a notebook does, to start afresh
         _superseded.pop(folder, None)
         if deleted := _open.pop(folder, None):
             deleted.recorder.close()

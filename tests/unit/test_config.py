@@ -165,6 +165,12 @@ def test_a_value_is_converted_as_its_annotation_says(kind, given, expected):
     assert repr(binding.convert(given, kind, "here")) == repr(expected)
 
 
+def test_a_reference_has_everything_read_except_what_the_file_spaces_out(load):
+    reference = Path(__file__).parents[1] / "released" / "data" / "finished"
+    capture = load("[capture]\nevery = { outputs = 10 }", reference=str(reference)).capture
+    assert capture.every == {"weights": 1, "gradients": 1, "outputs": 10}
+
+
 def test_a_flag_beats_the_file(load):
     assert "dead_relu" in [spec.name for spec in load(TEXT, rules=["dead_relu"]).rules]
     with pytest.raises(Error, match="dead_relu is not turned on"):

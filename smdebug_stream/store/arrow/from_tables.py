@@ -105,7 +105,7 @@ class _StatsRows:
         self._rows = to_rows(table, order)
 
     def at(self, position: int, reports: list[Report]) -> tuple[R.Array, R.Array]:
-        """One record's rows, and how many of them belong to each of its reports."""
+        """The rows of the step at this position in the stream, and how many each rank has."""
         first, end = np.searchsorted(self._positions, [position, position + 1])
         ranks = [report.rank for report in reports]
         end_of_rank = np.searchsorted(self._ranks[first:end], ranks, side="right")

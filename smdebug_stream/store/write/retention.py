@@ -31,7 +31,7 @@ from ..run import scan
 from ..snapshot import Snapshot
 from ..thinned import NO_DETAIL, Thinned
 from . import thinning
-from .thinning import DETAIL_TABLES, Kept, StepRange
+from .thinning import DETAIL_TABLES, Kept, AttemptSteps
 
 AROUND = 32
 """The steps that stay whole on each side of an alert, and at the end of an attempt. The two sides
@@ -67,20 +67,20 @@ class _Survey:
     stretches: list[Thinned]
     sizes: dict[str, int]
     total: int
-    steps_of_flush: dict[int, list[StepRange]]
+    steps_of_flush: dict[int, list[AttemptSteps]]
     """By the flush's first position."""
 
     def size(self, file: _File) -> int:
         part, table = file
         return self.sizes.get(part.name(table), 0)
 
-    def ends(self) -> list[StepRange]:
+    def ends(self) -> list[AttemptSteps]:
         """The last steps of each attempt, in order."""
         ranges = (each for own in self.steps_of_flush.values() for each in own)
         last_steps = dict(sorted((attempt, last) for attempt, _, last in ranges))
-        return [StepRange(at, last - AROUND + 1, last) for at, last in last_steps.items()]
+        return [AttemptSteps(at, last - AROUND + 1, last) for at, last in last_steps.items()]
 
-    def start_of(self, end: StepRange) -> int:
+    def start_of(self, end: AttemptSteps) -> int:
         """The position of the first flush that holds some of an attempt's last steps."""
         return min(
             first
@@ -114,7 +114,7 @@ class Retention:
         """The position before which all rules have read the stream."""
         self._overdue = 0
         """The position before which no rule is waited for."""
-        self._steps: dict[Part, list[StepRange]] = {}
+        self._steps: dict[Part, list[AttemptSteps]] = {}
         self._done: dict[tuple[str, int], float] = {}
         """By a file's name and size, the largest `every` that it has been thinned by."""
         self._firsts: dict[tuple[str, int], tuple[int, pa.Table | None]] = {}
@@ -182,7 +182,7 @@ class Retention:
         for each in inventory.thinned_versions(self._storage):
             self._mark_done(each.file, each.size, each.every)
         start = 0 if self._limits.keep_size else self._short_from or 0
-        steps_of_flush: dict[int, list[StepRange]] = {}
+        steps_of_flush: dict[int, list[AttemptSteps]] = {}
         for part in (part for part in snapshot.parts("steps") if part.first >= start):
             if part not in self._steps:
                 rows = snapshot.read("steps", part, ["attempt", "step"])
@@ -281,11 +281,11 @@ class Retention:
         self._done[name, size] = max(self._done.get((name, size), 1), every or math.inf)
 
 
-def _around_alerts(snapshot: Snapshot) -> set[StepRange]:
+def _around_alerts(snapshot: Snapshot) -> set[AttemptSteps]:
     """The steps around each alert of an incident. The monitor's own alerts are not of the job."""
     alerts = scan(snapshot, "alerts", ["rule", "severity", "attempt", "step"], {}).to_pylist()
     return {
-        StepRange(alert["attempt"], alert["step"] - AROUND, alert["step"] + AROUND)
+        AttemptSteps(alert["attempt"], alert["step"] - AROUND, alert["step"] + AROUND)
         for alert in alerts
         if alert["severity"] != "info" and alert["rule"] != "monitor"
     }

@@ -26,7 +26,7 @@ _SERIES = ("attempt", "mode", "rank", "tensor")
 """The columns that tell one series of readings from another, as far as a table has them."""
 
 
-class StepRange(NamedTuple):
+class AttemptSteps(NamedTuple):
     """Steps `first` to `last` of an attempt."""
 
     attempt: int
@@ -37,13 +37,13 @@ class StepRange(NamedTuple):
 class Kept(NamedTuple):
     """What stays whole, besides losses and scalars."""
 
-    steps: Sequence[StepRange]
+    steps: Sequence[AttemptSteps]
     weight: str | None
     """The weight whose fingerprints on rank 0 tell from which step a restarted job goes on."""
     evidence: bool = True
     """Whether the tensors that were saved for an alert stay."""
 
-    def outside(self, ranges: Sequence[StepRange], every: int) -> Iterator[Thinned]:
+    def outside(self, ranges: Sequence[AttemptSteps], every: int) -> Iterator[Thinned]:
         """The stretches of these ranges that are not kept whole."""
         for attempt, first, last in ranges:
             for whole in sorted(self.steps):
@@ -60,17 +60,19 @@ class ThinnedFile(NamedTuple):
 
     data: bytes | None
     """None if all rows stay."""
-    steps: list[StepRange]
+    steps: list[AttemptSteps]
     """The steps that the file had."""
     firsts: pa.Table | None
     """The first readings in its last window, which may go on in the next file."""
 
 
-def step_ranges(rows: pa.Table) -> list[StepRange]:
+def step_ranges(rows: pa.Table) -> list[AttemptSteps]:
     """The lowest and highest step of each attempt in a table."""
     known = rows.select(["attempt", "step"]).drop_null()
     ends = known.group_by("attempt").aggregate([("step", "min"), ("step", "max")])
-    return [StepRange(row["attempt"], row["step_min"], row["step_max"]) for row in ends.to_pylist()]
+    return [
+        AttemptSteps(row["attempt"], row["step_min"], row["step_max"]) for row in ends.to_pylist()
+    ]
 
 
 def thin(file: Any, every: int, kept: Kept, earlier: pa.Table | None) -> ThinnedFile:

@@ -334,7 +334,7 @@ def prepare(storage: Storage, rules: list[dict[str, Any]], resume: bool, holder:
         check_room(storage.location, present, manifest, resume)
         fields = {"format": layout.FORMAT, "started": time.time(), "finished": None, "rules": rules}
         if manifest is None:
-            token, owner = _claim(storage, {}, holder)
+            token, owner = _take_token(storage, {}, holder)
             _create(storage, token, fields | owner)
         else:
             take_over(storage, manifest, holder).reopen(fields)
@@ -347,14 +347,16 @@ def take_over(
     storage: Storage, manifest: dict[str, Any], holder: str, limits: DiskLimits = DEFAULT_LIMITS
 ) -> Writer:
     """Become the writer of an existing run, of any format, for the `holder` of its lease."""
-    token, owner = _claim(storage, manifest, holder)
+    token, owner = _take_token(storage, manifest, holder)
     write_manifest(storage, token, manifest | owner)
     write_format_file(storage)
     _start_tables(storage)
     return Writer(storage, holder, token, limits)
 
 
-def _claim(storage: Storage, manifest: dict[str, Any], holder: str) -> tuple[Token, dict[str, Any]]:
+def _take_token(
+    storage: Storage, manifest: dict[str, Any], holder: str
+) -> tuple[Token, dict[str, Any]]:
     """Take a fencing token under the lease. Also returns the manifest's fields that name it."""
     lease = latest_record(storage)
     if holder and lease and lease.holder != holder:

@@ -230,16 +230,12 @@ class GridReader:
         partners = [places.get(name.removeprefix("local_"), -1) for name in own]
         for rows in self._read_all_ranks(span, names, ["entry", *_columns_of("l2")]):
             steps, row = np.unique(column(rows, "step"), return_inverse=True)
-            cells, size = (
-                row * len(names) + place_of_entry[column(rows, "entry")],
-                len(steps) * len(names),
-            )
+            cells = row * len(names) + place_of_entry[column(rows, "entry")]
+            size = len(steps) * len(names)
             copies = np.bincount(cells, minlength=size).reshape(len(steps), -1)
             with np.errstate(all="ignore"):
-                squares = np.bincount(cells, _statistic(rows, "l2") ** 2, size).reshape(
-                    copies.shape
-                )
-            squares = squares / np.where(is_replica, np.maximum(copies, 1), 1)
+                sums = np.bincount(cells, _statistic(rows, "l2") ** 2, size).reshape(copies.shape)
+            squares = sums / np.where(is_replica, np.maximum(copies, 1), 1)
             norms = np.sqrt(squares[:, : len(exchanged)].sum(axis=1))
             is_known = copies[:, : len(exchanged)].any(axis=1)
             if own:
