@@ -124,7 +124,8 @@ def fired(run, rule):
 
 
 def passed(run, rule):
-    return not fired(run, rule) and run.events("coverage")[-1].data[rule]["checked"]
+    [coverage] = [each.data[rule] for each in run.events("coverage") if rule in each.data]
+    return not fired(run, rule) and coverage["checked"]
 
 
 @pytest.mark.parametrize(
