@@ -1,0 +1,1 @@
+"""Says why a job ended, and what its scheduler should do."""
