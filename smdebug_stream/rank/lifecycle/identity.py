@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import multiprocessing
 import os
 import socket
@@ -25,13 +24,8 @@ import psutil
 from ...protocol import sagemaker
 from ...protocol.link import try_lock
 from ...protocol.messages import Identity
+from .. import environment
 
-_VARIABLES = (
-    ("RANK", "WORLD_SIZE"),
-    ("HOROVOD_RANK", "HOROVOD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-)
 _LIBRARIES = (
     ("horovod.torch", "rank", "size"),
     ("horovod.tensorflow", "rank", "size"),
@@ -67,32 +61,10 @@ def from_libraries() -> tuple[int, int] | None:
     return None
 
 
-def _from_tf_config() -> tuple[int, int] | None:
-    """Number the tasks of `TF_CONFIG` as TensorFlow does: the chief, then the workers."""
-    with contextlib.suppress(KeyError, ValueError, TypeError, AttributeError):
-        config = json.loads(os.environ["TF_CONFIG"])
-        tasks = [
-            (kind, index)
-            for kind in ("chief", "worker")
-            for index in range(len(config["cluster"].get(kind, ())))
-        ]
-        own = config["task"]["type"], int(config["task"]["index"])
-        return tasks.index(own), len(tasks)
-    return None
-
-
 def _from_sagemaker() -> tuple[int, int] | None:
     """Use the host's index, since without a launcher each host runs the script once."""
     cluster = sagemaker.cluster()
     return (cluster.hosts.index(cluster.here), len(cluster.hosts)) if cluster else None
-
-
-def _from_variables() -> tuple[int, int] | None:
-    for rank_name, world_name in _VARIABLES:
-        rank, world = os.environ.get(rank_name, ""), os.environ.get(world_name, "")
-        if rank.isdecimal() and world.isdecimal() and int(rank) < int(world):
-            return int(rank), int(world)
-    return None
 
 
 def _generation() -> str:
@@ -107,9 +79,7 @@ def _generation() -> str:
 
 
 def who_am_i() -> Identity:
-    rank, world = (
-        from_libraries() or _from_tf_config() or _from_variables() or _from_sagemaker() or (0, 1)
-    )
+    rank, world = from_libraries() or environment.rank_and_world() or _from_sagemaker() or (0, 1)
     return Identity(
         incarnation=os.urandom(8).hex(),
         rank=rank,
