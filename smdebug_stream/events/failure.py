@@ -29,16 +29,6 @@ class InputShape(TypedDict):
     usual: list[int] | None
 
 
-class MemoryHistory(TypedDict, total=False):
-    """Bytes of memory in use at the end of some earlier steps, the oldest first."""
-
-    steps: list[int]
-    host: list[int]
-    host_limit: int
-    allocated: list[int]
-    reserved: list[int]
-
-
 class BadSample(TypedDict, total=False):
     """A label or token that is out of range."""
 
@@ -46,6 +36,7 @@ class BadSample(TypedDict, total=False):
     """What it is to the user, as in "target" or "inputs/input_ids"."""
     sample: int
     value: int
+    """Only if the error quotes it, or the user lets batches be stored."""
     limit: int
     """The number of classes, or of rows in the embedding."""
     item: int
@@ -94,8 +85,12 @@ class Failure(TypedDict, total=False):
     line: str
     """The innermost frame that is the user's own code."""
     layer: str
+    """The module that was running, or whose weight the optimizer was updating."""
+    last_gradient: str
+    """In a backward pass, where no layer is known to be running: the last weight to get one."""
+    mode: str
+    """Such as "eval", if the model was not training."""
     inputs: list[InputShape]
-    memory: MemoryHistory
     sample: BadSample
     disk: DiskSpace
     shared_memory: DiskSpace

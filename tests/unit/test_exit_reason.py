@@ -2,7 +2,7 @@
 
 import pytest
 
-from smdebug_stream.rank.lifecycle.heartbeat import format_error
+from smdebug_stream.rank.crash.exceptions import format_error
 
 
 def test_a_syntax_error_gives_its_message_and_not_the_code_that_it_quotes():

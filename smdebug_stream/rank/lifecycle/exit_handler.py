@@ -17,8 +17,9 @@ from typing import Any
 
 from ...errors import STOPPED_STATUS, TrainingStopped
 from .. import patching
+from ..crash.exceptions import format_error
+from ..crash.stacks import format_stack
 from . import stopping
-from .heartbeat import format_error, format_stack
 
 MAX_ERROR_LENGTH = 2000
 MAX_FRAMES = 30

@@ -12,14 +12,13 @@ import sys
 import threading
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from time import monotonic, process_time
-from types import FrameType
 from typing import NamedTuple
 
-from ... import PACKAGE_FOLDER
-from ...masking import masked
 from ...protocol.messages import Collective, Heartbeat
+from ..crash.exceptions import format_error
+from ..crash.stacks import format_stack
 from ..step.phases import Timeline
 
 STACK_AFTER = 2.0
@@ -129,22 +128,3 @@ class HeartbeatSource:
         """The training thread's calls, innermost last."""
         frame = sys._current_frames().get(self.thread)
         return format_stack(traceback.walk_stack(frame))[:MAX_FRAMES][::-1] if frame else []
-
-
-def format_stack(calls: Iterable[tuple[FrameType, int]]) -> list[str]:
-    """One line for each call that is not in this package, with secrets masked."""
-    lines = [
-        f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
-        for frame, line in calls
-        if not frame.f_code.co_filename.startswith(PACKAGE_FOLDER)
-    ]
-    return masked(lines)
-
-
-def format_error(error: BaseException, max_length: int) -> str:
-    """An exception's type and message, as a traceback ends, with secrets masked."""
-    lines = traceback.format_exception_only(error)
-    # A SyntaxError's message comes after indented lines that quote the code.
-    message = next((line for line in lines if not line.startswith(" ")), lines[0])
-    text: str = masked(message.strip())
-    return text[:max_length]
