@@ -21,12 +21,15 @@ from ..events.catalog import Catalog
 from ..events.records import json_safe
 from ..masking import masked
 from ..protocol.messages import (
+    AskForFailure,
     FinishRun,
     FollowerHeartbeat,
     HostRequest,
     ReportEvent,
+    ReportVerdict,
     SendToRanks,
     StopJob,
+    TaskReport,
     Welcome,
 )
 from ..store.commit_metadata import CommitMarker, CommitMetadata, MergeDelta, Piece
@@ -34,6 +37,7 @@ from ..store.write.shard_writer import Share
 from ..store.write.writer import Recovered
 from .actors import ActorProxy, PendingCall
 from .archive import Archive, Pages
+from .control.retry_round import RetryRound
 from .error_log import ErrorLog
 from .lifecycle import BusProgress, Followers, Lifecycle, Stage
 from .merge.machine import Merge
@@ -47,6 +51,8 @@ COMMIT_BYTES = 16 << 20
 """A commit is due at once when this much waits for the writer."""
 FINISH_WAIT_SECONDS = 0.3
 """How long a request to finish the run waits for that. The host then asks again."""
+FLUSH_SECONDS = 10.0
+"""How long a failed launch's verdict waits for the rules, and then as long for the writer."""
 
 
 class ActorLauncher(Protocol):
@@ -104,6 +110,10 @@ class Coordinator:
         self._committing = asyncio.Lock()
         self._delta_given = self._merge.changes, recovered.position
         """The merge's `changes` when the writer last got a delta, and the position storing that."""
+        self._retries = RetryRound(self._latest_step, self._has_live_ranks, self._begin_launch)
+        is_resumed = recovered.position > 0 and recovered.metadata.holder != settings.holder
+        if settings.launches_the_job and is_resumed and self.run.open:
+            self._begin_launch(self._merge.attempt + 1)
 
     def welcome(self) -> Welcome:
         return self.settings.welcome(self.epoch)
@@ -128,6 +138,7 @@ class Coordinator:
             self.shards.publish(overdue)
             self.sequencer.event("tick", self.shards.peers.tick_data())
             self.shards.stop_round.tick()
+            self._retries.tick()
 
     # Calls from the rule workers
 
@@ -212,12 +223,19 @@ class Coordinator:
 
     async def handle_request(self, request: HostRequest) -> Welcome:
         """Carry out a request of `run` or `serve`. Returns the run's status."""
+        is_stored = False
         match request:
             case ReportEvent():
                 at = time.time() - request.ago
                 self.sequencer.event(request.kind, json_safe(masked(request.data)), at)
-            case StopJob():
+            case StopJob() if request.attempt is None or request.attempt >= self._retries.attempt:
                 self.shards.stop_round.begin(request, self._merge.ranks_not_ended())
+            case TaskReport() if self.run.open:
+                self._retries.hear(request)
+            case AskForFailure() if self._retries.status.stage == "judging":
+                is_stored = await self._flush()
+            case ReportVerdict():
+                self._retries.judge(request)
             case FinishRun():
                 self._end(request)
                 await self.stream.changed.wait(lambda: self.run.finished, FINISH_WAIT_SECONDS)
@@ -227,7 +245,13 @@ class Coordinator:
                 for rank in self._merge.ranks() if request.ranks is None else request.ranks:
                     self.shards.peers.tell(rank, request.command)
         # There may be thousands of followers, and they don't need the list of ranks.
-        members = {} if isinstance(request, FollowerHeartbeat) else self._merge.ranks()
+        is_heartbeat = isinstance(request, FollowerHeartbeat | TaskReport | AskForFailure)
+        members = {} if is_heartbeat else self._merge.ranks()
+        launch = replace(self._retries.status, is_stored=is_stored)
+        if not self.run.open:
+            launch = replace(
+                launch, stage="over", objection=launch.objection or "the run has ended"
+            )
         return replace(
             self.welcome(),
             ready=self._rule_workers.all_started and self.shards.all_started,
@@ -235,7 +259,28 @@ class Coordinator:
             progress=self._progress_counts(),
             ranks=[rank for rank, member in members.items() if member.ended is None],
             awaited_followers=self._followers.present(),
+            launch=launch,
         )
+
+    def _begin_launch(self, attempt: int) -> None:
+        self._merge.begin_attempt(attempt)
+        self.shards.stop_round.reset()
+
+    def _latest_step(self) -> tuple[int, int]:
+        return self._merge.attempt, self.sequencer.latest_step
+
+    def _has_live_ranks(self) -> bool:
+        live = (each.identity for each in self._merge.ranks().values() if each.ended is None)
+        return any(who.incarnation in self.shards.peers.shard_of for who in live)
+
+    async def _flush(self) -> bool:
+        """Let the rules catch up, and return whether all is then stored, with their alerts."""
+        due, changed = self.sequencer.urgent_for_rules, self.stream.changed
+        await changed.wait(lambda: self._rule_workers.slowest(due) >= due, FLUSH_SECONDS)
+        end = self.sequencer.urgent_for_writer = self.stream.end
+        changed.notify()
+        await changed.wait(lambda: self.stream.committed >= end, FLUSH_SECONDS)
+        return self.stream.committed >= end
 
     def _end(self, request: FinishRun) -> None:
         """Close the last steps and end the run, unless frames are still to come."""
@@ -273,6 +318,7 @@ class Coordinator:
             cursors=self._rule_workers.cursors(),
             origin=self.run.origin,
             ended_at=self.run.ended_at,
+            holder=self.settings.holder,
             closed=self.run.closed,
         )
 

@@ -32,6 +32,8 @@ class BusSettings:
     """The id under which the run's lease is held."""
     launch: str = ""
     """The id that the job's tasks share, if they have one."""
+    launches_the_job: bool = False
+    """Whether the host starts the job's command, so that a resumed run begins a new attempt."""
     tls_cert: str = ""
     tls_key: str = ""
     shards: int | None = None

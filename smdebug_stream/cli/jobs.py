@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import os
+import re
 import shutil
 import signal
 import threading
@@ -17,13 +18,14 @@ if TYPE_CHECKING:
     from ..rules.config import Config
 
 MAX_SHARDS = 256
+MAX_RETRIES = 10_000
 POLL_SECONDS = 0.2
 STILL_TOO_LARGE_STATUS = 1
 
 
-def _shard_count(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and 1 <= int(text) <= MAX_SHARDS):
-        raise argparse.ArgumentTypeError(f"give a number from 1 to {MAX_SHARDS}, not {text!r:.40}")
+def _count(least: int, most: int, text: str) -> int:
+    if not (re.fullmatch(r"[0-9]{1,9}", text) and least <= int(text) <= most):
+        raise argparse.ArgumentTypeError(f"give a number from {least} to {most}, not {text!r:.40}")
     return int(text)
 
 
@@ -70,7 +72,7 @@ BUS_FLAGS = (
     ),
     flag(
         "--shards",
-        type=_shard_count,
+        type=functools.partial(_count, 1, MAX_SHARDS),
         metavar="N",
         help="how many actors read the ranks (default: one for each 1,024)",
     ),
@@ -110,6 +112,13 @@ def _settings(options: argparse.Namespace) -> Config:
         metavar="ADDRESS",
         help="join the bus that `serve` runs; needs SMDEBUG_STREAM_TOKEN",
     ),
+    flag(
+        "--retries",
+        type=functools.partial(_count, 0, MAX_RETRIES),
+        default=0,
+        metavar="N",
+        help="start the command again up to N times, whenever `triage` says retry",
+    ),
     flag("command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="any launch command"),
 )
 def run(options: argparse.Namespace) -> int:
@@ -118,6 +127,7 @@ def run(options: argparse.Namespace) -> int:
     examples:
       smdebug-stream run --out runs/a -- torchrun --nproc-per-node 2 train.py
       smdebug-stream run --stop-on critical --rule my_rule.py -- python train.py
+      smdebug-stream run --retries 3 --stop-on hang -- torchrun train.py --resume
       srun smdebug-stream run --out runs/a -- torchrun --nnodes 4 ... train.py
 
     For a job of several hosts, give the same command on each. They make one run.
@@ -135,11 +145,12 @@ def run(options: argparse.Namespace) -> int:
 
     if options.bus:
         _refuse_bus_flags(options)
-        return task.run_with_bus(options.bus, job)
+        return task.run_with_bus(options.bus, job, options.retries)
     return task.run(
         job,
         options.out,
         _settings(options),
+        retries=options.retries,
         resume=options.resume,
         ray_address=options.ray_address,
         verbose=options.verbose,
@@ -211,6 +222,7 @@ def serve(options: argparse.Namespace) -> int:
         say=console.say,
     )
     try:
+        host.verdicts.start()
         while not host.wait_until_ready(POLL_SECONDS) and not told_to_end.is_set():
             if host.supervisor.has_given_up:
                 break

@@ -4,6 +4,8 @@ The *bus* is the set of actors that merge the ranks' steps, run the rules and st
 
     task           what `run` does, from its start to its exit status
     host           starts one run's bus, acts on its alerts, and finishes the run
+    retries        starts the command again, when the bus says so
+    verdicts       triages each failed launch, for the bus and the actions
     bus_client     a launcher's connection to the bus
     spool_agent    sends the frames that ended processes left on this host's disk
     spool_import   does the same after the job, for `smdebug-stream import`

@@ -86,18 +86,19 @@ class BusClient:
     def all_requests_sent(self) -> bool:
         return not self._requests
 
-    def drain(self, timeout: float, give_up: Callable[[], bool] = lambda: False) -> None:
-        """Wait until the bus has all of this host's frames, or stalls for `timeout` seconds."""
+    def drain(self, timeout: float, give_up: Callable[[], bool] = lambda: False) -> bool:
+        """Wait until the bus has all of this host's frames. False if it stalls for `timeout` s."""
         linger_until = time.monotonic() + LINGER_SECONDS
         stall = StallTimer()
         while self.agent.unsent(time.monotonic() < linger_until) or not self.all_requests_sent:
             if stall.seconds > timeout or give_up():
-                return
+                return False
             time.sleep(POLL_SECONDS)
             try:
                 stall.update(ask(self.link, AskStatus(), ANSWER_SECONDS))
             except Refused:
-                return
+                return False
+        return True
 
     def close(self, wait: float = 0.0) -> None:
         """With `wait`, first give the last alerts that long to arrive."""

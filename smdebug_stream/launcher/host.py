@@ -38,6 +38,8 @@ from ..store.write.writer import prepare
 from ..views import console
 from .bus_client import ANSWER_SECONDS, LINGER_SECONDS, SERVE_FINISH_SECONDS, BusClient, StallTimer
 from .discovery.listening import LOOPBACK, ListenSettings
+from .job.runner import report_errors
+from .verdicts import VerdictReporter
 
 PEER_SECONDS = 45.0
 """How long a finishing run waits for ranks on other hosts."""
@@ -80,6 +82,7 @@ class BusHost:
         listen: ListenSettings = LOOPBACK,
         ray_address: str | None = None,
         threads: bool = False,
+        launches_the_job: bool = False,
         on_alert: Callable[[Alert], None] = lambda alert: None,
         on_stop: Callable[[Event], None] = lambda event: None,
         say: Callable[[str], None] = lambda text: None,
@@ -99,7 +102,7 @@ class BusHost:
         self._link_path = link_path(self.out)
         try:
             self._port = listen.reserve()
-            settings = self._settings(config)
+            settings = self._settings(config, launches_the_job)
             self.link = self._link_to(settings)
             rules = [spec.to_stored() for spec in config.rules]
             is_new = prepare(self._storage, rules, resume=True, holder=lease.holder)
@@ -113,11 +116,12 @@ class BusHost:
         self.link.save(self._link_path)
 
         self._stops = [action for action in config.actions if isinstance(action, Stop)]
-        self._stopping = False
+        self._stopped_attempt = -1
         self._saw_monitor_alert = False
         self._job_succeeded = False
         others = [action for action in config.actions if not isinstance(action, Stop)]
         self._dispatcher = Dispatcher(others, self.out, self._action_failed)
+        self.verdicts = VerdictReporter(self.link, self.out, self._dispatcher.submit)
         self.supervisor = Supervisor(
             settings, self.link, ray_address, threads, self._ray_failed, say
         )
@@ -158,6 +162,9 @@ class BusHost:
         try:
             whole, seconds_left = self._wait_for_the_files(timeout, peers)
             self.client.close(wait=LAST_ALERTS_SECONDS if whole else 0)
+            self.verdicts.stop()
+            if whole and self._dispatcher.has_actions:
+                report_errors(self.verdicts.notify_of_the_last)
             self._dispatcher.close(seconds_left)
             if whole:
                 self._tensorboard.finish()
@@ -171,6 +178,7 @@ class BusHost:
 
     def abandon(self) -> None:
         """End all that was started, and leave the run as it is. It may be called again."""
+        self.verdicts.stop()
         self.supervisor.stop()
         self.client.close()
         self._tensorboard.finish(0)
@@ -178,7 +186,7 @@ class BusHost:
         self._port.close()
         self._lease.release(self._job_succeeded)
 
-    def _settings(self, config: Config) -> BusSettings:
+    def _settings(self, config: Config, launches_the_job: bool) -> BusSettings:
         listen = self._listen
         rule_workers = registry.rule_workers(config.rules)
         made = {
@@ -202,6 +210,7 @@ class BusHost:
             owner=os.getpid(),
             holder=self._lease.holder,
             launch=self._lease.launch_id,
+            launches_the_job=launches_the_job,
             tls_cert=listen.tls_cert and os.path.abspath(listen.tls_cert),
             tls_key=listen.tls_key and os.path.abspath(listen.tls_key),
         )
@@ -283,19 +292,19 @@ class BusHost:
         self._on_alert(alert)
         self._saw_monitor_alert |= alert.rule == "monitor"
         self._dispatcher.submit(alert)
-        if self._stopping or alert.state != "firing":
+        if alert.attempt <= self._stopped_attempt or alert.state != "firing":
             return
         stop = next((stop for stop in self._stops if stop.wants(alert)), None)
         if stop is None:
             return
-        self._stopping = True
+        self._stopped_attempt = alert.attempt
         reason = f"{alert.rule} at step {alert.step}"
-        request = StopJob(reason=reason, grace=stop.grace, force=alert.rule == "hang")
+        force = alert.rule == "hang"
+        request = StopJob(reason=reason, grace=stop.grace, force=force, attempt=alert.attempt)
         self.client.tell(request)
         # The bus's own "stop" event follows, unless the bus never answers.
-        self._on_stop(
-            Event(kind="stop", time=time.time(), data=to_builtins(request) | {"rule": alert.rule})
-        )
+        data = to_builtins(request) | {"rule": alert.rule}
+        self._on_stop(Event(kind="stop", time=time.time(), attempt=alert.attempt, data=data))
 
     def _ray_failed(self, problem: str) -> None:
         self.client.report("fault", where="starting the bus", error=problem)

@@ -11,17 +11,13 @@ import os
 import re
 import shlex
 import shutil
-import signal
-import socket
 import tempfile
-import threading
 import time
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from ..errors import STOPPED_STATUS, Error
+from ..errors import Error
 from ..events.ranks import in_words
-from ..events.records import Event
 from ..protocol.capture import Capture
 from ..protocol.channel import OtherRelease, ask
 from ..protocol.link import NOWHERE, TOKEN, Link, link_path, private_folder
@@ -39,7 +35,8 @@ from .discovery.placement import TaskPlacement
 from .discovery.rendezvous import ASK_FOR_A_TOKEN, Announcement, BusFinder, MultiHostDetector
 from .host import PEER_SECONDS, BusHost, Peers, lease_for
 from .job import lossy_stderr
-from .job.process import Job, environment
+from .job.runner import JobRunner
+from .retries import Retrier
 
 HEAD_START_SECONDS = 3.0
 """How long other tasks wait for task 0 to serve: people read its log, and it ends last."""
@@ -47,11 +44,6 @@ MAX_DEFAULT_FOLDERS = 10_000
 READY_SECONDS = 60.0
 PEER_SECONDS_AFTER_A_FAILURE = 10.0
 """Short, since the scheduler may be waiting for this task's status to end the others."""
-CANT_START_STATUS = 126
-"""As in a shell, which also gives 128 + N for death by signal N."""
-SIGNAL_STATUS = 128
-FAILING_RULES = ("reference", "skip_limit")
-"""A stop for one of these rules sets the exit status, even if the job has ended by then."""
 
 
 def run(
@@ -59,6 +51,7 @@ def run(
     out: str | None,
     config: Config,
     *,
+    retries: int,
     resume: bool,
     ray_address: str | None,
     verbose: bool,
@@ -72,8 +65,8 @@ def run(
     else:
         lease, serves = _take_a_default_folder(place)
     if serves:
-        return _serve(command, config, lease, place, ray_address, verbose)
-    return _follow(command, config.capture, lease, place)
+        return _serve(JobRunner(command), retries, config, lease, place, ray_address, verbose)
+    return _follow(JobRunner(command), retries, config.capture, lease, place)
 
 
 def default_out() -> str:
@@ -106,7 +99,8 @@ def _take_a_default_folder(place: TaskPlacement) -> tuple[Lease, bool]:
 
 
 def _serve(
-    command: list[str],
+    runner: JobRunner,
+    retries: int,
     config: Config,
     lease: Lease,
     place: TaskPlacement,
@@ -114,13 +108,13 @@ def _serve(
     verbose: bool,
 ) -> int:
     """Run the job beside a bus of its own, which the job's other tasks may join."""
-    runner = JobRunner()
     host = BusHost(
         lease.storage.location,
         config,
         lease=lease,
         listen=ListenSettings.for_a_placement(place),
         ray_address=ray_address,
+        launches_the_job=True,
         on_alert=console.show_alert,
         on_stop=runner.stop,
         say=console.say,
@@ -144,7 +138,13 @@ def _serve(
         # and remote ranks would spool frames on hosts that have no agent to send them.
         if host.can_stop_the_job or remote_address:
             host.wait_until_ready(READY_SECONDS)
-        runner.run(command, host.client, link_path(host.out), remote_address)
+        launch = partial(runner.run, host.client, link_path(host.out), remote_address)
+        if retries:
+            host.verdicts.start()
+            retrier = Retrier(runner, host.client, retries, place.tasks)
+            retrier.run(launch, may_be_starting=lambda: not host.supervisor.has_given_up)
+        else:
+            launch()
         runner.shut_down(finish, clean_up)
     except BaseException:
         clean_up()
@@ -203,9 +203,10 @@ class _OtherHosts:
         return self._announcement
 
 
-def run_with_bus(address: str, command: list[str]) -> int:
+def run_with_bus(address: str, command: list[str], retries: int) -> int:
     """Run a job whose ranks send to the bus that `serve` runs at `address`."""
     lossy_stderr.install()
+    place = placement.find(command, os.environ)
     link = Link.to(address)
     try:
         answer = ask(link, AskStatus())  # a wrong token is refused here, before the job starts
@@ -217,19 +218,26 @@ def run_with_bus(address: str, command: list[str]) -> int:
         answer = None
         console.say(f"the job goes on unwatched: {error}")
     link = _link_in_new_folder(link, answer.capture if answer else Capture())
-    runner = JobRunner()
+    runner = JobRunner(command)
     client = BusClient(link, console.show_alert, runner.stop)
-    runner.run(command, client, Path(link.file))
-    runner.shut_down(lambda: client.drain(JOB_FINISH_SECONDS), lambda: _clean_up(client, "RUN"))
+    retrier = Retrier(runner, client, retries, place.tasks)
+
+    def finish() -> None:
+        if client.drain(JOB_FINISH_SECONDS) and (verdict := retrier.await_verdict()):
+            console.show(verdict)
+
+    retrier.run(partial(runner.run, client, Path(link.file)))
+    runner.shut_down(finish, lambda: _clean_up(client, "RUN"))
     return runner.exit_status()
 
 
-def _follow(command: list[str], capture: Capture, lease: Lease, place: TaskPlacement) -> int:
+def _follow(
+    runner: JobRunner, retries: int, capture: Capture, lease: Lease, place: TaskPlacement
+) -> int:
     """Run a job whose ranks send to the bus that another task of the job serves."""
     out = lease.storage.location
     link = _link_in_new_folder(Link(address=NOWHERE, token=""), capture)
     finder = BusFinder(link, place, lease.storage, lease.met)
-    runner = JobRunner()
     client = BusClient(link, (lambda _: None) if place.one_log else console.show_alert, runner.stop)
     if not place.one_log:
         server = lease.met.host if lease.met else place.first_host
@@ -242,7 +250,12 @@ def _follow(command: list[str], capture: Capture, lease: Lease, place: TaskPlace
         if ranks and finder.trouble:
             console.say(f"steps of {in_words(ranks)} are missing from the bus: {finder.trouble}")
 
-    runner.run(command, client, Path(link.file))
+    launch = partial(runner.run, client, Path(link.file))
+    if retries:
+        retrier = Retrier(runner, client, retries, place.tasks, quiet=place.one_log)
+        retrier.run(launch, may_be_starting=lambda: not finder.has_token_problem)
+    else:
+        launch()
     runner.shut_down(finish, lambda: _clean_up(client, out))
     return runner.exit_status()
 
@@ -276,83 +289,3 @@ def _clean_up(client: BusClient, out: str) -> None:
         console.say(f"the bus has not stored all frames. To add them: {command}")
     else:
         shutil.rmtree(Path(link.spool).parent, ignore_errors=True)
-
-
-class JobRunner:
-    """Runs the job, reports its signals and status to the bus, and decides `run`'s exit status."""
-
-    def __init__(self) -> None:
-        self._job = Job()
-        self._status = CANT_START_STATUS
-        self._was_signalled = False
-        self._failed_a_check = False
-
-    @property
-    def succeeded(self) -> bool:
-        """Whether the job ran to its end. One that is preempted may also exit with 0."""
-        return self._status == 0 and not self._was_signalled and not self._job.stopped
-
-    def run(
-        self,
-        command: list[str],
-        client: BusClient,
-        link_file: Path,
-        remote_address: str | None = None,
-    ) -> None:
-        """`remote_address` is the bus's, for ranks that the command starts on other hosts."""
-
-        def on_signal(name: str) -> None:
-            self._was_signalled = True
-            client.report("signal", signal=name)
-
-        try:
-            with environment(command, client.link, link_file, remote_address) as variables:
-                self._status = self._job.run(
-                    command, variables, on_signal=on_signal, rank_pids=client.agent.running_pids
-                )
-        except OSError as error:
-            console.say(f"error: can't run {command[0]!r}: {error.strerror}")
-        else:
-            client.report("job", status=self._status, host=socket.gethostname())
-
-    def stop(self, event: Event) -> None:
-        """Carry out the bus's "stop" event."""
-        job = self._job
-        self._failed_a_check |= event.data.get("rule") in FAILING_RULES
-        if job.running and not job.stopped:
-            console.say(f"stopping the job for {event.data['reason']}")
-        job.stop_within(0 if event.data["force"] else event.data["grace"])
-
-    def shut_down(self, finish: Callable[[], object], clean_up: Callable[[], None]) -> None:
-        """Call `finish` and then `clean_up`. A first signal meanwhile warns, a second ends the
-        wait.
-
-        The job has ended, so no error here may take the place of its status.
-        """
-        thread = threading.Thread(target=_report_errors, args=(finish,), daemon=True)
-        thread.start()
-        has_warned = False
-        while thread.is_alive() and self._job.interruptions() < 2:
-            thread.join(0.05)
-            if self._job.interruptions() and not has_warned:
-                has_warned = True
-                console.say("finishing the run's files; interrupt again to leave them unfinished")
-        _report_errors(clean_up)
-
-    def exit_status(self) -> int:
-        """The exit status of `run`. If the job died of SIGINT, so does this process."""
-        status = self._status
-        if self._job.stopped or self._failed_a_check:
-            return STOPPED_STATUS
-        if status == -signal.SIGINT:  # a shell leaves its loop only if its child *dies* of Ctrl-C
-            lossy_stderr.flush()
-            signal.signal(signal.SIGINT, signal.SIG_DFL)
-            signal.raise_signal(signal.SIGINT)
-        return status if status >= 0 else SIGNAL_STATUS - status
-
-
-def _report_errors(work: Callable[[], object]) -> None:
-    try:
-        work()
-    except Exception as error:
-        console.say(f"error: {error if isinstance(error, Error | OSError) else repr(error)}")

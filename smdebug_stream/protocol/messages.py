@@ -118,6 +118,24 @@ class SubscriberHello(Hello, frozen=True, kw_only=True):
     """Send no events but "stop"."""
 
 
+LaunchStage = Literal["running", "failed", "judging", "ending", "pausing", "over"]
+
+
+class LaunchStatus(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The state of the job's current launch. `bus.control.retry_round` explains the stages."""
+
+    retry: int = 0
+    """0 for the first launch."""
+    attempt: int = 0
+    """Its first attempt."""
+    stage: LaunchStage = "running"
+    verdict: list[str] = []
+    objection: str = ""
+    """Why no launch will follow, once that is known."""
+    is_stored: bool = False
+    """In the answer to `AskForFailure`: whether the store holds all that the bus knows."""
+
+
 class Welcome(Message, frozen=True, kw_only=True):
     """The bus's answer to a hello that it accepts."""
 
@@ -148,6 +166,7 @@ class Welcome(Message, frozen=True, kw_only=True):
     """The ranks that are running."""
     awaited_followers: int = 0
     """How many follower nodes still send heartbeats, and have not said that they are leaving."""
+    launch: LaunchStatus = LaunchStatus()
 
 
 class Refusal(Message, frozen=True, kw_only=True):
@@ -469,6 +488,8 @@ class StopJob(_Request, frozen=True, kw_only=True, tag="stop"):
     """Seconds for the ranks to end by themselves."""
     force: bool
     """The ranks can't be asked, so they get signals at once."""
+    attempt: int | None = None
+    """The attempt to stop. The request is dropped if the job has been launched again since."""
 
 
 class FinishRun(_Request, frozen=True, kw_only=True, tag="finish"):
@@ -492,6 +513,37 @@ class FollowerHeartbeat(_Request, frozen=True, kw_only=True, tag="attend"):
     leaves: bool = False
 
 
+class TaskReport(_Request, frozen=True, kw_only=True, tag="task"):
+    """The state of one task's command, from which the bus decides whether to launch again."""
+
+    task: Name
+    host: Name
+    tasks: Count
+    """How many the job has, at least."""
+    retry: Count = 0
+    attempt: Count = 0
+    """The launch's first attempt, as the bus last gave it."""
+    state: Literal["running", "draining", "ready"] = "running"
+    """A ready task's processes have all ended, and what they left is stored."""
+    failed: bool = False
+    signalled: bool = False
+    objection: str = ""
+    """Why this task will not start the command again."""
+
+
+class AskForFailure(_Request, frozen=True, kw_only=True, tag="failure"):
+    """Asks whether a launch awaits its verdict. If so, the bus first stores all that it has."""
+
+
+class ReportVerdict(_Request, frozen=True, kw_only=True, tag="verdict"):
+    """Tells the bus what triage says of the launch that has failed."""
+
+    cause: str = "unknown"
+    lines: list[str] = []
+    objection: str = ""
+    """Why the job is not to be started again. Empty if the verdict is `retry`."""
+
+
 class SendToRanks(_Request, frozen=True, kw_only=True, tag="tell"):
     """Asks the bus to forward a command to some ranks."""
 
@@ -500,4 +552,14 @@ class SendToRanks(_Request, frozen=True, kw_only=True, tag="tell"):
     command: RankCommand
 
 
-HostRequest = AskStatus | ReportEvent | StopJob | FinishRun | FollowerHeartbeat | SendToRanks
+HostRequest = (
+    AskStatus
+    | ReportEvent
+    | StopJob
+    | FinishRun
+    | FollowerHeartbeat
+    | TaskReport
+    | AskForFailure
+    | ReportVerdict
+    | SendToRanks
+)

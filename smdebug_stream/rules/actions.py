@@ -20,6 +20,8 @@ from ..events.records import SEVERITIES, Alert
 from ..masking import masked
 from . import registry, webhooks
 
+TRIAGE = "triage"
+"""The `rule` of the alert that holds the verdict on a failed launch. It is not stored."""
 MAX_ERROR_LENGTH = 500
 MAX_SUBJECT_LENGTH = 99
 MAX_SMS_LENGTH = 1500
@@ -37,6 +39,8 @@ class Action:
     type: ClassVar[str]
     runs_on_resolve: ClassVar[bool] = True
     """Whether it also runs when the incident is resolved."""
+    notifies: ClassVar[bool] = False
+    """Whether it tells people, and so gets the verdict on a failed launch by its severity."""
 
     on: tuple[str, ...] = ("warning",)
     """Names of rules and severities that trigger it. A severity includes those above it."""
@@ -52,6 +56,8 @@ class Action:
     def wants(self, alert: Alert) -> bool:
         if alert.rule in self.on:
             return True
+        if alert.rule == TRIAGE and not self.notifies:
+            return False
         stops_the_job = not self.runs_on_resolve
         if alert.rule == "monitor" and stops_the_job:  # a monitor error must not stop the job
             return False
@@ -101,6 +107,7 @@ class Webhook(Action):
     """Posts the alert to Slack, Discord, Teams or any HTTP server."""
 
     type = "webhook"
+    notifies = True
     url: str = field(default="", repr=False)
     url_env: str = ""
     """The variable that holds the URL, to keep it out of the file."""
@@ -184,6 +191,7 @@ class Sns(Action):
     """
 
     type = "sns"
+    notifies = True
     topic: str = ""
     """An ARN, or the name of a topic to create."""
     email: str = ""

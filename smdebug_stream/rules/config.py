@@ -21,7 +21,7 @@ from ..protocol.capture import COLLECTIONS, DEFAULT_COLLECTIONS, ROTATING_COLLEC
 from ..protocol.disk import DiskLimits, parse_size
 from ..protocol.profiling import Profiling
 from . import binding, registry
-from .actions import ACTIONS, Action, CallAction, Stop
+from .actions import ACTIONS, TRIAGE, Action, CallAction, Stop
 from .registry import RuleSpec
 
 if sys.version_info >= (3, 11):
@@ -249,8 +249,8 @@ def _configure(
     return [spec for name, spec in known.items() if name in running]
 
 
-def _trigger(name: str, specs: list[RuleSpec], where: str) -> str:
-    running = [spec.name for spec in specs]
+def _trigger(name: str, specs: list[RuleSpec], where: str, others: Sequence[str] = ()) -> str:
+    running = [*(spec.name for spec in specs), *others]
     chosen = binding.choose(
         name, [*SEVERITIES, *running, *registry.installed()], "rule or severity", where
     )
@@ -266,7 +266,9 @@ def _action(fields: dict[str, Any], where: str, specs: list[RuleSpec], folder: P
     kind = ACTIONS[binding.choose(str(types[0]), ACTIONS, "action type", where)]
     others = {key: value for key, value in fields.items() if key.lower() != "type"}
     action = binding.bind(kind, others, where)
-    action = replace(action, on=tuple(_trigger(name, specs, f"{where}.on") for name in action.on))
+    others_on = [TRIAGE] if kind.runs_on_resolve else []  # a job that has ended can't be stopped
+    triggers = (_trigger(name, specs, f"{where}.on", others_on) for name in action.on)
+    action = replace(action, on=tuple(triggers))
     if isinstance(action, CallAction):
         action = action.relative_to(folder)
     action.check(where)

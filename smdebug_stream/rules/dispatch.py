@@ -152,6 +152,10 @@ class Dispatcher:
         """A sentence for each action that has failed."""
         return [worker.failure for worker in self._workers if worker.failure]
 
+    @property
+    def has_actions(self) -> bool:
+        return bool(self._workers)
+
     def submit(self, alert: Alert) -> None:
         for worker in self._workers:
             worker.submit(alert)

@@ -24,6 +24,8 @@ class CommitMetadata(Struct, frozen=True, kw_only=True):
     """The position at which the run was last resumed. Rules don't look further back."""
     ended_at: int | None = None
     """The position after the "end" event."""
+    holder: str = ""
+    """The id of the lease under which it was committed."""
     closed: bool = False
     """No record will follow."""
 

@@ -5,7 +5,7 @@ latest of those steps is then named, in a command and in a "stop" event.
 
 If a rank does not answer in time, or the request says not to ask, no step is named, and the hosts
 use signals at once. A job with no live rank may be saving its work, so it gets its grace period.
-A run has one round: later requests change nothing.
+A launch of the job has one round: later requests change nothing.
 """
 
 from __future__ import annotations
@@ -29,6 +29,10 @@ class StopRound:
     ) -> None:
         self._tell = tell
         self._publish_event = publish_event
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget any request, since the job is launched again."""
         self._is_asking = False
         self._request: StopJob | None = None
         self._ranks: set[int] = set()

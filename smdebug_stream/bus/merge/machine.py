@@ -102,6 +102,14 @@ class Merge:
             offered=[each.offered for each in members],
         )
 
+    def begin_attempt(self, number: int) -> None:
+        """Make this the latest attempt, unless it has begun. Its first rank gives it a world size.
+
+        A launch does so, since it is an attempt even if none of its processes becomes a rank.
+        """
+        while len(self._attempts) <= number:
+            self._add_attempt(world=0)
+
     def join(self, who: Identity, connected: Container[str] = ()) -> list[Merged]:
         """Give a process its attempt. Raises `RankConflict` if a live process has its rank."""
         if who.incarnation in self.members:
@@ -109,9 +117,11 @@ class Merge:
         if who.role != "rank":
             self._admit(Member(who, self.attempt))
             return []
-        if not self._memberships or not self._memberships[-1].has_room_for(who, connected):
-            self._attempts.append(AttemptWatermarks(who.world))
-            self._memberships.append(Membership(who.world))
+        if self._attempts and not self._attempts[-1].world:
+            del self._attempts[-1], self._memberships[-1]
+            self._add_attempt(who.world)
+        elif not self._memberships or not self._memberships[-1].has_room_for(who, connected):
+            self._add_attempt(who.world)
         self._admit(Member(who, self.attempt))
         data = {"world": who.world, "host": who.host, "pid": who.pid}
         if who.age:
@@ -193,6 +203,12 @@ class Merge:
         for number in range(len(self._attempts)):
             records += self._close(number, force=True)
         return records
+
+    def _add_attempt(self, world: int) -> None:
+        self._attempts.append(AttemptWatermarks(world))
+        self._memberships.append(Membership(world))
+        self.changes += 1
+        self.membership_changes += 1
 
     def _admit(self, member: Member) -> None:
         self.members[member.identity.incarnation] = member

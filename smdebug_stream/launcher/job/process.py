@@ -7,8 +7,8 @@ The child is in one of these states:
     TERMINATED    Its processes have been sent SIGTERM.
     KILLED        Those that were still there `KILL_SECONDS` later have been sent SIGKILL.
 
-Only `stop_within` leaves RUNNING. So no process is ever ended unless the user asked for a stop, and
-what a job leaves running when it ends by itself goes on.
+Only `stop_within` leaves RUNNING. So no process is ever ended unless the user asked for a stop or
+for retries, and what a job leaves running when it ends by itself goes on.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import enum
 import errno
 import math
 import os
+import re
 import signal
 import subprocess
 import time
@@ -35,6 +36,7 @@ from .signals import SignalRelay
 POLL_SECONDS = 0.02
 KILL_SECONDS = 10.0
 REAP_SECONDS = 5.0
+_FRAMEWORK_LIBRARY = re.compile(r"libtorch|libtensorflow|/jaxlib/|libxgboost|libmxnet")
 _BOOT = Path(PACKAGE_FOLDER).resolve() / "rank" / "boot"
 
 
@@ -60,7 +62,7 @@ class Job:
 
     @property
     def stopped(self) -> bool:
-        """Whether an alert stopped it."""
+        """Whether `stop_within` was called while it last ran."""
         return self._state is not JobState.RUNNING
 
     def run(
@@ -74,7 +76,9 @@ class Job:
 
         Raises `OSError` if it can't be started.
         """
-        relay = self._relay = SignalRelay(on_signal)
+        self._state, self._deadline, self._signalled = JobState.RUNNING, math.inf, set()
+        relay = self._relay = self._relay or SignalRelay(on_signal)
+        relay.prepare()
         process = _start(command, variables)
         self.running = True
         relay.follow(process.pid, command)
@@ -104,6 +108,9 @@ class Job:
     def interruptions(self) -> int:
         """How many terminating signals this process has received since the job ended."""
         return self._relay.interruptions() if self._relay else 0
+
+    def told_to_end(self) -> str:
+        return self._relay.told_to_end() if self._relay else ""
 
     def _escalate(self, roots: Callable[[], list[int]]) -> None:
         if time.monotonic() < self._deadline or self._state is JobState.RUNNING:
@@ -143,6 +150,22 @@ def _process_trees(roots: list[int]) -> set[psutil.Process]:
             root = psutil.Process(pid)
             found |= {root, *root.children(recursive=True)}
     return found
+
+
+def training_processes(link_file: Path) -> list[int]:
+    """The pids of this host's processes that a job with this link started, and have a framework.
+
+    They may hold ports and GPUs, even before they are ranks or after they have left the run.
+    """
+    pids = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            if process.environ().get(link.LINK) != str(link_file):
+                continue
+            libraries = Path(f"/proc/{process.pid}/maps").read_text(errors="replace")
+            if _FRAMEWORK_LIBRARY.search(libraries):
+                pids.append(process.pid)
+    return pids
 
 
 def _is_alive(process: psutil.Process) -> bool:

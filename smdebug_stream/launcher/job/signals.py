@@ -38,6 +38,7 @@ _STOPPING = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 _OF_A_TERMINAL = {signal.SIGWINCH, *_STOPPING}
 """In a terminal, these say nothing of why a job might end. Elsewhere, they may be a warning."""
+_HARMLESS = {signal.SIGCONT, *_OF_A_TERMINAL}
 _FIRST_QUEUED = getattr(signal, "SIGRTMIN", signal.NSIG)
 """The kernel merges repeats of a pending signal below this number, and queues the others."""
 FORGET_SECONDS = 1.0
@@ -49,12 +50,13 @@ _INPUT, _OUTPUT = 0, 1
 class SignalRelay:
     """Catches this process's signals, and forwards those that did not reach the job as well.
 
-    Make it just before the job starts, on the main thread, and call `follow` just after.
+    On the main thread, call `prepare` just before each start of the job, and `follow` just after.
     """
 
     def __init__(self, on_signal: Callable[[str], None]) -> None:
         self._on_signal = on_signal
         self._received: deque[int] = deque()
+        self._ending_signal: int | None = None
         self._job = 0
         self._command: list[str] = []
         self._group_probe: SignalProbe | None = None
@@ -66,6 +68,15 @@ class SignalRelay:
 
         # The job inherits what is ignored, as under nohup. It may yet set a handler of its own.
         self._ignored = {each for each in _RELAYED if signal.getsignal(each) == signal.SIG_IGN}
+
+    def prepare(self) -> None:
+        for number in self._ignored:
+            signal.signal(number, signal.SIG_IGN)
+        for number in self._received.copy():
+            if number in _HARMLESS | self._ignored:  # it came between two starts
+                self._received.remove(number)
+        self._outside_probe = None
+        self._asked_to_stop = self._lent_terminal = False
         self._catch(_RELAYED - self._ignored)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, the job's status is lost
 
@@ -105,6 +116,12 @@ class SignalRelay:
         """How many terminating signals this process has received since the job ended."""
         return sum(number in _ENDING - self._ignored for number in self._received.copy())
 
+    def told_to_end(self) -> str:
+        """The name of a signal that asked us to end, or that came when no job could take it."""
+        unheeded = [each for each in self._received.copy() if each not in _HARMLESS | self._ignored]
+        number = self._ending_signal or next(iter(unheeded), None)
+        return _name(number) if number else ""
+
     def _catch(self, numbers: set[signal.Signals]) -> None:
         for number in numbers:
             signal.signal(number, lambda received, _: self._received.append(received))
@@ -137,9 +154,10 @@ class SignalRelay:
                 os.killpg(self._job, number)
 
     def _report(self, number: int) -> None:
+        if number in _ENDING - self._ignored:
+            self._ending_signal = number
         if number not in _OF_A_TERMINAL or not _has_terminal():
-            is_named = number < _FIRST_QUEUED
-            self._on_signal(signal.Signals(number).name if is_named else f"signal {number}")
+            self._on_signal(_name(number))
 
     def _stop_with_the_job(self) -> None:
         """Suspend this process if Ctrl-Z or the terminal has suspended the job.
@@ -161,6 +179,10 @@ class SignalRelay:
             handler = signal.signal(stopped.si_status, signal.SIG_DFL)
             signal.raise_signal(stopped.si_status)
             signal.signal(stopped.si_status, handler)
+
+
+def _name(number: int) -> str:
+    return signal.Signals(number).name if number < _FIRST_QUEUED else f"signal {number}"
 
 
 def _has_terminal() -> bool:
