@@ -34,7 +34,7 @@ from torch.utils.hooks import RemovableHandle
 from ..rank import patching, process
 from ..rank.adapter import TensorTap
 from ..rank.recorder import Recorder
-from . import guard, skipping
+from . import failure, guard, skipping
 from .compile import inductor
 from .compile.outputs import CompiledOutputs
 from .compiler import not_compiled
@@ -77,6 +77,7 @@ class TorchAdapter:
         guard.connect(recorder)
         recorder.on_restart += [self.loop.forget_step, self.models.regroup]
         recorder.on_begin.append(self.loop.rotation.plan)
+        recorder.on_exception.append(functools.partial(failure.explain, self.loop))
         recorder.heartbeat.pending_collective = Collectives(recorder).pending
         _current = self
         _install_hooks()

@@ -43,7 +43,7 @@ from ..rank import patching, process
 from ..rank.adapter import Adapter, TensorTap
 from ..rank.hook import save_value
 from ..rank.recorder import Recorder
-from . import context
+from . import context, failure
 from .backward import GradientHooks, WatchedTape, wrap_tape
 from .forward import ForwardHooks
 from .items import Origin
@@ -96,6 +96,8 @@ class TensorFlowAdapter(Adapter):
     def attach(self) -> None:
         global _handlers
         _handlers = self._handlers
+        explain = functools.partial(failure.explain, self._state, self._forward.scopes)
+        self._state.recorder.on_exception.append(explain)
         patching.apply("tensorflow.function", _wrapping("tensorflow.function"))
         patching.apply_to(WatchedTape, "tensorflow.gradient", _wrapping("tensorflow.gradient"))
         for patch in _handlers:

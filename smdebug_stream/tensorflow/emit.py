@@ -19,6 +19,7 @@ import tensorflow as tf
 from ..events.rows import Array
 from ..rank import arrays
 from ..rank.adapter import TensorTap
+from ..rank.crash.batch import InputShapes
 from ..rank.recorder import Recorder
 from ..rank.step.block import DISCARD, ImplicitZeros, StepBlock
 from . import context, statistics
@@ -67,6 +68,7 @@ class Emitter:
         self._recorder = recorder
         self._tap = tap
         self._group_of = group_of
+        self.input_shapes = InputShapes()
 
     # Python time
 
@@ -169,6 +171,8 @@ class Emitter:
             form = forms[number]
             if item.counts_samples and len(form.shape):
                 block.samples += int(form.shape[0])
+            if item.name.startswith("inputs/"):
+                self.input_shapes.add(block.mode, block.serial, item.name, tuple(form.shape))
             entry = self._entry(block, item, form)
             if entry == DISCARD and item.name != SCALE:  # the scale's row is used, and not sent
                 continue

@@ -21,7 +21,7 @@ from typing import Any
 import tensorflow as tf
 
 from . import context, names
-from .items import NamedTensor, input_items, items_in
+from .items import NamedTensor, input_items, items_in, leaves
 from .state import AdapterState
 
 
@@ -32,6 +32,8 @@ class ForwardHooks:
         self._state = state
         self._taped: set[int] = set()
         """The ids of the models that have been called under a tape."""
+        self.scopes: dict[str, str] = {}
+        """For the name scope of each layer that has been traced, the layer's path."""
 
     def call_layer(self, call: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         state = self._state
@@ -61,7 +63,7 @@ class ForwardHooks:
         if tf.executing_eagerly():
             current = self._state.current_pass()
             current.began = current.began or self._state.recorder.timeline.now()
-        thread.items = input_items(_arguments(args, kwargs), self._state.origin("input"))
+        thread.items = input_items(model_arguments(args, kwargs), self._state.origin("input"))
 
     def _on_return(self, layer: Any, args: tuple[Any, ...], output: Any) -> None:
         """Collect a layer's output, which is None if the layer has raised."""
@@ -71,6 +73,8 @@ class ForwardHooks:
         thread.path.pop()
         if thread.items is None:
             return
+        if not tf.executing_eagerly():
+            self._note_scope(layer, path, output)
         if not is_model and _is_recurrent_cell(layer):
             return  # outside its loop, a cell is called only to find its shapes
         thread.items += self._layer_items(layer, path, args, output, is_model)
@@ -78,6 +82,15 @@ class ForwardHooks:
             items = [item for item in thread.items if context.is_in_current_graph(item.tensor)]
             thread.items = None
             self._model_returned(layer, items, output)
+
+    def _note_scope(self, layer: Any, path: str, output: Any) -> None:
+        """A scope is the layer's name, with any number that makes it unique in the graph."""
+        outer = tf.get_current_name_scope()
+        for _, tensor in leaves(output):
+            if tf.is_symbolic_tensor(tensor) and tensor.name.startswith(outer):
+                own = tensor.name.removeprefix(outer).lstrip("/").partition("/")[0]
+                if own.startswith(layer.name):
+                    self.scopes[f"{outer}/{own}".lstrip("/")] = path
 
     def _on_loss(self, labels: Any, loss: Any) -> None:
         """Record the labels and the loss that Keras has computed for a batch."""
@@ -148,7 +161,7 @@ class ForwardHooks:
         return None
 
 
-def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
+def model_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
     """A model's arguments by number or name. A first one that is a list or a dict is spread out."""
     first = args[0] if args else kwargs.get("inputs")
     if isinstance(first, dict):

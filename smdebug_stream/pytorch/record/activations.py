@@ -13,12 +13,13 @@ from __future__ import annotations
 import functools
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from ...rank.arrays import keep_input
+from ...rank.crash.batch import InputShapes
 from ...rank.full_tensors import RING_BYTES
 from ...rank.recorder import Recorder
 from ...rank.step.block import DISCARD, StepBlock
@@ -40,6 +41,15 @@ _LastOutput = tuple[Callable[[], Any], int | None, StepBlock | None, int]
 _NO_OUTPUT: _LastOutput = lambda: None, None, None, 0
 
 
+def named_inputs(path: str, arguments: Mapping[Any, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors among the arguments of the model with this path, as "inputs/0" and so on."""
+    for suffix, tensor in leaves(arguments):
+        is_another_models_output = tensor.grad_fn is not None
+        if not (is_another_models_output or tensor.is_nested):
+            argument = suffix.removeprefix(":")
+            yield f"inputs/{path}.{argument}" if path else f"inputs/{argument}", tensor
+
+
 class Activations:
     """Chooses and names the inputs and outputs to record, and passes them to the reader."""
 
@@ -58,6 +68,7 @@ class Activations:
         self._gradients = gradients
         self._tracer = tracer
         self._rotation = rotation
+        self.input_shapes = InputShapes()
         self._probed_block = -1
         """The serial of the last block in which compiled code had an output read."""
         self._last_output = _NO_OUTPUT
@@ -65,20 +76,17 @@ class Activations:
     def record_inputs(self, block: StepBlock, path: str, arguments: Mapping[Any, Any]) -> int:
         """Record a model's inputs. Returns the batch size, or 0 if no input has one."""
         samples = 0
-        for suffix, tensor in leaves(arguments):
-            is_another_models_output = tensor.grad_fn is not None
-            if is_another_models_output or tensor.is_nested:
-                continue
+        for name, tensor in named_inputs(path, arguments):
             if not samples and tensor.dim():
                 samples = len(tensor)
-            argument = suffix.removeprefix(":")
-            name = f"inputs/{path}.{argument}" if path else f"inputs/{argument}"
             self._record_input(block, name, tensor)
         return samples
 
     def _record_input(self, block: StepBlock, name: str, tensor: torch.Tensor) -> None:
+        shape = local(tensor).shape
+        self.input_shapes.add(block.mode, block.serial, name, shape)
         entry = self._recorder.names.entry(
-            name, local(tensor).shape, dtype_name(tensor), requires_grad=tensor.requires_grad
+            name, shape, dtype_name(tensor), requires_grad=tensor.requires_grad
         )
         if entry == DISCARD or "inputs" not in block.collections:
             return

@@ -169,6 +169,10 @@ class Gradients:
 
     # Local gradients
 
+    def last_finished(self) -> Parameter | None:
+        """The parameter whose gradient the latest backward pass finished last, if hooks told."""
+        return self.arrived[-1] if self.arrived and not self._without_hooks else None
+
     def pass_begins(self, block: StepBlock) -> None:
         if self._without_hooks:
             self._unhooked = with_tensors(self._models.cached(PassOrder).parameters)

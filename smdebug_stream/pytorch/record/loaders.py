@@ -160,6 +160,14 @@ class Loaders:
                 order = _order_of(taken.first_samples)
                 self._recorder.emit("loader", taken.description | {"order": order})
 
+    def latest_indices(self) -> list[int]:
+        """The dataset's indices of the open training step's latest batch, if they are certain."""
+        if len(self._taken) != 1:
+            return []
+        [(source, batches)] = self._taken.items()
+        may_read_ahead = len(batches) > 1 and not source.has_trained
+        return list(map(int, batches[-1])) if source.is_certain and not may_read_ahead else []
+
     def _attach_indices(self, block: StepBlock) -> None:
         """Attach the indices to a step that ends. Several batches must add up to its samples."""
         if block.mode != "train" or not self._taken:

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import re
 import sys
+import traceback
 from collections.abc import Iterable
 from pathlib import Path
 from types import FrameType
@@ -50,13 +51,18 @@ def _format(calls: Iterable[tuple[str, int, str]]) -> list[str]:
 def users_line(stack: list[str]) -> str:
     """The innermost call that is in the user's own code, or "" if none is."""
     files = [call.rpartition(" in ")[0].rpartition(":")[0] for call in stack]
-    own = users_files(files)
+    own = _users_files(files)
     return next(
         (call for call, file in zip(stack[::-1], files[::-1], strict=True) if file in own), ""
     )
 
 
-def users_files(files: list[str]) -> set[str]:
+def is_users_frame(frame: FrameType) -> bool:
+    files = [each.f_code.co_filename for each, _ in traceback.walk_stack(frame)]
+    return files[0] in _users_files(files[::-1])
+
+
+def _users_files(files: list[str]) -> set[str]:
     """Those of a stack's files that are the user's own.
 
     An installed package is the user's if the program began in it, as under `python -m`, or if it

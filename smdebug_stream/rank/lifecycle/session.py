@@ -24,15 +24,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from ...events.catalog import TensorInfo
+from ...events.failure import Failure
 from ...job_log import log
 from ...masking import masked
 from ...protocol.link import LINK, Link
 from ...protocol.messages import EventHead, Heartbeat, Identity, Outgoing
+from ..crash.exceptions import MAX_ERROR_LENGTH, describe
 from ..step.block import NotRecordable
 from ..step.step_counter import StepCounter
 from ..transport.sender import Sender, event
 from ..transport.uplink import OnCommand
-from .exit_handler import MAX_ERROR_LENGTH, ExitHandler
+from .exit_handler import ExitHandler
 from .heartbeat import HeartbeatSource
 from .identity import RankLock, is_importing_parents_script, is_loader_worker, who_am_i
 from .stopping import StoppedExit
@@ -103,6 +105,8 @@ class Session:
         self.error_guard: Callable[[str], contextlib.AbstractContextManager[None]]
         self.error_guard = functools.cache(functools.partial(ErrorGuard, self))
         """Gives the `ErrorGuard` for a place, whose name completes "an error while ..."."""
+        self.on_exception: list[Callable[[BaseException], Failure]] = []
+        """Each adds what an adapter knows to an exception's evidence."""
         self._rank_lock = RankLock(link.spool)
         self._early_events: list[Outgoing] = []
         self._early_dropped = 0
@@ -207,13 +211,21 @@ class Session:
 
     def close_at_exit(self) -> None:
         if self.exit_handler is None or self.is_inherited:
-            self.exit_handler = ExitHandler(self.close, self._close_at_once)
+            self.exit_handler = ExitHandler(self, self._close_at_once)
             self._pid = os.getpid()
+
+    def explain(self, error: BaseException) -> Failure:
+        """Gather an exception's evidence, which refers to none of the script's objects."""
+        failure = describe(error)
+        for explain in self.on_exception:
+            with self.error_guard("explaining an exception"):
+                failure.update(explain(error))
+        return failure
 
     def exit_event(self) -> EventHead:
         """The "exit" event: why the process ends, and in which phase of its step."""
         assert self.exit_handler
-        reason: dict[str, Any] = self.exit_handler.reason() | {"phase": self.heartbeat.phase}
+        reason: dict[str, Any] = {"phase": self.heartbeat.phase} | self.exit_handler.reason()
         when = reason.pop("at", time.time())
         return EventHead(kind="exit", time=when, step=self.counter.step, data=reason)
 
