@@ -7,6 +7,7 @@ from functools import lru_cache
 
 MAX_RANKS = 65_536
 _MAX_LISTED = 4
+_MAX_HOSTS = 3
 _MAX_LIST_LENGTH = 60
 
 
@@ -43,3 +44,10 @@ def in_words(ranks: Iterable[int]) -> str:
         return f"ranks {', '.join(map(str, listed))}"
     runs = to_label(listed).replace(",", ", ")
     return f"ranks {runs}" if len(runs) <= _MAX_LIST_LENGTH else f"{len(listed)} ranks"
+
+
+def hosts_in_words(hosts: Iterable[str]) -> str:
+    """For example "host a", "hosts a, b" or "hosts a, b, c and 61 more"."""
+    listed = sorted(set(hosts))
+    more = f" and {len(listed) - _MAX_HOSTS} more" if len(listed) > _MAX_HOSTS else ""
+    return f"host{'s' * (len(listed) != 1)} {', '.join(listed[:_MAX_HOSTS])}{more}"

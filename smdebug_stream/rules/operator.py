@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ..events.one_line import with_names_on_one_line
-from ..events.ranks import in_words
+from ..events.ranks import hosts_in_words, in_words
 from ..events.records import PHASES, SEVERITIES, Alert, Event, Metric, json_safe
 from ..events.step import Step
 from ..events.tensors import Need
@@ -211,6 +211,11 @@ class Operator:
     def name_ranks(ranks: Iterable[int]) -> str:
         """For messages: "rank 1", "ranks 0, 1" or "ranks 0-63"."""
         return in_words(ranks)
+
+    @staticmethod
+    def name_hosts(hosts: Iterable[str]) -> str:
+        """For messages: "host a", or "hosts a, b, c and 61 more"."""
+        return hosts_in_words(hosts)
 
 
 def overrides(rule: Operator | type[Operator], method: str) -> bool:

@@ -22,6 +22,7 @@ from ..events.records import Alert, Event, Metric
 from ..events.step import Step, is_unfinished
 from ..masking import masked
 from .debounce import Debouncer
+from .hosts import RankHosts
 from .incidents.findings import Finding, Finished, details_of
 from .operator import Operator, overrides
 
@@ -70,6 +71,7 @@ class RuleProgress(Struct):
     unmatched: dict[str, list[str]] = {}
     """By rule, its patterns that have matched no tensor."""
     debouncers: dict[str, Debouncer] = msgspec.field(default_factory=dict, name="patience")
+    hosts: RankHosts = msgspec.field(default_factory=RankHosts)
 
 
 class RunnerState(Struct):
@@ -245,6 +247,7 @@ class Runner:
     def _feed_event(self, event: Event) -> None:
         for number, attempt in self._attempts.items():
             if number == event.attempt:
+                attempt.progress.hosts.learn(event)
                 self._run_all(attempt, "on_event", event)
             elif event.kind in FOR_ALL_ATTEMPTS:
                 # A tick's data describes the ranks of the current attempt only.
@@ -288,7 +291,8 @@ class Runner:
         kept_open = vars(rule).pop("_kept_open", ())
         if not yielded and not debouncer.streaks:  # as for nearly every rule and step
             return
-        alerts = [each for each in yielded if isinstance(each, Alert)]
+        hosts = attempt.progress.hosts
+        alerts = [hosts.added_to(each) for each in yielded if isinstance(each, Alert)]
         known = len(findings)
         if isinstance(item, Step) and (alerts or not has_abstained):
             firing = [alert for alert in alerts if alert.state == "firing"]
