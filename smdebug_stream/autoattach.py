@@ -25,8 +25,16 @@ def install() -> None:
     for framework in FRAMEWORKS:
         wrap = functools.partial(_then_attach, framework)
         patching.apply(f"autoattach.{framework}", wrap, only_if=_is_ours_to_watch)
+    patching.apply("checkpoint.save", _wrap_save)
     when_imported("torch", _start_module_registry)
     when_imported("optax", _expect_watch)
+
+
+def _wrap_save(original: patching.Function) -> patching.Function:
+    """Wrap a function that saves as its library is imported, since scripts import it by name."""
+    from .rank.checkpoints.wrappers import wrap_save
+
+    return wrap_save(original)
 
 
 def _start_module_registry(torch: ModuleType) -> None:

@@ -187,9 +187,11 @@ class ReplicaDivergence(BuiltIn):
         both = " and ".join(f"{norm:.9g} on rank {rank}" for rank, norm in norms.items())
         cause = self._cause(is_frozen=not weights.info(tensor).requires_grad)
         when, which = f"at step {step.step}", "weights"
+        since = {}
         if (period := period_of(step, "weights")) > 1:
             when = f"between steps {max(step.step - period, 0)} and {step.step}"
             which = "weights that were read"
+            since = {"since_step": max(step.step - period + 1, 0)}
         return self.alert(
             step,
             f"{split.who} {when}, in {tensor}\n"
@@ -205,6 +207,7 @@ class ReplicaDivergence(BuiltIn):
                 "tensors": weights.names[columns[:MAX_TENSORS_LISTED]],
                 "l2": norms,
                 "ranks_alike": split.counts,
+                **since,
             },
             save_tensor_of=list(norms),
         )

@@ -98,7 +98,7 @@ class BadResume(BuiltIn):
             key=lost[-1].what,
             tensor=lost[0].tensor,
             phase="optimizer",
-            evidence={"lost": [each.what for each in lost]},
+            evidence={"lost": [each.what for each in lost], "since_step": began},
             scope=Scope(began=began, spared_tensors=[] if is_recent else ["losses/loss"]),
         )
 

@@ -9,12 +9,13 @@ from ..events.rows import no_rows
 from ..events.signals import NO_SIGNALS
 from ..protocol import wire
 from ..protocol.messages import Outgoing, StepHead
+from .checkpoints.wrappers import take_checkpoint_seconds
 from .full_tensors import FullTensors
 from .lifecycle.heartbeat import DeviceWork
 from .lifecycle.session import Session, SessionState
 from .step.block import StepBlock
 from .step.phases import HostClock, Timeline
-from .step.process_stats import Descheduling, Memory, take_checkpoint_seconds
+from .step.process_stats import Descheduling, Memory
 
 
 class Publisher:

@@ -37,6 +37,7 @@ from ..protocol.link import Link
 from ..protocol.messages import Heartbeat, Identity, RankCommand, Reply
 from . import patching
 from .adapter import Adapter
+from .checkpoints.reporter import SaveReporter
 from .full_tensors import FullTensors
 from .kernels import best_reducer, numpy_reducer
 from .lifecycle.identity import who_am_i
@@ -48,7 +49,6 @@ from .publisher import Publisher
 from .step.block import USUAL_ROWS, BetweenSteps, StepBlock
 from .step.budget import Budget
 from .step.phases import Clock, HostClock, OverheadTimer, Timeline, Timestamp
-from .step.process_stats import time_checkpoints
 from .step.tensor_catalog import TensorCatalog
 
 NO_NUMBA = "Numba is missing, so CPU statistics cost several times more: add the `fast` extra."
@@ -110,7 +110,11 @@ class Recorder(Session):
         """For each mode, the capacity of its next block, judged by its last."""
 
         patching.report_missing(self.note)
-        time_checkpoints()
+        self._saves = SaveReporter(
+            self, self.names.catalog, steps_begun=lambda: self.step + (self.train is not None)
+        )
+        self.on_restart.append(self._saves.leave_attempt)
+        self.before_close.append(self._saves.send_held)
         if "ray" in sys.modules:
             actor = RayActorExit(self)
             self.before_publish.append(lambda _: actor.remove_exit_event())
@@ -413,6 +417,7 @@ class Recorder(Session):
     # On the sender's thread
 
     def _heartbeat(self) -> Heartbeat:
+        self._saves.send_held()
         return self.heartbeat.read(self.step, self.timeline)
 
     def _on_command(self, gate: StopGate, command: RankCommand) -> Reply | None:

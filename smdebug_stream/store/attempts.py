@@ -50,6 +50,17 @@ def join_attempts(table: ReadTable) -> list[AttemptRange]:
     return history
 
 
+def resumed_from(table: ReadTable) -> dict[int, tuple[int, int]]:
+    """By attempt, the last earlier attempt and step that began with the same weights, if any."""
+    last_with: dict[int, tuple[int, int]] = {}
+    sources = {}
+    for attempt, own in sorted(_fingerprints(table).items()):
+        if (first := own[min(own)]) and first in last_with:
+            sources[attempt] = last_with[first]
+        last_with |= {own[step]: (attempt, step) for step in sorted(own)}
+    return sources
+
+
 def marker_weight(catalog: Iterable[Mapping[str, Any]]) -> str | None:
     """The weight by which steps are recognized: the last that is trained. Thinning keeps it."""
     names = [each["name"] for each in catalog if each["requires_grad"] and each["optimized"]]

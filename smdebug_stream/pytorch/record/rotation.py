@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
+from ...rank.checkpoints.wrappers import has_used_a_checkpoint
 from ...rank.recorder import Recorder
 from ...rank.step.block import StepBlock
 from ...rank.step.phases import HostClock
-from ...rank.step.process_stats import has_used_a_checkpoint
 from ..model.layers import Layer, Parameter
 from ..model.models import Models
 from ..parallel.torch_distributed import is_fully_sharded

@@ -102,14 +102,25 @@ PATCHES: dict[str, Patch] = {
         (
             "torch:save",
             "torch.distributed.checkpoint:save",
+            "torch.distributed.checkpoint:async_save",
             "safetensors.torch:save_file",
             "transformers.modeling_utils:PreTrainedModel.save_pretrained",
-            "tensorflow:train.Checkpoint.save",
-            "tensorflow:train.CheckpointManager.save",
+            "lightning.fabric.plugins:TorchCheckpointIO.save_checkpoint",
+            "lightning_fabric.plugins:TorchCheckpointIO.save_checkpoint",
+            "deepspeed:DeepSpeedEngine.save_checkpoint",
+            "tensorflow:train.Checkpoint._write|write",
             *_keras("Model.save", "Model.save_weights"),
+            "xgboost:Booster.save_model",
         ),
-        why="Their time is no wait for input, and a resume goes back to one of their steps.",
-        lost="the time of such checkpoints counts as waiting",
+        private=True,
+        why="Their time is no wait for input, and a resume goes back to one of their steps."
+        " Only TensorFlow's private method is given the checkpoint's whole name.",
+        lost="such checkpoints are not seen, and their time counts as waiting",
+    ),
+    "checkpoint.rename": Patch(
+        ("os:rename", "os:replace", "shutil:move", "pathlib:Path.rename", "pathlib:Path.replace"),
+        why="Many scripts save under a temporary name. These are wrapped at the first save.",
+        lost="a checkpoint that is renamed keeps its temporary name",
     ),
     "checkpoint.load": Patch(
         (

@@ -1,22 +1,16 @@
-"""Process-level figures that go with each step: memory, time without a CPU, and checkpoint time."""
+"""Process-level figures that go with each step: memory, and time without a CPU."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import io
 import mmap
 import os
 import threading
-import time
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import psutil
-
-from .. import patching
 
 STATM = "/proc/self/statm"
 OWN_GROUP = Path("/proc/self/cgroup")
@@ -29,13 +23,6 @@ SCHEDSTAT_BYTES = 128
 NANOSECONDS = 1e9
 MAX_SCHEDSTAT_THREADS = 8
 """TensorFlow ends its steps on any thread of a pool. The threads that have ended one are summed."""
-
-CHECKPOINT_FIELDS = ("save_seconds", "load_seconds")
-MAX_CHECKPOINT_TIMERS = 1000
-
-_checkpoint_seconds: dict[tuple[str, int], float] = defaultdict(float)
-"""The time in checkpoints since the last step, by field of `Signals` and by thread."""
-_thread = threading.local()
 
 
 class Memory:
@@ -134,44 +121,3 @@ class Descheduling:
             except (OSError, ValueError, IndexError):
                 self._available = False
         return sum(known) if known else None
-
-
-def time_checkpoints() -> None:
-    """Start timing the functions with which any framework saves and loads checkpoints."""
-    _checkpoint_seconds.clear()
-    patching.apply("checkpoint.save", functools.partial(_timed_checkpoint, "save_seconds"))
-    patching.apply("checkpoint.load", functools.partial(_timed_checkpoint, "load_seconds"))
-
-
-def has_used_a_checkpoint() -> bool:
-    """Whether any thread has saved or loaded one since the last step ended."""
-    return bool(_checkpoint_seconds)
-
-
-def take_checkpoint_seconds(thread: int) -> dict[str, float]:
-    """This thread's checkpoint time since the last call, as fields of `Signals`.
-
-    Other threads' checkpoints are left out, since they delay no step.
-    """
-    if not _checkpoint_seconds:
-        return {}
-    taken = {field: _checkpoint_seconds.get((field, thread), 0.0) for field in CHECKPOINT_FIELDS}
-    _checkpoint_seconds.clear()
-    return {field: seconds for field, seconds in taken.items() if seconds}
-
-
-def _timed_checkpoint(field: str, original: patching.Function) -> patching.Function:
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        is_pickling = any(isinstance(each, io.BytesIO) for each in args[:2])  # pickling a tensor
-        if is_pickling or getattr(_thread, "is_timing", False):
-            return original(*args, **kwargs)
-        _thread.is_timing = True
-        began = time.perf_counter()
-        try:
-            return original(*args, **kwargs)
-        finally:
-            _thread.is_timing = False
-            if len(_checkpoint_seconds) < MAX_CHECKPOINT_TIMERS:
-                _checkpoint_seconds[field, threading.get_ident()] += time.perf_counter() - began
-
-    return wrapper

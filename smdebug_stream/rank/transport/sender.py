@@ -77,6 +77,8 @@ class Sender:
         self._outbox = Outbox(self._spool, [] if catalog is None else catalog)
         self._uplink = Uplink(link, who, self._outbox, status, on_command, self._wake)
         self._jobs: deque[_QueuedFrames] = deque()
+        self._flushes: list[threading.Event] = []
+        """Those that wait for frames which are in the outbox by now."""
         self._close_by: float | None = None
         self._final_frames: list[Outgoing] = []
         self._dropped = dict.fromkeys((_NO_ROOM, _TOO_MANY, _FAILED, _NOT_READY), 0)
@@ -97,6 +99,17 @@ class Sender:
     ) -> None:
         """Have the sender's thread call `build`, in its turn and once `ready()` is true."""
         self._queue(_QueuedFrames(ready, build, queued_at=time.monotonic()))
+
+    def flush(self, timeout: float) -> None:
+        """Wait, at most so long, until what is queued has gone to the socket or the spool."""
+        done = threading.Event()
+
+        def mark() -> list[Outgoing]:
+            self._flushes.append(done)
+            return []
+
+        self._queue(_QueuedFrames(None, mark, frames=0))
+        done.wait(timeout)
 
     def close(self, *final_frames: Outgoing, timeout: float = 5.0) -> None:
         """Hand what is left to this host's agent or, if there is none, wait a while for the bus."""
@@ -161,6 +174,8 @@ class Sender:
         self._uplink.serve(now)
         if self._uplink.state is not UplinkState.UP or self._outbox.overdue(now):
             self._outbox.spill()
+        while self._flushes:
+            self._flushes.pop().set()
 
         if close_by is not None and (now > close_by or self._may_exit()):
             return True

@@ -21,6 +21,7 @@ from ...store.arrow.schemas import STEP_TABLES
 from ...store.inspection import Inspection
 from ...store.run import Run
 from .. import wording
+from ..triage import checkpoints
 from . import reproducer
 from .verdict import Incident
 
@@ -67,6 +68,7 @@ def explain_incident(
         ("Where the ranks were", list(_stacks(incident))),
         ("Evidence", [*_evidence_fields(lead), *_saved_tensors(run, lead)]),
         ("The batch", list(reproducer.about_the_batch(run, lead))),
+        ("Checkpoints", _checkpoints(run, incident)),
     ]
     return [(on_one_line(title), [*map(on_one_line, lines)]) for title, lines in sections if lines]
 
@@ -83,6 +85,10 @@ def _changes(run: Inspection, lead: Alert) -> list[str]:
             if isinstance(step, Step):
                 tracker.follow(step)
     return [change.text for change in tracker.changes()]
+
+
+def _checkpoints(run: Run, incident: Incident) -> list[str]:
+    return [] if incident.resolved or not run.events("checkpoint") else checkpoints.describe(run)
 
 
 def _origin(origin: Mapping[str, Any]) -> Iterator[str]:

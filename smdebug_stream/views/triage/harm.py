@@ -1,0 +1,68 @@
+"""Finds, among a run's alerts, the steps whose updates harmed the weights.
+
+A straggler, a hang or a crash harms none. Nor does a weight that merely fails to learn.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from ...events.records import Alert
+
+SPOIL = ("non_finite", "replica_divergence", "loss_spike", "bad_resume", "stale_gradients")
+MAY_SPOIL = ("instability", "dead_relu", "wrong_mode", "exploding_tensor", "step_mismatch")
+SPOIL_WHILE_THEY_LAST = ("non_finite", "replica_divergence")
+"""If one of these is resolved, the script has replaced the weights, but not what it had saved."""
+RECOVERY_STEPS = 20
+"""A loss spike is resolved after so many good steps, so a later one may have been passing."""
+
+
+class Harm(NamedTuple):
+    """A stretch of one attempt's steps after each of which the weights were, or may be, bad."""
+
+    rule: str
+    attempt: int
+    found_at: int
+    """The step of the alert."""
+    first: int
+    end: float
+    """Infinite if the alert was never resolved."""
+    is_certain: bool
+
+    def covers(self, attempt: int, step: int) -> bool:
+        return attempt == self.attempt and self.first <= step < self.end
+
+
+def find_harm(alerts: list[Alert], last_steps: Mapping[int, int]) -> Iterator[Harm]:
+    """`last_steps` has each attempt's last stored step."""
+    ends = {each.evidence.get("resolves"): each.step for each in alerts if each.state == "resolved"}
+    for alert in filter(_harms_weights, alerts):
+        end = ends.get(alert.id, math.inf)
+        if end < math.inf and alert.rule not in SPOIL_WHILE_THEY_LAST:
+            continue
+        steps_after = last_steps.get(alert.attempt, 0) - alert.step
+        may_be_passing = alert.rule == "loss_spike" and steps_after < RECOVERY_STEPS
+        is_certain = alert.rule in SPOIL and end == math.inf and not may_be_passing
+        yield Harm(alert.rule, alert.attempt, alert.step, _first_step(alert), end, is_certain)
+
+
+def _harms_weights(alert: Alert) -> bool:
+    if alert.state != "firing" or alert.severity == "info" or alert.mode != "train":
+        return False
+    if alert.rule == "non_finite":
+        return alert.severity == "critical"  # or else the update was skipped
+    if alert.rule == "step_mismatch":
+        return alert.key == "backward"  # or else the job could go no further
+    return alert.rule in SPOIL or alert.rule in MAY_SPOIL
+
+
+def _first_step(alert: Alert) -> int:
+    """The first step whose update did harm. Weights are read as a step begins, one step later."""
+    since = alert.evidence.get("since_step")
+    began = since if isinstance(since, int) else alert.step
+    blames_the_last_update = alert.rule in ("non_finite", "loss_spike") and (
+        alert.phase == "optimizer"
+    )
+    return began - (blames_the_last_update or alert.rule == "replica_divergence")
