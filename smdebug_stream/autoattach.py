@@ -11,7 +11,8 @@ import importlib
 from types import ModuleType
 from typing import Any
 
-from .rank import patching
+from .rank import environment, patching
+from .rank.crash import exit_hooks, process_file
 from .rank.patching.after_import import quietly, when_imported
 
 FRAMEWORKS = ("pytorch", "tensorflow", "xgboost", "mxnet")
@@ -22,6 +23,9 @@ _attached: set[str] = set()
 
 def install() -> None:
     patching.report_missing(_warn)
+    if folder := environment.spool_folder():
+        process_file.start(folder)
+        exit_hooks.install()
     for framework in FRAMEWORKS:
         wrap = functools.partial(_then_attach, framework)
         patching.apply(f"autoattach.{framework}", wrap, only_if=_is_ours_to_watch)

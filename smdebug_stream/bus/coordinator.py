@@ -227,7 +227,8 @@ class Coordinator:
         match request:
             case ReportEvent():
                 at = time.time() - request.ago
-                self.sequencer.event(request.kind, json_safe(masked(request.data)), at)
+                data = json_safe(masked(request.data))
+                self.sequencer.event(request.kind, data, at, request.rank)
             case StopJob() if request.attempt is None or request.attempt >= self._retries.attempt:
                 self.shards.stop_round.begin(request, self._merge.ranks_not_ended())
             case TaskReport() if self.run.open:

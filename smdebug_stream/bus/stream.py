@@ -149,13 +149,15 @@ class Sequencer:
             elif isinstance(record, Alert):
                 self._give_notice(position, message)
 
-    def event(self, kind: str, data: Mapping[str, Any], at: float | None = None) -> None:
+    def event(
+        self, kind: str, data: Mapping[str, Any], at: float | None = None, rank: int | None = None
+    ) -> None:
         """Publish an event of the bus's or a host's own, unless the run has ended."""
         if self.run.open:
             when = time.time() if at is None else at
-            attempt = self._merge.attempt
+            attempt, step = self._merge.attempt, self.latest_step
             self.publish(
-                Event(kind=kind, time=when, attempt=attempt, step=self.latest_step, data=data)
+                Event(kind=kind, time=when, attempt=attempt, rank=rank, step=step, data=data)
             )
 
     def fault(self, where: str, error: str) -> None:

@@ -96,6 +96,12 @@ class Failure(TypedDict, total=False):
     shared_memory: DiskSpace
     signal: str
     """The signal that killed it, as in "SIGSEGV"."""
+    status: int
+    """Its exit status, where no exception or exit event of its own says more."""
+    native_thread: bool
+    """The thread that crashed is not Python's. `stack` is then that of the training thread."""
+    helper: bool
+    """Another Python process of the job started it, and gave it no rank of its own."""
     oom_killed: bool
     """Whether the kernel's OOM killer ended a process of the job just then. Absent if unknown."""
     gpus: list[GpuErrors]

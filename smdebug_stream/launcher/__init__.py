@@ -10,6 +10,7 @@ The *bus* is the set of actors that merge the ranks' steps, run the rules and st
     spool_agent    sends the frames that ended processes left on this host's disk
     spool_import   does the same after the job, for `smdebug-stream import`
     standalone     hosts the bus for a script that makes a hook and is not under `run`
+    crashes/       reports the processes that die without a word, or before they are ranks
     job/           the user's command as a child process
     discovery/     how a job's hosts find the bus
 """

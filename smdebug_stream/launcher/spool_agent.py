@@ -26,6 +26,7 @@ from ..protocol.wire import Kind
 from ..rank.lifecycle.ray_actors import exit_event_file
 from ..rank.transport import spool
 from ..rank.transport.uplink import SILENCE_SECONDS
+from .crashes.watcher import CrashWatcher
 
 log = logging.getLogger("smdebug_stream")
 
@@ -53,6 +54,7 @@ class SpoolAgent:
         self._sent_at: dict[str, float] = {}
         """By name, the spools that the bus has got and has yet to store."""
         self._stop = threading.Event()
+        self._crashes = CrashWatcher(link, self._stop)
         threading.Thread(target=self._poll_folder, name="agent", daemon=True).start()
 
     def spools(self) -> list[Path]:
@@ -62,9 +64,12 @@ class SpoolAgent:
             return []
 
     def unsent(self, with_running: bool) -> list[str]:
-        """The incarnation ids of the spools that the bus has not fully stored."""
+        """The incarnation ids of the spools that the bus has not fully stored.
+
+        It also names the ended processes whose crash the bus may have yet to hear of.
+        """
         paths = [path for path in self.spools() if with_running or path not in self._running]
-        return [spool.incarnation_of(path) for path in paths]
+        return [*self._crashes.unreported(), *map(spool.incarnation_of, paths)]
 
     def running_ranks(self) -> list[int]:
         return [who.rank for who in self._running.copy().values() if who.role == "rank"]
@@ -97,6 +102,7 @@ class SpoolAgent:
             for path in present - watched:
                 threading.Thread(target=self._watch, args=(path,), daemon=True).start()
             watched = present
+            self._crashes.poll()
             settled = time.monotonic() - changed >= SETTLED_SECONDS
             self._stop.wait(SLOW_POLL_SECONDS if settled else FAST_POLL_SECONDS)
 
@@ -105,9 +111,11 @@ class SpoolAgent:
             with path.open("rb", buffering=0) as file:  # its process is still changing it
                 header = spool.read_header(file)
                 ended = self._wait_for_its_process(file, path, header.identity)
+                end = Reply(ended=ended, death=dict(self._crashes.death_of(header.identity)))
                 while not self._stop.is_set():
                     its_turn = all(map(self._has_gone_ahead, header.after))
-                    if its_turn and self._send(file, path.name, header, ended):
+                    if its_turn and self._send(file, path.name, header, end):
+                        self._crashes.forget(header.identity)
                         exit_event_file(self._link.spool, header.identity).unlink(missing_ok=True)
                         path.unlink()
                         return
@@ -127,11 +135,12 @@ class SpoolAgent:
         if try_lock(file, fcntl.LOCK_SH):
             return path.stat().st_mtime
         self._running[path] = who
+        self._crashes.watch_rank(who)
         fcntl.lockf(file, fcntl.LOCK_SH)
         del self._running[path]
         return time.time()
 
-    def _send(self, file: BinaryIO, name: str, header: SpoolHeader, ended: float) -> bool:
+    def _send(self, file: BinaryIO, name: str, header: SpoolHeader, end: Reply) -> bool:
         """Send a whole spool, and return whether the bus has stored all of it."""
         try:
             with self._connect(header.identity) as channel:
@@ -143,7 +152,7 @@ class SpoolAgent:
                         last = max(last, head.seq)
                 with contextlib.suppress(FileNotFoundError):
                     channel.send(exit_event_file(self._link.spool, header.identity).read_bytes())
-                channel.send(Reply(ended=ended).encode())
+                channel.send(end.encode())
                 self._sent_at[name] = time.monotonic()
                 return self._wait_until_stored(channel, last)
         except OSError:

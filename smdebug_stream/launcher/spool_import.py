@@ -15,6 +15,7 @@ from pathlib import Path
 from ..errors import Error
 from ..protocol import wire
 from ..protocol.link import try_lock
+from ..rank.crash import process_file
 from ..rank.transport import spool
 from ..rules import config as configuration
 from ..rules.config import Config
@@ -22,6 +23,7 @@ from ..rules.replay import stored_specs
 from ..store.files.storage import storage_at
 from ..store.manifest import find_manifest
 from ..views import console
+from .crashes.evidence import read_record
 from .host import BusHost
 
 _SUFFIXES = (spool.SUFFIX, spool.REFUSED_SUFFIX)
@@ -44,6 +46,7 @@ def add_spools(sources: Sequence[str], out: str, config: Config | None) -> bool:
         copies = [
             Path(shutil.copy2(file, Path(staging, file.stem + spool.SUFFIX))) for file in files
         ]
+        deaths = [Path(shutil.copy2(file, staging)) for file in _process_files_beside(files)]
         host = BusHost(
             out,
             dataclasses.replace(config, actions=[]),
@@ -53,12 +56,20 @@ def add_spools(sources: Sequence[str], out: str, config: Config | None) -> bool:
             say=console.say,
         )
         try:
-            for copy in sorted(copies, key=lambda path: path.stat().st_mtime):
+            for copy in [*deaths, *sorted(copies, key=lambda path: path.stat().st_mtime)]:
                 draft = Path(shutil.move(copy, Path(host.link.spool, f"{copy.stem}.draft")))
-                draft.rename(draft.with_suffix(spool.SUFFIX))
+                draft.rename(draft.with_suffix(copy.suffix))
             return host.finish()
         finally:
             host.abandon()
+
+
+def _process_files_beside(spools: list[Path]) -> set[Path]:
+    """The files that say how these spools' processes have died."""
+    incarnations = set(map(spool.incarnation_of, spools))
+    folders = {file.parent for file in spools}
+    files = (file for folder in folders for file in folder.glob(f"*{process_file.SUFFIX}"))
+    return {file for file in files if read_record(file).state.get("incarnation") in incarnations}
 
 
 def _spools_in(source: Path) -> list[Path]:

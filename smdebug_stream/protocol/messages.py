@@ -331,7 +331,7 @@ class Heartbeat(Message, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Reply(Message, frozen=True, kw_only=True, omit_defaults=True):
-    """A publisher's answer to a command, or its notice that it has ended. One field is set."""
+    """A publisher's answer to a command, or its notice that it has ended."""
 
     wire_kind = Kind.COMMAND
 
@@ -339,6 +339,8 @@ class Reply(Message, frozen=True, kw_only=True, omit_defaults=True):
     """The answer to `PrepareStop`."""
     ended: Finite | None = None
     """Follows the last frame of a spool: when its process ended."""
+    death: dict[str, Any] = {}
+    """Goes with `ended`: what the host knows of a process that may have sent no exit event."""
 
 
 _PhaseTimes = Annotated[tuple[Finite, ...], Meta(min_length=len(PHASES), max_length=len(PHASES))]
@@ -474,8 +476,9 @@ class AskStatus(_Request, frozen=True, kw_only=True, tag="ask"):
 class ReportEvent(_Request, frozen=True, kw_only=True, tag="event"):
     """Adds a launcher's event to the run, such as the job's exit or a signal."""
 
-    kind: Literal["job", "signal", "fault"]
+    kind: Literal["job", "signal", "fault", "crash"]
     data: dict[str, Any]
+    rank: Count | None = None
     ago: Finite = 0.0
     """The event's age in seconds, since it may have waited for the bus."""
 

@@ -18,6 +18,7 @@ import msgspec
 import numpy as np
 
 from ...events.catalog import MAX_TENSORS, matches
+from ...events.records import json_safe
 from ...events.rows import Array
 from ...events.tensors import SAMPLES
 from ...protocol import wire
@@ -245,7 +246,8 @@ class _PublisherSession:
         if reply.promise is not None:
             self._shard.promise(self._who.rank, reply.promise)
         elif reply.ended is not None:
-            self._shard.end_of_spool(self._peer.member, reply.ended + self._clock_offset)
+            ended = reply.ended + self._clock_offset
+            self._shard.end_of_spool(self._peer.member, ended, json_safe(reply.death))
 
     def _frame(self, packet: Packet) -> Frame:
         frame = parse_frame(packet, self._who.rank, self._entries, self._clock_offset)

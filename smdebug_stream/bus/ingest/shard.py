@@ -183,10 +183,11 @@ class Shard(abc.ABC):
         self._deliver_soon(is_urgent=self._buffer.largest_group >= max(self._connected_ranks, 1))
         member.take(frame.seq)  # last, or after an error it would be taken for a repeat
 
-    def end_of_spool(self, member: Member, ended: float) -> None:
+    def end_of_spool(self, member: Member, ended: float, death: dict[str, Any]) -> None:
         """Note that a process has ended and all its frames were offered. It may lack an exit."""
         self._next.drained.append(member.identity.incarnation)
-        self.offer(member, EventFrame(seq=0, kind="exit", time=ended, data={"how": "vanished"}))
+        data = death | {"how": "vanished"}
+        self.offer(member, EventFrame(seq=0, kind="exit", time=ended, data=data))
         self._deliver_soon(is_urgent=True)
 
     def promise(self, rank: int, step: int) -> None:

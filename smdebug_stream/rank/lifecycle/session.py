@@ -29,6 +29,7 @@ from ...job_log import log
 from ...masking import masked
 from ...protocol.link import LINK, Link
 from ...protocol.messages import EventHead, Heartbeat, Identity, Outgoing
+from ..crash import host_errors, process_file
 from ..crash.exceptions import MAX_ERROR_LENGTH, describe
 from ..step.block import NotRecordable
 from ..step.step_counter import StepCounter
@@ -185,6 +186,9 @@ class Session:
         self.close_at_exit()
         if self._rank_lock.take_rank(who.rank):
             self._transition("took the rank")
+            if self.link.agent:
+                thread = self.heartbeat.thread
+                process_file.joined(self.link.spool, who.rank, who.incarnation, thread)
         else:
             self._transition("found the rank taken")
             self._report_conflict(who)
@@ -200,13 +204,14 @@ class Session:
 
     def _leave(self) -> None:
         """Leave this attempt. The process lives on, and may join the next as any rank."""
-        sender = self.sender
-        if sender is None or self.state is not SessionState.JOINED:
+        who, sender = self.who, self.sender
+        if who is None or sender is None or self.state is not SessionState.JOINED:
             return
         self._transition("left its attempt")
         self._has_left = True
         self.who = self.sender = None
         sender.close(event("exit", {"how": "restarted", "phase": self.heartbeat.phase}, self.step))
+        process_file.left(who.incarnation, has_finished=True)
         self._rank_lock.release_rank()
 
     def close_at_exit(self) -> None:
@@ -226,6 +231,9 @@ class Session:
         """The "exit" event: why the process ends, and in which phase of its step."""
         assert self.exit_handler
         reason: dict[str, Any] = {"phase": self.heartbeat.phase} | self.exit_handler.reason()
+        if reason["how"] == "exception":
+            with self.error_guard("explaining an exception"):
+                reason |= host_errors.of_this_process(self.link.spool)
         when = reason.pop("at", time.time())
         return EventHead(kind="exit", time=when, step=self.counter.step, data=reason)
 
@@ -247,8 +255,10 @@ class Session:
 
     def _disconnect(self) -> None:
         self._transition("closed")
-        if self.sender:
-            self.sender.close(Outgoing(self.exit_event()))
+        if self.who and self.sender:
+            last = self.exit_event()
+            self.sender.close(Outgoing(last))
+            process_file.left(self.who.incarnation, has_finished=last.data["how"] == "finished")
         if self.exit_handler:
             self.exit_handler.cancel()
         self._rank_lock.release()

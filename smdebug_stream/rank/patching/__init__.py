@@ -33,6 +33,7 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from .after_import import when_imported
+from .builtin_proxy import proxy_for
 from .table import PATCHES
 
 Function = Callable[..., Any]
@@ -42,6 +43,8 @@ Wrap = Callable[[Function], Function]
 _ROW = "_smdebug_stream_patch"
 """The attribute of a wrapper that names its row."""
 _applied: set[str] = set()
+_actions: dict[str, dict[str, Callable[..., object]]] = {}
+"""By row, and by their names: as a row is applied once, so each action is added once."""
 _missing: dict[str, str] = {}
 """For each target that was not found, the sentence that tells the user."""
 _report: Callable[[str], object] | None = None
@@ -71,13 +74,16 @@ def apply(name: str, wrap: Wrap, only_if: Callable[[ModuleType], bool] | None = 
 def call_before(name: str, action: Callable[..., object]) -> None:
     """Have each of the row's targets call `action` first, with its positional arguments.
 
-    An error in `action` is ignored, so the target always runs.
+    A row may have several actions. An error in one is ignored, so the target always runs.
     """
+    actions = _actions.setdefault(name, {})
+    actions.setdefault(action.__qualname__, action)
 
     def wrap(original: Function) -> Function:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            with contextlib.suppress(Exception):
-                action(*args)
+            for each in list(actions.values()):
+                with contextlib.suppress(Exception):
+                    each(*args)
             return original(*args, **kwargs)
 
         return wrapper
@@ -146,15 +152,19 @@ def _check_module(module_name: str, name: str, target: str, package: ModuleType)
 
 
 def _patch(root: Any, path: str, name: str, target: str, wrap: Wrap) -> None:
-    import wrapt  # It takes longer to import than Python takes to start, so not at the top.
-
     found = find(root, path)
     if found is None:
         _note_missing(name, target)
         return
     owner, attribute = found
-    if getattr(getattr(owner, attribute), _ROW, None) == name:
+    original = getattr(owner, attribute)
+    if getattr(original, _ROW, None) == name:
         return  # it is wrapped already, or inherited from a class where it is
+    if isinstance(original, BuiltinFunctionType):
+        setattr(owner, attribute, proxy_for(original, wrap(original)))
+        return
+    import wrapt  # It takes longer to import than Python takes to start, so not at the top.
+
     factory: Any = _make_wrapper  # wrapt's types expect a proxy, but it installs any object
     wrapt.wrap_object(owner, attribute, factory, (wrap, name, owner, attribute))
 
@@ -174,10 +184,6 @@ def _make_wrapper(
     import inspect
 
     wrapper: Any = wrap(original)
-    if isinstance(original, BuiltinFunctionType):
-        from .builtin_proxy import proxy_for
-
-        return proxy_for(original, wrapper)
     functools.update_wrapper(wrapper, original)
     setattr(wrapper, _ROW, name)
     if not hasattr(original, "__wrapped__"):  # which getfullargspec ignores, and signature follows

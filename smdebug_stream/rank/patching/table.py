@@ -76,6 +76,21 @@ PATCHES: dict[str, Patch] = {
         why="It ends the process and runs no exit handler.",
         lost="a rank that leaves by os._exit counts as killed",
     ),
+    "python.faulthandler": Patch(
+        ("faulthandler:is_enabled",),
+        why="Ray and some scripts enable their own only if none is, so ours must not show.",
+        lost="a script's own faulthandler may print nothing",
+    ),
+    "crash.excepthook": Patch(
+        ("sys:excepthook",),
+        why="As `python.excepthook`, from the start. A script may replace it before it is a rank.",
+        lost="an exception before the first step is noted only as the process exits",
+    ),
+    "crash.os_exit": Patch(
+        ("os:_exit",),
+        why="A process that is not a rank may call it as it handles an exception.",
+        lost="that exception is not reported",
+    ),
     "ray.task_start": Patch(
         ("ray._private.worker:Worker.record_task_log_start",),
         private=True,

@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 
 from ...protocol.link import try_lock
 from ...protocol.messages import Identity
+from ..gpus import host_gpus, visible, with_instances
 
 UNKNOWN_ORDER = (
     "The GPUs' samples are numbered as nvidia-smi does, and may include other jobs' GPUs: this host"
     " has several kinds, and CUDA's order of them is known only with CUDA_DEVICE_ORDER=PCI_BUS_ID."
 )
-_INDEX = re.compile(r"\+?\d+")
-"""CUDA reads an entry's leading digits."""
 
 
 class HostSampler:
@@ -84,54 +82,6 @@ def _counters() -> dict[str, float]:
     return counters
 
 
-class GpuDevice(NamedTuple):
-    """A GPU, or one of the MIG instances into which it is divided."""
-
-    uuid: str
-    handle: Any = None
-    model: str = ""
-    instances: Sequence[GpuDevice] = ()
-    old_name: str = ""
-    """A MIG instance's name in the older format, as in "MIG-GPU-…/1/0"."""
-
-
-def visible(gpus: Sequence[GpuDevice], variables: Mapping[str, str]) -> list[GpuDevice] | None:
-    """Of `gpus` in PCI order, those that CUDA shows, in its order. None if that is unknown."""
-    every_index = ",".join(map(str, range(len(gpus))))
-    entries = variables.get("CUDA_VISIBLE_DEVICES", every_index).split(",")
-    # By default CUDA puts the fastest first, by a guess of its own, and equals in PCI order.
-    all_alike = len({gpu.model for gpu in gpus}) <= 1
-    order_is_known = all_alike or variables.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-    found: list[GpuDevice] = []
-    for entry in map(str.strip, entries):
-        if index := _INDEX.match(entry):
-            if not order_is_known:
-                return None
-            matches = list(gpus[int(index[0]) :][:1])
-        else:
-            matches = _named(entry, gpus)
-        if len(matches) != 1:  # an invalid entry ends the list
-            break
-        [device] = matches
-        found.append(device.instances[0] if device.instances else device)
-    return found
-
-
-def _named(entry: str, gpus: Sequence[GpuDevice]) -> list[GpuDevice]:
-    """The devices that an entry of `CUDA_VISIBLE_DEVICES` names, by a UUID or its beginning."""
-    if not entry.startswith(("GPU-", "MIG-")):
-        return []
-    return [
-        device
-        for device in _with_instances(gpus)
-        if device.uuid.startswith(entry) or device.old_name == entry
-    ]
-
-
-def _with_instances(gpus: Sequence[GpuDevice]) -> list[GpuDevice]:
-    return [device for gpu in gpus for device in (gpu, *gpu.instances)]
-
-
 class GpuSampler:
     """Finds the job's GPUs among the host's, and samples their utilisation and memory.
 
@@ -154,10 +104,10 @@ class GpuSampler:
         self._nvml = pynvml
         try:
             pynvml.nvmlInit()
-            gpus = self._host_gpus()
+            gpus = host_gpus(pynvml)
         except pynvml.NVMLError:
             return
-        self._handles = {device.uuid: device.handle for device in _with_instances(gpus)}
+        self._handles = {device.uuid: device.handle for device in with_instances(gpus)}
         own = visible(gpus, os.environ)
         if own is None:
             note(UNKNOWN_ORDER)
@@ -189,36 +139,3 @@ class GpuSampler:
             if rank < self._world:
                 uuids += files[rank].read_text().split()
         return list(dict.fromkeys(uuids))
-
-    def _host_gpus(self) -> list[GpuDevice]:
-        """The host's GPUs in PCI order. Like CUDA, it skips those that the process may not use."""
-        nvml = self._nvml
-        by_place = {}
-        for index in range(nvml.nvmlDeviceGetCount()):
-            with contextlib.suppress(nvml.NVMLError):
-                handle = nvml.nvmlDeviceGetHandleByIndex(index)
-                uuid = nvml.nvmlDeviceGetUUID(handle)
-                gpu = GpuDevice(
-                    uuid, handle, nvml.nvmlDeviceGetName(handle), self._instances(handle, uuid)
-                )
-                pci = nvml.nvmlDeviceGetPciInfo(handle)
-                by_place[pci.domain, pci.bus, pci.device, index] = gpu
-        return [by_place[place] for place in sorted(by_place)]
-
-    def _instances(self, gpu: Any, gpu_uuid: str) -> list[GpuDevice]:
-        nvml = self._nvml
-        try:
-            slots = nvml.nvmlDeviceGetMaxMigDeviceCount(gpu)
-        except nvml.NVMLError:
-            return []
-        instances = []
-        for slot in range(slots):
-            with contextlib.suppress(nvml.NVMLError):  # the slot is empty, or MIG is off
-                handle = nvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu, slot)
-                part = nvml.nvmlDeviceGetGpuInstanceId(handle)
-                compute = nvml.nvmlDeviceGetComputeInstanceId(handle)
-                old_name = f"MIG-{gpu_uuid}/{part}/{compute}"
-                instances.append(
-                    GpuDevice(nvml.nvmlDeviceGetUUID(handle), handle, old_name=old_name)
-                )
-        return instances
