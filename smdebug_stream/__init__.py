@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .compat.exported import ReductionConfig, SaveConfig, SaveConfigMode, modes
     from .errors import Error, TrainingStopped
     from .events.changes import ChangeTracker
+    from .events.endings.exits import ExitTracker
     from .events.records import Alert, Event, Metric
     from .events.signals import Signals
     from .events.stats import Stats
@@ -28,6 +29,7 @@ __all__ = [
     "Digest",
     "Error",
     "Event",
+    "ExitTracker",
     "Gap",
     "Metric",
     "Need",
@@ -53,6 +55,7 @@ _MODULES = {
     ".compat.exported": ("ReductionConfig", "SaveConfig", "SaveConfigMode", "modes"),
     ".errors": ("Error", "TrainingStopped"),
     ".events.changes": ("ChangeTracker",),
+    ".events.endings.exits": ("ExitTracker",),
     ".events.records": ("Alert", "Event", "Metric"),
     ".events.signals": ("Signals",),
     ".events.stats": ("Stats",),

@@ -26,6 +26,7 @@ COMMANDS = {
     "watch": live.watch,
     "alerts": analysis.alerts,
     "explain": analysis.explain,
+    "triage": analysis.triage,
     "diff": analysis.diff,
     "report": exports.report,
     "trace": exports.trace,
@@ -40,6 +41,7 @@ EXAMPLES = """examples:
   smdebug-stream run --out runs/a -- torchrun --nproc-per-node 2 train.py
   smdebug-stream ui runs/a
   smdebug-stream watch runs/a
+  smdebug-stream triage runs/a
   smdebug-stream report runs/a --out a.html
   smdebug-stream replay runs/a --rule my_rule.py"""
 

@@ -1,11 +1,13 @@
-"""The commands about alerts and their causes: `alerts`, `explain`, `diff`, `replay`, `rules`."""
+"""The commands about faults: `alerts`, `explain`, `triage`, `diff`, `replay` and `rules`."""
 
 from __future__ import annotations
 
 import argparse
 import json
 import math
+import os
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
@@ -108,6 +110,36 @@ def explain(options: argparse.Namespace) -> int:
         files = reproducer.save(run, incident, options.save)
         print(console.printable_line(f"Saved {', '.join(files)} in {options.save}"))
     return 0
+
+
+@command(RUN, switch("--json", "print one JSON object"))
+def triage(options: argparse.Namespace) -> int:
+    """Say why the job ended, and whether to fix it, start it again, or exclude a host.
+
+    examples:
+      smdebug-stream triage runs/a
+      smdebug-stream triage runs/a --json | jq -r '.hosts[]'
+
+    The exit status is 0 if the job ended well, 1 to fix it, 75 to retry it, and 76 to exclude a
+    host. It is 2 if the job is still running, or on an error.
+    """
+    try:
+        from ..store.inspection import Inspection
+        from ..views import console, triage
+
+        if triage.is_running(Inspection(options.run)):
+            raise Error(f"the job of {options.run} is still running")
+        ending = triage.triage(Inspection(options.run))
+        text = "\n".join(map(console.printable_line, ending.lines))
+        print(json.dumps(ending.to_dict()) if options.json else text, flush=True)
+    except BrokenPipeError:  # a script acts on the status, whoever reads the text
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (Error, OSError):
+        raise
+    except Exception as error:  # Python's own status for it would mean "fix"
+        traceback.print_exc()
+        raise Error(f"triage itself has failed: {error!r}") from None
+    return ending.status
 
 
 @command(

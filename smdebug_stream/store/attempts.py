@@ -8,7 +8,7 @@ those begin again at 0.
 from __future__ import annotations
 
 import glob
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,18 +27,27 @@ class AttemptRange(NamedTuple):
     """As the attempt numbered them."""
     shift: int
     """Add this to get their numbers in the joined history."""
+    is_matched: bool = False
+    """Whether an earlier step had the weights that the attempt began with."""
 
 
 def join_attempts(table: ReadTable) -> list[AttemptRange]:
     """The ranges of steps, in order, that led to the last weights."""
+    return [*histories(table)][-1]
+
+
+def histories(table: ReadTable) -> Iterator[list[AttemptRange]]:
+    """The history as it was before any step, and then after each attempt that trained."""
     rows = table("steps", ["attempt", "mode", "step"])
     trained = rows.filter(pc.equal(rows["mode"], "train"))
     spans = trained.group_by("attempt").aggregate([("step", "min"), ("step", "max")])
     fingerprints = _fingerprints(table) if len(spans) > 1 else {}
     history: list[AttemptRange] = []
+    yield history
     for span in spans.sort_by("attempt").to_pylist():
         attempt, first = span["attempt"], span["step_min"]
         begins = _step_with(fingerprints.get(attempt, {}).get(first), history, fingerprints)
+        is_matched = begins is not None
         if begins is None:
             begins = first if first or not history else history[-1].steps.stop + history[-1].shift
         history = [
@@ -46,8 +55,9 @@ def join_attempts(table: ReadTable) -> list[AttemptRange]:
             for each in history
             if each.steps.start + each.shift < begins
         ]
-        history.append(AttemptRange(attempt, range(first, span["step_max"] + 1), begins - first))
-    return history
+        steps = range(first, span["step_max"] + 1)
+        history.append(AttemptRange(attempt, steps, begins - first, is_matched))
+        yield history
 
 
 def resumed_from(table: ReadTable) -> dict[int, tuple[int, int]]:

@@ -140,7 +140,7 @@ class Run:
 
     def history(self) -> Iterator[Step]:
         """The training steps that led to the last weights, numbered as if nothing had restarted."""
-        for attempt, steps, shift in attempts.join_attempts(self.table):
+        for attempt, steps, shift, _ in attempts.join_attempts(self.table):
             for step in self.steps(steps=steps, attempt=attempt):
                 yield step.renumbered(step.step + shift) if shift else step
 

@@ -158,6 +158,15 @@ class _RunWatcher:
         return _Liveness.LIVE if self._has_changed and self.record.holder else _Liveness.UNKNOWN
 
 
+def is_being_written(storage: Storage) -> bool:
+    """Whether a living process holds the run's lease. It may take LAPSE_SECONDS to find out."""
+    watcher = _RunWatcher(storage)
+    while (liveness := watcher.liveness()) is _Liveness.UNKNOWN:
+        time.sleep(LOOK_SECONDS)
+        watcher.poll()
+    return liveness is _Liveness.LIVE
+
+
 class Lease:
     """One host's exclusive right to write a run. A thread renews it, from `take` to `release`."""
 

@@ -1,0 +1,287 @@
+"""Decides why one attempt ended. The first of these that holds is the cause:
+
+1. A process failed by itself: an error of its own, a native crash, or the OOM killer.
+2. A host went silent, or the job hung. Whatever then ended it is an effect.
+3. A process was killed, left early, or lost its peers.
+4. A rule stopped the job.
+5. A signal ended it.
+6. Its command failed, and no process said why.
+7. The run's record ends while the job was running.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from math import inf
+from typing import Any
+
+from ...events.endings import signatures
+from ...events.endings.exits import CRASH_SIGNALS, Exit, FirstFailure, error_identity, signal_of
+from ...events.endings.signatures import Signature
+from ...events.ranks import in_words
+from ...events.records import Alert
+from ...store.run import Run
+from .. import wording
+from . import evidence, memory
+from .ending import ACTIONS, Triage
+from .history import AttemptHistory
+
+MAX_HOSTS_NAMED = 3
+CANT_RUN_STATUSES = (126, 127)
+"""A shell's, for a command that is not executable, or not found."""
+_ASKING_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGQUIT")
+_START_AGAIN = "Start the job again from its last checkpoint."
+
+
+def diagnose(attempt: AttemptHistory, run: Run | None = None) -> Triage:
+    """Why the attempt ended. Without the stored `run`, a leak of memory can't be seen."""
+    failure = attempt.tracker.first_failure()
+    found = _of_failure(attempt, failure, run) if failure else None
+    if found and failure and _is_its_own(failure.exit):
+        return found
+    return (
+        _stall(attempt, failure)
+        or found
+        or _stop(attempt)
+        or _preemption(attempt)
+        or _failed_command(attempt)
+        or _cut_off(attempt)
+        or _ending("none", "the job ended well", step=attempt.step)
+    )
+
+
+def _ending(cause: str, finding: str, details: Iterable[str] = (), **fields: Any) -> Triage:
+    fields.setdefault("action", ACTIONS[cause])
+    return Triage(cause=cause, finding=finding, details=tuple(filter(None, details)), **fields)
+
+
+def _is_its_own(exit: Exit) -> bool:
+    """Whether a hang can't explain this end. NCCL's watchdog aborts a rank that has timed out."""
+    is_a_crash = exit.get("signal") in CRASH_SIGNALS and exit["signal"] != "SIGABRT"
+    has_an_error = exit.get("role") in ("own", "device") and exit["cause"] != "preempted"
+    return bool(
+        is_a_crash or has_an_error or exit.get("oom_killed") or signatures.card_faults(exit)
+    )
+
+
+def _when(attempt: AttemptHistory, step: int | None) -> str:
+    if step is not None:
+        return f"at step {step}"
+    if not attempt.tracker.next_step:
+        return "before the first step"
+    return f"after step {attempt.tracker.next_step - 1}"
+
+
+def _hosts(attempt: AttemptHistory, ranks: Iterable[int]) -> tuple[str, ...]:
+    known = {each["rank"]: each.get("host") for each in attempt.tracker.crashes} | attempt.hosts
+    return tuple(dict.fromkeys(host for rank in ranks if (host := known.get(rank))))
+
+
+def _who(attempt: AttemptHistory, ranks: tuple[int, ...], hosts: tuple[str, ...]) -> str:
+    who = in_words(ranks) if ranks else "the job"
+    if len(ranks) == attempt.tracker.world > 1:
+        who = f"all {len(ranks):,} ranks"
+    if len(hosts) > MAX_HOSTS_NAMED:
+        return f"{who} on {len(hosts):,} hosts"
+    return f"{who} on {', '.join(hosts)}" if hosts else who
+
+
+def _of_failure(attempt: AttemptHistory, failure: FirstFailure, run: Run | None) -> Triage:
+    exit, ranks = failure.exit, tuple(failure.ranks)
+    kind, error = _kind_of(exit, has_trained=bool(attempt.tracker.next_step))
+    hosts = _hosts(attempt, ranks) or tuple(filter(None, [exit.get("host")]))
+    if kind.cause == "gpu_fault" and len(hosts) > 1:  # the error spreads, and one card is enough
+        hosts = _hosts(attempt, [exit["rank"]])
+        ranks = tuple(rank for rank in ranks if attempt.hosts.get(rank) in hosts)
+    details = [evidence.shortened(error)]
+    if error and (last := evidence.shortened(exit["error"])) != details[0] and _hides(exit):
+        details.append(f"which led to {last}")
+    details += evidence.describe(exit, kind.cause)
+    advice = kind.advice
+    if kind.cause in ("gpu_memory", "host_memory") and kind is not signatures.SHARED_MEMORY:
+        held = []
+        if run and exit["is_rank"]:
+            held = memory.readings(run, attempt.number, exit["rank"], kind.cause == "gpu_memory")
+        lines, better_advice = memory.explain(exit, held)
+        details, advice = details + lines, better_advice or advice
+    if failure.followed and not failure.has_lost_a_peer:
+        details.append(f"{in_words(failure.followed)} went down because of it")
+    elif failure.followed:
+        details.append(f"{in_words(failure.followed)} went down too, and no rank failed by itself")
+    details += _earlier_alerts(attempt, exit["time"])
+    if attempt.tracker.jobs and not attempt.tracker.failed_job and not _stop(attempt):
+        details.append("the command exited with status 0 all the same")
+    who = _who(attempt, ranks, hosts)
+    if kind.cause == "preempted" and (failure.followed or len(ranks) > 1):
+        details.append("`run` itself got no signal")
+    return _ending(
+        kind.cause,
+        f"{_when(attempt, failure.step)}, {who} {kind.finding}{evidence.place(exit)}",
+        details,
+        advice=advice,
+        ranks=ranks,
+        hosts=hosts,
+        step=attempt.step if failure.step is None else failure.step,
+        error=error_identity(exit)[0],
+    )
+
+
+def _hides(exit: Exit) -> bool:
+    """Whether the last exception says more than that an earlier one was raised."""
+    return not any(mark in exit["error"] for mark in ("Caught ", "SystemExit"))
+
+
+def _kind_of(exit: Exit, has_trained: bool) -> tuple[Signature, str]:
+    """The kind of a first failure, and the text of its error if it has one."""
+    error = ""
+    if exit["how"] == "exception":
+        kind, error = signatures.recognize(exit)
+    elif exit["how"] == "finished":
+        advice = "Check that all ranks get as many batches, and that none returns early."
+        kind = _kind("script", "left while the others still needed it", advice)
+    else:
+        kind = _kind_of_death(exit.get("signal"), exit.get("status"))
+    is_killed = kind is signatures.WORKER_DIED or kind.cause == "killed"
+    if exit.get("oom_killed") and is_killed:
+        kind = signatures.HOST_MEMORY
+    elif exit.get("role") != "own" and signatures.card_faults(exit):
+        kind = signatures.GPU_FAULT
+    elif kind is signatures.WRITE_FAILED and evidence.is_disk_full(exit):
+        kind = signatures.DISK_FULL
+    elif "Bus error" in error and evidence.has_ample_shared_memory(exit):
+        kind = signatures.WORKER_DIED
+    elif kind.cause == "launch" and has_trained and exit["is_rank"]:
+        cause = "network" if kind.role == "timeout" else "script"
+        kind = _kind(cause, kind.finding, kind.advice)
+    elif error == "SystemExit: 2" and not has_trained:
+        advice = "Check its arguments: argparse exits with this status."
+        kind = _kind("launch", "exited with status 2", advice)
+    return kind, error
+
+
+def _kind(cause: str, finding: str, advice: str) -> Signature:
+    return Signature(cause=cause, finding=finding, advice=advice, source="")
+
+
+def _kind_of_death(signal: str | None, status: int | None = None) -> Signature:
+    if signal in CRASH_SIGNALS:
+        advice = "Start the job again. If it recurs, suspect the native library called there."
+        return _kind("native_crash", f"crashed in native code with {signal}", advice)
+    if signal in _ASKING_SIGNALS:
+        return _kind("preempted", f"was ended by {signal}", _START_AGAIN)
+    if status and not signal:
+        return _kind("unknown", f"exited with status {status}", "See the job's own output.")
+    advice = "Start the job again. The scheduler's log or dmesg may say who killed it."
+    return _kind("killed", f"was killed by {signal}" if signal else "was killed", advice)
+
+
+def _earlier_alerts(attempt: AttemptHistory, time: float) -> list[str]:
+    """The critical alert that was open as the job failed, since it may be the deeper cause."""
+    return [
+        f"before that, {alert.rule} had found: {wording.verdict(alert)}"
+        for alert in attempt.open_alerts
+        if alert.severity == "critical" and alert.rule not in ("rank_lost", "monitor")
+        if alert.time <= time
+    ][:1]
+
+
+def _of_alert(
+    attempt: AttemptHistory, cause: str, lead: str, alert: Alert, **fields: Any
+) -> Triage:
+    finding, *details = wording.message(alert).split("\n")
+    return _ending(
+        cause,
+        lead + finding,
+        details,
+        ranks=alert.ranks,
+        hosts=_hosts(attempt, alert.ranks),
+        step=alert.step,
+        error=alert.rule,
+        **fields,
+    )
+
+
+def _stall(attempt: AttemptHistory, failure: FirstFailure | None) -> Triage | None:
+    return None
+
+
+def _stop(attempt: AttemptHistory) -> Triage | None:
+    stops = [event for event in attempt.events if event.kind == "stop"]
+    ends = [*attempt.tracker.exits, *attempt.tracker.jobs]
+    if not stops and not any(end.get("how") == "stopped" or end.get("stopped") for end in ends):
+        return None
+    reason = stops[0].data["reason"] if stops else "an alert"
+    for alert in attempt.alerts:
+        if reason == f"{alert.rule} at step {alert.step}" and alert.state == "firing":
+            cause = {"hang": "hang", "silent_corruption": "corruption"}.get(alert.rule, "training")
+            return _of_alert(attempt, cause, f"{alert.rule} stopped the job: ", alert)
+    advice = "`smdebug-stream explain` has the details."
+    return _ending(
+        "training", f"the job was stopped for {reason}", advice=advice, step=attempt.step
+    )
+
+
+def _preemption(attempt: AttemptHistory) -> Triage | None:
+    tracker = attempt.tracker
+    # After the last rank has finished, a signal matters only if the command then fails.
+    ends = [*tracker.exits, *(tracker.jobs if tracker.failed_job or not tracker.exits else ())]
+    is_orderly = not tracker.has_lost_a_rank and not tracker.failed_job
+    name = None
+    for end in ends[:1] + ends[-1:] or tracker.signals[-1:]:
+        if signal := tracker.signal_before(end["time"], is_on_purpose=not is_orderly):
+            if not is_orderly or signal["time"] <= max(each["time"] for each in [end, *ends]):
+                name = signal.get("signal", "a signal")
+    if any(end["how"] == "interrupted" for end in [*tracker.exits, *tracker.crashes]):
+        name = name or ("SIGINT" if tracker.exits or tracker.failed_job else None)
+    if name is None:
+        return None
+    how = "was interrupted by SIGINT (Ctrl-C)" if name == "SIGINT" else f"was ended by {name}"
+    details = [
+        f"as it ended, rank {exit['rank']} raised {evidence.shortened(exit['reason'])}"
+        for exit in tracker.exits
+        if exit.get("role") == "own" and exit["cause"] not in ("preempted", "unknown")
+    ][:1]
+    if is_orderly and tracker.jobs:
+        details.append("it exited with status 0, but so soon that it has probably not finished")
+    details += _earlier_alerts(attempt, inf)
+    finding = f"{_when(attempt, attempt.step)}, the job {how}"
+    return _ending("preempted", finding, details, advice=_START_AGAIN, step=attempt.step)
+
+
+def _failed_command(attempt: AttemptHistory) -> Triage | None:
+    job = attempt.tracker.failed_job
+    if job is None:
+        return None
+    status, hosts = job["status"], tuple(filter(None, [job.get("host")]))
+    kind = _kind_of_death(signal_of(status), status)
+    if "error" in job or (status in CANT_RUN_STATUSES and attempt.step is None):
+        kind = _kind("launch", "could not be started", "Check the command's path and permissions.")
+    where = f" on {hosts[0]}" if hosts else ""
+    has_finished = attempt.tracker.exits and not attempt.running_ranks
+    when = _when(attempt, None if has_finished else attempt.step)
+    details = [job.get("error", ""), "all its ranks had finished" if has_finished else ""]
+    if kind.cause == "launch" and "error" not in job:
+        details.append(f"its status was {status}, a shell's for a command that it can't run")
+    return _ending(
+        kind.cause,
+        f"{when}, the command{where} {kind.finding}",
+        details,
+        advice=kind.advice,
+        hosts=hosts,
+        step=attempt.step,
+        error=kind.finding,
+    )
+
+
+def _cut_off(attempt: AttemptHistory) -> Triage | None:
+    tracker = attempt.tracker
+    has_ended = tracker.jobs or (tracker.exits and not attempt.running_ranks)
+    if has_ended or (tracker.next_step and not attempt.hosts):  # or imported, with no events
+        return None
+    return _ending(
+        "killed",
+        f"{_when(attempt, attempt.step)}, the job and its monitor were killed together",
+        ["nothing of the job's end was stored, as after a SIGKILL to all, or the loss of the host"],
+        advice="Start the job again. The scheduler's log may say who killed it.",
+        step=attempt.step,
+    )
