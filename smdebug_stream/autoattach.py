@@ -13,6 +13,7 @@ from typing import Any
 
 from .rank import environment, patching
 from .rank.crash import exit_hooks, process_file
+from .rank.lifecycle import startup
 from .rank.patching.after_import import quietly, when_imported
 
 FRAMEWORKS = ("pytorch", "tensorflow", "xgboost", "mxnet")
@@ -32,6 +33,7 @@ def install() -> None:
     patching.apply("checkpoint.save", _wrap_save)
     when_imported("torch", _start_module_registry)
     when_imported("optax", _expect_watch)
+    quietly(startup.install)
 
 
 def _wrap_save(original: patching.Function) -> patching.Function:
@@ -69,6 +71,7 @@ def _then_attach(framework: str, original: patching.Function) -> patching.Functi
         result = original(*args, **kwargs)
         if framework not in _attached:
             _attached.add(framework)
+            quietly(startup.expect_training)
             quietly(functools.partial(_attach, framework))
         return result
 

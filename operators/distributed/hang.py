@@ -2,139 +2,29 @@
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import inf
-from typing import Any
 
 from smdebug_stream import Alert, Event, Scope, Step
 
 from .._built_in import BuiltIn, parameter
 from .._steps import longest_time
+from ._startup import StalledStart, StartupData
 from ._waiting import (
+    MIN_SECONDS,
     HeartbeatData,
+    Standstill,
     call_in_words,
-    find_mismatch,
+    is_between_cells,
     line_of_call,
     own_line,
     record_heartbeat,
 )
 
-PHASES_IN_ORDER = ("input", "forward", "backward", "sync", "optimizer")
-IN_COLLECTIVE = re.compile(
-    r"torch/distributed/(?!checkpoint)|torch/nn/parallel/|horovod/|smdistributed/"
-)
-SLOW_BY_NATURE = re.compile(
-    r"torch/(serialization|distributed/checkpoint|_dynamo/convert_frame|_inductor)|safetensors"
-    r"| in \w*(save|upload|push_to_hub|write_checkpoint|load_checkpoint)\w*$"
-)
-IN_DEBUGGER = re.compile(
-    r"(db|debugger)\w*\.py:\d+ in _?interaction$"  # pdb and debuggers like it
-    r"|/(code|interactiveshell)\.py:\d+ in interact$"  # a Python or IPython prompt
-    r"|pydevd.* in _?do_wait_suspend$"  # VS Code and PyCharm
-)
-IN_NOTEBOOK = re.compile(r"ipykernel/kernelapp\.py:\d+ in start$")
-IN_CELL = re.compile(r"/interactiveshell\.py:\d+ in run_code$")
-BUSY_CORES = 0.3
-"""A process that uses more than this much of a core is at work."""
-MIN_SECONDS = 3
-"""The shortest pause that can be judged, since heartbeats begin only after 2 s."""
 REACTION_SECONDS = 10
 """A job may train for this long after a signal, or for two steps, before it pauses to save."""
 SLOWEST_STEPS_KEPT = 4
-TIMEOUT_MARGIN = 0.1
-"""The share of a process group's timeout by which the alert comes before it ends the job."""
-
-
-@dataclass
-class Standstill:
-    """A snapshot of a stalled job: which ranks wait in a collective, are stuck, silent or gone."""
-
-    beats: dict[int, HeartbeatData]
-    """The latest heartbeats of the ranks that still send them."""
-    silent: list[int]
-    left: list[int]
-
-    def __post_init__(self) -> None:
-        self.pending = {
-            rank: beat["collective"] for rank, beat in self.beats.items() if "collective" in beat
-        }
-        self.waiting = {rank for rank, beat in self.beats.items() if _is_in_a_wait(beat)}
-        if not self._has_device_behind():
-            self.waiting |= self.pending.keys()
-        self.stuck = {rank: beat for rank, beat in self.beats.items() if rank not in self.waiting}
-        self.failing = sorted(rank for rank in self.waiting if self.beats[rank].get("error"))
-        """The ranks that wait with an exception in flight, as at a barrier in a `finally`."""
-        self.mismatch = find_mismatch(self.beats)
-
-    def _has_device_behind(self) -> bool:
-        """Whether every rank has queued the same collective, but only some GPUs have reached it."""
-        calls = {(call["group"], call["number"]) for call in self.pending.values()}
-        is_queued_by_all = len(self.pending) == len(self.beats) and len(calls) == 1
-        return is_queued_by_all and any(beat["phase"] == "sync" for beat in self.beats.values())
-
-    def timeouts(self, now: float) -> list[tuple[float, float]]:
-        """For each pending collective, the seconds until it times out, and its whole timeout."""
-        found = []
-        for rank, call in self.pending.items():
-            beat = self.beats[rank]
-            if call.get("timeout"):
-                idle = beat["idle"] + now - beat["time"]
-                found.append((call["deadline"] - idle, call["timeout"]))
-        return found
-
-    def is_about_to_time_out(self, now: float) -> bool:
-        return any(
-            left <= max(TIMEOUT_MARGIN * timeout, MIN_SECONDS)
-            for left, timeout in self.timeouts(now)
-        )
-
-    def describe_wait(self) -> str:
-        call = self.pending.get(min(self.waiting), {})
-        return f"{call['kind']} at {call['line']}" if call.get("line") else "the exchange"
-
-    def is_shutting_down(self) -> bool:
-        """Whether training is over, and no remaining rank waits for another."""
-        return not self.beats or bool(self.left and not self.waiting)
-
-    def in_a_debugger(self) -> list[int]:
-        stacks = {rank: beat.get("stack", ()) for rank, beat in self.beats.items()}
-        return sorted(rank for rank in stacks if any(map(IN_DEBUGGER.search, stacks[rank])))
-
-    def may_take_long(self) -> bool:
-        """A rank is saving or compiling, or all are busy between two steps."""
-        beats = [beat for beat in self.beats.values() if not _is_in_a_wait(beat)]
-        if any(SLOW_BY_NATURE.search(line) for beat in beats for line in beat.get("stack", ())):
-            return True
-        all_busy = all(beat["cpu"] > BUSY_CORES and beat["phase"] == "input" for beat in beats)
-        return all_busy and not self.waiting
-
-    def blamed(self) -> list[int]:
-        if self.failing:
-            return self.failing
-        if self.mismatch:
-            return self.mismatch.odd
-        if self.waiting:
-            return sorted([*self.stuck, *self.silent] or self.left)
-        if self.silent:
-            return sorted(self.silent)
-        places = {
-            rank: (beat["step"], PHASES_IN_ORDER.index(beat["phase"]))
-            for rank, beat in self.stuck.items()
-        }
-        hindmost = min(places.values())
-        behind = sorted(rank for rank, place in places.items() if place == hindmost)
-        all_alike = len(behind) == len(self.beats) and len(behind) > 1
-        return [] if all_alike else behind
-
-    def stacks(self) -> list[dict[str, Any]]:
-        """Each stack once, with the ranks that have it."""
-        ranks = defaultdict(list)
-        for rank, beat in sorted(self.beats.items()):
-            ranks[tuple(beat.get("stack", ()))].append(rank)
-        return [{"ranks": ranks[stack], "stack": stack} for stack in ranks]
 
 
 @dataclass(kw_only=True)
@@ -149,6 +39,9 @@ class Hang(BuiltIn):
     a hang. The alert carries every rank's Python stack, grouped, and is resolved when a step comes.
     A job that is suspended, or waits in a debugger, does not hang. Nor does a notebook, from the
     end of a cell until it has trained again.
+
+    A rank joins the run at its first forward pass. Before that its host reports it, and it hangs
+    only if it uses no CPU and does no I/O. Ranks whose whole host has gone silent are blamed first.
 
     Example:
         >>> from smdebug_stream import Event
@@ -189,9 +82,20 @@ class Hang(BuiltIn):
     hung: bool = field(default=False, init=False)
     beats: dict[str, HeartbeatData] = field(default_factory=dict, init=False)
     left: list[int] = field(default_factory=list, init=False)
+    died: list[int] = field(default_factory=list, init=False)
+    """Those that have left in any other way than by finishing."""
+    world: int = field(default=0, init=False)
+    joined: int = field(default=0, init=False)
+    """How many ranks have."""
+    has_trained: bool = field(default=False, init=False)
+    starting: dict[str, StartupData] = field(default_factory=dict, init=False)
+    """By host and pid, the processes that have not joined."""
+    silent_hosts: dict[str, list[int]] = field(default_factory=dict, init=False)
+    """Each with its ranks."""
 
     def on_step(self, step: Step) -> Iterator[Alert]:
         training = step.mode == "train"
+        self.has_trained |= training
         if training and step.missing:
             return
         if self.hung:
@@ -209,10 +113,18 @@ class Hang(BuiltIn):
 
     def on_event(self, event: Event) -> Iterator[Alert]:
         if event.kind == "heartbeat":
-            if _is_between_cells(record_heartbeat(self.beats, event)):
+            if is_between_cells(record_heartbeat(self.beats, event)["stack"]):
                 self.rested_at = event.step
         elif event.kind == "exit" and event.rank is not None:
             self.left.append(event.rank)
+            if event.data.get("how") != "finished":
+                self.died.append(event.rank)
+        elif event.kind in ("join", "startup"):
+            self._note_process(event)
+        elif event.kind == "host":
+            self.silent_hosts[event.data["host"]] = event.data["ranks"]
+            if not event.data["silent"]:
+                del self.silent_hosts[event.data["host"]]
         elif event.kind == "signal" and event.data.get("signal") == "SIGCONT":
             self.continued_at = event.time
             self._keep_longest(self.longest)
@@ -220,8 +132,60 @@ class Hang(BuiltIn):
             self.signalled_at = event.time
         elif event.kind == "tick" and not self.hung:
             idle = event.data.get("idle", 0)
-            if idle >= MIN_SECONDS:
+            if self._is_starting(event):
+                yield from self._judge_the_start(event)
+            elif idle >= MIN_SECONDS:
                 yield from self._judge(event, idle)
+
+    def _note_process(self, event: Event) -> None:
+        data = event.data
+        process = f"{data.get('host')} {data.get('pid')}"
+        if event.kind == "join":
+            self.world, self.joined = data.get("world", 0), self.joined + 1
+        if event.kind == "join" or data.get("gone") in ("joined", "was no rank"):
+            self.starting.pop(process, None)
+        else:
+            self.starting[process] = {**data, "rank": event.rank, "time": event.time}
+
+    def _is_starting(self, tick: Event) -> bool:
+        """Whether the ranks of the job's first launch, or of a new one, have not all joined."""
+        if "idle" not in tick.data:  # no rank that has joined is running
+            return bool(self.starting)
+        is_silent = "silent" in tick.data or "unreachable" in tick.data
+        return not self.has_trained and self.joined < self.world and not is_silent
+
+    def _judge_the_start(self, tick: Event) -> Iterator[Alert]:
+        joined = self._standstill(tick)
+        if "idle" not in tick.data:
+            joined = Standstill({}, [], [])
+        elif tick.data["idle"] < MIN_SECONDS:
+            return
+        world = self.world if joined.beats else 0
+        start = StalledStart(self.starting.values(), joined, world, self.silent_hosts, tick.time)
+        if not start.hangs(self.slow_seconds):
+            return
+        self.hung = True
+        verdict, numbers, advice = start.in_words()
+        if start.silent_hosts:
+            verdict, advice = self._of_silent_hosts(start.silent_hosts, start.blamed)
+        yield self.alert(
+            tick,
+            f"the job hangs before its first step: {verdict}\n{numbers}\n{advice}",
+            key="hang",
+            severity="critical",
+            step=self.next_step,
+            ranks=start.blamed,
+            phase="input" if start.stuck else None,
+            evidence={"cause": start.cause, "stacks": start.stacks()},
+            scope=Scope(began=self.next_step),
+        )
+
+    def _of_silent_hosts(self, hosts: list[str], ranks: list[int]) -> tuple[str, str]:
+        """The verdict and the advice."""
+        return (
+            f"{self.name_hosts(hosts)} went silent, with {self.name_ranks(ranks)}",
+            "Nothing there answers, so it has died or been cut off. Check it and its network.",
+        )
 
     def _keep_longest(self, steps: list[list[float]]) -> None:
         """Keep the slowest steps, except one during which the job was suspended.
@@ -239,11 +203,14 @@ class Hang(BuiltIn):
     def _paused_for_a_signal(self, since: float) -> bool:
         return self.signalled_at >= since - max(REACTION_SECONDS, 2 * self._longest_step())
 
-    def _judge(self, tick: Event, idle: float) -> Iterator[Alert]:
+    def _standstill(self, tick: Event) -> Standstill:
         silent = [*tick.data.get("silent", ()), *tick.data.get("unreachable", ())]
         gone = {*silent, *self.left}
         beats = {int(rank): beat for rank, beat in self.beats.items() if int(rank) not in gone}
-        ranks = Standstill(beats, silent, self.left)
+        return Standstill(beats, silent, self.left)
+
+    def _judge(self, tick: Event, idle: float) -> Iterator[Alert]:
+        ranks = self._standstill(tick)
         if ranks.is_shutting_down() or self.rested_at == self.next_step:
             return
         is_urgent = ranks.is_about_to_time_out(tick.time)
@@ -265,14 +232,24 @@ class Hang(BuiltIn):
         blamed = ranks.blamed()
         who = self.name_ranks(blamed) if blamed else "every rank"
         heard = [rank for rank in blamed or sorted(ranks.beats) if rank in ranks.beats]
-        if heard:
+        is_the_scripts = ranks.is_the_scripts_doing() and not self.died
+        evidence = {"cause": "collectives" if is_the_scripts else "stuck", "idle_seconds": idle}
+        silent = set(ranks.silent)
+        lost = {host: own for host, own in self.silent_hosts.items() if silent.intersection(own)}
+        if lost:
+            blamed = sorted(rank for own in lost.values() for rank in own)
+            step, phase = min(beat["step"] for beat in ranks.beats.values()), None
+            verdict, advice = self._of_silent_hosts(sorted(lost), blamed)
+            evidence["cause"] = "host"
+        elif heard:
             beat = ranks.beats[heard[0]]
             step, phase = beat["step"], beat["phase"]
             is_odd = bool(ranks.mismatch and blamed)
             verdict, advice = _in_words(beat, ranks, heard[0] in ranks.waiting, is_odd)
+            verdict = f"{who} {verdict}"
         else:
             step, phase = min(beat["step"] for beat in ranks.beats.values()), None
-            verdict = "has left" if blamed[0] in self.left else "has gone silent"
+            verdict = f"{who} has {'left' if blamed[0] in self.left else 'gone silent'}"
             advice = "Check that host and its process."
         numbers = f"no progress for {idle:.0f} s"
         if ranks.mismatch:
@@ -283,25 +260,15 @@ class Hang(BuiltIn):
             numbers += f"; it times out in {max(min(timeouts)[0], 0):,.0f} s"
         return self.alert(
             tick,
-            f"the job hangs at step {step}: {who} {verdict}\n{numbers}\n{advice}",
+            f"the job hangs at step {step}: {verdict}\n{numbers}\n{advice}",
             key="hang",
             severity="critical",
             step=step,
             ranks=blamed,
             phase=phase,
-            evidence={"idle_seconds": idle, "stacks": ranks.stacks()},
+            evidence=evidence | {"stacks": ranks.stacks()},
             scope=Scope(began=self.next_step),
         )
-
-
-def _is_in_a_wait(beat: HeartbeatData) -> bool:
-    innermost = beat.get("stack", ())[-1:]
-    return beat["phase"] == "sync" or any(map(IN_COLLECTIVE.search, innermost))
-
-
-def _is_between_cells(beat: HeartbeatData) -> bool:
-    stack = beat.get("stack", ())
-    return any(map(IN_NOTEBOOK.search, stack)) and not any(map(IN_CELL.search, stack))
 
 
 def _in_words(beat: HeartbeatData, ranks: Standstill, waits: bool, is_odd: bool) -> tuple[str, str]:

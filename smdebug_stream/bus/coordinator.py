@@ -45,6 +45,7 @@ from .rule_workers import Assignment, RuleWorkers, WorkerResults
 from .settings import BusSettings
 from .shard_handles import StartedShard
 from .shard_manager import ShardManager
+from .silent_hosts import SILENT_TICKS, SilentHosts
 from .stream import Page, Sequencer, Stream
 
 COMMIT_BYTES = 16 << 20
@@ -105,6 +106,7 @@ class Coordinator:
             settings, recovered, self.sequencer, self.pages, self.shards.evidence.request
         )
         self._followers = Followers(settings.launch)
+        self._hosts = SilentHosts()
         self._progress = BusProgress()
         self._ticks_since_end = 0
         self._committing = asyncio.Lock()
@@ -136,7 +138,11 @@ class Coordinator:
         elif reading and self.shards.all_responsive:
             overdue = self._merge.advance(time.monotonic(), self.shards.is_buffer_full)
             self.shards.publish(overdue)
-            self.sequencer.event("tick", self.shards.peers.tick_data())
+            data = self.shards.peers.tick_data()
+            quiet = [*data.get("silent", ()), *data.get("unreachable", ())]
+            for change in self._hosts.tick(self._merge.ranks(), quiet):
+                self.sequencer.event("host", change, time.time() - SILENT_TICKS * change["silent"])
+            self.sequencer.event("tick", data)
             self.shards.stop_round.tick()
             self._retries.tick()
 
@@ -233,6 +239,7 @@ class Coordinator:
                 self.shards.stop_round.begin(request, self._merge.ranks_not_ended())
             case TaskReport() if self.run.open:
                 self._retries.hear(request)
+                self._hosts.hear(request.host, leaves=request.state != "running")
             case AskForFailure() if self._retries.status.stage == "judging":
                 is_stored = await self._flush()
             case ReportVerdict():
@@ -242,6 +249,7 @@ class Coordinator:
                 await self.stream.changed.wait(lambda: self.run.finished, FINISH_WAIT_SECONDS)
             case FollowerHeartbeat():
                 self._followers.hear(request)
+                self._hosts.hear(request.host, request.leaves)
             case SendToRanks():
                 for rank in self._merge.ranks() if request.ranks is None else request.ranks:
                     self.shards.peers.tell(rank, request.command)

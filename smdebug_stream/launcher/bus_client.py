@@ -20,6 +20,7 @@ from ..protocol.link import Link
 from ..protocol.messages import AskStatus, HostRequest, ReportEvent, Welcome
 from ..protocol.wire import Kind
 from .spool_agent import SpoolAgent
+from .startup_agent import StartupAgent
 
 JOB_FINISH_SECONDS = 12.0
 """How long a bus that makes no progress may delay a finished job. Cleanup takes a little more."""
@@ -70,6 +71,7 @@ class BusClient:
         """Those not yet delivered, each with the time when it was made."""
         self._wake = threading.Event()
         self._closed = False
+        self._startup_agent = StartupAgent(link.spool, self.tell)
         self._listener = threading.Thread(target=self._listen, name="listener", daemon=True)
         self._listener.start()
         threading.Thread(target=self._deliver, name="requests", daemon=True).start()
@@ -106,6 +108,7 @@ class BusClient:
         was_closed, self._closed = self._closed, True
         self._wake.set()
         self.agent.stop()
+        self._startup_agent.stop()
         if not was_closed:  # a thread that is inside pyarrow as Python exits aborts the process
             self._listener.join(LEAVE_SECONDS)
 

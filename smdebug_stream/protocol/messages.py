@@ -476,7 +476,7 @@ class AskStatus(_Request, frozen=True, kw_only=True, tag="ask"):
 class ReportEvent(_Request, frozen=True, kw_only=True, tag="event"):
     """Adds a launcher's event to the run, such as the job's exit or a signal."""
 
-    kind: Literal["job", "signal", "fault", "crash"]
+    kind: Literal["job", "signal", "fault", "startup", "crash"]
     data: dict[str, Any]
     rank: Count | None = None
     ago: Finite = 0.0
@@ -512,6 +512,7 @@ class FollowerHeartbeat(_Request, frozen=True, kw_only=True, tag="attend"):
     """The heartbeat of a follower node, which is a task of the job that doesn't serve the bus."""
 
     follower: Name
+    host: Name = ""
     launch: str = ""
     leaves: bool = False
 

@@ -128,7 +128,7 @@ class BusFinder:
         self._storage = storage
         self._record = met
         self._heartbeat = FollowerHeartbeat(
-            follower=os.urandom(8).hex(), launch=placement.launch.id
+            follower=os.urandom(8).hex(), host=socket.gethostname(), launch=placement.launch.id
         )
         self._trying: set[tuple[str, str]] = set()
         self._lock = threading.Lock()

@@ -35,6 +35,7 @@ from ..step.block import NotRecordable
 from ..step.step_counter import StepCounter
 from ..transport.sender import Sender, event
 from ..transport.uplink import OnCommand
+from . import startup
 from .exit_handler import ExitHandler
 from .heartbeat import HeartbeatSource
 from .identity import RankLock, is_importing_parents_script, is_loader_worker, who_am_i
@@ -194,6 +195,7 @@ class Session:
             self._report_conflict(who)
             who = replace(who, role="side")
         self.who = who
+        startup.stop()
         self.sender = Sender(self.link, who, catalog, status, on_command)
         early, self._early_events = self._early_events, []
         self.sender.put(*early)

@@ -60,6 +60,24 @@ PATCHES: dict[str, Patch] = {
         why="A process that makes a trainer trains.",
         lost=_NEEDS_A_HOOK,
     ),
+    # Signs that a process is a rank, before it trains
+    "startup.torch": Patch(
+        ("torch.distributed.distributed_c10d:init_process_group",),
+        why="Its arguments give the rank and the timeout.",
+        lost="a rank that never joins is named only after `hang.slow_seconds`",
+    ),
+    "startup.horovod": Patch(
+        ("horovod.common.basics:HorovodBasics.init",),
+        private=True,
+        why="It starts a thread that uses the CPU whatever the script does.",
+        lost="a rank that hangs before its first step seems to be at work",
+    ),
+    "startup.spawn": Patch(
+        ("torch.multiprocessing.spawn:_wrap",),
+        private=True,
+        why="It gets the number of a spawned process, which has no rank's variables.",
+        lost="the line at which a spawned rank hangs before its rendezvous is unknown",
+    ),
     # How a process ends
     "python.exit": Patch(
         ("sys:exit",),
