@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ... import PACKAGE_FOLDER
 from ...events.failure import Failure
 from ...masking import masked
-from ...rank.crash.process_file import ProcessState
+from ...rank.crash.process_state import ProcessState
 from ...rank.crash.stacks import users_line
 
 MAX_FRAMES = 30

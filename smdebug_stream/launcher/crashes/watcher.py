@@ -24,7 +24,7 @@ from ...protocol.channel import ask
 from ...protocol.link import Link, try_lock
 from ...protocol.messages import Identity, ReportEvent
 from ...rank.crash import host_errors, process_file
-from ...rank.crash.process_file import ProcessState
+from ...rank.crash.process_state import ProcessState
 from .evidence import ProcessRecord, read_record
 from .exit_status import ExitStatus
 from .host_monitor import GpuMonitor, OomMonitor
@@ -124,7 +124,7 @@ class CrashWatcher:
             with open(os.open(path, os.O_RDWR | os.O_APPEND), "r+b", buffering=0) as file:
                 state = ProcessRecord.parse(file.read()).state
                 ancestors = _ancestors(state["parent"])
-                parent = self._state_of(ancestors)
+                at_start = self._states_of(ancestors)
                 end = {} if "ended" in state else self._wait_for_the_end(file, path, state)
                 file.seek(0)
                 record = ProcessRecord.parse(file.read())
@@ -134,7 +134,7 @@ class CrashWatcher:
                 state.update(end)
                 with contextlib.suppress(OSError):
                     process_file.append(file.fileno(), end)
-            is_helper = _is_helper(state, self._state_of(ancestors) or parent)
+            is_helper = _is_helper(state, *(self._states_of(ancestors) or at_start))
             if (crash := record.crash(is_helper)) and not self._report(*crash, state["rank"]):
                 return
         self._waited_for.pop(path, None)
@@ -170,10 +170,10 @@ class CrashWatcher:
                 )
                 self._gpu_thread.start()
 
-    def _state_of(self, pids: list[int]) -> ProcessState:
-        """The state of the first of these that is a Python process of the job."""
+    def _states_of(self, pids: list[int]) -> list[ProcessState]:
+        """The states of those that are Python processes of the job."""
         states = (read_record(path).state for pid in pids for path in self._files(pid))
-        return next(filter(None, states), {})
+        return [state for state in states if "place" in state]
 
     def _report(self, when: float, failure: Failure, rank: int | None) -> bool:
         """Send a "crash" event. Returns False if the agent was stopped first."""
@@ -190,11 +190,11 @@ class CrashWatcher:
         return True
 
 
-def _is_helper(state: ProcessState, parent: ProcessState) -> bool:
+def _is_helper(state: ProcessState, *ancestors: ProcessState) -> bool:
     """Whether a process works for its parent. A launcher's workers don't: they are to be ranks."""
-    if not parent or state["place"] != parent["place"]:
+    if not ancestors or state["place"] != ancestors[0]["place"]:
         return False
-    return not state["is_worker"] or "incarnation" in parent
+    return not state["is_worker"] or "incarnation" in ancestors[0] or _is_helper(*ancestors)
 
 
 def _ancestors(parent: int) -> list[int]:

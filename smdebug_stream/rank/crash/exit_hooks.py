@@ -16,6 +16,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from .. import patching
+from ..patching.after_import import when_imported
 from . import process_file
 from .process_file import state
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 MAX_CHILDREN = 32
 NO_SCRIPT_STATUS = 2
+FINALIZER_PRIORITY = 100
 _HOROVOD_FAILURE = r"Process name: (\d+)\nExit code: (-?\d+)"
 
 
@@ -35,6 +37,7 @@ def install() -> None:
     patching.call_before("python.exit", _on_sys_exit)
     patching.call_before("crash.os_exit", _on_exit)
     atexit.register(_note_uncaught_exception)  # for a script that has replaced the hook
+    when_imported("multiprocessing.util", _watch_process_target)
     _note_missing_script()
 
 
@@ -43,7 +46,22 @@ def _note_missing_script() -> None:
     script = sys.argv[0]
     if script and not script.startswith("-") and not os.path.exists(script):
         error = FileNotFoundError(errno.ENOENT, "can't open file", script)
-        _note(error, NO_SCRIPT_STATUS)
+        _note(error, NO_SCRIPT_STATUS, has_stack=False)
+
+
+def _watch_process_target(util: Any) -> None:
+    """`multiprocessing` catches its target's exception, but runs finalizers as that passes."""
+
+    def register(_: object = None) -> None:
+        util.Finalize(None, _on_target_end, exitpriority=FINALIZER_PRIORITY)
+
+    register()
+    util.register_after_fork(_on_target_end, register)
+
+
+def _on_target_end() -> None:
+    if isinstance(error := sys.exc_info()[1], Exception):
+        _note(error, 1)
 
 
 def _on_excepthook(*_: object) -> None:
@@ -83,7 +101,7 @@ def _usage_error() -> str | None:
     return frame and frame.f_locals.get("message")
 
 
-def _note(error: BaseException, exits_with: int | None = None) -> None:
+def _note(error: BaseException, exits_with: int | None = None, has_stack: bool = True) -> None:
     is_a_rank = state.get("incarnation") or state.get("has_reported")
     if not state or is_a_rank or isinstance(error, KeyboardInterrupt):
         return
@@ -92,6 +110,8 @@ def _note(error: BaseException, exits_with: int | None = None) -> None:
         from .exceptions import describe
 
         failure = describe(error)
+        if not has_stack:
+            failure["stack"] = []
         if children := _children(error):
             failure["children"] = children[:MAX_CHILDREN]
         process_file.note({"failure": failure, "failed_at": now, "exits_with": exits_with})

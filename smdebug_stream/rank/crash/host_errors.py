@@ -15,7 +15,7 @@ import msgspec
 from ...events.failure import Failure, GpuErrors
 from ..gpus import GpuDevice, visible
 from . import process_file
-from .process_file import ProcessState
+from .process_state import ProcessState
 
 PROC = Path("/proc")
 CGROUPS = Path("/sys/fs/cgroup")

@@ -17,12 +17,12 @@ import fcntl
 import os
 import sys
 import time
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any
 
 from .. import environment, patching
 
 if TYPE_CHECKING:
-    from ...events.failure import Failure
+    from .process_state import ProcessState
 
 SUFFIX = ".process"
 MIN_DESCRIPTOR = 512
@@ -33,40 +33,6 @@ FATAL_SIGNALS = (4, 6, 7, 8, 11)
 """On Linux, the numbers of SIGILL, SIGABRT, SIGBUS, SIGFPE and SIGSEGV."""
 _PLACE_VARIABLES = (*(rank for rank, _ in environment.RANK_VARIABLES), "LOCAL_RANK", "TF_CONFIG")
 _CUDA_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
-
-
-class ProcessState(TypedDict, total=False):
-    """What a process file says."""
-
-    pid: int
-    parent: int
-    host: str
-    descriptor: int
-    started: float
-    is_worker: bool
-    """Whether it was forked, or `multiprocessing` spawned it."""
-    place: dict[str, str]
-    """The variables by which a launcher tells its processes apart."""
-    cuda: dict[str, str]
-    """The variables that decide which GPUs it sees."""
-    rank: int | None
-    thread: int
-    """The id of the thread that trains, or else of the main thread."""
-    incarnation: str | None
-    """Set while the process is a rank that has yet to make its exit event."""
-    has_reported: bool
-    """Whether it was a rank, and its exit event says that it did not finish."""
-    failure: Failure | None
-    """The exception, or the call of `sys.exit`, that is ending it."""
-    failed_at: float
-    exits_with: int | None
-    """The status that it gave to `sys.exit`. A script may catch that, and go on."""
-
-    # The agent adds these.
-    ended: float
-    status: int | None
-    """Negative for a signal."""
-    host_errors: Failure
 
 
 class _DumpTarget:
