@@ -70,8 +70,8 @@ class ExitHandler:
         )
         patching.call_before("python.exit", on_sys_exit)
         patching.call_before("python.excepthook", on_uncaught_exception)
-        # patching.call_before("python.thread_excepthook", _on_thread_exception)
-        # patching.call_before("python.traceback", _on_traceback)
+        patching.call_before("python.thread_excepthook", _on_thread_exception)
+        patching.call_before("python.traceback", _on_traceback)
         patching.apply("python.os_exit", _closing_first)
 
     def cancel(self) -> None:

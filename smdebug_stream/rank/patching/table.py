@@ -89,6 +89,16 @@ PATCHES: dict[str, Patch] = {
         why="It gets the exception that nothing caught, at the time at which it ends the script.",
         lost="a rank that ends with an exception counts as finished",
     ),
+    "python.thread_excepthook": Patch(
+        ("threading:excepthook",),
+        why="It gets the exception that ends a thread, which may be the one that trains.",
+        lost="a rank whose training thread ends with an exception counts as finished",
+    ),
+    "python.traceback": Patch(
+        ("traceback:TracebackException.__init__",),
+        why="A script that logs an exception may exit because of it, after its `except` block.",
+        lost="such an exit is not explained",
+    ),
     "python.os_exit": Patch(
         ("os:_exit",),
         why="It ends the process and runs no exit handler.",
