@@ -6,16 +6,18 @@ that never came to its first forward pass.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from math import inf
 from typing import Any
 
+from ...events.endings.exits import LATE_SECONDS, FirstFailure
 from ...events.ranks import hosts_in_words, in_words
-from ...events.records import Alert, Event
+from ...events.records import Event
 from .. import wording
+from .ending import ACTIONS, Triage
+from .history import AttemptHistory
 
-EVENT_KINDS = ("join", "exit", "job", "host", "startup")
-"""The kinds that `find_stall` reads."""
 SILENCE_SECONDS = 10.0
 """How far off the time of a `host` event may be."""
 STUCK_SECONDS = 30.0
@@ -24,161 +26,175 @@ MEASURED_SECONDS = 5.0
 """A rank can't be told to be at work until the others have waited for it this long."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Stall:
-    """Why a job stood still. `lines` are the finding, the evidence and the advice."""
-
-    cause: str
-    """Empty if the job was only starting slowly, so that `lines` are a remark and no verdict."""
-    action: str = "retry"
-    ranks: Sequence[int] = ()
-    hosts: Sequence[str] = ()
-    step: int | None = None
-    lines: Sequence[str]
-
-
-def find_stall(
-    events: Sequence[Event], alerts: Sequence[Alert], ended_at: float, by_signal: bool = False
-) -> Stall | None:
-    """Look at one attempt, which began to end at `ended_at`.
-
-    `by_signal` is whether it was ended from outside, and not by a rank's error or by an alert.
-    """
-    # A scheduler that ends the job silences hosts too.
-    silent_by = ended_at + (-SILENCE_SECONDS if by_signal else SILENCE_SECONDS)
-    return (
-        _silent_hosts(events, silent_by)
-        or _from_alerts(events, alerts)
-        or _never_joined(events, ended_at, by_signal)
+def explain(attempt: AttemptHistory, failure: FirstFailure | None, ending: Triage) -> Triage:
+    """The stall that led to `ending`, or else `ending`. No process has failed by itself."""
+    if ending.cause == "none":
+        return ending
+    tracker = attempt.tracker
+    signalled_at = (
+        tracker.signals[-1]["time"] if ending.cause == "preempted" and tracker.signals else inf
     )
+    ended_at = min(
+        failure.exit["time"] if failure else inf,
+        tracker.failed_job["time"] if tracker.failed_job else inf,
+        tracker.stopped_at,
+        signalled_at,
+    )
+    role = failure.exit.get("role") if failure else None
+    is_a_victim = role in ("peer", "timeout") or ending.cause in ("native_crash", "unknown")
+    # A scheduler that ends the job silences hosts too.
+    silent_by = ended_at + (SILENCE_SECONDS if is_a_victim else -SILENCE_SECONDS)
+    found = _silent_hosts(attempt, silent_by) or _of_alerts(attempt, ended_at, is_a_victim)
+    if found is None and not tracker.next_step:
+        has_timed_out = role == "timeout"
+        found = _never_joined(attempt, ended_at, ending, has_timed_out)
+    return found or ending
 
 
-def _silent_hosts(events: Sequence[Event], by: float) -> Stall | None:
-    latest = {each.data["host"]: each for each in events if each.kind == "host"}
-    ended = {each.rank for each in events if each.kind == "exit"}
-    reported = {each.data.get("host") for each in events if each.kind == "job"}
-    silent = [
-        each
+def _verdict(cause: str, finding: str, details: Iterable[str], **fields: Any) -> Triage:
+    fields.setdefault("action", ACTIONS[cause])
+    return Triage(cause=cause, finding=finding, details=tuple(details), **fields)
+
+
+def _hosts_of_ranks(attempt: AttemptHistory) -> dict[int, str]:
+    starting = {
+        each.rank: each.data["host"]
+        for each in attempt.events
+        if each.kind == "startup" and each.rank is not None and each.data.get("world")
+    }
+    return starting | attempt.hosts
+
+
+def _silent_hosts(attempt: AttemptHistory, by: float) -> Triage | None:
+    latest = {each.data["host"]: each for each in attempt.events if each.kind == "host"}
+    ended = {exit["rank"] for exit in attempt.tracker.exits}
+    reported = {job.get("host") for job in attempt.tracker.jobs}
+    hosts = tuple(
+        host
         for host, each in sorted(latest.items())
-        if each.data["silent"] and each.time <= by and host not in reported
-        if ended.isdisjoint(each.data["ranks"])
-    ]
-    if not silent:
+        if each.data["silent"] and each.time <= by
+        if host not in reported and ended.isdisjoint(each.data["ranks"])
+    )
+    if not hosts:
         return None
-    hosts = [each.data["host"] for each in silent]
-    ranks = sorted(rank for rank, host in _hosts_of_ranks(events).items() if host in hosts)
-    step = silent[0].step if silent[0].data["ranks"] else None
-    when = "before the first step" if step is None else f"at step {step}"
-    return Stall(
-        cause="network",
+    ranks = tuple(sorted(rank for rank, host in _hosts_of_ranks(attempt).items() if host in hosts))
+    when = "before the first step" if attempt.step is None else f"at step {attempt.step}"
+    with_ranks = f", with {in_words(ranks)}" if ranks else ""
+    return _verdict(
+        "network",
+        f"{when}, {hosts_in_words(hosts)} went silent{with_ranks}",
+        ["nothing more was heard from any process there, so it died or was cut off"],
+        advice="Start the job again. If it recurs, have that host and its network checked.",
         ranks=ranks,
         hosts=hosts,
-        step=step,
-        lines=[
-            f"{hosts_in_words(hosts)} went silent {when}"
-            + (f", with {in_words(ranks)}" if ranks else ""),
-            "Nothing more was heard from any process there, so it died or was cut off.",
-            "Start the job again. If it recurs, have that host and its network checked.",
-        ],
+        step=attempt.step,
+        error="silent host",
     )
 
 
-def _from_alerts(events: Sequence[Event], alerts: Sequence[Alert]) -> Stall | None:
-    latest = {(alert.rule, alert.key): alert for alert in alerts}
-    firing = {key: alert for key, alert in latest.items() if alert.state == "firing"}
-    hang = firing.get(("hang", "hang"))
+def _of_alerts(attempt: AttemptHistory, until: float, is_a_victim: bool) -> Triage | None:
+    alerts = {(alert.rule, alert.key): alert for alert in attempt.open_alerts}
+    hang = alerts.get(("hang", "hang"))
+    if hang and hang.time > until + LATE_SECONDS:  # it hung as it was being ended
+        hang = None
     # A rank that is out of step explains a wait only if there was one.
-    skipped = firing.get(("step_mismatch", "backward"))
-    alert = firing.get(("step_mismatch", "stopped")) or (skipped if hang else None) or hang
+    skipped = alerts.get(("step_mismatch", "backward")) if hang or is_a_victim else None
+    alert = alerts.get(("step_mismatch", "stopped")) or skipped or hang
     if alert is None:
         return None
     cause = alert.evidence.get("cause") if alert is hang else "collectives"
-    hosts = _hosts_of_ranks(events)
-    return Stall(
-        cause="network" if cause == "host" else "hang",
+    finding, *details = wording.message(alert).split("\n")
+    hosts = _hosts_of_ranks(attempt)
+    return _verdict(
+        "network" if cause == "host" else "hang",
+        finding,
+        details,
         action="fix" if cause == "collectives" else "retry",
         ranks=alert.ranks,
-        hosts=sorted({hosts[rank] for rank in alert.ranks if rank in hosts}),
-        step=alert.step,
-        lines=wording.message(alert).splitlines(),
+        hosts=tuple(sorted({hosts[rank] for rank in alert.ranks if rank in hosts})),
+        step=None if attempt.step is None else alert.step,
+        error=alert.rule,
     )
 
 
-def _never_joined(events: Sequence[Event], until: float, by_signal: bool) -> Stall | None:
-    starting, ended = _starting_ranks(events, until)
-    joins = {each.rank for each in events if each.kind == "join"}
-    left = {each.rank for each in events if each.kind == "exit" and each.time < until}
-    joined = joins - left
-    starting = {rank: each for rank, each in starting.items() if rank not in joined}
+def _never_joined(
+    attempt: AttemptHistory, until: float, ending: Triage, has_timed_out: bool
+) -> Triage | None:
+    """Unless the others have timed out, a rank that may only be slow is a detail of `ending`."""
+    starting, ended = _starting_ranks(attempt, until)
     waiting = {rank: each for rank, each in starting.items() if each["waits_in"]}
     behind = {rank: each for rank, each in starting.items() if rank not in waiting}
-    if any(each.step for each in events if each.kind == "exit" and each.rank in joined):
-        return None  # the job has trained without them
-    worlds = [each["world"] for each in waiting.values()]
-    unseen = sorted(set(range(max(worlds, default=0))) - starting.keys() - joined)
-
-    lines = []
+    world = max([attempt.tracker.world, *(each["world"] for each in waiting.values())])
+    unseen = tuple(sorted(set(range(world)) - starting.keys() - attempt.hosts.keys()))
+    details = []
     if waiting:
         first = waiting[min(waiting)]
-        lines = [f"Waiting in {first['waits_in']} at {first['line']}: {in_words(waiting)}."]
-    if unseen:
-        has_ended = ended.issuperset(unseen)
-        finding = "ended before joining" if has_ended else "never joined, and was never seen"
-        advice = "Check that every host starts its ranks, the world size, and the address."
-        return Stall(
-            cause="" if by_signal else "launch",
-            action="fix",
-            ranks=unseen,
-            lines=[f"{in_words(unseen)} {finding}", *lines, advice],
-        )
-    if not behind:
-        return None
+        details.append(f"{in_words(waiting)} waited in {first['waits_in']} at {first['line']}")
 
-    waited = max((each["unchanged"] for each in waiting.values()), default=MEASURED_SECONDS)
+    if unseen and (waiting or has_timed_out):
+        how = "ended without joining" if ended.issuperset(unseen) else "never joined"
+        advice = "Check that every host starts its ranks, the world size, and the address and port."
+        finding = f"before the first step, {in_words(unseen)} {how}"
+        found = _verdict("launch", finding, details, advice=advice, ranks=unseen, error=how)
+    elif behind:
+        waited = max((each["unchanged"] for each in waiting.values()), default=inf)
+        found = _held_up_by(behind, waited, details, ending.step)
+    else:
+        return None
+    is_stuck = bool(behind) and min(each["idle"] for each in behind.values()) >= STUCK_SECONDS
+    if has_timed_out or (is_stuck and not unseen and (waiting or attempt.hosts or _trains(behind))):
+        return found
+    if ending.cause == "preempted":
+        return replace(ending, details=(*ending.details, found.finding, *found.details))
+    return None
+
+
+def _trains(reports: Mapping[int, Mapping[str, Any]]) -> bool:
+    return any(each["trains"] for each in reports.values())
+
+
+def _held_up_by(
+    behind: Mapping[int, Mapping[str, Any]], waited: float, details: list[str], step: int | None
+) -> Triage:
+    """The verdict on starting ranks that waited for no other."""
     working = {rank: each for rank, each in behind.items() if not each["idle"]}
     if working and waited >= MEASURED_SECONDS:
-        behind, state, cause = working, "still at work", "" if by_signal else "launch"
+        behind, cause, state = working, "launch", "still at work"
         advice = "Raise the process group's timeout, or do that work before the job starts."
     else:
-        idle = min(each["idle"] for each in behind.values())
-        state = f"stuck, with no use of CPU or I/O for {wording.duration(idle)},"
-        cause = "" if by_signal and idle < STUCK_SECONDS else "hang"
+        cause, state = "hang", "stuck"
+        if idle := min(each["idle"] for each in behind.values()):
+            details = [f"it had used no CPU and done no I/O for {wording.duration(idle)}", *details]
         advice = "Start the job again. If it recurs, see what that line waits for."
-    hosts = sorted({each["host"] for each in behind.values()})
-    return Stall(
-        cause=cause,
-        action="fix" if cause == "launch" else "retry",
-        ranks=sorted(behind),
+    hosts = tuple(sorted({each["host"] for each in behind.values()}))
+    who = f"{in_words(behind)} on {hosts_in_words(hosts)}"
+    line = behind[min(behind)]["line"]
+    return _verdict(
+        cause,
+        f"before the first step, {who} never joined, and was {state} at {line}",
+        details,
+        advice=advice,
+        ranks=tuple(sorted(behind)),
         hosts=hosts,
-        lines=[
-            f"{in_words(behind)} on {hosts_in_words(hosts)} never came to the first forward pass",
-            f"It was {state} at {behind[min(behind)]['line']}.",
-            *lines,
-            *([advice] if cause else []),
-        ],
+        step=step,
+        error=line,
     )
 
 
 def _starting_ranks(
-    events: Sequence[Event], until: float
+    attempt: AttemptHistory, until: float
 ) -> tuple[dict[int, Mapping[str, Any]], set[int]]:
     """By rank, the last report on each that was starting at that time; and those that had ended."""
     latest: dict[tuple[str, int], Event] = {}
-    for each in events:
+    for each in attempt.events:
         if each.kind == "startup" and each.time <= until:
             latest[each.data["host"], each.data["pid"]] = each
     starting, ended = {}, set()
     for each in sorted(latest.values(), key=lambda each: (bool(each.data.get("world")), each.time)):
-        assert each.rank is not None
+        if each.rank is None or each.rank in attempt.hosts:
+            continue
         if "gone" not in each.data:
             starting[each.rank] = each.data
         elif each.data["gone"] == "ended":
             ended.add(each.rank)
     return starting, ended
-
-
-def _hosts_of_ranks(events: Sequence[Event]) -> dict[int, str]:
-    placed = (
-        each for each in events if each.kind in ("join", "startup") and each.data.get("world")
-    )
-    return {each.rank: each.data["host"] for each in placed if each.rank is not None}
