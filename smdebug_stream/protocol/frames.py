@@ -19,6 +19,7 @@ from ..events.ranks import from_label
 from ..events.records import Report, TensorChunk, json_safe
 from ..events.serialization import to_builtins
 from . import wire
+from .checkpoints import CheckpointData
 from .messages import RANK_EVENTS, ChunkHead, EventHead, SpansData, StepHead, SystemData
 from .wire import Kind, Packet, WireError
 
@@ -141,6 +142,8 @@ def _event(packet: Packet, clock_offset: float) -> EventFrame:
         data = {"spans": to_builtins(spans)}
     elif head.kind == "system":
         data = to_builtins(wire.typed(head.data, SystemData))
+    elif head.kind == "checkpoint":
+        data = json_safe(to_builtins(wire.typed(head.data, CheckpointData)))
     else:
         data = json_safe(head.data)
     when = head.time + clock_offset

@@ -7,7 +7,7 @@ import pytest
 from made_runs import event, store
 
 import smdebug_stream as ss
-from smdebug_stream.rank.checkpoints.reporter import stamp_of
+from smdebug_stream.protocol.checkpoints import stamp_of
 from smdebug_stream.testing import make_step
 from smdebug_stream.views.triage.checkpoints import describe, last_sound, survey
 from smdebug_stream.views.triage.harm import find_harm

@@ -12,18 +12,18 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import stat
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
 from ...events.catalog import TensorInfo
 from ...masking import masked
+from ...protocol.checkpoints import Save, is_within, stamp_of
 from ..lifecycle.session import Session
 from . import wrappers
 from .contents import Contents, contents_of
@@ -47,24 +47,6 @@ PATH_PARAMETERS = (
 CONTENT_PARAMETERS = ("obj", "tensors")
 """What those of them that can save anything call it. The others always save a model."""
 _GUARDED = "reporting a checkpoint"
-
-
-class Save(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """One rank's save to one path. A `checkpoint` event has a list of these, as `saves`."""
-
-    number: int
-    """Counts the rank's saves."""
-    path: str
-    steps: int
-    """How many training steps had begun, and so may have changed what is saved."""
-    state: Literal["began", "ended", "failed"]
-    contents: Contents = "weights"
-    is_local: bool = False
-    """Whether `path` is that of a file or folder on the rank's host, letter for letter."""
-    stamp: tuple[int, int] | None = None
-    """The size and modification time, in nanoseconds, of a file that was closed as it ended."""
-    renamed: tuple[str, str] | None = None
-    """What was last renamed to what: the file, or a folder that may hold other ranks' files too."""
 
 
 class SaveReporter:
@@ -201,20 +183,6 @@ class SaveReporter:
         names = [each.name for each in entries if each.name.startswith("weights/")]
         self._weight_names.update(map(_last_word, names))
         return _last_word(key) in self._weight_names
-
-
-def is_within(path: str, folder: str) -> bool:
-    """Whether a path is this one, or lies under it."""
-    return path == folder or path.startswith(f"{folder}/")
-
-
-def stamp_of(path: str) -> tuple[int, int] | None:
-    """A file's size and modification time, or None if there is no such file."""
-    try:
-        found = os.stat(path)
-    except (OSError, ValueError):
-        return None
-    return (found.st_size, found.st_mtime_ns) if stat.S_ISREG(found.st_mode) else None
 
 
 def _last_word(name: str) -> str:

@@ -17,7 +17,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from ...events.records import Event
-from ...rank.checkpoints.reporter import Save, is_within, stamp_of
+from ...protocol.checkpoints import Save, is_within, stamp_of
 
 MAX_FILES_NAMED = 2
 DISK_SECONDS = 2.0
