@@ -68,6 +68,8 @@ def _print_alerts(alerts: Iterable[Alert], facts: Facts, as_json: bool) -> None:
         sys.stdout.flush()
     if verdict.caveats:
         console.show(verdict.caveats)
+    if verdict.failure:
+        console.show(verdict.failure_lines)
 
 
 @command(
@@ -97,7 +99,8 @@ def explain(options: argparse.Namespace) -> int:
         if options.incident or options.save:
             raise Error(verdict.no_incident)
         first = verdict.no_incident if verdict.caveats else "there is no incident to explain"
-        print("\n".join(map(console.printable_line, [first, *verdict.lines])))
+        lines = [first, *verdict.lines, *verdict.failure_lines]
+        print("\n".join(map(console.printable_line, lines)))
         _say_what_was_thinned(run)
         return 0
     incident = explanation.find_incident(verdict.incidents, options.incident)
@@ -105,6 +108,8 @@ def explain(options: argparse.Namespace) -> int:
         print(console.printable("\n  ".join([title, *lines])), end="\n\n")
     if verdict.caveats:
         console.show(verdict.caveats)
+    if verdict.failure:
+        console.show(verdict.failure_lines)
     _say_what_was_thinned(run)
     if options.save:
         files = reproducer.save(run, incident, options.save)

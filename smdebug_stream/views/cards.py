@@ -15,6 +15,7 @@ from .analysis import explanation, lost_time
 from .analysis.facts import Facts
 from .analysis.verdict import Incident, Verdict
 from .terminal import summary
+from .triage import Triage
 from .wording import sentence
 
 MAX_LISTED = 30
@@ -27,13 +28,17 @@ Card = dict[str, Any]
 
 
 class Heading(NamedTuple):
-    """The banner at the top: the worst incident, or else the verdict, with its caveats."""
+    """The banner at the top: why the job failed, the worst incident, or else the verdict."""
 
     level: str
     title: str
     aside: str
     """How many incidents there are, if the title is the worst one's."""
     caveats: list[str]
+    failure: Card | None = None
+    """The particulars and details of the job's failure."""
+    is_of_an_incident: bool = False
+    """Whether the title is the worst incident's, which then needs no card of its own."""
 
 
 def heading(verdict: Verdict, is_running: bool = False) -> Heading:
@@ -41,9 +46,15 @@ def heading(verdict: Verdict, is_running: bool = False) -> Heading:
     headline, *caveats = verdict.lines
     if is_running:
         caveats = verdict.gaps
-    if verdict.incidents:
-        first = incident_card(verdict.incidents[0])
-        return Heading(first["level"], first["title"], headline, caveats)
+    first = incident_card(verdict.incidents[0]) if verdict.incidents else {}
+    if verdict.failure:
+        card = _failure_card(verdict.failure)
+        if is_the_same := card["title"] == first.get("title"):  # a rule stopped the job
+            card["particulars"] |= first["particulars"]
+        aside, caveats = (headline, caveats) if first else ("", verdict.gaps)
+        return Heading(card["level"], card["title"], aside, caveats, card, is_the_same)
+    if first:
+        return Heading(first["level"], first["title"], headline, caveats, is_of_an_incident=True)
     if is_running and not caveats:
         title = (
             f"no incident so far, in {verdict.extent}" if verdict.extent else "waiting for a step"
@@ -53,6 +64,16 @@ def heading(verdict: Verdict, is_running: bool = False) -> Heading:
         headline, *caveats = caveats
     title, _, advice = headline.partition(". ")
     return Heading(_LEVELS[verdict.state], sentence(title), "", [advice] * bool(advice) + caveats)
+
+
+def _failure_card(failure: Triage) -> Card:
+    title, *details = failure.message.split("\n")[:MAX_MESSAGE_LINES]
+    return {
+        "level": "warning" if failure.cause == "preempted" else "critical",
+        "title": sentence(title),
+        "details": details,
+        "particulars": {"cause": failure.cause, "action": failure.action},
+    }
 
 
 def alert_card(alert: Alert) -> Card:

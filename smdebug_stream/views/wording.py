@@ -7,6 +7,16 @@ import numpy as np
 from ..events.one_line import with_names_on_one_line
 from ..events.records import Alert
 
+_HANG_IN_THE_PAST = {
+    "the job hangs ": "the job hung ",
+    " is stuck in ": " was stuck in ",
+    " is alone in ": " was alone in ",
+    " waits for the others ": " waited for the others ",
+    " waits in ": " waited in ",
+    " has left": " had left",
+    " has gone silent": " had gone silent",
+}
+
 
 def sentence(text: str) -> str:
     """The text with a capital first letter."""
@@ -54,3 +64,10 @@ def level(alert: Alert) -> str:
 def verdict(alert: Alert) -> str:
     """The first line of an alert's message, which says what was found."""
     return message(alert).partition("\n")[0]
+
+
+def hang_in_the_past(line: str) -> str:
+    """The first line of a `hang` alert, in the past tense."""
+    for present, past in _HANG_IN_THE_PAST.items():
+        line = line.replace(present, past, 1)
+    return line

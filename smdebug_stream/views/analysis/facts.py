@@ -20,6 +20,7 @@ from ...events.records import Alert, Event
 from ...events.step import Step, catalog_of, group_labels_of, longest_period
 from ...store.inspection import Inspection
 from ...store.run import Run
+from ..triage import JobHistory, Triage, triage
 
 FEEDING_THE_RULES = "feeding the rules"
 """The `where` of a `fault` event that only delays the rules, and loses no data."""
@@ -64,6 +65,8 @@ class Facts:
 
     def __init__(self) -> None:
         self.finished = False
+        self.ending: Triage | None = None
+        """Why the job ended, once the run is finished and has a record of that."""
         self.damaged: dict[str, str] = {}
         """By file, what is wrong with it."""
         self.unchecked_files = 0
@@ -116,6 +119,8 @@ class Facts:
         facts.alerts = {alert.id: alert for alert in run.alerts()}
         for event in run.events(*_EVENTS):
             facts.take(event)
+        if run.finished and (history := JobHistory.of(run)).has_an_end:
+            facts.ending = triage(run, history)
         facts.unchecked_files = run.check(seconds)
         facts.has_checksums = run.has_checksums
         facts.damaged = run.damage.files

@@ -4,6 +4,7 @@ Its state is the first of these that holds:
 
     incidents     a rule raised an alert above `info`
     damaged       one of the run's files is lost or changed
+    failed        the job's last attempt did not end well
     blind         something that the job has was not seen, or no training was
     unfinished    the run has not ended
     no_fault      none of the above. Only then does any view say "no fault found".
@@ -24,12 +25,13 @@ from ...events.records import SEVERITIES, Alert, Event, Metric
 from ...events.step import Step
 from ...store.inspection import Inspection
 from .. import wording
+from ..triage import JobHistory, Triage, diagnose
 from ..wording import count
 from . import blind_spots
 from .blind_spots import BlindSpot
 from .facts import Facts
 
-STATES = ("incidents", "damaged", "blind", "unfinished", "no_fault")
+STATES = ("incidents", "damaged", "failed", "blind", "unfinished", "no_fault")
 CHECKING_SECONDS = 2.0
 """Time limit for checksums of files that a view doesn't read. `report` and `replay` have none."""
 MAX_FILES_NAMED = 3
@@ -41,15 +43,6 @@ _UNFINISHED = (
     "not finished: The job is still running, or its monitor was killed."
     " If it was, `smdebug-stream import` adds the ranks' spools and finishes the run."
 )
-_HANG_IN_THE_PAST = {
-    "the job hangs ": "the job hung ",
-    " is stuck in ": " was stuck in ",
-    " is alone in ": " was alone in ",
-    " waits for the others ": " waited for the others ",
-    " waits in ": " waited in ",
-    " has left": " had left",
-    " has gone silent": " had gone silent",
-}
 
 
 @dataclass(frozen=True)
@@ -96,8 +89,7 @@ class Incident:
         """The lead alert's first line. A hang that has ended is put in the past tense."""
         line = wording.verdict(self.lead)
         if self.lead.rule == "hang" and (self.is_over or self.is_of_a_finished_run):
-            for present, past in _HANG_IN_THE_PAST.items():
-                line = line.replace(present, past, 1)
+            return wording.hang_in_the_past(line)
         return line
 
     @property
@@ -128,6 +120,8 @@ class Verdict:
     extent: str
     """How much was seen, as in "30 steps on 2 ranks". Empty if no training was seen."""
     how_to_be_seen: str
+    failure: Triage | None = None
+    """Why the job of a finished run ended, unless it ended well."""
 
     @property
     def state(self) -> str:
@@ -135,6 +129,8 @@ class Verdict:
             return "incidents"
         if self.damaged:
             return "damaged"
+        if self.failure:
+            return "failed"
         if self.blind_spots or (self.finished and not self.extent):
             return "blind"
         return "no_fault" if self.finished else "unfinished"
@@ -143,7 +139,8 @@ class Verdict:
     def gaps(self) -> list[str]:
         """A line on the damage, and one on each thing that was not seen."""
         lines = [self._damage_line()] if self.damaged else []
-        if not self.extent and self.finished and not self.damaged:
+        is_explained = self.failure and self.failure.cause != "unknown"
+        if not self.extent and self.finished and not self.damaged and not is_explained:
             lines.append(f"{NO_TRAINING}. {self.how_to_be_seen}")
         spots = self.blind_spots
         lines += [f"not seen: {spot.missing} {spot.advice}" for spot in spots[:MAX_BLIND_SPOTS]]
@@ -161,11 +158,19 @@ class Verdict:
         """The headline, and then what qualifies it."""
         if self.incidents:
             return [self._incidents_line(), *self.caveats]
+        if self.failure and not self.damaged:
+            after = f", after {self.extent}" if self.extent else ""
+            return [f"the job did not end well{after}", *self.caveats]
         if not self.caveats:
             return [f"no fault found in {self.extent}"]
         if not self.extent or self.damaged:
             return self.caveats
         return [*self.caveats, f"what was seen of {self.extent} raised no incident"]
+
+    @property
+    def failure_lines(self) -> list[str]:
+        """What `triage` prints, unless the job ended well. Terminal views end with it."""
+        return self.failure.lines if self.failure else []
 
     @property
     def headline(self) -> str:
@@ -178,6 +183,8 @@ class Verdict:
             return "no incident is known, but the run is damaged"
         if not self.finished:
             return "no incident is known, but the run is not finished"
+        if self.failure:
+            return "no incident is known, but the job did not end well"
         if self.state == "blind":
             return "no incident is known, but not everything was seen"
         return "the run has no incident"
@@ -193,6 +200,7 @@ class Verdict:
             ],
             "damaged": dict(self.damaged),
             "not_seen": [spot._asdict() for spot in self.blind_spots],
+            **({"triage": self.failure.to_dict()} if self.failure else {}),
         }
 
     def _incidents_line(self) -> str:
@@ -223,6 +231,7 @@ def judge(facts: Facts) -> Verdict:
         finished=facts.finished,
         how_to_be_seen=facts.why_unwatched or blind_spots.HOW_TO_BE_SEEN,
         extent=_extent(facts),
+        failure=facts.ending if facts.ending and facts.ending.cause != "none" else None,
     )
 
 
@@ -236,12 +245,14 @@ class LiveVerdict:
     def __init__(self, run: str | os.PathLike[str] | None = None) -> None:
         self._run = run
         self._facts = self._stored() or Facts()
+        self._history = JobHistory()
 
     def take(self, item: object) -> None:
         if self._facts.finished or isinstance(item, Metric | None):
             return
         if isinstance(item, Step | Alert | Event):
             self._facts.take(item)
+            self._history.take(item)
         else:  # a subscription's `Gap`
             self._facts.skipped_steps = True
 
@@ -249,6 +260,8 @@ class LiveVerdict:
         """Call this after the subscription's last item."""
         if not self._facts.finished:
             self._facts.finished = True
+            if self._history.has_an_end:
+                self._facts.ending = diagnose(self._history.attempts[-1])
             self._facts = self._stored() or self._facts
 
     def now(self) -> Verdict:

@@ -82,6 +82,7 @@ def _verdict(verdict: Verdict) -> Iterator[Text]:
         yield Text(verdict.headline + ending, "bold")
     elif verdict.state == "unfinished" and verdict.extent:
         yield Text("no incident so far; the run is not finished", "cyan")
+    yield from (Text(printable_line(line), "bold red") for line in verdict.failure_lines)
     gaps = verdict.gaps
     yield from (Text(printable(line), "bold yellow") for line in gaps[:MAX_GAPS])
     if len(gaps) > MAX_GAPS:

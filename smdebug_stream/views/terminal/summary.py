@@ -1,7 +1,7 @@
 """Builds the summary that is printed when a run ends.
 
 It gives the verdict, the incidents, what was checked, what could not be seen, how the job and the
-monitor fared, and where the time went.
+monitor fared, and where the time went. Unless the job ended well, it ends with why it ended.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ def describe(run: Run, verbose: bool = False) -> list[str]:
     lines += [*caveats, *checks(inspection, facts, verbose)]
     lines += _time_spent(lost_time.breakdown(inspection, facts))
     lines += _disk_usage(inspection)
-    return [*lines, f"stored in {run.location}"]
+    return [*lines, f"stored in {run.location}", *verdict.failure_lines]
 
 
 def checks(run: Inspection, facts: Facts, verbose: bool) -> list[str]:

@@ -78,6 +78,8 @@ def as_lines(items: Items, state: LiveState) -> None:
 
 def _print_verdict(verdict: Verdict) -> None:
     print(console.printable("\n".join(verdict.lines)), flush=True)
+    for line in verdict.failure_lines:
+        print(console.printable_line(line), flush=True)
 
 
 def _print_progress(state: LiveState, step: Step) -> None:

@@ -19,7 +19,7 @@ from .diagnosis import diagnose
 from .ending import Triage
 from .history import AttemptHistory, JobHistory
 
-__all__ = ["Triage", "is_running", "triage"]
+__all__ = ["JobHistory", "Triage", "diagnose", "is_running", "triage"]
 
 REPEATS = 3
 """The same failure at the same step in so many attempts running will not go away by itself."""
@@ -29,11 +29,12 @@ _RECORDS_OF_THE_END = ("events/", "log/")
 
 def triage(run: Run, history: JobHistory | None = None) -> Triage:
     """Judge the run's last attempt by what is stored so far, as if the job had ended."""
-    *earlier, last = (history or JobHistory.of(run)).attempts
+    history = history or JobHistory.of(run)
+    *earlier, last = history.attempts
     ending = diagnose(last, run)
     damaged = run.damage.files if isinstance(run, Inspection) else {}
     lost = [name for name in damaged if any(part in name for part in _RECORDS_OF_THE_END)]
-    if lost and not last.tracker.jobs:
+    if lost and not history.has_an_end:
         raise Error(f"{run.location} is damaged ({min(lost)}), so the job's end can't be told")
     if ending.cause == "none":
         return _with_earlier_failures(ending, earlier)

@@ -18,15 +18,14 @@ from typing import Any
 from ...events.endings import signatures
 from ...events.endings.exits import CRASH_SIGNALS, Exit, FirstFailure, error_identity, signal_of
 from ...events.endings.signatures import Signature
-from ...events.ranks import in_words
+from ...events.ranks import hosts_in_words, in_words
 from ...events.records import Alert
 from ...store.run import Run
 from .. import wording
-from . import evidence, memory
+from . import evidence, memory, stalls
 from .ending import ACTIONS, Triage
 from .history import AttemptHistory
 
-MAX_HOSTS_NAMED = 3
 CANT_RUN_STATUSES = (126, 127)
 """A shell's, for a command that is not executable, or not found."""
 _ASKING_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGQUIT")
@@ -39,15 +38,15 @@ def diagnose(attempt: AttemptHistory, run: Run | None = None) -> Triage:
     found = _of_failure(attempt, failure, run) if failure else None
     if found and failure and _is_its_own(failure.exit):
         return found
-    return (
-        _stall(attempt, failure)
-        or found
+    ending = (
+        found
         or _stop(attempt)
         or _preemption(attempt)
         or _failed_command(attempt)
         or _cut_off(attempt)
         or _ending("none", "the job ended well", step=attempt.step)
     )
+    return stalls.explain(attempt, failure, ending)
 
 
 def _ending(cause: str, finding: str, details: Iterable[str] = (), **fields: Any) -> Triage:
@@ -81,9 +80,7 @@ def _who(attempt: AttemptHistory, ranks: tuple[int, ...], hosts: tuple[str, ...]
     who = in_words(ranks) if ranks else "the job"
     if len(ranks) == attempt.tracker.world > 1:
         who = f"all {len(ranks):,} ranks"
-    if len(hosts) > MAX_HOSTS_NAMED:
-        return f"{who} on {len(hosts):,} hosts"
-    return f"{who} on {', '.join(hosts)}" if hosts else who
+    return f"{who} on {hosts_in_words(hosts)}" if hosts else who
 
 
 def _of_failure(attempt: AttemptHistory, failure: FirstFailure, run: Run | None) -> Triage:
@@ -186,23 +183,19 @@ def _earlier_alerts(attempt: AttemptHistory, time: float) -> list[str]:
 
 
 def _of_alert(
-    attempt: AttemptHistory, cause: str, lead: str, alert: Alert, **fields: Any
+    attempt: AttemptHistory, cause: str, alert: Alert, *note: str, **fields: Any
 ) -> Triage:
     finding, *details = wording.message(alert).split("\n")
     return _ending(
         cause,
-        lead + finding,
-        details,
+        wording.hang_in_the_past(finding) if alert.rule == "hang" else finding,
+        [*details, *note],
         ranks=alert.ranks,
         hosts=_hosts(attempt, alert.ranks),
         step=alert.step,
         error=alert.rule,
         **fields,
     )
-
-
-def _stall(attempt: AttemptHistory, failure: FirstFailure | None) -> Triage | None:
-    return None
 
 
 def _stop(attempt: AttemptHistory) -> Triage | None:
@@ -214,7 +207,7 @@ def _stop(attempt: AttemptHistory) -> Triage | None:
     for alert in attempt.alerts:
         if reason == f"{alert.rule} at step {alert.step}" and alert.state == "firing":
             cause = {"hang": "hang", "silent_corruption": "corruption"}.get(alert.rule, "training")
-            return _of_alert(attempt, cause, f"{alert.rule} stopped the job: ", alert)
+            return _of_alert(attempt, cause, alert, f"the job was stopped for {reason}")
     advice = "`smdebug-stream explain` has the details."
     return _ending(
         "training", f"the job was stopped for {reason}", advice=advice, step=attempt.step

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from math import inf
 
 import pyarrow.compute as pc
 
@@ -71,6 +72,12 @@ class JobHistory:
     def attempts(self) -> list[AttemptHistory]:
         """The oldest first. There is always one."""
         return [self._attempts[number] for number in sorted(self._attempts)] or [AttemptHistory()]
+
+    @property
+    def has_an_end(self) -> bool:
+        """Whether the last attempt's end was heard of. `serve` may be ended before its job is."""
+        tracker = self.attempts[-1].tracker
+        return bool(tracker.jobs or tracker.has_lost_a_rank or tracker.stopped_at < inf)
 
     def take(self, item: Step | Alert | Event) -> None:
         if isinstance(item, Alert):
