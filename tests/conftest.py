@@ -1,7 +1,10 @@
+import http.server
+import json
 import os
 import shutil
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -48,6 +51,43 @@ def bus(tmp_path):
     yield start
     for each in started:
         each.host.abandon()
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """An HTTP server for webhooks, which keeps what it gets in `seen`."""
+    monkeypatch.setattr("smdebug_stream.rules.dispatch.FIRST_PAUSE", 0.01)
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            is_json = "json" in self.headers.get("Content-Type", "")
+            server.seen.append((self.headers, json.loads(body) if is_json else body))
+            server.paths.append(self.path)
+            server.may_answer.wait()
+            self.send_response(server.statuses.pop(0) if server.statuses else 200)
+            self.send_header("Location", "/another-secret")
+            self.end_headers()
+            self.wfile.write(server.answer)
+
+        do_GET = do_POST
+
+        def log_message(self, *_):
+            pass
+
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.seen = []
+    server.paths = []
+    server.statuses = []
+    server.answer = b""
+    server.may_answer = threading.Event()
+    server.may_answer.set()
+    server.root = f"http://127.0.0.1:{server.server_port}"
+    server.url = f"{server.root}/secret-path"
+    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    yield server
+    server.may_answer.set()
+    server.shutdown()
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,6 @@
 """Actions against a real HTTP server, and against stand-ins for AWS."""
 
 import base64
-import http.server
 import json
 import threading
 import time
@@ -21,42 +20,6 @@ from smdebug_stream.views.terminal import summary
 def alert(id="a", **fields):
     usual = {"incident": "a", "rule": "non_finite", "time": 0, "message": "NaN in <!channel>"}
     return Alert(id=id, **usual | fields)
-
-
-@pytest.fixture
-def server(monkeypatch):
-    monkeypatch.setattr(dispatch, "FIRST_PAUSE", 0.01)
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            is_json = "json" in self.headers.get("Content-Type", "")
-            server.seen.append((self.headers, json.loads(body) if is_json else body))
-            server.paths.append(self.path)
-            server.may_answer.wait()
-            self.send_response(server.statuses.pop(0) if server.statuses else 200)
-            self.send_header("Location", "/another-secret")
-            self.end_headers()
-            self.wfile.write(server.answer)
-
-        do_GET = do_POST
-
-        def log_message(self, *_):
-            pass
-
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.seen = []
-    server.paths = []
-    server.statuses = []
-    server.answer = b""
-    server.may_answer = threading.Event()
-    server.may_answer.set()
-    server.root = f"http://127.0.0.1:{server.server_port}"
-    server.url = f"{server.root}/secret-path"
-    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-    yield server
-    server.may_answer.set()
-    server.shutdown()
 
 
 def act(action, *alerts):
