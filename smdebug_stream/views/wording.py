@@ -13,6 +13,9 @@ _HANG_IN_THE_PAST = {
     " is alone in ": " was alone in ",
     " waits for the others ": " waited for the others ",
     " waits in ": " waited in ",
+    " wait in different ": " waited in different ",
+    " has not joined": " never joined",
+    " have not joined": " never joined",
     " has left": " had left",
     " has gone silent": " had gone silent",
 }

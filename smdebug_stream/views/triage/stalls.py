@@ -107,7 +107,7 @@ def _of_alerts(attempt: AttemptHistory, until: float, is_a_victim: bool) -> Tria
     hosts = _hosts_of_ranks(attempt)
     return _verdict(
         "network" if cause == "host" else "hang",
-        finding,
+        wording.hang_in_the_past(finding),
         details,
         action="fix" if cause == "collectives" else "retry",
         ranks=alert.ranks,
