@@ -389,7 +389,7 @@ class ChunkHead(Message, frozen=True, kw_only=True):
 
 RANK_EVENTS = frozenset(
     """exit note fault dropped spans system profile saved new_optimizer loader unused origin
-    skip_limit other_optimizers checkpoint""".split()
+    skip_limit other_optimizers raised checkpoint""".split()
 )
 """The kinds of event that a rank sends. The bus drops any other."""
 
