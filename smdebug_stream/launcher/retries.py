@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from ..errors import Error
+from ..events.ranks import in_words
 from ..protocol.channel import ask
 from ..protocol.messages import LaunchStatus, TaskReport
 from ..views import console
@@ -179,10 +180,12 @@ class Retrier:
         if self._state == "ready":
             return ""
         client, host, waited = self._client, socket.gethostname(), time.monotonic() - ended_at
-        if pids := client.agent.running_pids() or self._runner.leftovers():
+        ranks = client.agent.running_ranks()
+        if ranks or (pids := self._runner.leftovers()):
             self._stall.reset()
             if waited > LEFTOVER_SECONDS:
-                return f"the command has left process {pids[0]} running on {host}"
+                who = in_words(ranks) if ranks else f"process {pids[0]}"
+                return f"the command has left {who} running on {host}"
         elif client.agent.unsent(waited < LINGER_SECONDS) or not client.all_requests_sent:
             if self._answered_at and self._stall.seconds > JOB_FINISH_SECONDS:
                 return "the run is not being stored, so triage can't tell why the job ended"

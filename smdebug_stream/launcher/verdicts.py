@@ -15,7 +15,7 @@ from ..protocol.link import Link
 from ..protocol.messages import AskForFailure, ReportVerdict
 from ..rules.actions import TRIAGE
 from ..store.run import Run
-from ..views import triage as triaging
+from ..views.triage import Triage, triage
 
 POLL_SECONDS = 0.5
 FLUSH_SECONDS = 25.0
@@ -52,7 +52,7 @@ class VerdictReporter:
     def notify_of_the_last(self) -> None:
         """Call it once the run is finished."""
         run = Run(self._out)
-        self._notify_once(triaging.triage(run), self._ended_attempt(run))
+        self._notify_once(triage(run), self._ended_attempt(run))
 
     def _watch(self) -> None:
         while not self._stopped.wait(POLL_SECONDS):
@@ -67,14 +67,14 @@ class VerdictReporter:
             return
         try:
             run = Run(self._out)
-            verdict, attempt = triaging.triage(run), self._ended_attempt(run)
+            verdict, attempt = triage(run), self._ended_attempt(run)
         except Exception as error:
             why = masked(str(error) or repr(error))[:MAX_REQUEST_CHARACTERS]
             ask(self._link, ReportVerdict(objection=f"the run can't be read ({why}), {CANT_TELL}"))
             return
         report = ReportVerdict(
             cause=verdict.cause,
-            lines=masked(verdict.message)[:MAX_REQUEST_CHARACTERS].splitlines(),
+            lines=_text(verdict)[:MAX_REQUEST_CHARACTERS].splitlines(),
             objection="" if verdict.action == "retry" else f"triage says {verdict.action}",
         )
         status = ask(self._link, report)
@@ -86,7 +86,7 @@ class VerdictReporter:
         ends = run.events("job", "exit", "crash")
         return max((end.attempt for end in ends if end.time >= self._began), default=None)
 
-    def _notify_once(self, verdict: triaging.Triage, attempt: int | None) -> None:
+    def _notify_once(self, verdict: Triage, attempt: int | None) -> None:
         if verdict.action == "none" or attempt is None or attempt in self._notified:
             return
         self._notified.add(attempt)
@@ -101,7 +101,12 @@ class VerdictReporter:
                 attempt=attempt,
                 step=verdict.step or 0,
                 ranks=tuple(verdict.ranks),
-                message=masked(verdict.message),
+                message=_text(verdict),
                 evidence=masked(verdict.to_dict()),
             )
         )
+
+
+def _text(verdict: Triage) -> str:
+    text: str = masked(f"{verdict.label}\n{verdict.message}")
+    return text

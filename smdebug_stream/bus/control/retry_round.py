@@ -25,6 +25,8 @@ from ...protocol.messages import LaunchStage, LaunchStatus, ReportVerdict, TaskR
 from ..lifecycle import SILENT_TICKS
 
 GATHER_TICKS = 10
+TRAINING_TICKS = 30
+"""The limit instead while steps still come, since those may be a backlog."""
 ENDING_TICKS = 45
 PAUSE_TICKS = 3
 STALLED_TICKS = 5
@@ -106,6 +108,10 @@ class RetryRound:
                 self._lose(task)
         self._advance()
 
+    @property
+    def _is_training(self) -> bool:
+        return self._ticks - self._stepped_at < STALLED_TICKS
+
     def _reset(self, retry: int) -> None:
         self._retry = retry
         self._tasks: dict[str, TaskReport] = {}
@@ -150,13 +156,14 @@ class RetryRound:
         waited = self._ticks - self._entered_at
         has_all = len(self._tasks) >= self._expected
         is_settled = not self._not("ready") and not self._has_live_ranks()
+        gather = TRAINING_TICKS if self._is_training else GATHER_TICKS
         match self._stage:
             case "running" if has_all and not self._not("draining", "ready"):
                 self._objection = self._objection or "the job's other tasks have finished"
                 self._enter("over")
             case "failed" if has_all and is_settled:
                 self._enter("judging")
-            case "failed" if waited >= GATHER_TICKS and not self._not("running", "ready"):
+            case "failed" if waited >= gather and not self._not("running", "ready"):
                 self._enter("judging")
             case "ending" if is_settled or waited >= ENDING_TICKS:
                 self._enter("judging")
@@ -185,6 +192,6 @@ class RetryRound:
             return f"the command on {host} does not end"
         if any(self._tasks[task].signalled for task in unended):
             return "a task has had a signal, and may be saving its work"
-        if self._ticks - self._stepped_at < STALLED_TICKS:
+        if self._is_training:
             return f"the job is still training on {host}"
         return ""
