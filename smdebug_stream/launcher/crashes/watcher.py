@@ -113,10 +113,10 @@ class CrashWatcher:
         return None
 
     def _start_watching(self, path: Path) -> None:
-        with self._lock:
+        with self._lock, contextlib.suppress(RuntimeError):  # there is a limit on threads
             if path not in self._watched:
-                self._watched.add(path)
                 threading.Thread(target=self._watch, args=(path,), daemon=True).start()
+                self._watched.add(path)
 
     def _watch(self, path: Path) -> None:
         state: ProcessState = {}
@@ -163,7 +163,7 @@ class CrashWatcher:
         self._oom.sample({host_errors.host_counter(), *counters})
 
     def _start_gpu_monitor(self) -> None:
-        with self._lock:
+        with self._lock, contextlib.suppress(RuntimeError):
             if self._gpu_thread is None:
                 self._gpu_thread = threading.Thread(
                     target=GpuMonitor.run, args=(self._folder, self._stop), name="gpus", daemon=True
@@ -178,9 +178,10 @@ class CrashWatcher:
     def _report(self, when: float, failure: Failure, rank: int | None) -> bool:
         """Send a "crash" event. Returns False if the agent was stopped first."""
         is_helper = failure.get("helper", False)
-        self._reported[is_helper] += 1
-        if self._reported[is_helper] > (MAX_HELPER_CRASHES if is_helper else MAX_CRASHES):
-            return True
+        with self._lock:
+            self._reported[is_helper] += 1
+            if self._reported[is_helper] > (MAX_HELPER_CRASHES if is_helper else MAX_CRASHES):
+                return True
         data = _fitting(dict(failure))
         while not ask(
             self._link, ReportEvent(kind="crash", data=data, rank=rank, ago=time.time() - when)
