@@ -39,23 +39,23 @@ MIN_WORK = 5.0
 """Use beyond that is progress once it equals this many seconds of polling."""
 MAX_FRAMES, MAX_LINE_LENGTH = 30, 200
 """A report must fit in a handshake."""
+FROZEN_SECONDS = 5.0
+"""A file this old is not being kept up to date, as during a native call that holds the GIL."""
 
-RENDEZVOUS = {
-    "init_process_group": r"torch/distributed/distributed_c10d\.py:\d+ in init_process_group$",
-    "hvd.init": r"horovod/common/basics\.py:\d+ in init$",
-    "MultiWorkerMirroredStrategy": r"collective_all_reduce_strategy\.py:\d+ in _initialize_multi",
+UNPATCHED_RENDEZVOUS = {
     "jax.distributed.initialize": r"jax/_src/distributed\.py:\d+ in initialize$",
     "xgboost.collective.init": r"xgboost/collective\.py:\d+ in init$",
 }
-"""By its name, a frame of each call in which the ranks first meet."""
-COLLECTIVE = re.compile(r"(torch/distributed/(?!checkpoint)|torch/nn/parallel/|horovod/).* in \w")
+COLLECTIVE = re.compile(
+    r"(torch/distributed/(?!checkpoint)|torch/nn/parallel/|horovod/|gen_collective_ops).* in \w"
+)
 LAUNCHER = re.compile(r"torch/distributed/(run|launch)\.py:")
 DDP_CONSTRUCTOR = re.compile(r"torch/nn/parallel/distributed\.py:\d+ in __init__$")
 
 
 def waits_in(stack: list[str]) -> str:
     """The call in which a process with this stack waits for other ranks, or "" if it doesn't."""
-    for name, pattern in RENDEZVOUS.items():
+    for name, pattern in UNPATCHED_RENDEZVOUS.items():
         if any(re.search(pattern, line) for line in stack):
             return name
     if not stack or not COLLECTIVE.search(stack[-1]):
@@ -95,18 +95,20 @@ class StartingProcess:
         """Seconds for which it has had this stack."""
         self.idle = IdleTimer()
         self._text = ""
+        self._age = 0.0
+        """Of its file."""
 
     def read(self, path: Path, elapsed: float) -> bool:
         """Read its file. Returns whether it has just come to a stop, or left one."""
         was_settled = self.unchanged >= SETTLED_SECONDS
         text = path.read_text()
+        self._age = max(time.time() - path.stat().st_mtime, 0.0)
         self.unchanged += elapsed
         if text == JOINED:
             self.has_joined = True
         elif text != self._text:
             self._text, self.facts = text, ast.literal_eval(text)
-            age = min(max(time.time() - path.stat().st_mtime, 0.0), elapsed)
-            self.unchanged = age + SAMPLE_SECONDS / 2
+            self.unchanged = min(self._age, elapsed) + SAMPLE_SECONDS / 2
         return was_settled != (self.unchanged >= SETTLED_SECONDS)
 
     def measure(self, children: Mapping[int, list[psutil.Process]], elapsed: float) -> None:
@@ -115,6 +117,7 @@ class StartingProcess:
         if self.facts["sampler"] not in threads:
             raise psutil.NoSuchProcess(self.process.pid)
         pollers = threads.keys() & {self.facts["sampler"], *self.facts.get("pollers", ())}
+        pollers.discard(self.process.pid)
         cpu_seconds = -sum(threads[thread] for thread in pollers)
         io_bytes = -sum(_io_bytes(f"{self.process.pid}/task/{thread}") for thread in pollers)
         family = [self.process]
@@ -132,14 +135,18 @@ class StartingProcess:
 
     def report(self) -> dict[str, Any]:
         facts, stack = self.facts, masked(self.facts["stack"])
+        call = facts.get("rendezvous") or waits_in(stack)
+        line = (users_line(stack) or "".join(stack[-1:]))[-MAX_LINE_LENGTH:]
+        if self._age >= FROZEN_SECONDS and not call:
+            line = f"a native call at or after {line}"
         return {
             "world": facts["world"],
-            "trains": facts.get("trains", False),
+            "trains": facts.get("trains", False) or call in UNPATCHED_RENDEZVOUS,
             "idle": round(self.idle.seconds, 1),
-            "waits_in": waits_in(stack),
+            "waits_in": call,
             "unchanged": round(self.unchanged, 1),
             "timeout": facts.get("timeout", 0.0),
-            "line": (users_line(stack) or "".join(stack[-1:]))[-MAX_LINE_LENGTH:],
+            "line": line,
             "stack": [line[-MAX_LINE_LENGTH:] for line in stack[-MAX_FRAMES:]],
         }
 
@@ -157,14 +164,16 @@ def not_ranks(processes: Mapping[int, StartingProcess]) -> set[int]:
     """The pids of those that have proved to be launchers or helpers.
 
     A process that starts ranks is a launcher, unless it joins them, as Lightning's first rank does.
-    What a rank spawns is its helper.
+    What a rank spawns, or starts with its own rank, is its helper.
     """
     found = set()
     for pid, each in processes.items():
         if any(map(LAUNCHER.search, each.facts.get("stack", ()))):
             found.add(pid)
         for ancestor in each.ancestors & processes.keys():
-            is_helper = processes[ancestor].is_rank and each.facts.get("is_spawned")
+            above = processes[ancestor]
+            has_its_rank = each.facts.get("rank") == above.facts.get("rank")
+            is_helper = above.is_rank and (has_its_rank or each.facts.get("is_spawned"))
             found.add(pid if is_helper else ancestor)
     return found
 
@@ -247,8 +256,9 @@ class StartupAgent:
 
     def _report_all(self, starting: list[StartingProcess], valid_for: float) -> None:
         children = defaultdict(list)
-        for process in psutil.process_iter(["ppid"]):
-            children[process.info["ppid"]].append(process)
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                children[process.ppid()].append(process)
         facts = [each.facts for each in self._processes.values()]
         offsets = (own["rank"] - own["local_rank"] for own in facts if "local_rank" in own)
         first_rank = max(offsets, default=0)  # of this host, if one of its ranks has said

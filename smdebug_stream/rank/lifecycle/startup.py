@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import functools
 import os
 import sys
 from time import sleep
@@ -26,6 +27,12 @@ SUFFIX = ".startup"
 JOINED = "joined"
 SAMPLE_SECONDS = 1.0
 MAX_FRAMES = 200
+RENDEZVOUS = {
+    "startup.torch": "init_process_group",
+    "startup.horovod": "hvd.init",
+    "startup.tensorflow": "MultiWorkerMirroredStrategy()",
+}
+"""The calls in which the ranks first meet, by their rows in the table of patches."""
 TORCH_TIMEOUT, NCCL_TIMEOUT = 1800.0, 600.0
 """The defaults of `init_process_group`."""
 _CLAIMED = "_SMDEBUG_STREAM_RANK"
@@ -45,6 +52,9 @@ class StackSampler:
         self.facts: dict[str, Any] = {}
         """While its `world` is 0, its `rank` is only its number on this host."""
         self.has_joined = False
+        self._native_id = _thread.get_native_id()
+        """The sampler's own, once it runs."""
+        self._written = ""
         self._path = os.path.join(folder, f"{self.pid}{SUFFIX}")
 
     def start(self) -> None:
@@ -56,14 +66,21 @@ class StackSampler:
             signals.pthread_sigmask(signals.SIG_SETMASK, mask)
 
     def _run(self) -> None:
-        own = {"sampler": _thread.get_native_id()}
-        written = ""
+        self._native_id = _thread.get_native_id()
         with contextlib.suppress(Exception):  # as on a full disk, or once the run has ended
-            while written != JOINED:
+            while self._written != JOINED:
                 sleep(SAMPLE_SECONDS)
-                text = JOINED if self.has_joined else ascii(self.facts | own | self._stack())
-                if text != written:
-                    self._write(written := text)
+                self.sample()
+
+    def sample(self) -> None:
+        """Bring the file up to date. If its time lags, some call has held the GIL since."""
+        own = {"sampler": self._native_id}
+        text = JOINED if self.has_joined else ascii(self.facts | own | self._stack())
+        if text == self._written:
+            os.utime(self._path)
+        else:
+            self._write(text)
+            self._written = text
 
     def _stack(self) -> dict[str, list[str]]:
         frames = sys._current_frames()
@@ -78,7 +95,7 @@ class StackSampler:
         return {"stack": lines[::-1]}
 
     def _write(self, text: str) -> None:
-        draft = f"{self._path}-draft"
+        draft = f"{self._path}-{_thread_id()}"
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
         try:
             os.write(descriptor, text.encode())
@@ -94,8 +111,8 @@ def install() -> None:
     """Call as the process starts."""
     if sys.platform != "linux":
         return
-    patching.apply("startup.torch", _in_torchs_rendezvous)
-    patching.apply("startup.horovod", _in_horovods_rendezvous)
+    for row, name in RENDEZVOUS.items():
+        patching.apply(row, functools.partial(_as_rendezvous, name))
     patching.call_before("startup.spawn", _on_spawn)
     place = environment.rank_and_world()
     local_rank = os.environ.get("LOCAL_RANK", "")
@@ -132,71 +149,71 @@ def _claim() -> str:
     return f"{environment.rank_and_world()} {os.environ.get('LOCAL_RANK', '')}"
 
 
-def _watch(**facts: Any) -> None:
+def _watch(**facts: Any) -> StackSampler | None:
     """Sample the calling thread from now on, and add to the facts about this process."""
     global _sampler
     sampler = _own_sampler()
     if sampler is None:
         folder = environment.spool_folder()
         if not folder:  # this host has no agent
-            return
-        os.environ[_CLAIMED] = _claim()
+            return None
         sampler = _sampler = StackSampler(folder)
         with contextlib.suppress(RuntimeError):  # there is a limit on threads
             sampler.start()
+    if os.environ.get(_CLAIMED) != _claim():  # the script may have set its variables since
+        os.environ[_CLAIMED] = _claim()
     sampler.thread = _thread_id()
     sampler.facts = sampler.facts | facts
+    return sampler
 
 
 def _on_spawn(function: object, index: int, *others: object) -> None:
     _watch(rank=index, local_rank=index, world=0, is_spawned=True)
 
 
-def _in_torchs_rendezvous(original: patching.Function) -> patching.Function:
+def _as_rendezvous(name: str, original: patching.Function) -> patching.Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        with _Rendezvous(dict(zip(_INIT_ARGUMENTS, args, strict=False)) | kwargs):
-            return original(*args, **kwargs)
-
-    return wrapper
-
-
-def _in_horovods_rendezvous(original: patching.Function) -> patching.Function:
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        with _Rendezvous(None):
+        with _Rendezvous(name, args, kwargs):
             return original(*args, **kwargs)
 
     return wrapper
 
 
 class _Rendezvous:
-    """Notes the rank and the timeout of a rendezvous, and then the threads that it has started.
+    """Notes that the process waits for the others, and then the threads that this has started.
 
     Those poll the network whatever the script does, so their CPU time is no progress.
     """
 
-    def __init__(self, torchs_arguments: dict[str, Any] | None) -> None:
-        self._arguments = torchs_arguments
+    def __init__(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._name = name
+        self._arguments = dict(zip(_INIT_ARGUMENTS, args, strict=False)) | kwargs
         self._threads_before: set[str] | None = None
 
     def __enter__(self) -> None:
         with contextlib.suppress(Exception):  # a wrong argument is for the library to refuse
-            given = self._arguments or {}
             rank, world = environment.rank_and_world() or (0, 1)
-            if given.get("rank", -1) >= 0 and given.get("world_size", -1) > 0:
-                rank, world = int(given["rank"]), int(given["world_size"])
-            if world > 1:
-                _watch(rank=rank, world=world, trains=True, in_group=True, timeout=self._timeout())
-                self._threads_before = set(os.listdir("/proc/self/task"))
+            facts = {"rank": rank, "world": world, "trains": True, "in_group": True}
+            if self._name == RENDEZVOUS["startup.torch"]:
+                facts |= _torchs_facts(self._arguments)
+            threads = set(os.listdir("/proc/self/task"))
+            if facts["world"] > 1 and (sampler := _watch(**facts, rendezvous=self._name)):
+                self._threads_before = threads
+                sampler.sample()  # the call may hold the GIL
 
     def __exit__(self, *error: object) -> None:
-        with contextlib.suppress(OSError):
-            if self._threads_before is not None:
+        if self._threads_before is not None:
+            _watch(rendezvous="")
+            with contextlib.suppress(OSError):
                 started = set(os.listdir("/proc/self/task")) - self._threads_before
                 _watch(pollers=sorted(map(int, started)))
 
-    def _timeout(self) -> float:
-        if self._arguments is None:
-            return 0.0
-        if (timeout := self._arguments.get("timeout")) is not None:
-            return float(timeout.total_seconds())
-        return NCCL_TIMEOUT if self._arguments.get("backend") == "nccl" else TORCH_TIMEOUT
+
+def _torchs_facts(given: dict[str, Any]) -> dict[str, Any]:
+    """What the arguments of `init_process_group` say."""
+    facts = {"timeout": NCCL_TIMEOUT if given.get("backend") == "nccl" else TORCH_TIMEOUT}
+    if given.get("timeout") is not None:
+        facts["timeout"] = float(given["timeout"].total_seconds())
+    if given.get("rank", -1) >= 0 and given.get("world_size", -1) > 0:
+        facts |= {"rank": int(given["rank"]), "world": int(given["world_size"])}
+    return facts

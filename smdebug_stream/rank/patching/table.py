@@ -33,6 +33,9 @@ _ZERO = "deepspeed.runtime.zero"
 _STAGE_3 = f"{_ZERO}.stage3:DeepSpeedZeroOptimizer_Stage3"
 _GATHERER = f"{_ZERO}.partitioned_param_coordinator:PartitionedParameterCoordinator"
 _OLD_SCALERS = "tf_keras:src.mixed_precision.loss_scale_optimizer"
+_MULTI_WORKER = (
+    "tensorflow.python.distribute.collective_all_reduce_strategy:CollectiveAllReduceExtended"
+)
 _NEEDS_A_HOOK = "this process is monitored only if the script makes a hook"
 
 PATCHES: dict[str, Patch] = {
@@ -64,13 +67,19 @@ PATCHES: dict[str, Patch] = {
     "startup.torch": Patch(
         ("torch.distributed.distributed_c10d:init_process_group",),
         why="Its arguments give the rank and the timeout.",
-        lost="a rank that never joins is named only after `hang.slow_seconds`",
+        lost="a rank that never joins is not named before the others time out",
     ),
     "startup.horovod": Patch(
         ("horovod.common.basics:HorovodBasics.init",),
         private=True,
         why="It starts a thread that uses the CPU whatever the script does.",
         lost="a rank that hangs before its first step seems to be at work",
+    ),
+    "startup.tensorflow": Patch(
+        (f"{_MULTI_WORKER}._initialize_multi_worker",),
+        private=True,
+        why="It waits for the other workers, and holds the GIL meanwhile.",
+        lost="a worker that waits for one that never joins seems to be stuck itself",
     ),
     "startup.spawn": Patch(
         ("torch.multiprocessing.spawn:_wrap",),

@@ -168,10 +168,10 @@ def _held_up_by(
         advice = "Start the job again. If it recurs, see what that line waits for."
     hosts = tuple(sorted({each["host"] for each in behind.values()}))
     who = f"{in_words(behind)} on {hosts_in_words(hosts)}"
-    line = behind[min(behind)]["line"]
+    line, was = behind[min(behind)]["line"], "were" if len(behind) > 1 else "was"
     return _verdict(
         cause,
-        f"before the first step, {who} never joined, and was {state} at {line}",
+        f"before the first step, {who} never joined, and {was} {state} at {line}",
         details,
         advice=advice,
         ranks=tuple(sorted(behind)),
