@@ -71,7 +71,7 @@ def test_an_exit_status_is_traced_to_the_exception_that_was_caught(late_hook):
 
 def test_a_process_that_does_not_train_imports_next_to_nothing():
     script = """
-import collections.abc, functools, importlib, sys, typing
+import atexit, collections.abc, faulthandler, fcntl, functools, importlib, sys, typing
 before = set(sys.modules)
 from smdebug_stream.autoattach import install
 install()
@@ -82,7 +82,14 @@ print(*sorted(set(sys.modules) - before - {"__future__"}))
         "smdebug_stream",
         "smdebug_stream.autoattach",
         "smdebug_stream.rank",
+        "smdebug_stream.rank.crash",
+        "smdebug_stream.rank.crash.exit_hooks",
+        "smdebug_stream.rank.crash.process_file",
+        "smdebug_stream.rank.environment",
+        "smdebug_stream.rank.lifecycle",
+        "smdebug_stream.rank.lifecycle.startup",
         "smdebug_stream.rank.patching",
         "smdebug_stream.rank.patching.after_import",
+        "smdebug_stream.rank.patching.builtin_proxy",
         "smdebug_stream.rank.patching.table",
     ]
