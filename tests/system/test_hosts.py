@@ -50,6 +50,22 @@ def test_two_hosts_and_a_ray_cluster_of_two_nodes_survive_a_partition(tmp_path):
     assert result.stdout.endswith("holds\n"), result.stdout + result.stderr
 
 
+@pytest.mark.parametrize("how", ["dies", pytest.param("is cut off", marks=pytest.mark.slow)])
+def test_a_host_that_goes_silent_is_named(tmp_path, how):
+    command = isolated(sys.executable, Path(__file__).parents[1] / "lost_host.py", tmp_path, how)
+    variables = os.environ | {"PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
+    result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=280)
+    assert result.returncode == 0, result.stdout + result.stderr
+    verdict = json.loads(cli("triage", tmp_path / "run", "--json").stdout)
+    assert (verdict["cause"], verdict["action"]) == ("network", "retry")
+    assert (verdict["ranks"], verdict["hosts"]) == ([1], ["node-b"])
+    assert "host node-b went silent" in verdict["message"]
+    first = next(alert for alert in alarms(tmp_path / "run") if alert.severity == "critical")
+    assert (first.rule, first.ranks) == ("rank_lost" if how == "dies" else "hang", (1,))
+    assert "went silent" in first.message and "host node-b" in first.message
+    assert first.evidence["hosts"] == ["node-b"]
+
+
 def test_on_sagemaker_the_first_host_serves_and_the_other_finds_it(tmp_path):
     """SageMaker is stood in for by its variables."""
     hosts, port = ["127.0.0.1", "127.0.0.2"], free_port()

@@ -62,6 +62,8 @@ class StackSampler:
         mask = signals.pthread_sigmask(signals.SIG_BLOCK, signals.valid_signals())
         try:
             _start_thread(self._run, ())
+        except RuntimeError:  # there is a limit on threads, so leave no stack to grow stale
+            self.has_joined = True
         finally:
             signals.pthread_sigmask(signals.SIG_SETMASK, mask)
 
@@ -158,8 +160,7 @@ def _watch(**facts: Any) -> StackSampler | None:
         if not folder:  # this host has no agent
             return None
         sampler = _sampler = StackSampler(folder)
-        with contextlib.suppress(RuntimeError):  # there is a limit on threads
-            sampler.start()
+        sampler.start()
     if os.environ.get(_CLAIMED) != _claim():  # the script may have set its variables since
         os.environ[_CLAIMED] = _claim()
     sampler.thread = _thread_id()
