@@ -29,7 +29,7 @@ _PRINTED_ERROR = re.compile(
 )
 _CLUTTER = re.compile(
     r'\x1b\[[\d;]*m|^ *File ".*", line \d+.*(\n {4}.*)*|^Original $|^Graph execution error:$'
-    r"|^Detected at node .* defined at .*|^<stack traces unavailable>",
+    r"|^Detected at node .* defined at .*|^<stack traces unavailable>|\{\{function_node \S+\}\} ",
     re.M,
 )
 _ERRNO = re.compile(r"(?:\[Errno |\(os error |\berrno = |Os \{ code: )(\d+)")
