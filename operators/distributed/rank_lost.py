@@ -73,7 +73,10 @@ class RankLost(BuiltIn):
         if failure.has_lost_a_peer and tracker.silent_hosts:
             host, blamed = min(tracker.silent_hosts.items())
             named, followed = blamed, sorted({*named, *followed} - set(blamed))
-            verdict, advice = f"went silent, with all of {host}", "Check that host and its network."
+            verdict, advice = (
+                f"went silent, with all of {self.name_hosts([host])}",
+                "Check that host.",
+            )
         elif failure.has_lost_a_peer and may_wait and len(tracker.exits) < tracker.world:
             return
         who = self.name_ranks(named) if named else "a process of the job"
@@ -99,7 +102,7 @@ class RankLost(BuiltIn):
 
 def _in_words(exit: dict[str, Any]) -> tuple[str, str]:
     """What happened, and where, or else what to try."""
-    line = exit.get("line") or "".join(exit.get("stack", ())[-1:])
+    line = exit.get("line")
     if exit["how"] == "finished":
         return "left while the others still needed it", "Check that all ranks get as many batches."
     if exit["how"] == "exception":

@@ -189,7 +189,10 @@ class ExitTracker:
             is_on_purpose = has_chosen or (may_follow and finished_at <= exit["time"])
             if exit["time"] >= self.stopped_at - LATE_SECONDS:
                 break  # and the later ones follow this one
-            if self.signal_before(exit["time"], is_on_purpose):
+            sent = self.signal_before(exit["time"], is_on_purpose)
+            # A scheduler signals the job's other tasks soon after one has failed.
+            is_its_effect = sent and sent["time"] > exit["time"] + LAUNCHER_SECONDS
+            if sent and not (is_its_effect and has_failed_by_itself(exit)):
                 break
             faults.append(exit)
         return faults
@@ -261,13 +264,14 @@ class ExitTracker:
         first = first or workers[0]
         if first.get("role") == "own":
             return first
-        return next((each for each in workers if _may_be_the_cards(each)), first)
+        return next((each for each in workers if is_the_cards_fault(each)), first)
 
     def _was_ended_by_the_job(self, first: Exit) -> bool:
         """Whether a job that succeeded killed this rank itself, as Ray does with its actors."""
-        is_a_crash = first.get("signal") in CRASH_SIGNALS or first.get("oom_killed")
         has_a_failed_launcher = any(each.get("role") == "launcher" for each in self.crashes)
-        if self.failed_job or is_a_crash or has_a_failed_launcher or _has_its_own_error(first):
+        may_be_caught = first.get("reason", "").startswith("SystemExit")
+        is_certain = has_failed_by_itself(first) and not may_be_caught
+        if self.failed_job or has_a_failed_launcher or is_certain:
             return False
         return any(first["time"] >= job["time"] - CLEAN_UP_SECONDS for job in self.jobs)
 
@@ -290,14 +294,16 @@ def _as_exit(event: Event) -> Exit:
     exit["is_rank"] = event.kind != "crash"
     if exit["how"] != "exception":
         return exit
-    signature, error = recognize(exit)
+    if "errors" not in exit and exit.get("stack"):  # as earlier releases stored it
+        exit.setdefault("line", exit["stack"][-1])
+    signature, error, _ = recognize(exit)
     types = next(iter(exit.get("errors", ())), {}).get("types", ())
     is_a_wrapper = event.rank is None and not {"SystemExit", "CalledProcessError"}.isdisjoint(types)
     is_launcher = exit.get("children") or is_a_wrapper or LAUNCHER.matches(types, "")
     return exit | {
         "cause": signature.cause,
         "role": "launcher" if is_launcher else signature.role,
-        "reason": error.strip().partition("\n")[0],
+        "reason": error,
     }
 
 
@@ -311,6 +317,12 @@ def _was_terminated(exit: Exit) -> bool:
     return exit.get("signal") == "SIGTERM" or exit.get("cause") == "preempted"
 
 
+def has_failed_by_itself(exit: Exit) -> bool:
+    """Whether no other process can have caused this end."""
+    is_a_crash = exit.get("signal") in CRASH_SIGNALS or exit.get("oom_killed")
+    return bool(is_a_crash or _has_its_own_error(exit) or is_the_cards_fault(exit))
+
+
 def _has_its_own_error(exit: Exit) -> bool:
     return exit.get("role") in ("own", "device") and not _was_terminated(exit)
 
@@ -322,5 +334,7 @@ def _died_by(exit: Exit, began: float) -> bool:
     return bool(exit["how"] == "vanished" and exit["time"] <= began + LATE_SECONDS)
 
 
-def _may_be_the_cards(exit: Exit) -> bool:
-    return exit.get("role") != "own" and bool(card_faults(exit))
+def is_the_cards_fault(exit: Exit) -> bool:
+    """Whether a GPU has failed, and can explain this end. NVML also shows other jobs' cards."""
+    fits = exit.get("role") in ("device", "peer", "timeout") or exit.get("signal") in CRASH_SIGNALS
+    return fits and bool(card_faults(exit))

@@ -22,6 +22,8 @@ Role = Literal["own", "device", "peer", "timeout", "launcher"]
     timeout    perhaps in another rank, which has not answered
     launcher   in a worker of this process
 """
+_SCRIPTS_OWN = re.compile(r"(Assertion|Attribute|Index|Key|Type|Value)Error: (?![A-Z_]+: )")
+"""The text of these may quote any data. XLA raises a ValueError that begins with its status."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +44,8 @@ class Signature:
 
     def matches(self, types: tuple[str, ...], text: str) -> bool:
         is_of_type = not set(self.types.split()).isdisjoint(types)
-        return is_of_type or bool(self.text and re.search(self.text, text))
+        may_match = self.text and not _SCRIPTS_OWN.match(text)
+        return is_of_type or bool(may_match and re.search(self.text, text))
 
 
 GPU_FAULT = Signature(
@@ -50,9 +53,9 @@ GPU_FAULT = Signature(
     finding="had a GPU hardware error",
     advice="Run on other hosts, and have this one's GPUs checked (nvidia-smi -q, dmesg).",
     source="The CUDA runtime's and driver's error strings, through torch, TensorFlow and XLA",
-    text=r"uncorrectable (ECC error encountered|NVLink error detected)"
+    text=r"(?i:cuda|hip)[^\n]{0,200}uncorrectable (ECC error encountered|NVLink error detected)"
     r"|CUDA_ERROR_(ECC|NVLINK)_UNCORRECTABLE|cudaError(ECC|Nvlink)Uncorrectable"
-    r"|GPU has fallen off the bus|NVMLError_GpuIsLost",
+    r"|Xid [^\n]*GPU has fallen off the bus|NVMLError_GpuIsLost",
 )
 SHARED_MEMORY = Signature(
     cause="host_memory",
@@ -94,7 +97,7 @@ WRITE_FAILED = Signature(
 WORKER_DIED = Signature(
     cause="loader",
     finding="lost a data loader's worker",
-    advice="Start the job again. A killed worker has often run out of memory: lower num_workers.",
+    advice="Start the job again. If it recurs, check the workers' memory, or try num_workers=0.",
     source="torch: utils/data/dataloader.py, csrc/DataLoader.cpp; concurrent.futures",
     types="BrokenProcessPool",
     text=r"DataLoader worker \(pid[^\n]*\) (is killed by signal|exited unexpectedly)"
@@ -102,7 +105,7 @@ WORKER_DIED = Signature(
 )
 MISSING_MODULE = Signature(
     cause="launch",
-    finding="could not load its code",
+    finding="could not load the code",
     advice="Install what is missing in the job's environment, on every host, or mend that file.",
     source="Python's import system; the dynamic loader",
     types="ImportError SyntaxError",
@@ -176,7 +179,7 @@ SIGNATURES = (
     ),
     Signature(
         cause="launch",
-        finding="could not use its GPU",
+        finding="could not use the GPU",
         advice="Check the driver, the framework's build, and the number of ranks for each host.",
         source="torch: cuda/__init__.py, c10/cuda/CUDAFunctions.cpp; the CUDA runtime; NCCL",
         text=r"No CUDA GPUs are available|Found no NVIDIA driver|Torch not compiled with CUDA"
@@ -186,14 +189,14 @@ SIGNATURES = (
     ),
     Signature(
         cause="launch",
-        finding="found its port in use",
+        finding="found the port in use",
         advice="End the process that has the port, or choose another (--master-port).",
         source="EADDRINUSE; torch: csrc/distributed/c10d/socket.cpp, TCPStoreLibUvBackend.cpp",
         text=r"\] Address already in use|EADDRINUSE|The server socket has failed to (listen|bind)",
     ),
     Signature(
         cause="script",
-        finding="called another collective than its peers",
+        finding="called a collective that did not match",
         advice="All ranks must make the same collectives, in the same order, with the same shapes.",
         source="torch: ProcessGroupWrapper.cpp, reducer.cpp; Gloo: tcp/pair.cc; Horovod",
         text=r"Detected mismatch between collectives|op\.preamble\.length <= op\.nbytes"
@@ -218,7 +221,7 @@ SIGNATURES = (
     ),
     Signature(
         cause="storage",
-        finding="had an error from its storage",
+        finding="had a storage error",
         advice="Start the job again. If it recurs, have the file system or the service checked.",
         source="ESTALE, EIO, and Lustre's and FUSE's errnos; botocore; requests; httpx; Arrow",
         text=r"Stale (NFS )?file handle|(Input/output|Remote I/O) error|\[Errno (5|116)\]"
@@ -259,7 +262,7 @@ SIGNATURES = (
     ),
     Signature(
         cause="network",
-        finding="lost its connection to another rank",
+        finding="lost the connection to another rank",
         advice="Start the job again. If it recurs, check the network between the hosts.",
         source="Gloo: tcp/pair.cc; torch: NCCLUtils.cpp, TCPStore; Horovod; TensorFlow; JAX; Ray",
         types="DistNetworkError DistStoreError HorovodInternalError RendezvousConnectionError"
@@ -268,7 +271,7 @@ SIGNATURES = (
         r"|nccl(Remote|System|Internal)Error|NCCL [Ee]rror( in: | \d+: |: )"
         r"|NCCL communicator was aborted|Horovod has been shut down|Failed to (recv|send), \w+ 0 by"
         r"|^RuntimeError: (Connection reset by peer|Broken pipe)$|Collective ops is aborted by"
-        r"|UnavailableError: |UNAVAILABLE: |Gloo [\w-]+ failed",
+        r"|UnavailableError: |Error: UNAVAILABLE: |Gloo [\w-]+ failed",
         role="peer",
     ),
     Signature(
@@ -287,7 +290,7 @@ SIGNATURES = (
     MISSING_MODULE,
     Signature(
         cause="unknown",
-        finding="had an error from its GPU",
+        finding="had a CUDA error",
         advice="The program or the card may be at fault: look for Xid lines in that host's dmesg.",
         source="The CUDA runtime's, cuBLAS's and cuDNN's other error strings",
         text=r"(CUDA|HIP|cuDNN) error: |CU(BLAS|DNN)_STATUS_[A-Z_]+|CUDA_ERROR_[A-Z_]+"
@@ -323,13 +326,22 @@ cause, such as 13, 31, 43 and 45, and those that only inform, such as 63 and 92,
 
 _WRAPPERS = frozenset(("RuntimeError", "OSError", "OpError", "SystemExit"))
 """The classes that a library raises its own communication errors from."""
+_PASSING_ON = re.compile(
+    r"SystemExit\b|(Unknown|Internal|InvalidArgument)Error$"
+    r"|[\w.()]+: .?(Caught \w+ in |-- Process \d+ terminated with|ray::)"
+)
+"""An exception that says no more than that the one before it was raised."""
+_HEADING = re.compile(r"Exception encountered when calling|Graph execution error|\d+ root error")
 
 
 class Recognized(NamedTuple):
-    """The row that a failure's exceptions match, and the text of the one that did."""
+    """The row that a failure's exceptions match."""
 
     signature: Signature
     error: str
+    """The exception that matched, on one line."""
+    story: tuple[str, ...]
+    """That one, with the first or the last of its chain, in the order in which they were raised."""
 
 
 def recognize(failure: Mapping[str, Any]) -> Recognized:
@@ -363,9 +375,10 @@ def _with_its_type(error: Mapping[str, Any]) -> str:
 @lru_cache(maxsize=256)
 def _recognize(chain: tuple[tuple[tuple[str, ...], str], ...]) -> Recognized:
     """`chain` holds each exception's classes and text, the last to be raised first."""
-    while len(chain) > 1 and chain[0][0][:1] == ("SystemExit",):  # it exits for the next one
+    while len(chain) > 1 and _PASSING_ON.match(chain[0][1]):
         chain = chain[1:]
     root_types, root = chain[-1]
+    last = _key_line(chain[0][1])
     for signature in SIGNATURES:
         for types, text in reversed(chain):
             if not signature.matches(types, text):
@@ -374,6 +387,16 @@ def _recognize(chain: tuple[tuple[tuple[str, ...], str], ...]) -> Recognized:
             is_later = text is not root and _WRAPPERS.isdisjoint(root_types)
             if signature.role in ("peer", "timeout") and is_later:
                 return _recognize(chain[-1:])
-            return Recognized(signature, text)
-    is_a_workers = len(chain) > 1 and re.search(r"Caught \w+ in \w+ \w+", chain[0][1])
-    return Recognized(SCRIPT, chain[1][1] if is_a_workers else chain[0][1])
+            error = _key_line(text, signature.text)
+            return Recognized(signature, error, (error,) if text is chain[0][1] else (error, last))
+    return Recognized(SCRIPT, last, tuple(dict.fromkeys([_key_line(root), last])))
+
+
+def _key_line(text: str, pattern: str = "") -> str:
+    """An error's type, with the line of its message that matches, or else the first that tells."""
+    name, _, message = text.partition(": ")
+    lines = [line.strip() for line in message.splitlines() if line.strip()]
+    matching = (line for line in lines if pattern and re.search(pattern, line))
+    telling = (line for line in lines if not _HEADING.match(line))
+    line = next(matching, None) or next(telling, None) or "".join(lines[:1])
+    return f"{name}: {line}" if line else name.partition("\n")[0]

@@ -23,6 +23,8 @@ __all__ = ["JobHistory", "Triage", "diagnose", "is_running", "triage"]
 
 REPEATS = 3
 """The same failure at the same step in so many attempts running will not go away by itself."""
+UNSENT_STEPS = 2
+"""A rank that is killed may not have sent its last steps."""
 CLOCK_SECONDS = 5.0
 _RECORDS_OF_THE_END = ("events/", "log/")
 
@@ -75,7 +77,7 @@ def _with_earlier_failures(ending: Triage, earlier: list[AttemptHistory]) -> Tri
     before = diagnose(earlier[-1]) if earlier else ending
     if before.cause == "none":
         return ending
-    return replace(ending, details=(f"its previous attempt had not: {before.finding}",))
+    return replace(ending, details=(f"the attempt before had failed: {before.finding}",))
 
 
 def _is_repeated(run: Run, ending: Triage, latest: list[AttemptHistory]) -> bool:
@@ -87,11 +89,12 @@ def _is_repeated(run: Run, ending: Triage, latest: list[AttemptHistory]) -> bool
     if ending.step is None:
         return True
     shifts = _shifts(run, has_saved=ending.cause == "preempted")
-    steps = [each.step or 0 for each in endings]
-    return (
-        len({step + shifts.get(each.number, 0) for step, each in zip(steps, latest, strict=True)})
-        == 1
-    )
+    steps = [
+        (each.step or 0) + shifts.get(attempt.number, 0)
+        for each, attempt in zip(endings, latest, strict=True)
+    ]
+    is_inexact = ending.cause in ("native_crash", "killed")
+    return max(steps) - min(steps) <= (UNSENT_STEPS if is_inexact else 0)
 
 
 def _shifts(run: Run, has_saved: bool) -> dict[int, int]:

@@ -16,8 +16,17 @@ from math import inf
 from typing import Any
 
 from ...events.endings import signatures
-from ...events.endings.exits import CRASH_SIGNALS, Exit, FirstFailure, error_identity, signal_of
+from ...events.endings.exits import (
+    CRASH_SIGNALS,
+    Exit,
+    FirstFailure,
+    error_identity,
+    has_failed_by_itself,
+    is_the_cards_fault,
+    signal_of,
+)
 from ...events.endings.signatures import Signature
+from ...events.one_line import on_one_line
 from ...events.ranks import hosts_in_words, in_words
 from ...events.records import Alert
 from ...store.run import Run
@@ -44,23 +53,21 @@ def diagnose(attempt: AttemptHistory, run: Run | None = None) -> Triage:
         or _preemption(attempt)
         or _failed_command(attempt)
         or _cut_off(attempt)
-        or _ending("none", "the job ended well", step=attempt.step)
+        or _ending("none", "the job ended well")
     )
     return stalls.explain(attempt, failure, ending)
 
 
 def _ending(cause: str, finding: str, details: Iterable[str] = (), **fields: Any) -> Triage:
     fields.setdefault("action", ACTIONS[cause])
-    return Triage(cause=cause, finding=finding, details=tuple(filter(None, details)), **fields)
+    lines = tuple(map(on_one_line, filter(None, details)))
+    return Triage(cause=cause, finding=on_one_line(finding), details=lines, **fields)
 
 
 def _is_its_own(exit: Exit) -> bool:
     """Whether a hang can't explain this end. NCCL's watchdog aborts a rank that has timed out."""
-    is_a_crash = exit.get("signal") in CRASH_SIGNALS and exit["signal"] != "SIGABRT"
-    has_an_error = exit.get("role") in ("own", "device") and exit["cause"] != "preempted"
-    return bool(
-        is_a_crash or has_an_error or exit.get("oom_killed") or signatures.card_faults(exit)
-    )
+    may_have_timed_out = exit.get("signal") == "SIGABRT" and not is_the_cards_fault(exit)
+    return has_failed_by_itself(exit) and not may_have_timed_out
 
 
 def _when(attempt: AttemptHistory, step: int | None) -> str:
@@ -85,14 +92,13 @@ def _who(attempt: AttemptHistory, ranks: tuple[int, ...], hosts: tuple[str, ...]
 
 def _of_failure(attempt: AttemptHistory, failure: FirstFailure, run: Run | None) -> Triage:
     exit, ranks = failure.exit, tuple(failure.ranks)
-    kind, error = _kind_of(exit, has_trained=bool(attempt.tracker.next_step))
+    kind, errors = _kind_of(exit, has_trained=bool(attempt.tracker.next_step))
     hosts = _hosts(attempt, ranks) or tuple(filter(None, [exit.get("host")]))
     if kind.cause == "gpu_fault" and len(hosts) > 1:  # the error spreads, and one card is enough
         hosts = _hosts(attempt, [exit["rank"]])
         ranks = tuple(rank for rank in ranks if attempt.hosts.get(rank) in hosts)
-    details = [evidence.shortened(error)]
-    if error and (last := evidence.shortened(exit["error"])) != details[0] and _hides(exit):
-        details.append(f"which led to {last}")
+    details = [*map(evidence.shortened, errors[:1])]
+    details += [f"which led to {evidence.shortened(error)}" for error in errors[1:]]
     details += evidence.describe(exit, kind.cause)
     advice = kind.advice
     if kind.cause in ("gpu_memory", "host_memory") and kind is not signatures.SHARED_MEMORY:
@@ -103,12 +109,18 @@ def _of_failure(attempt: AttemptHistory, failure: FirstFailure, run: Run | None)
         details, advice = details + lines, better_advice or advice
     if failure.followed and not failure.has_lost_a_peer:
         details.append(f"{in_words(failure.followed)} went down because of it")
-    elif failure.followed:
+    elif failure.followed and kind.cause != "hang":
         details.append(f"{in_words(failure.followed)} went down too, and no rank failed by itself")
     details += _earlier_alerts(attempt, exit["time"])
     if attempt.tracker.jobs and not attempt.tracker.failed_job and not _stop(attempt):
         details.append("the command exited with status 0 all the same")
     who = _who(attempt, ranks, hosts)
+    if kind.cause == "hang":  # those that timed out are its victims
+        waited = {each["rank"] for each in attempt.tracker.exits if each.get("role") == "timeout"}
+        others = tuple(attempt.hosts.keys() - waited)
+        ranks = others if len(others) == 1 else ()
+        hosts = _hosts(attempt, ranks)
+        details += [f"only rank {rank} did not time out, so it held the job up" for rank in ranks]
     if kind.cause == "preempted" and (failure.followed or len(ranks) > 1):
         details.append("`run` itself got no signal")
     return _ending(
@@ -123,16 +135,12 @@ def _of_failure(attempt: AttemptHistory, failure: FirstFailure, run: Run | None)
     )
 
 
-def _hides(exit: Exit) -> bool:
-    """Whether the last exception says more than that an earlier one was raised."""
-    return not any(mark in exit["error"] for mark in ("Caught ", "SystemExit"))
-
-
-def _kind_of(exit: Exit, has_trained: bool) -> tuple[Signature, str]:
-    """The kind of a first failure, and the text of its error if it has one."""
+def _kind_of(exit: Exit, has_trained: bool) -> tuple[Signature, tuple[str, ...]]:
+    """The kind of a first failure, and the errors to show for it."""
     error = ""
+    story: tuple[str, ...] = ()
     if exit["how"] == "exception":
-        kind, error = signatures.recognize(exit)
+        kind, error, story = signatures.recognize(exit)
     elif exit["how"] == "finished":
         advice = "Check that all ranks get as many batches, and that none returns early."
         kind = _kind("script", "left while the others still needed it", advice)
@@ -141,7 +149,7 @@ def _kind_of(exit: Exit, has_trained: bool) -> tuple[Signature, str]:
     is_killed = kind is signatures.WORKER_DIED or kind.cause == "killed"
     if exit.get("oom_killed") and is_killed:
         kind = signatures.HOST_MEMORY
-    elif exit.get("role") != "own" and signatures.card_faults(exit):
+    elif is_the_cards_fault(exit):
         kind = signatures.GPU_FAULT
     elif kind is signatures.WRITE_FAILED and evidence.is_disk_full(exit):
         kind = signatures.DISK_FULL
@@ -153,7 +161,7 @@ def _kind_of(exit: Exit, has_trained: bool) -> tuple[Signature, str]:
     elif error == "SystemExit: 2" and not has_trained:
         advice = "Check its arguments: argparse exits with this status."
         kind = _kind("launch", "exited with status 2", advice)
-    return kind, error
+    return kind, story
 
 
 def _kind(cause: str, finding: str, advice: str) -> Signature:
@@ -216,14 +224,19 @@ def _stop(attempt: AttemptHistory) -> Triage | None:
 
 def _preemption(attempt: AttemptHistory) -> Triage | None:
     tracker = attempt.tracker
+    job = tracker.failed_job
+    # A job that says nothing of a signal has ended for it only if it soon stopped training.
+    is_abrupt = tracker.has_lost_a_rank or bool(
+        job and (tracker.crashes or signal_of(job["status"]))
+    )
     # After the last rank has finished, a signal matters only if the command then fails.
-    ends = [*tracker.exits, *(tracker.jobs if tracker.failed_job or not tracker.exits else ())]
-    is_orderly = not tracker.has_lost_a_rank and not tracker.failed_job
+    ends = [*tracker.exits, *(tracker.jobs if job or not tracker.exits else ())] or tracker.signals
+    times = sorted(end["time"] for end in ends)
     name = None
-    for end in ends[:1] + ends[-1:] or tracker.signals[-1:]:
-        if signal := tracker.signal_before(end["time"], is_on_purpose=not is_orderly):
-            if not is_orderly or signal["time"] <= max(each["time"] for each in [end, *ends]):
-                name = signal.get("signal", "a signal")
+    for time in times[:1] + times[-1:]:
+        signal = tracker.signal_before(time, is_on_purpose=is_abrupt)
+        if signal and (is_abrupt or signal["time"] <= times[-1]):
+            name = signal.get("signal", "a signal")
     if any(end["how"] == "interrupted" for end in [*tracker.exits, *tracker.crashes]):
         name = name or ("SIGINT" if tracker.exits or tracker.failed_job else None)
     if name is None:
@@ -234,7 +247,7 @@ def _preemption(attempt: AttemptHistory) -> Triage | None:
         for exit in tracker.exits
         if exit.get("role") == "own" and exit["cause"] not in ("preempted", "unknown")
     ][:1]
-    if is_orderly and tracker.jobs:
+    if tracker.jobs and not job and not is_abrupt:
         details.append("it exited with status 0, but so soon that it has probably not finished")
     details += _earlier_alerts(attempt, inf)
     finding = f"{_when(attempt, attempt.step)}, the job {how}"

@@ -33,7 +33,7 @@ class Triage:
     """The ranks that failed first. Empty if none is to blame, or that can't be told."""
     hosts: tuple[str, ...] = ()
     step: int | None = None
-    """None if training had not begun."""
+    """None if the job ended well, or training had not begun."""
     error: str = ""
     """What tells this failure from another of its cause. It has no numbers, which may differ."""
 

@@ -14,13 +14,13 @@ FULL_BYTES = 16 << 20
 AMPLE_SHARED_BYTES = 4 << 30
 
 
-def shortened(error: str) -> str:
-    """An error's first line, cut at the end of a sentence if it is long."""
-    line = error.strip().partition("\n")[0].strip()
+def shortened(line: str) -> str:
+    """An error's line, cut at the end of a sentence if it is long."""
     if len(line) <= MAX_ERROR_LENGTH:
         return line
-    sentences, stop, _ = line[:MAX_ERROR_LENGTH].rpartition(". ")
-    return f"{sentences}." if len(sentences) > MAX_ERROR_LENGTH / 2 else f"{sentences}{stop}{_} …"
+    half = MAX_ERROR_LENGTH // 2
+    sentences = line[:MAX_ERROR_LENGTH].rpartition(". ")[0]
+    return f"{sentences}." if len(sentences) > half else f"{line[:half]} … {line[-half:]}"
 
 
 def place(exit: Exit) -> str:
@@ -44,7 +44,7 @@ def has_ample_shared_memory(exit: Exit) -> bool:
 
 def describe(exit: Exit, cause: str) -> Iterator[str]:
     """One line for each piece of evidence that bears on the cause."""
-    if line := exit.get("line") or "".join(exit.get("stack", ())[-1:]):
+    if line := exit.get("line"):
         is_elsewhere = exit.get("native_thread")
         yield (
             f"a native thread crashed while Python was at {line}" if is_elsewhere else f"at {line}"
