@@ -133,12 +133,16 @@ def run(options: argparse.Namespace) -> int:
     For a job of several hosts, give the same command on each. They make one run.
     The exit status is the job's, or 86 if an alert stopped it, or 2 if it was not started.
     """
-    from ..protocol.link import disabled
+    from ..protocol.link import DISABLE, disabled
 
     job = _checked_command(options.command)
     if disabled():
         from ..launcher.job.process import exec_job
 
+        if options.retries:
+            from ..views import console
+
+            console.say(f"{DISABLE} turns off --retries too")
         exec_job(job)
 
     from ..launcher import task

@@ -49,7 +49,7 @@ class Retrier:
         runner: JobRunner,
         client: BusClient,
         retries: int,
-        tasks: int,
+        tasks: Callable[[], int],
         *,
         quiet: bool = False,
     ) -> None:
@@ -106,7 +106,7 @@ class Retrier:
             report = TaskReport(
                 task=self._id,
                 host=socket.gethostname(),
-                tasks=self._tasks,
+                tasks=self._tasks(),
                 retry=self._retry,
                 attempt=self._runner.first_attempt,
                 state=self._state,
@@ -164,7 +164,7 @@ class Retrier:
         patience = JOB_FINISH_SECONDS
         if self._answered_at is None and self._runner.failed and self._may_be_starting():
             patience = STARTING_SECONDS
-        elif self._answered_at is None and not self._runner.failed and self._tasks == 1:
+        elif self._answered_at is None and not self._runner.failed and self._tasks() == 1:
             patience = 0
         if now - max(ended_at, self._answered_at or 0) > patience:
             return f"the bus does not answer {host}, so triage can't tell why the job ended"
@@ -194,4 +194,4 @@ class Retrier:
         return ""
 
     def _sleep(self) -> None:
-        time.sleep(min(max(self._tasks / REPORTS_A_SECOND, POLL_SECONDS), HEARTBEAT_SECONDS))
+        time.sleep(min(max(self._tasks() / REPORTS_A_SECOND, POLL_SECONDS), HEARTBEAT_SECONDS))

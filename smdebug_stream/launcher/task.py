@@ -141,7 +141,7 @@ def _serve(
         launch = partial(runner.run, host.client, link_path(host.out), remote_address)
         if retries:
             host.verdicts.start()
-            retrier = Retrier(runner, host.client, retries, place.tasks)
+            retrier = Retrier(runner, host.client, retries, others.count_tasks)
             retrier.run(launch, may_be_starting=lambda: not host.supervisor.has_given_up)
         else:
             launch()
@@ -172,6 +172,10 @@ class _OtherHosts:
             return None
         announcement = self._announce(place)
         return announcement.address_for_remote_ranks() if place.tasks == 1 else None
+
+    def count_tasks(self) -> int:
+        """The job's tasks, this one included. A script's launcher may reveal more as it runs."""
+        return self._followers + 1
 
     def peers(self, succeeded: bool) -> Peers | None:
         if self._announcement is None:
@@ -220,7 +224,7 @@ def run_with_bus(address: str, command: list[str], retries: int) -> int:
     link = _link_in_new_folder(link, answer.capture if answer else Capture())
     runner = JobRunner(command)
     client = BusClient(link, console.show_alert, runner.stop)
-    retrier = Retrier(runner, client, retries, place.tasks)
+    retrier = Retrier(runner, client, retries, lambda: place.tasks)
 
     def finish() -> None:
         if client.drain(JOB_FINISH_SECONDS) and (verdict := retrier.await_verdict()):
@@ -252,7 +256,7 @@ def _follow(
 
     launch = partial(runner.run, client, Path(link.file))
     if retries:
-        retrier = Retrier(runner, client, retries, place.tasks, quiet=place.one_log)
+        retrier = Retrier(runner, client, retries, lambda: place.tasks, quiet=place.one_log)
         retrier.run(launch, may_be_starting=lambda: not finder.has_token_problem)
     else:
         launch()
