@@ -101,7 +101,7 @@ class Failure(TypedDict, total=False):
     native_thread: bool
     """The thread that crashed is not Python's. `stack` is then that of the training thread."""
     helper: bool
-    """Another Python process of the job started it, and gave it no rank of its own."""
+    """It is a subprocess with no rank of its own, or it only passed on its worker's status."""
     oom_killed: bool
     """Whether the kernel's OOM killer ended a process of the job just then. Absent if unknown."""
     gpus: list[GpuErrors]

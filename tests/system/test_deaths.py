@@ -12,7 +12,7 @@ import pytest
 from support import THREADS, alarms, cli, python, run_job, started, wait_until
 
 import smdebug_stream as ss
-from smdebug_stream.protocol.link import HOME, LINK, NOWHERE, Link, live_link
+from smdebug_stream.protocol.link import HOME, LINK, NOWHERE, TOKEN, Link, live_link
 from smdebug_stream.views.triage import triage
 
 RANKS = [
@@ -215,3 +215,12 @@ def test_an_imported_spool_brings_its_segfault(tmp_path):
     [exit] = ss.open_run(tmp_path / "run").events("exit")
     assert exit.data["signal"] == "SIGSEGV", result.stderr
     assert "string_at(0)" in source(exit.data)
+
+
+def test_a_crash_reaches_a_bus_that_another_process_serves(bus):
+    running = bus()
+    job = python("dying.py", "missing_module")
+    result = cli("run", "--bus", running.link.address, "--", *job, env={TOKEN: running.link.token})
+    assert result.returncode == 1, result.stderr
+    crash, ended = sorted(running.finish().events("crash", "job"), key=lambda event: event.time)
+    assert "flash_kernels" in crash.data["error"] and ended.kind == "job"

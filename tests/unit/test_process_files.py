@@ -72,6 +72,13 @@ def test_a_helper_that_is_killed_is_no_crash():
     assert record({"status": -9}).crash(is_helper=False)
 
 
+def test_a_launchers_process_that_exits_as_its_worker_did_is_a_helper():
+    relay = {"error": "SystemExit: 137", "stack": ["/site-packages/horovod/shell.py:9 in run"]}
+    for failure, expected in ((relay, True), (relay | {"line": "train.py:3 in main"}, None)):
+        _, crash = record(FAILED, {"failure": failure}).crash(is_helper=False)
+        assert crash.get("helper") is expected
+
+
 def test_crashes_wait_for_the_bus_keep_their_time_and_are_bounded(tmp_path, monkeypatch):
     is_up, stop, sent = threading.Event(), threading.Event(), []
     monkeypatch.setattr(watcher, "MAX_CRASHES", 3)

@@ -81,7 +81,7 @@ class ProcessRecord(NamedTuple):
             has_failed = found.get("status") or found.get("signal", "SIGINT") not in ENDED_BY_OTHERS
             if not has_failed or (is_helper and found.get("signal") not in FATAL_ERRORS.values()):
                 return None
-        if is_helper:
+        if is_helper or _passes_on_a_status(found):
             found["helper"] = True
         return when, found
 
@@ -91,6 +91,13 @@ def read_record(path: Path) -> ProcessRecord:
         return ProcessRecord.parse(path.read_bytes())
     except OSError:
         return ProcessRecord({}, "")
+
+
+def _passes_on_a_status(failure: Failure) -> bool:
+    """Whether a launcher's process exits as its worker did, as horovodrun's and DeepSpeed's do."""
+    is_bare_exit = re.fullmatch(r"SystemExit: -?\d+", failure.get("error", ""))
+    is_in_a_library = any("-packages/" in call for call in failure.get("stack", [])[-1:])
+    return bool(is_bare_exit) and is_in_a_library and "line" not in failure
 
 
 def _native_crash(dump: str, training_thread: int) -> Failure:
