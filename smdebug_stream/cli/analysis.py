@@ -136,11 +136,12 @@ def triage(options: argparse.Namespace) -> int:
             raise Error(f"the job of {options.run} is still running")
         ending = triage.triage(Inspection(options.run))
         text = "\n".join(map(console.printable_line, ending.lines))
-        print(json.dumps(ending.to_dict()) if options.json else text, flush=True)
-    except BrokenPipeError:  # a script acts on the status, whoever reads the text
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (Error, OSError):
-        raise
+        try:
+            print(json.dumps(ending.to_dict()) if options.json else text, flush=True)
+        except BrokenPipeError:  # a script acts on the status, whoever reads the text
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (Error, OSError) as error:
+        raise Error(str(error)) from None
     except Exception as error:  # Python's own status for it would mean "fix"
         traceback.print_exc()
         raise Error(f"triage itself has failed: {error!r}") from None

@@ -161,6 +161,8 @@ def _kind_of(exit: Exit, has_trained: bool) -> tuple[Signature, tuple[str, ...]]
     elif error == "SystemExit: 2" and not has_trained:
         advice = "Check its arguments: argparse exits with this status."
         kind = _kind("launch", "exited with status 2", advice)
+    elif kind is signatures.SCRIPT:
+        kind = _kind("script", f"raised {error.partition(':')[0].rpartition('.')[2]}", kind.advice)
     return kind, story
 
 
