@@ -43,6 +43,7 @@ MESSAGES = {
     ],
     "disk_full": [
         "OSError: [Errno 28] No space left on device",
+        "OSError: [Errno 27] File too large",
         "OSError: [Errno 122] Disk quota exceeded: 'last.ckpt'",
         f"{TF}ResourceExhaustedError: ckpt/part-0.data.tempstate1; No space left on device",
         "safetensors_rust.SafetensorError: Error while serializing: I/O error: No space left on"

@@ -131,6 +131,8 @@ ENDINGS = {
     "suspended": ([signal(-3, "SIGTSTP"), signal(-2, "SIGCONT"), *WELL], "none", [], ""),
     "a signal to the ranks": (ends((1, died("SIGTERM")), (0, PEER)), "preempted", [1], "SIGTERM"),
     "Ctrl-C": (ends((0, {"how": "interrupted"}), (1, PEER), status=-2), "preempted", [], "Ctrl-C"),
+    "a crash, then SIGINT": (ends((1, BUG), (0, {"how": "interrupted"})), "script", [1], ""),
+    "a killed parent": (ends((0, {"how": "interrupted"}), status=-9), "killed", [], "SIGKILL"),
     "a wrapper hides it": (ends((1, BUG), (0, PEER), status=0), "script", [1], "status 0"),
     "the job ends its ranks": (ends((0, died()), (1, died()), status=0), "none", [], ""),
     "a helper's crash": ([at(0, "crash", **BUG, helper=True), *WELL], "none", [], ""),

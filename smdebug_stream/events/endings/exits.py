@@ -187,12 +187,13 @@ class ExitTracker:
             has_chosen = str(exit.get("error")).startswith("SystemExit")
             may_follow = exit["how"] == "vanished" or exit["role"] in ("peer", "timeout")
             is_on_purpose = has_chosen or (may_follow and finished_at <= exit["time"])
-            if exit["time"] >= self.stopped_at - LATE_SECONDS:
+            is_its_own = has_failed_by_itself(exit)
+            if exit["time"] >= self.stopped_at - (0 if is_its_own else LATE_SECONDS):
                 break  # and the later ones follow this one
             sent = self.signal_before(exit["time"], is_on_purpose)
             # A scheduler signals the job's other tasks soon after one has failed.
             is_its_effect = sent and sent["time"] > exit["time"] + LAUNCHER_SECONDS
-            if sent and not (is_its_effect and has_failed_by_itself(exit)):
+            if sent and not (is_its_effect and is_its_own):
                 break
             faults.append(exit)
         return faults
@@ -297,7 +298,7 @@ def _as_exit(event: Event) -> Exit:
     if "errors" not in exit and exit.get("stack"):  # as earlier releases stored it
         exit.setdefault("line", exit["stack"][-1])
     signature, error, _ = recognize(exit)
-    types = next(iter(exit.get("errors", ())), {}).get("types", ())
+    types = exit["errors"][0].get("types", ()) if exit.get("errors") else ()
     is_a_wrapper = event.rank is None and not {"SystemExit", "CalledProcessError"}.isdisjoint(types)
     is_launcher = exit.get("children") or is_a_wrapper or LAUNCHER.matches(types, "")
     return exit | {

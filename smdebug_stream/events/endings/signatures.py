@@ -75,6 +75,7 @@ HOST_MEMORY = Signature(
     types="MemoryError _ArrayMemoryError ArrowMemoryError ObjectStoreFullError",
     text=r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc"
     r"|(\] |: |\()Cannot allocate memory|OOM when allocating tensor [^\n]*device:CPU"
+    r"|device:CPU:\d+}} failed to allocate memory"
     r"|killed due to the node running low on memory|ray\.exceptions\.OutOfMemoryError"
     r"|(RESOURCE_EXHAUSTED|INTERNAL): [^\n]*Out of memory allocating \d+ bytes",
 )
@@ -131,6 +132,13 @@ SIGNATURES = (
     GPU_FAULT,
     SHARED_MEMORY,
     DISK_FULL,
+    Signature(
+        cause="disk_full",
+        finding="reached the limit on a file's size",
+        advice="Raise the limit (ulimit -f), or write smaller files.",
+        source="EFBIG",
+        text=r"\[Errno 27\] |File too large \(os error 27\)",
+    ),
     HOST_MEMORY,
     Signature(
         cause="gpu_memory",
@@ -265,8 +273,9 @@ SIGNATURES = (
         finding="lost the connection to another rank",
         advice="Start the job again. If it recurs, check the network between the hosts.",
         source="Gloo: tcp/pair.cc; torch: NCCLUtils.cpp, TCPStore; Horovod; TensorFlow; JAX; Ray",
-        types="DistNetworkError DistStoreError HorovodInternalError RendezvousConnectionError"
-        " RendezvousClosedError RayActorError WorkerCrashedError NodeDiedError",
+        types="DistBackendError DistNetworkError DistStoreError HorovodInternalError"
+        " RendezvousConnectionError RendezvousClosedError RayActorError WorkerCrashedError"
+        " NodeDiedError",
         text=r"Connection closed by (remote )?peer|gloo/transport/|Gloo connectFullMesh failed"
         r"|nccl(Remote|System|Internal)Error|NCCL [Ee]rror( in: | \d+: |: )"
         r"|NCCL communicator was aborted|Horovod has been shut down|Failed to (recv|send), \w+ 0 by"

@@ -239,7 +239,11 @@ def _preemption(attempt: AttemptHistory) -> Triage | None:
         signal = tracker.signal_before(time, is_on_purpose=is_abrupt)
         if signal and (is_abrupt or signal["time"] <= times[-1]):
             name = signal.get("signal", "a signal")
-    if any(end["how"] == "interrupted" for end in [*tracker.exits, *tracker.crashes]):
+    # The workers of torch.multiprocessing get SIGINT when their parent is killed.
+    is_killed = job and signal_of(job["status"]) == "SIGKILL"
+    if not is_killed and any(
+        end["how"] == "interrupted" for end in tracker.exits + tracker.crashes
+    ):
         name = name or ("SIGINT" if tracker.exits or tracker.failed_job else None)
     if name is None:
         return None

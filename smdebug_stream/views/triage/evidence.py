@@ -9,8 +9,8 @@ from ...events.endings.signatures import card_faults
 from ...protocol.disk import in_units
 
 MAX_ERROR_LENGTH = 240
-FULL_BYTES = 16 << 20
-"""A disk with less room than this counts as full."""
+FULL_BYTES = 1 << 30
+"""Less room than this counts as none: a writer that fails may remove its file again."""
 AMPLE_SHARED_BYTES = 4 << 30
 
 
@@ -34,8 +34,9 @@ def place(exit: Exit) -> str:
 
 
 def is_disk_full(exit: Exit) -> bool:
+    """Whether a write failed for lack of room. That is the usual reason, so the default."""
     disk = exit.get("disk", {})
-    return bool(disk.get("free", FULL_BYTES) < FULL_BYTES or disk.get("free_inodes") == 0)
+    return bool(disk.get("free", 0) < FULL_BYTES or disk.get("free_inodes") == 0)
 
 
 def has_ample_shared_memory(exit: Exit) -> bool:

@@ -56,7 +56,8 @@ class JobHistory:
     @classmethod
     def of(cls, run: Run) -> JobHistory:
         history = cls()
-        for item in [*run.events(*KINDS), *run.alerts()]:
+        items: list[Event | Alert] = [*run.events(*KINDS), *run.alerts()]
+        for item in items:
             history.take(item)
         rows = run.table("steps", ["attempt", "mode", "step", "time", "missing", "late"])
         rows = rows.filter(pc.and_(pc.equal(rows["mode"], "train"), pc.invert(rows["late"])))
