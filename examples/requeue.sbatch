@@ -18,14 +18,13 @@ set -u
 job=$SLURM_JOB_ID
 run=runs/$job
 max_requeues=${MAX_REQUEUES:-5}
-first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 # triage names hosts, and Slurm may call them something else.
 nodes_of_hosts=$(srun sh -c 'echo "$(hostname) $SLURMD_NODENAME"')
 
 trap : TERM # this shell must outlive the job; an ignored signal would be inherited by srun
 srun --kill-on-bad-exit=0 smdebug-stream run --out "$run" --stop-on hang -- \
     torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS_PER_NODE:-1}" \
-    --rdzv-backend c10d --rdzv-endpoint "$first_node:29500" --rdzv-id "$job" \
+    --rdzv-backend c10d --rdzv-endpoint "$(hostname):29500" --rdzv-id "$job" \
     "$@"
 status=$?
 trap '' TERM # a requeue sends it to this shell, and to the scontrol that asked
