@@ -36,6 +36,14 @@ STALLED_TICKS = 5
 class RetryRound:
     """The state of the current launch, as the module's docstring describes it."""
 
+    _stage: LaunchStage
+    _objection: str
+    _tasks: dict[str, TaskReport]
+    _expected: int
+    """How many tasks the job has, at least."""
+    _ended_in: int
+    """The attempt in which a command last ended."""
+
     def __init__(
         self,
         latest_step: Callable[[], tuple[int, int]],
@@ -114,12 +122,11 @@ class RetryRound:
 
     def _reset(self, retry: int) -> None:
         self._retry = retry
-        self._tasks: dict[str, TaskReport] = {}
+        self._tasks = {}
         self._heard_at: dict[str, int] = {}
         """For the tasks that have not gone silent."""
         self._expected = 0
         self._ended_in = self.attempt
-        """The attempt in which a command last ended."""
         self._verdict: list[str] = []
         self._objection = ""
         self._has_ended_commands = False

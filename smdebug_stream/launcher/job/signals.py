@@ -72,9 +72,9 @@ class SignalRelay:
     def prepare(self) -> None:
         for number in self._ignored:
             signal.signal(number, signal.SIG_IGN)
-        for number in self._received.copy():
-            if number in _HARMLESS | self._ignored:  # it came between two starts
-                self._received.remove(number)
+        for received in self._received.copy():
+            if received in _HARMLESS | self._ignored:  # it came between two starts
+                self._received.remove(received)
         self._outside_probe = None
         self._asked_to_stop = self._lent_terminal = False
         self._catch(_RELAYED - self._ignored)
