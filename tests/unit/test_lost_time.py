@@ -161,3 +161,13 @@ def test_a_hang_is_its_own_part(tmp_path, goes_on):
         job.step(10, forward=303)
     job.leave(0 if goes_on else 300)
     assert job.parts(tmp_path)["hangs"] == pytest.approx(300)
+
+
+def test_loading_the_monitors_kernel_is_start_up(tmp_path):
+    job = Job()
+    job.start(30)
+    for number in range(10):
+        job.step(number, ours=(9, 9) if number == 0 else (1, 1))
+    assert job.parts(tmp_path) == pytest.approx(
+        {"training": 40, "start-up": 38, "waiting for input": 10, "monitoring": 10}
+    )

@@ -31,7 +31,7 @@ from ..run import scan
 from ..snapshot import Snapshot
 from ..thinned import NO_DETAIL, Thinned
 from . import thinning
-from .thinning import DETAIL_TABLES, Kept, AttemptSteps
+from .thinning import DETAIL_TABLES, AttemptSteps, Kept
 
 AROUND = 32
 """The steps that stay whole on each side of an alert, and at the end of an attempt. The two sides

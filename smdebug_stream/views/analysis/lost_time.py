@@ -9,8 +9,9 @@ time is the mean over its ranks, and is split in this order:
     input                      the wait that all ranks had
     stragglers                 the rest: some ranks waited, and others did not
 
-What an attempt's first step takes beyond a usual one is start-up, and the same excess of a step
-that hung is the hang's. The time between two launches of `run` is not the job's.
+What an attempt's first step takes beyond a usual one is start-up, also if the monitor took it to
+load its kernel. The same excess of a step that hung is the hang's. The time between two launches of
+`run` is not the job's.
 """
 
 from __future__ import annotations
@@ -154,14 +155,16 @@ def _within_steps(steps: dict[str, Array], kept: int, hung: list[int]) -> dict[s
 
     positions = np.arange(len(left))
     take(REPEATED, left * (positions >= kept))
+    take(START_UP, (steps["ours"] - np.median(steps["ours"])) * (positions == 0))
     take(MONITORING, steps["ours"])
     take(EVALUATION, steps["evaluation"])
     take(CHECKPOINTS, steps["saving"])
     excess = left - np.median(steps["duration"] - steps["ours"])
-    take(START_UP, excess * (positions == 0))
+    start_up = np.clip(excess * (positions == 0), 0, left)
+    take(START_UP, start_up)
     take(HANGS, excess * np.isin(steps["step"], hung))
     take(TRAINING, steps["work"] + steps["sync"])
-    take(INPUT, steps["input"] - steps["saving"] - parts[START_UP] - parts[HANGS])
+    take(INPUT, steps["input"] - steps["saving"] - start_up - parts[HANGS])
     take(MONITORING, steps["max_ours"] - steps["ours"])
     take(STRAGGLERS, left.copy())
     return {part: seconds.sum() for part, seconds in parts.items()}
