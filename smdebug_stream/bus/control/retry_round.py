@@ -127,7 +127,7 @@ class RetryRound:
         """For the tasks that have not gone silent."""
         self._expected = 0
         self._ended_in = self.attempt
-        self._verdict: list[str] = []
+        self._verdict = []
         self._objection = ""
         self._has_ended_commands = False
         self._enter("running")

@@ -155,8 +155,9 @@ def _within_steps(steps: dict[str, Array], kept: int, hung: list[int]) -> dict[s
 
     positions = np.arange(len(left))
     take(REPEATED, left * (positions >= kept))
-    take(START_UP, (steps["ours"] - np.median(steps["ours"])) * (positions == 0))
-    take(MONITORING, steps["ours"])
+    loading = np.maximum(steps["ours"] - np.median(steps["ours"]), 0) * (positions == 0)
+    take(START_UP, loading)
+    take(MONITORING, steps["ours"] - loading)
     take(EVALUATION, steps["evaluation"])
     take(CHECKPOINTS, steps["saving"])
     excess = left - np.median(steps["duration"] - steps["ours"])
@@ -165,7 +166,9 @@ def _within_steps(steps: dict[str, Array], kept: int, hung: list[int]) -> dict[s
     take(HANGS, excess * np.isin(steps["step"], hung))
     take(TRAINING, steps["work"] + steps["sync"])
     take(INPUT, steps["input"] - steps["saving"] - start_up - parts[HANGS])
-    take(MONITORING, steps["max_ours"] - steps["ours"])
+    waited = steps["max_ours"] - steps["ours"]
+    take(START_UP, waited * (loading > 0))
+    take(MONITORING, waited * (loading == 0))
     take(STRAGGLERS, left.copy())
     return {part: seconds.sum() for part, seconds in parts.items()}
 
