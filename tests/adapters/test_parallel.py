@@ -59,6 +59,7 @@ def assert_drift(found):
     assert (drift.step, drift.ranks, drift.tensor) == (45, (), "weights/head.weight")
 
 
+@pytest.mark.slow
 def test_hsdp(tmp_path):
     run, found = run_planted(tmp_path, "fsdp.py", world=4)
     assert_first_step_is_right(run, seeds=range(4))

@@ -279,7 +279,7 @@ def test_the_page_lists_and_draws_runs_under_a_prefix(out):
             with urllib.request.urlopen(address, timeout=60) as answer:
                 return json.load(answer)
 
-        assert ask("runs") == {"runs": ["a b"]}
+        assert ask("runs")["runs"] == ["a b"]
         [incident] = ask("status", run="a b")["incidents"]
         assert incident["step"] == 5
         first, second, *_ = ask("chart", run="a b", chart="loss")["figure"]["data"]

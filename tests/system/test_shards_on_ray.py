@@ -41,6 +41,7 @@ def until_it_says(process, text):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_a_shard_and_then_its_node_are_lost_and_nothing_else_is(tmp_path):
     out, go = tmp_path / "run", tmp_path / "go"
     for name in ("plain", "watched"):

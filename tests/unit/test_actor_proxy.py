@@ -150,7 +150,7 @@ def test_the_writer_logs_each_error_once(monkeypatch, caplog, logs_to_terminal, 
 
     monkeypatch.setattr(writer_actor, "storage_at", fail)
     monkeypatch.setattr(writer_actor, "RETRY_SECONDS", 0)
-    settings = types.SimpleNamespace(out="run", holder="")
+    settings = types.SimpleNamespace(out="run", holder="", disk=None)
     with caplog.at_level(logging.WARNING):
         writer_actor.WriterLoop(settings, None, stop, logs_to_terminal).run()
     assert [each.exc_info and each.exc_info[0] for each in caplog.records] == expected

@@ -135,7 +135,7 @@ GOLDEN = [
         ),
         9,
         b'{"ledger":{"merge":null,"incidents":null,"cursors":{"rules":5},"origin":0,"ended_at":6,'
-        b'"closed":false},"news":{"attempts":[],"known":1,"joined":[],"through":[5],'
+        b'"holder":"","closed":false},"news":{"attempts":[],"known":1,"joined":[],"through":[5],'
         b'"beyond":{"0":[7]},"ended":{"0":9.5},"offered":[7]},"pieces":[{"name":"p","shard":1,'
         b'"size":96,"min_step":2,"max_step":3,"least_world":2048}]}',
         b"",
