@@ -281,7 +281,7 @@ def test_the_page_lists_and_draws_runs_under_a_prefix(out):
 
         assert ask("runs")["runs"] == ["a b"]
         [incident] = ask("status", run="a b")["incidents"]
-        assert incident["step"] == 5
+        assert incident["particulars"]["step"] == "5"
         first, second, *_ = ask("chart", run="a b", chart="loss")["figure"]["data"]
         assert (first["name"], second["name"], first["x"]["shape"]) == ("rank 0", "rank 1", "8")
         assert ask("layers", run="a b")["figure"] and ask("ranks", run="a b")["figure"]
