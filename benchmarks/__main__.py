@@ -16,6 +16,7 @@ from . import (
     latency,
     long_run,
     page,
+    roll_back,
     scale,
     shards,
     signals,
@@ -41,6 +42,7 @@ FIGURES = {
     "long-run": long_run.measure,
     "page": page.measure,
     "diff": diff.measure,
+    "roll-back": roll_back.measure,
 }
 
 

@@ -43,6 +43,7 @@ class StandIn:
 
     def __init__(self):
         self.allocated = 0
+        self.pinned = set()
         self.waits = []
         """The threads that have waited for an event."""
         self._default = Stream()
@@ -177,6 +178,8 @@ def stand_in_gpu():
         _known={},
         _handle=lambda index: gpu.current_stream().cuda_stream,
         _pinned_like=gpu._pinned_like,
+        pin=lambda memory: gpu.pinned.add(memory.data_ptr()),
+        unpin=lambda memory: gpu.pinned.remove(memory.data_ptr()),
         _swap_capture_mode=gpu._swap_capture_mode,
     )
     with in_streams, mock.patch.object(TensorReader, "on_host", ()):

@@ -23,6 +23,7 @@ from smdebug_stream.launcher.host import BusHost
 from smdebug_stream.protocol import wire
 from smdebug_stream.protocol.link import LINK
 from smdebug_stream.protocol.messages import Identity, Outgoing, StepHead
+from smdebug_stream.rank import process as this_process
 from smdebug_stream.rank.step.block import StepBlock
 from smdebug_stream.rank.step.tensor_catalog import TensorCatalog
 from smdebug_stream.rank.transport.sender import Sender, event
@@ -144,6 +145,12 @@ def alarms(run):
     """The alerts that fired above `info`."""
     run = run if isinstance(run, ss.Run) else ss.open_run(run)
     return [alert for alert in run.alerts() if alert.severity != "info" and alert.state == "firing"]
+
+
+def sound_snapshot():
+    """Under `--roll-back`, the step of the snapshot that this process would return to."""
+    status = this_process.recorder().returns._status
+    return status and status.sound
 
 
 def expected_statistics(values):

@@ -60,6 +60,7 @@ class ReplicaDivergence(BuiltIn):
 
     on_by_default = True
     takes_digests = True
+    explains = ("roll_back",)
     clear_after: int = 10
 
     agreed: bool = field(default=False, init=False)
@@ -88,6 +89,7 @@ class ReplicaDivergence(BuiltIn):
             columns = np.flatnonzero(_differ(weights.fingerprint, copies))
             if not len(columns):
                 continue
+            self._report_harm(step)
             self.differing = sorted({*self.differing, *weights.names[columns]})
             holders = copies[:, columns].sum(axis=0)
             if is_uneven(step, "weights"):
@@ -103,6 +105,7 @@ class ReplicaDivergence(BuiltIn):
                 yield self._report(seen, weights, copies, columns, split)
             return
         if at_odds:
+            self._report_harm(step)
             yield self._report_without_tensor(step, _Split.of(*at_odds))
             return
         if self.differing:
@@ -116,6 +119,10 @@ class ReplicaDivergence(BuiltIn):
     def on_end(self, event: Event) -> None:
         if self.differing:
             self.abstain(TOO_FEW_READINGS)
+
+    def _report_harm(self, step: Step) -> None:
+        """A snapshot that counts as sound was compared whole, so the harm is later than that."""
+        self.report_harm(step, "the replicas' weights differ", began=step.step - 1)
 
     def _forget_compared(
         self,

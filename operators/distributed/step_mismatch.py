@@ -45,7 +45,7 @@ class StepMismatch(BuiltIn):
 
     on_by_default = True
     takes_digests = True
-    explains = ("hang", "rank_lost", "replica_divergence", "straggler")
+    explains = ("hang", "rank_lost", "replica_divergence", "straggler", "roll_back")
 
     regular_steps: int = field(default=0, init=False)
     skipped: dict[str, int] = field(default_factory=dict, init=False)

@@ -83,6 +83,7 @@ class NonFinite(BuiltIn):
         "duplicate_data",
         "instability",
         "skip_limit",
+        "roll_back",
         "step_mismatch",
         "rank_lost",
         "hang",
@@ -125,6 +126,8 @@ class NonFinite(BuiltIn):
             if not step.skipped:
                 self._mark_harmless(step.select("weights/*", "inputs/*", "outputs/*"))
             return
+        if step.mode == "train" and self._not_known_harmless(step.select("weights/*")).any():
+            self.report_harm(step, "the weights are not finite", began=step.step - 1)
         source = _find_source(step, self._not_known_harmless)
         if (
             self.skips

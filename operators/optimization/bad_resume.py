@@ -57,7 +57,7 @@ class BadResume(BuiltIn):
 
     on_by_default = True
     takes_digests = True
-    explains = ("loss_spike",)
+    explains = ("loss_spike", "roll_back")
 
     lineage: WeightHistory = field(default_factory=WeightHistory, init=False)
     restart: Restart | None = field(default=None, init=False)

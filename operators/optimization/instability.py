@@ -60,7 +60,7 @@ class Instability(BuiltIn):
 
     on_by_default = True
     takes_digests = True
-    explains = ("loss_spike",)
+    explains = ("loss_spike", "roll_back")
 
     logit_limit: float = parameter(1000.0, at_least=1)
     """The size of the largest logit from which growth counts."""

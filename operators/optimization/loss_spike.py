@@ -11,6 +11,7 @@ import numpy as np
 from smdebug_stream import Alert, ChangeTracker, Event, Step
 
 from .._built_in import BuiltIn, parameter
+from ._lasting_jump import LastingJump
 from ._weight_history import Restart, WeightHistory, summary_of
 
 WARM_UP = 32
@@ -110,6 +111,7 @@ class LossSpike(BuiltIn):
 
     on_by_default = True
     takes_digests = True
+    explains = ("roll_back",)
 
     window: int = parameter(128, at_least=WARM_UP, at_most=10_000)
     """Steps in the baseline. Spikes and NaNs are kept out of it."""
@@ -135,16 +137,27 @@ class LossSpike(BuiltIn):
     tracker: ChangeTracker = field(default_factory=ChangeTracker, init=False)
     recoveries: dict[str, Recovery] = field(default_factory=dict, init=False)
     """By their alerts' keys, the spikes that are not over."""
+    jump: LastingJump = field(default_factory=LastingJump, init=False)
+    at_snapshot: list[np.ndarray] = field(default_factory=list, init=False)
+    """Under `--roll-back`, the baselines as the last sound snapshot was taken."""
+    last_return: int = field(default=-1, init=False)
+    """The last step before the latest return."""
+    has_followed_return: bool = field(default=True, init=False)
 
     def on_restart(self, earlier: Mapping[str, Any]) -> None:
         lineage = self.lineage
         self.load_state(earlier)
         lineage.restart_from(self.lineage)
         self.lineage = lineage
-        self.recoveries = {}
+        self.recoveries, self.jump, self.at_snapshot = {}, LastingJump(), []
+        self.last_return, self.has_followed_return = -1, True
 
     def on_event(self, event: Event) -> None:
         self.lineage.record_event(event)
+        if event.kind == "snapshot":
+            self.at_snapshot = [each.copy() for each in (self.history, self.counts, self.first)]
+        elif event.kind == "roll_back" and event.data.get("last_step", -1) > self.last_return:
+            self.last_return, self.has_followed_return = event.data["last_step"], False
 
     def on_step(self, step: Step) -> Iterator[Alert]:
         if step.mode != "train" or step.skipped or not len(step.ranks):
@@ -157,10 +170,13 @@ class LossSpike(BuiltIn):
         starts_anew = is_at_restart and not (restart and self._keeps_baseline(restart, step))
         if starts_anew or self.history.shape != (len(values), self.window):
             self._start_afresh(len(values))
+        if not self.has_followed_return and step.step > self.last_return:
+            self._follow_return()
         ready = (self.counts >= WARM_UP) & np.isfinite(values)
         medians, spiking = self._compare(values, ready)
         spiking &= not self._has_a_new_target(step)
         ceilings = self._ceilings(spiking)
+        self._follow_jump(step, values, spiking, ready)
         self._learn(values, spiking)
         if not ready[LOSSES].any():
             has_loss = self.counts[LOSSES].any()
@@ -181,6 +197,28 @@ class LossSpike(BuiltIn):
                 severity="info",
             )
         self._follow_recoveries(values, but=key)
+
+    def _follow_jump(
+        self, step: Step, values: np.ndarray, spiking: np.ndarray, ready: np.ndarray
+    ) -> None:
+        """Report harm if the loss has jumped and stays up, and doubt until that is known."""
+        if spiking[LOSSES].any() and not self.jump.is_followed:
+            follows_update = (spiking == ready)[LOSSES].all()
+            ceilings = self._ceilings(ready)[LOSSES].tolist()
+            self.jump = LastingJump(step.step, step.step - int(follows_update), ceilings)
+        if self.jump.is_followed:
+            self.jump.follow(values[LOSSES])
+            finding = f"the loss has stayed up since its spike at step {self.jump.spiked_at}"
+            self.report_harm(step, finding, began=self.jump.began, certain=self.jump.has_stayed)
+
+    def _follow_return(self) -> None:
+        """Go back to the baselines of the snapshot, whose loss may rightly be higher."""
+        at_snapshot = self.at_snapshot
+        self._start_afresh(len(self.history))
+        if at_snapshot and at_snapshot[0].shape == self.history.shape:
+            self.at_snapshot = at_snapshot
+            self.history, self.counts, self.first = (each.copy() for each in at_snapshot)
+        self.has_followed_return = True
 
     def _ceilings(self, spiking: np.ndarray) -> np.ndarray:
         """For each series that spikes, the value to which it must come back."""
@@ -242,6 +280,7 @@ class LossSpike(BuiltIn):
         self.counts = np.zeros(series, int)
         self.streaks = np.zeros(series, int)
         self.first = np.zeros(series)
+        self.jump, self.at_snapshot = LastingJump(), []
 
     def _compare(self, values: np.ndarray, ready: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each series' median, and whether its value is a spike.

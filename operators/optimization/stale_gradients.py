@@ -31,7 +31,7 @@ class StaleGradients(BuiltIn):
 
     on_by_default = True
     takes_digests = True
-    explains = ("loss_spike",)
+    explains = ("loss_spike", "roll_back")
 
     fire_after: int = 15
     clear_after: int = 20

@@ -32,6 +32,7 @@ from ..protocol.messages import (
     TaskReport,
     Welcome,
 )
+from ..rules.registry import BUILT_IN
 from ..store.commit_metadata import CommitMarker, CommitMetadata, MergeDelta, Piece
 from ..store.write.shard_writer import Share
 from ..store.write.writer import Recovered
@@ -144,6 +145,8 @@ class Coordinator:
                 self.sequencer.event("host", change, time.time() - SILENT_TICKS * change["silent"])
             self.sequencer.event("tick", data)
             self.shards.stop_round.tick()
+            if roll_back := self.shards.roll_back:
+                roll_back.tick()
             self._retries.tick()
 
     # Calls from the rule workers
@@ -156,6 +159,10 @@ class Coordinator:
         self._rule_workers.apply_results(results)
         for rule in results.want_everything:
             self.shards.evidence.read_all(rule)
+        if self.run.open and (roll_back := self.shards.roll_back):
+            attempt, step = results.last_trained or (None, None)
+            is_current = results.rule_worker == BUILT_IN and attempt == roll_back.attempt
+            roll_back.rules_have_seen(step if is_current else None, results.harms)
         self._close_if_done()
         return await self._rule_workers.next_page(results.rule_worker, results.position)
 

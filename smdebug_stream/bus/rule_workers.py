@@ -26,6 +26,7 @@ from ..events.catalog import TensorInfo
 from ..events.records import Alert, Event, Metric
 from ..events.serialization import from_builtins, to_builtins
 from ..protocol import wire
+from ..protocol.roll_back import HarmReport
 from ..protocol.wire import Kind
 from ..rules.incidents.findings import Finding
 from ..rules.incidents.stage import IncidentStage, StageState
@@ -77,6 +78,9 @@ class WorkerResults(NamedTuple):
     """Its rules' state at that position, when a checkpoint is due."""
     want_everything: tuple[str, ...] = ()
     """The rules that ask the ranks to read every tensor."""
+    harms: tuple[HarmReport, ...] = ()
+    last_trained: tuple[int, int] | None = None
+    """The attempt and the number of the last training step among those records."""
 
 
 @dataclass

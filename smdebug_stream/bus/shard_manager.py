@@ -19,6 +19,8 @@ from ..store.commit_metadata import Piece
 from ..store.write.shard_writer import Share
 from .actors import R
 from .control.evidence import Evidence
+from .control.roll_back import RollBackControl
+from .control.snapshots import RunningJob
 from .control.stop_round import StopRound
 from .error_log import ErrorLog
 from .ingest.peers import Acknowledgements, PeerRegistry, ShardHandle
@@ -78,6 +80,30 @@ class ShardManager:
         self._on_lost = on_lost
         self._errors = ErrorLog(sequencer.fault)
         self._remote: dict[int, RemoteShard] = {}
+        self._rolls_back = settings.capture.roll_back
+        self._roll_back: RollBackControl | None = None
+
+    @property
+    def roll_back(self) -> RollBackControl | None:
+        """That of the latest attempt, if `--roll-back` is on and a rank has joined."""
+        attempt, members = self._merge.attempt, self._merge.ranks()
+        if not self._rolls_back or not members:
+            return None
+        if self._roll_back is None or self._roll_back.attempt != attempt:
+            job = RunningJob(
+                self.peers.tell,
+                self.peers.tell_all,
+                self.evidence.first_step_all_can_reach,
+                self._is_ending,
+                self._sequencer.event,
+            )
+            world = next(iter(members.values())).identity.world
+            self._roll_back = RollBackControl(job, attempt, world)
+        return self._roll_back
+
+    def _is_ending(self) -> bool:
+        members = self._merge.ranks().values()
+        return self.stop_round.has_begun or any(each.ended is not None for each in members)
 
     def start_requested(self) -> None:
         """Start the shards that `--shards` asks for. Others start when their first rank comes."""
@@ -173,6 +199,10 @@ class ShardManager:
             self._sequencer.publish(*delivery.heartbeats)
             for rank, step in delivery.promises:
                 self.stop_round.promise(rank, step)
+            for incarnation, status in delivery.snapshots:
+                member, control = self._merge.members[incarnation], self.roll_back
+                if control and member.is_rank and member.attempt == control.attempt:
+                    control.hear(member.identity.rank, status)
             self._offer(delivery.before)
             if delivery.bundles:
                 self._offer_bundles(delivery.bundles)

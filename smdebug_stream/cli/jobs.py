@@ -87,6 +87,10 @@ BUS_FLAGS = (
         "--skip-non-finite",
         "keep a step with non-finite gradients from the weights, and go on training",
     ),
+    switch(
+        "--roll-back",
+        "after a NaN, a lasting spike or diverged replicas, go back to a snapshot in memory",
+    ),
 )
 """The flags of whichever command hosts the bus: `serve`, or `run` without `--bus`."""
 
@@ -100,6 +104,7 @@ def _settings(options: argparse.Namespace) -> Config:
         options.stop_on,
         reference=options.reference,
         skip_non_finite=options.skip_non_finite,
+        roll_back=options.roll_back,
         shards=options.shards,
         keep_size=options.keep_size,
     )

@@ -52,6 +52,8 @@ class Capture:
     """A step whose gradients are not finite changes nothing."""
     max_skips: int = 10
     """The job stops after so many of those in a row."""
+    roll_back: bool = False
+    """Keep snapshots of the training state, and go back to one when the job has been harmed."""
     data_parallel: bool = False
     """Declares that all ranks train replicas of one model on different data."""
     profile: Profiling = field(default_factory=Profiling)

@@ -31,6 +31,7 @@ from ..events.signals import NO_SIGNALS, Signals
 from . import wire
 from .capture import Capture
 from .profiling import Window
+from .roll_back import ReturnPlan, SnapshotStatus
 from .wire import Kind
 
 
@@ -269,7 +270,45 @@ class ReadAll(_Command, frozen=True, kw_only=True, tag="read_all"):
     steps: int
 
 
-RankCommand = Configure | PrepareStop | StopAt | SendBatch | SendTensor | StartProfile | ReadAll
+class TakeSnapshot(_Command, frozen=True, kw_only=True, tag="snapshot"):
+    """Copy your training state as this step begins. Do first as `KeepSnapshot` would for `keep`."""
+
+    step: int
+    keep: int | None
+
+
+class KeepSnapshot(_Command, frozen=True, kw_only=True, tag="keep"):
+    """The snapshot of this step is sound, so the one before it may be overwritten."""
+
+    step: int
+
+
+class PrepareReturn(_Command, frozen=True, kw_only=True, tag="prepare_return"):
+    """Promise the first step at whose end you can go back to a snapshot, and wait there."""
+
+    round: str
+
+
+class DecideReturn(_Command, frozen=True, kw_only=True, tag="return"):
+    """Go back to a snapshot as the plan says. With no plan, the round is called off."""
+
+    round: str
+    plan: ReturnPlan | None
+
+
+RankCommand = (
+    Configure
+    | PrepareStop
+    | StopAt
+    | SendBatch
+    | SendTensor
+    | StartProfile
+    | ReadAll
+    | TakeSnapshot
+    | KeepSnapshot
+    | PrepareReturn
+    | DecideReturn
+)
 
 
 # From a publisher to the bus
@@ -331,12 +370,13 @@ class Heartbeat(Message, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Reply(Message, frozen=True, kw_only=True, omit_defaults=True):
-    """A publisher's answer to a command, or its notice that it has ended."""
+    """A publisher's answer to a command, its snapshots' status, or its notice that it has ended."""
 
     wire_kind = Kind.COMMAND
 
     promise: Count | None = None
     """The answer to `PrepareStop`."""
+    snapshots: SnapshotStatus | None = None
     ended: Finite | None = None
     """Follows the last frame of a spool: when its process ended."""
     death: dict[str, Any] = {}
@@ -389,7 +429,7 @@ class ChunkHead(Message, frozen=True, kw_only=True):
 
 RANK_EVENTS = frozenset(
     """exit note fault dropped spans system profile saved new_optimizer loader unused origin
-    skip_limit other_optimizers raised checkpoint""".split()
+    skip_limit other_optimizers raised checkpoint roll_back""".split()
 )
 """The kinds of event that a rank sends. The bus drops any other."""
 

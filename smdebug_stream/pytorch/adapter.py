@@ -75,7 +75,7 @@ class TorchAdapter:
         recorder = self._recorder
         module_registry.start(late=True)
         guard.connect(recorder)
-        recorder.on_restart += [self.loop.forget_step, self.models.regroup]
+        recorder.on_restart += [self.loop.forget_step, self.models.regroup, self.loop.keeper.forget]
         recorder.on_begin.append(self.loop.rotation.plan)
         recorder.on_exception.append(functools.partial(failure.explain, self.loop))
         recorder.heartbeat.pending_collective = Collectives(recorder).pending
@@ -95,6 +95,7 @@ class TorchAdapter:
         self.loop.tracer.step_ends()
         self.loop.skipper.close()
         self.models.close()
+        self.loop.keeper.close()
 
 
 Lookup = Callable[[TorchAdapter], guard.Handler]
@@ -176,12 +177,21 @@ def _optimizer_hook(lookup: Lookup) -> Callable[..., Any]:
 
     @not_compiled
     def smdebug_stream_hook(*args: Any) -> Any:
+        _refuse_capture()
         if skipping.protected is not None:
             return uncompiled(*args)
         _call(lookup, args, {})
         return None
 
     return smdebug_stream_hook
+
+
+@not_compiled
+def _refuse_capture() -> None:
+    """A step that a CUDA graph replays calls no hook, so nothing could roll it back."""
+    if not is_compiling() and _current and streams.is_capturing():
+        why = "--roll-back does not work with an optimizer inside a CUDA graph"
+        _current.loop.recorder.cannot_roll_back(why, on_all_ranks=False)
 
 
 def _around(

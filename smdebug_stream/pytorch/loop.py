@@ -63,6 +63,7 @@ from .record.loop_signals import LoopSignals
 from .record.parameters import Parameters
 from .record.rotation import Rotation
 from .replay.tracer import Tracer
+from .roll_back.keeper import SnapshotKeeper
 from .skipping import UpdateSkipper
 from .tensors import streams
 from .tensors.reader import TensorReader
@@ -96,6 +97,7 @@ class TrainingLoop:
         self.loaders = Loaders(recorder)
         self.signals = LoopSignals(recorder, models, reader, self.loaders)
         self.skipper = UpdateSkipper(recorder, models)
+        self.keeper = SnapshotKeeper(recorder, models, self.parameters)
 
         self.calls: list[Layer] = []
         """The known layers that are running, outermost first."""
@@ -164,9 +166,11 @@ class TrainingLoop:
     def _prepare(self, block: StepBlock) -> None:
         self.called.clear()
         with self.recorder.error_guard("beginning a step"):
+            self.keeper.repeat_return()
             self.skipper.step_begins()
             self.gradients.step_begins(block)
             self.parameters.record_weights(block)
+        self.keeper.step_has_begun(block)
 
     def _end_step(self, skipped: bool = False) -> None:
         recorder = self.recorder
@@ -182,6 +186,7 @@ class TrainingLoop:
             skipped |= block.signals.get("update_withheld", False)
         self.forget_step()
         recorder.end_step(skipped)
+        self.keeper.step_has_ended(block)
 
     def end_step_if_weights_changed(self) -> None:
         """End the step if an update has called no hook: a compiled optimizer's, or one by hand."""
@@ -221,6 +226,7 @@ class TrainingLoop:
     def on_scale(self, scaler: Any, /, *_: Any, **__: Any) -> None:
         """A GradScaler has scaled a loss."""
         if scaler.is_enabled() and scaler._scale is not None and not self.backward_depth:
+            self.keeper.state.scalers[id(scaler)] = scaler
             self.gradients.use_scale(self._begin_step_at_backward(), scaler._scale)
 
     def on_engine_backward(self, engine: Any, /, *_: Any, **__: Any) -> None:
@@ -304,6 +310,8 @@ class TrainingLoop:
             with recorder.error_guard("reading the optimizer"):
                 self.signals.step_ends(recorder.train, optimizer, self._have_stepped)
             self._end_step()
+        elif recorder.train is not None and not self.backward_depth:
+            self.keeper.repeat_return()
         # An optimizer that wraps this one must finish first.
         if recorder.stop_due and updates.optimizer_depth() <= 1:
             recorder.stop_if_due()
@@ -358,6 +366,7 @@ class TrainingLoop:
         if not has_loss_scaler:
             self.recorder.cannot_skip("DeepSpeed, unless it scales the loss, as in fp16")
         block = self.begin_step()
+        self.recorder.cannot_roll_back("--roll-back does not work with DeepSpeed")
         self.signals.engine_begins(block, engine)
         self.tracer.update_begins(block)
         self.gradients.read_final()
@@ -385,6 +394,7 @@ class TrainingLoop:
     def on_joined_step(self, /, *_: Any, **__: Any) -> None:
         """Count a step that this rank, out of data, only shadows under `DDP.join`."""
         self.recorder.end_step()
+        self.keeper.step_has_ended(None)
 
     def on_graph_replay(self, /, *_: Any, **__: Any) -> None:
         """Count a CUDA graph's replay as progress once it has run. It may be a whole step."""

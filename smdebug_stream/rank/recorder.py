@@ -29,7 +29,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TypeVar, cast
 
-from ..errors import TrainingStopped
+from ..errors import STOPPED_STATUS, TrainingStopped
 from ..events.ranks import to_label
 from ..job_log import log
 from ..protocol import messages
@@ -42,8 +42,9 @@ from .full_tensors import FullTensors
 from .kernels import best_reducer, numpy_reducer
 from .lifecycle.identity import who_am_i
 from .lifecycle.ray_actors import RayActorExit
+from .lifecycle.returning import ReturnAgent
 from .lifecycle.session import ErrorGuard, Session, SessionState
-from .lifecycle.stopping import StopGate
+from .lifecycle.stopping import StepGate
 from .profiler.rank_profiler import Profiler
 from .publisher import Publisher
 from .step.block import USUAL_ROWS, BetweenSteps, StepBlock
@@ -64,7 +65,8 @@ class Recorder(Session):
     def __init__(self, link: Link) -> None:
         super().__init__(link)
         self.names = TensorCatalog(link.capture.exclude)
-        self.gate = StopGate()
+        self.gate = StepGate()
+        self.returns = ReturnAgent(self._reply, lambda: self.step)
         self.tensors = FullTensors(self, self.names)
         self.publisher = Publisher(self, self.tensors)
         self.profiler = Profiler(self)
@@ -104,6 +106,8 @@ class Recorder(Session):
         self._trainer: Adapter | None = None
         """The adapter that began the latest training step."""
         self._is_unprotected = False
+        self._cannot_roll_back = False
+        self._stops_alone = False
         self._between_steps = BetweenSteps()
         self._inference_idle_since: Timestamp | None = None
         self._rows_needed: dict[str, int] = {}
@@ -190,6 +194,7 @@ class Recorder(Session):
             self.start(has_trained=True)
         if self.framework not in ("torch", ""):
             self.cannot_skip(f"{self.framework}, only with PyTorch")
+            self.cannot_roll_back(f"--roll-back works with PyTorch, not with {self.framework}")
         block.skipped = skipped
         timeline = self.timeline
         timeline.end()
@@ -202,7 +207,7 @@ class Recorder(Session):
         self._publish(block, timeline)
         if block.step == PATTERNS_CHECKED_AT:
             self._report_unmatched()
-        self.stop_due |= self.gate.must_stop(block.step)
+        self.stop_due |= self.gate.is_due(block.step)
 
     def cannot_skip(self, what: str) -> None:
         """Under `--skip-non-finite`, stop the job as this step ends: it would run unprotected.
@@ -214,6 +219,29 @@ class Recorder(Session):
             self.emit("skip_limit", {"skips": 0, "unsupported": what})
             self.gate.commit(self.step, f"--skip-non-finite does not work with {what}")
 
+    @property
+    def is_rolling_back(self) -> bool:
+        """Whether this rank keeps snapshots for `--roll-back`."""
+        return self.capture.roll_back and not self._cannot_roll_back and self.sender is not None
+
+    def cannot_roll_back(self, why: str, on_all_ranks: bool = True) -> None:
+        """Under `--roll-back`, have the job stopped: it would run unprotected.
+
+        If all ranks find the same, they stop at once. Otherwise the alert stops them together.
+        """
+        if self.is_rolling_back:
+            self._cannot_roll_back = True
+            self.emit("roll_back", {"outcome": "unprotected", "why": why})
+            if on_all_ranks:
+                self.gate.commit(self.step, why)
+                self.stop_due |= self.train is None
+
+    def stop_alone(self, why: str) -> None:
+        """Stop before the next step, with a status at which the launcher ends the other ranks."""
+        self.emit("roll_back", {"outcome": "rank_left", "why": why})
+        self.gate.commit(self.step - 1, why)
+        self.stop_due = self._stops_alone = self._cannot_roll_back = True
+
     def stop_if_due(self) -> None:
         """Raise `TrainingStopped` if the ranks have agreed to stop at a step that has ended."""
         if not self.stop_due:
@@ -223,6 +251,8 @@ class Recorder(Session):
         with self.error_guard("checking the weights"):
             weights_finite = self._trainer is None or self._trainer.weights_finite()
         stopped = TrainingStopped(self.step - 1, self.gate.reason, weights_finite)
+        if self._stops_alone:
+            stopped.code = STOPPED_STATUS
         if self.who and self.exit_handler:
             self.exit_handler.stopped()
             log.warning("smdebug_stream: rank %d: %s", self.who.rank, stopped)
@@ -248,11 +278,12 @@ class Recorder(Session):
         self.profiler.close_windows()
         self._leave()
         self.tensors.close()
-        self.gate = StopGate()
+        self.gate = StepGate()
+        self.returns = ReturnAgent(self._reply, lambda: self.step)
         self.data_group = ""
         self.counter.restart_at(step)
         self.train = None
-        self.stop_due = self._is_unprotected = False
+        self.stop_due = self._is_unprotected = self._cannot_roll_back = self._stops_alone = False
         self.timeline = self._train_timeline = self._new_timeline()
         self.heartbeat.phase = "input"
         self._between_steps = BetweenSteps()
@@ -372,7 +403,7 @@ class Recorder(Session):
         The first block calls it. By then the launcher and the script have set the rank up.
         """
         if self.who is None and self._may_join(has_trained):
-            on_command = functools.partial(self._on_command, self.gate)
+            on_command = functools.partial(self._on_command, self.gate, self.returns)
             who = self._join(self.names.catalog, self._heartbeat, on_command)
             self.heartbeat.progress()
             if self.state is SessionState.JOINED:
@@ -420,12 +451,19 @@ class Recorder(Session):
         self._saves.send_held()
         return self.heartbeat.read(self.step, self.timeline)
 
-    def _on_command(self, gate: StopGate, command: RankCommand) -> Reply | None:
-        """Take a command from the bus. `gate` is that of the attempt for which it was sent.
+    def _reply(self, reply: Reply) -> None:
+        if sender := self.sender:
+            sender.reply(reply)
+
+    def _on_command(
+        self, gate: StepGate, returns: ReturnAgent, command: RankCommand
+    ) -> Reply | None:
+        """Take a command from the bus. `gate` and `returns` are those of its attempt.
 
         This thread must not touch the job's tensors. So it only stores requests, on which the
         training thread acts as the next step begins or ends.
         """
+        returns.on_command(command)
         match command:
             case messages.Configure():
                 self.capture = command.capture

@@ -22,6 +22,8 @@ from . import registry, webhooks
 
 TRIAGE = "triage"
 """The `rule` of the alert that holds the verdict on a failed launch. It is not stored."""
+MENDED_RULES = ("non_finite", "replica_divergence", "loss_spike", "roll_back")
+"""`--roll-back` sees to their alerts, and `StopUnmended` stops the job if that fails."""
 MAX_ERROR_LENGTH = 500
 MAX_SUBJECT_LENGTH = 99
 MAX_SMS_LENGTH = 1500
@@ -47,6 +49,8 @@ class Action:
     timeout: float = 10.0
     """Seconds for one try."""
     retries: int = 3
+    mended: tuple[str, ...] = field(default=(), init=False, repr=False)
+    """Rules that trigger it only by name, since `--roll-back` sees to what they find."""
 
     def __post_init__(self) -> None:
         if self.timeout <= 0 or self.retries < 0:
@@ -56,13 +60,19 @@ class Action:
     def wants(self, alert: Alert) -> bool:
         if alert.rule in self.on:
             return True
-        if alert.rule == TRIAGE and not self.notifies:
+        if alert.rule in self.mended or (alert.rule == TRIAGE and not self.notifies):
             return False
         stops_the_job = not self.runs_on_resolve
         if alert.rule == "monitor" and stops_the_job:  # a monitor error must not stop the job
             return False
         reached = SEVERITIES[: SEVERITIES.index(alert.severity) + 1]
         return any(severity in self.on for severity in reached)
+
+    def under_roll_back(self) -> Action:
+        """A copy that, if it stops the job on a severity, lets the job be mended first."""
+        copy = replace(self)
+        object.__setattr__(copy, "mended", () if self.runs_on_resolve else MENDED_RULES)
+        return copy
 
     def check(self, where: str) -> None:
         """Validate the settings before the job starts. `where` names the table in an `Error`."""
@@ -100,6 +110,14 @@ class Stop(Action):
     def check(self, where: str) -> None:
         if self.grace < 0:
             raise Error(f"{where}.grace must be 0 or more")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StopUnmended(Stop):
+    """Stops a job that `--roll-back` can't protect or mend. It is no type of the configuration."""
+
+    def wants(self, alert: Alert) -> bool:
+        return (alert.rule, alert.severity) == ("roll_back", "critical")
 
 
 @dataclass(frozen=True, kw_only=True)

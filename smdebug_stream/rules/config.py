@@ -21,7 +21,7 @@ from ..protocol.capture import COLLECTIONS, DEFAULT_COLLECTIONS, ROTATING_COLLEC
 from ..protocol.disk import DiskLimits, parse_size
 from ..protocol.profiling import Profiling
 from . import binding, registry
-from .actions import ACTIONS, TRIAGE, Action, CallAction, Stop
+from .actions import ACTIONS, TRIAGE, Action, CallAction, Stop, StopUnmended
 from .registry import RuleSpec
 
 if sys.version_info >= (3, 11):
@@ -65,6 +65,7 @@ def load(
     defaults: bool = True,
     reference: str | None = None,
     skip_non_finite: bool = False,
+    roll_back: bool = False,
     shards: int | None = None,
     keep_size: int | None = None,
 ) -> Config:
@@ -85,6 +86,10 @@ def load(
     if skip_non_finite or capture.skip_non_finite:
         capture = replace(capture, skip_non_finite=True)
         rules, stop_on = [*rules, "skip_limit"], [*stop_on, "skip_limit"]
+    if roll_back or capture.roll_back:
+        with _errors_in(path):
+            capture = _for_roll_back(capture)
+        rules = [*rules, "roll_back"]
     if reference is not None:
         rules = [*rules, "reference"]
     with _errors_in(None):
@@ -100,6 +105,9 @@ def load(
     if any(spec.name == "reference" for spec in specs):
         capture = replace(capture, every=dict.fromkeys(ROTATING_COLLECTIONS, 1) | capture.every)
     actions += _stop_by_flags(stop_on, specs, actions)
+    if capture.roll_back:
+        stop = StopUnmended(grace=_configured_stop(actions).grace)
+        actions = [*(action.under_roll_back() for action in actions), stop]
     return Config(specs, replace(capture, tensors=tensors), actions, shards, disk)
 
 
@@ -171,8 +179,21 @@ def _stop_by_flags(
     """The action that `--stop-on` asks for. It takes its other keys from a configured `stop`."""
     asking = [spec.name for spec in specs if getattr(spec.make(), "stop_training_on_fire", False)]
     triggers = tuple(_trigger(name, specs, "--stop-on") for name in [*stop_on, *asking])
-    configured = next((action for action in actions if isinstance(action, Stop)), Stop())
-    return [replace(configured, on=triggers)] if triggers else []
+    return [replace(_configured_stop(actions), on=triggers)] if triggers else []
+
+
+def _configured_stop(actions: list[Action]) -> Stop:
+    return next((action for action in actions if isinstance(action, Stop)), Stop())
+
+
+def _for_roll_back(capture: Capture) -> Capture:
+    for collection in ("weights", "losses"):
+        if (steps := capture.every.get(collection, 1)) != 1:
+            raise Error(
+                f"--roll-back must see the {collection} to tell that a snapshot is sound,"
+                f" so capture.every.{collection} can't be {steps}: leave it out, or set it to 1"
+            )
+    return replace(capture, roll_back=True)
 
 
 def _capture(fields: Any, profile: Profiling) -> Capture:

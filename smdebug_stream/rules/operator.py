@@ -12,6 +12,8 @@ from ..events.ranks import hosts_in_words, in_words
 from ..events.records import PHASES, SEVERITIES, Alert, Event, Metric, json_safe
 from ..events.step import Step
 from ..events.tensors import Need
+from ..masking import masked
+from ..protocol.roll_back import MAX_FINDING_LENGTH, HarmReport
 
 IMPLICIT = "@"
 """The prefix of a key that was generated because the rule gave its alert none."""
@@ -146,6 +148,23 @@ class Operator:
         It takes a few steps to reach them. A rule that keeps asking is heard less and less often.
         """
         self._wants_everything = True
+
+    def report_harm(self, at: Step, finding: str, *, began: int, certain: bool = True) -> None:
+        """Say that the weights have been harmed, from the update of step `began` on.
+
+        Under `--roll-back` the job then goes back to a snapshot from before that, and the alert
+        gives `finding` as the reason. Say so at every step at which it holds. Without `certain`,
+        it only keeps the snapshots of these steps from counting as sound.
+        """
+        text = with_names_on_one_line(str(finding), at.names).partition("\n")[0]
+        self._harm = HarmReport(
+            rule=self.name,
+            attempt=at.attempt,
+            step=int(at.step),
+            began=int(began),
+            finding=masked(json_safe(text))[:MAX_FINDING_LENGTH],
+            is_certain=bool(certain),
+        )
 
     def alert(
         self,

@@ -21,6 +21,7 @@ from ..events.catalog import matches
 from ..events.records import Alert, Event, Metric
 from ..events.step import Step, is_unfinished
 from ..masking import masked
+from ..protocol.roll_back import HarmReport
 from .debounce import Debouncer
 from .hosts import RankHosts
 from .incidents.findings import Finding, Finished, details_of
@@ -49,6 +50,7 @@ class RuleOutput:
     """For the stream: metrics, and at the end of the run the `coverage` event."""
     want_everything: list[str] = field(default_factory=list)
     """The rules that have called `read_everything`."""
+    harms: list[HarmReport] = field(default_factory=list)
 
 
 class Coverage(Struct):
@@ -269,6 +271,8 @@ class Runner:
                 reason = vars(rule).pop("_abstained", None)
                 if vars(rule).pop("_wants_everything", False):
                     self._output.want_everything.append(rule.name)
+                if harm := vars(rule).pop("_harm", None):
+                    self._output.harms.append(harm)
                 if reason is not None:
                     coverage.reason = str(reason) or coverage.reason
                 elif not coverage.checked:

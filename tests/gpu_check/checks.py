@@ -7,9 +7,12 @@ from unittest import mock
 
 import torch
 from probing import assert_row, named, rows_of, samples
-from support import assert_statistics
+from support import assert_statistics, sound_snapshot
 from torch import nn
 
+from smdebug_stream.pytorch import adapter
+from smdebug_stream.pytorch.roll_back.host_memory import HostBuffer
+from smdebug_stream.pytorch.roll_back.snapshot import Snapshot
 from smdebug_stream.pytorch.tensors import device_statistics, streams, torch_reader
 from smdebug_stream.pytorch.tensors.triton_reader import KINDS
 
@@ -244,6 +247,51 @@ def hang():
     assert hangs and all(alert.time > stalled_at and alert.step == 2 for alert in hangs), hangs
 
 
+def snapshot_no_wait():
+    """A snapshot is queued while the device is stalled, and holds the state of that moment"""
+    with monitored(NO_REPLAY):
+        job = Job().train(2)
+        state = adapter._current.loop.keeper.state
+        buffer = HostBuffer()
+        Snapshot(state).copy_to(buffer)  # which pins its memory
+        before = job.weights().clone()
+        stall(3)
+        stalled = cuda.Event()
+        stalled.record()
+        snapshot = Snapshot(state)
+        snapshot.copy_to(buffer)
+        job.model[0].weight.data.fill_(torch.nan)
+        assert not stalled.query() and not snapshot.is_checked(), "the training thread has waited"
+        cuda.synchronize()
+        assert snapshot.non_finite() == []
+        snapshot.restore()
+        assert torch.equal(job.weights(), before)
+        buffer.free()
+
+
+def roll_back():
+    """--roll-back mends a NaN, from a snapshot that the bus has asked for"""
+    with monitored("capture.roll_back = true") as seen:
+        job, weights = Job(), []
+        while not sound_snapshot():
+            weights.append(job.weights().clone())
+            job.train()
+            time.sleep(0.01)
+        job.model[0].weight.data[0, 0] = torch.nan
+        while not job.weights().isfinite().all():
+            job.train()
+            time.sleep(0.01)
+        restored = job.weights().clone()
+        job.train(2).weights()
+    [alert] = [alert for alert in seen.run.alerts() if alert.rule == "roll_back"]
+    assert alert.evidence["snapshot"] > 0
+    assert torch.equal(restored, weights[alert.evidence["snapshot"]])
+    first = seen.run.events("snapshot")[0].data
+    return (
+        "" if IS_REHEARSAL else f"{first['bytes'] / 1e6:.1f} MB in {first['seconds'] * 1e3:.1f} ms"
+    )
+
+
 CHECKS = [
     identical,
     numbers,
@@ -255,6 +303,8 @@ CHECKS = [
     memory,
     nan_is_named,
     hang,
+    snapshot_no_wait,
+    roll_back,
 ]
 
 

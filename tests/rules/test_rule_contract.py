@@ -84,7 +84,7 @@ def test_odd_streams_give_well_formed_alerts(rule, kind):
 
 NEED_NO_TENSORS = {
     *("hang", "max_initialization_time", "monitor", "rank_lost", "skip_limit", "slowdown"),
-    *("stalled_training_rule", "step_outlier", "straggler"),
+    *("stalled_training_rule", "step_outlier", "straggler", "roll_back"),
 }
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from smdebug_stream.bus.control.stop_round import StopRound
 from smdebug_stream.protocol.messages import PrepareStop, StopAt, StopJob
-from smdebug_stream.rank.lifecycle.stopping import StopGate
+from smdebug_stream.rank.lifecycle.stopping import StepGate
 
 
 def begin_round(ranks):
@@ -22,7 +22,7 @@ def begin_round(ranks):
 @pytest.mark.parametrize("seed", range(20))
 def test_ranks_stop_at_the_same_step_however_the_messages_are_delayed(seed):
     rng = random.Random(seed)
-    gates = [StopGate() for _ in range(4)]
+    gates = [StepGate() for _ in range(4)]
     barrier = threading.Barrier(4)
     stopped = []
 
@@ -30,7 +30,7 @@ def test_ranks_stop_at_the_same_step_however_the_messages_are_delayed(seed):
         for step in range(10**6):
             barrier.wait(20)
             time.sleep(pauses.random() / 2000)
-            if gate.must_stop(step):
+            if gate.is_due(step):
                 return stopped.append(step)
 
     threads = [

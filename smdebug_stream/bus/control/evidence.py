@@ -90,7 +90,7 @@ class Evidence:
         if not can_ask:
             return
 
-        step = self._first_step_all_can_reach()
+        step = self.first_step_all_can_reach()
         if alert.tensor:
             for rank in _asked(alert, "tensor"):
                 self._peers.tell(rank, SendTensor(alert=alert.id, tensor=alert.tensor, step=step))
@@ -103,7 +103,7 @@ class Evidence:
         if self._schedule.attempt != self._merge.attempt:
             self._schedule = ReadAllSchedule(self._merge.attempt)
         if self._schedule.grant(rule, self._sequencer.latest_step):
-            command = ReadAll(step=self._first_step_all_can_reach(), steps=READ_ALL_STEPS)
+            command = ReadAll(step=self.first_step_all_can_reach(), steps=READ_ALL_STEPS)
             self._peers.tell_all(command)
 
     def _request_batch(self, alert: Alert, rank: int, can_ask: bool) -> None:
@@ -114,7 +114,7 @@ class Evidence:
             command = SendBatch(alert=alert.id, mode=key.mode, step=key.step, batch=key.batch)
             self._peers.tell(rank, command)
 
-    def _first_step_all_can_reach(self) -> int:
+    def first_step_all_can_reach(self) -> int:
         """A step that no rank will have begun when the command arrives, so that all record it."""
         furthest = max(self._sequencer.latest_step, self._peers.furthest_step())
         steps_meanwhile = int(self._steps_a_second * COMMAND_SECONDS)

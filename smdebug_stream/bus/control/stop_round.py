@@ -1,22 +1,20 @@
-"""Gets all ranks to agree on one step at which to stop. The ranks' side is `StopGate`.
+"""Stops all ranks at one step, which a `StepAgreement` finds.
 
-After a request, every live rank is asked once a second for the first step that it can stop at. The
-latest of those steps is then named, in a command and in a "stop" event.
-
-If a rank does not answer in time, or the request says not to ask, no step is named, and the hosts
-use signals at once. A job with no live rank may be saving its work, so it gets its grace period.
-A launch of the job has one round: later requests change nothing.
+That step is named in a command and in a "stop" event. If a rank does not answer in time, or the
+request says not to ask, no step is named, and the hosts use signals at once. A job with no live
+rank may be saving its work, so it gets its grace period. A launch of the job has one round: later
+requests change nothing.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ...events.records import json_safe
 from ...protocol.messages import PrepareStop, RankCommand, StopAt, StopJob
-
-PROMISE_TICKS = 6
+from .agreement import StepAgreement
 
 
 class StopRound:
@@ -33,46 +31,35 @@ class StopRound:
 
     def reset(self) -> None:
         """Forget any request, since the job is launched again."""
-        self._is_asking = False
-        self._request: StopJob | None = None
-        self._ranks: set[int] = set()
-        self._promises: dict[int, int] = {}
-        self._times_asked = 0
+        self.has_begun = False
+        self._agreement: StepAgreement | None = None
 
     def begin(self, request: StopJob, live_ranks: set[int]) -> None:
-        if self._request is not None:
+        if self.has_begun:
             return
-        self._is_asking = True
-        self._request = request
-        self._ranks = live_ranks
-        if request.force or not self._ranks:
-            self._decide(None)
+        self.has_begun = True
+        decide = partial(self._decide, request, live_ranks)
+        if request.force or not live_ranks:
+            decide(None)
         else:
+            self._agreement = StepAgreement(live_ranks, self._ask, decide)
             self.tick()
 
     def tick(self) -> None:
-        if not self._is_asking:
-            return
-        if self._times_asked == PROMISE_TICKS:
-            self._decide(None)
-            return
-        self._times_asked += 1
-        for rank in self._ranks - self._promises.keys():
-            self._tell(rank, PrepareStop())
+        if self._agreement:
+            self._agreement.tick()
 
     def promise(self, rank: int, step: int) -> None:
-        if not self._is_asking:
-            return
-        self._promises[rank] = step
-        if self._promises.keys() >= self._ranks:
-            self._decide(max(self._promises.values()))
+        if self._agreement:
+            self._agreement.promise(rank, step)
 
-    def _decide(self, step: int | None) -> None:
-        assert self._request
-        self._is_asking = False
-        reason = json_safe(self._request.reason)
-        for rank in self._ranks:
-            self._tell(rank, StopAt(step=step, reason=reason, grace=self._request.grace))
-        data = {"reason": reason, "grace": self._request.grace, "step": step}
-        data["force"] = self._request.force or (step is None and bool(self._ranks))
+    def _ask(self, rank: int) -> None:
+        self._tell(rank, PrepareStop())
+
+    def _decide(self, request: StopJob, ranks: set[int], step: int | None) -> None:
+        reason = json_safe(request.reason)
+        for rank in ranks:
+            self._tell(rank, StopAt(step=step, reason=reason, grace=request.grace))
+        data = {"reason": reason, "grace": request.grace, "step": step}
+        data["force"] = request.force or (step is None and bool(ranks))
         self._publish_event("stop", data)

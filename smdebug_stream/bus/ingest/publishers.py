@@ -245,6 +245,8 @@ class _PublisherSession:
     def _reply(self, reply: Reply) -> None:
         if reply.promise is not None:
             self._shard.promise(self._who.rank, reply.promise)
+        elif reply.snapshots is not None:
+            self._shard.snapshots(self._who.incarnation, reply.snapshots)
         elif reply.ended is not None:
             ended = reply.ended + self._clock_offset
             self._shard.end_of_spool(self._peer.member, ended, json_safe(reply.death))

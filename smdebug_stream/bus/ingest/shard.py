@@ -18,6 +18,7 @@ from ...events.catalog import TensorInfo
 from ...events.records import Event
 from ...protocol.frames import EventFrame, Frame, StepFrame
 from ...protocol.messages import Identity
+from ...protocol.roll_back import SnapshotStatus
 from ..actors import with_remote_traceback
 from ..merge.bundles import Bundle
 from ..merge.members import Member
@@ -59,6 +60,7 @@ class Delivery(Struct):
     heartbeats: list[Event] = []
     promises: list[tuple[int, int]] = []
     """Replies to a stop request: a rank, and the first step at which it can stop."""
+    snapshots: list[tuple[str, SnapshotStatus]] = []
     before: list[tuple[str, Frame]] = []
     bundles: list[Bundle] = []
     after: list[tuple[str, Frame]] = []
@@ -192,6 +194,10 @@ class Shard(abc.ABC):
 
     def promise(self, rank: int, step: int) -> None:
         self._next.promises.append((rank, step))
+        self._deliver_soon(is_urgent=True)
+
+    def snapshots(self, incarnation: str, status: SnapshotStatus) -> None:
+        self._next.snapshots.append((incarnation, status))
         self._deliver_soon(is_urgent=True)
 
     def heartbeat(self, event: Event) -> None:

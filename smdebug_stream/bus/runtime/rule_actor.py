@@ -12,6 +12,7 @@ from ...events.assembler import Assembler
 from ...events.records import Event, Metric
 from ...events.step import Step
 from ...protocol import codec, wire
+from ...protocol.roll_back import HarmReport
 from ...rules.incidents.findings import Finding
 from ...rules.registry import make_all
 from ...rules.runner import Runner
@@ -121,6 +122,8 @@ class _RuleWorkerRun:
         findings: list[Finding] = []
         records: list[Metric | Event] = []
         want_everything: set[str] = set()
+        harms: list[HarmReport] = []
+        last_trained = None
         position = page.after
         for packet in map(wire.decode, page.messages):
             item = self._assembler.feed(codec.decode(packet))
@@ -134,11 +137,17 @@ class _RuleWorkerRun:
                     findings += output.findings
                     records += output.records
                     want_everything.update(output.want_everything)
+                    harms += output.harms
+                    if isinstance(item, Step) and item.mode == "train":
+                        last_trained = item.attempt, item.step
             if time.monotonic() > deadline:
                 position = packet.seq + 1
                 break
         worker, state = self._start.rule_worker, self._state_if_due()
-        return WorkerResults(worker, position, findings, records, state, tuple(want_everything))
+        wanted = tuple(want_everything)
+        return WorkerResults(
+            worker, position, findings, records, state, wanted, tuple(harms), last_trained
+        )
 
     def _state_if_due(self) -> str | None:
         """A checkpoint, if one is due. It is put off while full tensors wait for their step."""

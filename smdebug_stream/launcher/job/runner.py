@@ -19,7 +19,7 @@ from .process import Job, environment, training_processes
 CANT_START_STATUS = 126
 """As in a shell, which also gives 128 + N for death by signal N."""
 SIGNAL_STATUS = 128
-FAILING_RULES = ("reference", "skip_limit")
+FAILING_RULES = ("reference", "skip_limit", "roll_back")
 """A stop for one of these rules sets the exit status, even if the job has ended by then."""
 
 

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from ...rank.recorder import Recorder
@@ -103,6 +104,13 @@ class Models:
     def optimizers(self) -> list[Optimizer]:
         """The optimizers that the last search knew, in the order of meeting them."""
         return _alive(self._searched)
+
+    def copies(self) -> list[Module]:
+        """Other modules with the same weights' shapes as a model, such as a moving average."""
+        models = (layer.module() for layer in self.layers.values() if layer.is_model)
+        shapes = [_shapes_of(model) for model in models if model is not None]
+        others = (each for each in _outermost(module_registry.modules()) if not self.layer(each))
+        return [each for each in others if (own := _shapes_of(each)) and own in shapes]
 
     def close(self) -> None:
         """Remove our hooks. Later recordings ignore these models, until they are used again."""
@@ -250,6 +258,10 @@ class Models:
 def _alive(references: Iterable[Callable[[], _Thing | None]]) -> list[_Thing]:
     things = (reference() for reference in references)
     return [thing for thing in things if thing is not None]
+
+
+def _shapes_of(module: Module) -> list[torch.Size]:
+    return [tensor.shape for tensor in module.parameters() if not is_lazy(tensor)]
 
 
 def _presumably_trained(called: Module | None) -> list[torch.Tensor]:

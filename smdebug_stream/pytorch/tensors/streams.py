@@ -34,6 +34,8 @@ IN_A_GRAPH = "Steps inside a CUDA graph are not recorded."
 MAX_STREAMS = 1024
 _RELAXED = 2
 """The driver's CU_STREAM_CAPTURE_MODE_RELAXED."""
+_PORTABLE = 1
+"""cudaHostRegisterPortable: the memory counts as pinned for every device."""
 
 _known: dict[tuple[int, int], DeviceStream] = {}
 _to_free: deque[torch.Tensor] = deque()
@@ -174,6 +176,15 @@ class Download:
     def __del__(self, keep: Callable[[torch.Tensor], None] = _to_free.append) -> None:
         if self._event is not None:
             keep(self._host)
+
+
+def pin(memory: torch.Tensor) -> None:
+    """Page-lock memory that we have allocated, so that a copy to it doesn't make the host wait."""
+    cuda.check_error(cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, _PORTABLE))
+
+
+def unpin(memory: torch.Tensor) -> None:
+    cuda.check_error(cuda.cudart().cudaHostUnregister(memory.data_ptr()))
 
 
 def _handle(index: int) -> int:

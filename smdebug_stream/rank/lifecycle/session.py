@@ -42,7 +42,7 @@ from .identity import RankLock, is_importing_parents_script, is_loader_worker, w
 from .stopping import StoppedExit
 
 MAX_EARLY_EVENTS = 1000
-EVENTS_WITH_FREE_TEXT = ("note", "fault", "origin", "profile")
+EVENTS_WITH_FREE_TEXT = ("note", "fault", "origin", "profile", "roll_back")
 MAX_NOTES = 100
 PERSISTENT_FAULTS = 200
 """After this many errors in one place, the summary says that values are missing throughout."""

@@ -26,27 +26,28 @@ armed: StoppedExit | None = None
 """Set when this rank is stopped. Cleared if the script catches that, and trains for another run."""
 
 
-class StopGate:
-    """A rank's half of the two-phase protocol that stops all ranks at one step, with no collective.
+class StepGate:
+    """A rank's half of the agreement on one step, at whose end all ranks stop, or roll back.
 
     The bus asks every rank for the first step whose end it has not passed. A rank that has promised
-    a step waits at its end until the bus names the latest of those steps. All ranks stop at that
-    one.
+    a step waits at its end until the bus names the latest of those steps. It needs no collective.
 
     | State | Event | Next state |
     |---|---|---|
-    | free | `promise` | promised: the next `must_stop` waits |
-    | promised | `commit` with a step | committed: `must_stop` is true from that step on |
-    | promised | `commit` with none, or `MAX_PROMISE_SECONDS` passes | free |
+    | free | `promise` | promised: the next `is_due` waits |
+    | promised | `commit` with a step | committed: `is_due` is true from that step on |
+    | promised | `commit` with none, or `max_seconds` pass | free |
     """
 
-    def __init__(self) -> None:
+    def __init__(self, max_seconds: float = MAX_PROMISE_SECONDS) -> None:
         self.reason = ""
+        self.has_timed_out = False
+        self._max_seconds = max_seconds
         self._changed = threading.Condition()
         self._next = 0
         """The first step whose end has not been passed."""
         self._promised = False
-        self._stop_at: int | None = None
+        self._agreed: int | None = None
 
     def promise(self) -> int:
         with self._changed:
@@ -54,22 +55,22 @@ class StopGate:
             return self._next
 
     def commit(self, step: int | None, reason: str = "") -> None:
-        """Set the step to stop at. With None, the stop is called off."""
+        """Set the step that was agreed on. With None, the round is called off."""
         with self._changed:
             self._promised = False
-            self._stop_at = step
+            self._agreed = step
             self.reason = reason
             self._changed.notify_all()
 
-    def must_stop(self, step: int) -> bool:
+    def is_due(self, step: int) -> bool:
         """Called on the training thread as `step` ends."""
         with self._changed:
             if self._promised:
                 self._next = step
-                self._changed.wait_for(lambda: not self._promised, MAX_PROMISE_SECONDS)
-                self._promised = False
+                self._changed.wait_for(lambda: not self._promised, self._max_seconds)
+                self.has_timed_out, self._promised = self._promised, False
             self._next = step + 1
-            return self._stop_at is not None and step >= self._stop_at
+            return self._agreed is not None and step >= self._agreed
 
 
 class StoppedExit:

@@ -38,11 +38,16 @@ class Memory:
         try:
             used = _resident_bytes()
             if self._readings % MEMORY_LEFT_INTERVAL == 0:
-                self._left = max(min([psutil.virtual_memory().available, *_left_in_cgroups()]), 0)
+                self._left = memory_left()
         except (OSError, ValueError):
             pass  # as in a sandbox with no /proc
         self._readings += 1
         return {"memory": used, "memory_left": self._left}
+
+
+def memory_left() -> int:
+    """The bytes that the host, and this process's control groups, can still give."""
+    return int(max(min([psutil.virtual_memory().available, *_left_in_cgroups()]), 0))
 
 
 def _resident_bytes() -> int:

@@ -76,6 +76,7 @@ class Sender:
         self._spool = _open_spool(link, who)
         self._outbox = Outbox(self._spool, [] if catalog is None else catalog)
         self._uplink = Uplink(link, who, self._outbox, status, on_command, self._wake)
+        self.reply = self._uplink.reply
         self._jobs: deque[_QueuedFrames] = deque()
         self._flushes: list[threading.Event] = []
         """Those that wait for frames which are in the outbox by now."""

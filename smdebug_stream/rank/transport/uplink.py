@@ -98,6 +98,7 @@ class Uplink:
         try:
             if self.state is UplinkState.ACCEPTED:
                 self.state = UplinkState.UP
+                self._replies.clear()
                 self._outbox.rewind()
                 self._on_command(Configure(capture=channel.welcome.capture))
             self._read(channel, now)
@@ -108,12 +109,17 @@ class Uplink:
         except OSError:
             self.disconnect()
 
+    def reply(self, reply: Reply) -> None:
+        """Send a message ahead of the frames, from any thread. It is lost with the connection."""
+        if self.state is UplinkState.UP:
+            self._replies.append(reply)
+            self._wake()
+
     def disconnect(self) -> None:
         if self.state is UplinkState.UP and self._channel:
             self._channel.close()
             self._channel = None
             self._unwritten = memoryview(b"")
-            self._replies.clear()
             self._outbox.rewind()
             self.state = UplinkState.DOWN
 

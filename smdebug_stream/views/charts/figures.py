@@ -24,6 +24,8 @@ Trace = dict[str, Any]
 RED = "#e5484d"
 GREY = "#8b949e"
 BAND = "rgba(139, 148, 158, 0.3)"
+UNDONE = "rgba(210, 153, 34, 0.18)"
+UNDONE_LABEL = {"text": "undone", "textposition": "middle center", "textangle": -90}
 PHASE_COLOURS = ("#d66aa8", "#3b82f6", "#7cb8fb", "#a3acb8", "#3fae68")
 LINE_COLOURS = (
     *("#3b82f6", "#2fa35c", "#9a6cf0", "#d29922"),
@@ -39,6 +41,7 @@ MAX_POINTS = 800
 MAX_COLUMNS = 400
 MAX_MARKED_POINTS = 60
 MAX_MARKS = 10
+MAX_SHADED = 50
 ROW_PIXELS = 22
 MAP_MARGIN = {"t": 22, "b": 84, "l": 0, "r": 4, "autoexpand": False}
 """A heat map's rows have fixed places, because their labels are HTML beside the figure."""
@@ -70,8 +73,13 @@ def over_steps(traces: list[Trace], span: StepRange, **layout: Any) -> Figure:
     return {"data": traces, "layout": {"xaxis": axis, **layout}}
 
 
-def marked(figure: Figure | None, marks: Sequence[tuple[int, str]]) -> Figure | None:
-    """Add a vertical line and a label at each marked step. Colliding labels are left out."""
+def marked(
+    figure: Figure | None, marks: Sequence[tuple[int, str]], undone: Sequence[tuple[int, int]] = ()
+) -> Figure | None:
+    """Add a vertical line and a label at each marked step. Colliding labels are left out.
+
+    `undone` has the first and the last step of each stretch that was rolled back, which is shaded.
+    """
     if figure is None:
         return None
     layout = figure["layout"]
@@ -80,6 +88,10 @@ def marked(figure: Figure | None, marks: Sequence[tuple[int, str]]) -> Figure | 
     style = {"color": RED, "width": 1, "dash": "dot"}
     upright = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": style}
     layout["shapes"] = [upright | {"x0": step, "x1": step} for step, _ in inside]
+    shade = {"type": "rect", "yref": "paper", "y0": 0, "y1": 1, "line": {"width": 0}}
+    shade |= {"fillcolor": UNDONE, "label": UNDONE_LABEL}
+    shown = [(a - 0.5, b + 0.5) for a, b in undone if a <= last and b >= first][-MAX_SHADED:]
+    layout["shapes"] += [shade | {"x0": max(a, first), "x1": min(b, last)} for a, b in shown]
     above = {"yref": "paper", "y": 1, "yanchor": "bottom", "showarrow": False}
     layout["annotations"] = []
     for step, label in inside:

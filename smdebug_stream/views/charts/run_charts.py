@@ -13,6 +13,7 @@ import numpy as np
 
 from ...events.records import Alert
 from ...events.rows import Array
+from ..triage.harm import is_a_return
 from ..wording import sentence
 from . import figures, row_order, series
 from .figures import Figure
@@ -77,6 +78,7 @@ class RunCharts:
 
     `leads` has the lead alert of each incident in the span's attempt, and `world` is that
     attempt's number of ranks. `cache` keeps what was read, and must serve this reader alone.
+    The steps that `--roll-back` has undone are shaded, as its `alerts` give them.
     """
 
     def __init__(
@@ -86,6 +88,7 @@ class RunCharts:
         world: int,
         leads: Sequence[Alert],
         cache: ResultCache,
+        alerts: Iterable[Alert] = (),
     ) -> None:
         self.reader = reader
         self.span = span
@@ -93,6 +96,11 @@ class RunCharts:
         self.blamed = blamed_ranks(leads)
         self.line_ranks = figures.ranks_with_lines(world, self.blamed)
         self._marks = [(lead.step, lead.rule) for lead in leads]
+        self._undone = [
+            (alert.evidence["snapshot"], alert.evidence["last_step"])
+            for alert in alerts
+            if is_a_return(alert) and span.attempt in (None, alert.attempt)
+        ]
         self._cache = cache
 
     def overview(self, name: str, values: SeriesValues) -> ChartCard:
@@ -234,7 +242,7 @@ class RunCharts:
         }
 
     def _card(self, text: ChartText, figure: Figure | None, aside: str) -> ChartCard:
-        return text.card(figures.marked(figure, self._marks), aside)
+        return text.card(figures.marked(figure, self._marks, self._undone), aside)
 
     def _hosts(self) -> dict[int, str]:
         return {

@@ -84,7 +84,7 @@ def _training_charts(run: Run, leads: list[Alert]) -> Card | None:
     numbers, world = column(trained, "step"), int(column(trained, "rank").max()) + 1
     span = StepRange(int(numbers.min()), int(numbers.max()))
     reader = GridReader(run, world)
-    charts = RunCharts(reader, span, world, leads, ResultCache())
+    charts = RunCharts(reader, span, world, leads, ResultCache(), run.alerts())
     gradients = "gradients" if "gradients" in reader.collections else "local_gradients"
     blamed = [rank for rank in charts.blamed if rank < world][:MAX_LINES]
     parts = {

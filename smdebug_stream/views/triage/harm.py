@@ -38,7 +38,13 @@ class Harm(NamedTuple):
 def find_harm(alerts: list[Alert], last_steps: Mapping[int, int]) -> Iterator[Harm]:
     """`last_steps` has each attempt's last stored step."""
     ends = {each.evidence.get("resolves"): each.step for each in alerts if each.state == "resolved"}
+    returns = list(filter(is_a_return, alerts))
+    for alert in returns:
+        began, end = alert.evidence["began"], alert.evidence["last_step"]
+        yield Harm(alert.evidence["rule"], alert.attempt, alert.step, began, end, True)
     for alert in filter(_harms_weights, alerts):
+        if any(_undoes(each, alert) for each in returns) and not _has_given_up(alerts, alert):
+            continue
         end = ends.get(alert.id, math.inf)
         if end < math.inf and alert.rule not in SPOIL_WHILE_THEY_LAST:
             continue
@@ -46,6 +52,23 @@ def find_harm(alerts: list[Alert], last_steps: Mapping[int, int]) -> Iterator[Ha
         may_be_passing = alert.rule == "loss_spike" and steps_after < RECOVERY_STEPS
         is_certain = alert.rule in SPOIL and end == math.inf and not may_be_passing
         yield Harm(alert.rule, alert.attempt, alert.step, _first_step(alert), end, is_certain)
+
+
+def is_a_return(alert: Alert) -> bool:
+    """Whether the alert says that `--roll-back` has put the ranks back to a snapshot."""
+    return alert.rule == "roll_back" and alert.evidence.get("outcome") == "returned"
+
+
+def _undoes(roll_back: Alert, alert: Alert) -> bool:
+    """Whether a return went back to before an alert. What is saved as it is made is sound."""
+    undone = range(roll_back.evidence["snapshot"], roll_back.evidence["last_step"] + 1)
+    return roll_back.attempt == alert.attempt and alert.step in undone
+
+
+def _has_given_up(alerts: list[Alert], alert: Alert) -> bool:
+    """Whether `--roll-back` has failed in this alert's incident, so that the harm came back."""
+    own = (each for each in alerts if (each.rule, each.incident) == ("roll_back", alert.incident))
+    return any(each.severity == "critical" for each in own)
 
 
 def _harms_weights(alert: Alert) -> bool:

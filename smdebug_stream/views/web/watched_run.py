@@ -165,7 +165,8 @@ class WatchedRun:
         assert span.attempt is not None
         snapshot = self.now()
         world = snapshot.facts.attempts[span.attempt].world
-        return RunCharts(snapshot.reader, span, world, self._leads(span.attempt), snapshot.cache)
+        leads = self._leads(span.attempt)
+        return RunCharts(snapshot.reader, span, world, leads, snapshot.cache, self.alerts())
 
     def series_values(self, chart: str, attempt: int, line_ranks: list[int]) -> SeriesValues:
         """The values for one of the overview's charts: the stored steps, then the live ones."""
