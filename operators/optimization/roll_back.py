@@ -43,9 +43,9 @@ class RollBack(BuiltIn):
     has_given_up: bool = field(default=False, init=False)
 
     def on_step(self, step: Step) -> Iterator[Alert]:
-        if step.step > self.last_return + QUIET_STEPS and not self.has_given_up:
+        if 0 <= self.last_return < step.step - QUIET_STEPS and not self.has_given_up:
             keys, self.open_keys = self.open_keys, []
-            yield from (self.resolve(step, key) for key in keys if self.last_return >= 0)
+            yield from (self.resolve(step, key) for key in keys)
 
     def on_event(self, event: Event) -> Iterator[Alert]:
         data = event.data

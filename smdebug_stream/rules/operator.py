@@ -157,7 +157,7 @@ class Operator:
         it only keeps the snapshots of these steps from counting as sound.
         """
         text = with_names_on_one_line(str(finding), at.names).partition("\n")[0]
-        self._harm = HarmReport(
+        self._reported_harm = HarmReport(
             rule=self.name,
             attempt=at.attempt,
             step=int(at.step),

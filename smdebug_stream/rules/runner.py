@@ -271,7 +271,7 @@ class Runner:
                 reason = vars(rule).pop("_abstained", None)
                 if vars(rule).pop("_wants_everything", False):
                     self._output.want_everything.append(rule.name)
-                if harm := vars(rule).pop("_harm", None):
+                if harm := vars(rule).pop("_reported_harm", None):
                     self._output.harms.append(harm)
                 if reason is not None:
                     coverage.reason = str(reason) or coverage.reason

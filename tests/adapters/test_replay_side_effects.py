@@ -1,5 +1,6 @@
 """What a `forward` does outside its module happens once a step, though a step is replayed."""
 
+import collections
 import contextlib
 import cProfile
 import csv
@@ -186,3 +187,20 @@ def test_an_errors_text_may_hold_data_and_is_left_out(error):
         raise error("a patient's name")
 
     assert replayed(fail).problem == f"failed with {error.__name__}"
+
+
+def test_a_models_history_gets_one_entry_a_step(bus):
+    class Noting(nn.Linear):
+        def forward(self, x):
+            self.history["sizes"].append(len(x))
+            return super().forward(x).sqrt()
+
+    running = bus()
+    with running.as_rank(), Hook():
+        model = Noting(4, 16)
+        model.history = collections.defaultdict(list)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        model(torch.randn(8, 4)).sum().backward()
+        optimizer.step()
+    assert running.finish().events("origin")[0].data["operator"] == "sqrt"
+    assert model.history == {"sizes": [8]}

@@ -180,7 +180,7 @@ def has_returned(_):
     return process.recorder().returns._status.skipped
 
 
-@pytest.mark.filterwarnings("ignore:.*lr_scheduler")
+@pytest.mark.filterwarnings("ignore:.*lr_scheduler", "ignore:.*global hooks")
 @pytest.mark.parametrize(
     "kind",
     [Plain, TwoOptimizers, MasterWeights, Scaled, Closure, Compiled, Overflowed, SpoiltBuffer],
@@ -223,14 +223,22 @@ def test_a_gan_is_mended_by_one_return(bus):
     assert [each.rule for each in alarms(running.finish())] == ["non_finite", "roll_back"]
 
 
+class Unlike(Plain):
+    """No model that an earlier test has left behind can be taken for its copy."""
+
+    def make_optimizers(self):
+        self.model.spare = nn.Parameter(torch.zeros(5))
+        return super().make_optimizers()
+
+
 def test_a_healthy_job_ends_on_the_same_bits_in_twice_its_states_memory(bus):
     running = bus(config=ON)
     with running.as_rank(), Hook():
-        job = Plain()
+        job = Unlike()
         train(job, until=lambda states: (sound_snapshot() or 0) > 30)
         steps = process.recorder().step
         held = [slot.buffer.size for slot in adapter._current.loop.keeper._slots]
-    plain = Plain()
+    plain = Unlike()
     train(plain, until=lambda states: len(states) == steps)
     assert are_equal(job.state(), plain.state()) and not alarms(running.finish())
     own = [*job.model.parameters(), *job.model.buffers(), *job.others[0].state_dict().values()]

@@ -32,7 +32,7 @@ def returns_of(folder):
 def test_each_kind_of_harm_under_ddp(tmp_path):
     folder = tmp_path
     job = torchrun("wrecked.py", "ddp", folder, "nan", "flip", "spike")
-    run_job(folder / "run", job, "--roll-back", "--stop-on", "critical", ray=True)
+    result = run_job(folder / "run", job, "--roll-back", "--stop-on", "critical", ray=True)
     found = returns_of(folder)
     run = ss.open_run(folder / "run")
     causes = [alert for alert in alarms(run) if alert.rule != "roll_back"]
@@ -40,6 +40,8 @@ def test_each_kind_of_harm_under_ddp(tmp_path):
     assert [each.incident for each in found] == [each.incident for each in causes]
     assert len({(folder / f"{rank}.log").read_text().split()[-1] for rank in (0, 1)}) == 1
 
+    summary = result.stderr.partition("3 incidents")[2]
+    assert summary.count("rolled back to step") == 3 and "steps undone by a roll-back" in summary
     assert "step-69.pt at step 69, " in found[0].message
     assert "step-70.pt at step 70 (spoilt)" in found[0].message
     assert [each.level for each in survey(run).checkpoints.values()] == ["sound", "spoilt"]

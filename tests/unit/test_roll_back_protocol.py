@@ -49,7 +49,7 @@ class Rank:
         self.step, self.has_exchanged = self.step + 1, False
         if self.agent.snapshot_step == self.step:
             kept = self.agent.snapshot_begins(is_first=False)
-            self.held = {kept: self.held[kept], self.step: self.weights}
+            self.held = {kept: self.held.get(kept), self.step: self.weights}
             self.agent.snapshot_checked(self.step, self.cost, 0, self.non_finite)
 
 
@@ -119,7 +119,7 @@ class Job:
         for _ in range(turns):
             self.exchange()
             self.run_rules()
-            for number, rank in enumerate(self.ranks):
+            for rank in self.ranks:
                 rank.end_step()
             while any(rank.inbox or rank.outbox for rank in self.ranks):
                 for number in range(len(self.ranks)):
@@ -194,7 +194,7 @@ def test_returns_that_help_have_no_limit_and_each_keeps_the_steps_before():
 def test_a_snapshot_that_is_not_finite_is_harm_too():
     job = Job().train(50)
     job.ranks[2].non_finite = "the optimizer's state for w"
-    job.train(30)
+    job.train(40)
     first = next(data for kind, data in job.events if kind == "roll_back")
     assert first["outcome"] == "returned"
     assert first["finding"].startswith("the optimizer's state for w was not finite on rank 2")

@@ -9,7 +9,7 @@ import random
 import sys
 import time
 import warnings
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -31,6 +31,8 @@ MAX_SECONDS = 10.0
 """The time limit of a replay. The other ranks wait meanwhile, and 30 s would be a hang."""
 _BOUND_TO_THE_MODEL = ("forward", "_compiled_call_impl")
 _CONTAINERS = (list, dict, set, deque)
+MAX_COPIED_DEPTH = 3
+"""How deep a module's containers are copied, so that what a replay adds to them is dropped."""
 _EXCHANGES_UNSEEN = ("horovod.", "smdistributed.")
 """Libraries whose layers reach other ranks without going through torch's dispatcher."""
 
@@ -157,19 +159,21 @@ class ModelCopy:
             elif name not in _BOUND_TO_THE_MODEL:
                 state[name] = self._like(value)
 
-    def _like(self, value: Any, is_nested: bool = False) -> Any:
+    def _like(self, value: Any, depth: int = MAX_COPIED_DEPTH) -> Any:
         if isinstance(value, Module):
             return self._copies.get(id(wrappers.core(value)), value)
         if isinstance(value, torch.Tensor) and type(value) in PLAIN:
             if id(value) not in self._tensors:
                 self._tensors[id(value)] = value.data.requires_grad_(value.requires_grad)
             return self._tensors[id(value)]
-        if is_nested:
+        if not depth:
             return value
         if type(value) in (list, tuple):
-            return type(value)(self._like(each, is_nested=True) for each in value)
-        if type(value) in (dict, OrderedDict):
-            return type(value)((key, self._like(each, True)) for key, each in value.items())
+            return type(value)(self._like(each, depth - 1) for each in value)
+        if type(value) in (dict, OrderedDict, defaultdict):
+            own = copy.copy(value)
+            own.update((key, self._like(each, depth - 1)) for key, each in value.items())
+            return own
         return copy.copy(value) if isinstance(value, _CONTAINERS) else value
 
 

@@ -24,7 +24,7 @@ from ..parallel.groups import ShardsByPlace
 from ..parallel.torch_distributed import FSDP_WRAPPED, fsdp_shards
 
 MAX_COPIES = 2
-"""Of the copies of a model, the first so many are held. A job may keep a whole league of them."""
+"""Of the copies of a model, the latest so many are held. A sweep may keep all its models."""
 MAX_DEPTH = 4
 """How deep an optimizer's attributes are searched for tensors, such as master weights."""
 NOT_STATE = frozenset("params param_names lr betas momentum weight_decay eps".split())
@@ -78,7 +78,7 @@ class TrainingState:
         for path, module in self._layers():
             for name, buffer in _persistent_buffers(module):
                 add(f"the buffer {path}.{name}" if path else f"the buffer {name}", buffer)
-        for copy in self._models.copies()[:MAX_COPIES]:
+        for copy in self._models.copies()[-MAX_COPIES:]:
             for name, tensor in _state_of(copy):
                 add(f"{name} of the model's copy at {id(copy):#x}", tensor)
         for optimizer in self.optimizers():

@@ -27,6 +27,7 @@ from ...events.rows import Array
 from ...store.attempts import join_attempts
 from ...store.inspection import Inspection
 from .. import wording
+from ..triage.harm import is_a_return
 from .facts import Facts, without_unfinished
 
 TRAINING = "training"
@@ -38,6 +39,7 @@ MONITORING = "monitoring"
 HANGS = "hangs"
 START_UP = "start-up"
 REPEATED = "steps repeated after a restart"
+UNDONE = "steps undone by a roll-back"
 SHUT_DOWN = "shutting down"
 ADVICE = {
     STRAGGLERS: "give the ranks equal work, or move off a slow host; `ui` compares the ranks",
@@ -47,6 +49,7 @@ ADVICE = {
     MONITORING: "read tensors less often, with `every` or `budget` under [capture]",
     HANGS: "`explain` shows where the ranks were stuck",
     REPEATED: "save checkpoints more often",
+    UNDONE: "`explain` shows what harmed the job",
 }
 """What a user can do about each kind of lost time. Every job has to start up and shut down."""
 MIN_SHARE_LISTED = 0.005
@@ -85,7 +88,7 @@ def breakdown(run: Inspection, facts: Facts) -> Parts:
             continue
         kept = int(np.isin(own["step"], kept_steps.get(attempt, ())).sum())
         hung, hangs_at_the_end = _hangs(facts, attempt)
-        total.update(_within_steps(own, kept, hung))
+        total.update(_within_steps(own, kept, hung, _undone(facts, attempt, own["step"])))
         total.update({START_UP: max(own["start"][0] - began, 0)})
         after = max(ended - own["end"][-1], 0)
         evaluating = min(_evaluation_after(other_modes, attempt, own["step"][-1]), after)
@@ -143,7 +146,9 @@ def _by_step(run: Inspection, rows: pa.Table, other_modes: pa.Table) -> dict[str
     return found | {key: merged[key].to_numpy() for key in _KEY}
 
 
-def _within_steps(steps: dict[str, Array], kept: int, hung: list[int]) -> dict[str, float]:
+def _within_steps(
+    steps: dict[str, Array], kept: int, hung: list[int], is_undone: Array
+) -> dict[str, float]:
     """Split one attempt's steps. All but the first `kept` were repeated by a later attempt."""
     left = steps["duration"].copy()
     parts: dict[str, Array] = {}
@@ -155,6 +160,7 @@ def _within_steps(steps: dict[str, Array], kept: int, hung: list[int]) -> dict[s
 
     positions = np.arange(len(left))
     take(REPEATED, left * (positions >= kept))
+    take(UNDONE, left * is_undone * (positions > 0))
     loading = np.maximum(steps["ours"] - np.median(steps["ours"]), 0) * (positions == 0)
     take(START_UP, loading)
     take(MONITORING, steps["ours"] - loading)
@@ -197,6 +203,16 @@ def _hangs(facts: Facts, attempt: int) -> tuple[list[int], bool]:
     ]
     steps = [alert.step for alert in alerts if alert.state == "firing"]
     return steps, bool(alerts) and alerts[-1].state == "firing"
+
+
+def _undone(facts: Facts, attempt: int, steps: Array) -> Array:
+    """A mask of the steps that `--roll-back` has undone."""
+    is_undone = np.zeros(len(steps), bool)
+    for alert in filter(is_a_return, facts.alerts.values()):
+        if alert.attempt == attempt:
+            first, last = alert.evidence["snapshot"], alert.evidence["last_step"]
+            is_undone |= (first <= steps) & (steps <= last)
+    return is_undone
 
 
 def _evaluation_after(other_modes: pa.Table, attempt: int, last_step: int) -> float:

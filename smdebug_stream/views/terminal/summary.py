@@ -22,6 +22,7 @@ from .. import wording
 from ..analysis import blind_spots, coverage, lost_time
 from ..analysis.facts import Facts
 from ..analysis.verdict import CHECKING_SECONDS, judge
+from ..triage.harm import is_a_return
 from ..wording import count, number
 
 MAX_INCIDENTS = 10
@@ -42,6 +43,9 @@ def describe(run: Run, verbose: bool = False) -> list[str]:
         lines.append(f"{lead.severity} {lead.rule}{state}: {incident.finding}")
         if "origin" in lead.evidence and lead.rule == "non_finite":
             lines.append(f"  {wording.message(lead).splitlines()[-1]}")
+        if returns := list(filter(is_a_return, incident.other_alerts)):
+            times = f" ({count(len(returns), 'return')} in all)" * (len(returns) > 1)
+            lines.append(f"  {wording.verdict(returns[-1])}{times}")
     if len(verdict.incidents) > MAX_INCIDENTS:
         lines.append(f"and {count(len(verdict.incidents) - MAX_INCIDENTS, 'more incident')}")
     lines += [*caveats, *checks(inspection, facts, verbose)]
