@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -119,7 +119,7 @@ class RollBack(BuiltIn):
         )
 
 
-def _saved_in_words(saved: list[Mapping[str, Any]]) -> str:
+def _saved_in_words(saved: list[dict[str, Any]]) -> str:
     if not saved:
         return ""
     named = [

@@ -130,7 +130,7 @@ def parts_of(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 def _layout(models: Models) -> object:
     weights = [each.get() for each in models.parameters]
-    if any(map(is_lazy, weights)):
+    if any(each is not None and is_lazy(each) for each in weights):
         return None
     sizes = [(id(each), len(tensors_of(each))) for each in models.optimizers()]
     return sizes, [each.path for each in models.parameters]
