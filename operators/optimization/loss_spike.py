@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from smdebug_stream import Alert, ChangeTracker, Event, Step
+from smdebug_stream import Alert, ChangeTracker, Event, Scope, Step
 
 from .._built_in import BuiltIn, parameter
 from ._lasting_jump import LastingJump
@@ -111,7 +111,7 @@ class LossSpike(BuiltIn):
 
     on_by_default = True
     takes_digests = True
-    explains = ("roll_back",)
+    explains = ("instability", "roll_back")
 
     window: int = parameter(128, at_least=WARM_UP, at_most=10_000)
     """Steps in the baseline. Spikes and NaNs are kept out of it."""
@@ -366,6 +366,7 @@ class LossSpike(BuiltIn):
                 "changes": [change.text for change in changes],
             },
             save_batch_of=ranks,
+            scope=Scope(),
         )
 
 

@@ -25,7 +25,7 @@ RED = "#e5484d"
 GREY = "#8b949e"
 BAND = "rgba(139, 148, 158, 0.3)"
 UNDONE = "rgba(210, 153, 34, 0.18)"
-UNDONE_LABEL = {"text": "undone", "textposition": "middle center", "textangle": -90}
+UNDONE_LABEL = {"text": "undone", "textposition": "top left", "xanchor": "right"}
 PHASE_COLOURS = ("#d66aa8", "#3b82f6", "#7cb8fb", "#a3acb8", "#3fae68")
 LINE_COLOURS = (
     *("#3b82f6", "#2fa35c", "#9a6cf0", "#d29922"),
