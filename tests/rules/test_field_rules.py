@@ -195,9 +195,7 @@ def test_growing_logits(tensors_at, tensor):
     assert found == ([tensor] if tensor else [])
 
 
-@pytest.mark.parametrize(
-    ("grows_at", "rules"), [(100, ["loss_spike"]), (97, ["loss_spike", "instability"])]
-)
+@pytest.mark.parametrize(("grows_at", "rules"), [(100, ["loss_spike"]), (60, ["instability"])])
 def test_logits_that_jump_with_the_loss_are_part_of_its_spike(grows_at, rules):
     def step(i):
         scores, loss = SQUARE * (1000 if i >= grows_at else 1), 9.0 if i >= 100 else 1 + i % 3 / 100
