@@ -27,8 +27,7 @@ class RollBack(BuiltIn):
         >>> from smdebug_stream import Event
         >>> from smdebug_stream.testing import run_rules
         >>> data = {"outcome": "returned", "finding": "the weights are not finite", "number": 1}
-        >>> data |= {"began": 150, "found_at": 151, "snapshot": 120, "last_step": 152}
-        >>> data |= {"batches": 33, "samples": 2112}
+        >>> data |= dict(began=150, found_at=151, snapshot=120, last_step=152, batches=33)
         >>> [alert] = run_rules(RollBack(), [Event(kind="roll_back", time=0.0, data=data)])
         >>> alert.message.splitlines()[0]
         'rolled back to step 120 after step 152, because the weights are not finite'
@@ -57,7 +56,7 @@ class RollBack(BuiltIn):
             return
         elif data["outcome"] != "returned":
             yield self._report_failure(event)
-        elif data["last_step"] > self.last_return:  # a bus that restarts may tell it again
+        elif data["last_step"] > self.last_return:  # every rank tells of it
             self.last_return = data["last_step"]
             self.open_keys.append(f"after {self.last_return}")
             yield self._report_return(event, self.open_keys[-1])
@@ -75,8 +74,6 @@ class RollBack(BuiltIn):
         data = event.data
         first, last = data["snapshot"], data["last_step"]
         numbers = f"steps {first} to {last} are undone, and their {data['batches']:,} batches"
-        if data["samples"]:
-            numbers += f" ({data['samples']:,} samples in all)"
         # What is saved at the last step comes after the return.
         saved = [
             {"step": int(at), "paths": list(paths.values()), "spoilt": int(at) >= data["began"]}

@@ -24,6 +24,11 @@ class HarmReport(Struct, frozen=True, kw_only=True):
     finding: str
     is_certain: bool = True
 
+    def as_event_data(self, outcome: str, **more: object) -> dict[str, object]:
+        """The data of the "roll_back" event that says what came of it."""
+        found = {"rule": self.rule, "finding": self.finding, "found_at": self.step}
+        return {"outcome": outcome, **found, "began": self.began, **more}
+
 
 class ReturnPlan(Struct, frozen=True, kw_only=True):
     """The decision that all ranks go back to a snapshot, as one and the same step ends."""
@@ -58,5 +63,4 @@ class SnapshotStatus(Struct, frozen=True, kw_only=True, omit_defaults=True):
     promise: ReturnPromise | None = None
     plan: ReturnPlan | None = None
     """The latest return, until a later snapshot is found sound."""
-    skipped: tuple[Count, Count] | None = None
-    """Once the rank has made that return: the batches and the samples that were undone."""
+    has_returned: bool = False

@@ -177,7 +177,7 @@ def are_equal(one, other):
 
 
 def has_returned(_):
-    return process.recorder().returns._status.skipped
+    return process.recorder().returns._status.has_returned
 
 
 @pytest.mark.filterwarnings("ignore:.*lr_scheduler", "ignore:.*global hooks")

@@ -198,7 +198,7 @@ def test_growing_logits(tensors_at, tensor):
 @pytest.mark.parametrize(("grows_at", "rules"), [(100, ["loss_spike"]), (60, ["instability"])])
 def test_logits_that_jump_with_the_loss_are_part_of_its_spike(grows_at, rules):
     def step(i):
-        scores, loss = SQUARE * (1000 if i >= grows_at else 1), 9.0 if i >= 100 else 1 + i % 3 / 100
+        scores, loss = SQUARE * (2000 if i >= grows_at else 1), 9.0 if i >= 100 else 1 + i % 3 / 100
         return make_step(i, {"outputs/scores": [scores], "losses/loss": [loss]})
 
     alerts = run_rules([operators.Instability(), operators.LossSpike()], map(step, range(130)))

@@ -23,7 +23,7 @@ def losses(levels, first=0):
 def returned(snapshot, last_step, began, **more):
     data = {"outcome": "returned", "rule": "test", "finding": "it is harmed", "number": 1}
     data |= {"snapshot": snapshot, "last_step": last_step, "began": began, "found_at": last_step}
-    return ss.Event(kind="roll_back", time=0.0, data=data | {"batches": 9, "samples": 0} | more)
+    return ss.Event(kind="roll_back", time=0.0, data=data | {"batches": 9} | more)
 
 
 def harms(rule, stream):

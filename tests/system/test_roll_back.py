@@ -21,10 +21,7 @@ def returns_of(folder):
     for alert, fault in zip(found, account["faults"], strict=True):
         first, last = alert.evidence["snapshot"], alert.evidence["last_step"]
         assert first <= fault <= last
-        assert (alert.evidence["batches"], alert.evidence["samples"]) == (
-            last + 1 - first,
-            (last + 1 - first) * 64,
-        )
+        assert alert.evidence["batches"] == last + 1 - first
     assert not run.events("fault")
     return found
 

@@ -21,6 +21,7 @@ class Rank:
     def __init__(self):
         self.step, self.weights, self.held = 0, (), {0: ()}
         self.has_exchanged, self.is_connected = False, True
+        self.events = []
         self.cost, self.non_finite = 0.0, ""
         self.inbox, self.outbox = deque(), deque()
         self.agent = ReturnAgent(self._send, lambda: self.step)
@@ -45,7 +46,9 @@ class Rank:
             return
         if plan := self.agent.plan_for(self.step):
             self.weights = self.held[plan.snapshot]
-            self.agent.has_returned(self.step + 1 - plan.snapshot, 0)
+            self.agent.has_returned()
+            data = plan.harm.as_event_data("returned", snapshot=plan.snapshot)
+            self.events.append(("roll_back", data))
         self.step, self.has_exchanged = self.step + 1, False
         if self.agent.snapshot_step == self.step:
             kept = self.agent.snapshot_begins(is_first=False)
@@ -58,6 +61,7 @@ class Job:
         self.ranks = [Rank() for _ in range(world)]
         self.bad_steps, self.doubted_steps = set(bad_steps), set(doubted_steps)
         self.events, self.commands, self.unseen = [], [], deque()
+        self.ranks[0].events = self.events
         self.start_bus()
 
     @property
@@ -176,7 +180,6 @@ def test_a_snapshot_from_doubtful_steps_is_never_returned_to():
     job = Job(bad_steps=[120], doubted_steps=range(60, 120)).train(150)
     [returned] = [data for kind, data in job.events if kind == "roll_back"]
     assert 0 < returned["snapshot"] < 60 - snapshots.SOUND_STEPS
-    assert returned["batches"] == returned["last_step"] + 1 - returned["snapshot"]
 
 
 def test_three_returns_that_do_not_help_end_it():

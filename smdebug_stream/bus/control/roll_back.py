@@ -11,8 +11,9 @@ It is a two-phase commit, whose first phase is a `StepAgreement`. The ranks' sid
 | asking | a rank has not answered | training, or given up after `MAX_RETURNS` such rounds |
 | returning | all ranks report that they have returned | training |
 
-Each way out of asking or returning is told in a "roll_back" event, which the rule of that name
-turns into an alert. `run` stops a job that is given up.
+Each outcome is told in a "roll_back" event, which the rule of that name turns into an alert. The
+ranks tell of a return themselves, since their events outlive a bus. `run` stops a job that is given
+up.
 
 Invariants:
 
@@ -25,9 +26,8 @@ Invariants:
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import partial
-from typing import Any
 
 from ...events.ranks import in_words
 from ...protocol.messages import DecideReturn, PrepareReturn
@@ -57,23 +57,20 @@ class RollBackControl:
         self._agreement: StepAgreement | None = None
         self._plan: ReturnPlan | None = None
         """The latest that was decided, here or by an earlier bus."""
-        self._is_announced = True
         self._unanswered_rounds = 0
         self._has_given_up = False
         self._ticks = 0
 
     def hear(self, rank: int, status: SnapshotStatus) -> None:
         self._statuses[rank] = status
-        if status.promise or (status.plan and not status.skipped):
+        if status.promise or (status.plan and not status.has_returned):
             self._busy.add(rank)
         else:
             self._busy.discard(rank)
         if status.plan and (not self._plan or status.plan.last_step > self._plan.last_step):
-            self._plan, self._is_announced = status.plan, False
+            self._follow(status.plan)
         if self._agreement and status.promise and status.promise.round == self._round:
             self._agreement.promise(rank, status.promise.step)
-        if self._plan and not self._is_announced and self._has_heard_all and not self._busy:
-            self._announce(self._plan)
 
     def rules_have_seen(self, step: int | None, harms: Iterable[HarmReport]) -> None:
         """Take the rules' reports. `step` is the last that the built-in ones have seen."""
@@ -139,11 +136,15 @@ class RollBackControl:
         elif lacking:
             self._give_up(harm, f"the snapshot of step {snapshot} is not on {in_words(lacking)}")
         else:
-            plan = self._plan = ReturnPlan(
+            plan = ReturnPlan(
                 round=self._round, snapshot=snapshot, last_step=step, number=number, harm=harm
             )
-            self._is_announced, self._unanswered_rounds = False, 0
+            self._follow(plan)
         self._job.tell_all(DecideReturn(round=self._round, plan=plan))
+
+    def _follow(self, plan: ReturnPlan) -> None:
+        self._plan, self._unanswered_rounds = plan, 0
+        self._schedule.restart_at(plan.last_step)
 
     def _repeat_decisions(self) -> None:
         """Answer the ranks that still wait: their connection was lost, or the bus that asked."""
@@ -158,23 +159,8 @@ class RollBackControl:
         if self._unanswered_rounds >= MAX_RETURNS:
             self._give_up(harm, why)
         else:
-            self._publish("postponed", harm, {"why": why})
+            self._job.publish_event("roll_back", harm.as_event_data("postponed", why=why))
 
     def _give_up(self, harm: HarmReport, why: str) -> None:
         self._has_given_up = True
-        self._publish("given_up", harm, {"why": why})
-
-    def _announce(self, plan: ReturnPlan) -> None:
-        self._is_announced = True
-        self._schedule.restart_at(plan.last_step)
-        skipped = [each.skipped or (0, 0) for each in self._statuses.values()]
-        batches, samples = zip(*skipped, strict=True)
-        data = {"snapshot": plan.snapshot, "last_step": plan.last_step, "number": plan.number}
-        data |= {"batches": max(batches), "samples": sum(samples)}
-        self._publish("returned", plan.harm, data)
-
-    def _publish(self, outcome: str, harm: HarmReport, more: Mapping[str, Any]) -> None:
-        data = {"outcome": outcome, "rule": harm.rule, "finding": harm.finding}
-        self._job.publish_event(
-            "roll_back", {**data, "found_at": harm.step, "began": harm.began, **more}
-        )
+        self._job.publish_event("roll_back", harm.as_event_data("given_up", why=why))

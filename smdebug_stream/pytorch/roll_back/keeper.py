@@ -12,6 +12,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from ...protocol.roll_back import ReturnPlan
 from ...rank.lifecycle.returning import OutOfStep
 from ...rank.recorder import Recorder
 from ...rank.step.block import StepBlock
@@ -35,7 +36,6 @@ class _Slot:
     snapshot: Snapshot | None = None
     step: int | None = None
     batches: int = 0
-    samples: int = 0
     """How many had been trained on by then."""
 
 
@@ -47,7 +47,7 @@ class SnapshotKeeper:
         self._recorder = recorder
         self._parameters = parameters
         self._slots = _Slot(), _Slot()
-        self._batches = self._samples = 0
+        self._batches = 0
         self._size_with_room = 0
         self.forget()
 
@@ -93,7 +93,6 @@ class SnapshotKeeper:
             return
         if block:
             self._batches += block.signals.get("forward_passes") or 1
-            self._samples += block.samples
         if block and self._first and self._first.step == block.step:
             with self._stopping_on_error():  # only now do the optimizers have their state
                 self._check_set_up()
@@ -105,7 +104,7 @@ class SnapshotKeeper:
         except Exception as error:  # a signal handler has raised it, as we waited
             raise ScriptException from error
         if plan:
-            self._return_to(plan.snapshot)
+            self._carry_out(plan)
 
     def _take(self, block: StepBlock, is_first: bool) -> _Slot:
         kept = self._recorder.returns.snapshot_begins(is_first)
@@ -115,8 +114,7 @@ class SnapshotKeeper:
         snapshot = Snapshot(self.state)
         self._check_room(snapshot.size)
         snapshot.copy_to(slot.buffer)
-        slot.snapshot, slot.step = snapshot, block.step
-        slot.batches, slot.samples = self._batches, self._samples
+        slot.snapshot, slot.step, slot.batches = snapshot, block.step, self._batches
         self._parameters.record_other_weights(block)
         return slot
 
@@ -153,16 +151,23 @@ class SnapshotKeeper:
             check_room(len(self._slots) * size - held, self._recorder.world)
             self._size_with_room = size
 
-    def _return_to(self, step: int) -> None:
-        slot = next((each for each in self._slots if each.step == step), None)
+    def _carry_out(self, plan: ReturnPlan) -> None:
+        slot = next((each for each in self._slots if each.step == plan.snapshot), None)
         if slot is None or slot.snapshot is None:
             self._recorder.stop_alone("the model changed as the ranks went back to their snapshot")
         elif self._restore(slot.snapshot):
             with self._recorder.error_guard("zeroing the gradients"):
                 self.state.zero_gradients()
             self._returning_to, self._unreported = slot.snapshot, None
-            batches, samples = self._batches - slot.batches, self._samples - slot.samples
-            self._recorder.returns.has_returned(batches, samples)
+            self._recorder.returns.has_returned()
+            data = plan.harm.as_event_data(
+                "returned",
+                snapshot=plan.snapshot,
+                last_step=plan.last_step,
+                number=plan.number,
+                batches=self._batches - slot.batches,
+            )
+            self._recorder.emit("roll_back", data)
 
     def _restore(self, snapshot: Snapshot) -> bool:
         """If it fails, the other ranks have other weights, so this one must not train on."""

@@ -61,11 +61,11 @@ class ReturnAgent:
 
     def _keep(self, step: int | None) -> None:
         if self._status and step is not None and step == self._status.candidate:
-            self._update(sound=step, candidate=None, plan=None, skipped=None)
+            self._update(sound=step, candidate=None, plan=None, has_returned=False)
 
     def _take_decision(self, plan: ReturnPlan | None) -> None:
         if plan:
-            self._update(promise=None, plan=plan, skipped=None)
+            self._update(promise=None, plan=plan, has_returned=False)
         else:
             self._update(promise=None)
         self._gate.commit(plan.last_step if plan else None)
@@ -99,9 +99,9 @@ class ReturnAgent:
             raise OutOfStep(f"the other ranks went back to their snapshot at step {plan.last_step}")
         return plan
 
-    def has_returned(self, batches: int, samples: int) -> None:
+    def has_returned(self) -> None:
         self._gate.commit(None)
-        self._update(skipped=(batches, samples), candidate=None, non_finite="")
+        self._update(has_returned=True, candidate=None, non_finite="")
 
     def _update(self, **changes: Any) -> None:
         with self._lock:
