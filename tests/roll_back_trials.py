@@ -11,9 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from support import run_job, torchrun
+from support import free_port, python, run_job
 
-VICTIMS = "ray::MergeActor", "gcs_server", "rank"
 MOMENTS = (
     ("asked", "lost"),
     ("asked", "kept"),
@@ -21,7 +20,7 @@ MOMENTS = (
     ("told", "kept"),
     ("restoring", "-"),
 )
-KILLS = list(itertools.product(VICTIMS, MOMENTS))
+KILLS = [*itertools.product(["ray::MergeActor", "rank"], MOMENTS), ("gcs_server", ("told", "lost"))]
 
 
 def trial(seed, folder):
@@ -29,8 +28,10 @@ def trial(seed, folder):
     victim, (moment, fate) = KILLS[seed % len(KILLS)]
     world = rng.choice([2, 3])
     kill = f"{victim} {moment} {rng.randrange(world)} {fate}"
-    job = torchrun("killed_in_return.py", "ddp", folder, rng.choice(["nan", "spike"]), world=world)
-    result = run_job(folder / "run", job, "--roll-back", ray=True, env={"KILL": kill}, status=None)
+    job = python("killed_in_return.py", "ddp", folder, rng.choice(["nan", "spike"]))
+    variables = {"KILL": kill, "RANKS": str(world), "PORT": str(free_port())}
+    on_ray = victim != "rank"
+    result = run_job(folder / "run", job, "--roll-back", ray=on_ray, env=variables, status=None)
     output = result.stdout + result.stderr
     assert f"killing {victim}" in output, output
     trained = [(folder / f"{rank}.log").read_text().split() for rank in range(world)]

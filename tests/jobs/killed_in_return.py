@@ -2,6 +2,7 @@
 
 KILL is "VICTIM MOMENT RANK FATE". As RANK comes to that moment, it kills itself, or the process of
 its own `run` with that title. With the fate "lost", the command that it had just got is dropped.
+The ranks are forked, so that many trials don't each import torch several times.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ import time
 from pathlib import Path
 
 import psutil
+import torch
 
 from smdebug_stream.protocol.link import Link
 from smdebug_stream.protocol.messages import DecideReturn, PrepareReturn
@@ -51,5 +53,11 @@ def overwrite_with_kill(self, *arguments):
     return result
 
 
+def train(rank):
+    os.environ.update(RANK=str(rank), WORLD_SIZE=os.environ["RANKS"])
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=os.environ["PORT"])
+    runpy.run_path(str(Path(__file__).with_name("wrecked.py")), run_name="__main__")
+
+
 ReturnAgent.on_command, Snapshot._overwrite = on_command_with_kill, overwrite_with_kill
-runpy.run_path(str(Path(__file__).with_name("wrecked.py")), run_name="__main__")
+torch.multiprocessing.start_processes(train, nprocs=int(os.environ["RANKS"]), start_method="fork")
