@@ -6,6 +6,7 @@ import functools
 import gc
 import json
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -35,9 +36,11 @@ THREADS = {ENGINE: "threads"}
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """One that the kernel never hands out by itself, so that Ray can't take it meanwhile."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", 20_000 + secrets.randbelow(9000)))
+            return probe.getsockname()[1]
 
 
 def torchrun(script, *arguments, world=2, options=()):
