@@ -10,8 +10,8 @@ from ..store.run import Run
 
 _COLUMNS = {
     "outputs": ("budget", "outputs_every"),
-    "weights": ("signals", "weights_every"),
-    "gradients": ("signals", "weights_every"),
+    "weights": ("more_signals", "weights_every"),
+    "gradients": ("more_signals", "weights_every"),
 }
 """For each collection that may be read in rotation, the table and column of its period."""
 

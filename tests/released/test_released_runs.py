@@ -10,6 +10,7 @@ import shutil
 import sys
 
 import contents
+import pyarrow as pa
 import pytest
 from released_data import (
     CONFIG,
@@ -25,6 +26,7 @@ from support import cli, run_job
 
 import smdebug_stream as ss
 from smdebug_stream.cli import main
+from smdebug_stream.store.arrow.schemas import SCHEMAS
 
 pytestmark = pytest.mark.filterwarnings("error:.*is damaged")
 both_runs = pytest.mark.parametrize("name", ["finished", "unfinished"])
@@ -82,6 +84,15 @@ def test_resume_adds_an_attempt_and_keeps_the_rest(name, tmp_path):
     assert [line for line in contents.of_steps(run) if "attempt 0" in line] == expected["steps"]
     assert with_fields_of(expected["alerts"], contents.alerts_of(run)) == expected["alerts"]
     assert contents.of_evidence(run) == expected["evidence"]
+
+
+@pytest.mark.parametrize("name", ["format1", "finished", "shards"])
+def test_a_resumed_run_would_have_one_schema_in_each_table(name):
+    """Polars refuses a folder whose files differ in their columns."""
+    files = [file for table in SCHEMAS for file in (DATA / name / table).glob("*.arrow")]
+    assert files
+    for file in files:
+        assert pa.ipc.open_file(file).schema.equals(SCHEMAS[file.parent.name]), file
 
 
 def test_spools_become_a_run(tmp_path):

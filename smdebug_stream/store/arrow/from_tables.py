@@ -66,7 +66,7 @@ def to_records(tables: Mapping[str, pa.Table]) -> Iterator[PositionedRecord]:
     stats = _StatsRows(tables.get("stats"))
     spans = _grouped(iter_rows("spans", _without_phases(tables.get("spans"))))
     samples = _grouped(rows("system"))
-    signals = ((position, _with_signals(row)) for position, row in rows("signals"))
+    signals = _signals(chain(rows("signals"), rows("more_signals")))
     sources: list[Iterable[PositionedRecord]] = [
         _catalogs(rows("catalog")),
         _steps(rows("steps"), chain(rows("scheduling"), rows("budget"), signals), stats),
@@ -117,9 +117,13 @@ def _catalogs(rows: Iterable[tuple[int, Row]]) -> Iterator[PositionedRecord]:
         yield position, CatalogRecord([to_entry(row) for row in entries])
 
 
-def _with_signals(row: Row) -> Row:
-    known = {name: value for name, value in row.items() if value is not None}
-    return {"rank": row["rank"], "signals": from_builtins(known, Signals)}
+def _signals(rows: Iterable[tuple[int, Row]]) -> Iterator[tuple[int, Row]]:
+    """Each report's `Signals`, from its rows in both of their tables."""
+    known: dict[tuple[int, int], Row] = defaultdict(dict)
+    for position, row in rows:
+        known[position, row["rank"]].update(item for item in row.items() if item[1] is not None)
+    for (position, rank), fields in known.items():
+        yield position, {"rank": rank, "signals": from_builtins(fields, Signals)}
 
 
 def _report(row: Row) -> Report:

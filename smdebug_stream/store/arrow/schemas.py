@@ -71,8 +71,8 @@ _COLUMNS = {
         **dict.fromkeys(("optimizer_had_state", "update_withheld", "unfinished"), _FLAG),
         **dict.fromkeys(("gradient_over_moment", "loss_scale"), _FLOAT),
         **dict.fromkeys(("save_seconds", "load_seconds"), _FLOAT),
-        "weights_every": _INT,
     },
+    "more_signals": {**_KEY, "rank": _SMALL, "weights_every": _INT},
     "catalog": {
         "entry": _SMALL,
         "name": _TEXT,
@@ -130,7 +130,7 @@ _COLUMNS = {
 }
 
 SCHEMAS = {name: pa.schema({**columns, "position": _INT}) for name, columns in _COLUMNS.items()}
-REPORT_TABLES = ("steps", "scheduling", "budget", "signals")
+REPORT_TABLES = ("steps", "scheduling", "budget", "signals", "more_signals")
 """The tables that have a row for each rank and step."""
 STEP_TABLES = (*REPORT_TABLES, "stats")
 JSON_COLUMNS = {"events": ("data",), "alerts": ("evidence", "saves"), "spans": ("args",)}

@@ -6,6 +6,7 @@ They have too many rows to make one by one, so they are built a column at a time
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ Steps = Sequence[tuple[int, StepRecord]]
 NUMBERS_A_SPAN = 3
 """A span in `Report.marks` is its phase, its start and its end. A space follows each."""
 MICROSECONDS = 1e6
+_more_of = attrgetter(*set(SCHEMAS["more_signals"].names) & set(Signals.__struct_fields__))
+_NO_MORE = _more_of(NO_SIGNALS)
 
 
 def of_reports(steps: Steps, wanted: Callable[[str], bool]) -> dict[str, pa.Table]:
@@ -50,8 +53,9 @@ def of_reports(steps: Steps, wanted: Callable[[str], bool]) -> dict[str, pa.Tabl
         "scheduling": [each.descheduled is not None for each in reports],
         "budget": [each.outputs_every > 1 or each.device_cost is not None for each in reports],
         "signals": [each.signals != NO_SIGNALS for each in reports],
+        "more_signals": [_more_of(each.signals) != _NO_MORE for each in reports],
     }
-    if wanted("signals") and any(has_a_row["signals"]):
+    if any(wanted(name) and any(has_a_row[name]) for name in ("signals", "more_signals")):
         by_field = zip(*map(astuple, columns["signals"]), strict=True)
         columns |= dict(zip(Signals.__struct_fields__, by_field, strict=True))
     tables = {}
