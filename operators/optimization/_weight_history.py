@@ -115,7 +115,10 @@ class WeightHistory:
             self.endings = sorted({*self.endings, event.data.get("how") == "finished"})
 
     def is_at_restart(self, step: Step) -> bool:
-        return self.is_restarted or any(first <= step.step for first in self.new_optimizers)
+        """A worker that joins an elastic job may make steps of its own, before it gets weights."""
+        if self.is_restarted:
+            return 0 not in step.missing
+        return any(first <= step.step for first in self.new_optimizers)
 
     def follow(self, step: Step) -> Restart | None:
         """Record a training step. At a restart of the same model, return what is known of it."""

@@ -286,3 +286,18 @@ def test_a_rank_is_not_slow_for_the_memory_that_it_takes_on(gap, growth, is_slow
     memory = [[Signals(memory=0), Signals(memory=i * growth * 10**6)] for i in range(30)]
     stream = [make_step(i, phases=phases, signals=own) for i, own in enumerate(memory)]
     assert [ranks for _, ranks, _ in fired(operators.Straggler(), stream)] == [(1,)] * is_slow
+
+
+@pytest.mark.parametrize("keeps_state", [True, False])
+def test_a_new_elastic_workers_own_first_step_is_not_the_resume(keeps_state):
+    def step(number, attempt, has_state, missing=()):
+        world = 2 + attempt
+        signals = [Signals(optimizer_had_state=has_state, learning_rates=(0.1,))] * world
+        weights = {"weights/w": [1.0 + number] * world}
+        return make_step(number, weights, attempt=attempt, signals=signals, missing=missing)
+
+    before = [step(number, 0, number > 0) for number in range(10)]
+    alone = step(7, 1, False, missing=(0, 1))
+    after = [step(number, 1, keeps_state or number > 8) for number in range(8, 12)]
+    alerts = run_rules(operators.BadResume(), [*before, alone, *after])
+    assert [alert.step for alert in alerts] == ([] if keeps_state else [8])
