@@ -122,3 +122,17 @@ def test_the_launchers_errors_name_their_workers():
     assert exit_hooks._children(spawned) == [{"pid": 71, "status": -11}]
     horovods = RuntimeError("The first process to do so was:\nProcess name: 1\nExit code: 137\n")
     assert exit_hooks._children(horovods) == [{"rank": 1, "status": 137}]
+
+
+def test_a_helper_that_is_found_after_its_parents_end_is_still_a_helper(tmp_path, monkeypatch):
+    sent = []
+    monkeypatch.setattr(watcher, "ask", lambda _, report: sent.append(report.data) or True)
+    link = Link(address=NOWHERE, token="", spool=str(tmp_path))
+    crashes = watcher.CrashWatcher(link, threading.Event())
+    parent, child = 2**22 + 1, 2**22 + 2  # above any real pid
+    for state in {"pid": parent, "status": 0}, {"pid": child, "parent": parent, **FAILED}:
+        path = tmp_path / f"{state['pid']}-a.process"
+        path.write_bytes(content(state | {"is_worker": False}))
+        crashes.poll()
+        wait_until(lambda path=path: not path.exists())
+    assert [each.get("helper") for each in sent] == [True]

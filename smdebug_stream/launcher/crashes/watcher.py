@@ -12,7 +12,7 @@ import json
 import os
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -53,6 +53,8 @@ class CrashWatcher:
         self._watched: set[Path] = set()
         self._waited_for: dict[Path, Path | None] = {}
         """For the file of each living process that has a thread, its cgroup's OOM counter."""
+        self._ended: deque[ProcessState] = deque(maxlen=MAX_WAITED_FOR)
+        """The latest processes to end. A short-lived child may be found after its parent's end."""
         self._reported = Counter[bool]()
         """How many events were sent, by whether they are helpers'."""
         self._oom = OomMonitor(self._folder)
@@ -134,6 +136,7 @@ class CrashWatcher:
                 state.update(end)
                 with contextlib.suppress(OSError):
                     process_file.append(file.fileno(), end)
+            self._ended.append(state)
             is_helper = _is_helper(state, *(self._states_of(ancestors) or at_start))
             if (crash := record.crash(is_helper)) and not self._report(*crash, state["rank"]):
                 return
@@ -172,8 +175,11 @@ class CrashWatcher:
 
     def _states_of(self, pids: list[int]) -> list[ProcessState]:
         """The states of those that are Python processes of the job."""
-        states = (read_record(path).state for pid in pids for path in self._files(pid))
-        return [state for state in states if "place" in state]
+        return [state for pid in pids for state in self._states_of_one(pid) if "place" in state]
+
+    def _states_of_one(self, pid: int) -> list[ProcessState]:
+        in_files = [state for path in self._files(pid) if (state := read_record(path).state)]
+        return in_files or [state for state in self._ended.copy() if state["pid"] == pid][-1:]
 
     def _report(self, when: float, failure: Failure, rank: int | None) -> bool:
         """Send a "crash" event. Returns False if the agent was stopped first."""
