@@ -10,6 +10,7 @@ from smdebug_stream.bus.shard_manager import ShardManager
 from smdebug_stream.bus.stream import Sequencer, Stream
 from smdebug_stream.events.catalog import Catalog
 from smdebug_stream.protocol import codec, wire
+from smdebug_stream.protocol.capture import Capture
 from smdebug_stream.store.commit_metadata import CommitMetadata
 
 
@@ -20,7 +21,7 @@ class Merging:
         self._merge, self._stream = Merge(state), Stream(0)
         self.members, self.join = self._merge.members, self._merge.join
         sequencer = Sequencer(self._stream, self._merge, Catalog(), Lifecycle(CommitMetadata()))
-        settings = types.SimpleNamespace(shards=None)
+        settings = types.SimpleNamespace(shards=None, capture=Capture())
         self._shards = ShardManager(settings, "epoch", self._merge, sequencer, None, None)
         self._on_the_shard = {}
 

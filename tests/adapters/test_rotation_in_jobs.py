@@ -26,10 +26,9 @@ def ignore_read_all_from_the_bus(monkeypatch):
     """When such a command arrives depends on the machine's speed. A test's own has no gate."""
     on_command = Recorder._on_command
 
-    def unless_read_all(recorder, gate, command):
-        return (
-            None if gate and isinstance(command, ReadAll) else on_command(recorder, gate, command)
-        )
+    def unless_read_all(recorder, gate, returns, command):
+        if not (gate and isinstance(command, ReadAll)):
+            return on_command(recorder, gate, returns, command)
 
     monkeypatch.setattr(Recorder, "_on_command", unless_read_all)
 
@@ -209,7 +208,8 @@ def train_deep(running, loss_of=distance, spoil=lambda model, x, target: None, s
             if step == BAD_STEP:
                 spoil(model, x, target)
             if step == BAD_STEP + 1:
-                hook._recorder._on_command(None, ReadAll(step=step + 2, steps=2))
+                recorder = hook._recorder
+                recorder._on_command(None, recorder.returns, ReadAll(step=step + 2, steps=2))
             optimizer.zero_grad()
             loss_of(model(x), target).backward()
             assert not torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
