@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .events.changes import ChangeTracker
     from .events.endings.exits import ExitTracker
     from .events.records import Alert, Event, Metric
-    from .events.signals import Signals
+    from .events.signals import CopyState, Signals
     from .events.stats import Stats
     from .events.step import Digest, Step
     from .events.tensors import Need
@@ -25,6 +25,7 @@ __all__ = [
     "Alert",
     "ChangeTracker",
     "Comparison",
+    "CopyState",
     "Difference",
     "Digest",
     "Error",
@@ -57,7 +58,7 @@ _MODULES = {
     ".events.changes": ("ChangeTracker",),
     ".events.endings.exits": ("ExitTracker",),
     ".events.records": ("Alert", "Event", "Metric"),
-    ".events.signals": ("Signals",),
+    ".events.signals": ("CopyState", "Signals"),
     ".events.stats": ("Stats",),
     ".events.step": ("Digest", "Step"),
     ".events.tensors": ("Need",),

@@ -30,6 +30,7 @@ class NoSignal(BuiltIn):
 
     on_by_default = True
     takes_digests = True
+    explains = ("reward_collapse",)
 
     fire_after: int = 25
     clear_after: int = 20

@@ -1,4 +1,4 @@
-"""The `repeated_data` rule: finds a shuffling loader that gives every epoch the same order."""
+"""The `repeated_data` rule: finds a loader that repeats its last epoch, or each of its batches."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ class RepeatedData(BuiltIn):
     """Finds a shuffling loader that goes through its data in the same order as last epoch.
 
     It compares the first indices that the sampler draws, so random augmentation hides nothing.
-    Loaders that don't shuffle, and those of evaluation, are left alone.
+    Loaders that don't shuffle, and those of evaluation, are left alone. It also finds a loader
+    whose workers all give the same batches, unless its sampler asks for them.
 
     Example:
         >>> from smdebug_stream import Event
@@ -42,6 +43,8 @@ class RepeatedData(BuiltIn):
     waiting: _passes.Waiting = field(default_factory=dict, init=False)
     latest: dict[str, dict[str, _passes.Pass]] = field(default_factory=dict, init=False)
     """By rank and dataset. A pass that is a repeat has the step of the earlier one as `repeats`."""
+    workers_repeat: bool = field(default=False, init=False)
+    """Whether they ever have. A new pass takes a few rounds to show it again."""
 
     def on_event(self, event: Event) -> None:
         _passes.keep(self.waiting, event)
@@ -64,6 +67,10 @@ class RepeatedData(BuiltIn):
         }
         if repeats:
             yield self._report(step, repeats)
+        if any(signals.repeating_workers for signals in step.signals):
+            yield self._report_workers(step)
+        elif self.workers_repeat:
+            self.keep_open("workers")
         elif not self.latest:
             self.abstain("no shuffled loader seen")
 
@@ -75,6 +82,22 @@ class RepeatedData(BuiltIn):
         by_dataset[str(current["dataset"])] = current
         if len(by_dataset) > DATASETS_REMEMBERED:
             del by_dataset[next(iter(by_dataset))]
+
+    def _report_workers(self, step: Step) -> Alert:
+        counts = [signals.repeating_workers for signals in step.signals]
+        ranks, workers = unless_all(step, list(map(bool, counts))), max(counts)
+        self.workers_repeat = True
+        return self.alert(
+            step,
+            f"the loader's workers 0 to {workers - 1} give the same batches{on_ranks(ranks)}, "
+            f"as of step {step.step}\n"
+            f"each batch comes {workers} times in a row\n"
+            "Split an iterable dataset by get_worker_info(), and seed each worker differently.",
+            key="workers",
+            ranks=ranks,
+            phase="input",
+            evidence={"workers": workers},
+        )
 
     def _report(self, step: Step, repeats: dict[int, _passes.Pass]) -> Alert:
         ranks = unless_all(step, [rank in repeats for rank in step.ranks])

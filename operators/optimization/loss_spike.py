@@ -35,6 +35,10 @@ MAX_RECOVERIES = 4
 """Spikes that are tracked separately. Later ones count as part of the last."""
 MAX_CHANGES_NAMED = 2
 TINY = 1e-300
+NEAR_ZERO = 1e-3
+"""A loss that starts below this, and below this share of the gradient norm, is a policy's."""
+POLICY_JUMP = 1.0
+"""The least that counts in such a loss, or in one of both signs. Its size measures nothing."""
 
 LOSSES = slice(None, -1)
 GRADIENT_NORM = -1
@@ -97,8 +101,9 @@ class LossSpike(BuiltIn):
     One rank points to a batch, and all ranks to the optimizer. A noisy loss, as with small batches
     late in training, must jump by up to its starting value. A spike in the gradient norm alone is
     `info`. A new optimizer or attempt starts a new baseline, unless it resumes a recent step. A
-    jump that comes as a target network is refreshed is expected. The alert says what changed just
-    before, and is resolved only once the loss is back to its level before the spike.
+    jump that comes as a target network is refreshed is expected, and a policy's loss, which is near
+    0 by design, must jump by 1. The alert says what changed just before, and is resolved only once
+    the loss is back to its level before the spike.
 
     Example:
         >>> from smdebug_stream.testing import make_step, run_rules
@@ -303,7 +308,9 @@ class LossSpike(BuiltIn):
     def _least_jump(self, past: np.ndarray, median: float, first: float) -> float:
         sigma = MAD_TO_SIGMA * float(np.median(np.abs(past - median)))
         noise = min(1.0, NOISE_SIGMAS * sigma / max(abs(median), TINY))
+        starts_at_zero = abs(first) < NEAR_ZERO * min(self.first[GRADIENT_NORM], 1.0)
         return max(
+            POLICY_JUMP * bool(starts_at_zero or past.min() < 0 < past.max()),
             self.deviations * sigma,
             TIMES_PAST_EXCESS * float(past.max() - median),
             self.min_jump * abs(median),

@@ -11,6 +11,29 @@ from .field_types import Count, Finite, Name
 MAX_LISTED = 256
 """How many learning rates, or models, one step may list."""
 _Names = Annotated[tuple[Name, ...], Meta(max_length=MAX_LISTED)]
+MAX_COPIES = 4
+
+
+class CopyState(Struct, frozen=True, kw_only=True, gc=False):
+    """How an untrained copy of a model compares with it, in a sample of one matrix.
+
+    The shares are of that sample's values, and the changes are since the last step ended.
+    """
+
+    name: Name
+    """Its class, and the line that first called it."""
+    ran: bool = True
+    was_written: bool = False
+    """Whether it was updated in place, if only to the same values. `.data` hides that."""
+    in_16_bits: bool = False
+    moved: float = 0.0
+    """The share that has changed."""
+    behind: float = 1.0
+    """The share that equals the model's neither before nor after this step's update."""
+    stuck: float = 0.0
+    """The share that has not changed, though it is over 2% from the model's."""
+    norm: float = 1.0
+    model_norm: float = 1.0
 
 
 class Signals(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -64,6 +87,15 @@ class Signals(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """`--skip-non-finite` kept this step from the weights."""
     unfinished: bool = False
     """The rank raised an exception in this step, which is there as far as it came."""
+    lost_passes: Count = 0
+    """Micro-batches whose gradients were cleared before any optimizer had used them."""
+    scaled_clip_norm: float | None = None
+    """The norm to which gradients were clipped while they still carried the loss scale."""
+    copied_inputs: float | None = None
+    """The share of positions at which a language model predicts its own input token."""
+    repeating_workers: Count = 0
+    """How many workers this step's loader has, if they all give the same batches."""
+    copies: Annotated[tuple[CopyState, ...], Meta(max_length=MAX_COPIES)] = ()
 
 
 NO_SIGNALS = Signals()

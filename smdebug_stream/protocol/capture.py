@@ -15,6 +15,7 @@ DEFAULT_COLLECTIONS = (
     "inputs",
     "losses",
     "scalars",
+    "routing",
 )
 _DEFAULT_SET = frozenset(DEFAULT_COLLECTIONS)
 COLLECTIONS = (*DEFAULT_COLLECTIONS, "output_gradients", "optimizer")

@@ -43,6 +43,7 @@ from .loop import TrainingLoop
 from .model import module_registry
 from .model.models import Models
 from .parallel import horovod
+from .record import logged
 from .record.collectives import Collectives
 from .tensors import streams
 from .tensors.reader import TensorReader
@@ -69,6 +70,7 @@ class TorchAdapter:
         self.loop = TrainingLoop(self, recorder, self.models, self.reader)
         self.forward = ForwardPass(self.loop)
         self.compiled = CompiledOutputs(self.loop)
+        self.logged = logged.LoggedMetrics(recorder, self.reader)
 
     def attach(self) -> None:
         global _current
@@ -225,28 +227,41 @@ def _waiting(after: Lookup | None = None) -> patching.Wrap:
     return _around(lambda a: a.loop.on_wait, lambda a: a.loop.on_wait_end, after)
 
 
-def _reporting_indices(original: patching.Function) -> patching.Function:
-    @not_compiled
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        indices = original(*args, **kwargs)
-        if not is_compiling() and _current:
-            guard.run(_current.loop.loaders.on_indices, (indices, *args), kwargs)
-        return indices
+def _with_result(after: Lookup) -> patching.Wrap:
+    """Make a wrapper that calls a handler with a function's result, and then its arguments."""
+    not_compiled(after)
 
-    return wrapper
+    def wrap(original: patching.Function) -> patching.Function:
+        @not_compiled
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            _call(after, (result, *args), kwargs)
+            return result
+
+        return wrapper
+
+    return wrap
+
+
+@not_compiled
+def _report_logged(*arguments: Any) -> None:
+    if _current:
+        guard.run(_current.logged.on_call, arguments)
 
 
 WRAPPERS: dict[str, patching.Wrap] = {
     "torch.add_param_group": _around(after=lambda a: a.models.on_param_group),
     "torch.backward": _around(lambda a: a.loop.on_backward, lambda a: a.loop.on_backward_end),
     "torch.scale": _around(after=lambda a: a.loop.on_scale),
-    "torch.unscale": _around(before=lambda a: a.loop.gradients.read_final),
+    "torch.unscale": _around(before=lambda a: a.loop.on_unscale),
+    "torch.clip": _around(before=lambda a: a.loop.gradients.clipping.on_clip),
     "torch.scaler_step": _around(
         before=lambda a: a.loop.on_scaler_step, after=lambda a: a.loop.on_scaler_step_end
     ),
     "torch.graph_replay": _around(after=lambda a: a.loop.on_graph_replay),
-    "torch.loader_indices": _reporting_indices,
-    "torch.loader_batch": _around(after=lambda a: a.loop.loaders.on_batch),
+    "torch.loader_indices": _with_result(lambda a: a.loop.loaders.on_indices),
+    "torch.loader_batch": _with_result(lambda a: a.loop.loaders.on_batch),
+    **{name: logged.reporting(read, _report_logged) for name, read in logged.LOGGERS.items()},
     # Distributed training
     "torch.ddp_join": _around(after=lambda a: a.loop.on_joined_step),
     "torch.fsdp_wait": _waiting(),

@@ -91,6 +91,9 @@ class ForwardPass:
                 self._tracer.on_return(block, keywords, self._output_slots)
             if block.mode != "train":
                 self._look_for_loss(block, module, output)
+            elif not calls and block.step >= loop.input_copying.due_at:
+                with self._recorder.error_guard("comparing predictions with inputs"):
+                    loop.input_copying.read(block, layer, args, keywords, output)
         if not calls:
             self._leave_model(block)
 
@@ -113,6 +116,7 @@ class ForwardPass:
         layer = models.layer(module)
         if layer is None:
             self._loop.signals.on_untrained_module(module)
+            self._loop.copies.on_untrained_module(module)
         elif self._take_thread():
             self._enter_model(module, layer, args)
 

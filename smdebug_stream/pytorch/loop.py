@@ -57,11 +57,14 @@ from .model.models import Models
 from .parallel import deepspeed, horovod
 from .record import optimizers
 from .record.activations import Activations
+from .record.copies import Copies
 from .record.gradients import Gradients
+from .record.input_copying import InputCopying
 from .record.loaders import Loaders
 from .record.loop_signals import LoopSignals
 from .record.parameters import Parameters
 from .record.rotation import Rotation
+from .record.routing import Routing
 from .replay.tracer import Tracer
 from .roll_back.keeper import SnapshotKeeper
 from .skipping import UpdateSkipper
@@ -91,9 +94,12 @@ class TrainingLoop:
         self.parameters = Parameters(recorder, models, reader, self.rotation)
         self.tracer = Tracer(recorder, models, reader, self.parameters.record_other_weights)
         self.gradients = Gradients(recorder, self.parameters, self.tracer, adapter.tap)
+        self.routing = Routing(recorder, models, reader)
         self.activations = Activations(
-            recorder, models, reader, self.gradients, self.tracer, self.rotation
+            recorder, models, reader, self.gradients, self.tracer, self.rotation, self.routing
         )
+        self.input_copying = InputCopying(reader)
+        self.copies = Copies(models, reader)
         self.loaders = Loaders(recorder)
         self.signals = LoopSignals(recorder, models, reader, self.loaders)
         self.skipper = UpdateSkipper(recorder, models)
@@ -169,6 +175,7 @@ class TrainingLoop:
             self.keeper.repeat_return()
             self.skipper.step_begins()
             self.gradients.step_begins(block)
+            self.routing.step_begins()
             self.parameters.record_weights(block)
         self.keeper.step_has_begun(block)
 
@@ -184,6 +191,9 @@ class TrainingLoop:
             with recorder.error_guard("skipping a step"):
                 self.skipper.step_ends(scaler_has_skipped=skipped)
             skipped |= block.signals.get("update_withheld", False)
+            with recorder.error_guard("reading experts and copies of the model"):
+                self.routing.step_ends(block)
+                self.copies.step_ends(block)
         self.forget_step()
         recorder.end_step(skipped)
         self.keeper.step_has_ended(block)
@@ -234,7 +244,7 @@ class TrainingLoop:
             block = self._begin_step_at_backward()
             self.gradients.use_scale(block, torch.from_numpy(np.array(scale)))
 
-    def on_backward(self, tensors: Any = None, *_: Any, **__: Any) -> None:
+    def on_backward(self, tensors: Any = None, *args: Any, **keywords: Any) -> None:
         self.end_step_if_weights_changed()
         self.backward_depth += 1
         if self.backward_depth > 1:
@@ -249,6 +259,7 @@ class TrainingLoop:
         self.gradients.record_loss(block, tensors)
         self.signals.backward_begins(block)
         self.tracer.backward_begins(block, tensors)
+        self.gradients.lost_passes.pass_begins(block, _is_plain_pass(*args, **keywords))
 
     def on_backward_end(self, /, *_: Any, **__: Any) -> None:
         self.backward_depth = max(self.backward_depth - 1, 0)
@@ -268,6 +279,7 @@ class TrainingLoop:
         recorder.enter("optimizer")
         recorder.heartbeat.phase = "input"
         self.tracer.backward_ends(recorder.train)
+        self.gradients.lost_passes.pass_ends(recorder.train)
         if self.gradients.are_exchanged():
             self.gradients.read_final()
 
@@ -294,6 +306,7 @@ class TrainingLoop:
     def _record_before_update(self, block: StepBlock, optimizer: Optimizer) -> None:
         self.tracer.update_begins(block)
         self.signals.check_unused(self.gradients.arrived)
+        self.gradients.lost_passes.optimizer_begins(block, optimizer)
         if self.recorder.counter.may_count(optimizer):
             optimizers.record_state(optimizer, block, self._reader)
         if not horovod.exchanges_in_step(optimizer):
@@ -343,8 +356,13 @@ class TrainingLoop:
 
     # Loss scalers and engines, which step the optimizer for the script
 
-    def on_scaler_step(self, /, *_: Any, **__: Any) -> None:
+    def on_unscale(self, scaler: Any, /, optimizer: Optimizer, *_: Any, **__: Any) -> None:
+        self.gradients.clipping.unscaling_begins(self.recorder.train, optimizer)
+        self.gradients.read_final()
+
+    def on_scaler_step(self, scaler: Any, /, optimizer: Optimizer, *_: Any, **__: Any) -> None:
         self._step_before_scaler = self.recorder.step
+        self.gradients.clipping.unscaling_begins(self.recorder.train, optimizer)
         if block := self.recorder.train:
             self.tracer.update_begins(block)
         self.gradients.read_final()
@@ -401,3 +419,15 @@ class TrainingLoop:
         recorder = self.recorder
         timeline = Timeline(CudaClock(streams.cuda.current_device()), recorder.own_time)
         recorder.heartbeat.expect(DeviceWork(recorder.step, recorder.heartbeat.mode, timeline))
+
+
+def _is_plain_pass(
+    grad_tensors: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *_: Any,
+    inputs: Any = None,
+    **__: Any,
+) -> bool:
+    """Whether these further arguments of `torch.autograd.backward` are those of `backward()`."""
+    return grad_tensors is None and inputs is None and not (retain_graph or create_graph)

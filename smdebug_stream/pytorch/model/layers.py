@@ -46,6 +46,8 @@ class Layer:
     is_seen: bool = False
     """Whether its output has been read yet."""
     trains_in_eval_mode: bool = False
+    is_expert: bool = False
+    """Whether `record/routing.py` counts the tokens that it is given."""
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

@@ -108,9 +108,9 @@ class Models:
     def copies(self) -> list[Module]:
         """Other modules with the same weights' shapes as a model, such as a moving average."""
         models = (layer.module() for layer in self.layers.values() if layer.is_model)
-        shapes = [_shapes_of(model) for model in models if model is not None]
+        shapes = [shapes_of(model) for model in models if model is not None]
         others = (each for each in _outermost(module_registry.modules()) if not self.layer(each))
-        return [each for each in others if (own := _shapes_of(each)) and own in shapes]
+        return [each for each in others if (own := shapes_of(each)) and own in shapes]
 
     def close(self) -> None:
         """Remove our hooks. Later recordings ignore these models, until they are used again."""
@@ -260,7 +260,7 @@ def _alive(references: Iterable[Callable[[], _Thing | None]]) -> list[_Thing]:
     return [thing for thing in things if thing is not None]
 
 
-def _shapes_of(module: Module) -> list[torch.Size]:
+def shapes_of(module: Module) -> list[torch.Size]:
     return [tensor.shape for tensor in module.parameters() if not is_lazy(tensor)]
 
 

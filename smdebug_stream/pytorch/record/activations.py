@@ -33,6 +33,7 @@ from ..tensors.dtypes import dtype_name
 from ..tensors.reader import TensorReader, copy_tensor, leaves, local
 from .gradients import Gradients
 from .rotation import Rotation
+from .routing import Routing
 
 MAX_GPU_INPUT_BYTES = 16 << 20
 """Bytes of a step's inputs. The stream does nothing else while it copies them to the host."""
@@ -61,6 +62,7 @@ class Activations:
         gradients: Gradients,
         tracer: Tracer,
         rotation: Rotation,
+        routing: Routing,
     ) -> None:
         self._recorder = recorder
         self._models = models
@@ -68,6 +70,7 @@ class Activations:
         self._gradients = gradients
         self._tracer = tracer
         self._rotation = rotation
+        self._routing = routing
         self.input_shapes = InputShapes()
         self._probed_block = -1
         """The serial of the last block in which compiled code had an output read."""
@@ -83,6 +86,8 @@ class Activations:
         return samples
 
     def _record_input(self, block: StepBlock, name: str, tensor: torch.Tensor) -> None:
+        if tensor.requires_grad:
+            self._gradients.lost_passes.input_needs_gradient(block)
         shape = local(tensor).shape
         self.input_shapes.add(block.mode, block.serial, name, shape)
         entry = self._recorder.names.entry(
@@ -147,6 +152,8 @@ class Activations:
                 turn.host += time.perf_counter() - self._recorder.own_time.began
         if "output_gradients" in block.collections:
             self._hook_outputs(block, layer, output)
+        if layer.is_expert:
+            self._routing.on_expert(block, layer, args, keywords)
         if self._models.sharded:
             self._tracer.on_layer(block, layer, args, keywords, first_slot)
 

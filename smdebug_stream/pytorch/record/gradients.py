@@ -33,6 +33,7 @@ from ..model.models import Models
 from ..parallel.torch_distributed import copies_gradients
 from ..replay.tracer import Tracer
 from ..tensors.reader import leaves
+from .gradient_use import LostPasses, ScaledClipping
 from .parameters import Parameters, ParameterTensors, with_tensors
 
 _local_slot = operator.attrgetter("local_slot")
@@ -62,6 +63,8 @@ class Gradients:
         self._rotation = parameters.rotation
         self._tracer = tracer
         self._tap = tap
+        self.lost_passes = LostPasses(recorder, self._reader)
+        self.clipping = ScaledClipping()
         self.unread = False
         """Whether the gradients have changed since they were last read as final."""
         self.arrived: list[Parameter] = []
@@ -158,6 +161,7 @@ class Gradients:
     def record_loss(self, block: StepBlock, roots: Any) -> None:
         """Record the single values that a backward pass starts from as the step's loss."""
         is_scaled, self._loss_is_scaled = self._loss_is_scaled, False
+        self.clipping.are_scaled = is_scaled
         entry = self._recorder.names.loss
         if "losses" not in block.collections or block.loss_named or entry == DISCARD:
             return

@@ -28,6 +28,7 @@ from torch.utils import data
 from ...events.tensors import DATASET_INDICES
 from ...rank.recorder import Recorder
 from ...rank.step.block import StepBlock, wrap_array
+from .workers import WorkerRounds
 
 SAMPLES_IN_AN_ORDER = 16
 """A checksum of this many first indices identifies the order of a pass."""
@@ -43,7 +44,9 @@ MAX_BATCHES = 1024
 class LoaderEpoch:
     """One pass through a DataLoader. It queues each batch's indices until a step takes them."""
 
-    def __init__(self, token: int, length: int | None, description: dict[str, Any]) -> None:
+    def __init__(
+        self, token: int, length: int | None, description: dict[str, Any], workers: int = 0
+    ) -> None:
         self.token = token
         """The id of the sampler's iterator. A loader with persistent workers reuses its own."""
         self.length = length
@@ -55,6 +58,7 @@ class LoaderEpoch:
         self.is_certain = True
         """Whether it is known which indices belong to which batch."""
         self.has_trained = False
+        self.rounds = WorkerRounds(workers)
         self._thread = 0
         """The thread that drew the last batch."""
         self._chosen: deque[Any] = deque(maxlen=MAX_BATCHES)
@@ -66,13 +70,15 @@ class LoaderEpoch:
         if missing := SAMPLES_IN_AN_ORDER - len(self.first_samples):
             self.first_samples += indices[:missing] if isinstance(indices, list) else [indices]
 
-    def draw(self, iterator: Any) -> None:
+    def draw(self, iterator: Any, batch: Any) -> None:
         with_workers = getattr(iterator, "_send_idx", 0) - getattr(iterator, "_rcvd_idx", 0)
         self.is_certain &= getattr(iterator, "_in_order", True) and len(self._chosen) > with_workers
         self._thread = get_ident()
         self.drawn += 1
         if self.is_certain:
             self._untaken.append(self._chosen[-1 - with_workers])
+            if self.rounds.is_undecided:
+                self.rounds.add(batch, self._untaken[-1])
         while len(self._chosen) > with_workers:
             self._chosen.popleft()
 
@@ -129,12 +135,12 @@ class Loaders:
             current = self._passes[iterator] = self._begin_pass(iterator)
         current.choose(indices)
 
-    def on_batch(self, iterator: Any) -> None:
+    def on_batch(self, batch: Any, iterator: Any) -> None:
         if current := self._passes.get(iterator):
             if self._have_been_evaluated or len(self._drawn) > DATASETS_REMEMBERED:
                 self._have_been_evaluated = False
                 self._drawn.clear()
-            current.draw(iterator)
+            current.draw(iterator, batch)
             self._drawn[current] += 1
 
     def evaluation_begins(self) -> None:
@@ -152,6 +158,8 @@ class Loaders:
             taken, batches = self._drawn.popitem()
             taken.trained_on += batches
             block.signals["batches"] = block.signals.get("batches", 0) + batches
+            if taken.rounds.repeating:
+                block.signals["repeating_workers"] = taken.rounds.repeating
             if taken.length is not None:
                 block.signals["batches_left"] = max(taken.length - taken.drawn, 0)
             has_order = len(taken.first_samples) == SAMPLES_IN_AN_ORDER
@@ -194,9 +202,8 @@ class Loaders:
         # Another sampler may find its length by sampling, which would change the job's numbers.
         is_plain = all(type(each).__module__.startswith(data.__name__) for each in samplers)
         has_length = is_plain and hasattr(last, "__len__")
-        return LoaderEpoch(
-            id(iterator._sampler_iter), len(samplers[0]) if has_length else None, description
-        )
+        length = len(samplers[0]) if has_length else None
+        return LoaderEpoch(id(iterator._sampler_iter), length, description, iterator._num_workers)
 
     def _number_of(self, dataset: Any) -> int:
         """A number for the dataset. An id could be reused, if a script makes one for each file."""

@@ -111,6 +111,7 @@ class Rotation:
                 key
                 for key, layer in self._models.inner.items()
                 if layer.takes_turns and layer.is_seen and layer.index % turn.every != turn.due
+                if not layer.is_expert
             }
         return known[turn.every, turn.due]
 

@@ -36,6 +36,7 @@ _OLD_SCALERS = "tf_keras:src.mixed_precision.loss_scale_optimizer"
 _MULTI_WORKER = (
     "tensorflow.python.distribute.collective_all_reduce_strategy:CollectiveAllReduceExtended"
 )
+_TENSORBOARD_WRITERS = "torch.utils.tensorboard:SummaryWriter", "tensorboardX:SummaryWriter"
 _NEEDS_A_HOOK = "this process is monitored only if the script makes a hook"
 
 PATCHES: dict[str, Patch] = {
@@ -226,6 +227,12 @@ PATCHES: dict[str, Patch] = {
         why="The optimizer's hooks don't fire on a step that the scaler skips.",
         lost="a step that a GradScaler skips is merged with the next",
     ),
+    "torch.clip": Patch(
+        ("torch.nn.utils:clip_grad._clip_grads_with_norm_",),
+        private=True,
+        why="It has the largest norm allowed. Scripts import the public function by name.",
+        lost="gradients that are clipped while they are still scaled are not found",
+    ),
     "torch.graph_replay": Patch(
         ("torch.cuda:CUDAGraph.replay",),
         why="A replay runs no hook, and is the only sign that such a job is moving.",
@@ -319,6 +326,47 @@ PATCHES: dict[str, Patch] = {
         why="The all-reduce writes to the gradients until it returns. Horovod copies it into a"
         " new class for each optimizer, so it is wrapped there.",
         lost="under Horovod, waiting for other ranks counts as the optimizer's time",
+    ),
+    # Metrics that the script logs
+    "logged.wandb": Patch(
+        ("wandb.sdk.wandb_run:Run._log",),
+        private=True,
+        why="`wandb.log` is bound to the public method as a run begins, before we may attach.",
+        lost="what is logged to W&B is not recorded",
+    ),
+    "logged.tensorboard": Patch(
+        tuple(f"{writer}.add_scalar" for writer in _TENSORBOARD_WRITERS),
+        why="It has a metric that the script logs.",
+        lost="what is logged to TensorBoard is not recorded",
+    ),
+    "logged.tensorboard_group": Patch(
+        tuple(f"{writer}.add_scalars" for writer in _TENSORBOARD_WRITERS),
+        why="It has metrics that the script logs.",
+        lost="groups of metrics that are logged to TensorBoard are not recorded",
+    ),
+    "logged.mlflow": Patch(
+        ("mlflow.tracking.client:MlflowClient.log_metric",),
+        why="`mlflow.log_metric` calls it, and scripts import that by name.",
+        lost="what is logged to MLflow is not recorded",
+    ),
+    "logged.mlflow_batch": Patch(
+        ("mlflow.tracking.client:MlflowClient.log_batch",),
+        why="`mlflow.log_metrics` calls it, and scripts import that by name.",
+        lost="groups of metrics that are logged to MLflow are not recorded",
+    ),
+    "logged.trainer": Patch(
+        ("transformers.trainer_callback:CallbackHandler.on_log",),
+        why="It has the metrics once a subclass of Trainer, such as TRL's, has added its own.",
+        lost="what Trainer logs is recorded only if it goes to a tracker",
+    ),
+    "logged.lightning": Patch(
+        tuple(
+            f"{package}:trainer.connectors.logger_connector._LoggerConnector.log_metrics"
+            for package in ("lightning.pytorch", "pytorch_lightning")
+        ),
+        private=True,
+        why="It has the metrics of `self.log` once they are reduced, whatever the logger.",
+        lost="what Lightning logs is recorded only if it goes to a tracker",
     ),
     # DeepSpeed
     "deepspeed.backward": Patch(

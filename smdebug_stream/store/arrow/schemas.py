@@ -18,6 +18,11 @@ _FLOAT = pa.float64()
 _TEXT = pa.string()
 _FLAG = pa.bool_()
 _KEY = {"attempt": _SMALL, "mode": _TEXT, "step": _INT, "batch": _INT}
+_COPY = {
+    "name": _TEXT,
+    **dict.fromkeys(("ran", "was_written", "in_16_bits"), _FLAG),
+    **dict.fromkeys(("moved", "behind", "stuck", "norm", "model_norm"), _FLOAT),
+}
 
 _COLUMNS = {
     "stats": {
@@ -72,7 +77,13 @@ _COLUMNS = {
         **dict.fromkeys(("gradient_over_moment", "loss_scale"), _FLOAT),
         **dict.fromkeys(("save_seconds", "load_seconds"), _FLOAT),
     },
-    "more_signals": {**_KEY, "rank": _SMALL, "weights_every": _INT},
+    "more_signals": {
+        **_KEY,
+        "rank": _SMALL,
+        **dict.fromkeys(("weights_every", "lost_passes", "repeating_workers"), _INT),
+        **dict.fromkeys(("scaled_clip_norm", "copied_inputs"), _FLOAT),
+        "copies": pa.list_(pa.struct(_COPY)),
+    },
     "catalog": {
         "entry": _SMALL,
         "name": _TEXT,

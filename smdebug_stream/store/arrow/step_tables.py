@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from msgspec.structs import astuple
+from msgspec.structs import asdict, astuple
 
 from ...events import phase_marks
 from ...events import rows as R
@@ -58,6 +58,7 @@ def of_reports(steps: Steps, wanted: Callable[[str], bool]) -> dict[str, pa.Tabl
     if any(wanted(name) and any(has_a_row[name]) for name in ("signals", "more_signals")):
         by_field = zip(*map(astuple, columns["signals"]), strict=True)
         columns |= dict(zip(Signals.__struct_fields__, by_field, strict=True))
+        columns["copies"] = [own and list(map(asdict, own)) for own in columns["copies"]]
     tables = {}
     for name, rows in has_a_row.items():
         if wanted(name) and any(rows):

@@ -33,9 +33,10 @@ EXPLAINED = "found only effects of an incident"
 
 DEFAULT_RULES = frozenset(
     """bad_resume batch_size cpu_bottleneck dead_relu duplicate_data gpu_memory_increase
-    gradient_noise hang instability io_bottleneck learning_rate load_balancing loss_spike
-    lost_updates low_gpu_utilization max_initialization_time memory_growth monitor no_signal
-    non_finite rank_lost repeated_data replica_divergence slowdown stale_gradients step_mismatch
+    expert_collapse gradient_clipping gradient_noise hang instability io_bottleneck label_leak
+    learning_rate load_balancing loss_spike lost_gradients lost_updates low_gpu_utilization
+    max_initialization_time memory_growth model_copy monitor no_signal non_finite rank_lost
+    repeated_data replica_divergence reward_collapse slowdown stale_gradients step_mismatch
     straggler unchanged_tensor vanishing_gradient wrong_mode""".split()
 )
 NOT_APPLICABLE: dict[str, Callable[[Facts], bool]] = {
@@ -56,6 +57,12 @@ NOT_APPLICABLE: dict[str, Callable[[Facts], bool]] = {
     "no logits or Adam seen": lambda job: job.is_booster,
     "no dropout or batch norm": lambda job: True,
     "no 16-bit weights are updated": lambda job: True,
+    "no gradient accumulation": lambda job: True,
+    "no loss scaler": lambda job: True,
+    "no copy of the model seen": lambda job: True,
+    "no routed experts seen": lambda job: True,
+    "no language model seen": lambda job: True,
+    "no rewards are logged": lambda job: True,
 }
 """For each reason for abstaining, a test that the rule does not apply to this kind of job."""
 HARMLESS_REASONS = (

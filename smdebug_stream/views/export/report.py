@@ -91,6 +91,7 @@ def _training_charts(run: Run, leads: list[Alert]) -> Card | None:
         "overview": lambda: charts.stored_overview(np.unique(column(trained, "attempt")).tolist()),
         "waits": lambda: charts.rank_map("sync") if column(trained, "sync").any() else None,
         "gradients": lambda: charts.layer_map(gradients),
+        "routing": lambda: charts.layer_map("routing", "mean"),
         "phases": lambda: _phases_by_rank(_phase_means(trained, span, world) * 1000, blamed),
         "scalars": lambda: ChartText("Scalars").card(_scalars(reader, span)),
         "importance": lambda: ChartText("Feature importance").card(

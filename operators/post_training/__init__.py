@@ -1,0 +1,1 @@
+"""Rules about reinforcement learning, preference tuning and mixtures of experts."""

@@ -1,0 +1,128 @@
+"""Follows what the script does to its gradients between a backward pass and the update.
+
+It finds passes whose gradients are cleared unused, and clipping that comes before unscaling.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import traceback
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from ...events import rows as R
+from ...rank.recorder import Recorder
+from ...rank.step.block import DISCARD, StepBlock
+from ..model.layers import tensors_of
+from ..tensors.dtypes import PLAIN
+from ..tensors.reader import TensorReader
+
+CANDIDATES = 8
+"""The smallest of the optimizer's last so many parameters is followed."""
+MIN_VALUES = 2
+SAME_DIRECTION = 0.01
+"""The relative change in a gradient's L1 over its L2 norm that rounding may explain."""
+
+_Slot = int | None
+"""Of a gradient's statistics. None if there was no gradient."""
+
+
+class LostPasses:
+    """Counts a step's backward passes whose gradients were cleared before any optimizer stepped.
+
+    Many methods clear gradients on purpose, having used them in some other way. So passes count
+    only if they look like micro-batches: all come from one line, none keeps its graph or gives an
+    input a gradient, and the optimizer gets the last one's gradient, if perhaps rescaled.
+    """
+
+    def __init__(self, recorder: Recorder, reader: TensorReader) -> None:
+        self._recorder = recorder
+        self._reader = reader
+        self._block: StepBlock | None = None
+        self._last_passes = 0
+        self._is_following = False
+        self._caller = 0
+        self._after: _Slot = None
+        self._gaps: list[tuple[_Slot, _Slot]] = []
+        """The gradient as each pass ended, and as the next began."""
+        self._with_input_gradient: StepBlock | None = None
+
+    def input_needs_gradient(self, block: StepBlock) -> None:
+        self._with_input_gradient = block
+
+    def pass_begins(self, block: StepBlock, is_plain: bool) -> None:
+        """Only a step that follows one of several passes is read, so that others cost nothing."""
+        if block is not self._block:
+            self._is_following = self._last_passes > 1
+            self._block, self._last_passes, self._gaps = block, 0, []
+        self._last_passes += 1
+        if not self._is_following:
+            return
+        caller = hash(tuple((id(at.f_code), line) for at, line in traceback.walk_stack(None)))
+        if self._last_passes == 1:
+            self._caller = caller
+        else:
+            self._gaps.append((self._after, self._read(block)))
+        self._is_following = is_plain and caller == self._caller
+
+    def pass_ends(self, block: StepBlock) -> None:
+        if self._is_following and block is self._block:
+            self._after = self._read(block)
+
+    def optimizer_begins(self, block: StepBlock, optimizer: Optimizer) -> None:
+        was_following, self._is_following = self._is_following, False
+        is_plain = block is self._block and block is not self._with_input_gradient
+        if was_following and is_plain and optimizer is self._recorder.counter.optimizer:
+            last = self._after, self._read(block)
+            block.derived.append(functools.partial(_note_lost, self._gaps, last))
+
+    def _read(self, block: StepBlock) -> _Slot:
+        optimizer = self._recorder.counter.optimizer
+        if not isinstance(optimizer, Optimizer):
+            return None
+        last = reversed(optimizer.param_groups[-1]["params"])
+        usable = (each for each in last if each.requires_grad and each.numel() >= MIN_VALUES)
+        tensor = min(islice(usable, CANDIDATES), key=torch.Tensor.numel, default=None)
+        if tensor is None or type(tensor.grad) not in PLAIN:
+            return None
+        return self._reader.measure(block, DISCARD, tensor.grad)
+
+
+def _note_lost(
+    gaps: list[tuple[_Slot, _Slot]],
+    last: tuple[_Slot, _Slot],
+    rows: R.Array,
+    signals: dict[str, Any],
+) -> None:
+    def is_set(slot: _Slot) -> bool:
+        return slot is not None and 0 < rows[slot, R.L2] < math.inf
+
+    if all(map(is_set, last)):
+        left, used = (rows[slot, R.L1] / rows[slot, R.L2] for slot in last)
+        if math.isclose(left, used, rel_tol=SAME_DIRECTION):
+            signals["lost_passes"] = sum(is_set(end) and not is_set(next) for end, next in gaps)
+
+
+class ScaledClipping:
+    """Notes a clipping by norm of gradients that a `GradScaler` has yet to unscale."""
+
+    def __init__(self) -> None:
+        self.are_scaled = False
+        """Whether the last backward pass was of a scaled loss, and nothing has unscaled since."""
+        self._clipped: tuple[int, float] | None = None
+        """The id of one parameter that was clipped meanwhile, and the largest norm allowed."""
+
+    def on_clip(self, parameters: Any = None, max_norm: Any = None, *_: Any, **__: Any) -> None:
+        if self.are_scaled and isinstance(parameters, list) and isinstance(max_norm, int | float):
+            clipped = next((each for each in parameters if each.grad is not None), None)
+            if clipped is not None and math.isfinite(max_norm):
+                self._clipped = id(clipped), float(max_norm)
+
+    def unscaling_begins(self, block: StepBlock | None, optimizer: Optimizer) -> None:
+        clipped, self._clipped, self.are_scaled = self._clipped, None, False
+        if block and clipped and clipped[0] in map(id, tensors_of(optimizer)):
+            block.signals["scaled_clip_norm"] = clipped[1]

@@ -1,0 +1,295 @@
+"""Real loops with copies of the model, experts, micro-batches, scalers and loader workers."""
+
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from stand_in_gpu import stand_in_gpu
+from support import alarms
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from smdebug_stream.pytorch import Hook
+
+WORDS = 16
+
+
+@pytest.fixture
+def trained(bus):
+    """Runs a loop under a hook, and gives the stored run and what the loop returned."""
+
+    def train(loop, *arguments, config=None):
+        running = bus(config=config)
+        torch.manual_seed(0)
+        with running.as_rank(), Hook():
+            result = loop(*arguments)
+        run = running.finish()
+        assert run.events("fault") == []
+        return run, result
+
+    return train
+
+
+def regressor():
+    return nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 8))
+
+
+def error_of(model):
+    x = torch.randn(32, 8)
+    return (model(x) - x.flip(1)).square().mean()
+
+
+def micro_batches(habit):
+    model = regressor()
+    optimizer = torch.optim.Adam(model.parameters())
+    for step in range(16):
+        optimizer.zero_grad()
+        kept = []
+        for number in range(3):
+            is_dropped = habit == "drops one now and then" and step % 4 == 0 and number == 1
+            if is_dropped or habit not in ("accumulates", "drops one now and then"):
+                optimizer.zero_grad(set_to_none=habit != "zeroes each time")
+            x = torch.randn(32, 8, requires_grad=habit == "adversarial inputs")
+            (model(x) - x.detach()).square().mean().backward(retain_graph=habit == "keeps graphs")
+            kept.append([each.grad.clone() for each in model.parameters()])
+        if habit == "adds them up by hand":
+            for parameter, *parts in zip(model.parameters(), *kept, strict=True):
+                parameter.grad = sum(parts)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step()
+    return list(model.parameters())
+
+
+def scaled(habit):
+    model = regressor()
+    optimizer = torch.optim.Adam(model.parameters(), fused=habit == "fused, clips too soon")
+    scaler = torch.amp.GradScaler("cpu")
+    for _ in range(8):
+        optimizer.zero_grad()
+        scaler.scale(error_of(model)).backward()
+        if habit == "unscales first":
+            scaler.unscale_(optimizer)
+        limits = {"scales its limit": 0.05 * scaler.get_scale(), "only measures": math.inf}
+        nn.utils.clip_grad_norm_(model.parameters(), limits.get(habit, 0.001))
+        scaler.step(optimizer)
+        scaler.update()
+
+
+def with_a_copy(habit):
+    model = regressor()
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    other = copy.deepcopy(model).requires_grad_(False)
+    other = other.bfloat16() if "bf16" in habit else other
+    first = copy.deepcopy(other.state_dict())
+    for step in range(70):
+        is_due = step % (40 if habit == "seldom refreshed" else 3) == 0
+        if is_due and "refreshed" in habit and not (habit == "refreshed at first" and step > 25):
+            other.load_state_dict(first if habit == "refreshed wrongly" else model.state_dict())
+        for mean, weight in zip(other.parameters(), model.parameters(), strict=True):
+            if "average" in habit:
+                rate = 1e-3 * max(1 - step / 20, 0) ** 30 if "fading" in habit else 1e-3
+                mean.lerp_(weight.detach().to(mean.dtype), rate)
+            elif habit == "sum":
+                mean.data.mul_(0.999).add_(weight.data, alpha=0.9)
+        other(torch.randn(4, 8, dtype=next(other.parameters()).dtype))
+        optimizer.zero_grad()
+        error_of(model).backward()
+        optimizer.step()
+    return [*model.parameters(), *other.parameters()]
+
+
+def preferences(habit):
+    model = regressor()
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+    reference = model if "itself" in habit else copy.deepcopy(model).requires_grad_(False)
+    if "shares" in habit:
+        reference.load_state_dict(model.state_dict(), assign=True)
+    for _ in range(30):
+        x = torch.randn(16, 8)
+        with torch.no_grad():
+            anchor = reference(x)
+        margin = (model(x) - anchor)[:, :2].diff()
+        loss = (margin - 5).square() if "IPO" in habit else -F.logsigmoid(margin)
+        optimizer.zero_grad()
+        loss.mean().backward()
+        optimizer.step()
+
+
+class TokenAutoencoder(nn.Sequential):
+    pass
+
+
+def language_model(habit):
+    kind = TokenAutoencoder if habit == "autoencoder" else nn.Sequential
+    model = kind(nn.Embedding(WORDS, 32), nn.Linear(32, WORDS))
+    optimizer = torch.optim.Adam(model.parameters(), 0.05)
+    for _ in range(40):
+        text = (torch.randint(WORDS, (8, 1)) + torch.arange(13)) % WORDS
+        given, labels = text[:, :-1], text[:, 1:] if habit == "easy data" else text[:, :-1]
+        optimizer.zero_grad()
+        F.cross_entropy(model(given).transpose(1, 2), labels).backward()
+        optimizer.step()
+    return list(model.parameters())
+
+
+class Stream(IterableDataset):
+    def __init__(self, habit):
+        self.habit = habit
+
+    def __iter__(self):
+        worker = get_worker_info().id
+        seeded = torch.Generator().manual_seed(worker if self.habit == "split" else 0)
+        for number in range(24):
+            x = torch.ones(8) if self.habit == "made up" else torch.randn(8, generator=seeded)
+            yield x, f"{worker} {number}" if self.habit == "unlike texts" else "text"
+
+
+def workers(habit):
+    model = regressor()
+    optimizer = torch.optim.Adam(model.parameters())
+    loader = DataLoader(Stream(habit), 4, num_workers=2)
+    if habit == "repeating sampler":
+        batches = [range(4 * (i // 2), 4 * (i // 2) + 4) for i in range(12)]
+        data = [(x, "text") for x in torch.randn(24, 8)]
+        loader = DataLoader(data, batch_sampler=list(map(list, batches)), num_workers=2)
+    for x, _ in loader:
+        optimizer.zero_grad()
+        (model(x) - x).square().mean().backward()
+        optimizer.step()
+
+
+class Mixture(nn.Module):
+    def __init__(self, habit):
+        super().__init__()
+        self.habit, self.loads = habit, []
+        self.router = nn.Linear(8, 4, bias=False)
+        self.experts = nn.ModuleList(nn.Linear(8, 8) for _ in range(4))
+
+    def forward(self, x):
+        scores = self.router(x) + 20 * (torch.arange(4) == 2) * (self.habit == "favours one")
+        weight, choice = scores.softmax(1).max(1)
+        if self.habit == "dense":
+            return sum(expert(x) for expert in self.experts) * weight[:, None]
+        self.loads.append(choice.bincount(minlength=4).tolist())
+        mixed = torch.zeros_like(x)
+        for number in choice.unique().tolist():
+            [own] = (choice == number).nonzero(as_tuple=True)
+            mixed = mixed.index_add(0, own, weight[own, None] * self.experts[number](x[own]))
+        return mixed
+
+
+def experts(habit):
+    model = nn.Sequential(nn.Linear(8, 8), Mixture(habit))
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(64):
+        optimizer.zero_grad()
+        error_of(model).backward()
+        optimizer.step()
+    return model[1].loads
+
+
+@pytest.mark.parametrize(
+    ("loop", "habit", "rule", "words"),
+    [
+        (micro_batches, "clears each time", "lost_gradients", "2 of 3 micro-batches"),
+        (micro_batches, "zeroes each time", "lost_gradients", "2 of 3 micro-batches"),
+        (micro_batches, "accumulates", None, ""),
+        (micro_batches, "drops one now and then", None, ""),
+        (micro_batches, "adversarial inputs", None, ""),
+        (micro_batches, "keeps graphs", None, ""),
+        (micro_batches, "adds them up by hand", None, ""),
+        (scaled, "clips too soon", "gradient_clipping", "scale of 65,536"),
+        (scaled, "fused, clips too soon", "gradient_clipping", "limit of 0.001"),
+        (scaled, "unscales first", None, ""),
+        (scaled, "scales its limit", None, ""),
+        (scaled, "only measures", None, ""),
+        (with_a_copy, "refreshed wrongly", "model_copy", "loads old weights"),
+        (with_a_copy, "refreshed at first", "model_copy", "no new weights since step 24"),
+        (with_a_copy, "bf16 average", "model_copy", "round away"),
+        (with_a_copy, "sum", "model_copy", "has run away"),
+        (with_a_copy, "frozen", None, ""),
+        (with_a_copy, "refreshed", None, ""),
+        (with_a_copy, "bf16 refreshed", None, ""),
+        (with_a_copy, "seldom refreshed", None, ""),
+        (with_a_copy, "average", None, ""),
+        (with_a_copy, "fading average", None, ""),
+        (preferences, "shares", "model_copy", "Sequential at test_post_training.py"),
+        (preferences, "shares, under IPO", "model_copy", "exactly 25.0000"),
+        (preferences, "itself", "model_copy", "exactly 0.6931"),
+        (preferences, "frozen", None, ""),
+        (language_model, "unshifted", "label_leak", "copy its input"),
+        (language_model, "easy data", None, ""),
+        (language_model, "autoencoder", None, ""),
+        (workers, "unsplit", "repeated_data", "workers 0 to 1"),
+        (workers, "split", None, ""),
+        (workers, "made up", None, ""),
+        (workers, "unlike texts", None, ""),
+        (workers, "repeating sampler", None, ""),
+        (experts, "favours one", "expert_collapse", "expert 2 gets 100%"),
+        (experts, "balanced", None, ""),
+    ],
+)
+def test_a_fault_is_named_and_a_habit_is_not(trained, loop, habit, rule, words):
+    run, _ = trained(loop, habit)
+    found = alarms(run)
+    assert [alert.rule for alert in found] == [rule] * bool(rule)
+    assert all(words in alert.message for alert in found)
+
+
+@pytest.mark.parametrize(
+    ("loop", "habit", "rule"),
+    [
+        (micro_batches, "clears each time", "lost_gradients"),
+        (with_a_copy, "bf16 average", "model_copy"),
+        (language_model, "unshifted", "label_leak"),
+    ],
+)
+def test_a_device_is_not_waited_for_and_no_number_changes(trained, loop, habit, rule):
+    torch.manual_seed(0)
+    unwatched = loop(habit)
+    with stand_in_gpu() as gpu:
+        run, watched = trained(loop, habit)
+    assert [alert.rule for alert in alarms(run)] == [rule] and not gpu.waits
+    assert all(map(torch.equal, watched, unwatched))
+
+
+def stored_loads(run, pattern):
+    steps = (step.select(pattern) for step in run.steps())
+    return [routing.mean[0].tolist() for routing in steps if routing.names.size]
+
+
+def test_each_experts_tokens_are_stored_also_in_a_rotation(trained):
+    run, loads = trained(experts, "balanced", config="[capture]\nbudget = 0.0001")
+    assert max(step.outputs_every[0] for step in run.steps()) > 1
+    assert stored_loads(run, "routing/*") == loads
+
+
+def test_experts_that_all_run_on_every_token_are_not_called_balanced(trained):
+    run, _ = trained(experts, "dense")
+    assert not run.tensor_names("routing/*")
+
+
+def test_the_tokens_of_a_mixture_from_transformers_are_its_routers_choices(trained):
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = MixtralConfig(vocab_size=WORDS, num_local_experts=4, **sizes, **heads)
+
+    def loop():
+        model, loads = MixtralForCausalLM(config), []
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(3):
+            text = torch.randint(WORDS, (4, 8))
+            output = model(input_ids=text, labels=text, output_router_logits=True)
+            choices = output.router_logits[0].topk(2).indices
+            loads.append(choices.flatten().bincount(minlength=4).tolist())
+            optimizer.zero_grad()
+            output.loss.backward()
+            optimizer.step()
+        return loads
+
+    run, loads = trained(loop)
+    assert stored_loads(run, "routing/model.layers.0.mlp.*") == loads
