@@ -1,4 +1,7 @@
-"""Runs each job of `jobs/` under the monitor, and fails if any raises an alert above `info`."""
+"""Runs each job of `jobs/` under the monitor, and fails if any raises an alert above `info`.
+
+With `--faults` it runs the jobs that have a fault to plant, and fails unless each is named.
+"""
 
 import argparse
 import os
@@ -20,6 +23,8 @@ class Job(NamedTuple):
     ranks: int = 1
     launches: int = 1
     """Later ones resume the run, and the job's own checkpoint."""
+    fault: str = ""
+    """The rule that must name the fault which SOAK_FAULTY plants."""
 
 
 JOBS = {
@@ -34,10 +39,13 @@ JOBS = {
     "sharded_llama": Job(ranks=2),
     "resnet": Job(ranks=2),
     "gpt2": Job(launches=2),
+    "grpo": Job(fault="reward_collapse"),
+    "dpo": Job(fault="model_copy"),
+    "mixtral": Job(fault="expert_collapse"),
 }
 
 
-def launch(name, job, out, share):
+def launch(name, job, out, share, is_faulty):
     """Returns the first exit status that is not 0, or 0."""
     command = [sys.executable, str(FOLDER / f"{name}.py")]
     if job.ranks > 1:
@@ -45,6 +53,7 @@ def launch(name, job, out, share):
         command = ["torchrun", *workers, command[1]]
     with tempfile.TemporaryDirectory() as scratch, open(f"{out}.log", "w") as log:
         variables = {"SOAK_SHARE": str(share), "SOAK_SCRATCH": scratch, "OMP_NUM_THREADS": "1"}
+        variables["SOAK_FAULTY"] = "1" * is_faulty
         for number in range(job.launches):
             resume = ["--resume"] if number else []
             status = subprocess.run(
@@ -64,15 +73,16 @@ def main():
     parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"of {', '.join(JOBS)}")
     parser.add_argument("--out", default=f"runs/soak-{time.strftime('%Y%m%d-%H%M%S')}")
     parser.add_argument("--share", type=float, default=1, help="of each job's length, for a trial")
+    parser.add_argument("--faults", action="store_true", help="plant the jobs' faults")
     options = parser.parse_args()
     if unknown := set(options.jobs) - set(JOBS):
         parser.error(f"there is no job called {min(unknown)}")
     Path(options.out).mkdir(parents=True, exist_ok=True)
 
     total, failed = 0, []
-    for name in options.jobs or JOBS:
+    for name in options.jobs or [name for name in JOBS if JOBS[name].fault or not options.faults]:
         out, began = f"{options.out}/{name}", time.monotonic()
-        status = launch(name, JOBS[name], out, options.share)
+        status = launch(name, JOBS[name], out, options.share, options.faults)
         run = ss.open_run(out)
         rows = run.table("steps", ["attempt", "mode", "step"]).to_pylist()
         steps = len({(row["attempt"], row["step"]) for row in rows if row["mode"] == "train"})
@@ -82,10 +92,11 @@ def main():
             print(f"  {alert.severity} {alert.rule}: {' / '.join(alert.message.splitlines()[:2])}")
         sys.stdout.flush()
         total += steps
-        if status or not steps or any(alert.severity != "info" for alert in alerts):
+        rules = {alert.rule for alert in alerts if alert.severity != "info"}
+        if status or not steps or (JOBS[name].fault not in rules if options.faults else rules):
             failed.append(name)
-    print(f"{total:,} steps; " + (f"FAILED: {', '.join(failed)}" if failed else "no alarm"))
-    is_whole = not options.jobs and options.share >= 1
+    print(f"{total:,} steps; " + (f"FAILED: {', '.join(failed)}" if failed else "all as expected"))
+    is_whole = not (options.jobs or options.faults) and options.share >= 1
     return 1 if failed or (is_whole and total < FEWEST_STEPS) else 0
 
 

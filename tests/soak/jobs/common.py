@@ -8,6 +8,7 @@ import numpy as np
 from sklearn import datasets
 
 LAUNCH = int(os.environ.get("SOAK_LAUNCH", 0))
+IS_FAULTY = bool(os.environ.get("SOAK_FAULTY"))
 SCRATCH = Path(os.environ.get("SOAK_SCRATCH", "."))
 
 
