@@ -27,7 +27,8 @@ def measure(folder: Path) -> Iterator[Row]:
 
     taken = [each.data["snapshot"] for each in run.events("snapshot")]
     taken = [step for step in taken if step < min(faults)]
-    usual = np.array([np.median(durations[at - NEIGHBOURS : at + NEIGHBOURS]) for at in taken])
+    around = [durations[max(at - NEIGHBOURS, 0) : at + NEIGHBOURS] for at in taken]
+    usual = np.array([np.median(each) for each in around])
     costs = np.array([durations[at : at + 2].sum() for at in taken]) - 2 * usual
     yield Row(
         f"Snapshots' share of the time, in {len(taken) - 1} intervals",

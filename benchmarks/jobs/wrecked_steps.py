@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch_steps import transformer
 
-HEALTHY_STEPS, SPACING, FAULTS = 500, 70, ["nan", "spike"] * 3
+HEALTHY_STEPS, SPACING, FAULTS = 1500, 70, ["nan", "spike"] * 3
 BATCH, LENGTH, WORDS_IN_USE = 4, 16, 16
 
 model, _ = transformer()
