@@ -151,7 +151,7 @@ class UpdateSkipper:
         self._in_a_row += 1
         if self._in_a_row == recorder.capture.max_skips:
             recorder.emit("skip_limit", {"skips": self._in_a_row})
-            recorder.gate.commit(recorder.step, f"{self._in_a_row} skipped steps in a row")
+            recorder.gate.decide(recorder.step, f"{self._in_a_row} skipped steps in a row")
 
     def _must_agree(self) -> bool:
         world = self._recorder.world

@@ -217,7 +217,7 @@ class Recorder(Session):
         if self.capture.skip_non_finite and not self._is_unprotected:
             self._is_unprotected = True
             self.emit("skip_limit", {"skips": 0, "unsupported": what})
-            self.gate.commit(self.step, f"--skip-non-finite does not work with {what}")
+            self.gate.decide(self.step, f"--skip-non-finite does not work with {what}")
 
     @property
     def is_rolling_back(self) -> bool:
@@ -233,13 +233,13 @@ class Recorder(Session):
             self._cannot_roll_back = True
             self.emit("roll_back", {"outcome": "unprotected", "why": why})
             if on_all_ranks:
-                self.gate.commit(self.step, why)
+                self.gate.decide(self.step, why)
                 self.stop_due |= self.train is None
 
     def stop_alone(self, why: str) -> None:
         """Stop before the next step, with a status at which the launcher ends the other ranks."""
         self.emit("roll_back", {"outcome": "rank_left", "why": why})
-        self.gate.commit(self.step - 1, why)
+        self.gate.decide(self.step - 1, why)
         self.stop_due = self._stops_alone = self._cannot_roll_back = True
 
     def stop_if_due(self) -> None:

@@ -63,3 +63,12 @@ def test_a_rank_that_does_not_answer_calls_the_stop_off():
 def test_a_job_whose_ranks_have_left_gets_its_grace():
     _, _, [event] = begin_round(set())
     assert (event["force"], event["grace"]) == (False, 60)
+
+
+@pytest.mark.parametrize("from_the_bus", [5, None])
+def test_a_stop_that_the_rank_decided_on_is_not_moved_or_called_off(from_the_bus):
+    gate = StepGate()
+    gate.decide(4, "too many skips")
+    gate.promise()
+    gate.commit(from_the_bus, "skip_limit at step 4")
+    assert gate.is_due(4) and not gate.has_timed_out and gate.reason == "too many skips"

@@ -37,6 +37,7 @@ class StepGate:
     | free | `promise` | promised: the next `is_due` waits |
     | promised | `commit` with a step | committed: `is_due` is true from that step on |
     | promised | `commit` with none, or `max_seconds` pass | free |
+    | any | `decide` | committed for good: the bus can't move that step, or call it off |
     """
 
     def __init__(self, max_seconds: float = MAX_PROMISE_SECONDS) -> None:
@@ -48,6 +49,7 @@ class StepGate:
         """The first step whose end has not been passed."""
         self._promised = False
         self._agreed: int | None = None
+        self._is_final = False
 
     def promise(self) -> int:
         with self._changed:
@@ -58,9 +60,15 @@ class StepGate:
         """Set the step that was agreed on. With None, the round is called off."""
         with self._changed:
             self._promised = False
-            self._agreed = step
-            self.reason = reason
+            if not self._is_final:
+                self._agreed, self.reason = step, reason
             self._changed.notify_all()
+
+    def decide(self, step: int, reason: str) -> None:
+        """Set a step that the rank has found by itself. Its peers may have left at it already."""
+        with self._changed:
+            self.commit(step, reason)
+            self._is_final = True
 
     def is_due(self, step: int) -> bool:
         """Called on the training thread as `step` ends."""
