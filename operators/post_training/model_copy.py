@@ -147,7 +147,8 @@ class ModelCopy(BuiltIn):
             )
 
     def _fault_of(self, step: int, copy: CopyState, history: CopyHistory) -> Fault | None:
-        if copy.moved and copy.norm > RUNAWAY * history.largest_norm > 0:
+        is_refreshed = len(history.moved_at) == REFRESHES
+        if is_refreshed and copy.moved and copy.norm > RUNAWAY * history.largest_norm > 0:
             return Fault(
                 f"has run away from the model, as of step {step}",
                 f"its weights are {copy.norm / history.largest_norm:,.0f} times the model's",
@@ -165,7 +166,7 @@ class ModelCopy(BuiltIn):
                 else "Look for code that loads old weights into it, or over the new ones.",
                 since,
             )
-        if len(history.moved_at) < REFRESHES or history.has_faded or copy.behind <= MOST:
+        if not is_refreshed or history.has_faded or copy.behind <= MOST:
             return None
         last, gaps = history.moved_at[-1], np.diff(history.moved_at)
         patience = max(self.num_steps, MISSED_REFRESHES * gaps.max())
