@@ -187,7 +187,8 @@ def test_a_rank_that_can_never_be_served_is_refused_in_the_end(bus, monkeypatch,
     running = bus()
     failures = fail(monkeypatch, ShardManager, "_admit", KeyError("ours"), lambda *_: True)
     run = train(running, 1, world=1)
-    assert len(failures) == 3 and "rank 0 is not monitored" in caplog.text
+    assert len(failures) in (3, 4)  # the agent may offer the refused rank's spool, once
+    assert "rank 0 is not monitored" in caplog.text
     assert "KeyError('ours')" in alarms(run)[0].message
 
 

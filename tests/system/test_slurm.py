@@ -53,7 +53,8 @@ def slurm(tmp_path_factory):
 
         def is_up():
             assert all(each.poll() is None for each in daemons), [each.log() for each in daemons]
-            return cluster.output(None, "sinfo", "-ho", "%D %T").strip() == "3 idle"
+            sinfo = cluster.start(None, "sinfo", "-ho", "%D %T")
+            return sinfo.wait(60) == 0 and sinfo.log().strip() == "3 idle"
 
         wait_until(is_up)
         yield cluster
