@@ -44,7 +44,7 @@ def browse(out: Path, name: str, steps: int) -> Row:
     seconds = {}
     with _server(out) as (server, address), sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page()
+        page = browser.new_page(bypass_csp=True)
         for view in ("run", "layers", "ranks"):
             whole = f"#view={view}&run={out.name}"
             for hash in (whole, f"{whole}&from={steps // 4}&to={steps // 2}"):
