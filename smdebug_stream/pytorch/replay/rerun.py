@@ -93,7 +93,7 @@ def replay(call: ModuleCall, backward: bool, deadline: float) -> ReplayResult:
     mode.outermost = sys._getframe()
     try:
         with _isolated(call.context), torch.set_grad_enabled(backward):
-            model_copy = CopyState(module, call.path)
+            model_copy = ReplayModel(module, call.path)
             results = without_side_effects(lambda: _run(model_copy, call, mode, backward))
             origin = mode.origin_of(results)
             is_clean = all(map(is_finite, results))
@@ -126,7 +126,7 @@ def _can_copy(module: Module) -> bool:
     return True
 
 
-class CopyState:
+class ReplayModel:
     """A copy of a model that can be run without changing the original.
 
     It shares the weights' memory, but not their gradients or versions. It has its own buffers,
@@ -210,7 +210,7 @@ def _cloned(buffer: torch.Tensor | None) -> torch.Tensor | None:
 
 
 def _run(
-    model_copy: CopyState, call: ModuleCall, mode: NonFiniteMode, backward: bool
+    model_copy: ReplayModel, call: ModuleCall, mode: NonFiniteMode, backward: bool
 ) -> list[torch.Tensor]:
     """Call the copy under `mode`. Returns the outputs, or with `backward` the gradients."""
     sources = list(model_copy.trained)
