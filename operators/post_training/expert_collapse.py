@@ -79,15 +79,13 @@ class ExpertCollapse(BuiltIn):
             by_mixture.setdefault(path, {})[int(number)] = count
         for path, counts in by_mixture.items():
             self._add(step.step, path, np.array([counts[number] for number in sorted(counts)]))
-        if not any(load.shares for load in self.loads.values()):
+        judged = [load for load in self.loads.values() if load.shares]
+        if not judged:
             self.abstain("too few steps" if self.loads else "no routed experts seen")
         elif faulty := [path for path, load in self.loads.items() if self._is_faulty(load)]:
             yield self._report(step, faulty)
-        elif any(2 * load.starved[-1] >= len(load.idle) for load in self._judged()):
+        elif any(2 * load.starved[-1] >= len(load.idle) for load in judged):
             self.keep_open("experts")
-
-    def _judged(self) -> list[Load]:
-        return [load for load in self.loads.values() if load.shares]
 
     def _add(self, step: int, path: str, counts: np.ndarray) -> None:
         experts, load = len(counts), self.loads.get(path)
