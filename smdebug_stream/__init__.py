@@ -6,6 +6,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+    from .autoattach import attach
     from .client.diff import Comparison, Difference, diff
     from .client.subscription import Gap, subscribe
     from .compat.exported import ReductionConfig, SaveConfig, SaveConfigMode, modes
@@ -44,6 +45,7 @@ __all__ = [
     "Stats",
     "Step",
     "TrainingStopped",
+    "attach",
     "diff",
     "modes",
     "open_run",
@@ -51,6 +53,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    ".autoattach": ("attach",),
     ".client.diff": ("Comparison", "Difference", "diff"),
     ".client.subscription": ("Gap", "subscribe"),
     ".compat.exported": ("ReductionConfig", "SaveConfig", "SaveConfigMode", "modes"),

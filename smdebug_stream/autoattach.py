@@ -8,21 +8,26 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
 from types import ModuleType
 from typing import Any
 
 from .rank import environment, patching
 from .rank.crash import exit_hooks, process_file
-from .rank.lifecycle import startup
+from .rank.lifecycle import roles, startup
 from .rank.patching.after_import import quietly, when_imported
+from .rank.patching.table import PATCHES
 
 FRAMEWORKS = ("pytorch", "tensorflow", "xgboost", "mxnet")
 """Each has a subpackage whose module `adapter` has a function `attach()`."""
 
 _attached: set[str] = set()
+"""The frameworks, and the other things that are set up only once."""
 
 
-def install() -> None:
+@functools.cache
+def attach() -> None:
+    """Monitor this process. `run` calls it, and so may Ray, as a `worker_process_setup_hook`."""
     patching.report_missing(_warn)
     if folder := environment.spool_folder():
         process_file.start(folder)
@@ -31,6 +36,12 @@ def install() -> None:
         wrap = functools.partial(_then_attach, framework)
         patching.apply(f"autoattach.{framework}", wrap, only_if=_is_ours_to_watch)
     patching.apply("checkpoint.save", _wrap_save)
+    for row in PATCHES:
+        if row.startswith("logged."):
+            patching.apply(row, functools.partial(_wrap_logger, row))
+    patching.call_before("ray.task_start", _on_ray_task)
+    if roles.given_role():
+        when_imported("torch", _follow_untrained_model)
     when_imported("torch", _start_module_registry)
     when_imported("optax", _expect_watch)
     quietly(startup.install)
@@ -41,6 +52,36 @@ def _wrap_save(original: patching.Function) -> patching.Function:
     from .rank.checkpoints.wrappers import wrap_save
 
     return wrap_save(original)
+
+
+def _wrap_logger(row: str, original: patching.Function) -> patching.Function:
+    from .rank.logged import wrap_logger
+
+    return wrap_logger(row, _log_without_a_recorder, original)
+
+
+def _log_without_a_recorder(numbers: Any) -> None:
+    if roles.may_have_roles():
+        from .rank.observer import observer
+
+        if own := observer():
+            own.log(numbers)
+
+
+def _on_ray_task(*_: object) -> None:
+    if "actor" not in _attached and (actor := roles.actor_class()):
+        _attached.add("actor")
+        process_file.note({"actor": roles.given_role() or actor})
+        when_imported("torch", _follow_untrained_model)
+
+
+def _follow_untrained_model(torch: ModuleType) -> None:
+    trains = f"{__package__}.pytorch.adapter" in sys.modules
+    if not trains and "untrained" not in _attached:
+        _attached.add("untrained")
+        from .pytorch import untrained
+
+        untrained.start()
 
 
 def _start_module_registry(torch: ModuleType) -> None:

@@ -38,6 +38,7 @@ def make_step(
     mode: str = "train",
     batch: int = 0,
     attempt: int = 0,
+    role: str = "",
     phases: Mapping[str, Sequence[float]] | None = None,
     descheduled: Sequence[float] | None = None,
     outputs_every: Sequence[int] | None = None,
@@ -86,7 +87,7 @@ def make_step(
         names = [name for name in tensors if tensors[name][rank] is not None]
         for name in names:
             value = full[name, rank] = np.asarray(tensors[name][rank])
-            rows.append(_row(name, value, group, info.get(name, {}), catalog))
+            rows.append(_row(name, value, group, {"role": role, **info.get(name, {})}, catalog))
         counts.append(len(names))
         seconds = tuple(float(phases[phase][rank]) if phase in phases else 0.0 for phase in PHASES)
         report = Report(
@@ -103,7 +104,7 @@ def make_step(
         )
         reports.append(report)
     record = StepRecord(
-        key=StepKey(attempt, mode, step, batch),
+        key=StepKey(attempt, mode, step, batch, role),
         time=end,
         world=world,
         reports=reports,

@@ -160,6 +160,10 @@ class Standstill:
         """Whether training is over, and no remaining rank waits for another."""
         return not self.beats or bool(self.left and not self.waiting)
 
+    def has_no_task(self) -> bool:
+        """Whether all are Ray actors that wait for their driver, as while another role works."""
+        return not self.silent and all(beat.get("between_tasks") for beat in self.beats.values())
+
     def in_a_debugger(self) -> list[int]:
         stacks = {rank: beat.get("stack", ()) for rank, beat in self.beats.items()}
         return sorted(rank for rank in stacks if any(map(IN_DEBUGGER.search, stacks[rank])))
@@ -192,6 +196,7 @@ class Standstill:
         places = {
             rank: (beat["step"], PHASES_IN_ORDER.index(beat["phase"]))
             for rank, beat in self.stuck.items()
+            if not beat.get("between_tasks")
         }
         hindmost = min(places.values())
         behind = sorted(rank for rank, place in places.items() if place == hindmost)

@@ -71,6 +71,7 @@ class Hang(BuiltIn):
     longest: list[list[float]] = field(default_factory=list, init=False)
     """The length and end time of the slowest steps. Several, as one may prove to be a suspension.
     """
+    first_step_seconds: float = field(default=0.0, init=False)
     signalled_at: float = field(default=-inf, init=False)
     continued_at: float = field(default=-inf, init=False)
     debugged: bool = field(default=False, init=False)
@@ -107,6 +108,8 @@ class Hang(BuiltIn):
         elif training and self.steps and step.step != self.rested_at:  # a normal step
             seconds = longest_time(step) + float(step.cost.max())
             self._keep_longest([*self.longest, [seconds, step.time]])
+        if training and not self.steps:
+            self.first_step_seconds = longest_time(step)
         if training:
             self.steps += 1
             self.next_step = step.step + 1
@@ -213,6 +216,9 @@ class Hang(BuiltIn):
         ranks = self._standstill(tick)
         if ranks.is_shutting_down() or self.rested_at == self.next_step:
             return
+        if ranks.has_no_task():
+            yield from self._judge_the_driver(tick)
+            return
         is_urgent = ranks.is_about_to_time_out(tick.time)
         if idle < max(self.min_seconds, self.factor * self._longest_step()) and not is_urgent:
             return
@@ -227,6 +233,24 @@ class Hang(BuiltIn):
             return
         self.hung = True
         yield self._report(tick, idle, ranks)
+
+    def _judge_the_driver(self, tick: Event) -> Iterator[Alert]:
+        """A generator may work for long unseen, so this is only a warning."""
+        waited = tick.data.get("without_tasks", 0)
+        longest = max(self.first_step_seconds, self._longest_step())
+        if waited < max(self.slow_seconds, self.factor * longest):
+            return
+        self.hung = True
+        yield self.alert(
+            tick,
+            f"the job hangs at step {self.next_step}: no actor that trains has a task\n"
+            f"none has had one for {waited:.0f} s, and the longest step took {longest:.0f} s\n"
+            "See what the driver waits for, such as a generator or a grader.",
+            key="hang",
+            step=self.next_step,
+            evidence={"cause": "driver", "idle_seconds": waited},
+            scope=Scope(began=self.next_step),
+        )
 
     def _report(self, tick: Event, idle: float, ranks: Standstill) -> Alert:
         blamed = ranks.blamed()

@@ -65,7 +65,7 @@ class RankLost(BuiltIn):
     def _report(self, event: Event, may_wait: bool) -> Iterator[Alert]:
         tracker = self.tracker
         failure = tracker.first_failure() if tracker.has_lost_a_rank and not self.told else None
-        if failure is None:
+        if failure is None or "of_role" in failure.exit:  # these ranks only followed that one
             return
         first, named, followed = failure.exit, failure.ranks, failure.followed
         blamed = [] if failure.has_lost_a_peer else named

@@ -53,6 +53,7 @@ class Reference(BuiltIn):
     tolerance: float | None = parameter(None, at_least=0)
     """The share of a tensor's size by which it may differ. By default no bit may."""
 
+    role: str = field(default="", init=False)
     has_parted: bool = field(default=False, init=False)
     last_same: int | None = field(default=None, init=False)
     """The reference's step that was last found the same."""
@@ -69,7 +70,10 @@ class Reference(BuiltIn):
 
     @cached_property
     def _reader(self) -> _StepReader:
-        return _StepReader(lambda _: open_run(self.run).history())
+        return _StepReader(lambda _: self._history())
+
+    def _history(self) -> Iterator[Step]:
+        return open_run(self.run).of_role(self.role or None).history()
 
     def on_restart(self, earlier: Mapping[str, Any]) -> None:
         self.has_parted, self.last_same = earlier["has_parted"], earlier["last_same"]
@@ -79,9 +83,12 @@ class Reference(BuiltIn):
         if step.mode != "train" or not self.run:
             self.abstain("" if self.run else "no run is given")
             return
+        self.role = step.role
         if not self.has_parted:
             try:
                 self._compare(step)
+            except Error as error:
+                self._set_finding(message=f"the job can't be compared with its reference\n{error}")
             except OSError:
                 self.abstain("the reference could not be read")
         if self.finding:
@@ -94,11 +101,7 @@ class Reference(BuiltIn):
         if other is None:
             self.abstain("the reference has no such steps")
             return
-        try:
-            found = diff([step], [other.renumbered(step.step)], tolerance=self.tolerance).difference
-        except Error as error:
-            self._set_finding(message=f"the job can't be compared with its reference\n{error}")
-            return
+        found = diff([step], [other.renumbered(step.step)], tolerance=self.tolerance).difference
         if found is None:
             self.last_same = other.step
             return
@@ -119,7 +122,7 @@ class Reference(BuiltIn):
         """The reference's step to resume at: the one with the same weights, or else the next."""
         following = 0 if self.last_same is None else self.last_same + 1
         own = _marks(step)
-        for other in open_run(self.run).history():
+        for other in self._history():
             theirs = _marks(other)  # either run may have read only some
             shared = own.keys() & theirs.keys()
             if shared and all(own[name] == theirs[name] for name in shared):

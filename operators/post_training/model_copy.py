@@ -5,38 +5,26 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-import numpy as np
-
-from smdebug_stream import Alert, CopyState, Event, Scope, Step
+from smdebug_stream import Alert, CopyState, Event, Metric, Scope, Step
 
 from .._built_in import BuiltIn, parameter
 from .._steps import NOT_SHOWN, shows_its_loop
 from .._wording import on_ranks
+from ._other_roles import REFRESHES, Fault, RemoteCopy, stopped_refreshing
 
 MAX_RANKS = 64
 """Copies are followed on the first so many ranks."""
 MOST = 0.5
 FUTILE_UPDATES = 5
-REFRESHES = 6
-"""So many, at even intervals, show that a copy is meant to be refreshed."""
-MISSED_REFRESHES = 8
+MAX_REMOTE, MAX_MARKS = 256, 2000
+"""How many other processes are followed, and how many of the trainer's steps they are sought in."""
 RUNAWAY = 10
 """The ratio of a copy's norm to the largest that the model's has been."""
 SAME_LOSS = 5e-7
 """A few roundings of a float32, as a share of the loss."""
 MIN_LOSS = 1e-3
 """A policy's loss stays below this by design."""
-
-
-class Fault(NamedTuple):
-    """What is wrong with a copy, in the three lines of an alert."""
-
-    verdict: str
-    numbers: str
-    advice: str
-    began: int
 
 
 @dataclass
@@ -75,6 +63,8 @@ class ModelCopy(BuiltIn):
     runs away, or a reference that moves with the policy. A frozen reference or teacher stays quiet,
     and so do a slow average and a copy that lags by design.
 
+    For a copy in another role, it also gives the metric `weights_age/<role>`, in steps.
+
     Example:
         >>> from smdebug_stream import CopyState, Signals
         >>> from smdebug_stream.testing import make_step, run_rules
@@ -101,21 +91,73 @@ class ModelCopy(BuiltIn):
     loss: float = field(default=0.0, init=False)
     same_losses: int = field(default=0, init=False)
     gradient_norm: float = field(default=0.0, init=False)
+    remote: dict[str, RemoteCopy] = field(default_factory=dict, init=False)
+    """By host and pid."""
+    step_of_mark: dict[str, int] = field(default_factory=dict, init=False)
+    """For each mark of the trainer's weights, the last step that began with it."""
+    trained_until: int = field(default=0, init=False)
 
     def on_event(self, event: Event) -> None:
         if event.kind == "new_optimizer":
-            self.histories, self.same_losses = {}, 0
+            self.histories, self.same_losses, self.remote = {}, 0, {}
+        elif event.kind == "weights":
+            data, step = event.data, event.step or 0
+            process = f"{data['host']} {data['pid']}"
+            if process in self.remote or len(self.remote) < MAX_REMOTE:
+                first = RemoteCopy(data["role"], data["rank"], step)
+                self.remote.setdefault(process, first).add(step, data)
 
-    def on_step(self, step: Step) -> Iterator[Alert]:
+    def on_step(self, step: Step) -> Iterator[Alert | Metric]:
         if step.mode != "train" or step.skipped or not len(step.ranks):
             self.abstain("")
             return
         is_stuck = self._loss_is_stuck(step)
         if is_stuck and self.same_losses >= self.same_loss_steps:
             yield self._report_reference(step)
-        elif not any(signals.copies for signals in step.signals[:MAX_RANKS]):
+        elif not self.remote and not any(signals.copies for signals in step.signals[:MAX_RANKS]):
             self.abstain("no copy of the model seen" if shows_its_loop(step) else NOT_SHOWN)
         yield from self._check_copies(step)
+        yield from self._check_other_roles(step)
+
+    def _check_other_roles(self, step: Step) -> Iterator[Alert | Metric]:
+        self._note_mark(step)
+        by_role: dict[str, list[RemoteCopy]] = {}
+        for copy in self.remote.values():
+            copy.match(self.step_of_mark)
+            by_role.setdefault(copy.role, []).append(copy)
+        for role, copies in by_role.items():
+            latest = max(copy.ran_at for copy in copies)
+            in_use = (each.is_of_step for each in copies if each.ran_at == latest)
+            if known := [each for each in in_use if each is not None]:
+                yield self.metric(step, f"weights_age/{role}", step.step - min(known))
+            faults = [(each, each.fault(self.trained_until, self.num_steps)) for each in copies]
+            if faulty := [(copy, fault) for copy, fault in faults if fault]:
+                yield self._report_role(step, faulty, has_ranks=len({c.rank for c in copies}) > 1)
+
+    def _note_mark(self, step: Step) -> None:
+        mark = step.signals[0].weights_mark
+        if mark is None or str(mark) not in self.step_of_mark:
+            self.trained_until = step.step
+        if mark is not None:
+            self.step_of_mark.pop(str(mark), None)
+            self.step_of_mark[str(mark)] = step.step
+        if len(self.step_of_mark) > MAX_MARKS:
+            del self.step_of_mark[next(iter(self.step_of_mark))]
+
+    def _report_role(
+        self, step: Step, faulty: list[tuple[RemoteCopy, Fault]], has_ranks: bool
+    ) -> Alert:
+        copy, fault = faulty[0]
+        ranks = sorted({each.rank for each, _ in faulty}) if has_ranks else []
+        return self.alert(
+            step,
+            f"the model{on_ranks(ranks)} {fault.verdict}\n{fault.numbers}\n{fault.advice}",
+            key=f"role {copy.role}",
+            role=copy.role,
+            ranks=ranks,
+            evidence={"since_step": fault.began, "weights_of_step": copy.is_of_step},
+            scope=Scope(began=fault.began),
+        )
 
     def _check_copies(self, step: Step) -> Iterator[Alert]:
         earlier, self.histories = self.histories, {}
@@ -166,18 +208,9 @@ class ModelCopy(BuiltIn):
                 else "Look for code that loads old weights into it, or over the new ones.",
                 since,
             )
-        if not is_refreshed or history.has_faded or copy.behind <= MOST:
+        if history.has_faded or copy.behind <= MOST:
             return None
-        last, gaps = history.moved_at[-1], np.diff(history.moved_at)
-        patience = max(self.num_steps, MISSED_REFRESHES * gaps.max())
-        if gaps.max() <= 2 * gaps.min() and history.ran_at - last >= patience:
-            return Fault(
-                f"has had no new weights since step {last}",
-                f"until then it changed every {np.median(gaps):g} steps, and it is still in use",
-                "Check that its update still runs, and that load_state_dict finds its names.",
-                last + 1,
-            )
-        return None
+        return stopped_refreshing(history.moved_at, history.ran_at, self.num_steps)
 
     def _loss_is_stuck(self, step: Step) -> bool:
         """Whether the loss is what it would be if policy and reference were one, step after step.

@@ -19,9 +19,11 @@ from msgspec.structs import replace
 
 from ..events.catalog import Catalog
 from ..events.records import json_safe
+from ..events.roles import main_role
 from ..masking import masked
 from ..protocol.messages import (
     AskForFailure,
+    AskStatus,
     FinishRun,
     FollowerHeartbeat,
     HostRequest,
@@ -139,15 +141,24 @@ class Coordinator:
         elif reading and self.shards.all_responsive:
             overdue = self._merge.advance(time.monotonic(), self.shards.is_buffer_full)
             self.shards.publish(overdue)
-            data = self.shards.peers.tick_data()
-            quiet = [*data.get("silent", ()), *data.get("unreachable", ())]
-            for change in self._hosts.tick(self._merge.ranks(), quiet):
-                self.sequencer.event("host", change, time.time() - SILENT_TICKS * change["silent"])
-            self.sequencer.event("tick", data)
+            self._publish_tick()
             self.shards.stop_round.tick()
             if roll_back := self.shards.roll_back:
                 roll_back.tick()
             self._retries.tick()
+
+    def _publish_tick(self) -> None:
+        by_role = self.shards.peers.tick_data()
+        quiet = [
+            self._merge.ranks(role)[rank]
+            for role, data in by_role.items()
+            for rank in (*data.get("silent", ()), *data.get("unreachable", ()))
+        ]
+        for role, change in self._hosts.tick(self._merge.all_ranks(), quiet):
+            at = time.time() - SILENT_TICKS * change["silent"]
+            self.sequencer.event("host", change, at, role=role)
+        data = by_role.pop("", {})
+        self.sequencer.event("tick", data | {"roles": by_role} if by_role else data)
 
     # Calls from the rule workers
 
@@ -157,8 +168,8 @@ class Coordinator:
     async def exchange(self, results: WorkerResults) -> Page | None:
         """Take a worker's results, and return its next records. None if it must `read_back`."""
         self._rule_workers.apply_results(results)
-        for rule in results.want_everything:
-            self.shards.evidence.read_all(rule)
+        for rule, role in results.want_everything:
+            self.shards.evidence.read_all(rule, role)
         if self.run.open and (roll_back := self.shards.roll_back):
             attempt, step = results.last_trained or (None, None)
             is_current = results.rule_worker == BUILT_IN and attempt == roll_back.attempt
@@ -243,7 +254,8 @@ class Coordinator:
                 data = json_safe(masked(request.data))
                 self.sequencer.event(request.kind, data, at, request.rank)
             case StopJob() if request.attempt is None or request.attempt >= self._retries.attempt:
-                self.shards.stop_round.begin(request, self._merge.ranks_not_ended())
+                live = {role: self._merge.ranks_not_ended(role) for role in self._merge.roles()}
+                self.shards.stop_round.begin(request, live)
             case TaskReport() if self.run.open:
                 self._retries.hear(request)
                 self._hosts.hear(request.host, leaves=request.state != "running")
@@ -258,11 +270,12 @@ class Coordinator:
                 self._followers.hear(request)
                 self._hosts.hear(request.host, request.leaves)
             case SendToRanks():
-                for rank in self._merge.ranks() if request.ranks is None else request.ranks:
-                    self.shards.peers.tell(rank, request.command)
+                role = self._role_of(request)
+                for rank in self._merge.ranks(role) if request.ranks is None else request.ranks:
+                    self.shards.peers.tell(rank, request.command, role)
         # There may be thousands of followers, and they don't need the list of ranks.
         is_heartbeat = isinstance(request, FollowerHeartbeat | TaskReport | AskForFailure)
-        members = {} if is_heartbeat else self._merge.ranks()
+        members = {} if is_heartbeat else self._merge.ranks(self._role_of(request))
         launch = replace(self._retries.status, is_stored=is_stored)
         if not self.run.open:
             launch = replace(
@@ -278,6 +291,12 @@ class Coordinator:
             launch=launch,
         )
 
+    def _role_of(self, request: HostRequest) -> str:
+        """The role that a request names, or else the main one among those that are running."""
+        if isinstance(request, AskStatus | SendToRanks) and request.role_of_ranks is not None:
+            return request.role_of_ranks
+        return main_role(role for role in self._merge.roles() if self._merge.ranks_not_ended(role))
+
     def _begin_launch(self, attempt: int) -> None:
         self._merge.begin_attempt(attempt)
         self.shards.stop_round.reset()
@@ -286,7 +305,7 @@ class Coordinator:
         return self._merge.attempt, self.sequencer.latest_step
 
     def _has_live_ranks(self) -> bool:
-        live = (each.identity for each in self._merge.ranks().values() if each.ended is None)
+        live = (each.identity for each in self._merge.all_ranks() if each.ended is None)
         return any(who.incarnation in self.shards.peers.shard_of for who in live)
 
     async def _flush(self) -> bool:
@@ -302,7 +321,7 @@ class Coordinator:
         """Close the last steps and end the run, unless frames are still to come."""
         if not self.run.open or not self.shards.peers.drained.issuperset(request.spools):
             return
-        all_sent = all(member.has_sent_all for member in self._merge.ranks().values())
+        all_sent = all(member.has_sent_all for member in self._merge.all_ranks())
         if request.wait_for_peers and (not all_sent or self._followers.may_come(request.followers)):
             return
         if absent := self._followers.absent(request.followers):

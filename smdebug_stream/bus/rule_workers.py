@@ -76,7 +76,7 @@ class WorkerResults(NamedTuple):
     records: list[Metric | Event]
     state: str | None = None
     """Its rules' state at that position, when a checkpoint is due."""
-    want_everything: tuple[str, ...] = ()
+    want_everything: tuple[tuple[str, str], ...] = ()
     """The rules that ask the ranks to read every tensor."""
     harms: tuple[HarmReport, ...] = ()
     last_trained: tuple[int, int] | None = None

@@ -17,6 +17,7 @@ from .ingest.peers import Ack, Peer, RankLiveness, ShardHandle
 from .ingest.shard import Delivery, Shard, ShardQueryResult
 from .ingest.shard_service import ShardService, ShardStatus, ShardWriteError, StepPlacement
 from .ingest.step_buffer import StepBuffer
+from .merge.members import GroupKey
 from .settings import BusSettings
 from .stream import Sequencer, Stream
 
@@ -108,7 +109,7 @@ class RemoteShard:
         waits_for_the_store = self.status.is_buffer_full and bool(self.unwritten)
         return self.started.done() and self._ticks_unheard < LATE_TICKS and not waits_for_the_store
 
-    def liveness(self) -> dict[int, RankLiveness]:
+    def liveness(self) -> dict[GroupKey, RankLiveness]:
         return self.status.liveness
 
     def send_command(self, incarnation: str, message: bytes) -> None:

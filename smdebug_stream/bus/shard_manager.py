@@ -28,7 +28,7 @@ from .ingest.shard import Admission, Delivery, QueryFailure, ShardQuery, ShardQu
 from .ingest.shard_service import StepPlacement
 from .merge.bundles import Bundle, MergedStep
 from .merge.machine import Merge, Merged
-from .merge.members import RankConflict
+from .merge.members import JoinRefused
 from .settings import BusSettings
 from .shard_handles import LOCAL, LocalShard, RemoteShard, StartedShard
 from .stream import Sequencer
@@ -197,11 +197,12 @@ class ShardManager:
             self._sequencer.fault(where, error)
         if self._run.open:
             self._sequencer.publish(*delivery.heartbeats)
-            for rank, step in delivery.promises:
-                self.stop_round.promise(rank, step)
+            for incarnation, step in delivery.promises:
+                who = self._merge.members[incarnation].identity
+                self.stop_round.promise(who.rank, step, who.role)
             for incarnation, status in delivery.snapshots:
                 member, control = self._merge.members[incarnation], self.roll_back
-                if control and member.is_rank and member.attempt == control.attempt:
+                if control and member.is_rank and member.group == (control.attempt, ""):
                     control.hear(member.identity.rank, status)
             self._offer(delivery.before)
             if delivery.bundles:
@@ -252,10 +253,10 @@ class ShardManager:
         self._check_may_join(who)
         try:
             self.publish(self._merge.join(who, self.peers.shard_of))
-        except RankConflict as conflict:
-            raise WireError(str(conflict)) from None
+        except JoinRefused as refusal:
+            raise WireError(str(refusal)) from None
         member, ack = self._merge.members[who.incarnation], self.acks.of(who.incarnation)
-        return member.attempt, member.through, set(member.beyond), member.ended, ack
+        return member.group, member.through, set(member.beyond), member.ended, ack
 
     def _check_may_join(self, who: Identity) -> None:
         if who.rank >= who.world:

@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import socket
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..protocol.messages import Identity
 from .merge.members import Member
 
 SILENT_TICKS = 6
@@ -24,7 +25,8 @@ class SilentHosts:
     def __init__(self) -> None:
         self._unheard: dict[str, int] = {}
         """By host, the ticks since its agent's last heartbeat."""
-        self._silent: set[str] = set()
+        self._silent: set[tuple[str, str]] = set()
+        """Hosts, each with a role of its ranks."""
         self._own = socket.gethostname()
 
     def hear(self, host: str, leaves: bool) -> None:
@@ -33,27 +35,34 @@ class SilentHosts:
         elif host:
             self._unheard[host] = 0
 
-    def tick(self, ranks: Mapping[int, Member], quiet: Collection[int]) -> Iterator[dict[str, Any]]:
-        """Yield the data of an event for each change. `quiet` are the ranks that aren't heard."""
+    def tick(
+        self, ranks: Sequence[Member], quiet: Sequence[Member]
+    ) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yield the role and the data of an event for each change. `quiet` ranks aren't heard."""
         self._unheard = {host: ticks + 1 for host, ticks in self._unheard.items()}
-        silent = self._find(ranks, set(quiet))
-        for host in sorted(silent.keys() - self._silent):
-            yield {"host": host, "silent": True, "ranks": silent[host]}
-        for host in sorted(self._silent - silent.keys()):
-            yield {"host": host, "silent": False, "ranks": []}
+        silent = self._find(ranks, quiet)
+        for host, role in sorted(silent.keys() - self._silent):
+            yield role, {"host": host, "silent": True, "ranks": silent[host, role]}
+        for host, role in sorted(self._silent - silent.keys()):
+            yield role, {"host": host, "silent": False, "ranks": []}
         self._silent = set(silent)
 
-    def _find(self, ranks: Mapping[int, Member], quiet: set[int]) -> dict[str, list[int]]:
-        """The silent hosts, each with its ranks that had joined and not ended."""
+    def _find(
+        self, ranks: Sequence[Member], quiet: Sequence[Member]
+    ) -> dict[tuple[str, str], list[int]]:
+        """By silent host and role, the ranks that had joined and not ended."""
         suspects = {host for host, ticks in self._unheard.items() if ticks >= SILENT_TICKS}
-        suspects |= {ranks[rank].identity.host for rank in quiet} - self._unheard.keys()
+        suspects |= {member.identity.host for member in quiet} - self._unheard.keys()
         suspects.discard(self._own)
-        running: dict[str, list[int]] = defaultdict(list)
-        for rank, member in ranks.items() if suspects else ():
+        running: dict[str, list[Identity]] = defaultdict(list)
+        for member in ranks if suspects else ():
             if member.ended is None:
-                running[member.identity.host].append(rank)
+                running[member.identity.host].append(member.identity)
+        unheard = {member.identity for member in quiet}
         return {
-            host: sorted(running[host])
+            (host, role): sorted(who.rank for who in running[host] if who.role == role)
             for host in suspects
-            if quiet.issuperset(running[host]) and (host in self._unheard or len(running[host]) > 1)
+            if unheard.issuperset(running[host])
+            if host in self._unheard or len(running[host]) > 1
+            for role in {who.role for who in running[host]} or {""}
         }

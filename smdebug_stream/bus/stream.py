@@ -10,12 +10,13 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ..events.catalog import Catalog, TensorInfo
 from ..events.records import Alert, CatalogRecord, DigestRecord, Event, Record, StepRecord
+from ..events.roles import main_role
 from ..masking import masked
 from ..protocol import codec, wire
 from ..protocol.wire import Kind
@@ -116,7 +117,8 @@ class Sequencer:
         self.stream = stream
         self.run = run
         self.catalog = catalog
-        self.latest_step = 0
+        self.latest_steps: Counter[str] = Counter()
+        """By role."""
         self.notices: deque[tuple[int, bytes]] = deque()
         """The latest alerts and "stop" events, with their positions. Hosts wait only for these,
         and a subscriber that skips ahead still gets them."""
@@ -129,6 +131,11 @@ class Sequencer:
 
         self._merge = merge
 
+    @property
+    def latest_step(self) -> int:
+        """That of the main role."""
+        return self.latest_steps[main_role(self.latest_steps)]
+
     def publish(self, *records: Record) -> None:
         for record in records:
             position = self.stream.end
@@ -138,7 +145,7 @@ class Sequencer:
             if isinstance(record, DigestRecord) or (
                 isinstance(record, StepRecord) and record.part == "main"
             ):
-                self.latest_step = record.key.step
+                self.latest_steps[record.key.role] = record.key.step
                 self.urgent_for_rules = after
             elif isinstance(record, Event) and record.kind not in ROUTINE_EVENTS:
                 self.urgent_for_rules = after
@@ -150,15 +157,19 @@ class Sequencer:
                 self._give_notice(position, message)
 
     def event(
-        self, kind: str, data: Mapping[str, Any], at: float | None = None, rank: int | None = None
+        self,
+        kind: str,
+        data: Mapping[str, Any],
+        at: float | None = None,
+        rank: int | None = None,
+        role: str = "",
     ) -> None:
         """Publish an event of the bus's or a host's own, unless the run has ended."""
         if self.run.open:
             when = time.time() if at is None else at
-            attempt, step = self._merge.attempt, self.latest_step
-            self.publish(
-                Event(kind=kind, time=when, attempt=attempt, rank=rank, step=step, data=data)
-            )
+            step = self.latest_steps.get(role, self.latest_step)
+            place: dict[str, Any] = {"attempt": self._merge.attempt, "role": role, "rank": rank}
+            self.publish(Event(kind=kind, time=when, **place, step=step, data=data))
 
     def fault(self, where: str, error: str) -> None:
         self.event("fault", {"where": where, "error": masked(error)})

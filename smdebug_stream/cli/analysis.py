@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from ..errors import Error
-from .flags import CONFIG, RULE, RUN, command, flag, repeated, switch
+from .flags import CONFIG, ROLE, RULE, RUN, command, flag, repeated, switch
 
 if TYPE_CHECKING:
     from ..events.records import Alert
@@ -88,6 +88,7 @@ def explain(options: argparse.Namespace) -> int:
       smdebug-stream explain runs/a 3f9c01ab22de          # by its id, or the start of it
     """
     from ..store.inspection import Inspection
+    from ..store.run import with_steps_of
     from ..views import console
     from ..views.analysis import explanation, reproducer
     from ..views.analysis.facts import Facts
@@ -112,7 +113,7 @@ def explain(options: argparse.Namespace) -> int:
         console.show(verdict.failure_lines)
     _say_what_was_thinned(run)
     if options.save:
-        files = reproducer.save(run, incident, options.save)
+        files = reproducer.save(with_steps_of(run, incident.lead.role), incident, options.save)
         print(console.printable_line(f"Saved {', '.join(files)} in {options.save}"))
     return 0
 
@@ -156,6 +157,7 @@ def triage(options: argparse.Namespace) -> int:
         metavar="X",
         help="the share of a tensor's size by which it may differ (default: not by a bit)",
     ),
+    ROLE,
     switch("--json", "print one JSON object"),
 )
 def diff(options: argparse.Namespace) -> int:
@@ -172,8 +174,10 @@ def diff(options: argparse.Namespace) -> int:
     from ..store.inspection import Inspection
     from ..views import console, wording
 
-    runs = Inspection(options.a), Inspection(options.b)
-    found = diff(*runs, tolerance=options.tolerance)
+    runs = [Inspection(run).of_role(options.role) for run in (options.a, options.b)]
+    found = diff(runs[0], runs[1], tolerance=options.tolerance)
+    if role := runs[0].role:
+        console.say(f"of the roles {', '.join(runs[0].roles())}, this compares {role}: see --role")
     for run in runs:
         if found.same and run.damage.files:
             raise Error(f"{run.location} is damaged ({min(run.damage.files)}), so it can't be told")

@@ -9,13 +9,15 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from ..errors import Error
-from .flags import LIVE_RUN, RUN, command, exactly_one, flag, repeated, timeout
+from .flags import LIVE_RUN, ROLE, RUN, command, exactly_one, flag, repeated, timeout
 
 NO_END = 2**62
 
 
 @command(
-    RUN, flag("--out", default="report.html", metavar="FILE.html", help="default: report.html")
+    RUN,
+    ROLE,
+    flag("--out", default="report.html", metavar="FILE.html", help="default: report.html"),
 )
 def report(options: argparse.Namespace) -> int:
     """Write a run's report: one HTML file that opens offline.
@@ -27,7 +29,7 @@ def report(options: argparse.Namespace) -> int:
     from ..views import console
     from ..views.export import report
 
-    run = Run(options.run)
+    run = Run(options.run).of_role(options.role)
     with _output_file(options.out, report.OPENING) as file:
         file.write(report.page(run, options.run))
     console.say(f"wrote {options.out}")
@@ -70,6 +72,7 @@ def trace(options: argparse.Namespace) -> int:
 @command(
     LIVE_RUN,
     timeout(),
+    ROLE,
     exactly_one(
         flag("--tensorboard", metavar="DIR", help="where to write event files"),
         flag(
@@ -118,7 +121,7 @@ def _to_prometheus(options: argparse.Namespace) -> None:
         address = f"127.0.0.1:{address}"
     host, port, _ = split_address(address)
     exported = ("scalars/*", *options.tensors)
-    exporter = PrometheusExporter(LiveState(options.run), exported)
+    exporter = PrometheusExporter(LiveState(options.run, options.role), exported)
     port = exporter.serve(host, port)
     console.say(f"serving http://{network.join(host, port)}/metrics")
     for item in feeds.recent(options.run, (*TENSORS, *exported), options.timeout):

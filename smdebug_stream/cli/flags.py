@@ -56,5 +56,6 @@ RUN = flag("run", metavar="RUN", help="the run's folder or s3:// prefix")
 LIVE_RUN = flag(
     "run", metavar="RUN", help="the run's folder, its s3:// prefix, or its bus's address"
 )
+ROLE = flag("--role", metavar="NAME", help="in a job with roles: which (default: the main one)")
 CONFIG = flag("--config", metavar="FILE", help="a TOML file of rules, actions and what is captured")
 RULE = repeated("--rule", "NAME|FILE.py", "a rule to add to the default ones")

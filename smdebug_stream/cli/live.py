@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from ..errors import Error
 from ..protocol import network
-from .flags import LIVE_RUN, command, flag, repeated, switch, timeout
+from .flags import LIVE_RUN, ROLE, command, flag, repeated, switch, timeout
 
 if TYPE_CHECKING:
     from ..events.records import Event
@@ -85,7 +85,10 @@ def _listen(address: str | None) -> tuple[str, socket.socket]:
 
 
 @command(
-    LIVE_RUN, timeout(), switch("--json", "one JSON object a line: steps, alerts and the verdict")
+    LIVE_RUN,
+    ROLE,
+    timeout(),
+    switch("--json", "one JSON object a line: steps, alerts and the verdict"),
 )
 def watch(options: argparse.Namespace) -> int:
     """Show a run live: its open incidents, its loss and gradient norm, and each rank's phases.
@@ -100,7 +103,7 @@ def watch(options: argparse.Namespace) -> int:
     from ..views.terminal import watch
 
     items = recent(options.run, TENSORS, options.timeout, digests=True)
-    state = LiveState(options.run)
+    state = LiveState(options.run, options.role)
     if options.json:
         watch.as_json(items, state.verdict)
     elif sys.stdout.isatty():
@@ -121,6 +124,7 @@ def watch(options: argparse.Namespace) -> int:
     ),
     flag("--steps", type=int, default=5, metavar="N", help="default: 5"),
     flag("--rank", type=int, action="append", metavar="R", help="default: 0; may be repeated"),
+    ROLE,
 )
 def profile(options: argparse.Namespace) -> int:
     """Profile the next steps of a running job, and print where the time goes.
@@ -140,7 +144,7 @@ def profile(options: argparse.Namespace) -> int:
     if options.steps < 1 or min(waiting) < 0:
         raise Error("--steps must be 1 or more, and --rank 0 or more")
     link = link_to(options.run)
-    status = ask(link, AskStatus()) if link else None
+    status = ask(link, AskStatus(role_of_ranks=options.role)) if link else None
     if link is None or status is None:
         hint = "from another host, give the bus's address"
         raise Error(f"no job is running for {options.run}; {hint}")
@@ -154,7 +158,7 @@ def profile(options: argparse.Namespace) -> int:
     deadline = time.monotonic() + options.timeout
     failed = False
     with subscribe(options.run, tensors="losses/*", events=True) as items:
-        ask(link, SendToRanks(ranks=sorted(waiting), command=start))
+        ask(link, SendToRanks(ranks=sorted(waiting), role_of_ranks=options.role, command=start))
         while waiting:
             if items.done:
                 raise Error(f"no profile came from {in_words(waiting)}: the run ended")

@@ -132,7 +132,7 @@ def diff(a: Source, b: Source, *, tolerance: float | None = None) -> Comparison:
     """Find where two runs first differ. Each is a `Run`, its location, or training steps in order.
 
     They must be the same to the bit, or else within `tolerance` of each tensor's size. It raises
-    `Error` if they can't be compared.
+    `Error` if they can't be compared. Of several roles it takes the main one: see `Run.of_role`.
     """
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise Error(f"the tolerance must be 0 or more, such as 1e-4, not {tolerance}")
@@ -168,10 +168,10 @@ def _pairs(a: Source, b: Source, tolerance: float | None) -> _Pairs:
 
 def _opened(source: Source) -> Inspection | Iterator[Step]:
     if isinstance(source, Inspection):
-        return source
+        return source.of_role()
     if isinstance(source, Run):
-        return Inspection(source.location)
-    return Inspection(source) if isinstance(source, str | os.PathLike) else iter(source)
+        return Inspection(source.location).of_role(source.role)
+    return Inspection(source).of_role() if isinstance(source, str | os.PathLike) else iter(source)
 
 
 def _all_pairs(a: Iterator[Step], b: Iterator[Step]) -> _Pairs:

@@ -43,6 +43,7 @@ class Gap:
 
     steps: range
     attempt: int = 0
+    role: str = ""
 
 
 Item = Step | Alert | Metric | Event | Gap
@@ -62,18 +63,19 @@ class _ItemQueue:
         self._only = only
         self._first_step = first_step
         self._assembler = Assembler(only=only)
-        self._latest: dict[tuple[int, str], tuple[int, int]] = {}
-        """By attempt and mode, the last step and batch that were given."""
+        self._latest: dict[tuple[int, str, str], tuple[int, int]] = {}
+        """By attempt, role and mode, the last step and batch that were given."""
         self._alert_ids: dict[str, None] = {}
         """A set that keeps its order."""
-        self._after_gap = False
+        self._told_of_gap: set[str] | None = None
+        """Once records have been skipped, the roles whose `Gap` has been given since."""
 
     def restart(self, catalog: Iterable[TensorInfo] = ()) -> None:
         """Prepare for records from another source, which has a catalog of its own."""
         self._assembler = Assembler(catalog, self._only)
 
     def mark_gap(self) -> None:
-        self._after_gap = True
+        self._told_of_gap = set()
 
     def put(self, record: Record) -> None:
         item = self._assembler.feed(record)
@@ -89,14 +91,15 @@ class _ItemQueue:
 
     def _note_step(self, step: Step) -> bool:
         """Remember a step, and return whether it is new."""
-        latest = self._latest.get((step.attempt, step.mode))
+        latest = self._latest.get((step.attempt, step.role, step.mode))
         if latest is not None and (step.step, step.batch) <= latest:
             return False
-        self._latest[step.attempt, step.mode] = step.step, step.batch
-        if self._after_gap and step.mode == "train":
-            self._after_gap = False
+        self._latest[step.attempt, step.role, step.mode] = step.step, step.batch
+        told = self._told_of_gap
+        if told is not None and step.role not in told and step.mode == "train":
+            told.add(step.role)
             first_missed = latest[0] + 1 if latest else 0
-            self.ready.append(Gap(range(first_missed, step.step), step.attempt))
+            self.ready.append(Gap(range(first_missed, step.step), step.attempt, step.role))
         return True
 
     def _note_alert(self, alert: Alert) -> bool:

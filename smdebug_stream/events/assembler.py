@@ -76,7 +76,8 @@ class Assembler:
         """Take a step's full tensors. Those of earlier steps came too late, and are dropped."""
         joined = {name: join(chunks) for name, chunks in self._held.get(key, {}).items()}
         for held in list(self._held):
-            if held == key or (held.attempt, held.step) < (key.attempt, key.step):
+            is_earlier = (held.attempt, held.step) < (key.attempt, key.step)
+            if held == key or (is_earlier and held.role == key.role):
                 for chunks in self._held.pop(held).values():
                     self._held_bytes -= sum(len(chunk.data) for chunk in chunks)
         return {name: value for name, value in joined.items() if value is not None}
@@ -89,6 +90,7 @@ class Assembler:
             kind="scalars",
             time=record.time,
             attempt=record.key.attempt,
+            role=record.key.role,
             rank=record.reports[0].rank,
             step=record.key.step,
             data=dict(zip(names, means.tolist(), strict=True)),

@@ -36,6 +36,11 @@ class TensorInfo:
     requires_grad: bool = False
     optimized: bool = True
     """False for a weight that no known optimizer holds."""
+    role: Name = ""
+
+
+def _is_a_scalar(entry: TensorInfo) -> bool:
+    return entry.name.startswith("scalars/")
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
@@ -71,6 +76,7 @@ class Catalog:
         self._index: dict[TensorInfo, int] = {}
         self._codes: dict[str, tuple[Array, list[Any]]] = {}
         self._columns: dict[bytes, Columns] = {}
+        self._of_role: dict[str, list[TensorInfo]] = {}
         for entry in entries:
             self.intern(entry)
 
@@ -82,7 +88,19 @@ class Catalog:
             self._index[entry] = len(self.entries)
             self.entries.append(entry)
             self._codes.clear()
+            self._of_role.clear()
         return self._index[entry]
+
+    def roles(self) -> list[str]:
+        """The roles that train, sorted. A driver has only scalars."""
+        return sorted({each.role for each in self.entries if not _is_a_scalar(each)})
+
+    def of_role(self, role: str) -> list[TensorInfo]:
+        """A role's entries, and all scalars, since a driver's are stored with a role's steps."""
+        if role not in self._of_role:
+            own = [each for each in self.entries if each.role == role or _is_a_scalar(each)]
+            self._of_role[role] = own
+        return self._of_role[role]
 
     def codes(self, field: str) -> tuple[Array, list[Any]]:
         """For each entry a code, and the field's distinct values, which the codes index.

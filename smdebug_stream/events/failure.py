@@ -102,6 +102,8 @@ class Failure(TypedDict, total=False):
     """The thread that crashed is not Python's. `stack` is then that of the training thread."""
     helper: bool
     """It is a subprocess with no rank of its own, or it only passed on its worker's status."""
+    actor: str
+    """Its role, if it is a Ray actor that is no rank. Its driver may have ended it on purpose."""
     oom_killed: bool
     """Whether the kernel's OOM killer ended a process of the job just then. Absent if unknown."""
     gpus: list[GpuErrors]

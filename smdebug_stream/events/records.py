@@ -26,6 +26,7 @@ class StepKey(NamedTuple):
     mode: str
     step: int
     batch: int
+    role: str = ""
 
     @property
     def order(self) -> tuple[int, int, int, int]:
@@ -106,6 +107,7 @@ class TensorChunk:
     mode: str
     step: int
     batch: int = 0
+    role: str = ""
     rank: int = 0
     tensor: str
     dtype: str
@@ -120,7 +122,7 @@ class TensorChunk:
 
     @property
     def key(self) -> StepKey:
-        return StepKey(self.attempt, self.mode, self.step, self.batch)
+        return StepKey(self.attempt, self.mode, self.step, self.batch, self.role)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,6 +132,7 @@ class Event:
     kind: str
     time: float
     attempt: int = 0
+    role: str = ""
     rank: int | None = None
     step: int | None = None
     data: Mapping[str, Any] = field(default_factory=dict)
@@ -145,6 +148,7 @@ class Metric:
     attempt: int = 0
     mode: str = "train"
     step: int = 0
+    role: str = ""
     rank: int | None = None
 
 
@@ -163,6 +167,8 @@ class Alert:
     mode: str = "train"
     step: int = 0
     batch: int = 0
+    role: str = ""
+    """The role that it is about, and whose `ranks` these are. Empty in a job with one role."""
     ranks: tuple[int, ...] = ()
     """Who is to blame. Empty if that can't be told."""
     tensor: str | None = None

@@ -95,6 +95,8 @@ class Signals(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """The share of positions at which a language model predicts its own input token."""
     repeating_workers: Count = 0
     """How many workers this step's loader has, if they all give the same batches."""
+    weights_mark: Count | None = None
+    """In a job of Ray actors or roles, on rank 0: a hash that a copy of these weights has too."""
     copies: Annotated[tuple[CopyState, ...], Meta(max_length=MAX_COPIES)] = ()
 
 

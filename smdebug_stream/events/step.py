@@ -64,7 +64,7 @@ class Step:
         self._catalog = catalog
         self._tensors = tensors or {}
         self._only = only
-        self.attempt, self.mode, self.step, self.batch = record.key
+        self.attempt, self.mode, self.step, self.batch, self.role = record.key
         self.time = record.time
         """When its last rank finished it, in seconds since 1970."""
         self.world_size = record.world
@@ -196,6 +196,7 @@ class Step:
     def __repr__(self) -> str:
         batch = "" if self.mode == "train" else f" batch {self.batch}"
         where = f"{self.mode} {self.step}{batch} of attempt {self.attempt}"
+        where += f" of {self.role}" if self.role else ""
         return f"<Step {where}, {len(self.ranks)} ranks>"
 
 
@@ -238,8 +239,8 @@ def longest_period(step: Step) -> int:
 
 
 def catalog_of(step: Step) -> list[TensorInfo]:
-    """All of the run's tensors so far, whichever of them the step shows."""
-    return step._catalog.entries
+    """All tensors of the step's role so far, whichever of them the step shows."""
+    return step._catalog.of_role(step.role)
 
 
 def group_labels_of(step: Step) -> set[str]:

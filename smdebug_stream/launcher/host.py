@@ -18,6 +18,7 @@ from ..bus.runtime.supervisor import Supervisor
 from ..bus.settings import BusSettings
 from ..client.feeds import all_stored
 from ..errors import Error
+from ..events.field_types import MAX_ROLE_LENGTH
 from ..events.ranks import in_words
 from ..events.records import Alert, Event
 from ..events.serialization import to_builtins
@@ -300,7 +301,13 @@ class BusHost:
         self._stopped_attempt = alert.attempt
         reason = f"{alert.rule} at step {alert.step}"
         force = alert.rule == "hang"
-        request = StopJob(reason=reason, grace=stop.grace, force=force, attempt=alert.attempt)
+        request = StopJob(
+            reason=reason,
+            grace=stop.grace,
+            force=force,
+            attempt=alert.attempt,
+            role_of_ranks=alert.role[:MAX_ROLE_LENGTH],
+        )
         self.client.tell(request)
         # The bus's own "stop" event follows, unless the bus never answers.
         data = to_builtins(request) | {"rule": alert.rule}

@@ -72,7 +72,7 @@ class SpoolAgent:
         return [*self._crashes.unreported(), *map(spool.incarnation_of, paths)]
 
     def running_ranks(self) -> list[int]:
-        return [who.rank for who in self._running.copy().values() if who.role == "rank"]
+        return [who.rank for who in self._running.copy().values() if who.kind == "rank"]
 
     def running_pids(self) -> list[int]:
         """The pids of the running ranks.
@@ -82,7 +82,7 @@ class SpoolAgent:
         pids = []
         for path, who in self._running.copy().items():
             with contextlib.suppress(psutil.Error):
-                if any(
+                if who.kind == "rank" and any(
                     Path(file.path).name == path.name
                     for file in psutil.Process(who.pid).open_files()
                 ):

@@ -100,6 +100,7 @@ class VerdictReporter:
                 time=time.time(),
                 attempt=attempt,
                 step=verdict.step or 0,
+                role=verdict.role,
                 ranks=tuple(verdict.ranks),
                 message=_text(verdict),
                 evidence=masked(verdict.to_dict()),

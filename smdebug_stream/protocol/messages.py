@@ -23,7 +23,7 @@ from msgspec import Meta, Struct, field
 
 from .. import __version__
 from ..events.catalog import TensorInfo
-from ..events.field_types import Count, Finite, Mode, Name, RanksLabel, Shape
+from ..events.field_types import Count, Finite, Mode, Name, RanksLabel, Role, Shape
 from ..events.phase_marks import PhaseMarks
 from ..events.ranks import MAX_RANKS
 from ..events.records import PHASES
@@ -61,8 +61,11 @@ class Identity(Struct, frozen=True, kw_only=True):
     started: Finite = 0.0
     age: Finite = 0.0
     """Seconds for which the process had run by then."""
-    role: Literal["rank", "side"] = "rank"
-    """A "side" is an auxiliary publisher of a rank or of its host. No step waits for it."""
+    kind: Literal["rank", "side"] = field(default="rank", name="role")
+    """A "side" is a rank's auxiliary publisher, or takes no steps itself. No step waits for it."""
+    role: Role = field(default="", name="job_role")
+    actor: Role = ""
+    """Its class, if it is a Ray actor that was given no role. One class has one role."""
 
 
 class Release(Struct, frozen=True, kw_only=True):
@@ -367,6 +370,8 @@ class Heartbeat(Message, frozen=True, kw_only=True, omit_defaults=True):
     """The pending collective, once the rank has been idle for unusually long."""
     error: str | None = None
     """An exception that the idle thread is handling, as in a `finally`."""
+    between_tasks: bool = False
+    """Whether it is a Ray actor that has nothing to do."""
 
 
 class Reply(Message, frozen=True, kw_only=True, omit_defaults=True):
@@ -377,6 +382,8 @@ class Reply(Message, frozen=True, kw_only=True, omit_defaults=True):
     promise: Count | None = None
     """The answer to `PrepareStop`."""
     snapshots: SnapshotStatus | None = None
+    may_be_killed: bool | None = None
+    """From a Ray actor whose host has no agent: whether it has finished, should it now go away."""
     ended: Finite | None = None
     """Follows the last frame of a spool: when its process ended."""
     death: dict[str, Any] = {}
@@ -429,7 +436,7 @@ class ChunkHead(Message, frozen=True, kw_only=True):
 
 RANK_EVENTS = frozenset(
     """exit note fault dropped spans system profile saved new_optimizer loader unused origin
-    skip_limit other_optimizers raised checkpoint roll_back""".split()
+    skip_limit other_optimizers raised checkpoint roll_back weights""".split()
 )
 """The kinds of event that a rank sends. The bus drops any other."""
 
@@ -512,6 +519,9 @@ class _Request(Hello, frozen=True, kw_only=True, tag_field="do"):
 class AskStatus(_Request, frozen=True, kw_only=True, tag="ask"):
     """Asks only for the run's status, which every welcome holds."""
 
+    role_of_ranks: Role | None = None
+    """Whose `ranks` it is to list. By default, the main role's while any of those is running."""
+
 
 class ReportEvent(_Request, frozen=True, kw_only=True, tag="event"):
     """Adds a launcher's event to the run, such as the job's exit or a signal."""
@@ -533,6 +543,8 @@ class StopJob(_Request, frozen=True, kw_only=True, tag="stop"):
     """The ranks can't be asked, so they get signals at once."""
     attempt: int | None = None
     """The attempt to stop. The request is dropped if the job has been launched again since."""
+    role_of_ranks: Role = ""
+    """The role to stop, if it trains. Otherwise the main role is stopped."""
 
 
 class FinishRun(_Request, frozen=True, kw_only=True, tag="finish"):
@@ -593,6 +605,8 @@ class SendToRanks(_Request, frozen=True, kw_only=True, tag="tell"):
 
     ranks: list[int] | None
     """None means all ranks."""
+    role_of_ranks: Role | None = None
+    """None means the main role."""
     command: RankCommand
 
 

@@ -15,10 +15,8 @@ The adapter's `TensorTap` offers these tensors to `compat/`, except while torch 
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,21 +27,21 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
-from torch.utils.hooks import RemovableHandle
 
-from ..rank import patching, process
+from ..rank import logged, patching, process
 from ..rank.adapter import TensorTap
+from ..rank.patching.dynamo import not_compiled
 from ..rank.recorder import Recorder
-from . import failure, guard, skipping
+from ..rank.saved_values import LoggedMetrics
+from ..rank.step.block import StepBlock
+from . import failure, global_hooks, guard, skipping, untrained
 from .compile import inductor
 from .compile.outputs import CompiledOutputs
-from .compiler import not_compiled
 from .forward_pass import ForwardPass
 from .loop import TrainingLoop
 from .model import module_registry
 from .model.models import Models
 from .parallel import horovod
-from .record import logged
 from .record.collectives import Collectives
 from .tensors import streams
 from .tensors.reader import TensorReader
@@ -70,7 +68,7 @@ class TorchAdapter:
         self.loop = TrainingLoop(self, recorder, self.models, self.reader)
         self.forward = ForwardPass(self.loop)
         self.compiled = CompiledOutputs(self.loop)
-        self.logged = logged.LoggedMetrics(recorder, self.reader)
+        self.logged = LoggedMetrics(recorder, self._add_logged)
 
     def attach(self) -> None:
         global _current
@@ -82,6 +80,7 @@ class TorchAdapter:
         recorder.on_exception.append(functools.partial(failure.explain, self.loop))
         recorder.heartbeat.pending_collective = Collectives(recorder).pending
         _current = self
+        logged.listen(_report_logged)
         _install_hooks()
 
     def weights_finite(self) -> bool:
@@ -99,6 +98,9 @@ class TorchAdapter:
         self.models.close()
         self.loop.keeper.close()
 
+    def _add_logged(self, block: StepBlock, entry: int, value: torch.Tensor) -> None:
+        self.reader.measure_saved(block, entry, value.detach().clone())
+
 
 Lookup = Callable[[TorchAdapter], guard.Handler]
 """Picks a hook's handler from the current adapter, as in `lambda a: a.loop.on_scale`."""
@@ -106,17 +108,14 @@ Lookup = Callable[[TorchAdapter], guard.Handler]
 
 @functools.cache
 def _install_hooks() -> None:
-    warnings.filterwarnings(
-        "ignore", r"Using `torch.compile\(module\)` when there are global hooks"
-    )
-    module_hooks = [
+    untrained.stop()
+    global_hooks.add(
         register_module_forward_pre_hook(_before_module),
         register_module_forward_hook(_after_module, with_kwargs=True, always_call=True),
-    ]
+    )
     register_optimizer_step_pre_hook(_optimizer_hook(lambda a: a.loop.on_optimizer))
     register_optimizer_step_post_hook(_optimizer_hook(lambda a: a.loop.on_optimizer_end))
     inductor.install(_in_compiled_code)
-    patching.apply("torch.export", functools.partial(_without_hooks, module_hooks))
     for name, wrap in WRAPPERS.items():
         with guard.error_guard(f"wrapping {name}"):
             patching.apply(name, wrap)
@@ -244,9 +243,13 @@ def _with_result(after: Lookup) -> patching.Wrap:
 
 
 @not_compiled
-def _report_logged(*arguments: Any) -> None:
-    if _current:
-        guard.run(_current.logged.on_call, arguments)
+def _report_logged(numbers: logged.Numbers) -> None:
+    _call(_save_logged, (numbers,), {})
+
+
+@not_compiled
+def _save_logged(adapter: TorchAdapter) -> guard.Handler:
+    return adapter.logged.save
 
 
 WRAPPERS: dict[str, patching.Wrap] = {
@@ -261,7 +264,6 @@ WRAPPERS: dict[str, patching.Wrap] = {
     "torch.graph_replay": _around(after=lambda a: a.loop.on_graph_replay),
     "torch.loader_indices": _with_result(lambda a: a.loop.loaders.on_indices),
     "torch.loader_batch": _with_result(lambda a: a.loop.loaders.on_batch),
-    **{name: logged.reporting(read, _report_logged) for name, read in logged.LOGGERS.items()},
     # Distributed training
     "torch.ddp_join": _around(after=lambda a: a.loop.on_joined_step),
     "torch.fsdp_wait": _waiting(),
@@ -276,34 +278,3 @@ WRAPPERS: dict[str, patching.Wrap] = {
     "deepspeed.wait": _waiting(),
 }
 """The wrapper for each row of `rank/patching/table.py`, which lists the functions to wrap."""
-
-
-def _without_hooks(
-    handles: list[RemovableHandle], original: patching.Function
-) -> patching.Function:
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        with contextlib.ExitStack() as stack:
-            for handle in handles:
-                stack.enter_context(_temporarily_removed(handle))
-            return original(*args, **kwargs)
-
-    return wrapper
-
-
-@contextlib.contextmanager
-def _temporarily_removed(handle: RemovableHandle) -> Iterator[None]:
-    """Take a hook off for a while. It returns to its old place among the script's own hooks."""
-    hooks = handle.hooks_dict_ref()
-    if hooks is None or handle.id not in hooks:
-        yield
-        return
-    order = list(hooks)
-    later = order[order.index(handle.id) + 1 :]
-    function = hooks.pop(handle.id)
-    try:
-        yield
-    finally:
-        hooks[handle.id] = function
-        for key in later:
-            if key in hooks:
-                hooks.move_to_end(key)

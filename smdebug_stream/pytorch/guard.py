@@ -16,8 +16,8 @@ import torch
 import torch._dynamo
 from torch._C import _DisableTorchDispatch, _get_tracing_state, _len_torch_dispatch_stack
 
+from ..rank.patching.dynamo import not_compiled
 from ..rank.recorder import Recorder
-from .compiler import not_compiled
 from .tensors import streams
 
 Handler = Callable[..., None]

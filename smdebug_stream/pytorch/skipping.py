@@ -21,8 +21,8 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 
 from ..events.ranks import to_label
+from ..rank.patching.dynamo import not_compiled
 from ..rank.recorder import Recorder
-from .compiler import not_compiled
 from .model.layers import Layer, tensors_of
 from .model.models import Models
 from .parallel import horovod

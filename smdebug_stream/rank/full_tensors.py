@@ -132,7 +132,7 @@ class FullTensors:
         """Queue `build` on the second sender. It keeps `nbytes` of memory until it has run."""
         if self._second_sender is None:
             assert self._session.who, "only a rank that has joined sends tensors"
-            who = replace(self._session.who, role="side", incarnation=os.urandom(8).hex())
+            who = replace(self._session.who, kind="side", incarnation=os.urandom(8).hex())
             self._second_sender = Sender(self._session.link, who)
         self._waiting_bytes[id(build)] = nbytes
         weakref.finalize(build, self._waiting_bytes.pop, id(build), None)  # sent or dropped

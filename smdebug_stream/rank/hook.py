@@ -16,25 +16,10 @@ from ..events.records import MODES
 from ..job_log import log
 from ..protocol.link import canonical_location, disabled
 from . import process
-from .recorder import Recorder
-from .step.block import DISCARD, StepBlock
+from .saved_values import save_value
+from .step.block import StepBlock
 
 _Hook = TypeVar("_Hook", bound="BaseHook")
-
-
-def save_value(
-    recorder: Recorder, collection: str, name: str, value: Any, add: Any = StepBlock.add_array
-) -> None:
-    """Record a value with the step that is under way or has just ended."""
-    entry = recorder.names.entry(f"{collection}/{name}", (), "float64")
-    if entry == DISCARD or recorder.capture.every.get(collection) == 0:
-        return
-    block = recorder.block_for(entry)
-    if collection in block.collections:
-        if entry == recorder.names.loss and not block.loss_named:
-            block.drop_loss()
-            block.loss_named = True
-        add(block, entry, value)
 
 
 class BaseHook:

@@ -24,11 +24,12 @@ from msgspec.structs import replace
 
 from ..job_log import log
 from ..protocol.link import TOKEN, Link, canonical_location, disabled
-from . import horovod
+from . import horovod, logged
 from .lifecycle import standalone_bus
 from .lifecycle.identity import is_elastic_horovod, who_am_i
 from .lifecycle.session import SessionState
 from .recorder import Recorder
+from .saved_values import LoggedMetrics
 from .step.block import StepBlock
 from .step.step_counter import StepCounter
 from .transport.sender import Sender, event
@@ -91,12 +92,13 @@ def advise_if_unwatched(advice: str) -> None:
     """At exit, send advice that the summary shows only if no process was seen to train."""
     link = None if _shared or _open or disabled() else Link.from_environment()
     if link:
-        sender = Sender(link, replace(who_am_i(), role="side"))
+        sender = Sender(link, replace(who_am_i(), kind="side"))
         sender.close(event("note", {"text": advice, "about": "unwatched"}))
 
 
 def _new_recorder(link: Link) -> Recorder:
     made = Recorder(link)
+    logged.listen(LoggedMetrics(made).save_safely)
     if is_elastic_horovod():
         horovod.follow_resets(made)
     return made

@@ -195,6 +195,8 @@ class Recorder(Session):
         if self.framework not in ("torch", ""):
             self.cannot_skip(f"{self.framework}, only with PyTorch")
             self.cannot_roll_back(f"--roll-back works with PyTorch, not with {self.framework}")
+        if self.who and self.who.role:
+            self.cannot_roll_back("--roll-back does not work in a job with roles")
         block.skipped = skipped
         timeline = self.timeline
         timeline.end()

@@ -12,7 +12,7 @@ from dataclasses import fields
 import msgspec
 from msgspec import Struct
 
-from ..events.records import Alert, json_safe
+from ..events.records import Alert, Event, json_safe
 from ..events.step import Step
 from ..masking import masked
 from .incidents.findings import (
@@ -84,6 +84,7 @@ class Debouncer(Struct):
             position=position,
             rule=rule.name,
             attempt=step.attempt,
+            role=step.role,
             mode=step.mode,
             step=int(step.step),
             time=float(step.time),
@@ -93,15 +94,17 @@ class Debouncer(Struct):
         )
         return [finding]
 
-    def at_event(self, rule: str, attempt: int, alert: Alert, position: int) -> list[Finding]:
+    def at_event(self, rule: str, at: Step | Event, alert: Alert, position: int) -> list[Finding]:
         details = _checked_details(rule, alert, alert.step, {})
         if not alert.key.startswith(IMPLICIT):
             self.raised[alert.key] = None
         if len(self.raised) > MAX_REMEMBERED:
             del self.raised[next(iter(self.raised))]
-        return [AtEvent(position=position, rule=rule, attempt=attempt, details=details)]
+        return [
+            AtEvent(position=position, rule=rule, attempt=at.attempt, role=at.role, details=details)
+        ]
 
-    def resolve(self, rule: str, attempt: int, end: Alert, position: int) -> list[Finding]:
+    def resolve(self, rule: str, at: Step | Event, end: Alert, position: int) -> list[Finding]:
         streak = self.streaks.pop(end.key, None)
         if end.key not in self.raised and not (streak and streak.sent):
             return []
@@ -109,7 +112,8 @@ class Debouncer(Struct):
         finding = Resolved(
             position=position,
             rule=rule,
-            attempt=attempt,
+            attempt=at.attempt,
+            role=at.role,
             key=json_safe(str(end.key)),
             step=int(end.step),
             time=float(end.time),

@@ -16,9 +16,11 @@ class RankHosts(Struct):
 
     of_rank: dict[int, str] = {}
     are_several: bool = False
+    have_joined: bool = False
 
     def learn(self, event: Event) -> None:
         """Take any event. Ranks name their host as they start, and as they join."""
+        self.have_joined |= event.kind == "join"
         if event.kind not in ("join", "startup") or not (host := event.data.get("host")):
             return
         if event.rank is not None and event.data.get("world"):  # or else its rank is a guess

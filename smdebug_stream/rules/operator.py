@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from ..events.one_line import with_names_on_one_line
 from ..events.ranks import hosts_in_words, in_words
 from ..events.records import PHASES, SEVERITIES, Alert, Event, Metric, json_safe
+from ..events.roles import with_role
 from ..events.step import Step
 from ..events.tensors import Need
 from ..masking import masked
@@ -68,7 +69,7 @@ class Operator:
     Yield an alert at every step at which a condition holds. It is reported when it starts and when
     it ends, and grouped into an incident. An error in a rule disables only that rule. A rule must
     read only what it is given, never a clock, so that a replay gives the same alerts. Each attempt
-    gets a fresh instance.
+    gets a fresh instance, and so does each role.
     """
 
     name: ClassVar[str] = "operator"
@@ -182,12 +183,14 @@ class Operator:
         save_tensor_of: Iterable[int] = (),
         profile_of: Iterable[int] = (),
         scope: Scope | None = None,
+        role: str | None = None,
     ) -> Alert:
         """Make an alert to yield.
 
         Alerts with the same `key` are one condition. The default key is the ranks and the tensor.
         An alert at an event is reported at once. With a `key` it stays open until `resolve`.
         `scope` limits which findings of the rules in `explains` are effects of this one.
+        `role` is whose ranks these are, if not those of the step or event.
         """
         if severity not in SEVERITIES:
             raise ValueError(f"severity must be one of {', '.join(SEVERITIES)}, not {severity!r}")
@@ -201,15 +204,17 @@ class Operator:
         if key is None:
             key = f"{IMPLICIT}{','.join(map(str, blamed))}:{tensor or ''}"
         names = [str(tensor), *(at.names if isinstance(at, Step) else ())]
+        place = _place(at, step) | ({} if role is None else {"role": json_safe(str(role))})
+        message = with_role(place["role"], with_names_on_one_line(str(message), names))
         alert = Alert(
             rule=self.name,
             severity=severity,
-            **_place(at, step),
+            **place,
             batch=at.batch if isinstance(at, Step) else 0,
             ranks=blamed,
             tensor=None if tensor is None else json_safe(str(tensor)),
             phase=phase,
-            message=json_safe(with_names_on_one_line(str(message), names)),
+            message=json_safe(message),
             evidence=json_safe(dict(evidence or {})),
             key=json_safe(str(key)),
             saves={what: who for what, who in saves.items() if who},
@@ -218,6 +223,7 @@ class Operator:
 
     def resolve(self, at: Step | Event, key: str, message: str = "") -> Alert:
         """End a condition that was raised at an event. Nothing happens if it isn't open."""
+        message = message and with_role(at.role, message)
         return Alert(rule=self.name, state="resolved", **_place(at, None), message=message, key=key)
 
     def metric(
@@ -247,6 +253,7 @@ def _place(at: Step | Event, step: int | None) -> dict[str, Any]:
     return {
         "time": at.time,
         "attempt": at.attempt,
+        "role": at.role,
         "mode": mode,
         "step": int((at.step or 0) if step is None else step),
     }

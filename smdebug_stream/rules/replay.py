@@ -27,7 +27,11 @@ def replay(
         if isinstance(item, Step) and item.digest and pipeline.needs_whole_steps:
             digest = item  # its whole step comes next
             continue
-        is_its_step = digest and isinstance(item, Step) and item.step == digest.step
+        is_its_step = (
+            digest
+            and isinstance(item, Step)
+            and (item.step, item.role) == (digest.step, digest.role)
+        )
         yield from pipeline.feed(item, digest if is_its_step else None)
         digest = None
 

@@ -1,7 +1,7 @@
 """Feeds steps and events to a group of rules. The same code runs live, in a replay and in tests.
 
-Each attempt (one start of the job) gets fresh rule instances. A rule that raises is disabled, and
-the others go on. What the rules find goes to the incident stage, which makes the alerts.
+Each role in each attempt (one start of the job) gets fresh rule instances. A rule that raises is
+disabled, and the others go on. What they find goes to the incident stage, which makes the alerts.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from msgspec import Struct
 
 from ..events.catalog import matches
 from ..events.records import Alert, Event, Metric
+from ..events.roles import as_seen_by, from_group_label, group_label, with_role
 from ..events.step import Step, is_unfinished
 from ..masking import masked
 from ..protocol.roll_back import HarmReport
@@ -48,8 +49,8 @@ class RuleOutput:
     """For the incident stage."""
     records: list[Metric | Event] = field(default_factory=list)
     """For the stream: metrics, and at the end of the run the `coverage` event."""
-    want_everything: list[str] = field(default_factory=list)
-    """The rules that have called `read_everything`."""
+    want_everything: list[tuple[str, str]] = field(default_factory=list)
+    """The rules that have called `read_everything`, each with its role."""
     harms: list[HarmReport] = field(default_factory=list)
 
 
@@ -80,16 +81,18 @@ class RunnerState(Struct):
     """A runner's checkpoint, which is stored with the run."""
 
     coverage: dict[str, Coverage]
-    progress: dict[int, RuleProgress]
-    rule_states: dict[int, dict[str, str]]
+    progress: dict[str, RuleProgress]
+    rule_states: dict[str, dict[str, str]]
+    """Both are by `group_label`."""
     restart_states: dict[str, str] = msgspec.field(default_factory=dict, name="bequests")
 
 
 @dataclass
 class AttemptRules:
-    """The rule instances of one attempt, with the runner's bookkeeping for them."""
+    """The rule instances of one role in one attempt, with the runner's bookkeeping for them."""
 
     number: int
+    role: str
     rules: Sequence[Operator]
     progress: RuleProgress
     _by_method: dict[str, list[Operator]] = field(default_factory=dict)
@@ -118,10 +121,13 @@ class Runner:
         """With `strict`, a rule's error is raised instead of being reported."""
         self._make_rules = make_rules
         self._strict = strict
-        self._attempts: dict[int, AttemptRules] = {}
+        self._attempts: dict[tuple[int, str], AttemptRules] = {}
+        """By number and role."""
+        self._latest: dict[str, int] = {}
+        """By role, the number of its latest attempt."""
         self._coverage: dict[str, Coverage] = {}
         self._restart_states: dict[str, str] = {}
-        """By rule, the state to pass to `on_restart`: that of the last attempt that had steps."""
+        """By role and rule, the state for `on_restart`: that of the last attempt that had steps."""
         self._position = 0
         self._output = RuleOutput()
         """The stream position of the record that is being fed, and its output so far."""
@@ -131,10 +137,11 @@ class Runner:
         self._position, self._output = position, RuleOutput()
         if isinstance(item, Event) and item.kind == "coverage":
             return self._output
-        if item.attempt > max(self._attempts, default=-1):
-            self._begin_attempt(item.attempt)
-            if len(self._attempts) > LIVE_ATTEMPTS:
-                self._end_attempt(min(self._attempts), item.time)
+        if item.attempt > self._latest.get(item.role, -1):
+            self._begin_attempt(item.attempt, item.role)
+            own = [key for key in self._attempts if key[1] == item.role]
+            if len(own) > LIVE_ATTEMPTS:
+                self._end_attempt(min(own), item.time)
         if isinstance(item, Step):
             self._feed_step(item)
         elif item.kind == "end":
@@ -147,14 +154,15 @@ class Runner:
         """All state as JSON, or None if some rule can't give its own."""
         checkpoint = RunnerState(self._coverage, {}, {}, self._restart_states)
         try:
-            for number, attempt in self._attempts.items():
-                checkpoint.progress[number] = attempt.progress
-                checkpoint.rule_states[number] = {}
+            for key, attempt in self._attempts.items():
+                label = group_label(*key)
+                checkpoint.progress[label] = attempt.progress
+                checkpoint.rule_states[label] = {}
                 for rule in self._working(attempt):
                     state = rule.save_state()
                     if state is None:
                         return None
-                    checkpoint.rule_states[number][rule.name] = _encode_state(state)
+                    checkpoint.rule_states[label][rule.name] = _encode_state(state)
             return msgspec.json.encode(checkpoint).decode()
         except Exception:
             if self._strict:
@@ -165,25 +173,27 @@ class Runner:
         checkpoint = msgspec.json.decode(text, type=RunnerState)
         self._coverage = checkpoint.coverage
         self._restart_states = checkpoint.restart_states
-        for number, progress in checkpoint.progress.items():
-            attempt = self._begin_attempt(number)
+        for label, progress in checkpoint.progress.items():
+            attempt = self._begin_attempt(*from_group_label(label))
             attempt.progress = progress
             for rule in self._working(attempt):
-                rule.load_state(_decode_state(checkpoint.rule_states[number][rule.name]))
+                rule.load_state(_decode_state(checkpoint.rule_states[label][rule.name]))
 
     def inherit(self, text: str) -> None:
         """Load only what `on_restart` needs from the checkpoint of a run that is resumed."""
         checkpoint = msgspec.json.decode(text, type=RunnerState)
         self._restart_states = checkpoint.restart_states
-        for number, progress in sorted(checkpoint.progress.items()):
-            if progress.steps:
-                self._restart_states |= checkpoint.rule_states[number]
+        for label in sorted(checkpoint.progress, key=from_group_label):
+            if checkpoint.progress[label].steps:
+                role, states = from_group_label(label)[1], checkpoint.rule_states[label]
+                self._restart_states |= {with_role(role, rule): states[rule] for rule in states}
 
     def _save_for_restart(self, attempt: AttemptRules, at: Step | Event) -> None:
         for rule in self._working(attempt):
             if attempt.progress.steps and overrides(rule, "on_restart"):
                 try:
-                    self._restart_states[rule.name] = _encode_state(rule.save_state() or {})
+                    state = _encode_state(rule.save_state() or {})
+                    self._restart_states[with_role(attempt.role, rule.name)] = state
                 except (Exception, SystemExit) as error:
                     self._disable(attempt, rule, at, error)
 
@@ -193,27 +203,29 @@ class Runner:
         This is done at an attempt's first step. When the attempt begins, the previous one's last
         steps may still be arriving.
         """
-        for number in sorted(self._attempts):
-            if number < attempt.number:
-                self._save_for_restart(self._attempts[number], first)
+        for number, role in sorted(self._attempts):
+            if number < attempt.number and role == attempt.role:
+                self._save_for_restart(self._attempts[number, role], first)
         for rule in self._working(attempt):
-            if rule.name in self._restart_states:
+            if state := self._restart_states.get(with_role(attempt.role, rule.name)):
                 try:
-                    rule.on_restart(_decode_state(self._restart_states[rule.name]))
+                    rule.on_restart(_decode_state(state))
                 except (Exception, SystemExit) as error:
                     self._disable(attempt, rule, first, error)
 
-    def _begin_attempt(self, number: int) -> AttemptRules:
+    def _begin_attempt(self, number: int, role: str) -> AttemptRules:
         rules = self._make_rules()
         for rule in rules:
             self._coverage.setdefault(rule.name, Coverage())
         unmatched = {rule.name: list(rule.patterns) for rule in rules if rule.patterns}
-        self._attempts[number] = AttemptRules(number, rules, RuleProgress(unmatched=unmatched))
-        return self._attempts[number]
+        attempt = AttemptRules(number, role, rules, RuleProgress(unmatched=unmatched))
+        self._attempts[number, role] = attempt
+        self._latest[role] = max(number, self._latest.get(role, -1))
+        return attempt
 
-    def _end_attempt(self, number: int, time: float) -> None:
-        attempt = self._attempts.pop(number)
-        end = Event(kind="end", time=time, attempt=number)
+    def _end_attempt(self, key: tuple[int, str], time: float) -> None:
+        attempt = self._attempts.pop(key)
+        end = Event(kind="end", time=time, attempt=attempt.number, role=attempt.role)
         self._run_all(attempt, "on_end", end)
         self._save_for_restart(attempt, end)
         if attempt.progress.steps:
@@ -221,17 +233,18 @@ class Runner:
         for rule, debouncer in attempt.progress.debouncers.items():
             if any(each.length and not each.sent for each in debouncer.streaks.values()):
                 self._coverage[rule].undecided = True
-            self._finish(rule, number)
+            self._finish(rule, attempt)
 
     def _end_run(self, end: Event) -> None:
-        for number in sorted(self._attempts):
-            self._end_attempt(number, end.time)
+        for key in sorted(self._attempts):
+            self._end_attempt(key, end.time)
+        self._latest.clear()
         data = msgspec.to_builtins(self._coverage)
         coverage = Event(kind="coverage", time=end.time, attempt=end.attempt, data=data)
         self._output.records.append(coverage)
 
     def _feed_step(self, step: Step) -> None:
-        attempt = self._attempts.get(step.attempt)
+        attempt = self._attempts.get((step.attempt, step.role))
         if attempt is None:
             return
         if is_unfinished(step):
@@ -247,14 +260,24 @@ class Runner:
             self._report_unmatched(attempt, step)
 
     def _feed_event(self, event: Event) -> None:
-        for number, attempt in self._attempts.items():
+        has_trained = any(
+            each.progress.steps for each in self._attempts.values() if each.number == event.attempt
+        )
+        for (number, role), attempt in self._attempts.items():
+            seen = as_seen_by(role, event)
+            # Where other roles train, these rules have no ranks, and must not wait for any.
+            has_no_ranks = has_trained and not attempt.progress.hosts.have_joined
+            if seen is None or (
+                event.kind == "tick" and has_no_ranks and not attempt.progress.steps
+            ):
+                continue
             if number == event.attempt:
-                attempt.progress.hosts.learn(event)
-                self._run_all(attempt, "on_event", event)
+                attempt.progress.hosts.learn(seen)
+                self._run_all(attempt, "on_event", seen)
             elif event.kind in FOR_ALL_ATTEMPTS:
-                # A tick's data describes the ranks of the current attempt only.
-                data = {} if event.kind == "tick" else event.data
-                copy = replace(event, attempt=number, data=data)
+                # A tick's data describes the ranks of each role's latest attempt only.
+                is_current = event.kind != "tick" or (role and number == self._latest[role])
+                copy = replace(seen, attempt=number, data=seen.data if is_current else {})
                 self._run_all(attempt, "on_event", copy)
 
     def _working(self, attempt: AttemptRules) -> list[Operator]:
@@ -270,7 +293,7 @@ class Runner:
                 yielded = [] if given is None else _checked(given)
                 reason = vars(rule).pop("_abstained", None)
                 if vars(rule).pop("_wants_everything", False):
-                    self._output.want_everything.append(rule.name)
+                    self._output.want_everything.append((rule.name, attempt.role))
                 if harm := vars(rule).pop("_reported_harm", None):
                     self._output.harms.append(harm)
                 if reason is not None:
@@ -296,7 +319,8 @@ class Runner:
         if not yielded and not debouncer.streaks:  # as for nearly every rule and step
             return
         hosts = attempt.progress.hosts
-        alerts = [hosts.added_to(each) for each in yielded if isinstance(each, Alert)]
+        alerts = [each for each in yielded if isinstance(each, Alert)]
+        alerts = [hosts.added_to(each) if each.role == item.role else each for each in alerts]
         known = len(findings)
         if isinstance(item, Step) and (alerts or not has_abstained):
             firing = [alert for alert in alerts if alert.state == "firing"]
@@ -304,9 +328,9 @@ class Runner:
             findings += debouncer.at_step(rule, item, firing, kept_open, self._position)
         for alert in alerts:
             if alert.state == "resolved":
-                findings += debouncer.resolve(rule.name, attempt.number, alert, self._position)
+                findings += debouncer.resolve(rule.name, item, alert, self._position)
             elif isinstance(item, Event):
-                findings += debouncer.at_event(rule.name, attempt.number, alert, self._position)
+                findings += debouncer.at_event(rule.name, item, alert, self._position)
         self._output.records += [each for each in yielded if isinstance(each, Metric)]
         requested = (details.alert for each in findings[known:] for details in details_of(each))
         self._coverage[rule.name].found |= any(alert.severity != "info" for alert in requested)
@@ -318,12 +342,13 @@ class Runner:
         if self._strict:
             raise error
         self._coverage[rule.name].failed = True
-        for number in self._attempts:
-            self._finish(rule.name, number)
+        for each in self._attempts.values():
+            self._finish(rule.name, each)
         self._add_monitor_alert(attempt, _failure(rule, at, error))
 
-    def _finish(self, rule: str, attempt: int) -> None:
-        self._output.findings.append(Finished(position=self._position, rule=rule, attempt=attempt))
+    def _finish(self, rule: str, of: AttemptRules) -> None:
+        finished = Finished(position=self._position, rule=rule, attempt=of.number, role=of.role)
+        self._output.findings.append(finished)
 
     def _report_unmatched(self, attempt: AttemptRules, at: Step | Event) -> None:
         for rule, patterns in attempt.progress.unmatched.items():
@@ -335,8 +360,8 @@ class Runner:
 
     def _add_monitor_alert(self, attempt: AttemptRules, alert: Alert) -> None:
         debouncer = attempt.debouncer(alert.rule)
-        findings = debouncer.at_event(alert.rule, attempt.number, alert, self._position)
-        self._output.findings += findings
+        at = Event(kind="fault", time=alert.time, attempt=attempt.number, role=attempt.role)
+        self._output.findings += debouncer.at_event(alert.rule, at, alert, self._position)
 
 
 def _counts_as_a_check(rule: Operator, item: Step | Event, yielded: list[Alert | Metric]) -> bool:

@@ -35,9 +35,13 @@ class Inspection(Run):
         self.damage = Damage(self.location)
         # The manifest is read first. If it says that the run is finished, all files are there.
         self.manifest = read_manifest(self._storage, self.damage)
-        self.snapshot = Snapshot(self._storage, self.damage)
+        self._whole = Snapshot(self._storage, self.damage)
         if self.finished and self.snapshot.flushed < self.manifest.get("end", 0):
             self.damage.add(self.snapshot.state_name, "it is from before the run's end")
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self._whole.of_role(self.role)
 
     @property
     def finished(self) -> bool:
@@ -45,6 +49,7 @@ class Inspection(Run):
 
     @property
     def catalog(self) -> list[TensorInfo]:
+        """Of all roles, since rows refer to entries by their place."""
         return self.snapshot.catalog.entries
 
     @property

@@ -71,6 +71,11 @@ def find_manifest(storage: Storage, damage: Damage | None = None) -> dict[str, A
     return minimal
 
 
+def has_role_columns(manifest: dict[str, Any]) -> bool:
+    """False for a run that began in a format whose tables had no column `role`."""
+    return manifest.get("first_format", manifest.get("format")) not in old_formats.FORMATS
+
+
 def problems_in(manifest: dict[str, Any]) -> list[str]:
     """The monitor's own problems that came too late for the stream, such as a failed action."""
     return list(manifest.get("problems", ()))

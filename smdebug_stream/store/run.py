@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import glob
 import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -27,6 +29,7 @@ from ..events.records import (
     StepRecord,
     TensorChunk,
 )
+from ..events.roles import main_role
 from ..events.rows import Array
 from ..events.step import Step, is_unfinished, join_parts
 from . import attempts, log_files, thinned
@@ -56,6 +59,7 @@ _KINDS: dict[str, list[type]] = {
 _PLACEHOLDERS = ("follow", "spans", "system")
 """Events whose content is in other tables."""
 Steps = int | range | None
+_Run = TypeVar("_Run", bound="Run")
 
 
 def open_run(location: str | os.PathLike[str]) -> Run:
@@ -69,6 +73,9 @@ class Run:
     A damaged file is left out, with a warning that names it.
     """
 
+    role: str | None = None
+    """Set by `of_role`."""
+
     def __init__(self, location: str | os.PathLike[str]) -> None:
         try:
             self._storage = storage_at(location)
@@ -80,6 +87,27 @@ class Run:
     @property
     def finished(self) -> bool:
         return bool(read_manifest(self._storage).get("finished"))
+
+    def roles(self) -> list[str]:
+        """The roles that train, the main one first. It is empty in a job with one role."""
+        roles = self._snapshot().catalog.roles()
+        main = main_role(roles)
+        return sorted(roles, key=lambda role: role != main) if any(roles) else []
+
+    def of_role(self: _Run, role: str | None = None) -> _Run:
+        """The run with only one role's steps, tensors and ranks' events. It has all alerts.
+
+        By default that is the role that it has already, or else the main one.
+        """
+        roles = self.roles()
+        if role and role not in roles:
+            known = f"its roles are {', '.join(roles)}" if roles else "it has only one"
+            raise Error(f"{self.location} has no role {role!r} that trains; {known}")
+        if not roles or (self.role is not None and role in (None, self.role)):
+            return self
+        view = copy.copy(self)
+        view.role = role if role in roles else roles[0]
+        return view
 
     def thinned(self) -> list[Thinned]:
         """The stretches of steps that have lost detail to `--keep-size` or to a nearly full disk.
@@ -140,8 +168,9 @@ class Run:
 
     def history(self) -> Iterator[Step]:
         """The training steps that led to the last weights, numbered as if nothing had restarted."""
-        for attempt, steps, shift, _ in attempts.join_attempts(self.table):
-            for step in self.steps(steps=steps, attempt=attempt):
+        own = self.of_role()
+        for attempt, steps, shift, _ in attempts.join_attempts(own.table):
+            for step in own.steps(steps=steps, attempt=attempt):
                 yield step.renumbered(step.step + shift) if shift else step
 
     def _steps(self, mode: str | None, steps: Steps, attempt: int | None) -> Iterator[Step]:
@@ -188,6 +217,10 @@ class Run:
             chosen = pc.is_in(table["kind"], pa.array(kinds))
         else:
             chosen = pc.invert(pc.is_in(table["kind"], pa.array(_PLACEHOLDERS)))
+        if self.role is not None:  # the job's own events have no role
+            chosen = pc.and_(
+                chosen, pc.or_(pc.equal(table["role"], self.role), table["rank"].is_null())
+            )
         return [Event(**row) for _, row in to_tables.iter_rows("events", table.filter(chosen))]
 
     def tensor(
@@ -205,10 +238,11 @@ class Run:
         bfloat16 comes back as float32.
         """
         saved = _chunks(self.table("tensors", tensors=glob.escape(name), steps=step))
+        role = main_role(key.role for _, _, key in saved)
         by_attempt = {
             key.attempt: chunks
             for (tensor, owner, key), chunks in saved.items()
-            if (tensor, owner, key.mode, key.batch) == (name, rank, mode, batch)
+            if (tensor, owner, key.mode, key.batch, key.role) == (name, rank, mode, batch, role)
         }
         chunks = by_attempt.get(max(by_attempt, default=0) if attempt is None else attempt)
         value = tensors.join(chunks) if chunks else None
@@ -228,7 +262,9 @@ class Run:
             ids = [alert.id]
         else:
             ids = [each.id for each in self.alerts() if alert in (each.id, each.incident)]
-        table = scan(self._snapshot(), "tensors", None, {"alert": filters.one_of(ids)})
+        table = scan(
+            self._snapshot().of_role(None), "tensors", None, {"alert": filters.one_of(ids)}
+        )
         saved: dict[int, dict[str, Array]] = {}
         for (name, rank, _), chunks in _chunks(table).items():
             value = tensors.join(chunks)
@@ -240,10 +276,22 @@ class Run:
         return Damage(self.location)
 
     def _snapshot(self) -> Snapshot:
-        return Snapshot(self._storage)
+        return Snapshot(self._storage).of_role(self.role)
 
     def __repr__(self) -> str:
         return f"<Run {self.location}>"
+
+
+def with_all_roles(run: _Run) -> _Run:
+    """Undo `of_role`."""
+    view = copy.copy(run)
+    view.role = None
+    return view
+
+
+def with_steps_of(run: _Run, role: str) -> _Run:
+    """Like `of_role`. For a role that doesn't train, it is the main one, whose steps it shares."""
+    return with_all_roles(run).of_role(role if role in run.roles() else None)
 
 
 def _as_range(steps: Steps) -> range | None:
@@ -264,6 +312,8 @@ def scan(
 ) -> pa.Table:
     """Read a table's rows that are in `steps` and pass the filter, from its files and the log."""
     where = where if steps is None else {"step": filters.within(steps), **where}
+    if snapshot.role is not None:
+        where = where | _of_role(snapshot, name, snapshot.role)
     columns = list(columns or SCHEMAS[name].names)
     parts = [part for part in snapshot.parts(name) if part.may_hold(steps)]
     tables = [snapshot.read(name, part, columns, where) for part in parts]
@@ -277,6 +327,15 @@ def scan(
             tail = tail.filter(filters.mask(where, tail)) if where else tail
             tables.append(tail.select(columns))
     return pa.concat_tables(tables)
+
+
+def _of_role(snapshot: Snapshot, table: str, role: str) -> Filter:
+    if table == "catalog":
+        own = map(snapshot.catalog.intern, snapshot.catalog.of_role(role))
+        return {"entry": filters.among(list(own))}
+    if table in ("alerts", "system"):
+        return {}
+    return {"role": filters.one_of([role, ""] if table == "events" else [role])}
 
 
 def _may_be_in(steps: range | None, record: Record) -> bool:

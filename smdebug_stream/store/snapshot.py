@@ -9,6 +9,7 @@ meanwhile, the new public files are read in their place.
 
 from __future__ import annotations
 
+import copy
 import heapq
 import math
 from collections import Counter, defaultdict
@@ -55,6 +56,8 @@ class Snapshot:
     def __init__(self, storage: Storage, damage: Damage | None = None) -> None:
         self.storage = storage
         self.damage = damage or Damage(storage.location)
+        self.role: str | None = None
+        """If it is set, only that role's steps and rows are read."""
         self.state_name = ""
         self._ends: dict[str, float] | None = None
         """By writer, how far its segments are valid. None if the state is lost: all are."""
@@ -87,6 +90,14 @@ class Snapshot:
         for name, problem in self.state.get("lost", {}).items():
             self.damage.add(name, problem)
         self._repair_log()
+
+    def of_role(self, role: str | None) -> Snapshot:
+        """A view of the same moment, with the steps and rows of only one role."""
+        if role == self.role:
+            return self
+        view = copy.copy(self)
+        view.role, view.catalog = role, self.catalog
+        return view
 
     @property
     def end(self) -> int:
@@ -144,6 +155,9 @@ class Snapshot:
         """
         names = [name for name in names if name != "merged"]  # the digests have its rows
         for position, record in self._all_records(start, steps, names, form):
+            if self.role is not None and isinstance(record, StepRecord | DigestRecord):
+                if record.key.role != self.role:
+                    continue
             if position >= start and not (form == "whole" and isinstance(record, DigestRecord)):
                 yield position, record
 

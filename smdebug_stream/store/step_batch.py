@@ -33,7 +33,7 @@ class StepBatch:
     def __init__(self, snapshot: Snapshot, attempt: AttemptRange, numbers: Array) -> None:
         """`numbers` is a sorted selection from the attempt's `step_numbers`."""
         self._catalog = snapshot.catalog
-        self._attempt = attempt.attempt
+        self._attempt, self._role = attempt.attempt, snapshot.role or ""
         self._numbers = numbers
         stored = numbers - attempt.shift
 
@@ -93,7 +93,7 @@ class StepBatch:
         rows = slice(*self._step_of_row.searchsorted([index, index + 1]))
         has_rank = self._has_rank[:, index]
         record = StepRecord(
-            key=StepKey(self._attempt, "train", int(self._numbers[index]), 0),
+            key=StepKey(self._attempt, "train", int(self._numbers[index]), 0, self._role),
             time=0.0,
             world=int(self.world_sizes[index]),
             reports=[Report(rank) for rank in self._ranks[has_rank].tolist()],

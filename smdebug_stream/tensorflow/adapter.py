@@ -41,8 +41,8 @@ import wrapt
 
 from ..rank import patching, process
 from ..rank.adapter import Adapter, TensorTap
-from ..rank.hook import save_value
 from ..rank.recorder import Recorder
+from ..rank.saved_values import save_value
 from . import context, failure
 from .backward import GradientHooks, WatchedTape, wrap_tape
 from .forward import ForwardHooks

@@ -85,7 +85,8 @@ def incident_card(incident: Incident) -> Card:
     """The card of an incident's lead alert, with who, when and where."""
     lead = incident.lead
     known = {
-        "who": in_words(lead.ranks) if lead.ranks else "can't be told",
+        "role": lead.role,
+        "who": in_words(lead.ranks) if lead.ranks else "" if lead.role else "can't be told",
         "step": f"{lead.step:,}",
         "where": lead.tensor,
         "phase": lead.phase,

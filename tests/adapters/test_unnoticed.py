@@ -73,7 +73,7 @@ def test_a_process_that_does_not_train_imports_next_to_nothing():
     script = """
 import atexit, collections.abc, faulthandler, fcntl, functools, importlib, sys, typing
 before = set(sys.modules)
-from smdebug_stream.autoattach import install
+from smdebug_stream.autoattach import attach as install
 install()
 print(*sorted(set(sys.modules) - before - {"__future__"}))
 """

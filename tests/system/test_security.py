@@ -174,7 +174,7 @@ def test_wrong_frames_are_dropped_and_counted(bus):
         "not in the rank's catalog": VALID[0],
     }
     running = bus()
-    who = Identity(incarnation="a", rank=0, world=1, role="side")
+    who = Identity(incarnation="a", rank=0, world=1, kind="side")
     with Channel(running.link, PublisherHello(identity=who), 30) as channel:
         for seq, message in enumerate(wrong.values(), 1):
             channel.send(wire.encode(*message, seq=seq))

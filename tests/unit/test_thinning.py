@@ -323,7 +323,7 @@ def test_the_floor_suits_the_disk(tmp_path, monkeypatch, total, free, floor, is_
 
 
 def test_a_spool_stays_small_below_the_floor(tmp_path, monkeypatch):
-    who = Identity(role="rank", rank=0, world=1, incarnation="a", host="here", pid=1)
+    who = Identity(rank=0, world=1, incarnation="a", host="here", pid=1)
     spool = Spool(tmp_path / "spool", who)
     set_disk(monkeypatch, 10**9, 16 * 10**6)
     spool.append(bytes(900_000))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from dataclasses import replace
 
 from ...events.records import Alert, StepKey, TensorChunk
+from ...events.roles import with_role
 from ...protocol.messages import ReadAll, SendBatch, SendTensor, StartProfile
 from ...protocol.profiling import Window
 from ...rules.runner import RunnerMonitor
@@ -60,8 +61,9 @@ class Evidence:
         self._offers: OrderedDict[tuple[StepKey, int], list[TensorChunk]] = OrderedDict()
         """Batches that looked suspect to their own rank, by step and rank, oldest first."""
         self._offered_bytes = 0
-        self._step_at_last_tick = 0
-        self._steps_a_second = 0
+        self._steps_at_last_tick: Counter[str] = Counter()
+        self._steps_a_second: Counter[str] = Counter()
+        """By role."""
         self._schedule = ReadAllSchedule(merge.attempt)
 
     def cache(self, chunk: TensorChunk) -> None:
@@ -73,16 +75,17 @@ class Evidence:
             self._offered_bytes -= sum(map(_size, oldest))
 
     def tick(self) -> None:
-        step = self._sequencer.latest_step
-        self._steps_a_second = max(step - self._step_at_last_tick, 0)
-        self._step_at_last_tick = step
+        steps = self._sequencer.latest_steps.copy()
+        self._steps_a_second = steps - self._steps_at_last_tick
+        self._steps_at_last_tick = steps
 
     def request(self, alert: Alert) -> None:
         """Publish what is here already, and ask the ranks for the rest."""
-        can_ask = alert.attempt == self._merge.attempt  # an earlier attempt's processes are gone
+        role = alert.role
+        can_ask = alert.attempt == self._merge.roles().get(role)  # or its processes are gone
         is_a_problem = alert.state == "firing" and alert.severity != "info"
         if can_ask and is_a_problem and alert.rule != RunnerMonitor.name:
-            self.read_all(alert.rule)
+            self.read_all(alert.rule, role)
         if not alert.saves:
             return
         for rank in _asked(alert, "batch"):
@@ -90,34 +93,36 @@ class Evidence:
         if not can_ask:
             return
 
-        step = self.first_step_all_can_reach()
+        step = self.first_step_all_can_reach(role)
         if alert.tensor:
             for rank in _asked(alert, "tensor"):
-                self._peers.tell(rank, SendTensor(alert=alert.id, tensor=alert.tensor, step=step))
+                send = SendTensor(alert=alert.id, tensor=alert.tensor, step=step)
+                self._peers.tell(rank, send, role)
         window = Window(kind="python", start=step, steps=PROFILED_STEPS)
         for rank in _asked(alert, "profile"):
-            self._peers.tell(rank, StartProfile(request=alert.id, automatic=True, window=window))
+            start = StartProfile(request=alert.id, automatic=True, window=window)
+            self._peers.tell(rank, start, role)
 
-    def read_all(self, rule: str) -> None:
+    def read_all(self, rule: str, role: str = "") -> None:
         """Have all ranks read every tensor in the same steps, unless this rule asks too often."""
         if self._schedule.attempt != self._merge.attempt:
             self._schedule = ReadAllSchedule(self._merge.attempt)
-        if self._schedule.grant(rule, self._sequencer.latest_step):
-            command = ReadAll(step=self.first_step_all_can_reach(), steps=READ_ALL_STEPS)
-            self._peers.tell_all(command)
+        if self._schedule.grant(with_role(role, rule), self._sequencer.latest_steps[role]):
+            command = ReadAll(step=self.first_step_all_can_reach(role), steps=READ_ALL_STEPS)
+            self._peers.tell_all(command, role)
 
     def _request_batch(self, alert: Alert, rank: int, can_ask: bool) -> None:
-        key = StepKey(alert.attempt, alert.mode, alert.step, alert.batch)
+        key = StepKey(alert.attempt, alert.mode, alert.step, alert.batch, alert.role)
         if offered := self._offers.get((key, rank)):
             self._sequencer.publish(*(replace(chunk, alert=alert.id) for chunk in offered))
         elif can_ask:
             command = SendBatch(alert=alert.id, mode=key.mode, step=key.step, batch=key.batch)
-            self._peers.tell(rank, command)
+            self._peers.tell(rank, command, alert.role)
 
-    def first_step_all_can_reach(self) -> int:
+    def first_step_all_can_reach(self, role: str = "") -> int:
         """A step that no rank will have begun when the command arrives, so that all record it."""
-        furthest = max(self._sequencer.latest_step, self._peers.furthest_step())
-        steps_meanwhile = int(self._steps_a_second * COMMAND_SECONDS)
+        furthest = max(self._sequencer.latest_steps[role], self._peers.furthest_step(role))
+        steps_meanwhile = int(self._steps_a_second[role] * COMMAND_SECONDS)
         return furthest + steps_meanwhile + SPARE_STEPS
 
 

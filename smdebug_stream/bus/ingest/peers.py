@@ -15,9 +15,10 @@ from msgspec.structs import asdict
 
 from ...events.digest import MAX_RANKS_IN_FULL
 from ...events.records import Event, json_safe
+from ...events.roles import main_role
 from ...protocol.messages import FramesStored, Heartbeat, RankCommand
 from ..merge.machine import Merge
-from ..merge.members import Member
+from ..merge.members import GroupKey, Member
 from .connection import Connection
 
 IDLE_SECONDS = 2.0
@@ -47,6 +48,8 @@ class Peer:
     ack: Ack
     idle: float = 0.0
     step: int = 0
+    between_tasks: bool = False
+    may_be_killed: bool = False
     ticks_unheard: int = 0
     ticks_since_ack: int = REMINDER_TICKS
     _stored: Heartbeat | None = None
@@ -72,7 +75,7 @@ class Peer:
         is_one_of_many = self.member.identity.world > MAX_RANKS_IN_FULL
         min_idle = IDLE_SECONDS_OF_MANY if is_one_of_many else IDLE_SECONDS
         self.idle = 0.0 if is_one_of_many and beat.idle < min_idle else beat.idle
-        self.step = beat.step
+        self.step, self.between_tasks = beat.step, beat.between_tasks
 
         last = self._stored
         if beat.idle < min_idle or (last and beat.idle < (last.idle or 0)):  # it has made progress
@@ -84,6 +87,7 @@ class Peer:
             kind="heartbeat",
             time=now,
             attempt=self.member.attempt,
+            role=self.member.identity.role,
             rank=self.member.identity.rank,
             step=beat.step,
             data=_data_of(beat, last),
@@ -112,6 +116,8 @@ def _data_of(beat: Heartbeat, last: Heartbeat | None) -> Any:
     data |= {"idle": beat.idle, "cpu": beat.cpu}
     if beat.collective:
         data["collective"] = asdict(beat.collective)
+    if beat.between_tasks:
+        data["between_tasks"] = True
     if beat.error:
         data["error"] = beat.error[:STACK_LINE_LENGTH]
     if beat.stack != (last.stack if last else None):
@@ -120,33 +126,36 @@ def _data_of(beat: Heartbeat, last: Heartbeat | None) -> Any:
 
 
 class RankLiveness(NamedTuple):
-    """A summary of the heartbeats of one attempt's running ranks, as one shard has them."""
+    """A summary of the heartbeats of one group's running ranks, as one shard has them."""
 
     idle: float | None
     """Seconds since any of them made progress."""
     furthest_step: int
     silent: list[int]
+    between_tasks: bool = False
+    """Whether all are Ray actors that have nothing to do."""
 
 
-def liveness_of(peers: Iterable[Peer]) -> dict[int, RankLiveness]:
-    """Summarize the heartbeats of the ranks among these publishers, by attempt."""
-    ranks: dict[int, list[Peer]] = defaultdict(list)
+def liveness_of(peers: Iterable[Peer]) -> dict[GroupKey, RankLiveness]:
+    """Summarize the heartbeats of the ranks among these publishers, by group."""
+    ranks: dict[GroupKey, list[Peer]] = defaultdict(list)
     for peer in peers:
         if peer.member.is_rank and peer.member.ended is None:
-            ranks[peer.member.attempt].append(peer)
+            ranks[peer.member.group].append(peer)
     found = {}
-    for attempt, own in ranks.items():
+    for group, own in ranks.items():
         idle = [peer.idle for peer in own if peer.ticks_unheard < SILENT_TICKS]
         silent = [peer.member.identity.rank for peer in own if peer.ticks_unheard >= SILENT_TICKS]
         furthest_step = max(peer.step for peer in own)
-        found[attempt] = RankLiveness(min(idle, default=None), furthest_step, silent)
+        between_tasks = all(peer.between_tasks for peer in own)
+        found[group] = RankLiveness(min(idle, default=None), furthest_step, silent, between_tasks)
     return found
 
 
 class ShardHandle(Protocol):
     """How the merge actor reaches one shard's publishers, in its own process or another."""
 
-    def liveness(self) -> dict[int, RankLiveness]: ...
+    def liveness(self) -> dict[GroupKey, RankLiveness]: ...
 
     def send_command(self, incarnation: str, message: bytes) -> None: ...
 
@@ -164,7 +173,7 @@ class PeerRegistry:
         """Processes that have ended, and whose spools have been read in this epoch."""
         self._merge = merge
         self._moves = 0
-        self._unreachable: tuple[object, list[int]] = None, []
+        self._unreachable: tuple[object, dict[str, list[int]]] = None, {}
 
     def locate(self, incarnation: str, shard: ShardHandle | None) -> None:
         """Note which shard a process is connected to. None means that it has disconnected."""
@@ -174,44 +183,57 @@ class PeerRegistry:
         else:
             self.shard_of.pop(incarnation, None)
 
-    def tell(self, rank: int, command: RankCommand) -> None:
-        """Send a command to a rank of the latest attempt, if it is connected."""
-        member = self._merge.ranks().get(rank)
+    def tell(self, rank: int, command: RankCommand, role: str = "") -> None:
+        """Send a command to a rank of a role's latest attempt, if it is connected."""
+        member = self._merge.ranks(role).get(rank)
         if member and (shard := self.shard_of.get(member.identity.incarnation)):
             shard.send_command(member.identity.incarnation, command.encode())
 
-    def tell_all(self, command: RankCommand) -> None:
-        """Send a command to all connected ranks of the latest attempt."""
+    def tell_all(self, command: RankCommand, role: str = "") -> None:
+        """Send a command to all connected ranks of a role's latest attempt."""
         message = command.encode()
-        for member in self._merge.ranks().values():
+        for member in self._merge.ranks(role).values():
             if shard := self.shard_of.get(member.identity.incarnation):
                 shard.send_command(member.identity.incarnation, message)
 
-    def furthest_step(self) -> int:
-        return max((each.furthest_step for each in self._liveness()), default=0)
+    def furthest_step(self, role: str = "") -> int:
+        return max((each.furthest_step for each in self._liveness().get(role, ())), default=0)
 
-    def tick_data(self) -> dict[str, Any]:
-        """A tick's data: the time since any rank made progress, and the ranks not being heard."""
-        liveness = self._liveness()
-        data: dict[str, Any] = {}
-        if idle := [each.idle for each in liveness if each.idle is not None]:
-            data["idle"] = round(min(idle), 2)
-        if silent := sorted(rank for each in liveness for rank in each.silent):
-            data["silent"] = silent
-        if unreachable := self._out_of_reach():
-            data["unreachable"] = unreachable
-        return data
+    def tick_data(self) -> dict[str, dict[str, Any]]:
+        """By role, a tick's data: the time since a rank made progress, and the ranks not heard.
 
-    def _liveness(self) -> list[RankLiveness]:
+        If no rank of any role has a task, the main role also gets for how long that has been so.
+        """
+        liveness, unreachable = self._liveness(), self._out_of_reach()
+        by_role: dict[str, dict[str, Any]] = {}
+        for role, own in liveness.items():
+            data = by_role[role] = {}
+            if idle := [each.idle for each in own if each.idle is not None]:
+                data["idle"] = round(min(idle), 2)
+            if silent := sorted(rank for each in own for rank in each.silent):
+                data["silent"] = silent
+            if unreachable.get(role):
+                data["unreachable"] = unreachable[role]
+        idle = [data["idle"] for data in by_role.values() if "idle" in data]
+        if idle and all(each.between_tasks for own in liveness.values() for each in own):
+            by_role[main_role(by_role)]["without_tasks"] = min(idle)
+        return by_role
+
+    def _liveness(self) -> dict[str, list[RankLiveness]]:
         of_all = [shard.liveness() for shard in self.shards]
-        return [own[self._merge.attempt] for own in of_all if self._merge.attempt in own]
+        return {
+            role: [own[attempt, role] for own in of_all if (attempt, role) in own]
+            for role, attempt in self._merge.roles().items()
+        }
 
-    def _out_of_reach(self) -> list[int]:
+    def _out_of_reach(self) -> dict[str, list[int]]:
         now = self._moves, self._merge.membership_changes
         if now != self._unreachable[0]:
-            live = (each.identity for each in self._merge.ranks().values() if each.ended is None)
-            away = (who.rank for who in live if who.incarnation not in self.shard_of)
-            self._unreachable = now, sorted(away)
+            away = defaultdict(list)
+            for member in self._merge.all_ranks():
+                if member.ended is None and member.identity.incarnation not in self.shard_of:
+                    away[member.identity.role].append(member.identity.rank)
+            self._unreachable = now, {role: sorted(ranks) for role, ranks in away.items()}
         return self._unreachable[1]
 
 
@@ -241,7 +263,7 @@ class Acknowledgements:
         self._prepared_at = self._merge.changes
         self._prepared_position = position
         self._prepared = {
-            incarnation: (each.through, each.ended is not None or each.identity.role != "rank")
+            incarnation: (each.through, each.ended is not None or not each.is_rank)
             for incarnation, each in self._merge.members.items()
         }
 

@@ -8,6 +8,7 @@ refused only if it breaks a limit, or can't be served at all.
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import itertools
 import time
 from collections import Counter, deque
@@ -141,24 +142,24 @@ class _Catalogs:
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
         self._exclude = shard.settings.capture.exclude
-        self._pages: deque[tuple[bytes, asyncio.Task[_MappedEntries]]] = deque(
+        self._pages: deque[tuple[str, bytes, asyncio.Task[_MappedEntries]]] = deque(
             maxlen=REMEMBERED_PAGES
         )
         """Recent catalog messages. Comparing a message with all is quicker than hashing it."""
 
-    def read(self, message: bytes) -> asyncio.Task[_MappedEntries]:
-        for known, page in self._pages:
-            if known == message and not (page.done() and page.exception()):
+    def read(self, role: str, message: bytes) -> asyncio.Task[_MappedEntries]:
+        for its_role, known, page in self._pages:
+            if (its_role, known) == (role, message) and not (page.done() and page.exception()):
                 return page
-        page = asyncio.create_task(self._read_anew(message))
-        self._pages.appendleft((message, page))
+        page = asyncio.create_task(self._read_anew(role, message))
+        self._pages.appendleft((role, message, page))
         return page
 
     def is_excluded(self, name: str) -> bool:
         """Whether the run must not hold this tensor. A rank sends it until it has our settings."""
         return matches(name.removeprefix(SAMPLES), self._exclude)
 
-    async def _read_anew(self, message: bytes) -> _MappedEntries:
+    async def _read_anew(self, role: str, message: bytes) -> _MappedEntries:
         page: CatalogPage = wire.decode(message).read(CatalogPage)
         if page.start + len(page.entries) > MAX_TENSORS:
             raise WireError(_OUT_OF_ORDER)
@@ -168,6 +169,8 @@ class _Catalogs:
         is_kept = np.array([not self.is_excluded(entry.name) for entry in page.entries], bool)
         indices = np.full(len(is_kept), LEFT_OUT)
         kept = list(itertools.compress(page.entries, is_kept))
+        if role:
+            kept = [dataclasses.replace(entry, role=role) for entry in kept]
         indices[is_kept] = await self._shard.intern(kept)
         return _MappedEntries(page.start, indices)
 
@@ -179,7 +182,7 @@ class _PublisherSession:
         self._shard = ingest.shard
         self._catalogs = ingest.catalogs
         self._failures = ingest.failures
-        self._who = hello.identity
+        self._who = peer.member.identity
         self._from_spool = hello.from_spool
         self._peer = peer
         self._clock_offset = offset
@@ -189,7 +192,7 @@ class _PublisherSession:
     def take(self, message: bytes) -> PendingWork:
         self._peer.ticks_unheard = 0
         if wire.kind_of(message) == Kind.CATALOG:
-            page = self._catalogs.read(message)
+            page = self._catalogs.read(self._who.role, message)
             if not page.done():
                 return self._extend_catalog_once_read(page)
             self._extend_catalog(page.result())
@@ -244,9 +247,11 @@ class _PublisherSession:
 
     def _reply(self, reply: Reply) -> None:
         if reply.promise is not None:
-            self._shard.promise(self._who.rank, reply.promise)
+            self._shard.promise(self._who.incarnation, reply.promise)
         elif reply.snapshots is not None:
             self._shard.snapshots(self._who.incarnation, reply.snapshots)
+        elif reply.may_be_killed is not None:
+            self._peer.may_be_killed = reply.may_be_killed
         elif reply.ended is not None:
             ended = reply.ended + self._clock_offset
             self._shard.end_of_spool(self._peer.member, ended, json_safe(reply.death))
@@ -254,9 +259,9 @@ class _PublisherSession:
     def _frame(self, packet: Packet) -> Frame:
         frame = parse_frame(packet, self._who.rank, self._entries, self._clock_offset)
         if isinstance(frame, StepFrame):
-            if self._who.role != "rank":
+            if self._who.kind != "rank" and not frame.follows:
                 raise WireError("only a rank may send steps")
-            self._peer.idle = 0.0
+            self._peer.idle, self._peer.between_tasks = 0.0, False
         elif isinstance(frame, TensorFrame) and self._catalogs.is_excluded(frame.chunk.tensor):
             return ExcludedFrame(seq=frame.seq)
         return frame

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import abc
 import asyncio
-from collections import deque
+import time
+from collections import Counter, deque
 from collections.abc import Awaitable, Sequence
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ...events.catalog import TensorInfo
 from ...events.records import Event
@@ -21,7 +23,7 @@ from ...protocol.messages import Identity
 from ...protocol.roll_back import SnapshotStatus
 from ..actors import with_remote_traceback
 from ..merge.bundles import Bundle
-from ..merge.members import Member
+from ..merge.members import GroupKey, Member
 from ..settings import BusSettings
 from ..waiters import Waiters
 from .connection import Connection
@@ -30,9 +32,11 @@ from .step_buffer import StepBuffer
 
 MAX_HEARTBEATS = 40_000
 """In one delivery. They are not subject to backpressure, so further ones are dropped."""
+RECONNECT_TICKS = 3
+"""An idle Ray actor that has been gone for this long was killed, since it was no longer needed."""
 
-Admission = tuple[int, int, set[int], float | None, Ack]
-"""A process's `attempt`, `through`, `beyond` and `ended`, and its acknowledgement. The shard has
+Admission = tuple[GroupKey, int, set[int], float | None, Ack]
+"""A process's `group`, `through`, `beyond` and `ended`, and its acknowledgement. The shard has
 the rest of its `Member`, which would take five times as long to send."""
 
 
@@ -58,8 +62,8 @@ class Delivery(Struct):
     faults: list[tuple[str, str]] = []
     """What the shard was doing, and its error."""
     heartbeats: list[Event] = []
-    promises: list[tuple[int, int]] = []
-    """Replies to a stop request: a rank, and the first step at which it can stop."""
+    promises: list[tuple[str, int]] = []
+    """Replies to a stop request: a process, and the first step at which it can stop."""
     snapshots: list[tuple[str, SnapshotStatus]] = []
     before: list[tuple[str, Frame]] = []
     bundles: list[Bundle] = []
@@ -85,12 +89,15 @@ class Shard(abc.ABC):
         self.frames_from_spools = 0
         self._buffer = buffer
         self._room = room
-        self._connected_ranks = 0
+        self._connected_ranks: Counter[str] = Counter()
+        """By role."""
         self._members: dict[str, Member] = {}
         """Copies of the merge's, in which a frame counts as taken once it has come here."""
         self._acks: dict[str, Ack] = {}
         """Each process's latest. It may arrive before the answer to that process's join query."""
         self._indices: dict[TensorInfo, int] = {}
+        self._gone: dict[str, int] = {}
+        """For each process that left while it `may_be_killed`, the ticks since."""
         self._next = Delivery()
         self._unanswered: deque[asyncio.Future[Any]] = deque()
 
@@ -118,12 +125,17 @@ class Shard(abc.ABC):
     def is_buffer_full(self) -> bool:
         return self._buffer.is_full
 
-    def liveness(self) -> dict[int, RankLiveness]:
+    def liveness(self) -> dict[GroupKey, RankLiveness]:
         return liveness_of(self.peers.values())
 
     def tick(self, is_reading: bool) -> None:
         for peer in self.peers.values():
             peer.tick(is_reading)
+        self._gone = {who: ticks + 1 for who, ticks in self._gone.items() if who not in self.peers}
+        for incarnation in [who for who, ticks in self._gone.items() if ticks > RECONNECT_TICKS]:
+            ended, data = time.time() - self._gone.pop(incarnation), {"how": "finished"}
+            exit = EventFrame(seq=0, kind="exit", time=ended, data=data)
+            self.offer(self._members[incarnation], exit)
 
     def send_command(self, incarnation: str, message: bytes) -> None:
         if peer := self.peers.get(incarnation):
@@ -138,10 +150,10 @@ class Shard(abc.ABC):
 
     async def join(self, who: Identity, connection: Connection) -> Peer:
         admission: Admission = await self._ask(who)
-        attempt, through, beyond, ended, ack = admission
-        member = Member(who, attempt, through, beyond, ended)
+        (attempt, role), through, beyond, ended, ack = admission
+        member = Member(replace(who, role=role), attempt, through, beyond, ended)
         member = self._members.setdefault(who.incarnation, member)
-        self._connected_ranks += member.is_rank and who.incarnation not in self.peers
+        self._connected_ranks[role] += member.is_rank and who.incarnation not in self.peers
         self._next.presence[who.incarnation] = True
         peer = Peer(connection, member, max(ack, self._acks.get(who.incarnation, ack)))
         self.peers[who.incarnation] = peer
@@ -152,7 +164,9 @@ class Shard(abc.ABC):
         incarnation = peer.member.identity.incarnation
         if self.peers.get(incarnation) is peer:
             del self.peers[incarnation]
-            self._connected_ranks -= peer.member.is_rank
+            self._connected_ranks[peer.member.identity.role] -= peer.member.is_rank
+            if peer.may_be_killed:
+                self._gone[incarnation] = 0
             self._next.presence[incarnation] = False
             self._deliver_soon()
 
@@ -182,7 +196,8 @@ class Shard(abc.ABC):
             self._next.after.append(forwarded)
         else:
             self._buffer.add(member, frame)
-        self._deliver_soon(is_urgent=self._buffer.largest_group >= max(self._connected_ranks, 1))
+        ranks = max(self._connected_ranks[member.identity.role], 1)
+        self._deliver_soon(is_urgent=self._buffer.largest_group >= ranks)
         member.take(frame.seq)  # last, or after an error it would be taken for a repeat
 
     def end_of_spool(self, member: Member, ended: float, death: dict[str, Any]) -> None:
@@ -192,8 +207,8 @@ class Shard(abc.ABC):
         self.offer(member, EventFrame(seq=0, kind="exit", time=ended, data=data))
         self._deliver_soon(is_urgent=True)
 
-    def promise(self, rank: int, step: int) -> None:
-        self._next.promises.append((rank, step))
+    def promise(self, incarnation: str, step: int) -> None:
+        self._next.promises.append((incarnation, step))
         self._deliver_soon(is_urgent=True)
 
     def snapshots(self, incarnation: str, status: SnapshotStatus) -> None:
@@ -221,7 +236,8 @@ class Shard(abc.ABC):
 
     def _has_room(self, peer: Peer, frame: Frame) -> bool:
         if isinstance(frame, StepFrame) and not frame.follows:
-            has_room = self._buffer.has_room_for(peer.member.attempt, frame.step)
+            attempt, role = peer.member.group
+            has_room = self._buffer.has_room_for(attempt, frame.step, role)
             return has_room and self._can_deliver(peer, frame)
         return self._can_deliver(peer, frame)
 

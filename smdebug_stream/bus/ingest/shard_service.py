@@ -22,7 +22,7 @@ from ...store.write.file_writer import SLICE_BYTES
 from ...store.write.shard_writer import PlacedStep, ShardWriter, Share
 from ..actors import R
 from ..merge.bundles import StepHeader
-from ..merge.members import Member
+from ..merge.members import GroupKey, Member
 from ..merge.summarize import Summarizer
 from ..settings import BusSettings
 from ..waiters import Waiters
@@ -52,7 +52,7 @@ class ShardWriteError(OSError):
 class ShardStatus(NamedTuple):
     """What a shard reports about itself with each delivery."""
 
-    liveness: dict[int, RankLiveness]
+    liveness: dict[GroupKey, RankLiveness]
     is_buffer_full: bool = False
     frames_from_spools: int = 0
 

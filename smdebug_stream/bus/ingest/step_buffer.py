@@ -11,7 +11,7 @@ from ...events.records import StepKey
 from ...protocol.frames import StepFrame
 from ..merge.bundles import BY_RANK, Bundle
 from ..merge.machine import SPARED_STEPS
-from ..merge.members import Member
+from ..merge.members import GroupKey, Member
 from ..merge.summarize import ShardSummary, Summarizer
 
 BYTE_CAP = 256 << 20
@@ -28,30 +28,32 @@ class StepBuffer:
         """How many frames wait for a bundle, of the step that has the most."""
         self._shard = shard
         self._numbers = itertools.count()
-        self._worlds: dict[int, int] = {}
+        self._worlds: dict[GroupKey, int] = {}
         self._unbundled: dict[StepKey, list[StepFrame]] = defaultdict(list)
         self._bundled: dict[int, tuple[StepKey, list[StepFrame]]] = {}
         self._bytes = 0
-        self._frames_of_step: Counter[tuple[int, int]] = Counter()
-        """By attempt and step."""
+        self._frames_of_step: Counter[tuple[str, int, int]] = Counter()
+        """By role, attempt and step."""
 
     @property
     def is_full(self) -> bool:
         return self._bytes > BYTE_CAP
 
-    def has_room_for(self, attempt: int, step: int) -> bool:
+    def has_room_for(self, attempt: int, step: int, role: str = "") -> bool:
         if not self.is_full:
             return True
-        oldest_attempt, oldest_step = min(self._frames_of_step)
+        own = (each[1:] for each in self._frames_of_step if each[0] == role)
+        oldest_attempt, oldest_step = min(own, default=(attempt, step))
         return (attempt, step) < (oldest_attempt, oldest_step + SPARED_STEPS)
 
     def add(self, member: Member, frame: StepFrame) -> None:
-        self._worlds[member.attempt] = member.identity.world
-        group = self._unbundled[StepKey(member.attempt, frame.mode, frame.step, frame.batch)]
+        attempt, role = member.group
+        self._worlds[attempt, role] = member.identity.world
+        group = self._unbundled[StepKey(attempt, frame.mode, frame.step, frame.batch, role)]
         group.append(frame)
         self.largest_group = max(self.largest_group, len(group))
         self._bytes += frame.rows.nbytes
-        self._frames_of_step[member.attempt, frame.step] += 1
+        self._frames_of_step[role, attempt, frame.step] += 1
 
     def bundle(self) -> list[Bundle]:
         """Bundle all that has come since the last call, in the order that ranks send it."""
@@ -66,7 +68,7 @@ class StepBuffer:
     def release(self, bundles: Iterable[int]) -> None:
         for key, frames in map(self._bundled.pop, bundles):
             self._bytes -= sum(frame.rows.nbytes for frame in frames)
-            step = key.attempt, key.step
+            step = key.role, key.attempt, key.step
             self._frames_of_step[step] -= len(frames)
             if not self._frames_of_step[step]:
                 del self._frames_of_step[step]
@@ -75,7 +77,7 @@ class StepBuffer:
         frames.sort(key=BY_RANK)
         reports = [frame.report for frame in frames]
         content: list[StepFrame] | ShardSummary = frames
-        if self.summarizer and self._worlds[key.attempt] > MAX_RANKS_IN_FULL:
+        if self.summarizer and self._worlds[key.attempt, key.role] > MAX_RANKS_IN_FULL:
             content = self.summarizer.summarize(reports, [frame.rows for frame in frames])
         number = next(self._numbers)
         self._bundled[number] = key, frames

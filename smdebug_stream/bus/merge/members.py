@@ -9,9 +9,12 @@ from msgspec import Struct
 
 from ...protocol.messages import Identity
 
+GroupKey = tuple[int, str]
+"""An attempt and a role. Their ranks are a *group*, whose steps are merged."""
 
-class RankConflict(ValueError):
-    """Two live processes say that they are the same rank."""
+
+class JoinRefused(ValueError):
+    """A process can't be a member, as when a live one has its rank."""
 
 
 class Member(Struct, array_like=True):
@@ -29,7 +32,11 @@ class Member(Struct, array_like=True):
 
     @property
     def is_rank(self) -> bool:
-        return self.identity.role == "rank"
+        return self.identity.kind == "rank"
+
+    @property
+    def group(self) -> GroupKey:
+        return self.attempt, self.identity.role
 
     @property
     def has_sent_all(self) -> bool:
@@ -49,7 +56,7 @@ class Member(Struct, array_like=True):
 
 
 class Membership:
-    """The ranks of one attempt."""
+    """The ranks of one group."""
 
     def __init__(self, world: int) -> None:
         self.world = world
@@ -67,6 +74,13 @@ class Membership:
     def note_end(self, time: float) -> None:
         self._first_end = min(self._first_end, time)
 
+    def running(self) -> list[Member]:
+        return [member for member in self.members.values() if member.ended is None]
+
+    def has_ended_by(self, time: float) -> bool:
+        ends = [member.ended for member in self.members.values()]
+        return bool(ends) and all(end is not None and end < time for end in ends)
+
     def has_room_for(self, who: Identity, connected: Container[str]) -> bool:
         """Whether a new process belongs to this attempt, and not to a later one."""
         if holder := self.members.get(who.rank):
@@ -81,7 +95,8 @@ def _check_for_conflict(who: Identity, holder: Member, connected: Container[str]
     same_launch = other.generation == who.generation and other.world == who.world
     is_live = holder.ended is None and other.incarnation in connected
     if same_launch and is_live and other.host != who.host:
-        raise RankConflict(
+        raise JoinRefused(
             f"two processes claim rank {who.rank}: pid {other.pid} on {other.host} and pid"
-            f" {who.pid} on {who.host}. Only the first is recorded. Give each job a run of its own"
+            f" {who.pid} on {who.host}. Only the first is recorded. Give each job a run of its own,"
+            " and each group of ranks its own SMDEBUG_STREAM_ROLE"
         )

@@ -1,4 +1,4 @@
-"""Decides when the steps of one attempt close.
+"""Decides when the steps of one group of ranks close.
 
 For the oldest open step of a mode, each rank is in one of these states:
 
@@ -96,7 +96,7 @@ class Watermark:
 
 
 class AttemptWatermarks:
-    """The watermarks of all modes, for one attempt: one start of the job's processes."""
+    """The watermarks of all modes, for one role in one attempt."""
 
     def __init__(self, world: int, closed: dict[str, Mark] | None = None) -> None:
         self.world = world

@@ -121,7 +121,7 @@ class _RuleWorkerRun:
     def _evaluate(self, page: Page, deadline: float) -> WorkerResults:
         findings: list[Finding] = []
         records: list[Metric | Event] = []
-        want_everything: set[str] = set()
+        want_everything: set[tuple[str, str]] = set()
         harms: list[HarmReport] = []
         last_trained = None
         position = page.after

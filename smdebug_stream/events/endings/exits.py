@@ -220,6 +220,8 @@ class ExitTracker:
             for crash in self.crashes
             if crash["time"] >= trained_until and crash["how"] in ("exception", "vanished")
         ]
+        is_missed = any(each.get("role") == "peer" for each in [*self.exits, *crashes])
+        crashes = [each for each in crashes if is_missed or "actor" not in each]
         main = [crash for crash in crashes if not crash.get("helper")]
         if not has_failed:  # a shell script may have hidden the status
             has_not_trained = not self.world and any(map(_is_a_scripts_error, main))

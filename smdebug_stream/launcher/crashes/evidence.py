@@ -69,6 +69,7 @@ class ProcessRecord(NamedTuple):
         state, status = self.state, self.state.get("status")
         if status == 0 or state.get("incarnation") or state.get("has_reported"):
             return None
+        is_helper = is_helper and "actor" not in state
         exits_with, failure = state.get("exits_with"), state.get("failure")
         # As one worker exits, its launcher may end it for another's failure.
         if failure and (exits_with is None or status in (None, exits_with, -signal.SIGTERM)):
@@ -83,6 +84,8 @@ class ProcessRecord(NamedTuple):
                 return None
         if is_helper or _passes_on_a_status(found):
             found["helper"] = True
+        if "actor" in state:
+            found["actor"] = state["actor"]
         return when, found
 
 

@@ -138,7 +138,8 @@ class CrashWatcher:
                     process_file.append(file.fileno(), end)
             self._ended.append(state)
             is_helper = _is_helper(state, *(self._states_of(ancestors) or at_start))
-            if (crash := record.crash(is_helper)) and not self._report(*crash, state["rank"]):
+            rank = None if "actor" in state else state["rank"]  # its rank is another role's too
+            if (crash := record.crash(is_helper)) and not self._report(*crash, rank):
                 return
         self._waited_for.pop(path, None)
         if not state.get("incarnation"):

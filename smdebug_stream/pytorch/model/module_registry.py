@@ -24,7 +24,7 @@ from torch.nn.modules.module import (
 from torch.optim import Optimizer
 
 from ...rank import patching
-from ..compiler import not_compiled
+from ...rank.patching.dynamo import not_compiled
 
 _known: WeakValueDictionary[int, Module | Optimizer] = WeakValueDictionary()
 """By id, since a module need not be hashable."""

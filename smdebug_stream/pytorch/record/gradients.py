@@ -23,11 +23,11 @@ from torch.autograd import Variable
 from torch.compiler import is_compiling
 
 from ...rank.adapter import TensorTap
+from ...rank.patching.dynamo import not_compiled
 from ...rank.recorder import Recorder
 from ...rank.step.block import DISCARD, StepBlock
 from ...rank.step.phases import Timestamp
 from .. import guard
-from ..compiler import not_compiled
 from ..model.layers import Parameter
 from ..model.models import Models
 from ..parallel.torch_distributed import copies_gradients

@@ -19,6 +19,7 @@ from ..parallel.torch_distributed import dtensor_groups
 from ..tensors import streams
 from ..tensors.dtypes import dtype_name, dtype_of, is_finite
 from ..tensors.reader import TensorReader, local
+from . import marks
 from .rotation import Rotation
 
 _requires_grad = attrgetter("requires_grad")
@@ -63,6 +64,9 @@ class Parameters:
         began, turn = time.perf_counter(), block.account.weights
         self._record_weights_of(block, self.rotation.parameters(block, "weights"), turn)
         turn.host += time.perf_counter() - began
+        if self._recorder.may_have_copies:
+            last_first = (parameter.get() for parameter in reversed(self.models.parameters))
+            marks.record(block, self.reader, last_first)
 
     def record_other_weights(self, block: StepBlock) -> None:
         """Record the weights that were not due, and have the block take all gradients too."""

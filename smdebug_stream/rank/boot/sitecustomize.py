@@ -22,9 +22,9 @@ def attach() -> None:
     if importlib.util.find_spec("smdebug_stream") is None:  # the job has an environment of its own
         beside_the_package = os.path.join(HERE, "..", "..", "..")
         load(importlib.machinery.PathFinder.find_spec("smdebug_stream", [beside_the_package]))
-    from smdebug_stream.autoattach import install
+    from smdebug_stream import autoattach
 
-    install()
+    autoattach.attach()
 
 
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != HERE]

@@ -22,6 +22,8 @@ class ProcessState(TypedDict, total=False):
     cuda: dict[str, str]
     """The variables that decide which GPUs it sees."""
     rank: int | None
+    actor: str
+    """Its role, if it is a Ray actor."""
     thread: int
     """The id of the thread that trains, or else of the main thread."""
     incarnation: str | None

@@ -52,6 +52,8 @@ class HeartbeatSource:
         self.phase = "input"
         self.thread = threading.get_ident()
         """The id of the training thread."""
+        self.between_tasks = False
+        """Whether this is a Ray actor whose training thread has nothing to do."""
         self.pending_collective: Callable[[float], Collective | None] = lambda idle: None
         """Given the idle seconds, finds the collective that the rank waits in. Set by adapters."""
         self._previous_idle = 0.0
@@ -101,6 +103,7 @@ class HeartbeatSource:
             stack=self._stack() if idle >= STACK_AFTER else None,
             collective=self.pending_collective(idle) if is_unusual else None,
             error=error_text,
+            between_tasks=self.between_tasks,
         )
 
     def _error_in_flight(self) -> Exception | None:

@@ -126,11 +126,11 @@ class RankLock:
             return False
         return any(os.path.exists(self._marker_file(pid)) for pid in _ancestors(os.getpid()))
 
-    def take_rank(self, rank: int) -> bool:
+    def take_rank(self, rank: int, role: str = "") -> bool:
         """Lock the rank. Returns False if another process of this host holds it."""
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            path = self._folder / f"claim-{rank}"
+            path = self._folder / f"claim-{rank}-{role.encode().hex()[:200]}".rstrip("-")
             self._rank_lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
             return try_lock(self._rank_lock)
         except OSError:

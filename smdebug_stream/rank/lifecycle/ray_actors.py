@@ -3,6 +3,7 @@
 Ray kills an actor that is no longer needed. So whenever the task or the thread that trains has
 ended, the rank writes its exit event to a file. If the process then dies, its host's agent sends
 that file to the bus. An actor that dies while it trains has no such file, and counts as lost.
+On a host with no agent, the rank tells the bus instead.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from ...protocol.messages import Identity
+from ...protocol.messages import Identity, Reply
 from .. import patching
 from .session import Session, SessionState
 
@@ -38,6 +39,8 @@ class RayActorExit:
 
     def task_starts(self) -> None:
         if self._heartbeat.thread == threading.get_ident():
+            if self._heartbeat.between_tasks:  # its wait for this task is no hang
+                self._heartbeat.progress()
             self.remove_exit_event()
 
     def task_ends(self) -> None:
@@ -53,6 +56,8 @@ class RayActorExit:
             self._write_exit_event()
 
     def remove_exit_event(self) -> None:
+        if self._heartbeat.between_tasks:
+            self._set_between_tasks(False)
         file, self._file = self._file, None
         if file:
             file.unlink(missing_ok=True)
@@ -61,8 +66,16 @@ class RayActorExit:
         _actors.discard(self)
         self.remove_exit_event()
 
+    def _set_between_tasks(self, is_between: bool) -> None:
+        session = self._session
+        self._heartbeat.between_tasks = is_between
+        if session.sender and session.exit_handler and not session.link.agent:
+            has_finished = is_between and session.exit_handler.reason()["how"] == "finished"
+            session.sender.reply(Reply(may_be_killed=has_finished))
+
     def _write_exit_event(self) -> None:
         session = self._session
+        self._set_between_tasks(True)
         if session.who and session.state is SessionState.JOINED and session.link.agent:
             self._file = exit_event_file(session.link.spool, session.who)
             draft = self._file.with_suffix(".draft")

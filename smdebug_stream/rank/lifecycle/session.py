@@ -6,7 +6,7 @@ joins, events are kept for later, and steps are not sent. `TRANSITIONS` lists th
 Invariants:
 
 - `who` and `sender` are set together by `_join`, and unset together by `_leave`.
-- Of a host's processes, at most one is JOINED as any rank.
+- Of a host's processes, at most one is JOINED as any rank of a role.
 - A forked child never sends through its parent's sender, and never sends its parent's exit event.
 """
 
@@ -35,7 +35,7 @@ from ..step.block import NotRecordable
 from ..step.step_counter import StepCounter
 from ..transport.sender import Sender, event
 from ..transport.uplink import OnCommand
-from . import startup
+from . import roles, startup
 from .exit_handler import ExitHandler
 from .heartbeat import HeartbeatSource
 from .identity import RankLock, is_importing_parents_script, is_loader_worker, who_am_i
@@ -100,6 +100,8 @@ class Session:
         """Whether it is WAITING or JOINED. Every hook reads this first."""
         self.who: Identity | None = None
         """None until the process has joined the run."""
+        self.may_have_copies = False
+        """Whether another role may hold its model, and this rank is the one to compare with."""
         self.sender: Sender | None = None
         self.exit_handler: ExitHandler | None = None
         self.counter = StepCounter(on_new_optimizer=lambda: self.emit("new_optimizer", {}))
@@ -181,11 +183,13 @@ class Session:
     def _join(
         self, catalog: list[TensorInfo], status: Callable[[], Heartbeat], on_command: OnCommand
     ) -> Identity:
-        who = who_am_i()
+        role, actor = roles.role_and_class()
+        who = replace(who_am_i(), role=role, actor=actor)
+        self.may_have_copies = who.rank == 0 and roles.may_have_roles()
         if self._has_left:
             who = replace(who, started=time.time(), age=0)  # after the last attempt's end
         self.close_at_exit()
-        if self._rank_lock.take_rank(who.rank):
+        if self._rank_lock.take_rank(who.rank, actor or role):
             self._transition("took the rank")
             if self.link.agent:
                 thread = self.heartbeat.thread
@@ -193,7 +197,7 @@ class Session:
         else:
             self._transition("found the rank taken")
             self._report_conflict(who)
-            who = replace(who, role="side")
+            who = replace(who, kind="side")
         self.who = who
         startup.stop()
         self.sender = Sender(self.link, who, catalog, status, on_command)
@@ -286,7 +290,7 @@ class Session:
     def _report_conflict(self, who: Identity) -> None:
         text = (
             f"two processes on {who.host} claim rank {who.rank}, so pid {who.pid} is not recorded."
-            " Give each job a run of its own, or set RANK and WORLD_SIZE"
+            f" Give each job a run of its own, or set RANK and WORLD_SIZE, or {roles.ROLE}"
         )
         log.warning("smdebug_stream: %s", text)
         self.emit("fault", {"where": "joining", "error": text})

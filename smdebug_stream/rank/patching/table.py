@@ -202,6 +202,11 @@ PATCHES: dict[str, Patch] = {
         " public function won't do: scripts import it by name before we attach.",
         lost="torch.export.export(strict=True) may fail",
     ),
+    "torch.load_state_dict": Patch(
+        ("torch.nn:Module.load_state_dict",),
+        why="In a process that doesn't train, its result shows weights whose names match none.",
+        lost="a generator that drops the weights that it is sent is found later, or not at all",
+    ),
     "torch.backward": Patch(
         ("torch.autograd:backward",),
         why="No hook tells where a backward pass begins and ends, or what its loss is.",

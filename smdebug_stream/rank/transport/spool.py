@@ -71,8 +71,8 @@ class Spool:
     def __init__(self, folder: Path, who: Identity) -> None:
         folder.parent.mkdir(mode=0o700, exist_ok=True)
         folder.mkdir(mode=0o700, exist_ok=True)
-        self.path = folder / f"{who.role}-{who.rank}-{who.incarnation}{SUFFIX}"
-        self.after = abandoned(folder) if who.role == "rank" else []
+        self.path = folder / f"{who.kind}-{who.rank}-{who.incarnation}{SUFFIX}"
+        self.after = abandoned(folder) if who.kind == "rank" else []
         """Spools of an earlier attempt. They must reach the bus first, to be numbered first."""
         header = SpoolHeader(identity=who, after=[path.name for path in self.after])
         draft = self.path.with_suffix(".draft")

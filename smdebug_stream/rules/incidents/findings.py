@@ -32,11 +32,13 @@ class FindingDetails(Struct, frozen=True):
 
 
 class _Finding(Struct, frozen=True, kw_only=True, tag=True):
-    """The fields of every finding: its position in the stream, its rule and its attempt."""
+    """The fields of every finding: its position in the stream, its rule and its instance."""
 
     position: int
     rule: str
     attempt: int
+    role: str = ""
+    """That of the rule's instance. An alert may be about another."""
 
 
 class AtStep(_Finding, frozen=True, kw_only=True):
@@ -91,13 +93,17 @@ class Cause(Struct):
     scope: Scope | None
     opened: Turn
     closed: Turn | None = None
+    role: str = ""
 
     def is_open_at(self, turn: Turn) -> bool:
         return self.opened <= turn and (self.closed is None or turn < self.closed)
 
-    def can_explain(self, effect: FindingDetails) -> bool:
-        """Whether the effect lies within this cause's scope. With no scope, every effect does."""
-        if self.scope is None:
+    def can_explain(self, effect: FindingDetails, role: str = "") -> bool:
+        """Whether the effect lies within this cause's scope. With no scope, every effect does.
+
+        So does one in another role, whose steps, ranks and tensors the scope says nothing of.
+        """
+        if self.scope is None or role != self.role:
             return True
         if effect.began < self.began:
             return False

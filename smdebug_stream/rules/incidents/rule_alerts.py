@@ -23,6 +23,7 @@ from dataclasses import replace
 from msgspec import Struct
 
 from ...events.records import Alert
+from ...events.roles import with_role
 from ..operator import IMPLICIT, Scope
 from .findings import MAX_OPEN, MAX_REMEMBERED, RELAPSE_STEPS, AtStep, Cause, FindingDetails
 
@@ -51,7 +52,7 @@ class Condition(Struct):
 
 
 class RuleAlerts(Struct):
-    """The open alerts and the current incident of one rule in one attempt."""
+    """The open alerts and the current incident of one instance of a rule."""
 
     open: dict[str, Condition] = {}
     incident: str = ""
@@ -62,14 +63,16 @@ class RuleAlerts(Struct):
     """The step of the latest alert."""
     alerts_at_last_step: int = 0
 
-    def at_step(self, finding: AtStep, find_cause: FindCause) -> list[Alert]:
+    def at_step(self, finding: AtStep, find_cause: FindCause, elsewhere: str = "") -> list[Alert]:
+        """`elsewhere` is an incident that the rule has open in another role, which has spread."""
         alerts = self._end_quiet_conditions(finding)
         for details in finding.due:
             key = details.alert.key
             if key in self.open:
                 self.open[key].scope = details.scope
             elif len(self.open) < MAX_OPEN and not find_cause(details):
-                alert = self._fire(details.alert)
+                alert = self._fire(details.alert, elsewhere)
+                alert = replace(alert, ranks=()) if elsewhere else alert
                 self.open[key] = Condition(alert, finding.mode, details.began, details.scope)
                 alerts.append(alert)
         return alerts
@@ -91,6 +94,11 @@ class RuleAlerts(Struct):
         if len(self.open) > MAX_REMEMBERED:
             del self.open[next(iter(self.open))]
         return [alert]
+
+    def open_incident(self) -> str:
+        """The incident of its open alerts above `info`, if it has any."""
+        serious = (each.alert for each in self.open.values() if each.alert.severity != "info")
+        return next((alert.incident for alert in serious), "")
 
     def resolve(self, key: str, step: int, time: float, message: str = "") -> list[Alert]:
         if key not in self.open:
@@ -141,4 +149,5 @@ class RuleAlerts(Struct):
         self.alerts_at_last_step += 1
         where = (alert.attempt, alert.rule, alert.mode, alert.step, alert.batch)
         parts = (*where, alert.key, alert.state, self.alerts_at_last_step)
-        return replace(alert, id=hashlib.sha256(repr(parts).encode()).hexdigest()[:ID_DIGITS])
+        text = with_role(alert.role, repr(parts))
+        return replace(alert, id=hashlib.sha256(text.encode()).hexdigest()[:ID_DIGITS])

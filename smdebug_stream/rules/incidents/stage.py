@@ -26,6 +26,7 @@ import msgspec
 from msgspec import Struct
 
 from ...events.records import Alert
+from ...events.roles import from_group_label, group_label
 from .findings import (
     AtEvent,
     AtStep,
@@ -53,7 +54,8 @@ class RuleState(Struct):
 
     waiting: list[Finding] = []
     waiting_size: int = 0
-    attempts: dict[int, RuleAlerts] = {}
+    instances: dict[str, RuleAlerts] = msgspec.field(default_factory=dict, name="attempts")
+    """By `group_label`."""
     causes: list[Cause] = []
 
 
@@ -167,7 +169,7 @@ class IncidentStage:
     def _is_ready(self, rule: RuleState) -> bool:
         """Whether the first of a rule's waiting findings can be judged."""
         finding = rule.waiting[0]
-        tracked = rule.attempts.get(finding.attempt)
+        tracked = rule.instances.get(_label(finding))
         already_open = tracked.open if tracked else {}
         may_fire = any(details.alert.key not in already_open for details in details_of(finding))
         if not may_fire or rule.waiting_size > MAX_WAITING:
@@ -187,7 +189,7 @@ class IncidentStage:
     def _judge_next(self, rule: RuleState) -> list[Alert]:
         finding = rule.waiting.pop(0)
         rule.waiting_size -= _size(finding)
-        tracked = rule.attempts.setdefault(finding.attempt, RuleAlerts())
+        tracked = rule.instances.setdefault(_label(finding), RuleAlerts())
         turn = self._turn(finding)
 
         def find_cause(details: FindingDetails) -> Cause | None:
@@ -195,18 +197,18 @@ class IncidentStage:
 
         match finding:
             case AtStep():
-                alerts = tracked.at_step(finding, find_cause)
+                alerts = tracked.at_step(finding, find_cause, _spreading(rule, finding))
             case AtEvent():
                 alerts = tracked.at_event(finding.details, find_cause)
             case Resolved():
                 alerts = tracked.resolve(finding.key, finding.step, finding.time, finding.message)
             case Finished():
                 alerts = []
-                del rule.attempts[finding.attempt]
+                del rule.instances[_label(finding)]
                 tracked = RuleAlerts()
                 turn = (finding.position + 1, 0)  # it still explains what this same record gives
         if self._graph.effects.get(finding.rule):
-            _update_causes(rule.causes, tracked, finding.attempt, turn)
+            _update_causes(rule.causes, tracked, finding, turn)
         return alerts
 
     def _cause_of(self, details: FindingDetails, finding: Finding) -> Cause | None:
@@ -217,7 +219,7 @@ class IncidentStage:
                 continue
             for cause in worker.rules[name].causes:
                 is_current = cause.attempt == finding.attempt and cause.is_open_at(turn)
-                if is_current and cause.can_explain(details):
+                if is_current and cause.can_explain(details, finding.role):
                     return cause
         return None
 
@@ -238,7 +240,22 @@ class IncidentStage:
         return waiting[0].position if waiting else worker.through
 
 
-def _update_causes(causes: list[Cause], tracked: RuleAlerts, attempt: int, turn: Turn) -> None:
+def _label(finding: Finding) -> str:
+    return group_label(finding.attempt, finding.role)
+
+
+def _spreading(rule: RuleState, finding: AtStep) -> str:
+    """The incident that the rule had open in another role first, as when a NaN is passed on."""
+    others = [
+        each.open_incident()
+        for label, each in rule.instances.items()
+        if label != _label(finding) and from_group_label(label)[0] == finding.attempt
+    ]
+    is_first = not any(others) or rule.instances[_label(finding)].open_incident()
+    return "" if is_first else next(filter(None, others))
+
+
+def _update_causes(causes: list[Cause], tracked: RuleAlerts, finding: Finding, turn: Turn) -> None:
     """Make the open causes match the open alerts. One whose scope has changed is reopened."""
     unlisted = {
         condition.alert.id: condition
@@ -246,7 +263,7 @@ def _update_causes(causes: list[Cause], tracked: RuleAlerts, attempt: int, turn:
         if condition.alert.severity != "info" and condition.alert.mode == "train"
     }
     for cause in causes:
-        if cause.closed or cause.attempt != attempt:
+        if cause.closed or (cause.attempt, cause.role) != (finding.attempt, finding.role):
             continue
         if cause.alert_id in unlisted and unlisted[cause.alert_id].scope == cause.scope:
             del unlisted[cause.alert_id]
@@ -256,7 +273,8 @@ def _update_causes(causes: list[Cause], tracked: RuleAlerts, attempt: int, turn:
         alert = condition.alert
         causes.append(
             Cause(
-                attempt=attempt,
+                attempt=finding.attempt,
+                role=finding.role,
                 alert_id=alert.id,
                 incident=alert.incident,
                 ranks=alert.ranks,

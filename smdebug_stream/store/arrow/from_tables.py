@@ -145,7 +145,7 @@ def _steps(
         reports = [_report(row | further.get((position, row["rank"]), {})) for row in of_ranks]
         values, counts = stats.at(position, reports)
         record = StepRecord(
-            key=StepKey(first["attempt"], first["mode"], first["step"], first["batch"]),
+            key=StepKey(*(first[name] for name in StepKey._fields)),
             time=first["time"],
             world=first["world"],
             part="late" if first["late"] else "main",
@@ -160,7 +160,9 @@ def _follow_part(position: int, event: Row, stats: _StatsRows) -> StepRecord:
     reports = [Report(event["rank"])]
     values, counts = stats.at(position, reports)
     return StepRecord(
-        key=StepKey(event["attempt"], "train", event["step"], event["data"]["batch"]),
+        key=StepKey(
+            event["attempt"], "train", event["step"], event["data"]["batch"], event["role"]
+        ),
         time=event["time"],
         world=event["data"]["world"],
         part="follow",
@@ -189,8 +191,8 @@ def _events(
 
 
 def _span(row: Row) -> Row:
-    """Drop the attempt and the rank, which the span's event has."""
-    return {name: value for name, value in row.items() if name not in ("attempt", "rank")}
+    """Drop the attempt, role and rank, which the span's event has."""
+    return {name: value for name, value in row.items() if name not in ("attempt", "role", "rank")}
 
 
 def _without_phases(spans: pa.Table | None) -> pa.Table | None:

@@ -2,7 +2,8 @@
 
 Every table also has `position`: its record's place in the run's stream, which orders rows across
 tables. Prefer a new table to a new column. `open_run` gives nulls where a file lacks a column, but
-Polars wants all files of a table alike, and a run may be resumed by a later version.
+Polars wants all files of a table alike, and a run may be resumed by a later version. That is why
+a run that began before `role` was added goes on without it, unless it has roles.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ _SMALL = pa.int32()
 _FLOAT = pa.float64()
 _TEXT = pa.string()
 _FLAG = pa.bool_()
-_KEY = {"attempt": _SMALL, "mode": _TEXT, "step": _INT, "batch": _INT}
+_KEY = {"attempt": _SMALL, "mode": _TEXT, "step": _INT, "batch": _INT, "role": _TEXT}
 _COPY = {
     "name": _TEXT,
     **dict.fromkeys(("ran", "was_written", "in_16_bits"), _FLAG),
@@ -81,6 +82,7 @@ _COLUMNS = {
         **_KEY,
         "rank": _SMALL,
         **dict.fromkeys(("weights_every", "lost_passes", "repeating_workers"), _INT),
+        "weights_mark": _INT,
         **dict.fromkeys(("scaled_clip_norm", "copied_inputs"), _FLOAT),
         "copies": pa.list_(pa.struct(_COPY)),
     },
@@ -94,11 +96,13 @@ _COLUMNS = {
         "shards": _TEXT,
         "requires_grad": _FLAG,
         "optimized": _FLAG,
+        "role": _TEXT,
     },
     "events": {
         "kind": _TEXT,
         "time": _FLOAT,
         "attempt": _SMALL,
+        "role": _TEXT,
         "rank": _SMALL,
         "step": _INT,
         "data": _TEXT,
@@ -117,6 +121,7 @@ _COLUMNS = {
         "attempt": _SMALL,
         "mode": _TEXT,
         "step": _INT,
+        "role": _TEXT,
         "rank": _SMALL,
     },
     "tensors": {
@@ -130,6 +135,7 @@ _COLUMNS = {
     },
     "spans": {
         "attempt": _SMALL,
+        "role": _TEXT,
         "rank": _SMALL,
         "step": _INT,
         **dict.fromkeys(("name", "category", "track"), _TEXT),

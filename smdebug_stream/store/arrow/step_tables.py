@@ -127,7 +127,9 @@ def _keys(placed: Sequence[tuple[int, Any]], owner: R.Array) -> dict[str, Any]:
     """The position and step key columns. `owner` has the index of each row's record."""
     keys = [record.key for _, record in placed]
     modes = _spread([MODES.index(key.mode) for key in keys], owner, np.int32)
+    roles = sorted({key.role for key in keys})
     return {
+        "role": _texts(roles, _spread([roles.index(key.role) for key in keys], owner, np.int32)),
         "position": _spread([position for position, _ in placed], owner, np.int64),
         "attempt": _spread([key.attempt for key in keys], owner, np.int32),
         "mode": _texts(MODES, modes),
@@ -188,6 +190,7 @@ def with_phases(spans: pa.Table | None, steps: Steps) -> pa.Table | None:
 
     columns = {
         "attempt": of_report([key.attempt for key in keys]),
+        "role": pa.array([key.role for key in keys]).take(owner),
         "rank": of_report([report.rank for report in reports]),
         "step": of_report([key.step for key in keys]),
         "name": pa.array(PHASES).take(phase),

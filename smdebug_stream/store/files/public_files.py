@@ -226,10 +226,11 @@ def _read_batches(
             contents[index] = pc.unique(read(index, "entry")["entry"])
         return _count(where["entry"](contents[index])) > 0
 
+    tested = pa.schema([schema.field(name) for name in where])
     for index in range(whole.num_record_batches):
         if "entry" in where and not has_a_wanted_entry(index):
             continue
-        passing = filters.mask(where, read(index, *where)) if where else None
+        passing = filters.mask(where, _with_columns(read(index, *where), tested)) if where else None
         if passing is None or (count := _count(passing)) == len(passing):
             yield _with_columns(read(index, *wanted.names), wanted)
         elif count:
@@ -243,11 +244,13 @@ def _count(mask: Any) -> int:
 
 def _with_columns(batch: pa.RecordBatch, wanted: pa.Schema) -> pa.RecordBatch:
     """Put the columns in the wanted order. One that is newer than the file is all nulls."""
+
+    def newer(field: pa.Field) -> pa.Array:
+        is_a_role = field.name == "role"  # such a job had one role
+        return pa.repeat("", len(batch)) if is_a_role else pa.nulls(len(batch), field.type)
+
     present = batch.schema.names
-    columns = [
-        batch[field.name] if field.name in present else pa.nulls(len(batch), field.type)
-        for field in wanted
-    ]
+    columns = [batch[field.name] if field.name in present else newer(field) for field in wanted]
     return pa.RecordBatch.from_arrays(columns, names=wanted.names)
 
 

@@ -23,6 +23,7 @@ from ..files.inventory import Checksums
 from ..files.layout import Part
 from ..files.storage import Storage
 from ..log_format import LogEntry
+from ..manifest import find_manifest, has_role_columns
 
 WRITER = "0"
 SLICE_BYTES = 8 << 20
@@ -34,10 +35,26 @@ _QUICK_OPTIONS = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
 """A quarter larger, in a third of the time. For a shard's `stats`, and for compressed digests."""
 
 
-def empty_file(table: str) -> bytes:
+def empty_file(table: str, with_role: bool = True) -> bytes:
     sink = pa.BufferOutputStream()
-    pa.ipc.new_file(sink, SCHEMAS[table], options=OPTIONS).close()
+    schema = SCHEMAS[table] if with_role else _without_role(SCHEMAS[table])
+    pa.ipc.new_file(sink, schema, options=OPTIONS).close()
     return bytes(sink.getvalue())
+
+
+def _without_role(schema: pa.Schema) -> pa.Schema:
+    return pa.schema([field for field in schema if field.name != "role"])
+
+
+def _drop_role(path: Path) -> None:
+    """Rewrite a file without its column `role`, to be like the older files of its run."""
+    whole = path.rename(path.with_suffix(".whole"))
+    with pa.OSFile(str(whole)) as file, pa.OSFile(str(path), "wb") as sink:
+        reader = pa.ipc.open_file(file)
+        schema = _without_role(reader.schema)
+        with pa.ipc.new_file(sink, schema, options=OPTIONS) as writer:
+            for index in range(reader.num_record_batches):
+                writer.write_batch(reader.get_batch(index).select(schema.names))
 
 
 def row_bytes(sizes: Mapping[str, int]) -> int:
@@ -97,10 +114,14 @@ class FileWriter:
         steps = self._extreme_steps or {0}
         part = Part(first, last, min(steps), max(steps), share, shares)
         sums = {}
+        has_roles = any(self._catalog.roles())
+        keeps_role = has_roles or has_role_columns(find_manifest(self._storage) or {})
         for table in sorted(self._drafts, key=lambda name: name != "catalog"):
             draft = self._drafts[table]
             draft.writer.close()
             draft.file.close()
+            if not keeps_role:
+                _drop_role(draft.path)
             with draft.path.open("rb") as written:
                 sums[table] = Checksums.of(written)
             self._storage.move_in(draft.path, part.name(table))

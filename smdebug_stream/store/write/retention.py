@@ -195,8 +195,9 @@ class Retention:
     def _thin_run(self, ready: float, is_live: bool) -> Iterator[None]:
         run = yield from self._survey()
         snapshot, ends = run.snapshot, run.ends()
-        catalog = (vars(entry) for entry in snapshot.catalog.entries)
-        kept = Kept([*ends, *_around_alerts(snapshot)], attempts.marker_weight(catalog))
+        catalog = snapshot.catalog
+        markers = [attempts.marker_weight(map(vars, catalog.of_role(r))) for r in catalog.roles()]
+        kept = Kept([*ends, *_around_alerts(snapshot)], list(filter(None, markers)))
 
         files = sorted((part, table) for table in DETAIL_TABLES for part in snapshot.parts(table))
         waiting = sum(run.size(file) for file in files if file[0].last > ready)
@@ -205,7 +206,7 @@ class Retention:
         files = [file for file in files if file[0].last <= ready]
         for file in files:
             if self._short_from is not None and file[0].first >= self._short_from:
-                least = Kept(ends, kept.weight, evidence=False)
+                least = Kept(ends, kept.weights, evidence=False)
                 self._thin(run, file, NO_DETAIL, least if self._is_nearly_out else kept)
                 yield
         if size := self._limits.keep_size:

@@ -22,7 +22,7 @@ from .file_writer import OPTIONS, TENSOR_BATCH_BYTES
 DETAIL_TABLES = ("stats", "spans", "tensors")
 """The tables that are thinned. All others stay whole."""
 WHOLE_COLLECTIONS = ("losses/", "scalars/")
-_SERIES = ("attempt", "mode", "rank", "tensor")
+_SERIES = ("attempt", "mode", "role", "rank", "tensor")
 """The columns that tell one series of readings from another, as far as a table has them."""
 
 
@@ -38,8 +38,8 @@ class Kept(NamedTuple):
     """What stays whole, besides losses and scalars."""
 
     steps: Sequence[AttemptSteps]
-    weight: str | None
-    """The weight whose fingerprints on rank 0 tell from which step a restarted job goes on."""
+    weights: Sequence[str]
+    """Each role's weight whose fingerprints on rank 0 tell from where a restarted job goes on."""
     evidence: bool = True
     """Whether the tensors that were saved for an alert stay."""
 
@@ -67,9 +67,14 @@ class ThinnedFile(NamedTuple):
 
 
 def step_ranges(rows: pa.Table) -> list[AttemptSteps]:
-    """The lowest and highest step of each attempt in a table."""
-    known = rows.select(["attempt", "step"]).drop_null()
-    ends = known.group_by("attempt").aggregate([("step", "min"), ("step", "max")])
+    """The lowest and highest step of each attempt in a table, for each role that it has."""
+    group = [name for name in ("attempt", "role") if name in rows.column_names]
+    ends = (
+        rows.select([*group, "step"])
+        .drop_null()
+        .group_by(group)
+        .aggregate([("step", "min"), ("step", "max")])
+    )
     return [
         AttemptSteps(row["attempt"], row["step_min"], row["step_max"]) for row in ends.to_pylist()
     ]
@@ -98,8 +103,9 @@ def _stays_whole(keys: pa.Table, kept: Kept) -> Array:
         tests += [pc.starts_with(keys["tensor"], prefix) for prefix in WHOLE_COLLECTIONS]
     if "alert" in keys.column_names:
         tests += [pc.not_equal(keys["alert"], "")] if kept.evidence else []
-    elif "tensor" in keys.column_names and kept.weight:
-        tests.append(pc.and_(pc.equal(keys["tensor"], kept.weight), pc.equal(keys["rank"], 0)))
+    elif "tensor" in keys.column_names and kept.weights:
+        is_marker = pc.is_in(keys["tensor"], pa.array(kept.weights))
+        tests.append(pc.and_(is_marker, pc.equal(keys["rank"], 0)))
     stays = np.array(functools.reduce(pc.or_kleene, tests).fill_null(False), bool)
     attempts, steps = (keys[name].fill_null(0).to_numpy() for name in ("attempt", "step"))
     lowest, highest = (steps.min(), steps.max()) if len(steps) else (0, 0)
@@ -113,14 +119,17 @@ def _first_readings(keys: pa.Table, every: int, earlier: pa.Table | None) -> tup
     series = [name for name in _SERIES if name in keys.column_names]
     rows = keys.select([*series, "step"])
     rows = rows.append_column("window", pc.divide(rows["step"], every))
-    known = rows if earlier is None else pa.concat_tables([earlier, rows])
+    is_alike = earlier is not None and earlier.schema == rows.schema  # or it has no `role`
+    known = rows if not is_alike else pa.concat_tables([earlier, rows])
     firsts = known.group_by([*series, "window"], use_threads=False).aggregate([("step", "min")])
     firsts = firsts.select([*series, "step_min", "window"]).rename_columns(rows.column_names)
     numbered = rows.append_column("row", pa.array(np.arange(len(rows))))
     found = numbered.join(firsts, [*series, "step"], join_type="left semi", use_threads=False)
     is_first = np.zeros(len(rows), bool)
     is_first[found["row"].to_numpy()] = True
-    return is_first, firsts.filter(pc.equal(firsts["window"], pc.max(rows["window"])))
+    of_role = [name for name in series if name == "role"]
+    last = rows.group_by(["attempt", *of_role]).aggregate([("window", "max")])
+    return is_first, firsts.filter(pc.is_in(firsts["window"], last["window_max"].combine_chunks()))
 
 
 def _encode(reader: Any, stays: Array) -> bytes:

@@ -43,6 +43,7 @@ from ..files.storage import Storage
 from ..log_format import LogEntry
 from ..manifest import (
     find_manifest,
+    has_role_columns,
     read_manifest,
     with_problems,
     write_format_file,
@@ -348,9 +349,10 @@ def take_over(
 ) -> Writer:
     """Become the writer of an existing run, of any format, for the `holder` of its lease."""
     token, owner = _take_token(storage, manifest, holder)
-    write_manifest(storage, token, manifest | owner)
+    manifest = {"first_format": manifest["format"]} | manifest | owner
+    write_manifest(storage, token, manifest)
     write_format_file(storage)
-    _start_tables(storage)
+    _start_tables(storage, has_role_columns(manifest))
     return Writer(storage, holder, token, limits)
 
 
@@ -374,11 +376,11 @@ def _create(storage: Storage, token: Token, fields: dict[str, Any]) -> None:
     _start_tables(storage)
 
 
-def _start_tables(storage: Storage) -> None:
+def _start_tables(storage: Storage, with_role: bool = True) -> None:
     """Write each table's empty file. They hold nothing, so each attempt may overwrite them."""
     sums = {}
     for table in SCHEMAS:
-        data = empty_file(table)
+        data = empty_file(table, with_role)
         storage.put(EMPTY.name(table), data)
         sums[table] = Checksums.of(io.BytesIO(data))
     inventory.write(storage, EMPTY, sums)

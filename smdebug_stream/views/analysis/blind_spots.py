@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from ...events.ranks import in_words
+from ...events.roles import with_role
 from . import coverage
 from .facts import FEEDING_THE_RULES, AttemptFacts, Facts
 
@@ -80,19 +81,29 @@ class BlindSpot(NamedTuple):
 
 def find(facts: Facts) -> list[BlindSpot]:
     """All of a run's blind spots, the most serious first."""
-    found = [*_missing_ranks(facts), *_lost_data(facts)]
-    is_settled = facts.steps >= (1 if facts.finished else SETTLING_STEPS)
-    if is_settled:
-        found += _missing_tensors(facts)
+    found = [*_in_each_role(facts, _missing_ranks), *_lost_data(facts)]
+    found += _in_each_role(facts, _missing_tensors)
     found += [_from_note(text) for text in facts.notes if not is_about_extras(text)]
-    if is_settled:
+    if _is_settled(facts):
         found += _rules_without_data(facts)
     return found
 
 
+def _is_settled(facts: Facts) -> bool:
+    return facts.steps >= (1 if facts.finished else SETTLING_STEPS)
+
+
+def _in_each_role(facts: Facts, find: Callable[[Facts], Iterator[BlindSpot]]) -> list[BlindSpot]:
+    return [
+        BlindSpot(with_role(role, spot.missing), spot.advice)
+        for role, own in facts.by_role().items()
+        for spot in find(own)
+    ]
+
+
 def has_lost_steps(facts: Facts) -> bool:
     """Whether the rules missed a whole process, or some of its steps."""
-    return any(_missing_ranks(facts)) or any(_lost_data(facts))
+    return any(_in_each_role(facts, _missing_ranks)) or any(_lost_data(facts))
 
 
 def is_about_extras(note: str) -> bool:
@@ -163,7 +174,9 @@ def _missing_tensors(facts: Facts) -> Iterator[BlindSpot]:
         _WORDS.get(collection, collection) for collection in coverage.missing_collections(facts)
     ]
     explained = any("layer outputs" in note.lower() for note in facts.notes)
-    if not names or (names == ["layer outputs"] and explained) or _is_jax(facts):
+    if not names or not _is_settled(facts):
+        return
+    if (names == ["layer outputs"] and explained) or _is_jax(facts):
         return
     listed = " or ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
     verb = "was" if names == ["loss"] else "were"

@@ -19,7 +19,7 @@ from ...events.records import Alert, DigestRecord, StepRecord
 from ...events.step import Step
 from ...store.arrow.schemas import STEP_TABLES
 from ...store.inspection import Inspection
-from ...store.run import Run
+from ...store.run import Run, with_steps_of
 from .. import wording
 from ..triage import checkpoints
 from . import reproducer
@@ -57,6 +57,7 @@ def explain_incident(
 ) -> list[Section]:
     """The incident's sections, without empty ones. No title or line holds a line break."""
     lead = incident.lead
+    run = with_steps_of(run, lead.role)
     place = f"{incidents.index(incident) + 1} of {len(incidents)}"
     title = f"Incident {lead.incident} ({place}): {lead.severity} {lead.rule}"
     sections = [

@@ -19,7 +19,7 @@ from ...events.ranks import from_label
 from ...events.records import Alert, Event
 from ...events.step import Step, catalog_of, group_labels_of, longest_period
 from ...store.inspection import Inspection
-from ...store.run import Run
+from ...store.run import Run, with_all_roles
 from ..triage import JobHistory, Triage, triage
 
 FEEDING_THE_RULES = "feeding the rules"
@@ -61,9 +61,15 @@ class AttemptFacts:
 
 
 class Facts:
-    """A running summary of a run: its progress, alerts, damage, and what could not be recorded."""
+    """A running summary of a run: its progress, alerts, damage, and what could not be recorded.
 
-    def __init__(self) -> None:
+    Its steps, ranks and tensors are those of one role. `other_roles` has those of the rest.
+    """
+
+    def __init__(self, role: str | None = None) -> None:
+        """With no `role`, it is of the first that it hears of."""
+        self.role = role
+        self.other_roles: dict[str, Facts] = {}
         self.finished = False
         self.ending: Triage | None = None
         """Why the job ended, once the run is finished and has a record of that."""
@@ -106,18 +112,14 @@ class Facts:
     @classmethod
     def of(cls, run: Inspection, seconds: float) -> Facts:
         """Read a stored run. `seconds` limits the time spent on other files' checksums."""
-        facts = cls()
+        run = run.of_role()
+        facts = cls._of_steps(run)
+        others = [role for role in run.roles() if role != run.role]
+        facts.other_roles = {role: cls._of_steps(run.of_role(role)) for role in others}
         facts.finished = run.finished
         facts.rules = [rule["name"] for rule in run.manifest.get("rules", ()) if not rule["path"]]
-        steps = run.table("steps", _COLUMNS)
-        trained = steps.filter(pc.equal(steps["mode"], "train"))
-        facts._take_table(without_unfinished(run, trained))
-        facts._take_catalog(run.catalog)
-        facts.has_rotation = any(
-            len(rotation.periods(run, each)[0]) for each in ("outputs", "weights")
-        )
         facts.alerts = {alert.id: alert for alert in run.alerts()}
-        for event in run.events(*_EVENTS):
+        for event in with_all_roles(run).events(*_EVENTS):
             facts.take(event)
         if run.finished and (history := JobHistory.of(run)).has_an_end:
             facts.ending = triage(run, history)
@@ -125,6 +127,24 @@ class Facts:
         facts.has_checksums = run.has_checksums
         facts.damaged = run.damage.files
         return facts
+
+    @classmethod
+    def _of_steps(cls, run: Inspection) -> Facts:
+        facts = cls(run.role)
+        steps = run.table("steps", _COLUMNS)
+        trained = steps.filter(pc.equal(steps["mode"], "train"))
+        facts._take_table(without_unfinished(run, trained))
+        facts._take_catalog(run.snapshot.catalog.of_role(run.role or ""))
+        facts.has_rotation = any(
+            len(rotation.periods(run, each)[0]) for each in ("outputs", "weights")
+        )
+        return facts
+
+    def by_role(self) -> dict[str, Facts]:
+        """Its own role first."""
+        for other in self.other_roles.values():
+            other.finished, other.notes = self.finished, self.notes
+        return {self.role or "": self, **self.other_roles}
 
     @property
     def steps(self) -> int:
@@ -161,17 +181,25 @@ class Facts:
         elif isinstance(item, Event):
             self._take_event(item)
         elif item.mode == "train":
-            self._take_step(item)
+            self._of_role(item.role)._take_step(item)
+
+    def _of_role(self, role: str) -> Facts:
+        if self.role in (None, role):
+            self.role = role
+            return self
+        if role not in self.other_roles:
+            self.other_roles[role] = Facts(role)
+        return self.other_roles[role]
 
     def _take_event(self, event: Event) -> None:
         data = event.data
         match event:
             case Event(kind="join", rank=int(rank)):
-                attempt = self.attempts[event.attempt]
+                attempt = self._of_role(event.role).attempts[event.attempt]
                 attempt.joined.add(rank)
                 attempt.world = data["world"]
             case Event(kind="exit", rank=int(rank)):
-                self.attempts[event.attempt].exited.add(rank)
+                self._of_role(event.role).attempts[event.attempt].exited.add(rank)
             case Event(kind="note") if data.get("about") == "unseen":
                 self.notes[str(data.get("text"))] = None
             case Event(kind="note") if data.get("about") == "hosts":

@@ -8,6 +8,7 @@ from collections import Counter, deque
 import numpy as np
 
 from ...events.records import PHASES, Alert, Event, Metric
+from ...events.roles import as_seen_by, main_role, with_role
 from ...events.rows import Array
 from ...events.step import Step
 from .verdict import LiveVerdict
@@ -36,7 +37,11 @@ def mean_loss(step: Step) -> float:
 class LiveState:
     """A run's recent losses, timings and open alerts, updated from a subscription's items."""
 
-    def __init__(self, run: str | None = None) -> None:
+    def __init__(self, run: str | None = None, role: str | None = None) -> None:
+        """Of several roles it shows the steps of one: `role`, or else the main one."""
+        self._wanted = role
+        self.role = role or ""
+        self._roles: set[str] = set()
         self.verdict = LiveVerdict(run)
         self.step: Step | None = None
         """The latest training step."""
@@ -61,8 +66,13 @@ class LiveState:
 
     def take(self, item: object) -> None:
         self.verdict.take(item)
+        if isinstance(item, Step) and self._wanted is None:
+            self._roles.add(item.role)
+            self.role = main_role(self._roles)
+        if isinstance(item, Event):
+            item = as_seen_by(self.role, item)
         match item:
-            case Step(mode="train"):
+            case Step(mode="train", role=self.role):
                 self._take_step(item)
             case Alert(state="resolved"):
                 self.open.pop(str(item.evidence.get("resolves")), None)
@@ -71,7 +81,10 @@ class LiveState:
                 if len(self.open) < MAX_ALERTS:
                     self.open[item.id] = item
             case Metric():
-                key = item.name, item.rank
+                key = (
+                    item.name if item.role == self.role else with_role(item.role, item.name),
+                    item.rank,
+                )
                 if key in self.metrics or len(self.metrics) < MAX_METRICS:
                     self.metrics[key] = item.value
             case Event(kind="scalars"):
@@ -87,7 +100,14 @@ class LiveState:
 
     def _take_step(self, step: Step) -> None:
         last = self.step
-        if last and (last.attempt, last.world_size) != (step.attempt, step.world_size):
+        if last and last.role != step.role:
+            self.losses.clear()
+            self.norms.clear()
+        if last and (last.role, last.attempt, last.world_size) != (
+            step.role,
+            step.attempt,
+            step.world_size,
+        ):
             self._phases.clear()
             self._step_times.clear()
             self.exits.clear()
@@ -124,7 +144,7 @@ class LiveState:
         """By rank, the oldest open alert above `info` that blames it."""
         blamed: dict[int, Alert] = {}
         for alert in self.open.values():
-            if alert.severity != "info" and alert.rule != "monitor":
+            if alert.severity != "info" and alert.rule != "monitor" and alert.role == self.role:
                 for rank in alert.ranks:
                     blamed.setdefault(rank, alert)
         return blamed

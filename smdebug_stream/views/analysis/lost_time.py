@@ -33,6 +33,7 @@ from .facts import Facts, without_unfinished
 TRAINING = "training"
 STRAGGLERS = "waiting for stragglers"
 INPUT = "waiting for input"
+OTHER_ROLES = "waiting for input or for other roles"
 EVALUATION = "evaluation"
 CHECKPOINTS = "checkpoints"
 MONITORING = "monitoring"
@@ -66,6 +67,7 @@ def breakdown(run: Inspection, facts: Facts) -> Parts:
     """Split the run's wall time. It is empty if the run is damaged, or no step took any time."""
     if facts.damaged:
         return {}
+    run = run.of_role()
     rows = run.table("steps", [*_KEY, "mode", "rank", "start", "duration", "cost", *PHASES])
     is_training = pc.equal(rows["mode"], "train")
     other_modes = rows.filter(pc.invert(is_training))
@@ -96,6 +98,8 @@ def breakdown(run: Inspection, facts: Facts) -> Parts:
         total.update({HANGS if hangs_at_the_end else SHUT_DOWN: after - evaluating})
     if not steps["duration"].any():
         return {}
+    if run.role:
+        total[OTHER_ROLES] = total.pop(INPUT, 0)
     return {part: float(seconds) for part, seconds in total.most_common() if seconds > 0}
 
 

@@ -279,9 +279,16 @@ def _incidents(facts: Facts) -> list[Incident]:
     for alert in facts.alerts.values():
         if alert.rule != "monitor":
             grouped[alert.incident].append(alert)
-    latest = max((number for number, each in facts.attempts.items() if each.steps), default=0)
+    latest = {
+        role: max((number for number, each in own.attempts.items() if each.steps), default=0)
+        for role, own in facts.by_role().items()
+    }
     incidents = [
-        Incident(group, group[0].attempt < latest, facts.finished)
+        Incident(
+            group,
+            group[0].attempt < latest.get(group[0].role, min(latest.values())),
+            facts.finished,
+        )
         for group in grouped.values()
         if any(alert.severity != "info" for alert in group)
     ]
@@ -293,6 +300,11 @@ def _incidents(facts: Facts) -> list[Incident]:
 
 
 def _extent(facts: Facts) -> str:
+    extents = {role: _extent_of_role(own) for role, own in facts.by_role().items()}
+    return " and ".join(f"{own} of {role}" if role else own for role, own in extents.items() if own)
+
+
+def _extent_of_role(facts: Facts) -> str:
     trained = [attempt for attempt in facts.attempts.values() if attempt.steps]
     if not trained:
         return ""

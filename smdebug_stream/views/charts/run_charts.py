@@ -13,6 +13,7 @@ import numpy as np
 
 from ...events.records import Alert
 from ...events.rows import Array
+from ...store.run import Run, with_steps_of
 from ..triage.harm import is_a_return
 from ..wording import sentence
 from . import figures, row_order, series
@@ -69,6 +70,11 @@ class ResultCache:
         self._entry.cache_clear()
 
 
+def is_in(run: Run, alert: Alert) -> bool:
+    """Whether an alert's step is one of the role that the run is read for."""
+    return with_steps_of(run, alert.role).role == run.role
+
+
 def blamed_ranks(leads: Iterable[Alert]) -> list[int]:
     return list(dict.fromkeys(rank for lead in leads for rank in lead.ranks))
 
@@ -93,7 +99,7 @@ class RunCharts:
         self.reader = reader
         self.span = span
         self.world = world
-        self.blamed = blamed_ranks(leads)
+        self.blamed = blamed_ranks(each for each in leads if each.role == (reader.run.role or ""))
         self.line_ranks = figures.ranks_with_lines(world, self.blamed)
         self._marks = [(lead.step, lead.rule) for lead in leads]
         self._undone = [

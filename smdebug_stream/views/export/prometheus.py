@@ -62,7 +62,7 @@ class PrometheusExporter:
     def take(self, item: object) -> None:
         with self._lock:
             self._state.take(item)
-            if isinstance(item, Step) and item.mode == "train":
+            if isinstance(item, Step) and (item.mode, item.role) == ("train", self._state.role):
                 stats = item.select(*self._tensors)
                 if longest_period(item) == 1:
                     self._latest.clear()
@@ -90,12 +90,14 @@ class PrometheusExporter:
             fired.add_metric(rule_and_severity, count)
         yield fired
 
-        firing: Counter[tuple[str, str, int | str]] = Counter()
+        firing: Counter[tuple[str, str, int | str, str]] = Counter()
         for alert in self._state.open.values():
             for rank in alert.ranks[:MAX_BLAMED_RANKS] or (NO_RANK,):
-                firing[alert.rule, alert.severity, rank] += 1
+                firing[alert.rule, alert.severity, rank, alert.role] += 1
         text = "Open alerts, by the rank that they blame."
-        yield _gauges("open_alerts", text, [*labels, "rank"], firing)
+        labels += ["rank", "role"] if any(role for *_, role in firing) else ["rank"]
+        values = {key[: len(labels)]: count for key, count in firing.items()}
+        yield _gauges("open_alerts", text, labels, values)
 
     def _rule_metrics(self) -> Any:
         values = {

@@ -25,7 +25,7 @@ from ..cards import Card
 from ..charts import figures
 from ..charts.figures import MAX_LINES, Figure
 from ..charts.grids import Bins, Grid, GridReader, StepRange, column
-from ..charts.run_charts import ChartText, ResultCache, RunCharts
+from ..charts.run_charts import ChartText, ResultCache, RunCharts, is_in
 from ..console import track
 
 OPENING = (
@@ -49,7 +49,7 @@ _Table = tuple[str, list[str], list[list[str]]]
 
 def page(stored: Run, name: str = "") -> str:
     """The report's HTML. `name` is what it calls the run, by default its location."""
-    run = Inspection(stored.location)
+    run = Inspection(stored.location).of_role(stored.role)
     facts = Facts.of(run, seconds=math.inf)
     verdict = judge(facts)
     incidents = verdict.incidents
@@ -60,7 +60,9 @@ def page(stored: Run, name: str = "") -> str:
         heading=cards.heading(verdict),
         incidents=[_incident(run, each, incidents) for each in incidents[: cards.MAX_LISTED]],
         more_incidents=len(incidents) - cards.MAX_LISTED,
-        charts=_training_charts(run, [incident.lead for incident in incidents]),
+        charts=_training_charts(run, [each.lead for each in incidents if is_in(run, each.lead)]),
+        role=run.role,
+        other_roles=list(facts.other_roles),
         system=json_safe(_system_chart(samples)),
         tables=[*_system_percentiles(samples), *_profiles(run)],
         remarks=cards.remark_cards(run.alerts(), incidents),

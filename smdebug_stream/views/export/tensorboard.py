@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 from tensorboardX import FileWriter
@@ -29,7 +30,27 @@ MAX_QUEUED = 1000
 
 
 class TensorBoardWriter:
-    """Writes a subscription's items to TensorBoard, with a folder (a TensorBoard run) per mode."""
+    """Writes a subscription's items to TensorBoard, with a folder for each role that has a name."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._roles: dict[str, _RoleWriter] = {}
+
+    def take(self, item: object) -> None:
+        role = getattr(item, "role", "")
+        if role not in self._roles:
+            name = quote(role, safe="").replace(".", "%2E")
+            self._roles[role] = _RoleWriter(f"{self._folder}/{name}".removesuffix("/"))
+        for own, writer in self._roles.items():
+            writer.take(item if own == role else None)
+
+    def close(self) -> None:
+        for writer in self._roles.values():
+            writer.close()
+
+
+class _RoleWriter:
+    """Writes one role's items, with a folder (a TensorBoard run) for each mode."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder

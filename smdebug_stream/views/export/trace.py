@@ -13,15 +13,17 @@ from typing import Any, TextIO
 import pyarrow.compute as pc
 
 from ...events import phase_marks
+from ...events.ranks import MAX_RANKS
 from ...events.records import Alert
+from ...events.roles import with_role
 from ...store.arrow import to_tables
 from ...store.run import Run
 from ..console import track
 
 # Processes and threads share one range of numbers, in which 0 is special.
 FIRST_RANK_PID = 1
-FIRST_HOST_PID = 1_000_000
-FIRST_TID = 2_000_000
+FIRST_HOST_PID = 10_000_000
+FIRST_TID = 20_000_000
 
 # The format's letters for the kinds of event, which go in the field "ph".
 SPAN = "X"
@@ -38,6 +40,7 @@ class _TraceBuilder:
     def __init__(self, origin: float) -> None:
         self._origin = origin
         self._pid_of_host: dict[str, int] = {}
+        self._first_pid_of_role: dict[str, int] = {}
         self._pids: set[int] = set()
         self._tids: dict[tuple[int, str], int] = {}
         self.names: list[TraceEvent] = []
@@ -57,7 +60,7 @@ class _TraceBuilder:
             "name": span["name"],
             "cat": span["category"],
             "ts": start,
-            **self._on_rank(span["rank"], thread),
+            **self._on_rank(span["role"], span["rank"], thread),
             "dur": max(end - start, 0),
             "args": args | span["args"],
         }
@@ -80,15 +83,16 @@ class _TraceBuilder:
             "name": f"{alert.severity} {alert.rule}",
             "ts": max(self._at(alert.time), 0),
             "cat": "alert",
-            **self._on_rank(alert.ranks[0] if alert.ranks else 0, "alerts"),
+            **self._on_rank(alert.role, alert.ranks[0] if alert.ranks else 0, "alerts"),
             "args": {"message": alert.message},
         }
 
     def _at(self, seconds: float) -> int:
         return round((seconds - self._origin) * 1e6)
 
-    def _on_rank(self, rank: int, thread: str) -> dict[str, int]:
-        return self._place(FIRST_RANK_PID + rank, f"rank {rank}", thread)
+    def _on_rank(self, role: str, rank: int, thread: str) -> dict[str, int]:
+        first = self._first_pid_of_role.setdefault(role, len(self._first_pid_of_role) * MAX_RANKS)
+        return self._place(FIRST_RANK_PID + first + rank, with_role(role, f"rank {rank}"), thread)
 
     def _place(self, pid: int, process: str, thread: str) -> dict[str, int]:
         if pid not in self._pids:

@@ -67,6 +67,8 @@ def _progress(state: LiveState, step: Step, ended: bool) -> str:
         status = "running"
     rate = f"{wording.number(state.steps_per_second)} steps/s"
     facts = [f"step {step.step:,}", rate, f"{step.world_size} ranks", status]
+    if step.role:
+        facts.insert(0, printable_line(step.role))
     if step.attempt:
         facts.append(f"attempt {step.attempt}")
     return " · ".join(facts)

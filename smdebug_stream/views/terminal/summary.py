@@ -32,7 +32,7 @@ _COLUMNS = ["mode", "step", "late", "cost", "duration"]
 
 def describe(run: Run, verbose: bool = False) -> list[str]:
     """The summary's lines. With `verbose`, it also names the rules that don't apply to this job."""
-    inspection = Inspection(run.location)
+    inspection = Inspection(run.location).of_role()
     facts = Facts.of(inspection, CHECKING_SECONDS)
     verdict = judge(facts)
     headline, *caveats = verdict.lines

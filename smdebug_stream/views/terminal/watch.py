@@ -11,6 +11,7 @@ from typing import Any
 
 from ...errors import Error
 from ...events.records import Alert, json_safe
+from ...events.roles import with_role
 from ...events.step import Step
 from .. import console
 from ..analysis.live import LiveState, has_gradients
@@ -19,7 +20,7 @@ from ..wording import number
 
 REDRAW_SECONDS = 0.25
 LINE_SECONDS = 2.0
-STEP_FIELDS = ("attempt", "mode", "step", "batch", "time", "ranks", "loss")
+STEP_FIELDS = ("attempt", "role", "mode", "step", "batch", "time", "ranks", "loss")
 Items = Iterator[Any]
 """What a subscription gives, and None whenever it has been quiet for a moment."""
 
@@ -91,7 +92,8 @@ def _print_progress(state: LiveState, step: Step) -> None:
         numbers.append(f"gradient norm {state.norms[-1]:.4g}")
     if not math.isnan(state.steps_per_second):
         numbers.append(f"{number(state.steps_per_second)} steps/s")
-    print(f"step {step.step}: {', '.join(numbers) or 'no loss or gradients'}", flush=True)
+    line = f"step {step.step}: {', '.join(numbers) or 'no loss or gradients'}"
+    print(console.printable_line(with_role(step.role, line)), flush=True)
 
 
 def on_screen(items: Items, state: LiveState, title: str) -> None:

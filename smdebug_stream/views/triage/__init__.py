@@ -12,7 +12,7 @@ from ...errors import Error
 from ...store import attempts
 from ...store.files.storage import storage_at
 from ...store.inspection import Inspection
-from ...store.run import Run
+from ...store.run import Run, with_steps_of
 from ...store.write.lease import is_being_written
 from . import checkpoints
 from .diagnosis import diagnose
@@ -33,6 +33,7 @@ def triage(run: Run, history: JobHistory | None = None) -> Triage:
     """Judge the run's last attempt by what is stored so far, as if the job had ended."""
     history = history or JobHistory.of(run)
     *earlier, last = history.attempts
+    run = with_steps_of(run, last.role)
     ending = diagnose(last, run)
     damaged = run.damage.files if isinstance(run, Inspection) else {}
     lost = [name for name in damaged if any(part in name for part in _RECORDS_OF_THE_END)]

@@ -80,7 +80,8 @@ class _Surveyor:
         for row in trained.group_by(["attempt", "rank"]).aggregate([("step", "max")]).to_pylist():
             self._last_steps[row["attempt"]][row["rank"]] = row["step_max"]
         self._latest = {attempt: max(own.values()) for attempt, own in self._last_steps.items()}
-        self._harms = sorted(find_harm(run.alerts(), self._latest), key=lambda harm: harm.first)
+        alerts = [alert for alert in run.alerts() if alert.role == (run.role or "")]
+        self._harms = sorted(find_harm(alerts, self._latest), key=lambda harm: harm.first)
         self._has_restarted = any(event.attempt for event in self._events)
         self._finished = {
             (event.attempt, event.rank)

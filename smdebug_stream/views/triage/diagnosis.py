@@ -12,6 +12,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from math import inf
 from typing import Any
 
@@ -55,7 +56,8 @@ def diagnose(attempt: AttemptHistory, run: Run | None = None) -> Triage:
         or _cut_off(attempt)
         or _ending("none", "the job ended well")
     )
-    return stalls.explain(attempt, failure, ending)
+    ending = stalls.explain(attempt, failure, ending)
+    return replace(ending, role=attempt.role) if ending.ranks and not ending.role else ending
 
 
 def _ending(cause: str, finding: str, details: Iterable[str] = (), **fields: Any) -> Triage:
@@ -83,10 +85,11 @@ def _hosts(attempt: AttemptHistory, ranks: Iterable[int]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(host for rank in ranks if (host := known.get(rank))))
 
 
-def _who(attempt: AttemptHistory, ranks: tuple[int, ...], hosts: tuple[str, ...]) -> str:
-    who = in_words(ranks) if ranks else "the job"
+def _who(attempt: AttemptHistory, role: str, ranks: tuple[int, ...], hosts: tuple[str, ...]) -> str:
+    who = in_words(ranks) if ranks else "an actor" if role else "the job"
     if len(ranks) == attempt.tracker.world > 1:
         who = f"all {len(ranks):,} ranks"
+    who = f"{who} of {role}" if role else who
     return f"{who} on {hosts_in_words(hosts)}" if hosts else who
 
 
@@ -114,7 +117,8 @@ def _of_failure(attempt: AttemptHistory, failure: FirstFailure, run: Run | None)
     details += _earlier_alerts(attempt, exit["time"])
     if attempt.tracker.jobs and not attempt.tracker.failed_job and not _stop(attempt):
         details.append("the command exited with status 0 all the same")
-    who = _who(attempt, ranks, hosts)
+    role = exit.get("actor") or exit.get("of_role", attempt.role if ranks else "")
+    who = _who(attempt, role, ranks, hosts)
     if kind.cause == "hang":  # those that timed out are its victims
         waited = {each["rank"] for each in attempt.tracker.exits if each.get("role") == "timeout"}
         others = tuple(attempt.hosts.keys() - waited)
@@ -129,6 +133,7 @@ def _of_failure(attempt: AttemptHistory, failure: FirstFailure, run: Run | None)
         details,
         advice=advice,
         ranks=ranks,
+        role=role,
         hosts=hosts,
         step=attempt.step if failure.step is None else failure.step,
         error=error_identity(exit)[0],
@@ -201,7 +206,8 @@ def _of_alert(
         wording.hang_in_the_past(finding) if alert.rule == "hang" else finding,
         [*details, *note],
         ranks=alert.ranks,
-        hosts=_hosts(attempt, alert.ranks),
+        role=alert.role,
+        hosts=tuple(alert.evidence.get("hosts", ())) or _hosts(attempt, alert.ranks),
         step=alert.step,
         error=alert.rule,
         **fields,

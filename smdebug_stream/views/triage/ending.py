@@ -31,6 +31,8 @@ class Triage:
     advice: str = ""
     ranks: tuple[int, ...] = ()
     """The ranks that failed first. Empty if none is to blame, or that can't be told."""
+    role: str = ""
+    """Whose ranks those are, or the role of the actor that failed."""
     hosts: tuple[str, ...] = ()
     step: int | None = None
     """None if the job ended well, or training had not begun."""
@@ -59,6 +61,7 @@ class Triage:
             "cause": self.cause,
             "action": self.action,
             "ranks": list(self.ranks),
+            **({"role": self.role} if self.role else {}),
             "hosts": list(self.hosts),
             "step": self.step,
             "message": self.message,

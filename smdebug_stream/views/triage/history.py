@@ -8,11 +8,12 @@ from math import inf
 
 import pyarrow.compute as pc
 
-from ...events.endings.exits import ExitTracker
+from ...events.endings.exits import ExitTracker, has_failed_by_itself
 from ...events.ranks import from_label
 from ...events.records import Alert, Event
+from ...events.roles import as_seen_by, main_role
 from ...events.step import Step
-from ...store.run import Run
+from ...store.run import Run, with_all_roles
 
 KINDS = ("join", "exit", "raised", "crash", "job", "signal", "stop", "host", "startup")
 LAST_STEPS = 200
@@ -21,9 +22,10 @@ LAST_STEPS = 200
 
 @dataclass
 class AttemptHistory:
-    """One attempt's events and alerts, in the order of the stream."""
+    """One attempt's events, as one role's ranks saw them, and all its alerts, in order."""
 
     number: int = 0
+    role: str = ""
     tracker: ExitTracker = field(default_factory=ExitTracker)
     events: list[Event] = field(default_factory=list)
     alerts: list[Alert] = field(default_factory=list)
@@ -46,33 +48,47 @@ class AttemptHistory:
         serious = (each for each in self.alerts if each.severity != "info")
         return [each for each in serious if each.state == "firing" and each.id not in ended]
 
+    def take(self, item: Alert | Event) -> None:
+        if isinstance(item, Alert):
+            self.alerts.append(item)
+        elif event := as_seen_by(self.role, item):
+            self.events.append(event)
+            self.tracker.take(event)
+            if event.kind == "join" and event.rank is not None:
+                self.hosts[event.rank] = event.data.get("host", "")
+
 
 class JobHistory:
     """All attempts of a run."""
 
     def __init__(self) -> None:
-        self._attempts: dict[int, AttemptHistory] = defaultdict(AttemptHistory)
+        self._attempts: dict[int, dict[str, AttemptHistory]] = defaultdict(dict)
+        """By number and role."""
+        self._items: dict[int, list[Alert | Event]] = defaultdict(list)
+        """By attempt. A role that joins late is given these."""
 
     @classmethod
     def of(cls, run: Run) -> JobHistory:
-        history = cls()
+        history, run = cls(), with_all_roles(run)
         items: list[Event | Alert] = [*run.events(*KINDS), *run.alerts()]
         for item in items:
             history.take(item)
-        rows = run.table("steps", ["attempt", "mode", "step", "time", "missing", "late"])
+        group = ["attempt", "role"]
+        rows = run.table("steps", [*group, "mode", "step", "time", "missing", "late"])
         rows = rows.filter(pc.and_(pc.equal(rows["mode"], "train"), pc.invert(rows["late"])))
-        steps = rows.group_by(["attempt", "step", "missing"]).aggregate([("time", "max")])
-        for number in pc.unique(steps["attempt"]).to_pylist():
-            own = steps.filter(pc.equal(steps["attempt"], number)).sort_by("step")
-            tracker = history._attempt(number).tracker
-            for row in own[-LAST_STEPS:].to_pylist():
+        steps = rows.group_by([*group, "step", "missing"]).aggregate([("time", "max")])
+        for each in steps.group_by(group).aggregate([]).to_pylist():
+            is_own = (pc.field("attempt") == each["attempt"]) & (pc.field("role") == each["role"])
+            tracker = history._attempt(each["attempt"], each["role"]).tracker
+            for row in steps.filter(is_own).sort_by("step")[-LAST_STEPS:].to_pylist():
                 tracker.trained(row["step"], row["time_max"], from_label(row["missing"]))
         return history
 
     @property
     def attempts(self) -> list[AttemptHistory]:
-        """The oldest first. There is always one."""
-        return [self._attempts[number] for number in sorted(self._attempts)] or [AttemptHistory()]
+        """The oldest first, each for the role that tells most of its end. There is always one."""
+        by_number = sorted(self._attempts.items())
+        return [_most_telling(roles) for _, roles in by_number] or [AttemptHistory()]
 
     @property
     def has_an_end(self) -> bool:
@@ -81,19 +97,35 @@ class JobHistory:
         return bool(tracker.jobs or tracker.has_lost_a_rank or tracker.stopped_at < inf)
 
     def take(self, item: Step | Alert | Event) -> None:
-        if isinstance(item, Alert):
-            self._attempt(item.attempt).alerts.append(item)
-        elif isinstance(item, Step):
+        if isinstance(item, Step):
             if item.mode == "train":
-                self._attempt(item.attempt).tracker.trained(item.step, item.time, item.missing)
-        elif item.kind in KINDS:
-            attempt = self._attempt(item.attempt)
-            attempt.events.append(item)
-            attempt.tracker.take(item)
-            if item.kind == "join" and item.rank is not None:
-                attempt.hosts[item.rank] = item.data.get("host", "")
+                tracker = self._attempt(item.attempt, item.role).tracker
+                tracker.trained(item.step, item.time, item.missing)
+        elif isinstance(item, Alert) or item.kind in KINDS:
+            is_a_join = isinstance(item, Event) and item.kind == "join"
+            self._attempt(item.attempt, item.role if is_a_join else "")
+            self._items[item.attempt].append(item)
+            for history in self._attempts[item.attempt].values():
+                history.take(item)
 
-    def _attempt(self, number: int) -> AttemptHistory:
-        attempt = self._attempts[number]
-        attempt.number = number
-        return attempt
+    def _attempt(self, number: int, role: str) -> AttemptHistory:
+        roles = self._attempts[number]
+        if role not in roles:
+            roles[role] = AttemptHistory(number, role)
+            for item in self._items[number]:
+                roles[role].take(item)
+        return roles[role]
+
+
+def _most_telling(roles: dict[str, AttemptHistory]) -> AttemptHistory:
+    """The history of the role that failed first, or that hung, or else of the main one."""
+    training = {role: each for role, each in roles.items() if each.step is not None} or roles
+    main = training[main_role(training)]
+    if len(training) == 1:
+        return main
+    failure = main.tracker.first_failure()
+    suspects = [failure.exit.get("of_role", main.role)] if failure else []
+    hung = [each.role for each in main.open_alerts if each.rule in ("hang", "step_mismatch")]
+    is_a_victim = failure is None or not has_failed_by_itself(failure.exit)
+    suspects = [*hung, *suspects] if is_a_victim else suspects
+    return next((training[role] for role in suspects if role in training), main)

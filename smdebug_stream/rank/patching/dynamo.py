@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import CodeType, ModuleType
 from typing import Any, TypeVar
 
-from ..rank.patching.after_import import when_imported
+from .after_import import when_imported
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _skipped: set[CodeType] = set()
