@@ -79,5 +79,6 @@ test-packages:
 	python tools/environment.py triton
 	python tools/environment.py deepspeed
 	python tools/environment.py jax
+	python tools/environment.py mlflow
 	python tools/conda_forge.py minio
 	touch $@

@@ -54,6 +54,32 @@ def bus(tmp_path):
 
 
 @pytest.fixture
+def cluster(tmp_path, monkeypatch):
+    """The address of a Ray cluster, which has no credentials of its own."""
+    from support import free_port, started, stock_ray_settings, wait_until
+
+    variables = stock_ray_settings(tmp_path / "home") | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    for name in variables.keys() - {"HOME"}:
+        monkeypatch.setenv(name, variables[name])
+    port = free_port()
+    command = [
+        "env",
+        "-u",
+        "AWS_ACCESS_KEY_ID",
+        "-u",
+        "AWS_SECRET_ACCESS_KEY",
+        "PYTHONUNBUFFERED=1",
+    ]
+    command += ["ray", "start", "--block", "--head", "--include-dashboard", "false"]
+    command += ["--num-cpus", 0, "--object-store-memory", 200_000_000, "--port", port]
+    command += ["--temp-dir", f"{os.environ['SMDEBUG_STREAM_HOME']}/ray"]
+    with started(command, variables) as head:
+        wait_until(lambda: "Ray runtime started" in head.log() or head.poll() is not None, 200)
+        assert head.poll() is None, head.log()
+        yield f"127.0.0.1:{port}"
+
+
+@pytest.fixture
 def server(monkeypatch):
     """An HTTP server for webhooks, which keeps what it gets in `seen`."""
     monkeypatch.setattr("smdebug_stream.rules.dispatch.FIRST_PAUSE", 0.01)

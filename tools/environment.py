@@ -5,6 +5,7 @@
     python tools/environment.py triton     # apart, as it crashes a process that has TensorFlow
     python tools/environment.py deepspeed  # with PEFT and TRL; other libraries change if it's there
     python tools/environment.py jax
+    python tools/environment.py mlflow     # its server, which needs an older pyarrow
 
 Each is cached, and made only once. All but MXNet's borrow the other packages, torch included, from
 the environment that runs this script, which is not changed.
@@ -27,6 +28,7 @@ PACKAGES = {
     "triton": ["triton==3.7.1"],
     "deepspeed": ["deepspeed==0.20.3", "ninja", "peft", "trl"],
     "jax": ["jax==0.10.2", "flax==0.12.8", "optax", "equinox"],
+    "mlflow": ["mlflow"],
 }
 
 

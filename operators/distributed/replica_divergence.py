@@ -10,7 +10,7 @@ import numpy as np
 
 from smdebug_stream import Alert, Event, Stats, Step
 
-from .._built_in import BuiltIn
+from .._built_in import BuiltIn, parameter
 from .._rotation import TOO_FEW_READINGS, is_uneven, period_of
 from .._steps import sampled_view
 
@@ -18,13 +18,19 @@ ADVICE = {
     "start": "They differed from the start. Broadcast the weights after making or loading them.",
     "exchange": "Their reduced gradients differed first, so the exchange is being bypassed. "
     "Call the wrapped model; under Keras 3, Horovod's DistributedOptimizer exchanges nothing.",
+    "local": "Their steps ended inside no_sync, and they have not been averaged since. "
+    "Leave the last micro-batch outside it. For local SGD, raise this rule's local_steps.",
     "update": "Their gradients agreed. "
     "Look for a learning rate or clipping that differs by rank, or faulty memory.",
     "frozen": "It is frozen, so no optimizer wrote to it. Look for code that changes it on some "
     "ranks only, such as merging an adapter or loading a checkpoint, or for faulty memory.",
 }
-PHASE = {"start": None, "frozen": None, "exchange": "sync", "update": "optimizer"}
+PHASE = {"start": None, "frozen": None, "exchange": "sync", "local": "sync", "update": "optimizer"}
 MAX_TENSORS_LISTED = 20
+LOCAL = {"none", "local_sgd"}
+"""The kinds of exchange that leave each replica with gradients of its own."""
+LOCAL_SGD_FACTOR = 8
+"""The allowance is this many times as long under torch's local SGD, or as replicas were apart."""
 
 
 class _Split(NamedTuple):
@@ -48,7 +54,7 @@ class ReplicaDivergence(BuiltIn):
     """Finds weights that should be identical on several ranks and differ, if only by one bit.
 
     It compares fingerprints of known replicas only: no shards and no buffers. With three or more
-    ranks the minority is blamed, and with two no one.
+    ranks the minority is blamed, and with two no one. Under local SGD they may part, but must meet.
 
     Example:
         >>> from smdebug_stream.testing import make_step, run_rules
@@ -61,8 +67,15 @@ class ReplicaDivergence(BuiltIn):
     on_by_default = True
     takes_digests = True
     explains = ("roll_back",)
+
+    local_steps: int = parameter(128, at_least=0)
+    """For how many steps replicas may stay apart under `no_sync`, before they first meet again."""
     clear_after: int = 10
 
+    apart_since: int | None = field(default=None, init=False)
+    """The first step that exchanged no gradients, since the replicas were last equal."""
+    longest_apart: int = field(default=0, init=False)
+    """The most steps after which they have met again."""
     agreed: bool = field(default=False, init=False)
     """Whether the replicas' weights have ever been equal."""
     gradients_differed: bool = field(default=False, init=False)
@@ -73,7 +86,7 @@ class ReplicaDivergence(BuiltIn):
     """The weights that differed when they were last compared."""
 
     def on_step(self, step: Step) -> Iterator[Alert]:
-        if step.mode != "train":
+        if step.mode != "train" or not len(step.ranks):
             self.abstain("")
             return
         seen = sampled_view(step)
@@ -84,6 +97,10 @@ class ReplicaDivergence(BuiltIn):
         groups = [(own, copies) for own, copies in groups if (copies.sum(axis=0) > 1).any()]
         of_all = step.digest.replicas if step.digest else []
         at_odds = next((each for each in of_all if (each[1] != each[1][0]).any()), None)
+        is_local = self.apart_since is not None or step.signals[0].exchange in LOCAL
+        if is_local and self._may_differ(step, bool(at_odds) or _any_differ(weights, groups)):
+            self.abstain("")
+            return
         self._forget_compared(seen, weights, groups, period_of(step, "weights"))
         for own, copies in groups:
             columns = np.flatnonzero(_differ(weights.fingerprint, copies))
@@ -119,6 +136,19 @@ class ReplicaDivergence(BuiltIn):
     def on_end(self, event: Event) -> None:
         if self.differing:
             self.abstain(TOO_FEW_READINGS)
+
+    def _may_differ(self, step: Step, differs: bool) -> bool:
+        """Whether the script lets each replica go its own way, and has not for too long."""
+        kinds = {signals.exchange for signals in step.signals}
+        since = self.apart_since
+        if since is not None and not differs and step.step > since + 1:
+            self.longest_apart, self.apart_since = max(self.longest_apart, step.step - since), None
+        if self.apart_since is None and kinds <= LOCAL:
+            self.apart_since = step.step
+        if since is None or not differs:
+            return False
+        patience = self.local_steps * (LOCAL_SGD_FACTOR if "local_sgd" in kinds else 1)
+        return step.step - since <= max(patience, LOCAL_SGD_FACTOR * self.longest_apart)
 
     def _report_harm(self, step: Step) -> None:
         """A snapshot that counts as sound was compared whole, so the harm is later than that."""
@@ -160,6 +190,8 @@ class ReplicaDivergence(BuiltIn):
     def _cause(self, is_frozen: bool) -> str:
         if self.agreed and is_frozen:
             return "frozen"
+        if self.apart_since is not None:
+            return "local"
         if self.gradients_differed:
             return "exchange"
         return "update" if self.agreed else "start"
@@ -218,6 +250,10 @@ class ReplicaDivergence(BuiltIn):
             },
             save_tensor_of=list(norms),
         )
+
+
+def _any_differ(weights: Stats, groups: list[tuple[tuple[int, ...], np.ndarray]]) -> bool:
+    return any(_differ(weights.fingerprint, copies).any() for _, copies in groups)
 
 
 def _norms_differ(stats: Stats) -> bool:

@@ -13,7 +13,8 @@ from smdebug_stream import Alert, Event, Scope, Stats, Step
 
 from .._built_in import BuiltIn, parameter
 from .._rotation import period_of
-from .._steps import sampled_view, unoptimized_weights, with_similar_ranks
+from .._steps import sampled_view, unless_all, unoptimized_weights, with_similar_ranks
+from .._wording import on_ranks
 
 ADVICE = {
     "weights": "The last update or the loaded checkpoint wrote them. "
@@ -56,7 +57,7 @@ MAX_SAMPLES_NAMED = 5
 
 @dataclass(kw_only=True)
 class NonFinite(BuiltIn):
-    """Finds where a NaN or infinity began, if it reaches the loss, gradients or weights.
+    """Finds where a NaN or infinity began that reaches the loss, gradients, weights or buffers.
 
     The source is the first tensor, in the order of execution, that is not finite. A rank that is
     clean before the gradient exchange is a victim. Two things are not faults: overflow on a step
@@ -101,6 +102,8 @@ class NonFinite(BuiltIn):
     harmless_nan: list[str] = field(default_factory=list, init=False)
     harmless_inf: list[str] = field(default_factory=list, init=False)
     """Tensors that have held such values on steps that came out finite."""
+    spoilt_since: int | None = field(default=None, init=False)
+    """The first step of those in a row that ended with a buffer that is not finite."""
 
     origins: list[dict[str, Any]] = field(default_factory=list, init=False)
     """The results of ranks' replays of a step, each with its `rank` and `step`."""
@@ -110,6 +113,39 @@ class NonFinite(BuiltIn):
             self.origins.append({**event.data, "rank": event.rank, "step": event.step or 0})
 
     def on_step(self, step: Step) -> Iterator[Alert]:
+        yield from self._check_tensors(step)
+        if step.mode == "train":
+            yield from self._check_buffers(step)
+
+    def _check_buffers(self, step: Step) -> Iterator[Alert]:
+        """A buffer must stay spoilt for a second step, since DDP replaces most ranks' at once."""
+        names = [signals.non_finite_buffer for signals in step.signals]
+        if self.broken or not any(names):
+            self.spoilt_since = None
+            return
+        if self.spoilt_since is None:
+            self.spoilt_since = step.step
+            return
+        tensor, ranks = (
+            f"buffers/{next(filter(None, names))}",
+            unless_all(step, list(map(bool, names))),
+        )
+        yield self.alert(
+            step,
+            f"non-finite values have been in {tensor}{on_ranks(ranks)} since step "
+            f"{self.spoilt_since}\n"
+            "the loss is finite, but evaluation and any checkpoint will have them\n"
+            "A forward pass in train() mode had NaN or overflowed, in a step that was skipped.",
+            key="buffers",
+            ranks=ranks,
+            tensor=tensor,
+            step=self.spoilt_since,
+            scope=Scope(
+                spared_ranks=step.ranks.tolist(), spared_tensors=[*sampled_view(step).names]
+            ),
+        )
+
+    def _check_tensors(self, step: Step) -> Iterator[Alert]:
         of_all, step = step, sampled_view(step)
         if step.mode == "train":
             self.origins = [each for each in self.origins if each["step"] >= step.step]
@@ -143,7 +179,7 @@ class NonFinite(BuiltIn):
 
     def on_unfinished_step(self, step: Step) -> Iterator[Alert]:
         if not self.broken:
-            yield from self.on_step(step)
+            yield from self._check_tensors(step)
 
     def _has_made_a_rank_raise(self, step: Step) -> bool:
         has_raised = [signals.unfinished for signals in step.signals]

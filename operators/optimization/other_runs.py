@@ -15,7 +15,7 @@ from .._built_in import BuiltIn, parameter
 from .._choosing_tensors import TensorSelectingRule
 from .._wording import and_more
 
-PHASES = {"inputs": "input", "exchange": "sync", "weights": None}
+PHASES = {"inputs": "input", "exchange": "sync", "weights": None, "rewards": None}
 """The alert's phase for each cause that `diff` gives, where the two words differ."""
 
 NO_END = 2**62

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from math import inf
 from operator import attrgetter
 from typing import Any
 
@@ -20,6 +21,8 @@ EVENNESS = 2.5
 """In a leak, every window's growth is within this factor of the mean growth."""
 MIN_LATER_SHARE = 0.8
 """A leak's later growth is at least this share of its earlier growth. Less is a warm-up."""
+MARGIN = 1.5
+"""Memory that would last this many times as long as it is needed is enough."""
 MEGABYTE = 1e6
 PLACES = {"host": "memory", "GPU": "device_memory"}
 """The kinds of memory, each with its field of `Signals`."""
@@ -30,8 +33,9 @@ class MemoryGrowth(BuiltIn):
     """Finds a leak: a rank's host or GPU memory grows evenly with its steps, and will run out.
 
     The lowest reading of each window of steps counts, so batches in flight and checkpoints don't.
-    Ten windows in a row must each grow by about as much, which a warm-up doesn't. A cache that
-    is still filling looks the same, until it is full. Loader workers are not counted.
+    Ten windows in a row must each grow by about as much, which a warm-up doesn't. It is reported
+    if it runs out before about the end of the learning rate's schedule. During a loader's first
+    epoch it may be a cache, and must run out before about that ends. Workers are not counted.
 
     Example:
         >>> from smdebug_stream import Signals
@@ -50,9 +54,13 @@ class MemoryGrowth(BuiltIn):
     min_megabytes: float = parameter(256.0, at_least=0)
     """The least growth over the ten windows."""
     horizon: int = parameter(20_000, at_least=1)
-    """It is reported once memory would run out within this many steps."""
+    """It is reported once memory would run out within this many steps, or sooner as above."""
     clear_after: int = 200
 
+    ends_at: float = field(default=inf, init=False)
+    """The step at which the schedule ends."""
+    batches_left: float = field(default=inf, init=False)
+    """Of the first epoch. It is 0 once that is over."""
     steps: int = field(default=0, init=False)
     lows: np.ndarray = field(default_factory=lambda: np.zeros(0), init=False)
     """Bytes, by length of window, window, place and rank. The last window is still going on."""
@@ -69,17 +77,29 @@ class MemoryGrowth(BuiltIn):
             self.abstain("no memory readings" if step.mode == "train" else "")
             return
         self._learn(step, held, left)
+        steps_to_go = self._steps_of_growth(step)
         if self.steps < (WINDOWS + 1) * WINDOW_STEPS[0]:
             self.abstain("too few steps")
             return
         rates = self.rates.max(axis=0)[:, step.ranks]
         held, left = self.latest[:, :, step.ranks]
-        is_leaking = (rates > 0) & (left <= rates * self.horizon)
+        is_leaking = (rates > 0) & (left <= rates * steps_to_go)
         for place, *numbers in zip(PLACES, is_leaking, rates, held, left, strict=True):
             if numbers[0].any():
                 yield self._report(step, place, *numbers)
             elif self._is_still_growing(step, place):
                 self.keep_open(place)
+
+    def _steps_of_growth(self, step: Step) -> float:
+        """For how many more steps memory may go on growing, with a margin."""
+        signals = step.signals[0]
+        if signals.steps_left is not None:
+            self.ends_at = step.step + signals.steps_left
+        if signals.batches_left is not None and self.batches_left:
+            is_first_epoch = signals.batches_left < self.batches_left
+            self.batches_left = signals.batches_left if is_first_epoch else 0
+        ends = [self.ends_at - step.step, self.batches_left / (signals.batches or 1)]
+        return min(self.horizon, *(MARGIN * steps if steps > 0 else inf for steps in ends))
 
     def _is_still_growing(self, step: Step, place: str) -> bool:
         """Whether a leak that was found has kept much of its pace since, evenly or not."""

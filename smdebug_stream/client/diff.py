@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
@@ -34,9 +35,16 @@ _CAUSES = {
     "losses": "forward",
     "local_gradients": "backward",
     "gradients": "exchange",
+    "scalars": "rewards",
 }
 """The cause to report for each collection, in the order in which a step computes them."""
-_PATTERNS = tuple(f"{collection}/*" for collection in _CAUSES)
+_REWARDS = ("reward", "rewards", "reward[s_/]*", "return", "score/*", "kl", "entropy")
+"""How the names of the logged metrics that are compared end. Others may be times or rates."""
+_PATTERNS = (
+    *(f"{collection}/*" for collection in _CAUSES if collection != "scalars"),
+    *(f"scalars*[/_]{name}" for name in _REWARDS),
+)
+_TIMES = re.compile(r"^scalars/.*(tim(e|ing)|sec|perf|latency)", re.I)
 _ADVICE = {
     "weights": "They began unlike. Compare the seed, the initialisation and the checkpoint.",
     "optimizer": "All was alike up to the last update. Compare the optimizer, rate and clipping.",
@@ -44,6 +52,7 @@ _ADVICE = {
     "forward": "Weights and inputs were alike. Compare that code, its precision and randomness.",
     "backward": "The forward pass was alike. Compare the way back from the loss, and any hooks.",
     "exchange": "Each rank's own gradients were alike. Compare the exchange and its compression.",
+    "rewards": "The model's tensors were alike. Compare the grader, and the sampling and its seed.",
 }
 ROUNDING = 1e-12
 """Smaller errors are ignored, since two kernels may add up the same values in another order."""
@@ -77,7 +86,10 @@ class Difference:
     """Empty if the runs have different numbers of ranks."""
     tensor: str
     cause: str
-    """`weights` (from the start), `inputs`, `forward`, `backward`, `exchange` or `optimizer`."""
+    """`weights` (from the start), `inputs`, `forward`, `backward`, `exchange` or `optimizer`.
+
+    It is `rewards` if only a logged reward, KL or entropy differs.
+    """
     error: float
     """The largest change in its statistics, over its root mean square. 0 if only bits moved."""
     growth: tuple[tuple[str, float], ...] = ()
@@ -103,7 +115,7 @@ class Difference:
         advice = _ADVICE[self.cause]
         if self.unshared and self.cause in ("weights", "forward"):
             advice = f"They may be of other models: {self.unshared}."
-        elif self.every > 1 and self.cause != "inputs":
+        elif self.every > 1 and self.cause not in ("inputs", "rewards"):
             advice = (
                 f"Some tensors were read only every {self.every} steps, so it may have begun in "
                 f"another, from step {max(self.step - self.every, 0)} on. "
@@ -261,7 +273,7 @@ class _SharedTensors:
     def __init__(self, a: Stats, b: Stats) -> None:
         self._sides = a.select(*_PATTERNS), b.select(*_PATTERNS)
         places = [{name: at for at, name in enumerate(side.names)} for side in self._sides]
-        self.names = [name for name in places[0] if name in places[1]]
+        self.names = [name for name in places[0] if name in places[1] and not _TIMES.match(name)]
         self.collections = np.array([name.partition("/")[0] for name in self.names], object)
         self.ranks = np.intersect1d(a.ranks, b.ranks)
         self._columns = [[own[name] for name in self.names] for own in places]
@@ -296,7 +308,7 @@ class _SharedTensors:
             sizes[np.not_equal(*(both(field) > 0))] = np.inf
         is_compared = (counts > 0).all(axis=0)
         if merge:
-            is_compared &= self.collections != "local_gradients"
+            is_compared &= ~np.isin(self.collections, ("local_gradients", "scalars"))
         else:
             sizes[np.not_equal(*counts)] = np.inf
 

@@ -65,7 +65,10 @@ class Signals(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """Calls of the first model with gradients on. Under DDP, only those through the wrapper."""
     backward_passes: Count | None = None
     other_weights: Count | None = None
-    """A hash of two weights of models that ran and aren't trained, such as a target network."""
+    """A hash of two weights of models that ran and aren't trained, such as a target network.
+
+    Under Keras, the number of calls of `set_weights`.
+    """
     in_train_mode: _Names = ()
     """The models with dropout or batch norm that were in training mode at some backward pass."""
     in_eval_mode: _Names = ()
@@ -95,6 +98,14 @@ class Signals(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """The share of positions at which a language model predicts its own input token."""
     repeating_workers: Count = 0
     """How many workers this step's loader has, if they all give the same batches."""
+    generation_seconds: Finite = 0.0
+    """Spent in generating tokens since the last step. They are part of the phase `forward`."""
+    steps_left: Count | None = None
+    """Until the learning rate's schedule ends, if that is known. Given at every 16th step."""
+    non_finite_buffer: Name = ""
+    """A buffer, such as a running mean, that has NaN as the step ends."""
+    exchange: Name = ""
+    """Empty for a plain average of gradients. "none" under `no_sync`, "local_sgd", and so on."""
     weights_mark: Count | None = None
     """In a job of Ray actors or roles, on rank 0: a hash that a copy of these weights has too."""
     copies: Annotated[tuple[CopyState, ...], Meta(max_length=MAX_COPIES)] = ()

@@ -42,6 +42,7 @@ from .loop import TrainingLoop
 from .model import module_registry
 from .model.models import Models
 from .parallel import horovod
+from .record import schedule
 from .record.collectives import Collectives
 from .tensors import streams
 from .tensors.reader import TensorReader
@@ -264,6 +265,10 @@ WRAPPERS: dict[str, patching.Wrap] = {
     "torch.graph_replay": _around(after=lambda a: a.loop.on_graph_replay),
     "torch.loader_indices": _with_result(lambda a: a.loop.loaders.on_indices),
     "torch.loader_batch": _with_result(lambda a: a.loop.loaders.on_batch),
+    "torch.scheduler": _around(after=lambda a: schedule.on_scheduler),
+    "transformers.generate": _around(
+        lambda a: a.loop.generation.on_generate, lambda a: a.loop.generation.on_generate_end
+    ),
     # Distributed training
     "torch.ddp_join": _around(after=lambda a: a.loop.on_joined_step),
     "torch.fsdp_wait": _waiting(),

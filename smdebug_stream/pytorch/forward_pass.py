@@ -76,10 +76,13 @@ class ForwardPass:
                 if isinstance(module, _Loss):
                     self._on_loss_module(args, output)
             return
-        if block is None:
-            return
         while calls.pop() is not layer:  # an inner layer's return may have been missed
             pass
+        if block is None:
+            if not calls:
+                loop.forget_forward_pass()
+                loop.generation.on_return(None, (args, keywords))
+            return
         if output is not _RAISED:
             if keywords and not calls:
                 self._record_keywords(block, layer, keywords)
@@ -96,6 +99,8 @@ class ForwardPass:
                     loop.input_copying.read(block, layer, args, keywords, output)
         if not calls:
             self._leave_model(block)
+            if block.mode != "train" and not torch.is_grad_enabled():
+                loop.generation.on_return(block, (args, keywords))
 
     def on_stage(self, stage: Any, /, *_: Any, **__: Any) -> None:
         """A pipeline stage begins. If it has no replica, this rank is its own data group."""
@@ -129,6 +134,11 @@ class ForwardPass:
 
     def _enter_model(self, module: Module, layer: Layer, args: tuple[Any, ...]) -> None:
         self._loop.end_step_if_weights_changed()
+        if self._loop.generation.is_under_way and not torch.is_grad_enabled():
+            self._enter_token(module, layer)
+            return
+        if self._loop.generation.is_under_way:
+            self._loop.generation.end()
         mode = self._recorder.forced_mode or self._guess_mode(module, layer)
         block = self._training_block() if mode == "train" else self._inference_block(mode, layer)
         self._loop.block = block
@@ -142,6 +152,14 @@ class ForwardPass:
         # DDP may broadcast its buffers before it calls the model.
         self._recorder.enter("sync" if layer.kind == "ddp" else "forward")
         self._stop_tracking_inner_layers()
+
+    def _enter_token(self, module: Module, layer: Layer) -> None:
+        """Nothing is recorded of a call that generates a token."""
+        loop, inner = self._loop, self._models.inner
+        loop.block = None
+        loop.calls.append(layer)
+        if id(module) not in inner:
+            loop.untracked = loop.unsampled = inner
 
     def _stop_tracking_inner_layers(self) -> None:
         """Skip the hooks of inner layers for the rest of a training forward pass, to save time.

@@ -55,9 +55,11 @@ from .model import updates
 from .model.layers import Layer
 from .model.models import Models
 from .parallel import deepspeed, horovod
-from .record import optimizers
+from .parallel.torch_distributed import kind_of_exchange
+from .record import buffers, optimizers
 from .record.activations import Activations
 from .record.copies import Copies
+from .record.generation import Generation
 from .record.gradients import Gradients
 from .record.input_copying import InputCopying
 from .record.loaders import Loaders
@@ -100,6 +102,7 @@ class TrainingLoop:
         )
         self.input_copying = InputCopying(reader)
         self.copies = Copies(models, reader)
+        self.generation = Generation(recorder)
         self.loaders = Loaders(recorder)
         self.signals = LoopSignals(recorder, models, reader, self.loaders)
         self.skipper = UpdateSkipper(recorder, models)
@@ -144,6 +147,7 @@ class TrainingLoop:
         """Return the open training step, after opening it if need be."""
         recorder = self.recorder
         self.end_step_if_weights_changed()
+        self.generation.end()
         if recorder.stop_due and not updates.optimizer_depth():
             recorder.stop_if_due()
         if recorder.train is not None:
@@ -191,9 +195,12 @@ class TrainingLoop:
             with recorder.error_guard("skipping a step"):
                 self.skipper.step_ends(scaler_has_skipped=skipped)
             skipped |= block.signals.get("update_withheld", False)
-            with recorder.error_guard("reading experts and copies of the model"):
+            with recorder.error_guard("reading experts, buffers and copies of the model"):
                 self.routing.step_ends(block)
                 self.copies.step_ends(block)
+                self.generation.step_ends(block)
+                block.skipped = skipped
+                buffers.check(block, self.models, self._reader)
         self.forget_step()
         recorder.end_step(skipped)
         self.keeper.step_has_ended(block)
@@ -280,6 +287,10 @@ class TrainingLoop:
         recorder.heartbeat.phase = "input"
         self.tracer.backward_ends(recorder.train)
         self.gradients.lost_passes.pass_ends(recorder.train)
+        if exchange := kind_of_exchange(self.models.live_ddps()):
+            recorder.train.signals["exchange"] = exchange
+        else:
+            recorder.train.signals.pop("exchange", None)
         if self.gradients.are_exchanged():
             self.gradients.read_final()
 

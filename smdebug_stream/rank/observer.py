@@ -38,7 +38,7 @@ class Observer:
     def __init__(self, link: Link) -> None:
         role = roles.given_role() or roles.actor_class() or DRIVER
         self.who = replace(who_am_i(), kind="side", role=role)
-        self._names = TensorCatalog(link.capture.exclude)
+        self._names = TensorCatalog((*link.capture.exclude, "losses/*"))  # it has only scalars
         self._takes_scalars = link.capture.every.get("scalars") != 0
         self._sender = Sender(link, self.who, self._names.catalog)
         self._lock = threading.Lock()

@@ -43,6 +43,7 @@ from ..rank import patching, process
 from ..rank.adapter import Adapter, TensorTap
 from ..rank.recorder import Recorder
 from ..rank.saved_values import save_value
+from ..rank.step.block import StepBlock
 from . import context, failure
 from .backward import GradientHooks, WatchedTape, wrap_tape
 from .forward import ForwardHooks
@@ -75,6 +76,8 @@ class TensorFlowAdapter(Adapter):
         self._forward = ForwardHooks(self._state)
         self._updates = OptimizerHooks(self._state)
         self._backward = GradientHooks(self._state, self._updates)
+        self._refreshes = 0
+        recorder.before_publish.append(self._note_refreshes)
         self._handlers: dict[str, Callable[..., Any]] = {
             "tensorflow.function": self._updates.call_function,
             "tensorflow.gradient": self._backward.call_gradient,
@@ -86,6 +89,7 @@ class TensorFlowAdapter(Adapter):
             "keras.reduced_alone": self._updates.call_reduced_alone,
             "keras.reduced_by_strategy": self._updates.call_reduced_by_strategy,
             "keras.reduced_pairs": self._updates.call_reduced_pairs,
+            "keras.set_weights": self._call_set_weights,
             "keras.fit": functools.partial(self._call_loop, "train"),
             "keras.evaluate": functools.partial(self._call_loop, "eval"),
             "keras.predict": functools.partial(self._call_loop, "predict"),
@@ -140,6 +144,14 @@ class TensorFlowAdapter(Adapter):
         for path, variable in list(self._state.variables.by_path.items()):
             if variable.trainable:
                 yield self._state.origin("weight", path), variable
+
+    def _call_set_weights(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._refreshes += 1
+        return original(*args, **kwargs)
+
+    def _note_refreshes(self, block: StepBlock) -> None:
+        if block.mode == "train" and self._state.recorder.framework == self.framework:
+            block.signals["other_weights"] = self._refreshes
 
     def _watch_tape(self, tape: Any) -> None:
         wrap_tape(tape)

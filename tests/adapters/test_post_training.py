@@ -293,3 +293,60 @@ def test_the_tokens_of_a_mixture_from_transformers_are_its_routers_choices(train
 
     run, loads = trained(loop)
     assert stored_loads(run, "routing/model.layers.0.mlp.*") == loads
+
+
+def generating(how):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=WORDS, n_embd=8, n_layer=1, n_head=1))
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(4):
+        tokens = torch.randint(WORDS, (2, 3))
+        model.eval()
+        if how == "generate":
+            tokens = model.generate(tokens, min_new_tokens=12, max_new_tokens=12, pad_token_id=0)
+        with torch.no_grad():
+            for _ in range(12 * (how != "generate")):
+                following = model(input_ids=tokens[:, -8:]).logits[:, -1:].argmax(-1)
+                tokens = torch.cat([tokens, following], 1) if how == "by hand" else tokens
+        model.train()
+        optimizer.zero_grad()
+        model(input_ids=tokens, labels=tokens).loss.backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize(("how", "batches"), [("generate", 0), ("by hand", 3), ("evaluates", 12)])
+def test_generation_is_part_of_the_training_step_and_no_evaluation(trained, how, batches):
+    run, _ = trained(generating, how)
+    assert len(list(run.steps("eval"))) == 4 * batches
+    steps = list(run.steps())
+    assert [step["inputs/input_ids"].count[0] for step in steps] == [6 if batches == 12 else 30] * 4
+    for step in steps[1:]:
+        seconds = step.signals[0].generation_seconds
+        assert (seconds > 0) == (how != "evaluates")
+        assert seconds <= step.phases["forward"][0] + step.cost[0] + 1e-3
+    spans = run.table("spans", ["name"])["name"].to_pylist()
+    assert spans.count("generation") == 4 * (how != "evaluates")
+
+
+def with_batch_norm(spoilt_at):
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))
+    model.register_buffer("mask", torch.full((4,), -math.inf))
+    model.register_buffer("placeholder", torch.tensor(math.nan))
+    optimizer = torch.optim.Adam(model.parameters())
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=100)
+    for step in range(20):
+        if step == spoilt_at:
+            model[1].running_var[3] = math.nan
+        optimizer.zero_grad()
+        error_of(model).backward()
+        optimizer.step()
+        schedule.step()
+
+
+@pytest.mark.parametrize("spoilt_at", [None, 7])
+def test_running_statistics_that_are_nan_are_found_though_the_loss_is_finite(trained, spoilt_at):
+    run, _ = trained(with_batch_norm, spoilt_at)
+    found = [(alert.rule, alert.step, alert.tensor) for alert in alarms(run)]
+    assert found == [("non_finite", 7, "buffers/1.running_var")] * bool(spoilt_at)
+    assert next(run.steps(steps=16)).signals[0].steps_left == 84

@@ -8,10 +8,6 @@ from support import (
     alarms,
     assert_stored_once,
     cli,
-    free_port,
-    started,
-    stock_ray_settings,
-    wait_until,
 )
 
 from smdebug_stream.bus.runtime.driver_engine import apply_environment
@@ -26,30 +22,6 @@ class Nosy(ss.Operator):
         found = {"path": sys.path, "namespace": ray.get_runtime_context().namespace}
         yield self.alert(step, "seen", evidence=dict(os.environ) | found)
 """
-
-
-@pytest.fixture
-def cluster(tmp_path, monkeypatch):
-    """Its address. It has no credentials of its own."""
-    variables = stock_ray_settings(tmp_path / "home") | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    for name in variables.keys() - {"HOME"}:
-        monkeypatch.setenv(name, variables[name])
-    port = free_port()
-    command = [
-        "env",
-        "-u",
-        "AWS_ACCESS_KEY_ID",
-        "-u",
-        "AWS_SECRET_ACCESS_KEY",
-        "PYTHONUNBUFFERED=1",
-    ]
-    command += ["ray", "start", "--block", "--head", "--include-dashboard", "false"]
-    command += ["--num-cpus", 0, "--object-store-memory", 200_000_000, "--port", port]
-    command += ["--temp-dir", f"{os.environ['SMDEBUG_STREAM_HOME']}/ray"]
-    with started(command, variables) as head:
-        wait_until(lambda: "Ray runtime started" in head.log() or head.poll() is not None, 200)
-        assert head.poll() is None, head.log()
-        yield f"127.0.0.1:{port}"
 
 
 def test_aws_secrets_reach_the_actors_that_use_s3_and_no_users_rule(

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from merging import Merging
 
 from smdebug_stream.bus.ingest import step_buffer
-from smdebug_stream.bus.merge.members import RankConflict
+from smdebug_stream.bus.merge.members import JoinRefused
 from smdebug_stream.events import rows as R
 from smdebug_stream.events.records import Event, Report, StepRecord
 from smdebug_stream.protocol.frames import EventFrame, StepFrame
@@ -170,5 +170,5 @@ def test_a_restart_does_not_fill_a_gap_in_an_attempt_that_is_over():
 
 
 def test_two_live_processes_with_one_rank_are_refused():
-    with pytest.raises(RankConflict, match="two processes claim rank 0"):
+    with pytest.raises(JoinRefused, match="two processes claim rank 0"):
         joined().join(who(0, incarnation="twin", host="other"), connected={"p0"})

@@ -53,6 +53,17 @@ def copies_gradients(ddp: Module) -> bool:
     return not any(getattr(ddp, option, True) for option in options)
 
 
+def kind_of_exchange(ddps: list[Module]) -> str:
+    """How the backward pass that has just ended has exchanged gradients: see `Signals.exchange`."""
+    for ddp in ddps:
+        if not getattr(ddp, "require_backward_grad_sync", True):
+            return "none"
+        for hook, _ in getattr(ddp, "_comm_hooks", ()):
+            if getattr(hook, "__name__", "") == "post_localSGD_hook":
+                return "local_sgd"
+    return ""
+
+
 def _is_smddp(module: Module) -> bool:
     """Whether it is SageMaker's DDP from before 1.4. Later ones are a backend of torch's DDP."""
     return "module" in module._modules and any(

@@ -31,12 +31,14 @@ from ..model.models import Models
 from ..tensors import streams
 from ..tensors.dtypes import PLAIN
 from ..tensors.reader import TensorReader, local
+from . import schedule
 from .loaders import Loaders
 
 GRADIENTS_CONSIDERED = 8
 """The smallest of this many gradients is read, to tell whether they were zeroed."""
 STEPS_BETWEEN_MEMORY_READINGS = 4
 STEPS_BETWEEN_DTYPE_CHECKS = 32
+STEPS_BETWEEN_ESTIMATES = 16
 MAX_NAME_LENGTH = 200
 MAX_OTHER_WEIGHTS = 2
 MAX_OTHER_WEIGHT_SIZE = 1 << 16
@@ -121,6 +123,8 @@ class LoopSignals:
         block.signals.setdefault("backward_passes", 0)
         self._read_device_memory(block)
         self._read_untrained(block)
+        if block.step % STEPS_BETWEEN_ESTIMATES == 0:
+            block.signals["steps_left"] = schedule.steps_left(counting, block.step)
         self._rates = {}
         self._had_gradients = False
 

@@ -207,6 +207,16 @@ PATCHES: dict[str, Patch] = {
         why="In a process that doesn't train, its result shows weights whose names match none.",
         lost="a generator that drops the weights that it is sent is found later, or not at all",
     ),
+    "torch.scheduler": Patch(
+        ("torch.optim.lr_scheduler:LRScheduler.__init__",),
+        why="A schedule's length tells when the job will end.",
+        lost="memory that grows may be reported though it lasts until the job's end",
+    ),
+    "transformers.generate": Patch(
+        ("transformers.generation.utils:GenerationMixin.generate",),
+        why="The model's calls inside it are tokens, and no evaluation.",
+        lost="the first tokens of each generation count as batches of evaluation",
+    ),
     "torch.backward": Patch(
         ("torch.autograd:backward",),
         why="No hook tells where a backward pass begins and ends, or what its loss is.",
@@ -445,6 +455,11 @@ PATCHES: dict[str, Patch] = {
         _keras("callbacks.CallbackList.on_epoch_end"),
         why="It has the epoch's metrics, with no callback added to the script's.",
         lost="Keras's metrics of each epoch are not recorded",
+    ),
+    "keras.set_weights": Patch(
+        _keras("Model.set_weights"),
+        why="It refreshes a target network, which changes what the loss measures.",
+        lost="the jump in the loss at such a refresh is taken for a spike",
     ),
     "keras.apply": Patch(
         ("keras:mixed_precision.LossScaleOptimizer.apply", "keras:optimizers.Optimizer.apply"),

@@ -5,6 +5,7 @@ time is the mean over its ranks, and is split in this order:
 
     monitoring                 the monitor's own work, with the wait for the rank that had most
     evaluation, checkpoints    the longest that any rank took, since the others wait for it
+    generation                 the mean
     training                   computing, and the exchange as the last rank to come saw it
     input                      the wait that all ranks had
     stragglers                 the rest: some ranks waited, and others did not
@@ -35,6 +36,7 @@ STRAGGLERS = "waiting for stragglers"
 INPUT = "waiting for input"
 OTHER_ROLES = "waiting for input or for other roles"
 EVALUATION = "evaluation"
+GENERATION = "generation"
 CHECKPOINTS = "checkpoints"
 MONITORING = "monitoring"
 HANGS = "hangs"
@@ -144,9 +146,12 @@ def _by_step(run: Inspection, rows: pa.Table, other_modes: pa.Table) -> dict[str
     saves = run.table("signals", [*_KEY, "save_seconds"])
     saves = saves.filter(pc.greater(saves["save_seconds"], 0))
     merged = merged.join(saves.group_by(_KEY).aggregate([("save_seconds", "max")]), _KEY)
+    tokens = run.table("more_signals", [*_KEY, "generation_seconds"])
+    merged = merged.join(tokens.group_by(_KEY).aggregate([("generation_seconds", "mean")]), _KEY)
     merged = merged.sort_by([(key, "ascending") for key in _KEY])
     found = {name: merged[f"{name}_{how}"].to_numpy() for name, (_, how) in columns.items()}
     found["saving"] = merged["save_seconds_max"].fill_null(0).to_numpy()
+    found["generation"] = merged["generation_seconds_mean"].fill_null(0).to_numpy()
     return found | {key: merged[key].to_numpy() for key in _KEY}
 
 
@@ -170,11 +175,12 @@ def _within_steps(
     take(MONITORING, steps["ours"] - loading)
     take(EVALUATION, steps["evaluation"])
     take(CHECKPOINTS, steps["saving"])
-    excess = left - np.median(steps["duration"] - steps["ours"])
+    take(GENERATION, steps["generation"])
+    excess = left - np.median(steps["duration"] - steps["ours"] - steps["generation"])
     start_up = np.clip(excess * (positions == 0), 0, left)
     take(START_UP, start_up)
     take(HANGS, excess * np.isin(steps["step"], hung))
-    take(TRAINING, steps["work"] + steps["sync"])
+    take(TRAINING, steps["work"] + steps["sync"] - steps["generation"])
     take(INPUT, steps["input"] - steps["saving"] - start_up - parts[HANGS])
     waited = steps["max_ours"] - steps["ours"]
     take(START_UP, waited * (loading > 0))

@@ -226,7 +226,8 @@ class GridReader:
         place_of_entry = self._by_entry(places)
         labels = self.catalog["replicas"].to_pylist()
         is_replica = np.array([len(from_label(label)) > 1 for label in labels], bool)
-        is_replica = np.isin(np.arange(len(names)), place_of_entry[is_replica])
+        replicas = column(self.catalog, "entry")[is_replica]
+        is_replica = np.isin(np.arange(len(names)), place_of_entry[replicas])
         partners = [places.get(name.removeprefix("local_"), -1) for name in own]
         for rows in self._read_all_ranks(span, names, ["entry", *_columns_of("l2")]):
             steps, row = np.unique(column(rows, "step"), return_inverse=True)
@@ -273,7 +274,11 @@ class GridReader:
         return every, digested
 
     def _by_entry(self, by_name: dict[str, int]) -> Array:
-        return np.array([by_name.get(name, -1) for name in self.catalog["name"].to_pylist()], int)
+        """An array that is indexed by entry. The catalog lacks those of other roles."""
+        entries = column(self.catalog, "entry")
+        places = np.full(entries.max(initial=-1) + 1, -1)
+        places[entries] = [by_name.get(name, -1) for name in self.catalog["name"].to_pylist()]
+        return places
 
 
 def _bins(span: StepRange, columns: int, rows: int) -> Bins:
