@@ -181,7 +181,7 @@ class Alert:
     """The ranks that are asked for their input "batch", the "tensor", or a Python "profile"."""
 
     def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"ranks": list(self.ranks)}
+        return fields_of(self) | {"ranks": list(self.ranks)}
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> Alert:
@@ -189,6 +189,11 @@ class Alert:
 
 
 Record = StepRecord | DigestRecord | CatalogRecord | TensorChunk | Event | Metric | Alert
+
+
+def fields_of(record: Any) -> dict[str, Any]:
+    """A dataclass's fields. `vars` lacks those that were left at their default when it was read."""
+    return {name: getattr(record, name) for name in record.__dataclass_fields__}
 
 
 def json_safe(value: Any) -> Any:

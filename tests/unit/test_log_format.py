@@ -32,7 +32,7 @@ from smdebug_stream.store.files import layout
 from smdebug_stream.store.files.storage import LocalStorage
 from smdebug_stream.store.write import writer
 
-KEY = StepKey(attempt=1, mode="eval", step=7, batch=2)
+KEY = StepKey(attempt=1, mode="eval", step=7, batch=2, role="critic")
 ROW = [0, 6, 1, 0, 2, -1.5, math.inf, math.nan, 0.5, 4, 3, 0]
 ROW_BYTES = struct.pack("<12d", *ROW)
 REPORT = Report(
@@ -65,7 +65,7 @@ STEP = StepRecord(
     rows=np.array([ROW]),
 )
 STORED_STEP = {
-    "key": [1, "eval", 7, 2],
+    "key": [1, "eval", 7, 2, "critic"],
     "time": 11.0,
     "world": 4,
     "part": "late",
@@ -81,14 +81,14 @@ GOLDEN = [
         CatalogRecord([TensorInfo(name="weights/w", shape=(2, 3), dtype="float32", shards="0-3")]),
         1,
         b'{"entries":[{"name":"weights/w","shape":[2,3],"dtype":"float32","module_type":"",'
-        b'"replicas":"","shards":"0-3","requires_grad":false,"optimized":true}]}',
+        b'"replicas":"","shards":"0-3","requires_grad":false,"optimized":true,"role":""}]}',
         b"",
     ),
     (STEP, 2, msgspec.msgpack.encode(STORED_STEP), pa.compress(ROW_BYTES, "lz4", asbytes=True)),
     (
         DigestRecord(key=KEY, time=11.0, world=2048, merged=np.array([ROW]), excerpts=[b"ab"]),
         3,
-        b'{"key":[1,"eval",7,2],"time":11.0,"world":2048}',
+        b'{"key":[1,"eval",7,2,"critic"],"time":11.0,"world":2048}',
         b"\x92\xc4\x60" + ROW_BYTES + b"\x91\xc4\x02ab",
     ),
     (
@@ -96,14 +96,14 @@ GOLDEN = [
             mode="train", step=7, tensor="t", dtype="u8", stored_as="uint8", shape=(2,), data=b"ab"
         ),
         4,
-        b'{"attempt":0,"mode":"train","step":7,"batch":0,"rank":0,"tensor":"t","dtype":"u8",'
-        b'"stored_as":"uint8","shape":[2],"offset":0,"alert":""}',
+        b'{"attempt":0,"mode":"train","step":7,"batch":0,"role":"","rank":0,"tensor":"t",'
+        b'"dtype":"u8","stored_as":"uint8","shape":[2],"offset":0,"alert":""}',
         b"ab",
     ),
     (
         ss.Event(kind="note", time=1.5, rank=3, data={"text": "\udcff", "n": 2**70, "x": math.inf}),
         5,
-        b'{"kind":"note","time":1.5,"attempt":0,"rank":3,"step":null,'
+        b'{"kind":"note","time":1.5,"attempt":0,"role":"","rank":3,"step":null,'
         b'"data":{"text":"\\udcff","n":1180591620717411303424,"x":Infinity}}',
         b"",
     ),
@@ -111,14 +111,15 @@ GOLDEN = [
         ss.Alert(id="a", rule="nan", time=1.5, ranks=(3,), message="\ud800", evidence={"k": [1]}),
         6,
         b'{"id":"a","incident":"","state":"firing","rule":"nan","severity":"warning","time":1.5,'
-        b'"attempt":0,"mode":"train","step":0,"batch":0,"ranks":[3],"tensor":null,"phase":null,'
-        b'"message":"\\ud800","evidence":{"k":[1]},"key":"","saves":{}}',
+        b'"attempt":0,"mode":"train","step":0,"batch":0,"role":"","ranks":[3],"tensor":null,'
+        b'"phase":null,"message":"\\ud800","evidence":{"k":[1]},"key":"","saves":{}}',
         b"",
     ),
     (
         ss.Metric(name="m", value=math.nan, time=1.5, step=7),
         7,
-        b'{"name":"m","value":NaN,"time":1.5,"attempt":0,"mode":"train","step":7,"rank":null}',
+        b'{"name":"m","value":NaN,"time":1.5,"attempt":0,"mode":"train","step":7,'
+        b'"role":"","rank":null}',
         b"",
     ),
     (

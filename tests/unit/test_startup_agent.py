@@ -56,10 +56,10 @@ def test_launchers_and_helpers_are_no_ranks():
 
 
 def members(hosts):
-    return {
-        rank: Member(Identity(incarnation=str(rank), rank=rank, world=len(hosts), host=host), 0)
+    return [
+        Member(Identity(incarnation=str(rank), rank=rank, world=len(hosts), host=host), 0)
         for rank, host in enumerate(hosts)
-    }
+    ]
 
 
 def changes(hosts, ranks, quiet, heard=()):
@@ -67,7 +67,7 @@ def changes(hosts, ranks, quiet, heard=()):
     for _ in range(SILENT_TICKS + 1):
         for host in heard:
             hosts.hear(host, leaves=False)
-        found += hosts.tick(ranks, quiet)
+        found += [data for _, data in hosts.tick(ranks, [ranks[rank] for rank in quiet])]
     return found
 
 

@@ -14,8 +14,8 @@ from smdebug_stream.rank.lifecycle.stopping import StepGate
 def begin_round(ranks):
     """The round, the commands that it sends, and the data of its events."""
     mail, events = [], []
-    stop = StopRound(lambda *letter: mail.append(letter), lambda _, data: events.append(data))
-    stop.begin(StopJob(reason="test", grace=60, force=False), ranks)
+    stop = StopRound(lambda *letter: mail.append(letter[:2]), lambda _, data: events.append(data))
+    stop.begin(StopJob(reason="test", grace=60, force=False), {"": ranks})
     return stop, mail, events
 
 

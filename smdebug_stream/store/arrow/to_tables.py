@@ -33,6 +33,7 @@ from ...events.records import (
     Record,
     StepRecord,
     TensorChunk,
+    fields_of,
     json_safe,
 )
 from ..log_format import digest_data
@@ -101,22 +102,22 @@ def _rows(record: Record, catalog: Catalog) -> Rows:
     """The rows of a record that are made one by one. Fields that a table lacks are ignored."""
     if isinstance(record, CatalogRecord):
         for entry in record.entries:
-            yield "catalog", vars(entry) | {"entry": catalog.intern(entry)}
+            yield "catalog", fields_of(entry) | {"entry": catalog.intern(entry)}
     elif isinstance(record, StepRecord):
         if record.part == "follow":
             data = {"world": record.world, "batch": record.key.batch}
             fields = {"kind": "follow", "time": record.time, "rank": record.reports[0].rank}
             yield "events", record.key._asdict() | fields | {"data": data}
     elif isinstance(record, DigestRecord):
-        yield "digests", record.key._asdict() | vars(record) | {"data": digest_data(record)}
+        yield "digests", record.key._asdict() | fields_of(record) | {"data": digest_data(record)}
     elif isinstance(record, Event):
         yield from _rows_of_event(record)
     else:
-        yield _TABLE_OF[type(record)], vars(record)
+        yield _TABLE_OF[type(record)], fields_of(record)
 
 
 def _rows_of_event(event: Event) -> Rows:
-    fields = vars(event)
+    fields = fields_of(event)
     if event.kind == "spans":
         yield "events", fields | {"data": {}}
         for span in event.data["spans"]:
