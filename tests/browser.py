@@ -13,9 +13,9 @@ QUIET = [
 
 
 @contextlib.contextmanager
-def serving(*arguments):
+def serving(*arguments, listen="127.0.0.1:0"):
     """The server's process, with its `address`."""
-    with started(["smdebug-stream", "ui", *arguments, "--listen", "127.0.0.1:0"]) as server:
+    with started(["smdebug-stream", "ui", *arguments, "--listen", listen]) as server:
         wait_until(lambda: "\n" in server.log())
         server.address = server.log().splitlines()[0]
         yield server

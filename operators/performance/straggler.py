@@ -175,6 +175,11 @@ class Straggler(BuiltIn):
         own = self.history[:, rank]
         return np.asarray(own[own[:, GAP] > own[:, LIMIT]])
 
+    def _steps_since_onset(self, rank: int) -> int:
+        """How far back the window's lasting lateness begins. A stray late step before is not it."""
+        own = np.roll(self.history[:, rank], -self.seen, axis=0)[::-1]
+        return int(np.cumsum(np.where(own[:, GAP] > own[:, LIMIT], 1.0, -1.5)).argmax())
+
     def _worst(self, ranks: list[int]) -> int:
         return ranks[self.history[:, ranks, GAP].sum(axis=0).argmax()]
 
@@ -210,6 +215,7 @@ class Straggler(BuiltIn):
                 "step_seconds": typical[DURATION],
                 "own_seconds": own,
                 "others_seconds": usual,
+                "since_step": step.step - self._steps_since_onset(worst),
             },
             profile_of=[worst, *peers[:1]],
         )

@@ -23,6 +23,7 @@ COMMANDS = {
     "run": jobs.run,
     "serve": jobs.serve,
     "ui": live.ui,
+    "mcp": live.mcp,
     "watch": live.watch,
     "alerts": analysis.alerts,
     "explain": analysis.explain,

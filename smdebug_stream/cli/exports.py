@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from ..errors import Error
-from .flags import LIVE_RUN, ROLE, RUN, command, exactly_one, flag, repeated, timeout
+from .flags import LIVE_RUN, ROLE, RUN, TO, command, exactly_one, flag, repeated, timeout
 
 NO_END = 2**62
 
@@ -80,21 +80,45 @@ def trace(options: argparse.Namespace) -> int:
             metavar="[HOST:]PORT",
             help="where to serve /metrics; by default on loopback",
         ),
+        TO,
     ),
     repeated("--tensors", "PATTERN", "for Prometheus: tensors beside the scalars"),
 )
 def export(options: argparse.Namespace) -> int:
-    """Write TensorBoard's files, or serve the latest state to Prometheus, until the run ends.
+    """Send a run to W&B, MLflow, OpenTelemetry, TensorBoard or Prometheus, until it ends.
 
     examples:
+      smdebug-stream export runs/a --to wandb --to otlp
       smdebug-stream export runs/a --tensorboard tb/a
       smdebug-stream export runs/a --prometheus 127.0.0.1:9461 --tensors 'gradients/*'
     """
-    if options.tensorboard:
+    if options.to:
+        _to_trackers(options)
+    elif options.tensorboard:
         _to_tensorboard(options)
     else:
         _to_prometheus(options)
     return 0
+
+
+def _to_trackers(options: argparse.Namespace) -> None:
+    from ..store.run import Run
+    from ..views import console
+    from ..views.trackers import processes
+
+    processes.check(options.to)
+    run = os.path.abspath(options.run) if os.path.isdir(options.run) else options.run
+    if options.role and os.path.isdir(run) and Run(run).finished:
+        Run(run).of_role(options.role)  # which refuses a role that the run lacks
+    senders = processes.TrackerProcesses(
+        options.to, run, console.say, options.timeout, options.role
+    )
+    try:
+        if behind := senders.wait(None):
+            raise Error(f"{' and '.join(behind)} did not get all of the run")
+    finally:
+        senders.stop()
+    console.say(f"sent to {' and '.join(dict.fromkeys(options.to))}")
 
 
 def _to_tensorboard(options: argparse.Namespace) -> None:

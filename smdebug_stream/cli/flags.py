@@ -57,5 +57,13 @@ LIVE_RUN = flag(
     "run", metavar="RUN", help="the run's folder, its s3:// prefix, or its bus's address"
 )
 ROLE = flag("--role", metavar="NAME", help="in a job with roles: which (default: the main one)")
+TO = flag(
+    "--to",
+    action="append",
+    default=[],
+    type=str.lower,
+    choices=("wandb", "mlflow", "otlp"),
+    help="send incidents, the spread across ranks and the verdict there; may be repeated",
+)
 CONFIG = flag("--config", metavar="FILE", help="a TOML file of rules, actions and what is captured")
 RULE = repeated("--rule", "NAME|FILE.py", "a rule to add to the default ones")

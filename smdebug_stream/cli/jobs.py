@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import functools
 import os
 import re
@@ -12,7 +13,7 @@ import threading
 from typing import TYPE_CHECKING
 
 from ..errors import Error
-from .flags import CONFIG, RULE, RUN, command, flag, repeated, switch
+from .flags import CONFIG, RULE, RUN, TO, command, flag, repeated, switch
 
 if TYPE_CHECKING:
     from ..rules.config import Config
@@ -82,6 +83,7 @@ BUS_FLAGS = (
         metavar="SIZE",
         help="keep the run under this size, such as 20GB, by thinning old healthy steps",
     ),
+    TO,
     VERBOSE,
     switch(
         "--skip-non-finite",
@@ -97,8 +99,10 @@ BUS_FLAGS = (
 
 def _settings(options: argparse.Namespace) -> Config:
     from ..rules import config
+    from ..views.trackers import processes
 
-    return config.load(
+    processes.check(options.to)
+    settings = config.load(
         options.config,
         options.rule,
         options.stop_on,
@@ -108,6 +112,7 @@ def _settings(options: argparse.Namespace) -> Config:
         shards=options.shards,
         keep_size=options.keep_size,
     )
+    return dataclasses.replace(settings, trackers=options.to)
 
 
 @command(
@@ -132,6 +137,7 @@ def run(options: argparse.Namespace) -> int:
     examples:
       smdebug-stream run --out runs/a -- torchrun --nproc-per-node 2 train.py
       smdebug-stream run --stop-on critical --rule my_rule.py -- python train.py
+      smdebug-stream run --to wandb -- torchrun --nproc-per-node 2 train.py
       smdebug-stream run --retries 3 --stop-on hang -- torchrun train.py --resume
       srun smdebug-stream run --out runs/a -- torchrun --nnodes 4 ... train.py
 

@@ -1,10 +1,10 @@
-"""The commands that look at a running job: `ui`, `watch` and `profile`."""
+"""The commands that look at a running job: `ui`, `mcp`, `watch` and `profile`."""
 
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import os
-import secrets
 import socket
 import sys
 import time
@@ -22,16 +22,20 @@ DEFAULT_PORT = 7462
 PROFILERS = ("python", "cprofile", "pyinstrument", "framework", "smddp")
 POLL_SECONDS = 0.5
 MAX_FUNCTIONS = 10
+PLACES = flag(
+    "places", nargs="+", metavar="RUN", help="a run or a folder of runs, on disk or in S3"
+)
 
 
 @command(
-    flag("places", nargs="+", metavar="RUN", help="a run or a folder of runs, on disk or in S3"),
+    PLACES,
     flag(
         "--listen", metavar="HOST:PORT", help=f"default: 127.0.0.1:{DEFAULT_PORT}, or a free port"
     ),
     repeated(
         "--allow-host", "NAME", "a further name under which the page is reached, such as a proxy's"
     ),
+    switch("--new-token", "renew the token, which makes all earlier links useless"),
 )
 def ui(options: argparse.Namespace) -> int:
     """Serve a page that shows runs, live or stored: every rank, layer and step.
@@ -41,15 +45,17 @@ def ui(options: argparse.Namespace) -> int:
       smdebug-stream ui runs/ s3://bucket/runs --listen 127.0.0.1:8000
       ssh -L 7462:127.0.0.1:7462 node0 smdebug-stream ui runs/      # from another machine
 
-    Its first line of output is the page's address, which holds the token.
+    Its first line of output is the page's address, which holds the token. The token is kept in a
+    private file, so open pages and links go on after a restart.
     """
     import pyarrow
     import uvicorn
 
     from ..views.web.app import make_app
+    from ..views.web.token import token_for
 
-    token = secrets.token_urlsafe(24)
     host, listener = _listen(options.listen)
+    token = token_for(options.places, renew=options.new_token)
     names = [host, socket.gethostname(), *options.allow_host]
     app = make_app(options.places, token, names)
     pyarrow.array([0])  # its first use imports pandas, which the first page should not wait for
@@ -65,6 +71,21 @@ def ui(options: argparse.Namespace) -> int:
         timeout_graceful_shutdown=1,
     )
     uvicorn.Server(settings).run([listener])
+    return 0
+
+
+@command(PLACES)
+def mcp(options: argparse.Namespace) -> int:
+    """Answer a coding agent's questions about runs, live or stored, over MCP. It only reads.
+
+    examples:
+      claude mcp add smdebug -- smdebug-stream mcp "$PWD/runs"
+    """
+    if importlib.util.find_spec("mcp") is None:
+        raise Error("this needs the MCP SDK: pip install 'smdebug-stream[mcp]'")
+    from ..views.mcp.server import make_server
+
+    make_server(options.places).run("stdio")
     return 0
 
 

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import secrets
+import shlex
 import shutil
 import sys
 import threading
@@ -37,6 +38,7 @@ from ..store.manifest import add_problems, read_manifest
 from ..store.write.lease import Lease
 from ..store.write.writer import prepare
 from ..views import console
+from ..views.trackers.processes import TrackerProcesses
 from .bus_client import ANSWER_SECONDS, LINGER_SECONDS, SERVE_FINISH_SECONDS, BusClient, StallTimer
 from .discovery.listening import LOOPBACK, ListenSettings
 from .job.runner import report_errors
@@ -45,6 +47,9 @@ from .verdicts import VerdictReporter
 PEER_SECONDS = 45.0
 """How long a finishing run waits for ranks on other hosts."""
 LAST_ALERTS_SECONDS = 2.0
+TRACKER_SECONDS = 20.0
+"""How long a finished run waits for the trackers of `--to`."""
+TRACKERS_WAIT_FOR_THE_BUS_SECONDS = 3600.0
 MAX_SPOOLS_NAMED = 400
 """Per finish request, which must fit in a handshake. Later requests name the rest."""
 
@@ -128,6 +133,9 @@ class BusHost:
         )
         self.client = BusClient(self.link, self._act_on, on_stop)
         self._tensorboard = TensorBoardExport(self.link, self.out)
+        self._trackers = TrackerProcesses(
+            config.trackers, self.out, say, TRACKERS_WAIT_FOR_THE_BUS_SECONDS
+        )
 
     @property
     def can_stop_the_job(self) -> bool:
@@ -173,6 +181,9 @@ class BusHost:
             if whole:
                 texts = [*self.supervisor.problems, *self._dispatcher.failures]
                 add_problems(self._storage, texts, self._lease.holder)
+            for name in self._trackers.wait(TRACKER_SECONDS if whole else 0):
+                command = f"smdebug-stream export {shlex.quote(self.out)} --to {name}"
+                self._say(f"{name} has not got all of the run. To send it again: {command}")
             return whole
         finally:
             self.abandon()
@@ -183,6 +194,7 @@ class BusHost:
         self.supervisor.stop()
         self.client.close()
         self._tensorboard.finish(0)
+        self._trackers.stop()
         self._link_path.unlink(missing_ok=True)
         self._port.close()
         self._lease.release(self._job_succeeded)

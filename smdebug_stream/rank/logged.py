@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from . import patching
+from . import patching, tracker_runs
 from .patching.dynamo import not_compiled
 
 MAX_NAMES = 1000
@@ -67,11 +67,16 @@ def wrap_logger(
 
     @not_compiled
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if _is_compiling() or getattr(_thread, "is_logging", False):
+        if _is_compiling():
+            return original(*args, **kwargs)
+        arguments = dict(zip(names, args, strict=False)) | kwargs
+        if row.startswith("logged.mlflow"):
+            tracker_runs.note_mlflow_run(arguments.get("run_id"))
+        if getattr(_thread, "is_logging", False):
             return original(*args, **kwargs)
         if listener := _listener or fallback:
             with contextlib.suppress(Exception):
-                listener(_numbers_of_call(row, dict(zip(names, args, strict=False)) | kwargs))
+                listener(_numbers_of_call(row, arguments))
         _thread.is_logging = True
         try:
             return original(*args, **kwargs)

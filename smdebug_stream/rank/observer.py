@@ -25,6 +25,7 @@ from .lifecycle.identity import is_loader_worker, who_am_i
 from .logged import MAX_NAMES, Numbers
 from .step.block import DISCARD
 from .step.tensor_catalog import TensorCatalog
+from .tracker_runs import TrackerRuns
 from .transport.sender import Sender, event
 
 DRIVER = "driver"
@@ -41,6 +42,7 @@ class Observer:
         self._names = TensorCatalog((*link.capture.exclude, "losses/*"))  # it has only scalars
         self._takes_scalars = link.capture.every.get("scalars") != 0
         self._sender = Sender(link, self.who, self._names.catalog)
+        self._tracker_runs = TrackerRuns(self.emit)
         self._lock = threading.Lock()
         self._latest: dict[str, tuple[float, float]] = {}
         """By name, when it was last logged, and its value."""
@@ -52,6 +54,7 @@ class Observer:
     def log(self, numbers: Numbers) -> None:
         now = time.time()
         with self._lock:
+            self._tracker_runs.look()
             rows = [row for name, value in numbers if (row := self._row(name, value, now))]
             if rows:
                 no_time: dict[str, Any] = {"duration": 0.0, "phases": (0.0,) * len(PHASES)}

@@ -51,6 +51,7 @@ from .step.block import USUAL_ROWS, BetweenSteps, StepBlock
 from .step.budget import Budget
 from .step.phases import Clock, HostClock, OverheadTimer, Timeline, Timestamp
 from .step.tensor_catalog import TensorCatalog
+from .tracker_runs import TrackerRuns
 
 NO_NUMBA = "Numba is missing, so CPU statistics cost several times more: add the `fast` extra."
 SPARE_ROWS = 8
@@ -70,6 +71,7 @@ class Recorder(Session):
         self.tensors = FullTensors(self, self.names)
         self.publisher = Publisher(self, self.tensors)
         self.profiler = Profiler(self)
+        self.tracker_runs = TrackerRuns(self.emit)
         self.own_time = OverheadTimer()
         self.budget = Budget()
         """Only an adapter that reads in rotation asks it."""
@@ -411,6 +413,7 @@ class Recorder(Session):
             if self.state is SessionState.JOINED:
                 with self.error_guard("starting the profiler"):
                     self.profiler.start(who)
+                self.tracker_runs.look()
             if best_reducer() is numpy_reducer.measure:
                 self.note(NO_NUMBA, "cost")
         return self.who or who_am_i()

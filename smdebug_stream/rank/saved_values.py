@@ -52,6 +52,8 @@ class LoggedMetrics:
         recorder = self._recorder
         if threading.get_ident() != recorder.heartbeat.thread:  # a tracker's own system metrics
             return
+        if recorder.who:
+            recorder.tracker_runs.look()
         begun = recorder.step + (recorder.train is not None)
         for name, value in numbers:
             if name not in self._latest and len(self._latest) == MAX_NAMES:

@@ -56,6 +56,7 @@ class Config:
     actions: list[Action] = field(default_factory=list)
     shards: int | None = None
     disk: DiskLimits = field(default_factory=DiskLimits)
+    trackers: Sequence[str] = ()
 
 
 def load(

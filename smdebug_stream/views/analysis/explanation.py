@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import glob
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -164,12 +163,22 @@ def _stacks(incident: Incident) -> Iterator[str]:
 def _evidence_fields(lead: Alert) -> Iterator[str]:
     for key, value in list(lead.evidence.items())[:MAX_EVIDENCE_FIELDS]:
         if key not in _IN_OTHER_SECTIONS:
-            text = (
-                f"{value:.6g}"
-                if isinstance(value, float)
-                else json.dumps(value, ensure_ascii=False)
-            )
-            yield f"{key}: {text:.{MAX_VALUE_LENGTH}}"
+            yield f"{key}: {_in_words(value):.{MAX_VALUE_LENGTH}}"
+
+
+def _in_words(value: Any, is_nested: bool = False) -> str:
+    """A piece of JSON, without its quotes and braces."""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, dict):
+        items = [f"{key} = {_in_words(each, True)}" for key, each in value.items()]
+    elif isinstance(value, list | tuple):
+        items = [_in_words(each, True) for each in value[:MAX_VALUE_LENGTH]]
+    else:
+        return (
+            f"{value:.6g}" if isinstance(value, float) else "none" if value is None else str(value)
+        )
+    return f"({', '.join(items)})" if is_nested else ", ".join(items) or "none"
 
 
 def _saved_tensors(run: Run, lead: Alert) -> Iterator[str]:

@@ -15,6 +15,7 @@ function drawChart(element, figure) {
       font: { color: colour("--text") },
     },
     hovermode: "x unified",
+    dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // a swipe must scroll
     height: 240,
     ...given.layout,
     margin: { t: 22, r: 12, b: given.layout.showlegend ? 52 : 28, l: 44, ...given.layout.margin },
@@ -29,6 +30,7 @@ function drawChart(element, figure) {
       showgrid: false,
       ticks: "outside",
       tickcolor: colour("--line"),
+      ...(given.layout.meta && namesOfBins(given.layout.meta)),
       ...given.layout.xaxis,
     },
     yaxis: {
@@ -43,4 +45,32 @@ function drawChart(element, figure) {
   };
   const options = { responsive: true, displayModeBar: false, doubleClick: false, showTips: false };
   return Plotly.react(element, given.data, layout, options);
+}
+
+/** The x axis's settings by which a hover label names all the steps that a point stands for. */
+function namesOfBins({ first, last, width }) {
+  const labelalias = {};
+  const number = new Intl.NumberFormat("en-US").format;
+  for (let start = first; start <= last; start += width) {
+    const end = Math.min(start + width - 1, last);
+    labelalias[(start + (width - 1) / 2).toFixed(1)] =
+      end > start ? `steps ${number(start)} to ${number(end)}` : `step ${number(start)}`;
+  }
+  return { hoverformat: ".1f", labelalias };
+}
+
+const CLICK_PIXELS = 4;
+const DOUBLE_CLICK_MS = 500;
+
+/** The browser sends no `dblclick`, since Plotly covers the page between a press and its end. */
+function onDoubleClick(element, action) {
+  let last = null;
+  element.addEventListener("pointerdown", (press) => {
+    const isSecond =
+      last &&
+      press.timeStamp - last.timeStamp < DOUBLE_CLICK_MS &&
+      Math.hypot(press.clientX - last.clientX, press.clientY - last.clientY) <= CLICK_PIXELS;
+    last = isSecond || press.target.closest(".legend") ? null : press;
+    if (isSecond) addEventListener("pointerup", () => setTimeout(action), { once: true });
+  });
 }

@@ -25,6 +25,8 @@ RED = "#e5484d"
 GREY = "#8b949e"
 BAND = "rgba(139, 148, 158, 0.3)"
 UNDONE = "rgba(210, 153, 34, 0.18)"
+BROKEN = "rgba(229, 72, 77, 0.1)"
+_SHADE = {"type": "rect", "yref": "paper", "y0": 0, "y1": 1, "line": {"width": 0}}
 UNDONE_LABEL = {"text": "undone", "textposition": "top left", "xanchor": "right"}
 PHASE_COLOURS = ("#d66aa8", "#3b82f6", "#7cb8fb", "#a3acb8", "#3fae68")
 LINE_COLOURS = (
@@ -35,6 +37,13 @@ RUN_STYLES = ("#3b82f6", 4, 0.5), ("#e8710a", 1.4, 1)
 SIZES = [[0, "#30306d"], [0.35, "#2f6f9f"], [0.7, "#4fbd8c"], [1, "#f4e96b"]]
 """A colour scale without red, which is reserved for non-finite values."""
 DIFFERENCES = [[0, "#2f7df6"], [0.5, "rgba(139, 148, 158, 0.12)"], [1, "#f59e0b"]]
+FAR_DIFFERENCES = [
+    [0, "#5b21b6"],
+    *([0.25 + place / 2, colour] for place, colour in DIFFERENCES),  # type: ignore[operator]
+    [1, "#6b3410"],
+]
+"""Its outer quarters are logarithmic, for the few values that dwarf the rest."""
+FAR = 3
 
 MAX_LINES = len(LINE_COLOURS)
 MAX_POINTS = 800
@@ -61,16 +70,13 @@ def numbers(values: Array, kind: str = "f4") -> dict[str, str]:
     return {"dtype": kind, "bdata": data, "shape": ",".join(map(str, values.shape))}
 
 
-def over_steps(traces: list[Trace], span: StepRange, **layout: Any) -> Figure:
-    """A figure whose x axis is the steps of `span`."""
-    axis: dict[str, Any] = {
-        "range": [span.first - 0.5, span.last + 0.5],
-        "tickformat": ",d",
-        "hoverformat": ",d",
-    }
+def over_steps(traces: list[Trace], span: StepRange, bins: Bins, **layout: Any) -> Figure:
+    """A figure whose x axis is the steps of `span`. From `meta`, charts.js names a bin's steps."""
+    axis: dict[str, Any] = {"range": [span.first - 0.5, span.last + 0.5], "tickformat": ",d"}
     if span.last - span.first < MAX_LINES:
         axis["dtick"] = 1
-    return {"data": traces, "layout": {"xaxis": axis, **layout}}
+    meta = {"first": span.first, "last": span.last, "width": bins.width}
+    return {"data": traces, "layout": {"xaxis": axis, "meta": meta, **layout}}
 
 
 def marked(
@@ -87,9 +93,9 @@ def marked(
     inside = [(step, label) for step, label in marks if first <= step <= last][:MAX_MARKS]
     style = {"color": RED, "width": 1, "dash": "dot"}
     upright = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": style}
-    layout["shapes"] = [upright | {"x0": step, "x1": step} for step, _ in inside]
-    shade = {"type": "rect", "yref": "paper", "y0": 0, "y1": 1, "line": {"width": 0}}
-    shade |= {"fillcolor": UNDONE, "label": UNDONE_LABEL}
+    layout.setdefault("shapes", [])
+    layout["shapes"] += [upright | {"x0": step, "x1": step} for step, _ in inside]
+    shade = _SHADE | {"fillcolor": UNDONE, "label": UNDONE_LABEL}
     shown = [(a - 0.5, b + 0.5) for a, b in undone if a <= last and b >= first][-MAX_SHADED:]
     layout["shapes"] += [shade | {"x0": max(a, first), "x1": min(b, last)} for a, b in shown]
     above = {"yref": "paper", "y": 1, "yanchor": "bottom", "showarrow": False}
@@ -131,16 +137,35 @@ def band(grid: Grid, row: int, name: str, fill: str = BAND) -> list[Trace]:
     ]
 
 
-def non_finite_marks(grid: Grid) -> list[Trace]:
-    """Marks, along the top of a chart, the steps at which some value is not finite."""
-    x = grid.bins.middles[grid.non_finite.any(axis=0)]
-    top = np.nan_to_num(np.fmax.reduce(grid.high, None))
-    trace = {"x": numbers(x, "f8"), "y": numbers(np.full(len(x), top)), "mode": "markers"}
-    style = {
-        "marker": {"symbol": "x", "color": RED, "size": 6},
-        "hovertemplate": "not finite<extra></extra>",
-    }
-    return [trace | style | {"name": "not finite"}] if len(x) else []
+def with_non_finite(figure: Figure, grid: Grid, name: str = "not finite") -> Figure:
+    """Shade the steps at which some value is not finite, and mark them above the plot.
+
+    The marks have an axis of their own, since any place on the values' axis would be untrue.
+    """
+    is_broken, layout = grid.non_finite.any(axis=0), figure["layout"]
+    if not is_broken.any():
+        return figure
+    x = grid.bins.middles[is_broken]
+    figure["data"].append(
+        {
+            "x": numbers(x, "f8"),
+            "y": numbers(np.ones(len(x))),
+            "yaxis": "y2",
+            "cliponaxis": False,
+            "mode": "markers",
+            "marker": {"symbol": "x", "color": RED, "size": 6},
+            "hovertemplate": "not finite<extra></extra>",
+            "name": text(name),
+        }
+    )
+    layout["yaxis2"] = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
+    layout["showlegend"] = True
+    edges = np.flatnonzero(np.diff(np.r_[0, is_broken, 0])).reshape(-1, 2)[:MAX_SHADED]
+    layout.setdefault("shapes", []).extend(
+        _SHADE | {"fillcolor": BROKEN, "x0": x0, "x1": x1}
+        for x0, x1 in (grid.bins.first + edges * grid.bins.width - 0.5).tolist()
+    )
+    return figure
 
 
 def grid_of(rows: SeriesValues, span: StepRange, groups: Sequence[Sequence[int]]) -> Grid:
@@ -153,17 +178,22 @@ def grid_of(rows: SeriesValues, span: StepRange, groups: Sequence[Sequence[int]]
     return grid
 
 
-def ranks_with_lines(world: int, blamed: Sequence[int]) -> list[int]:
-    """The ranks that get a line of their own: all of a few, or else the blamed ones."""
+def ranks_with_lines(world: int, blamed: Sequence[int], picked: Sequence[int] = ()) -> list[int]:
+    """The ranks that get a line: those picked, or all of a few, or else the blamed ones."""
+    if chosen := [rank for rank in dict.fromkeys(picked) if rank < world]:
+        return chosen[:MAX_LINES]
     if world <= MAX_LINES:
         return list(range(world))
     return [rank for rank in blamed if rank < world][:MAX_LINES]
 
 
 def by_rank(
-    grid: Grid, span: StepRange, line_ranks: Sequence[int], blamed: Sequence[int]
+    grid: Grid, span: StepRange, line_ranks: Sequence[int], blamed: Sequence[int], broken: str
 ) -> Figure | None:
-    """A line for each of `line_ranks`. A further row in the grid is a band for the others."""
+    """A line for each of `line_ranks`. A further row in the grid is a band for the others.
+
+    `broken` is the legend's entry for values that are not finite.
+    """
     if grid.is_empty:
         return None
     traces = []
@@ -173,7 +203,8 @@ def by_rank(
     for row in blamed_on_top:
         colour = RED if line_ranks[row] in blamed else LINE_COLOURS[row]
         traces.append(line(grid, row, f"rank {line_ranks[row]}", colour))
-    return over_steps(traces + non_finite_marks(grid), span, showlegend=True)
+    figure = over_steps(traces, span, grid.bins, showlegend=True, yaxis=_y_axis([grid], False))
+    return with_non_finite(figure, grid, broken)
 
 
 def curves(
@@ -182,12 +213,16 @@ def curves(
     """A line for each of the grid's rows."""
     if grid.is_empty:
         return None
-    traces = [line(grid, row, name, LINE_COLOURS[row]) for row, name in enumerate(names)]
-    scale = _y_range([grid])
+    traces = [
+        line(grid, row, name, LINE_COLOURS[row], showlegend=bool(name))
+        for row, name in enumerate(names)
+    ]
+    scale = _y_axis([grid])
     if may_be_log and is_wide(grid.low, grid.high):
         decades = np.log10(np.nanmax(grid.high) / np.nanmin(grid.low))
         scale = {"type": "log", "dtick": int(decades // 6) + 1}
-    return over_steps(traces + non_finite_marks(grid), span, showlegend=len(names) > 1, yaxis=scale)
+    figure = over_steps(traces, span, grid.bins, showlegend=len(names) > 1, yaxis=scale)
+    return with_non_finite(figure, grid)
 
 
 def overlay(grids: Sequence[Grid], span: StepRange, names: Sequence[str]) -> Figure | None:
@@ -202,17 +237,19 @@ def overlay(grids: Sequence[Grid], span: StepRange, names: Sequence[str]) -> Fig
             lowest, drawn = band(grid, 0, name, f"{colour}22")
             traces.append(lowest | style)
         traces.append(drawn | style)
-        traces += [
-            each | {"name": f"not finite in {text(name)}"} for each in non_finite_marks(grid)
-        ]
-    return over_steps(traces, span, showlegend=True, yaxis=_y_range(grids))
+    figure = over_steps(traces, span, grids[0].bins, showlegend=True, yaxis=_y_axis(grids))
+    for grid, name in zip(grids, names, strict=True):
+        with_non_finite(figure, grid, f"not finite in {name}")
+    return figure
 
 
-def _y_range(grids: Sequence[Grid]) -> dict[str, Any]:
-    """A y range for a constant curve, around which Plotly would leave 1 on each side."""
+def _y_axis(grids: Sequence[Grid], from_zero: bool = True) -> dict[str, Any]:
+    """No axis without a finite value. Around a constant, Plotly would leave 1 on each side."""
     lowest = np.fmin.reduce([np.fmin.reduce(grid.low, None) for grid in grids])
     highest = np.fmax.reduce([np.fmax.reduce(grid.high, None) for grid in grids])
-    return {"range": [0, 2 * highest]} if lowest == highest > 0 else {}
+    if np.isnan(highest):
+        return {"visible": False}
+    return {"range": [0, 2 * highest]} if from_zero and lowest == highest > 0 else {}
 
 
 def is_wide(low: Array, high: Array) -> bool:
@@ -247,7 +284,7 @@ def phases_over_time(timing: SeriesValues, span: StepRange) -> Figure | None:
             PHASES, PHASE_COLOURS, values[slowest_first[firsts]].T, strict=False
         )
     ]
-    return over_steps(traces, span, barmode="stack", showlegend=True)
+    return over_steps(traces, span, bins, barmode="stack", showlegend=True)
 
 
 def heat_map(
@@ -259,7 +296,14 @@ def heat_map(
     place = {"type": "heatmap", "x0": grid.bins.middles[0], "dx": grid.bins.width, "y0": 0, "dy": 1}
     place |= {"hoverongaps": False, "ygap": 1}
     colours, scale = _differences(values - centre) if centre is not None else _sizes(values)
-    bar = {"orientation": "h", "thickness": 8, "len": 180, "lenmode": "pixels", "outlinewidth": 0}
+    bar = {
+        "orientation": "h",
+        "thickness": 8,
+        "len": 200,
+        "tickangle": 0,
+        "lenmode": "pixels",
+        "outlinewidth": 0,
+    }
     bar |= {"x": 1, "xanchor": "right", "y": 0, "yanchor": "top", "ypad": 30, "xpad": 14}
     traces = [
         place
@@ -268,16 +312,18 @@ def heat_map(
             "z": numbers(colours),
             "customdata": numbers(values),
             "colorbar": bar | scale.get("colorbar", {}),
-            "hovertemplate": f"step %{{x:,d}}: %{{customdata:,.4~g}} {unit}<extra></extra>",
+            "hovertemplate": f"%{{x}}: %{{customdata:,.4~g}} {unit}<extra></extra>",
         }
     ]
     if grid.non_finite.any():
         red = {"colorscale": [[0, RED], [1, RED]], "showscale": False}
-        hover = {"hovertemplate": "step %{x:,d}: not finite<extra></extra>"}
+        hover = {"hovertemplate": "%{x}: not finite<extra></extra>"}
         traces.append(place | red | hover | {"z": numbers(np.where(grid.non_finite, 1, np.nan))})
     rows = {"range": [len(values) - 0.5, -0.5], "showgrid": False, "showticklabels": False}
     height = MAP_MARGIN["t"] + MAP_MARGIN["b"] + ROW_PIXELS * len(values)
-    figure = over_steps(traces, span, hovermode="closest", margin=MAP_MARGIN, height=height)
+    figure = over_steps(
+        traces, span, grid.bins, hovermode="closest", margin=MAP_MARGIN, height=height
+    )
     figure["layout"]["xaxis"]["automargin"] = False
     figure["layout"]["yaxis"] = rows | {"automargin": False}
     return figure
@@ -297,13 +343,20 @@ def _sizes(values: Array) -> tuple[Array, dict[str, Any]]:
 
 
 def _differences(values: Array) -> tuple[Array, dict[str, Any]]:
-    """A diverging colour scale. It ends at the highest 90th percentile of any row.
+    """A diverging colour scale. Its linear part ends at the highest 90th percentile of any row.
 
-    Ending it at the maximum would let one huge value make all the others pale.
+    So one huge value neither makes all the others pale, nor looks like them.
     """
-    sizes = np.nan_to_num(np.abs(values))
-    reach = float(np.percentile(sizes, 90, axis=1).max() or sizes.max() or 1)
-    return values, {"colorscale": DIFFERENCES, "zmin": -reach, "zmax": reach}
+    sizes = np.nan_to_num(np.abs(values), posinf=0)
+    largest = float(sizes.max()) or 1.0
+    reach = float(np.percentile(sizes, 90, axis=1).max()) or largest
+    if largest <= FAR * reach:
+        return values, {"colorscale": DIFFERENCES, "zmin": -largest, "zmax": largest}
+    beyond = np.log(np.maximum(sizes / reach, 1)) / np.log(largest / reach)
+    ticks = [f"{each:,.3g}" if abs(each) < 1000 else f"{each:,.0f}" for each in (reach, largest)]
+    labels = {"tickvals": [-2, -1, 1, 2], "ticktext": [*(f"−{t}" for t in ticks[::-1]), *ticks]}
+    scale = {"colorscale": FAR_DIFFERENCES, "zmin": -2, "zmax": 2, "colorbar": labels}
+    return np.sign(values) * (np.minimum(sizes / reach, 1) + beyond), scale
 
 
 def stacked_bars(labels: list[str], parts: list[tuple[str, Array, str]], unit: str) -> Figure:

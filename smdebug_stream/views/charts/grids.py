@@ -165,7 +165,7 @@ class GridReader:
 
     @functools.cached_property
     def names(self) -> list[str]:
-        """Tensor names in the order first recorded, which is the order of execution."""
+        """Tensor names in the order first recorded."""
         return list(dict.fromkeys(self.catalog["name"].to_pylist()))
 
     @functools.cached_property
@@ -173,7 +173,24 @@ class GridReader:
         return list(dict.fromkeys(name.partition("/")[0] for name in self.names if "/" in name))
 
     def names_in(self, collection: str) -> list[str]:
-        return [name for name in self.names if name.startswith(f"{collection}/")]
+        """In the order of execution. Parameters are recorded in that of their definition."""
+        names = [name for name in self.names if name.startswith(f"{collection}/")]
+        if collection not in ("weights", "gradients", "local_gradients"):
+            return names
+        outputs = [name.partition("/")[2].partition(":")[0] for name in self.names_in("outputs")]
+        layers = {layer: place for place, layer in enumerate(dict.fromkeys(outputs))}
+        places, place = {}, -1
+        for name in names:  # one whose layer has no output stays behind the one before it
+            place = places[name] = layers.get(name.partition("/")[2].rpartition(".")[0], place)
+        return sorted(names, key=places.__getitem__)
+
+    def first_non_finite(self, span: StepRange, name: str) -> tuple[int, Array] | None:
+        """The first step at which a tensor is not finite, and on which ranks."""
+        for ranks, steps, values in self.values_of(span, name, "mean"):
+            if (is_broken := ~np.isfinite(values)).any():
+                first = int(steps[is_broken].min())
+                return first, ranks[is_broken & (steps == first)]
+        return None
 
     def by_tensor(
         self, span: StepRange, names: Sequence[str], statistic: str, columns: int

@@ -31,6 +31,8 @@ class TreeRow(NamedTuple):
     """None for a leaf."""
     members: list[int]
     """The indices, in the list of names, of all tensors at or below this row."""
+    shown: list[int]
+    """Those whose values the row shows: its own tensor, or else all that are folded into it."""
 
 
 @dataclass
@@ -39,6 +41,7 @@ class _TreeNode:
 
     path: str
     tensor: str | None = None
+    own: list[int] = field(default_factory=list)
     members: list[int] = field(default_factory=list)
     children: dict[str, _TreeNode] = field(default_factory=dict)
 
@@ -47,10 +50,10 @@ def tree_rows(
     names: Sequence[str], toggled: Collection[str] = (), search: str = ""
 ) -> list[TreeRow]:
     """The visible rows, in the names' order. `toggled` paths are folded or unfolded by the user."""
-    root = _TreeNode("")
+    root, wanted = _TreeNode(""), search.strip().casefold()
     for place, name in enumerate(names):
         path = name.partition("/")[2]
-        if search.casefold() in path.casefold():
+        if wanted in (name if "/" in wanted else path).casefold():
             _add(root, path, name, place)
     levels, shown = 0, list(_walk(root, 0, 0, ()))
     while len(shown) < len(more := list(_walk(root, 0, levels + 1, ()))) <= MAX_UNFOLDED_ROWS:
@@ -62,7 +65,7 @@ def _add(node: _TreeNode, path: str, name: str, place: int) -> None:
     for part in filter(None, _PART.findall(path)) if path else [""]:
         node = node.children.setdefault(part, _TreeNode(node.path + part))
         node.members.append(place)
-    node.tensor = name
+    node.tensor, node.own = name, [place]
 
 
 def _walk(
@@ -73,7 +76,8 @@ def _walk(
             [node] = node.children.values()
         label = node.path.removeprefix(parent.path).lstrip(_SEPARATORS) or node.path
         is_open = (depth < levels) != (node.path in toggled) if node.children else None
-        yield TreeRow(node.path, label, depth, node.tensor, is_open, node.members)
+        shown = node.own or ([] if is_open else node.members)
+        yield TreeRow(node.path, label, depth, node.tensor, is_open, node.members, shown)
         if is_open:
             yield from _walk(node, depth + 1, levels, toggled)
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
+import re
+import textwrap
 import threading
 import warnings
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
@@ -11,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from ...events.ranks import from_label, in_words
 from ...events.records import Alert
 from ...events.rows import Array
 from ...store.run import Run, with_steps_of
@@ -18,7 +21,7 @@ from ..triage.harm import is_a_return
 from ..wording import sentence
 from . import figures, row_order, series
 from .figures import Figure
-from .grids import QUANTITIES, STATISTICS, UNITS, Grid, GridReader, StepRange
+from .grids import LOSS, QUANTITIES, STATISTICS, UNITS, Grid, GridReader, StepRange
 from .series import SeriesValues
 
 T = TypeVar("T")
@@ -75,6 +78,12 @@ def is_in(run: Run, alert: Alert) -> bool:
     return with_steps_of(run, alert.role).role == run.role
 
 
+def onset(alert: Alert) -> int:
+    """The step at which the fault began. A rule may need many more to be sure of it."""
+    began = alert.evidence.get("since_step")
+    return min(began, alert.step) if isinstance(began, int) else alert.step
+
+
 def blamed_ranks(leads: Iterable[Alert]) -> list[int]:
     return list(dict.fromkeys(rank for lead in leads for rank in lead.ranks))
 
@@ -84,7 +93,8 @@ class RunCharts:
 
     `leads` has the lead alert of each incident in the span's attempt, and `world` is that
     attempt's number of ranks. `cache` keeps what was read, and must serve this reader alone.
-    The steps that `--roll-back` has undone are shaded, as its `alerts` give them.
+    The steps that `--roll-back` has undone are shaded, as its `alerts` give them. The ranks that
+    the user has `picked` get the lines.
     """
 
     def __init__(
@@ -95,13 +105,17 @@ class RunCharts:
         leads: Sequence[Alert],
         cache: ResultCache,
         alerts: Iterable[Alert] = (),
+        picked: Sequence[int] = (),
     ) -> None:
         self.reader = reader
         self.span = span
         self.world = world
         self.blamed = blamed_ranks(each for each in leads if each.role == (reader.run.role or ""))
-        self.line_ranks = figures.ranks_with_lines(world, self.blamed)
-        self._marks = [(lead.step, lead.rule) for lead in leads]
+        self.line_ranks = figures.ranks_with_lines(world, self.blamed, picked)
+        self._marks = [
+            (onset(each), f"{each.rule} began") for each in leads if onset(each) < each.step
+        ]
+        self._marks += [(lead.step, lead.rule) for lead in leads]
         self._undone = [
             (alert.evidence["snapshot"], alert.evidence["last_step"])
             for alert in alerts
@@ -115,7 +129,7 @@ class RunCharts:
         if name == "loss":
             groups = [*([index] for index in range(len(self.line_ranks))), [-2, -1]]
             grid = figures.grid_of(values, span, groups)
-            figure = figures.by_rank(grid, span, self.line_ranks, self.blamed)
+            figure = self._lines(grid, self.line_ranks, LOSS)
         elif name == "phases":
             steps, aside = values[0], "mean ms"
             if span.last - span.first >= FEW_STEPS and len(steps) and steps[0] >= span.first:
@@ -126,7 +140,9 @@ class RunCharts:
                 values, aside = figures.throughput(values)
             grid = figures.grid_of(values, span, [[0]])
             figure = figures.curves(grid, span, [""], may_be_log=name == "norm")
-            aside = f"{_latest(values, span)} {aside}".strip()
+            aside = (
+                f"{_in_short(series.within(values, span), name == 'throughput')} {aside}".strip()
+            )
         return self._card(OVERVIEW[name], figure, aside)
 
     def stored_overview(self, attempts: Sequence[int]) -> list[ChartCard]:
@@ -154,7 +170,7 @@ class RunCharts:
                 self.span, name, statistic, figures.MAX_POINTS, row_of_rank
             ),
         )
-        figure = figures.by_rank(grid, self.span, line_ranks, self.blamed)
+        figure = self._lines(grid, line_ranks, name)
         return self._card(ChartText(name), figure, STATISTICS[statistic])
 
     def quantity(self, quantity: str) -> ChartCard:
@@ -162,7 +178,7 @@ class RunCharts:
         whole = self._by_rank(quantity)
         others = np.setdiff1d(np.arange(len(whole.high)), self.line_ranks)
         grid = whole.grouped([*([rank] for rank in self.line_ranks), others])
-        figure = figures.by_rank(grid, self.span, self.line_ranks, self.blamed)
+        figure = self._lines(grid, self.line_ranks, LOSS)
         text = ChartText(sentence(QUANTITIES[quantity]))
         return self._card(text, figure, UNITS.get(quantity, ""))
 
@@ -174,7 +190,7 @@ class RunCharts:
         With `relative`, its colours show the difference from the median rank.
         """
         whole, unit = self._by_rank(quantity), UNITS.get(quantity, "")
-        hosts = self._cache.get(("hosts", self.span.attempt), self._hosts)
+        hosts = self.hosts()
         median, order = self._cache.get(
             ("rank order", self.span, quantity, *self.blamed),
             lambda: (
@@ -183,11 +199,12 @@ class RunCharts:
             ),
         )
         wanted = search.strip().casefold()
+        numbered = {rank for rank in ranks_in(wanted) if rank < self.world}
         found = [
             rank
             for rank in order
             if rank < self.world
-            and (wanted == str(rank) or wanted in hosts.get(rank, "").casefold())
+            and (rank in numbered if numbered else wanted in hosts.get(rank, "").casefold())
         ]
         pages = max(math.ceil(len(found) / RANKS_PER_PAGE), 1)
         page = min(page, pages - 1)
@@ -232,25 +249,44 @@ class RunCharts:
         rows = row_order.tree_rows(names, toggled, search)
         shown = rows[:MAX_LAYER_ROWS]
         rest = [index for row in rows[MAX_LAYER_ROWS:] for index in row.members]
-        grid = whole.grouped([row.members for row in shown] + [rest] * bool(rest))
+        grid = whole.grouped([row.shown for row in shown] + [rest] * bool(rest))
+        for place, row in enumerate(shown):
+            if row.is_open is False:  # folding must not hide where a NaN began
+                grid.non_finite[place] = whole.non_finite[row.members].any(axis=0)
         values, centre, unit = grid.furthest_from(0.0), None, ""
         if relative:
             values, centre, unit = _percent_from_median(values), np.zeros(1), "% from its median"
         figure = figures.heat_map(grid, self.span, values, centre, unit)
         if_empty = "No layer has that in its name." if search else NOTHING_STORED
         text = ChartText(f"{sentence(collection.replace('_', ' '))} by layer", if_empty)
-        legend = "A cell has the largest size among its steps, ranks and layers. Red is not finite."
+        legend = "A cell has the largest size among its steps and ranks. Red is not finite."
         legend += " A layer that is read in rotation keeps its last value."
+        if collection == "routing":
+            text = ChartText("Tokens for each expert", if_empty)
+            legend = "A cell has the most tokens that one rank gave the expert in one step."
         return self._card(text, figure, STATISTICS[statistic]) | {
-            "rows": [row._asdict() | {"members": len(row.members)} for row in shown],
+            "rows": [row._asdict() | {"members": len(row.members), "shown": None} for row in shown],
             "more": len(rows) - len(shown),
             "legend": legend,
         }
 
+    def _lines(self, grid: Grid, line_ranks: Sequence[int], tensor: str) -> Figure | None:
+        """A chart by rank, whose legend names the ranks on which `tensor` first is not finite."""
+        broken, starts = "not finite", grid.bins.starts[grid.non_finite.any(axis=0)]
+        if len(starts):
+            last = min(int(starts[0]) + grid.bins.width - 1, self.span.last)
+            its_bin = self.span._replace(first=int(starts[0]), last=last)
+            if first := self.reader.first_non_finite(its_bin, tensor):
+                broken += f" from step {first[0]:,}, on {textwrap.shorten(in_words(first[1]), 30)}"
+        return figures.by_rank(grid, self.span, line_ranks, self.blamed, broken)
+
     def _card(self, text: ChartText, figure: Figure | None, aside: str) -> ChartCard:
         return text.card(figures.marked(figure, self._marks, self._undone), aside)
 
-    def _hosts(self) -> dict[int, str]:
+    def hosts(self) -> dict[int, str]:
+        return self._cache.get(("hosts", self.span.attempt), self._read_hosts)
+
+    def _read_hosts(self) -> dict[int, str]:
         return {
             event.rank or 0: str(event.data.get("host", ""))
             for event in self.reader.run.events("join")
@@ -264,14 +300,23 @@ class RunCharts:
         )
 
 
-def _latest(values: SeriesValues, span: StepRange) -> str:
-    """The series' last value in the span, as text."""
+def ranks_in(text: str) -> tuple[int, ...]:
+    """The ranks in a text such as "3", "rank 3" or "ranks 0-3, 8". None, if it is not of these."""
+    label = re.sub(r"^ranks?", "", re.sub(r"(?<=\d)\s+(?=\d)", ",", text.lower()).replace(" ", ""))
+    try:
+        return from_label(label)
+    except ValueError:
+        return ()
+
+
+def _in_short(values: SeriesValues, as_median: bool) -> str:
+    """A series' median or its last value, with the word that says which."""
     steps, rows = values
-    inside = rows[steps <= span.last]
-    if not len(inside):
+    if not len(steps):
         return ""
-    value = inside[-1, 0]
-    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}".replace("nan", "not finite")
+    value = np.median(rows[:, 0]) if as_median else rows[-1, 0]
+    number = f"{value:,.0f}" if value >= 1000 else f"{value:.4g}".replace("nan", "not finite")
+    return f"median: {number}" if as_median else f"{number} at step {steps[-1]:,}"
 
 
 def _percent_from_median(values: Array) -> Array:

@@ -7,6 +7,7 @@ report has: phase times by rank, scalars, feature importance, system use and Pyt
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -57,6 +58,7 @@ def page(stored: Run, name: str = "") -> str:
     return templates.load("export/report.html").render(
         opening=OPENING,
         name=name or run.location,
+        dates=_dates(run),
         heading=cards.heading(verdict),
         incidents=[_incident(run, each, incidents) for each in incidents[: cards.MAX_LISTED]],
         more_incidents=len(incidents) - cards.MAX_LISTED,
@@ -68,6 +70,16 @@ def page(stored: Run, name: str = "") -> str:
         remarks=cards.remark_cards(run.alerts(), incidents),
         time=cards.time_and_checks(run, facts, verbose=True),
         plotly_script=get_plotlyjs(),
+    )
+
+
+def _dates(run: Inspection) -> str:
+    """When the run began, and when the report is written, in this host's time zone."""
+    moments = {"began": run.manifest.get("created"), "report written": time.time()}
+    return ", ".join(
+        f"{what} {time.strftime('%Y-%m-%d %H:%M %Z', time.localtime(when))}"
+        for what, when in moments.items()
+        if when
     )
 
 
@@ -186,6 +198,7 @@ def _system_chart(samples: pa.Table) -> Card | None:
     grid.low = grid.high
     if figure := figures.curves(grid, span, [name.removesuffix("_percent") for name in names]):
         figure["layout"]["xaxis"]["ticksuffix"] = " s"
+        del figure["layout"]["meta"]  # its bins are not steps
         figure["layout"]["yaxis"] = {"ticksuffix": "%", "range": [0, 102]}
     has_gpu = any(name.startswith("gpu") for name in pc.unique(kinds).to_pylist())
     aside = "the busiest host" if has_gpu else "the busiest host; no GPU seen"

@@ -12,10 +12,10 @@ import ipaddress
 import json
 import threading
 import time
+import zlib
 from collections.abc import Callable, Collection, Sequence
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
-import msgspec
 from plotly.offline import get_plotlyjs
 from starlette.applications import Starlette
 from starlette.datastructures import MutableHeaders
@@ -57,8 +57,11 @@ ENDPOINTS: dict[str, Callable[[WatchedRun, Query], Answer]] = {
     "layers": api.layers,
     "tensor": api.tensor,
     "ranks": api.ranks,
+    "quantity": api.quantity,
+    "metric": api.metric,
+    "experts": api.experts,
 }
-_SHOWN_AS_PROBLEMS = NothingToShow, Error, OSError, msgspec.ValidationError
+_SHOWN_AS_PROBLEMS = Error, OSError
 _NO_RUN = "There is no run here yet. One shows as soon as `smdebug-stream run` begins it."
 _NO_OTHER_RUN = "There is no other run. Give `smdebug-stream ui` a second one, or a folder of runs."
 _CHOOSE_A_RUN = (
@@ -118,15 +121,22 @@ class _Routes:
 
     def __init__(self, finder: RunFinder, token: str) -> None:
         self._finder = finder
-        self._index = templates.load("web/page/index.html").render(token=token, overview=OVERVIEW)
         self._assets = {
             "plotly.js": (get_plotlyjs(), "text/javascript"),
             "page.js": ("\n".join(map(_read, SCRIPTS)), "text/javascript"),
             "style.css": (_read("style.css"), "text/css"),
         }
+        # A browser keeps the assets, and the token outlives an upgrade.
+        version = zlib.crc32("".join(text for text, _ in self._assets.values()).encode())
+        self._index = templates.load("web/page/index.html").render(
+            key=urlencode({"token": token, "version": version}),
+            overview=OVERVIEW,
+            metrics=api.METRICS_SHOWN,
+        )
         self._comparisons = Comparisons()
-        self._watched: dict[str, WatchedRun] = {}
-        self._opening: dict[str, threading.Lock] = {}
+        self._watched: dict[tuple[str, str], WatchedRun] = {}
+        """By location and role. The main role is the empty one."""
+        self._opening: dict[tuple[str, str], threading.Lock] = {}
         self._lock = threading.Lock()
         self._summaries: dict[str, tuple[str, Answer]] = {}
         """The cached status of each finished run, with the fingerprint of its files."""
@@ -137,7 +147,7 @@ class _Routes:
         with contextlib.suppress(*_SHOWN_AS_PROBLEMS):  # a request reports it
             names = list(self._finder.runs())
             for chart in OVERVIEW if len(names) == 1 else ():
-                api.chart(self._watch(names[0]), msgspec.convert({"chart": chart}, Query))
+                api.chart(self._watch(names[0]), api.parse({"chart": chart})[0])
 
     def respond(self, request: Request) -> Response:
         name = request.url.path.rpartition("/")[2]
@@ -147,17 +157,17 @@ class _Routes:
             content, kind = self._assets[name]
             headers = {"cache-control": "private, max-age=86400"}
             return Response(content, media_type=kind, headers=headers)
+        query, ignored = api.parse(request.query_params)
         try:
-            query = msgspec.convert(dict(request.query_params), Query, strict=False)
             if name == "chart":
-                watched = self._watch(query.run)
+                watched = self._watch(query.run, query.role)
                 return _uncached(self._chart_at(watched, watched.version, query))
             answer = self._answer(name, query)
         except _SHOWN_AS_PROBLEMS as error:
             return _uncached(json.dumps(_problem(error)))
         if answer is None:
             return PlainTextResponse("There is no such page.", 404)
-        return _uncached(_encoded(name, answer, query))
+        return _uncached(_encoded(name, answer | {"ignored": ignored}, query))
 
     def _answer(self, name: str, query: Query) -> Answer | None:
         if name == "runs":
@@ -173,10 +183,11 @@ class _Routes:
             except _SHOWN_AS_PROBLEMS as error:  # the run still gets its row in the list
                 return _problem(error)
         if name in ENDPOINTS:
-            return ENDPOINTS[name](self._watch(query.run), query)
+            return ENDPOINTS[name](self._watch(query.run, query.role), query)
         of_two = {"difference": self._comparisons.difference, "overlay": self._comparisons.chart}
         if name in of_two:
-            return of_two[name](self._watch(query.run), self._watch(query.other), query)
+            one, other = (self._watch(run, query.role) for run in (query.run, query.other))
+            return of_two[name](one, other, query)
         return None
 
     def _location_of(self, name: str) -> str:
@@ -185,16 +196,22 @@ class _Routes:
             raise NothingToShow(f"There is no run called {name!r:.200} here.")
         return location
 
-    def _watch(self, name: str) -> WatchedRun:
+    def _watch(self, name: str, role: str = "") -> WatchedRun:
+        """The run with the steps of `role`, or of its main role if it has no such role."""
         location = self._location_of(name)
+        main = self._open(location, "")
+        return self._open(location, role) if role in main.now().roles[1:] else main
+
+    def _open(self, location: str, role: str) -> WatchedRun:
+        key = location, role
         asked_at = time.monotonic()  # requests that wait here together share one look at the files
-        with self._opening.setdefault(location, threading.Lock()):
-            watched = self._watched.get(location)
+        with self._opening.setdefault(key, threading.Lock()):
+            watched = self._watched.get(key)
             if watched is None or watched.is_outdated(asked_at):
-                watched = WatchedRun(location)
+                watched = WatchedRun(location, role)
             with self._lock:
-                self._watched.pop(location, None)
-                self._watched[location] = watched
+                self._watched.pop(key, None)
+                self._watched[key] = watched
                 if len(self._watched) > MAX_WATCHED:
                     del self._watched[next(iter(self._watched))]
         return watched
@@ -202,7 +219,7 @@ class _Routes:
     def _summary(self, name: str) -> Answer:
         """A run's status for the list of runs, without keeping it open or subscribing to it."""
         location = self._location_of(name)
-        if location in self._watched:
+        if (location, "") in self._watched:
             return api.status(self._watch(name), Query())
         current = fingerprint(location)
         known, summary = self._summaries.get(location, ("", {}))

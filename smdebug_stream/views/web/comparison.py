@@ -98,9 +98,12 @@ class Comparisons:
             [figures.grid_of(own, span, groups) for own in rows], span, [query.run, query.other]
         )
         result = self._result(one, other, query.tolerance)
-        found = result.result().difference if result.done() and not result.exception() else None
+        is_done = result.done()
+        found = result.result().difference if is_done and not result.exception() else None
         marks = [(found.step, "first difference")] if found else []
-        return OVERVIEW[query.chart].card(figures.marked(figure, marks), unit)
+        return OVERVIEW[query.chart].card(figures.marked(figure, marks), unit) | {
+            "is_pending": not is_done
+        }
 
     def _result(
         self, one: WatchedRun, other: WatchedRun, tolerance: float | None, may_renew: bool = False

@@ -13,7 +13,7 @@ import copy
 import itertools
 import threading
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,17 +41,19 @@ FIRST_CHECK_SECONDS, FULL_CHECK_SECONDS = 0.1, 60.0
 FULL_CHECK_AFTER_SECONDS = 5.0
 UNWATCHED_SECONDS = 30.0
 MAX_LIVE_STEPS = 50_000
-_VERSIONS = itertools.count()
-"""Version numbers. All runs share them, so no cache mistakes a run for one that it replaced."""
+MAX_CACHED_SERIES = 32
+_VERSIONS = itertools.count(time.time_ns() // 1000)
+"""Version numbers. None is used twice, by another run or by a server that is started again."""
 
 
 class RunSnapshot:
     """A run's stored data as it was at one time."""
 
-    def __init__(self, location: str, checking_seconds: float) -> None:
+    def __init__(self, location: str, role: str, checking_seconds: float) -> None:
         self.fingerprint = fingerprint(location)
         """A hash of the files' versions, taken first so that no later change is missed."""
-        self.run = Inspection(location)
+        self.run = Inspection(location).of_role(role or None)
+        self.roles = self.run.roles()
         self.facts = Facts.of(self.run, checking_seconds)
         """What is known of the run. Unlike `stored_facts`, it gets live steps and alerts too."""
         self.stored_facts = self.facts if self.facts.finished else copy.deepcopy(self.facts)
@@ -74,6 +76,7 @@ class RunSnapshot:
         now, before = self.run, earlier.run
         return (
             all(now.manifest.get(key) == before.manifest.get(key) for key in ("id", "started"))
+            and now.role == before.role
             and now.snapshot.end >= before.snapshot.end
             and now.damage.files.keys() >= before.damage.files.keys()
         )
@@ -108,14 +111,17 @@ class _StoredSeries:
 class WatchedRun:
     """One run that the server keeps up to date while pages ask about it.
 
-    Without `follow`, it reads the run once and starts no thread.
+    Its steps are those of `role`, by default the main one. Without `follow`, it reads the run once
+    and starts no thread.
     """
 
-    def __init__(self, location: str, follow: bool = True) -> None:
+    def __init__(self, location: str, role: str = "", follow: bool = True) -> None:
         self.location = location
+        self._role = role
         self.id = self.version = self._stored_version = next(_VERSIONS)
         """`version` rises whenever there is something new to show."""
-        self._snapshot = RunSnapshot(location, FIRST_CHECK_SECONDS if follow else CHECKING_SECONDS)
+        checking_seconds = FIRST_CHECK_SECONDS if follow else CHECKING_SECONDS
+        self._snapshot = RunSnapshot(location, role, checking_seconds)
         self._lock = threading.RLock()
         self._asked_at = time.monotonic()
         self._is_refreshing = not follow
@@ -147,6 +153,15 @@ class WatchedRun:
                 threading.Thread(target=self._refresh_loop, daemon=True).start()
             return self._snapshot
 
+    @property
+    def role(self) -> str:
+        return self._snapshot.run.role or ""
+
+    def role_with_steps(self, role: str) -> str:
+        """The role under whose steps an alert about `role` is shown. Some roles take no steps."""
+        roles = self._snapshot.roles
+        return role if role in roles or not roles else roles[0]
+
     def verdict(self) -> Verdict:
         with self._lock:
             return judge(self._snapshot.facts)
@@ -161,12 +176,12 @@ class WatchedRun:
             attempts = self._snapshot.facts.attempts
             return {number: each.latest for number, each in sorted(attempts.items()) if each.steps}
 
-    def charts(self, span: StepRange) -> RunCharts:
+    def charts(self, span: StepRange, picked: Sequence[int] = ()) -> RunCharts:
         assert span.attempt is not None
         snapshot = self.now()
         world = snapshot.facts.attempts[span.attempt].world
         leads = self._leads(span.attempt)
-        return RunCharts(snapshot.reader, span, world, leads, snapshot.cache, self.alerts())
+        return RunCharts(snapshot.reader, span, world, leads, snapshot.cache, self.alerts(), picked)
 
     def series_values(self, chart: str, attempt: int, line_ranks: list[int]) -> SeriesValues:
         """The values for one of the overview's charts: the stored steps, then the live ones."""
@@ -174,7 +189,10 @@ class WatchedRun:
         key = source.key
         snapshot = self.now()
         with self._lock:
-            cached = self._stored_series.setdefault((key, attempt), _StoredSeries(source, attempt))
+            cached = self._stored_series.pop((key, attempt), None) or _StoredSeries(source, attempt)
+            self._stored_series[key, attempt] = cached
+            if len(self._stored_series) > MAX_CACHED_SERIES:
+                del self._stored_series[next(iter(self._stored_series))]
         stored, through = cached.up_to(snapshot)
         with self._lock:
             live = {
@@ -185,7 +203,8 @@ class WatchedRun:
         return series.concatenate([stored, (np.array(list(live)), np.array(list(live.values())))])
 
     def _leads(self, attempt: int) -> list[Alert]:
-        return [each.lead for each in self.verdict().incidents if each.lead.attempt == attempt]
+        leads = [each.lead for each in self.verdict().incidents if each.lead.attempt == attempt]
+        return [lead for lead in leads if self.role_with_steps(lead.role) == self.role]
 
     def _refresh_loop(self) -> None:
         is_checked = False
@@ -227,7 +246,7 @@ class WatchedRun:
 
     def _advance(self) -> bool:
         """Switch to a new snapshot. Returns False if the run has changed other than by growing."""
-        snapshot = RunSnapshot(self.location, FIRST_CHECK_SECONDS)
+        snapshot = RunSnapshot(self.location, self._role, FIRST_CHECK_SECONDS)
         if not snapshot.continues(self._snapshot):
             return False
         for cached in list(self._stored_series.values()):  # here, so that no page waits for it
@@ -268,7 +287,7 @@ class WatchedRun:
             with self._lock:
                 self._live_alerts.append(item)
                 self._snapshot.facts.take(item)
-        elif isinstance(item, Step) and item.mode == "train":
+        elif isinstance(item, Step) and item.mode == "train" and item.role == self.role:
             sources = set(series.by_chart(self._line_ranks(item)).values())
             values = {source.key: source.of_step(item) for source in sources}
             with self._lock:
@@ -283,4 +302,5 @@ class WatchedRun:
         if step.world_size <= figures.MAX_LINES:
             return list(range(step.world_size))
         world = self._snapshot.facts.attempts[step.attempt].world
-        return figures.ranks_with_lines(world, blamed_ranks(self._leads(step.attempt)))
+        leads = [lead for lead in self._leads(step.attempt) if lead.role == self.role]
+        return figures.ranks_with_lines(world, blamed_ranks(leads))

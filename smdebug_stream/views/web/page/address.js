@@ -2,7 +2,6 @@
 // server. `place` is that fragment, parsed.
 
 const token = new URLSearchParams(location.search).get("token");
-const KEPT_ACROSS_VIEWS = ["run", "attempt", "from", "to"];
 const REQUEST_MS = 120_000;
 
 let place, placeHash;
@@ -18,10 +17,10 @@ function asQuery(fields) {
   return new URLSearchParams(given).toString();
 }
 
-/** A link to another view of the same steps. */
+/** A link to another view, with the rest of the address as it is. */
 function linkTo(view, fields = {}) {
-  const kept = Object.fromEntries(KEPT_ACROSS_VIEWS.map((key) => [key, place[key]]));
-  return `#${asQuery({ view, ...kept, ...fields })}`;
+  const { view: _, ...rest } = place;
+  return `#${asQuery({ view, ...rest, ...fields })}`;
 }
 
 /** Changes some of the address. A field that is null is taken out. */

@@ -20,7 +20,6 @@ class View {
     this.allPanels = this.find("[data-ask]").map(
       (element) => new (name === "runs" ? RunList : Panel)(element, this),
     );
-    this.find("input[name]").forEach((input) => (input.value = place[input.name] ?? ""));
   }
 
   find(selector) {
@@ -32,11 +31,17 @@ class View {
   }
 
   update() {
-    const known = { ...place, span: wholeSpan };
+    const known = { ...place, ...lastStatus?.has, span: wholeSpan };
     this.find("[data-needs]").forEach((each) => (each.hidden = !known[each.dataset.needs]));
-    this.find(".zoom input").forEach((input, end) => {
-      if (wholeSpan && input !== document.activeElement) input.value = shownSpan()[end];
-    });
+    // Every field is drawn from the address. Only what is being typed outlasts a live run's update.
+    const isNewPlace = this.shownPlace !== placeHash;
+    this.shownPlace = placeHash;
+    for (const input of this.find("input")) {
+      const value = input.name ? place[input.name] : wholeSpan && shownSpan()[input.dataset.end];
+      const text = String(value ?? "");
+      if (isNewPlace) input.isEdited = false;
+      if (!input.isEdited && input.value !== text) input.value = text;
+    }
     if (this.element.isConnected) this.panels.forEach((panel) => panel.refresh());
   }
 }
@@ -45,6 +50,7 @@ function showFrame() {
   const { name } = shown.view;
   const worst = lastStatus?.incidents?.[0];
   if (!lastStatus?.state) {
+    byId("ignored").textContent = "";
     byId("where").textContent = place.run ?? "";
     byId("count").textContent = "";
   }
@@ -54,7 +60,8 @@ function showFrame() {
     // An incident zooms in by itself, which must not keep the overview from following the run.
     const fields =
       name === "incident" && view === "run" ? { attempt: null, from: null, to: null } : {};
-    tab.href = view === "incident" && worst ? worst.link : linkTo(view, fields);
+    const chosen = lastStatus?.incidents?.find(({ id }) => id === place.incident) ?? worst;
+    tab.href = view === "incident" && chosen ? chosen.link : linkTo(view, fields);
     tab.ariaCurrent = view === name ? "page" : null;
   }
   document.title = `${worst ? "● " : ""}${place.run ?? "Runs"} · smdebug_stream`;
@@ -111,6 +118,7 @@ async function poll() {
 /** Whatever changes the address calls this, since `hashchange` may come after the next key. */
 function followAddress() {
   if (shown && placeHash === location.hash) return;
+  clearTimeout(typingTimer);
   readPlace();
   openView();
   showFrame(); // the tabs' links hold the zoom
@@ -119,8 +127,8 @@ function followAddress() {
 }
 
 function onKey(event) {
-  if (event.ctrlKey || event.metaKey || event.altKey || event.target.matches("input, select"))
-    return;
+  if (event.key === "Escape") event.target.blur();
+  if (event.ctrlKey || event.metaKey || event.altKey || event.target.matches("input")) return;
   const key = event.key === "=" ? "+" : event.key;
   const search = document.querySelector("input[type=search]");
   if (key in ZOOM_KEYS && wholeSpan) ZOOM_KEYS[key]();
@@ -132,9 +140,14 @@ function onKey(event) {
 }
 
 function onClick({ target }) {
-  const { go: changes, fold, key } = target.closest("button")?.dataset ?? {};
+  const { go: changes, fold, key, pick } = target.closest("button")?.dataset ?? {};
   if (changes) go(JSON.parse(changes));
   if (key) ZOOM_KEYS[key]();
+  if (pick) {
+    const picked = new Set((place.rank ?? "").split(/[, ]+/).filter(Boolean));
+    if (!picked.delete(pick)) picked.add(pick);
+    go({ rank: [...picked].join(",") });
+  }
   if (fold) {
     const path = JSON.parse(fold);
     const toggled = new Set((place.toggled ?? "").split("\n").filter(Boolean));
@@ -145,8 +158,11 @@ function onClick({ target }) {
 
 /** A menu or field that has a name sets the address's field of that name. */
 function onChange({ target }) {
-  if (target.matches(".zoom input")) {
-    zoomTo(...shown.view.find(".zoom input").map((input) => input.valueAsNumber));
+  if (target.matches("input") && !target.isEdited) return; // the address has overtaken it
+  if (target.dataset.end) {
+    const ends = shownSpan().with(target.dataset.end, target.valueAsNumber);
+    target.isEdited = false;
+    zoomTo(...ends);
   } else if (target.type !== "search") {
     const resets = target.dataset.resets?.match(/\S+/g) ?? [];
     go({ [target.name]: target.value, ...Object.fromEntries(resets.map((name) => [name, null])) });
@@ -154,9 +170,10 @@ function onChange({ target }) {
 }
 
 function onInput({ target }) {
+  target.isEdited = true;
   if (target.type !== "search") return;
   clearTimeout(typingTimer);
-  const search = () => go({ search: target.value, page: null }, { replace: true });
+  const search = () => go({ [target.name]: target.value, page: null }, { replace: true });
   typingTimer = setTimeout(search, TYPING_MS);
 }
 

@@ -8,7 +8,10 @@ function parse(html = "") {
 
 /** Replaces an element's content, unless it is the same. The focus stays where it was. */
 function fill(element, html) {
-  if (html === element.innerHTML) return;
+  if (html === element.innerHTML) {
+    for (const option of element.querySelectorAll("option[selected]")) option.selected ||= true;
+    return;
+  }
   const controls = () => [...element.querySelectorAll("a, button, input, select, summary")];
   const focused = controls().indexOf(document.activeElement);
   element.innerHTML = html;
@@ -28,7 +31,7 @@ function fillSlots(html, near = document) {
 // Plotly holds up the page for a while as it starts, so it loads after the verdict is shown.
 let plotly = null;
 function plotlyLoaded() {
-  const src = `plotly.js?${asQuery({ token })}`;
+  const src = document.getElementById("plotly").href;
   return (plotly ??= new Promise((onload, fail) => {
     const onerror = ({ target }) => {
       target.remove();
@@ -128,20 +131,18 @@ class RunList extends Panel {
   }
 }
 
-const CLICK_PIXELS = 4;
-
 /** The figure in a card. A drag across it zooms all charts, and a click opens a heat map's row. */
 class Plot {
   constructor(card) {
     this.canvas = card.querySelector(".plot");
     const labels = card.querySelector(".labels")?.children;
     const openRow = (depth) =>
-      labels[Math.floor(depth * labels.length)]?.querySelector("button.name")?.click();
+      labels[Math.floor(depth * labels.length)]?.querySelector("button.name, button.rank")?.click();
     this.canvas.onpointerdown = (down) => {
       this.isDragged = true;
       if (labels && down.button === 0 && down.target.matches(".nsewdrag")) ifClick(down, openRow);
     };
-    this.canvas.ondblclick = ZOOM_KEYS[0];
+    onDoubleClick(this.canvas, ZOOM_KEYS[0]);
     this.canvas.redraw = () => this.figure && drawChart(this.canvas, this.figure);
   }
 
@@ -200,7 +201,8 @@ let wholeSpan = null;
 
 function shownSpan() {
   const inside = (step) => Math.min(Math.max(step, wholeSpan.first), wholeSpan.last);
-  return [inside(Number(place.from ?? 0)), inside(Number(place.to ?? Infinity))];
+  const given = (field, otherwise) => (/^\d+$/.test(field) ? Number(field) : otherwise);
+  return [inside(given(place.from, 0)), inside(given(place.to, Infinity))];
 }
 
 /** Shows these steps. A range that reaches the last step stays open, to follow a live run. */

@@ -1,0 +1,1 @@
+"""Sends a run's incidents, spread across ranks, timings and verdict to other tools: `--to`."""
