@@ -16,6 +16,7 @@ from . import (
     latency,
     long_run,
     page,
+    recheck,
     roll_back,
     scale,
     shards,
@@ -43,6 +44,8 @@ FIGURES = {
     "page": page.measure,
     "diff": diff.measure,
     "roll-back": roll_back.measure,
+    "recheck-caught": recheck.caught,
+    "recheck-cost": recheck.cost,
 }
 
 

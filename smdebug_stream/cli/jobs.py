@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import functools
 import os
@@ -28,6 +29,13 @@ def _count(least: int, most: int, text: str) -> int:
     if not (re.fullmatch(r"[0-9]{1,9}", text) and least <= int(text) <= most):
         raise argparse.ArgumentTypeError(f"give a number from {least} to {most}, not {text!r:.40}")
     return int(text)
+
+
+def _share(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) <= 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"give a share from 0 to 1, such as 0.01, not {text!r:.40}")
 
 
 def _size(text: str) -> int:
@@ -93,6 +101,12 @@ BUS_FLAGS = (
         "--roll-back",
         "after a NaN, a lasting spike or diverged replicas, go back to a snapshot in memory",
     ),
+    flag(
+        "--recheck",
+        type=_share,
+        metavar="SHARE",
+        help="run this share of layer calls again, such as 0.01, to find a device that miscomputes",
+    ),
 )
 """The flags of whichever command hosts the bus: `serve`, or `run` without `--bus`."""
 
@@ -109,6 +123,7 @@ def _settings(options: argparse.Namespace) -> Config:
         reference=options.reference,
         skip_non_finite=options.skip_non_finite,
         roll_back=options.roll_back,
+        recheck=options.recheck,
         shards=options.shards,
         keep_size=options.keep_size,
     )

@@ -105,7 +105,13 @@ class Signals(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     non_finite_buffer: Name = ""
     """A buffer, such as a running mean, that has NaN as the step ends."""
     exchange: Name = ""
-    """Empty for a plain average of gradients. "none" under `no_sync`, "local_sgd", and so on."""
+    """How the gradients were exchanged, if that is known and they were read as it ended.
+
+    It is "all_reduce", "16_bits", "compressed", "local_sgd", or "none" under `no_sync`. With
+    "partial", the step's backward passes reached different parameters.
+    """
+    rechecked: Count = 0
+    """How many calls of layers `--recheck` has run again."""
     weights_mark: Count | None = None
     """In a job of Ray actors or roles, on rank 0: a hash that a copy of these weights has too."""
     copies: Annotated[tuple[CopyState, ...], Meta(max_length=MAX_COPIES)] = ()

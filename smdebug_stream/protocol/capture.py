@@ -55,6 +55,8 @@ class Capture:
     """The job stops after so many of those in a row."""
     roll_back: bool = False
     """Keep snapshots of the training state, and go back to one when the job has been harmed."""
+    recheck: float = 0.0
+    """The share of the calls of stock layers to run again, to find a device that miscomputes."""
     data_parallel: bool = False
     """Declares that all ranks train replicas of one model on different data."""
     profile: Profiling = field(default_factory=Profiling)
@@ -65,6 +67,8 @@ class Capture:
             raise ValueError(
                 f"budget must be above 0 and at most 1, such as 0.02 for 2%, not {self.budget:g}"
             )
+        if not 0 <= self.recheck <= 1:
+            raise ValueError(f"recheck must be from 0 to 1, such as 0.01, not {self.recheck:g}")
         if self.max_skips < 1:
             raise ValueError(f"max_skips must be 1 or more, not {self.max_skips}")
         for collection, steps in self.every.items():

@@ -436,7 +436,8 @@ class ChunkHead(Message, frozen=True, kw_only=True):
 
 RANK_EVENTS = frozenset(
     """exit note fault dropped spans system profile saved new_optimizer loader unused origin
-    skip_limit other_optimizers raised checkpoint roll_back weights tracker""".split()
+    skip_limit other_optimizers raised checkpoint roll_back weights tracker
+    corruption""".split()
 )
 """The kinds of event that a rank sends. The bus drops any other."""
 

@@ -34,7 +34,7 @@ from ..rank.patching.dynamo import not_compiled
 from ..rank.recorder import Recorder
 from ..rank.saved_values import LoggedMetrics
 from ..rank.step.block import StepBlock
-from . import failure, global_hooks, guard, skipping, untrained
+from . import failure, global_hooks, guard, recheck, skipping, untrained
 from .compile import inductor
 from .compile.outputs import CompiledOutputs
 from .forward_pass import ForwardPass
@@ -69,6 +69,7 @@ class TorchAdapter:
         self.loop = TrainingLoop(self, recorder, self.models, self.reader)
         self.forward = ForwardPass(self.loop)
         self.compiled = CompiledOutputs(self.loop)
+        self.rechecker = recheck.Rechecker(recorder, self.models, self.reader)
         self.logged = LoggedMetrics(recorder, self._add_logged)
 
     def attach(self) -> None:
@@ -77,7 +78,7 @@ class TorchAdapter:
         module_registry.start(late=True)
         guard.connect(recorder)
         recorder.on_restart += [self.loop.forget_step, self.models.regroup, self.loop.keeper.forget]
-        recorder.on_begin.append(self.loop.rotation.plan)
+        recorder.on_begin += [self.loop.rotation.plan, self._hook_for_recheck]
         recorder.on_exception.append(functools.partial(failure.explain, self.loop))
         recorder.heartbeat.pending_collective = Collectives(recorder).pending
         _current = self
@@ -98,6 +99,11 @@ class TorchAdapter:
         self.loop.skipper.close()
         self.models.close()
         self.loop.keeper.close()
+
+    def _hook_for_recheck(self, block: StepBlock) -> None:
+        """It is asked at each block, since the bus may send its settings late."""
+        if self._recorder.capture.recheck:
+            _install_recheck_hook()
 
     def _add_logged(self, block: StepBlock, entry: int, value: torch.Tensor) -> None:
         self.reader.measure_saved(block, entry, value.detach().clone())
@@ -122,6 +128,14 @@ def _install_hooks() -> None:
             patching.apply(name, wrap)
 
 
+@functools.cache
+def _install_recheck_hook() -> None:
+    hook = register_module_forward_hook(_recheck_module, with_kwargs=True)
+    # It goes first, since any other hook may change the result.
+    torch.nn.modules.module._global_forward_hooks.move_to_end(hook.id, last=False)  # type: ignore[attr-defined]
+    global_hooks.add(hook)
+
+
 def _hook_optimizer_class(optimizer: Optimizer) -> None:
     """Wrap `synchronize` of a Horovod optimizer, whose class is made at run time."""
     if horovod.exchanges_in_step(optimizer):
@@ -130,7 +144,7 @@ def _hook_optimizer_class(optimizer: Optimizer) -> None:
             patching.apply_to(type(optimizer), "torch.horovod_synchronize", wrap)
 
 
-# The next two run for every module of the process, so they skip all that they can.
+# The next three run for every module of the process, so they skip all that they can.
 
 
 @not_compiled
@@ -147,6 +161,14 @@ def _after_module(*arguments: Any) -> None:
         return
     if not is_compiling():
         guard.run(_current.forward.on_return, arguments)
+
+
+@not_compiled
+def _recheck_module(module: Any, args: Any, keywords: Any, output: Any) -> None:
+    if is_dynamo_compiling() or not _current or keywords or not recheck.is_stock(type(module)):
+        return
+    if _current.rechecker.is_due() and not is_compiling():
+        guard.run(_current.rechecker.recheck, (module, args, output))
 
 
 @not_compiled

@@ -287,12 +287,14 @@ class TrainingLoop:
         recorder.heartbeat.phase = "input"
         self.tracer.backward_ends(recorder.train)
         self.gradients.lost_passes.pass_ends(recorder.train)
-        if exchange := kind_of_exchange(self.models.live_ddps()):
-            recorder.train.signals["exchange"] = exchange
-        else:
-            recorder.train.signals.pop("exchange", None)
+        exchange = kind_of_exchange(self.models.live_ddps())
         if self.gradients.are_exchanged():
+            exchange = exchange or "all_reduce"  # FSDP's
+            if self.gradients.has_left_some_out() and exchange in ("all_reduce", "16_bits"):
+                exchange = "partial"
             self.gradients.read_final()
+        if exchange:
+            recorder.train.signals["exchange"] = exchange
 
     # Optimizers
 
@@ -322,6 +324,10 @@ class TrainingLoop:
             optimizers.record_state(optimizer, block, self._reader)
         if not horovod.exchanges_in_step(optimizer):
             self.gradients.read_final()
+        elif not self.gradients.has_left_some_out():
+            block.signals["exchange"] = horovod.kind_of_exchange(optimizer)
+        else:
+            block.signals["exchange"] = "partial"
         self.recorder.enter("sync" if horovod.is_adasum(optimizer) else "optimizer")
 
     def on_optimizer_end(self, optimizer: Optimizer, *_: Any) -> None:

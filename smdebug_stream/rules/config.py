@@ -67,6 +67,7 @@ def load(
     reference: str | None = None,
     skip_non_finite: bool = False,
     roll_back: bool = False,
+    recheck: float | None = None,
     shards: int | None = None,
     keep_size: int | None = None,
 ) -> Config:
@@ -91,6 +92,10 @@ def load(
         with _errors_in(path):
             capture = _for_roll_back(capture)
         rules = [*rules, "roll_back"]
+    if recheck is not None:
+        capture = replace(capture, recheck=recheck)
+    if capture.recheck:
+        rules = [*rules, "silent_corruption"]
     if reference is not None:
         rules = [*rules, "reference"]
     with _errors_in(None):

@@ -79,4 +79,4 @@ def test_triton_is_not_loaded_after_tensorflow(monkeypatch):
 @pytest.mark.slow
 def test_the_gpus_check_can_be_rehearsed():
     table = output_of("gpu_check", "--rehearse", "kernel", "checks", "llama", cwd=ROOT / "tests")
-    assert table.count("| passed") == 12 and table.count("rehearsed, and not measured") == 5
+    assert table.count("| passed") == 13 and table.count("rehearsed, and not measured") == 5

@@ -1,5 +1,6 @@
 """That the numbers are right, and that the job doesn't notice. A docstring names each check."""
 
+import itertools
 import sys
 import time
 import traceback
@@ -292,6 +293,36 @@ def roll_back():
     )
 
 
+def recheck():
+    """`--recheck` finds a flipped bit, blames no kernel, and waits for no stalled device"""
+    linear, calls = torch.nn.functional.linear, itertools.count()
+
+    def flaky(*arguments):
+        result = linear(*arguments)
+        if next(calls) == 3 * 4:  # a step runs it three times
+            result.data.view(torch.int32)[:1, :1].bitwise_xor_(1 << 22)
+        return result
+
+    config = f"{NO_REPLAY}capture.recheck = 1\n"
+    with monitored(config) as seen, mock.patch.object(torch.nn.functional, "linear", flaky):
+        job = Job(nn.GELU()).train(4)
+        began = time.monotonic()
+        job.train(2).weights()
+        stall(1 + 3 * (time.monotonic() - began))
+        stalled = cuda.Event()
+        stalled.record()
+        cuda.set_sync_debug_mode("error")
+        try:
+            job.train(2)
+        finally:
+            cuda.set_sync_debug_mode("default")
+        assert not stalled.query(), "the training thread has waited"
+        cuda.synchronize()
+    [found] = [event.data for event in seen.run.events("corruption")]
+    assert (found["step"], found["layer"], found["wrong_run"]) == (4, "0", "first"), found
+    assert not [note for note in seen.notes if "--recheck" in note], seen.notes
+
+
 CHECKS = [
     identical,
     numbers,
@@ -305,6 +336,7 @@ CHECKS = [
     hang,
     snapshot_no_wait,
     roll_back,
+    recheck,
 ]
 
 

@@ -45,19 +45,23 @@ JOBS = {
 }
 
 
-def launch(name, job, out, share, is_faulty):
+def launch(name, job, out, options):
     """Returns the first exit status that is not 0, or 0."""
     command = [sys.executable, str(FOLDER / f"{name}.py")]
     if job.ranks > 1:
         workers = ["--master-addr", "127.0.0.1", "--nproc-per-node", str(job.ranks)]
         command = ["torchrun", *workers, command[1]]
     with tempfile.TemporaryDirectory() as scratch, open(f"{out}.log", "w") as log:
-        variables = {"SOAK_SHARE": str(share), "SOAK_SCRATCH": scratch, "OMP_NUM_THREADS": "1"}
-        variables["SOAK_FAULTY"] = "1" * is_faulty
+        variables = {
+            "SOAK_SHARE": str(options.share),
+            "SOAK_SCRATCH": scratch,
+            "OMP_NUM_THREADS": "1",
+        }
+        variables |= {"SOAK_FAULTY": "1" * options.faults, "SOAK_BF16": "1" * options.bf16}
         for number in range(job.launches):
-            resume = ["--resume"] if number else []
+            flags = ["--recheck", options.recheck] + ["--resume"] * bool(number)
             status = subprocess.run(
-                ["smdebug-stream", "run", "--out", out, *resume, "--", *command],
+                ["smdebug-stream", "run", "--out", out, *flags, "--", *command],
                 env=os.environ | variables | {"SOAK_LAUNCH": str(number)},
                 stdout=log,
                 stderr=log,
@@ -74,15 +78,20 @@ def main():
     parser.add_argument("--out", default=f"runs/soak-{time.strftime('%Y%m%d-%H%M%S')}")
     parser.add_argument("--share", type=float, default=1, help="of each job's length, for a trial")
     parser.add_argument("--faults", action="store_true", help="plant the jobs' faults")
+    parser.add_argument("--recheck", default="0", metavar="SHARE", help="as for `run`")
+    parser.add_argument("--bf16", action="store_true", help="the jobs of two ranks, in bfloat16")
     options = parser.parse_args()
     if unknown := set(options.jobs) - set(JOBS):
         parser.error(f"there is no job called {min(unknown)}")
     Path(options.out).mkdir(parents=True, exist_ok=True)
 
     total, failed = 0, []
-    for name in options.jobs or [name for name in JOBS if JOBS[name].fault or not options.faults]:
+    usual = [name for name in JOBS if JOBS[name].fault or not options.faults]
+    for name in options.jobs or [
+        name for name in usual if JOBS[name].ranks > 1 or not options.bf16
+    ]:
         out, began = f"{options.out}/{name}", time.monotonic()
-        status = launch(name, JOBS[name], out, options.share, options.faults)
+        status = launch(name, JOBS[name], out, options)
         run = ss.open_run(out)
         rows = run.table("steps", ["attempt", "mode", "step"]).to_pylist()
         steps = len({(row["attempt"], row["step"]) for row in rows if row["mode"] == "train"})
@@ -96,7 +105,7 @@ def main():
         if status or not steps or (JOBS[name].fault not in rules if options.faults else rules):
             failed.append(name)
     print(f"{total:,} steps; " + (f"FAILED: {', '.join(failed)}" if failed else "all as expected"))
-    is_whole = not (options.jobs or options.faults) and options.share >= 1
+    is_whole = not (options.jobs or options.faults or options.bf16) and options.share >= 1
     return 1 if failed or (is_whole and total < FEWEST_STEPS) else 0
 
 

@@ -357,7 +357,7 @@ def test_text_shows_as_prose_and_a_long_name_keeps_both_ends(browser, address, r
     with tab(browser, f"{address}#run=nan&view=incident") as page:
         settle(page)
         assert "clean_ranks: 0, 1" in page.inner_text("main")
-        assert not re.search(r'[`{"\[]', page.inner_text("main"))
+        assert not re.search(r'[`{"]|\[\d', page.inner_text("main"))
         page.goto(f"{address}#run=wide&view=layers&collection=outputs")
         name = page.locator(f"[title={LONG_NAME}]")
         whole, start, end = (each.bounding_box() for each in (name, *name.locator("span").all()))

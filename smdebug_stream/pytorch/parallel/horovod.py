@@ -25,6 +25,16 @@ def is_still_exchanging(optimizer: Optimizer) -> bool:
     return exchanges_in_step(optimizer) and bool(getattr(optimizer, "_handles", None))
 
 
+def kind_of_exchange(optimizer: Optimizer) -> str:
+    """See `Signals.exchange`."""
+    compressor = getattr(getattr(optimizer, "_compression", None), "__name__", "")
+    if is_adasum(optimizer):
+        return "compressed"
+    return {"NoneCompressor": "all_reduce", "FP16Compressor": "16_bits"}.get(
+        compressor, "compressed"
+    )
+
+
 def is_adasum(optimizer: Optimizer) -> bool:
     return _is_horovods(optimizer) and hasattr(optimizer, "_starting_models")
 

@@ -18,6 +18,14 @@ FSDP_WRAPPED = "_fsdp_wrapped_module"
 DATA_AXES = frozenset(("dp", "ddp", "data", "batch", "data_parallel", "dp_replicate", "replicate"))
 EXPERT_AXES = frozenset(("ep", "expert", "experts"))
 """Ranks that hold different experts train on different data too."""
+_COMM_HOOKS = {
+    "localSGD": "local_sgd",
+    "powerSGD": "compressed",
+    "quantization": "compressed",
+    "16_compress_hook": "16_bits",
+    "noop_hook": "none",
+}
+"""The kind of exchange that each of torch's hooks makes, by a part of its name."""
 
 
 def scope_inside(module: Module, outer: ParallelScope, world: int) -> ParallelScope:
@@ -59,9 +67,10 @@ def kind_of_exchange(ddps: list[Module]) -> str:
         if not getattr(ddp, "require_backward_grad_sync", True):
             return "none"
         for hook, _ in getattr(ddp, "_comm_hooks", ()):
-            if getattr(hook, "__name__", "") == "post_localSGD_hook":
-                return "local_sgd"
-    return ""
+            name = getattr(hook, "__name__", "")
+            if kind := next((own for part, own in _COMM_HOOKS.items() if part in name), ""):
+                return kind
+    return "all_reduce" if ddps else ""
 
 
 def _is_smddp(module: Module) -> bool:

@@ -69,6 +69,10 @@ class Gradients:
         """Whether the gradients have changed since they were last read as final."""
         self.arrived: list[Parameter] = []
         """The parameters whose gradients the latest backward pass has finished."""
+        self._sharded_arrived: list[Parameter] = []
+        self._exchanged: set[Parameter] = set()
+        """Those whose gradients were read as final, before the step's latest backward pass."""
+        self._has_read_final = self._has_left_some_out = False
         self._hooked = 0
         """How many parameters have a hook on their finished gradient."""
         self._without_hooks = False
@@ -97,7 +101,8 @@ class Gradients:
 
     def step_begins(self, block: StepBlock) -> None:
         self._scale_slot = None
-        self._has_local = False
+        self._has_local = self._has_read_final = self._has_left_some_out = False
+        self._exchanged.clear()
         for parameter in self._models.parameters:
             parameter.local_slot = None
         order = self._models.cached(PassOrder)
@@ -184,7 +189,10 @@ class Gradients:
                 return
             self._unhooked = ParameterTensors([], [])
             self.register_hooks()  # one of the script's may change a gradient
+        if self._has_read_final and self._recorder.world > 1:
+            self._exchanged.update(self.arrived, self._sharded_arrived)
         self.arrived.clear()
+        self._sharded_arrived.clear()
         self._last_arrival = None
         self._deferred, self._versions = ParameterTensors([], []), []
         self._hook_sharded()
@@ -232,6 +240,7 @@ class Gradients:
         if block is not None and gradient is not None:
             first_slot = len(block.entries)
             self.unread = True
+            self._sharded_arrived.append(parameter)
             self._read_local(block, parameter, gradient)
             self._tracer.on_sharded_gradient(block, parameter, first_slot)
 
@@ -343,6 +352,15 @@ class Gradients:
         ddps = self._models.live_ddps()
         return any(getattr(ddp, "require_backward_grad_sync", True) for ddp in ddps)
 
+    def has_left_some_out(self) -> bool:
+        """Whether a pass has missed a parameter whose gradient an earlier one had exchanged.
+
+        Its final gradient is then read again, after whatever the script has done to it.
+        """
+        if self._exchanged and self._exchanged.difference(self.arrived, self._sharded_arrived):
+            self._has_left_some_out = True
+        return self._has_left_some_out
+
     def on_changed(self, /, *_: Any, **__: Any) -> None:
         self.unread = True
 
@@ -351,7 +369,7 @@ class Gradients:
         block = self._recorder.train
         if block is None or not self.unread:
             return
-        self.unread = False
+        self.unread, self._has_read_final = False, True
         if "gradients" not in block.collections:
             return
         began, turn = time.perf_counter(), block.account.weights

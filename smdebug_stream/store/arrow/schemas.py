@@ -82,7 +82,7 @@ _COLUMNS = {
         **_KEY,
         "rank": _SMALL,
         **dict.fromkeys(("weights_every", "lost_passes", "repeating_workers"), _INT),
-        **dict.fromkeys(("weights_mark", "steps_left"), _INT),
+        **dict.fromkeys(("weights_mark", "steps_left", "rechecked"), _INT),
         **dict.fromkeys(("non_finite_buffer", "exchange"), _TEXT),
         "generation_seconds": _FLOAT,
         **dict.fromkeys(("scaled_clip_norm", "copied_inputs"), _FLOAT),

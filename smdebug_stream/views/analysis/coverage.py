@@ -33,8 +33,9 @@ EXPLAINED = "found only effects of an incident"
 
 DEFAULT_RULES = frozenset(
     """bad_resume batch_size cpu_bottleneck dead_relu duplicate_data gpu_memory_increase
-    expert_collapse gradient_clipping gradient_noise hang instability io_bottleneck label_leak
-    learning_rate load_balancing loss_spike lost_gradients lost_updates low_gpu_utilization
+    expert_collapse gradient_clipping gradient_exchange gradient_noise hang instability
+    io_bottleneck label_leak learning_rate
+    load_balancing loss_spike lost_gradients lost_updates low_gpu_utilization
     max_initialization_time memory_growth model_copy monitor no_signal non_finite rank_lost
     repeated_data replica_divergence reward_collapse slowdown stale_gradients step_mismatch
     straggler unchanged_tensor vanishing_gradient wrong_mode""".split()
@@ -47,6 +48,7 @@ NOT_APPLICABLE: dict[str, Callable[[Facts], bool]] = {
     "no known replicas": lambda job: job.one_batch or job.is_booster or job.has_shards,
     "no local gradients in a data-parallel group": lambda job: job.one_batch or job.is_booster,
     "the exchange is no average": lambda job: True,
+    "no gradients before and after an exchange": lambda job: job.one_batch or job.is_booster,
     "no weights seen": lambda job: job.is_booster,
     "no gradients seen": lambda job: job.is_booster,
     "no inputs seen": lambda job: job.is_booster,
@@ -74,6 +76,8 @@ HARMLESS_REASONS = (
     "no memory readings",
     "no shuffled loader seen",
     "no logits or Adam seen",
+    "no gradients before and after an exchange",
+    "the exchange is lossy by design",
 )
 """Reasons for abstaining that are no blind spot. See `missing_collections` for absent outputs."""
 LOST_STEPS = "some of the job was not seen"
@@ -111,8 +115,8 @@ class RuleCoverage(NamedTuple):
 
     @property
     def is_blind_spot(self) -> bool:
-        is_excused = self.reason in HARMLESS_REASONS or self.rule not in DEFAULT_RULES
-        return self.outcome == NOTHING and not is_excused
+        is_relied_on = self.rule in DEFAULT_RULES or self.rule == "silent_corruption"
+        return self.outcome == NOTHING and is_relied_on and self.reason not in HARMLESS_REASONS
 
 
 def missing_collections(facts: Facts) -> list[str]:

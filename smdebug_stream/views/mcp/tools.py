@@ -71,9 +71,7 @@ class Tools:
         watched = self._open(run)
         snapshot, verdict = watched.now(), watched.verdict()
         status = api.status(watched, api.Query())
-        ending = snapshot.facts.ending
-        if not verdict.finished and not triage.is_running(snapshot.run):
-            ending = triage.triage(snapshot.run)
+        ending = None if triage.is_running(snapshot.run) else triage.triage(snapshot.run)
         spent = cards.time_and_checks(snapshot.run, snapshot.facts, verbose=False)
         incidents = [
             {"incident": str(number), "severity": each.lead.severity, "rule": each.lead.rule}

@@ -76,8 +76,8 @@ def checks(run: Inspection, facts: Facts, verbose: bool) -> list[str]:
     lines += [f"monitor: {text}" for text in _rotation(run, facts)]
     lines += [f"monitor: {text}" for text in listed]
     notes = [event.data for event in events if event.kind == "note"]
-    on_cost = {str(note.get("text")) for note in notes if note.get("about") == "cost"}
-    lines += [f"monitor: {text}" for text in sorted(on_cost)]
+    own = {str(note.get("text")) for note in notes if note.get("about") in ("cost", "recheck")}
+    lines += [f"monitor: {text}" for text in sorted(own)]
     if not facts.has_checksums:
         lines.append("files: some were stored with no checksums, so damage may go unnoticed")
     if facts.unchecked_files:

@@ -44,6 +44,22 @@ _START_AGAIN = "Start the job again from its last checkpoint."
 
 def diagnose(attempt: AttemptHistory, run: Run | None = None) -> Triage:
     """Why the attempt ended. Without the stored `run`, a leak of memory can't be seen."""
+    ending = _how_it_ended(attempt, run)
+    corrupted = [each for each in attempt.open_alerts if each.rule == "silent_corruption"]
+    if not corrupted:
+        return ending
+    # However the job has ended, it must not come back to that host.
+    own = [each for each in corrupted if each.role == corrupted[0].role]
+    is_its_stop = ending.error == "silent_corruption"
+    note = ending.details[-1] if is_its_stop else f"later, {ending.finding}"
+    return replace(
+        _of_alert(attempt, "corruption", corrupted[0], note),
+        ranks=tuple(sorted({rank for each in own for rank in each.ranks})),
+        hosts=tuple(dict.fromkeys(str(each.evidence["host"]) for each in corrupted)),
+    )
+
+
+def _how_it_ended(attempt: AttemptHistory, run: Run | None) -> Triage:
     failure = attempt.tracker.first_failure()
     found = _of_failure(attempt, failure, run) if failure else None
     if found and failure and _is_its_own(failure.exit):
@@ -222,7 +238,7 @@ def _stop(attempt: AttemptHistory) -> Triage | None:
     reason = stops[0].data["reason"] if stops else "an alert"
     for alert in attempt.alerts:
         if reason == f"{alert.rule} at step {alert.step}" and alert.state == "firing":
-            cause = {"hang": "hang", "silent_corruption": "corruption"}.get(alert.rule, "training")
+            cause = "hang" if alert.rule == "hang" else "training"
             return _of_alert(attempt, cause, alert, f"the job was stopped for {reason}")
     advice = "`smdebug-stream explain` has the details."
     return _ending(

@@ -12,7 +12,10 @@ from typing import NamedTuple
 from ...events.records import Alert
 
 SPOIL = ("non_finite", "replica_divergence", "loss_spike", "bad_resume", "stale_gradients")
-MAY_SPOIL = ("instability", "dead_relu", "wrong_mode", "exploding_tensor", "step_mismatch")
+MAY_SPOIL = (
+    *("instability", "dead_relu", "wrong_mode", "exploding_tensor", "step_mismatch"),
+    *("gradient_exchange", "silent_corruption"),
+)
 SPOIL_WHILE_THEY_LAST = ("non_finite", "replica_divergence")
 """If one of these is resolved, the script has replaced the weights, but not what it had saved."""
 RECOVERY_STEPS = 20

@@ -9,6 +9,7 @@ from sklearn import datasets
 
 LAUNCH = int(os.environ.get("SOAK_LAUNCH", 0))
 IS_FAULTY = bool(os.environ.get("SOAK_FAULTY"))
+IS_BF16 = bool(os.environ.get("SOAK_BF16"))
 SCRATCH = Path(os.environ.get("SOAK_SCRATCH", "."))
 
 
@@ -27,6 +28,25 @@ def source_code(megabytes=3):
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     text = b"".join(file.read_bytes() for file in files)[: megabytes << 20]
     return np.frombuffer(text, np.uint8).astype(np.int64)
+
+
+def replicated(net):
+    """The model under DDP. With SOAK_BF16 it runs under autocast, and exchanges in bfloat16."""
+    import torch
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+    def exchange(state, bucket):
+        """A hook of the script's own, so nothing tells the monitor its precision."""
+        whole = bucket.buffer()
+        bucket.set_buffer(whole.bfloat16())
+        return allreduce_hook(None, bucket).then(lambda done: whole.copy_(done.value()))
+
+    model = torch.nn.parallel.DistributedDataParallel(net)
+    if IS_BF16:
+        forward = torch.autocast("cpu", torch.bfloat16)(net.forward)
+        net.forward = lambda *inputs: forward(*inputs).float()
+        model.register_comm_hook(None, exchange)
+    return model
 
 
 def leave_group():

@@ -5,7 +5,7 @@ import contextlib
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from common import leave_group, scaled, source_code
+from common import leave_group, replicated, scaled, source_code
 from torch import nn
 
 STEPS, WIDTH, SHORTEST, LONGEST = scaled(2600), 64, 16, 128
@@ -29,7 +29,7 @@ class Writer(nn.Module):
 dist.init_process_group("gloo")
 torch.manual_seed(dist.get_rank())
 code = torch.from_numpy(source_code())
-model = nn.parallel.DistributedDataParallel(Writer())
+model = replicated(Writer())
 optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
 schedule = torch.optim.lr_scheduler.LambdaLR(
     optimizer, lambda step: min(step / 100, 1, 4 * (1 - step / STEPS))

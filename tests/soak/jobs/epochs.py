@@ -2,7 +2,7 @@
 
 import torch
 import torch.distributed as dist
-from common import LAUNCH, SCRATCH, digits, leave_group, scaled
+from common import LAUNCH, SCRATCH, digits, leave_group, replicated, scaled
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
@@ -23,7 +23,7 @@ parts, path = {"net": net, "optimizer": optimizer, "schedule": schedule}, SCRATC
 if LAUNCH:
     for name, state in torch.load(path).items():
         parts[name].load_state_dict(state)
-model, criterion = nn.parallel.DistributedDataParallel(net), nn.CrossEntropyLoss()
+model, criterion = replicated(net), nn.CrossEntropyLoss()
 
 for epoch in range(EPOCHS // 2, EPOCHS) if LAUNCH else range(EPOCHS // 2):
     sampler.set_epoch(epoch)

@@ -3,9 +3,8 @@
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from common import digits, leave_group, scaled
+from common import digits, leave_group, replicated, scaled
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 dist.init_process_group("gloo")
@@ -17,7 +16,7 @@ widening = nn.ConvTranspose2d(16, 32, 4), nn.BatchNorm2d(32), nn.ReLU()
 generator = nn.Sequential(*widening, nn.ConvTranspose2d(32, 1, 4, 2, 1), nn.Tanh())
 narrowing = nn.Conv2d(1, 32, 4, 2, 1), nn.LeakyReLU(0.2), nn.Conv2d(32, 32, 3), nn.LeakyReLU(0.2)
 critic = nn.Sequential(*narrowing, nn.Flatten(), nn.Linear(128, 1))
-generator, critic = DistributedDataParallel(generator), DistributedDataParallel(critic)
+generator, critic = replicated(generator), replicated(critic)
 for_generator, for_critic = (
     torch.optim.Adam(each.parameters(), 4e-4, betas=(0.5, 0.999)) for each in (generator, critic)
 )

@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from common import SCRATCH, digits, leave_group, scaled
+from common import SCRATCH, digits, leave_group, replicated, scaled
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from transformers import ResNetForImageClassification
 
@@ -22,7 +22,7 @@ def resnet():
 def train(net, epochs, rate):
     sampler = DistributedSampler(examples)
     loader = DataLoader(examples, 24, sampler=sampler, drop_last=True)
-    model = torch.nn.parallel.DistributedDataParallel(net)
+    model = replicated(net)
     trained = [each for each in net.parameters() if each.requires_grad]
     optimizer = torch.optim.SGD(trained, rate, momentum=0.9, weight_decay=5e-4)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, epochs * len(loader))

@@ -3,8 +3,8 @@
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from common import SCRATCH, leave_group, scaled, source_code
-from torch.distributed.fsdp import fully_shard
+from common import IS_BF16, SCRATCH, leave_group, scaled, source_code
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.data import DataLoader, DistributedSampler
 from transformers import LlamaConfig, LlamaForCausalLM, get_cosine_schedule_with_warmup
 
@@ -18,7 +18,9 @@ model = LlamaForCausalLM(LlamaConfig(vocab_size=256, num_attention_heads=4, **si
 model.gradient_checkpointing_enable()
 mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
 for part in (*model.model.layers, model):
-    fully_shard(part, mesh=mesh)
+    fully_shard(
+        part, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16 if IS_BF16 else None)
+    )
 optimizer = torch.optim.AdamW(model.parameters(), 3e-3, betas=(0.9, 0.95))
 schedule = get_cosine_schedule_with_warmup(optimizer, 50, STEPS)
 loader = DataLoader(pieces, 8, sampler=DistributedSampler(pieces))
