@@ -110,7 +110,10 @@ def tracked(tmp_path_factory, mlflow_server):
         variables |= {"WANDB_MODE": "offline", "WANDB_DIR": str(folder), "WANDB_RUN_ID": "own123"}
         variables |= dict.fromkeys(("WANDB_API_KEY", "MLFLOW_TRACKING_TOKEN"), SECRET * 2)
         variables["OTEL_EXPORTER_OTLP_HEADERS"] = f"x-token={SECRET}"
-        result = run_job(folder / "run", torchrun("tracked.py"), *ALL, env=variables)
+        config = folder / "config.toml"  # rank 0 waits for MLflow's server at each step
+        config.write_text("rules.straggler.min_seconds = 100")
+        command = torchrun("tracked.py")
+        result = run_job(folder / "run", command, *ALL, "--config", config, env=variables)
     run = ss.open_run(folder / "run")
     losses = np.array([step.loss for step in run.steps()])
     return SimpleNamespace(folder=folder, printed=result.stderr, otlp=otlp, run=run, losses=losses)

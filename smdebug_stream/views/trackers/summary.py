@@ -123,8 +123,8 @@ def _values_of(step: Step) -> dict[str, float]:
     local = step.select("local_gradients/*")
     if local.names.size:
         squares = np.where(local.present, local.l2, 0) ** 2
-        is_sound = local.present.any(axis=0) & ~(local.nan_count + local.inf_count > 0).any(axis=0)
-        by_rank["local_gradient_norm"] = np.sqrt(squares.sum(axis=0))[is_sound]
+        is_sound = local.present.any(axis=1) & ~local.non_finite.any(axis=1)
+        by_rank["local_gradient_norm"] = np.sqrt(squares.sum(axis=1))[is_sound]
     if has_gradients(step):
         values["gradient_norm"] = step.gradient_norm
     for name, own in by_rank.items():
