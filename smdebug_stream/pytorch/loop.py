@@ -56,17 +56,17 @@ from .model.layers import Layer
 from .model.models import Models
 from .parallel import deepspeed, horovod
 from .parallel.torch_distributed import kind_of_exchange
+from .post_training.copies import Copies
+from .post_training.generation import Generation
+from .post_training.input_copying import InputCopying
+from .post_training.routing import Routing
 from .record import buffers, optimizers
 from .record.activations import Activations
-from .record.copies import Copies
-from .record.generation import Generation
 from .record.gradients import Gradients
-from .record.input_copying import InputCopying
 from .record.loaders import Loaders
 from .record.loop_signals import LoopSignals
 from .record.parameters import Parameters
 from .record.rotation import Rotation
-from .record.routing import Routing
 from .replay.tracer import Tracer
 from .roll_back.keeper import SnapshotKeeper
 from .skipping import UpdateSkipper
@@ -289,12 +289,10 @@ class TrainingLoop:
         self.gradients.lost_passes.pass_ends(recorder.train)
         exchange = kind_of_exchange(self.models.live_ddps())
         if self.gradients.are_exchanged():
-            exchange = exchange or "all_reduce"  # FSDP's
-            if self.gradients.has_left_some_out() and exchange in ("all_reduce", "16_bits"):
-                exchange = "partial"
+            self.gradients.note_exchange(recorder.train, exchange or "all_reduce")  # or FSDP's
             self.gradients.read_final()
-        if exchange:
-            recorder.train.signals["exchange"] = exchange
+        elif exchange:
+            self.gradients.note_exchange(recorder.train, exchange)
 
     # Optimizers
 
@@ -322,12 +320,10 @@ class TrainingLoop:
         self.gradients.lost_passes.optimizer_begins(block, optimizer)
         if self.recorder.counter.may_count(optimizer):
             optimizers.record_state(optimizer, block, self._reader)
-        if not horovod.exchanges_in_step(optimizer):
-            self.gradients.read_final()
-        elif not self.gradients.has_left_some_out():
-            block.signals["exchange"] = horovod.kind_of_exchange(optimizer)
+        if horovod.exchanges_in_step(optimizer):
+            self.gradients.note_exchange(block, horovod.kind_of_exchange(optimizer))
         else:
-            block.signals["exchange"] = "partial"
+            self.gradients.read_final()
         self.recorder.enter("sync" if horovod.is_adasum(optimizer) else "optimizer")
 
     def on_optimizer_end(self, optimizer: Optimizer, *_: Any) -> None:

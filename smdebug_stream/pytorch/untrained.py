@@ -25,7 +25,7 @@ from ..rank import patching
 from ..rank.observer import observer
 from ..rank.patching.dynamo import not_compiled
 from . import global_hooks
-from .record import marks
+from .post_training import marks
 from .tensors import streams
 
 LAST_MATRICES = OTHER_MATRICES = 8

@@ -47,7 +47,7 @@ class Layer:
     """Whether its output has been read yet."""
     trains_in_eval_mode: bool = False
     is_expert: bool = False
-    """Whether `record/routing.py` counts the tokens that it is given."""
+    """Whether `post_training/routing.py` counts the tokens that it is given."""
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

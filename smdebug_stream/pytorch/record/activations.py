@@ -27,13 +27,13 @@ from ...rank.step.budget import timed_by
 from .. import guard
 from ..model.layers import Layer
 from ..model.models import Models
+from ..post_training.routing import Routing
 from ..replay.tracer import Tracer
 from ..tensors import streams
 from ..tensors.dtypes import dtype_name
 from ..tensors.reader import TensorReader, copy_tensor, leaves, local
 from .gradients import Gradients
 from .rotation import Rotation
-from .routing import Routing
 
 MAX_GPU_INPUT_BYTES = 16 << 20
 """Bytes of a step's inputs. The stream does nothing else while it copies them to the host."""

@@ -352,14 +352,16 @@ class Gradients:
         ddps = self._models.live_ddps()
         return any(getattr(ddp, "require_backward_grad_sync", True) for ddp in ddps)
 
-    def has_left_some_out(self) -> bool:
-        """Whether a pass has missed a parameter whose gradient an earlier one had exchanged.
+    def note_exchange(self, block: StepBlock, kind: str) -> None:
+        """Set `Signals.exchange`.
 
-        Its final gradient is then read again, after whatever the script has done to it.
+        If a pass misses a parameter that an earlier one has exchanged, its final gradient is read
+        again, after whatever the script has done to it.
         """
         if self._exchanged and self._exchanged.difference(self.arrived, self._sharded_arrived):
             self._has_left_some_out = True
-        return self._has_left_some_out
+        is_partial = self._has_left_some_out and kind in ("all_reduce", "16_bits")
+        block.signals["exchange"] = "partial" if is_partial else kind
 
     def on_changed(self, /, *_: Any, **__: Any) -> None:
         self.unread = True

@@ -16,10 +16,10 @@ from ...rank.step.budget import Turn
 from ..model.layers import Parameter
 from ..model.models import Models
 from ..parallel.torch_distributed import dtensor_groups
+from ..post_training import marks
 from ..tensors import streams
 from ..tensors.dtypes import dtype_name, dtype_of, is_finite
 from ..tensors.reader import TensorReader, local
-from . import marks
 from .rotation import Rotation
 
 _requires_grad = attrgetter("requires_grad")

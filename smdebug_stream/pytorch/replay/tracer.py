@@ -107,7 +107,6 @@ class Tracer:
         self._tried: set[str] = set()
         self._enabled_from = 0
         """The first step that may be replayed."""
-        self._first_gradient_slot = 0
 
     def _is_on(self, block: StepBlock) -> bool:
         is_wanted = self._recorder.capture.trace_origin is not False

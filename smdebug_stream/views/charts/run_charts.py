@@ -264,7 +264,7 @@ class RunCharts:
         if collection == "routing":
             text = ChartText("Tokens for each expert", if_empty)
             legend = "A cell has the most tokens that one rank gave the expert in one step."
-        return self._card(text, figure, STATISTICS[statistic]) | {
+        return self._card(text, figure, STATISTICS[statistic] * (collection != "routing")) | {
             "rows": [row._asdict() | {"members": len(row.members), "shown": None} for row in shown],
             "more": len(rows) - len(shown),
             "legend": legend,

@@ -1,0 +1,1 @@
+"""What RL, distillation and language models add: copies of a model, generation and experts."""
