@@ -87,6 +87,7 @@ print(*sorted(set(sys.modules) - before - {"__future__"}))
         "smdebug_stream.rank.crash.process_file",
         "smdebug_stream.rank.environment",
         "smdebug_stream.rank.lifecycle",
+        "smdebug_stream.rank.lifecycle.roles",
         "smdebug_stream.rank.lifecycle.startup",
         "smdebug_stream.rank.patching",
         "smdebug_stream.rank.patching.after_import",

@@ -84,15 +84,18 @@ def test_resume_adds_an_attempt_and_keeps_the_rest(name, tmp_path):
     assert [line for line in contents.of_steps(run) if "attempt 0" in line] == expected["steps"]
     assert with_fields_of(expected["alerts"], contents.alerts_of(run)) == expected["alerts"]
     assert contents.of_evidence(run) == expected["evidence"]
+    for table in SCHEMAS:  # Polars refuses a folder whose files differ in their columns
+        assert len({pa.ipc.open_file(file).schema for file in (out / table).glob("*.arrow")}) <= 1
 
 
 @pytest.mark.parametrize("name", ["format1", "finished", "shards"])
-def test_a_resumed_run_would_have_one_schema_in_each_table(name):
-    """Polars refuses a folder whose files differ in their columns."""
+def test_a_released_table_has_gained_no_column_but_role(name):
+    """A run that began without `role` goes on without it."""
     files = [file for table in SCHEMAS for file in (DATA / name / table).glob("*.arrow")]
     assert files
     for file in files:
-        assert pa.ipc.open_file(file).schema.equals(SCHEMAS[file.parent.name]), file
+        today = pa.schema(field for field in SCHEMAS[file.parent.name] if field.name != "role")
+        assert pa.ipc.open_file(file).schema.equals(today), file
 
 
 def test_spools_become_a_run(tmp_path):

@@ -230,6 +230,6 @@ def test_state_is_bounded_behind_a_worker_that_never_comes():
     assert len(state["flaps"].causes) == MAX_PAST_CAUSES + 1
     rule_workers.stage.retire("b")
     assert (
-        len(rule_workers.stage.state().rule_workers["a"].rules["effect"].attempts[0].open)
+        len(rule_workers.stage.state().rule_workers["a"].rules["effect"].instances["0"].open)
         == MAX_REMEMBERED
     )
