@@ -90,7 +90,8 @@ class RemoteCopy:
             return Fault(
                 f"has had no new weights since step {last}",
                 f"load_state_dict has found none of its names {self.lost_loads} times in a row",
-                f"It is given names such as {self.stray_name}. strict=True shows its own.",
+                f"It is given names such as {self.stray_name}. With strict=True, torch lists both."
+                " Often they differ by a wrapper's prefix.",
                 last + 1,
             )
         if self.known_changes >= IN_A_ROW and len(self.unknown_at) == IN_A_ROW:

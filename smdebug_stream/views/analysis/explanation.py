@@ -13,7 +13,7 @@ from ...errors import Error
 from ...events.assembler import Assembler
 from ...events.changes import RECENT_STEPS, ChangeTracker
 from ...events.one_line import on_one_line
-from ...events.ranks import in_words
+from ...events.ranks import in_words, to_label
 from ...events.records import Alert, DigestRecord, StepRecord
 from ...events.step import Step
 from ...store.arrow.schemas import STEP_TABLES
@@ -104,7 +104,7 @@ def _origin(origin: Mapping[str, Any]) -> Iterator[str]:
     where = f"in {layer}{kind}" if "module" in origin or kind else "outside any module"
     yield f"in {way}`{origin['operator']}`, {where}"
     if origin["samples"]:
-        yield f"samples: {', '.join(map(str, origin['samples']))}"
+        yield f"samples: {to_label(origin['samples']).replace(',', ', ')}"
 
 
 def _statistics_by_rank(run: Run, lead: Alert) -> list[str]:
@@ -114,6 +114,8 @@ def _statistics_by_rank(run: Run, lead: Alert) -> list[str]:
     rows.sort(key=lambda row: (row["rank"] not in lead.ranks, row["rank"]))
     cells = [["rank", "NaN", "infinite", *_COLUMNS[2:]]]
     for row in rows[:MAX_RANKS]:
+        if np.isnan(row["mean"]) and row["nan_count"] + row["inf_count"]:
+            row["l2"] = np.nan  # it is stored as 0, the norm of no finite values
         cells.append([str(row["rank"]), *(f"{row[name]:,.5g}" for name in _COLUMNS)])
     lines = ["".join(f"{cell:>13}" for cell in row) for row in cells]
     return lines if rows else []

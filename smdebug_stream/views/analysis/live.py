@@ -34,6 +34,11 @@ def mean_loss(step: Step) -> float:
     return float(step.loss[present].mean()) if present.any() else math.nan
 
 
+def work_seconds(step: Step) -> Array:
+    """Each rank's time in the step's phases, without its wait for the others."""
+    return np.asarray(sum(seconds for phase, seconds in step.phases.items() if phase != "sync"))
+
+
 class LiveState:
     """A run's recent losses, timings and open alerts, updated from a subscription's items."""
 

@@ -70,7 +70,9 @@ def about_the_batch(run: Run, lead: Alert) -> Iterator[str]:
         more = f" and {len(indices) - MAX_INDICES:,} more" if len(indices) > MAX_INDICES else ""
         yield f"dataset indices of rank {rank}: {', '.join(map(str, indices[:MAX_INDICES]))}{more}"
         if rank == origin.get("rank") and len(indices) == _samples(run, lead, rank):
-            for row in [each for each in origin["samples"] if each < len(indices)][:MAX_INDICES]:
+            rows = [each for each in origin["samples"] if each < len(indices)]
+            is_the_whole_batch = len(rows) == len(indices) > 1  # then no item is to blame
+            for row in () if is_the_whole_batch else rows[:MAX_INDICES]:
                 yield f"sample {row} of rank {rank} is dataset[{indices[row]}]"
     if not _has_values(saved):
         yield f"Its values were not stored. {HOW_TO_KEEP}"

@@ -13,6 +13,7 @@ from ...events.ranks import to_label
 from ...events.records import PHASES
 from ...events.rows import Array
 from ...events.stats import Stats
+from ..analysis.live import work_seconds
 from ..charts import series as step_series
 from ..charts.grids import QUANTITIES, UNITS, Bins, Grid, StepRange
 from ..web.watched_run import WatchedRun
@@ -55,6 +56,7 @@ def series(
     return {
         "name": name,
         "values": unit,
+        **_role_of(watched),
         "attempt": span.attempt,
         "steps_in_a_row": grid.bins.width,
         "columns": columns,
@@ -82,7 +84,7 @@ def ranks_at(watched: WatchedRun, span: StepRange, pattern: str) -> dict[str, An
     if step is None:
         raise Error(f"nothing is stored of step {span.first}")
     hosts = watched.charts(span).hosts()
-    work = step.duration - step.phases["sync"]
+    work = work_seconds(step)
     has_loss = step["losses/loss"].present if "losses/loss" in step else np.zeros(len(work), bool)
     order = np.lexsort((-work, ~(has_loss & np.isnan(step.loss))))
     rows = [
@@ -94,6 +96,7 @@ def ranks_at(watched: WatchedRun, span: StepRange, pattern: str) -> dict[str, An
     stats = step.select(pattern)
     return {
         "step": step.step,
+        **_role_of(watched),
         "attempt": span.attempt,
         "missing_ranks": to_label(step.missing),
         "columns": ["rank", "host", "loss", *(f"{phase}_ms" for phase in PHASES)],
@@ -138,6 +141,10 @@ def _widest(stats: Stats) -> list[dict[str, Any]]:
         }
         for column in differing[np.argsort(low[differing] / high[differing], kind="stable")]
     ]
+
+
+def _role_of(watched: WatchedRun) -> dict[str, str]:
+    return {"role": watched.role} if watched.role else {}
 
 
 def _first(items: list[Any]) -> list[Any]:

@@ -57,6 +57,8 @@ class Tools:
             try:
                 status = api.status(self._open(name), api.Query())
                 row |= {key: status[key] for key in ("state", "verdict", "steps", "ranks")}
+                if failure := status["heading"]["failure"]:
+                    row |= {"state": "failed", **failure["particulars"]}
                 listed.append(row | {"finding": status["heading"]["title"]})
             except (Error, OSError) as error:
                 listed.append(row | {"problem": str(error)})
@@ -65,7 +67,8 @@ class Tools:
     def triage(self, run: str) -> Answer:
         """Say how a run stands: why its job ended, its incidents, and where its time went.
 
-        `action` is what a scheduler should do: fix, retry or exclude_host. `not_seen` is what
+        `ending` is only about how its processes ended, and its `action` is for a scheduler. So a
+        job that ended well may still have incidents that spoilt the model. `not_seen` is what
         could not be watched, so a fault there would have raised no incident.
         """
         watched = self._open(run)
@@ -88,7 +91,7 @@ class Tools:
             "remarks": [f"{each['rule']}: {each['title']}" for each in status["remarks"]],
             "time": [f"{each['part']}: {each['time']}" for each in spent["shares"]],
             **_without_empty(
-                advice=spent["advice"],
+                advice=not (incidents or verdict.failure) and spent["advice"],
                 roles=snapshot.run.roles(),
                 thinned=thinned.describe(snapshot.run.thinned()),
             ),
@@ -145,8 +148,8 @@ class Tools:
     ) -> Answer:
         """Give one tensor's or metric's course over the training steps, for all ranks or one.
 
-        `name` is from `list_tensors`. Or it is gradient_norm, learning_rate, memory,
-        device_memory, or a time: work (all but sync), input, forward, backward, sync, optimizer.
+        `name` is from `list_tensors`. Or it is gradient_norm, learning_rate, memory (without loader
+        workers), device_memory, or a time: input, forward, backward, sync, optimizer, or work.
         `statistic` is by default the mean of a loss or a scalar, and else the l2 norm.
         A long range comes in bins, so narrow it to see single steps. Each restart is an attempt.
         """

@@ -17,7 +17,7 @@ from ...store.inspection import Inspection
 from .. import cards, wording
 from ..analysis import lost_time
 from ..analysis.facts import Facts
-from ..analysis.live import LiveState, has_gradients
+from ..analysis.live import LiveState, has_gradients, work_seconds
 from ..console import printable
 from .tracker import Notice, Outcome, Point
 
@@ -113,7 +113,7 @@ def name_of(run: str) -> str:
 
 
 def _values_of(step: Step) -> dict[str, float]:
-    work = step.duration - step.phases["sync"]
+    work = work_seconds(step)
     by_rank = {"step_seconds": step.duration, "work_seconds": work}
     values = {f"phase_seconds/{phase}": own.mean() for phase, own in step.phases.items()}
     values |= {"ranks/reporting": len(step.ranks), "ranks/slowest": step.ranks[work.argmax()]}
