@@ -43,8 +43,8 @@ def replicated(net):
 
     model = torch.nn.parallel.DistributedDataParallel(net)
     if IS_BF16:
-        forward = torch.autocast("cpu", torch.bfloat16)(net.forward)
-        net.forward = lambda *inputs: forward(*inputs).float()
+        net.forward = torch.autocast("cpu", torch.bfloat16)(net.forward)
+        net.register_forward_hook(lambda _, __, out: out.float() if torch.is_tensor(out) else out)
         model.register_comm_hook(None, exchange)
     return model
 
