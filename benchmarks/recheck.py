@@ -14,8 +14,8 @@ import smdebug_stream as ss
 from .common import JOBS, Row, monitored, spread, started
 from .turns import WARM_UP, take_turns
 
-STEPS_BY_SHARE = {0.01: 20_000, 0.1: 4000, 1: 1000}
-ROUNDS = 100
+STEPS_BY_SHARE = {0.01: 12_000, 0.1: 3000, 1: 600}
+ROUNDS = 60
 
 
 def caught(folder: Path) -> Iterator[Row]:
@@ -24,14 +24,14 @@ def caught(folder: Path) -> Iterator[Row]:
         job = [sys.executable, JOBS / "flipped_bits.py", steps, account]
         with started(monitored(out, job, "--recheck", share), folder / "log") as process:
             assert process.wait(900) == 0
-        flips = json.loads(account.read_text())["flips"]
+        flips = set(map(tuple, json.loads(account.read_text())))
         found = [event.data for event in ss.open_run(out).events("corruption")]
-        own = sum(each["wrong_run"] in ("first", "several") for each in found)
+        own = len(flips & {(each["step"], each["layer"]) for each in found})
         # Flips are independent, so each wait between two catches is as good as a trial of its own.
         waits = np.diff(np.unique([-1, *(each["step"] for each in found)]))
         yield Row(
             f"At a share of {share}: flips caught, and steps to catch the unit",
-            f"{own / flips:.1%} of {flips:,}; {spread(waits, '', 0)}",
+            f"{own / len(flips):.1%} of {len(flips):,}; {spread(waits, '', 0)}",
             f"{len(waits)} catches in {steps:,} steps",
         )
 

@@ -1,6 +1,6 @@
 """A job whose matrix unit flips a seeded bit now and then: `flipped_bits.py STEPS ACCOUNT`.
 
-The account lists the flips in the job's own results. Those in repeats come as often.
+The account has the step and layer of each flip in the job's own results.
 """
 
 from __future__ import annotations
@@ -22,16 +22,17 @@ BITS = [*range(30), 31]
 
 dice = random.Random(0)
 called: set[int] = set()
-flips = 0
+"""The addresses of the weights that this step has used."""
+flips: list[tuple[int, str]] = []
 
 
 def addmm(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **_: float) -> torch.Tensor:
-    global flips
     result = bias + a @ b
     if dice.random() < FLIP_CHANCE:
         cells = result.detach().numpy().reshape(-1).view("uint32")
         cells[dice.randrange(len(cells))] ^= 1 << dice.choice(BITS)
-        flips += b.data_ptr() not in called
+        if b.data_ptr() not in called:
+            flips.append((step, str(2 * len(called))))
     called.add(b.data_ptr())
     return result
 
@@ -44,10 +45,10 @@ torch.manual_seed(0)
 pairs = [(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(LAYERS)]
 model = nn.Sequential(*(layer for pair in pairs for layer in pair))
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
-for _ in range(int(sys.argv[1])):
+for step in range(int(sys.argv[1])):  # noqa: B007
     called.clear()
     batch = torch.randn(WIDTH, WIDTH)
     optimizer.zero_grad()
     (model(batch) - batch).square().mean().backward()
     optimizer.step()
-Path(sys.argv[2]).write_text(json.dumps({"flips": flips}))
+Path(sys.argv[2]).write_text(json.dumps(flips))

@@ -18,7 +18,8 @@ function drawChart(element, figure) {
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // a swipe must scroll
     height: 240,
     ...given.layout,
-    margin: { t: 22, r: 12, b: given.layout.showlegend ? 52 : 28, l: 44, ...given.layout.margin },
+    // These are wide enough for most labels. Plotly draws a chart again if one is not.
+    margin: { t: 22, r: 12, b: given.layout.showlegend ? 62 : 30, l: 56, ...given.layout.margin },
     legend: {
       orientation: "h",
       traceorder: "normal",
