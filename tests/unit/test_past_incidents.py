@@ -90,7 +90,10 @@ def test_an_incident_is_over_once_the_job_trains_again_after_a_restart(tmp_path)
 def test_the_reports_loss_keeps_a_nan_in_steps_that_a_restart_repeated(tmp_path):
     run = store(tmp_path, [*job(nan_in="losses/loss"), *restarted(job())])
     loss = re.search('type="application/json">(.*?)</script>', report.page(ss.open_run(run)))[1]
-    assert [trace["name"] for trace in json.loads(loss)["data"]] == ["rank 0", "not finite"]
+    assert [trace["name"] for trace in json.loads(loss)["data"]] == [
+        "rank 0",
+        "not finite from step 5, on rank 0",
+    ]
 
 
 def verdict_of(*items):
