@@ -177,13 +177,15 @@ def test_every_listed_flag_parses():
     }
     samples = {("trace", "--steps"): "1:2", ("profile", "--kind"): "python"}
     samples |= {(command, "--keep-size"): "7GB" for command in ("run", "serve", "prune")}
+    samples |= {(command, "--to"): "wandb" for command in ("run", "serve", "export")}
+    samples |= {(command, "--recheck"): "0.5" for command in ("run", "serve")}
     flags = [line.split()[1:] for line in LISTED if re.match(r"command \w+ --", line)]
     assert len(flags) > 40
     for command, flag, *rest in flags:
         given = [flag, *rest[:1]]
         if "VALUE" in given:
             given = [flag, samples.get((command, flag), "7")]
-        if command == "export" and flag not in ("--tensorboard", "--prometheus"):
+        if command == "export" and flag not in ("--tensorboard", "--prometheus", "--to"):
             given += ["--tensorboard", "folder"]
         options = cli._parser().parse_args([command, *needed.get(command, ["run"]), *given])
         assert getattr(options, flag.removeprefix("--").replace("-", "_"))
