@@ -85,6 +85,14 @@ def test_statistics_are_right_and_a_nan_is_blamed_on_its_worker(tmp_path, job, w
     assert step.stats.select("gradients/*").has("replicas", "0-1").all() == (way != "adasum")
 
 
+@pytest.mark.parametrize("way", ["horovod", pytest.param("smddp_backend", marks=pytest.mark.slow)])
+def test_a_wrong_exchange_is_named_with_its_factor(tmp_path, way):
+    command = launch("exchanges.py", way, tmp_path / "own", -1)
+    run_job(tmp_path / "run", command, env={"WRONG_EXCHANGE": "1"})
+    [alert] = alarms(tmp_path / "run")
+    assert "gradients/2.weight 3 times what it should be" in alert.message
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "way"), [("exchanges.py", "horovod"), ("tf_workers.py", "horovod")]

@@ -3,6 +3,7 @@
     exchanges.py horovod|adasum|smddp_modules|smddp_backend FOLDER NAN_STEP
 
 Each rank writes its own account of two steps to FOLDER. Rank 1's batch has a NaN at NAN_STEP.
+With WRONG_EXCHANGE, one gradient is tripled on its way into the exchange.
 """
 
 import hashlib
@@ -57,6 +58,11 @@ else:
     rank = dist.get_rank()
     model = nn.parallel.DistributedDataParallel(net)
 
+
+def triple(weight):
+    weight.grad *= 3
+
+
 torch.manual_seed(1 + rank)
 values = {}
 for step in range(12):
@@ -66,6 +72,8 @@ for step in range(12):
     hidden = torch.tanh(nn.functional.linear(x, copies["0.weight"], copies["0.bias"]))
     own = nn.functional.linear(hidden, copies["2.weight"], copies["2.bias"]).square().mean()
     local = torch.autograd.grad(own, copies["0.weight"])[0]
+    if step == 1 and os.environ.get("WRONG_EXCHANGE"):  # after the monitor's hook has read it
+        net[2].weight.register_post_accumulate_grad_hook(triple)
     optimizer.zero_grad()
     model(x).square().mean().backward()
     optimizer.step()

@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 import pytest
-from smdebug_stream.operators import NonFinite
+from smdebug_stream.operators import GradientExchange, NonFinite
 from support import expected_statistics
 
 from smdebug_stream import Event, Operator, Signals, Step
@@ -240,3 +240,18 @@ def test_the_default_rules_take_digests_and_a_users_subclass_of_one_does_not():
 
     assert registry.take_digests([*registry.make_all(config.load().rules), OnlyEvents()])
     assert not registry.take_digests([Stricter()])
+
+
+def test_a_digest_shows_an_exchanges_steady_factor_and_its_single_mismatch():
+    def exchanged(step):
+        tensors = healthy(step)
+        tensors["gradients/a"] *= 2
+        tensors["gradients/b"][:, 0, 0] += 0.01 * (step == 12)
+        return make_step(step, tensors, signals=[Signals(exchange="all_reduce")] * WORLD)
+
+    steps = [exchanged(step) for step in range(15)]
+    whole, of_digests = (
+        [(each.key, each.tensor, each.step) for each in run_rules(GradientExchange(), stream)]
+        for stream in (steps, map(digested, steps))
+    )
+    assert of_digests == whole == [("factor", "gradients/a", 0), ("mismatch", "gradients/b", 12)]
