@@ -359,6 +359,7 @@ def test_text_shows_as_prose_and_a_long_name_keeps_both_ends(browser, address, r
         assert "clean_ranks: 0, 1" in page.inner_text("main")
         assert not re.search(r'[`{"]|\[\d', page.inner_text("main"))
         page.goto(f"{address}#run=wide&view=layers&collection=outputs")
+        settle(page)
         name = page.locator(f"[title={LONG_NAME}]")
         whole, start, end = (each.bounding_box() for each in (name, *name.locator("span").all()))
         assert start["x"] == whole["x"] and start["width"] > 50
