@@ -14,6 +14,7 @@ import numpy as np
 from smdebug_stream import Stats, Step
 
 from .._rotation import is_uneven
+from .._steps import merged_view
 
 EPSILONS = {"bfloat16": 2.0**-8, "float16": 2.0**-10}
 EPSILON = 1e-6
@@ -46,7 +47,7 @@ class Pairing:
         groups = step.data_groups
         if step.missing or not groups or (step.digest and len(groups[0]) < step.world_size):
             return None
-        view = step.digest.merged if step.digest else step
+        view = merged_view(step)
         local, final = view.select("local_gradients/*"), view.select("gradients/*")
         index = {name.removeprefix("local_"): column for column, name in enumerate(local.names)}
         partners = np.array([index.get(name, -1) for name in final.names], int)

@@ -147,8 +147,9 @@ class GradientExchange(BuiltIn):
 
         for at in np.flatnonzero(is_wrong):
             if sums.names[at] not in self.still_wrong:
-                first = step.step, sums.exchanged[at], shared * sums.own[at], share[at]
-                self.suspects.setdefault(sums.names[at], Mismatch(first[0], *map(float, first[1:])))
+                found, expected = float(sums.exchanged[at]), float(shared * sums.own[at])
+                mismatch = Mismatch(step.step, found, expected, float(share[at]))
+                self.suspects.setdefault(sums.names[at], mismatch)
         if self.still_wrong or is_wrong.any():
             unread = set(self.still_wrong) - set(sums.names)
             self.still_wrong = sorted({*unread, *sums.names[is_wrong]})

@@ -58,6 +58,21 @@ def assert_kernel_was_used(notes):
     assert not [note for note in notes if "Triton" in note], notes
 
 
+def assert_the_host_runs_ahead(job):
+    began = time.monotonic()
+    job.train(2).weights()
+    stall(1 + 3 * (time.monotonic() - began))
+    stalled = cuda.Event()
+    stalled.record()
+    cuda.set_sync_debug_mode("error")
+    try:
+        job.train(2)
+    finally:
+        cuda.set_sync_debug_mode("default")
+    assert not stalled.query(), "the training thread has waited"
+    cuda.synchronize()
+
+
 def identical():
     """Training is the same to the bit, with dropout and autocast"""
 
@@ -105,19 +120,7 @@ def no_wait():
 
     def run_ahead():
         with monitored(NO_REPLAY + ALL_OUTPUTS):
-            job = Job().train()
-            began = time.monotonic()
-            job.train(2).weights()
-            stall(1 + 3 * (time.monotonic() - began))
-            stalled = cuda.Event()
-            stalled.record()
-            cuda.set_sync_debug_mode("error")
-            try:
-                job.train(2)
-            finally:
-                cuda.set_sync_debug_mode("default")
-            assert not stalled.query(), "the training thread has waited"
-            cuda.synchronize()
+            assert_the_host_runs_ahead(Job().train())
 
     run_ahead()
     with without_triton():
@@ -305,19 +308,7 @@ def recheck():
 
     config = f"{NO_REPLAY}capture.recheck = 1\n"
     with monitored(config) as seen, mock.patch.object(torch.nn.functional, "linear", flaky):
-        job = Job(nn.GELU()).train(4)
-        began = time.monotonic()
-        job.train(2).weights()
-        stall(1 + 3 * (time.monotonic() - began))
-        stalled = cuda.Event()
-        stalled.record()
-        cuda.set_sync_debug_mode("error")
-        try:
-            job.train(2)
-        finally:
-            cuda.set_sync_debug_mode("default")
-        assert not stalled.query(), "the training thread has waited"
-        cuda.synchronize()
+        assert_the_host_runs_ahead(Job(nn.GELU()).train(4))
     [found] = [event.data for event in seen.run.events("corruption")]
     assert (found["step"], found["layer"], found["wrong_run"]) == (4, "0", "first"), found
     assert not [note for note in seen.notes if "--recheck" in note], seen.notes
