@@ -94,7 +94,6 @@ class GradientExchange(BuiltIn):
             self.abstain(LOSSY if COMPRESSED in kinds else NOTHING)
             if COMPRESSED in kinds:
                 yield self._cannot_tell(step)
-            self._keep_lasting_open()
             return
         if IN_16_BITS in kinds:
             sums = sums._replace(epsilon=np.maximum(sums.epsilon, EPSILONS["bfloat16"]))
@@ -239,12 +238,6 @@ class GradientExchange(BuiltIn):
             key="lossy",
             severity="info",
         )
-
-    def _keep_lasting_open(self) -> None:
-        if self.still_wrong:
-            self.keep_open("mismatch")
-        self.keep_open("factor")
-        self.keep_open("lossy")
 
     def _epsilon(self) -> float:
         return max((epsilon for epsilon, _ in self._pairing.known.values()), default=EPSILON)

@@ -15,25 +15,9 @@ from .._built_in import BuiltIn, parameter
 from .._rotation import period_of
 from .._steps import sampled_view, unless_all, unoptimized_weights, with_similar_ranks
 from .._wording import on_ranks
+from ._non_finite_source import PHASE, Source, can_blame_rank, enclosing_source, find_source, has_unread_layers
+from ._non_finite_wording import BEFORE_A_LAYER, describe_origin, place_and_advice
 
-ADVICE = {
-    "weights": "The last update or the loaded checkpoint wrote them. "
-    "Check the learning rate and the optimizer's eps.",
-    "inputs": "Check that batch, and the code that loads and normalises it.",
-    "outputs": "Look in that layer for a log, a division, a square root or an overflow.",
-    "losses": "The model's outputs were finite. "
-    "Check the labels, and the loss for a log of 0 or an empty mean.",
-    "local_gradients": "The loss was finite. "
-    "Look just after that layer for a sqrt, a norm or a power at 0.",
-    "gradients": "No rank's own values show the source. "
-    "Check for overflow in the backward pass or the exchange.",
-}
-READ_ALL = "To read every layer at every step, set every.outputs = 1 under [capture]."
-BEFORE_A_LAYER = (
-    "That layer's input had them already. Look in the code that leads up to it, "
-    "for a log, a division, a square root or an overflow."
-)
-NO_OUTPUTS = "No layer's output was read then. Check that batch, the forward pass and the loss."
 NEAR_OVERFLOW = 1e4
 """An infinity next to finite values this large is an overflow, even in a tensor that had a mask."""
 MAX_ORIGINS = 64
@@ -41,18 +25,6 @@ MANY_SKIPS = 22
 FAR = 2**16
 """After MANY_SKIPS, the loss scale is ruled out if it is 1, or this many times below a good one."""
 
-PHASE = {
-    "weights": "optimizer",
-    "inputs": "input",
-    "outputs": "forward",
-    "losses": "forward",
-    "local_gradients": "backward",
-    "gradients": "sync",
-}
-"""The phase that writes each collection, in the order in which a step computes them."""
-NEVER = np.iinfo(np.int64).max
-
-MAX_SAMPLES_NAMED = 5
 
 
 @dataclass(kw_only=True)
@@ -126,10 +98,8 @@ class NonFinite(BuiltIn):
         if self.spoilt_since is None:
             self.spoilt_since = step.step
             return
-        tensor, ranks = (
-            f"buffers/{next(filter(None, names))}",
-            unless_all(step, list(map(bool, names))),
-        )
+        tensor = f"buffers/{next(filter(None, names))}"
+        ranks = unless_all(step, list(map(bool, names)))
         yield self.alert(
             step,
             f"non-finite values have been in {tensor}{on_ranks(ranks)} since step "
@@ -164,7 +134,7 @@ class NonFinite(BuiltIn):
             return
         if step.mode == "train" and self._not_known_harmless(step.select("weights/*")).any():
             self.report_harm(step, "the weights are not finite", began=step.step - 1)
-        source = _find_source(step, self._not_known_harmless)
+        source = find_source(step, self._not_known_harmless)
         if (
             self.skips
             and source.may_be_overflow
@@ -204,12 +174,12 @@ class NonFinite(BuiltIn):
         self.harmless_nan = sorted({*self.harmless_nan, *stats.names[stats.nan_count.any(axis=0)]})
         self.harmless_inf = sorted({*self.harmless_inf, *stats.names[stats.inf_count.any(axis=0)]})
 
-    def _as_replayed(self, step: Step, source: _Source) -> _Source:
+    def _as_replayed(self, step: Step, source: Source) -> Source:
         """Take the ranks and the layer from the ranks' replays, if some outputs were not read."""
         if (
             step.mode != "train"
             or PHASE[source.collection] != "forward"
-            or not _has_unread_layers(step)
+            or not has_unread_layers(step)
         ):
             return source
         made = {
@@ -230,7 +200,7 @@ class NonFinite(BuiltIn):
             layer=f"outputs/{layer}" if layer and source.collection == "outputs" else "",
         )
 
-    def _origin_of(self, step: Step, source: _Source, phase: str) -> dict[str, Any] | None:
+    def _origin_of(self, step: Step, source: Source, phase: str) -> dict[str, Any] | None:
         found = [
             origin
             for origin in self.origins
@@ -239,8 +209,8 @@ class NonFinite(BuiltIn):
         ]
         return min(found, key=lambda each: ("operator" not in each, each["rank"]), default=None)
 
-    def _report(self, step: Step, source: _Source, of_all: Step) -> Alert:
-        blamed = source.ranks.tolist() if _can_blame_rank(step, source) else []
+    def _report(self, step: Step, source: Source, of_all: Step) -> Alert:
+        blamed = source.ranks.tolist() if can_blame_rank(step, source) else []
         clean = np.setdiff1d(of_all.ranks, source.ranks)
         phase = PHASE[source.collection]
         if source.collection == "gradients" and f"local_{source.tensor}" not in step:
@@ -263,11 +233,11 @@ class NonFinite(BuiltIn):
                 numbers += f", and its scale is down to {scale:.3g}"
         if _was_withheld(step):
             numbers += "; no rank's weights were updated"
-        place, advice = _place_and_advice(step, source)
+        place, advice = place_and_advice(step, source)
         tensor = source.layer or source.tensor
         if source.layer:
             place = f"in {tensor}"
-        elif enclosing := _enclosing_source(step, source.tensor, source.ranks[0]):
+        elif enclosing := enclosing_source(step, source.tensor, source.ranks[0]):
             tensor, place = (
                 enclosing,
                 f"in {enclosing}, before its layer {source.tensor.partition('/')[2]}",
@@ -275,7 +245,7 @@ class NonFinite(BuiltIn):
             advice = BEFORE_A_LAYER
         evidence: dict[str, Any] = {}
         if origin := self._origin_of(step, source, phase):
-            found = _describe_origin(origin, origin["rank"])
+            found = describe_origin(origin, origin["rank"])
             if "operator" in origin:
                 advice, evidence["origin"] = found, origin
             else:
@@ -298,23 +268,6 @@ class NonFinite(BuiltIn):
             save_batch_of=blamed or ([origin["rank"]] if origin else []),
             scope=_scope(of_all),
         )
-
-
-def _place_and_advice(step: Step, source: _Source) -> tuple[str, str]:
-    """Word the source's place and the advice. If layers went unread, it is "in or before"."""
-    outputs = step.select("outputs/*")
-    row = np.searchsorted(step.ranks, source.ranks[0])
-    if source.collection == "losses" and not outputs.present[row].any():
-        return f"in or before {source.tensor}", NO_OUTPUTS
-    if source.collection != "outputs" or step.outputs_every[row] == 1:
-        return f"in {source.tensor}", ADVICE[source.collection]
-    order = outputs.order[row]
-    is_earlier = outputs.present[row] & (order < step[source.tensor].order[row])
-    since = ""
-    if is_earlier.any():
-        last_clean = outputs.names[np.where(is_earlier, order, -1).argmax()]
-        since = f", and the last that showed no fault was {last_clean}"
-    return f"in or before {source.tensor}", f"Outputs are read in rotation{since}. {READ_ALL}"
 
 
 def _was_withheld(step: Step) -> bool:
@@ -350,166 +303,3 @@ def _scope(step: Step) -> Scope:
     )
 
 
-class _Source(NamedTuple):
-    """The first tensor of a step that is not finite, and the ranks on which it began."""
-
-    collection: str
-    tensor: str
-    ranks: np.ndarray
-    """The counts below are those of the first of these ranks."""
-    nans: int
-    infs: int
-    size: int
-    is_replayed: bool = False
-    """Whether those ranks have made the values again, each by itself."""
-    layer: str = ""
-    """The output in which a replay made them. It may not have been read."""
-
-    @property
-    def may_be_overflow(self) -> bool:
-        if self.collection in ("outputs", "losses"):
-            return self.infs > 0
-        return self.collection in ("local_gradients", "gradients")
-
-
-def _find_source(step: Step, suspects: Callable[[Stats], np.ndarray]) -> _Source:
-    """Search the step's tensors in the order in which they were computed.
-
-    `suspects` gives a mask of the non-finite tensors that are not known to be harmless.
-    """
-    downstream = np.zeros(len(step.ranks), bool)
-    for collection in PHASE:
-        stats = step.select(f"{collection}/*")
-        bad = suspects(stats)
-        if collection == "inputs" and (not step.data_groups or len(step.data_groups) > 1):
-            downstream = _later_pipeline_stages(step, stats, bad)
-        bad &= ~downstream[:, None]
-        if collection == "local_gradients" and bad.any():
-            bad &= ~_earlier_pipeline_stages(step, stats, bad)[:, None]
-        if bad.any():
-            return _earliest(step, collection, stats, bad)
-    stats = step.select("outputs/*", "weights/*")
-    return _earliest(step, "outputs", stats, stats.non_finite)
-
-
-def _later_pipeline_stages(step: Step, inputs: Stats, bad: np.ndarray) -> np.ndarray:
-    """A mask of the ranks whose bad input came from another stage: it requires a gradient."""
-    received = (bad & inputs.has("requires_grad", True)).any(axis=1)
-    has_sender = (step.select("outputs/*").non_finite.any(axis=1) & ~received).any()
-    return np.asarray(received & has_sender)
-
-
-def _earlier_pipeline_stages(step: Step, gradients: Stats, bad: np.ndarray) -> np.ndarray:
-    """A mask of the ranks whose bad gradient came from a later stage.
-
-    Such a rank has no loss, and its very first gradient is already bad.
-    """
-    has_loss = step.select("losses/*").present.any(axis=1)
-    first = np.where(gradients.present, gradients.order, NEVER).argmin(axis=1)
-    received = ~has_loss & bad[np.arange(len(first)), first]
-    has_sender = (bad.any(axis=1) & ~received).any()
-    return np.asarray(received & has_sender & has_loss.any())
-
-
-def _run_the_same_layers(step: Step) -> bool:
-    weights = step.select("weights/*")
-    return bool(step.data_groups) or not weights.has("shards", "")[weights.present].all()
-
-
-def _earliest(step: Step, collection: str, stats: Stats, bad: np.ndarray) -> _Source:
-    order = np.where(bad, stats.order, NEVER)
-    rows = np.flatnonzero(bad.any(axis=1))
-    is_read_alike = collection != "outputs" or len(set(step.outputs_every[rows])) == 1
-    if (
-        collection in ("outputs", "local_gradients")
-        and is_read_alike
-        and _run_the_same_layers(step)
-    ):
-        # Layers such as SyncBatchNorm pass it on, so ranks that have it later are victims.
-        rows = rows[order[rows].min(axis=1) == order.min()]
-    cell = rows[0], order[rows[0]].argmin()
-    return _Source(
-        collection=collection,
-        tensor=stats.names[cell[1]],
-        ranks=step.ranks[rows],
-        nans=int(stats.nan_count[cell]),
-        infs=int(stats.inf_count[cell]),
-        size=int(stats.count[cell]),
-    )
-
-
-def _can_blame_rank(step: Step, source: _Source) -> bool:
-    """False if the values may have spread from another rank before they were recorded."""
-    everyone = step.world_size > 1 and len(source.ranks) == step.world_size
-    if source.collection == "inputs" or source.is_replayed:
-        return True
-    if source.collection == "gradients":
-        return step.world_size == 1
-    if source.collection == "weights":
-        return not everyone and not step.stats.info(source.tensor).shards
-    if source.collection in ("outputs", "losses") and _has_unread_layers(step):
-        return not everyone
-    return not everyone or bool(step.data_groups)
-
-
-def _has_unread_layers(step: Step) -> bool:
-    return period_of(step, "outputs") > 1 or not step.select("outputs/*").names.size
-
-
-def _enclosing_source(step: Step, output: str, rank: int) -> str | None:
-    """If a layer's input was already bad, the nearest enclosing module whose input was not."""
-    row = int(np.searchsorted(step.ranks, rank))
-    collection, _, name = output.partition("/")
-    path = name.partition(":")[0]
-    if (
-        collection != "outputs"
-        or step.outputs_every[row] > 1
-        or not _has_bad_input(step, path, row)
-    ):
-        return None
-    outputs = step.select("outputs/*")
-    is_later = outputs.order[row] > step[output].order[row]
-    later = outputs.names[is_later][np.argsort(outputs.order[row][is_later])]
-    for candidate in later:
-        outer = candidate.partition("/")[2].partition(":")[0]
-        if path.startswith(f"{outer}.") and not _has_bad_input(step, outer, row):
-            return str(candidate)
-    return str(later[-1]) if len(later) else None  # the model itself returns last
-
-
-def _has_bad_input(step: Step, path: str, row: int) -> bool:
-    name = f"layer_inputs/{path}"
-    return name in step and bool(step[name].non_finite[row])
-
-
-def _describe_origin(origin: Mapping[str, Any], rank: int) -> str:
-    """One sentence on what a rank's replay found, from the data of its "origin" event."""
-    if "operator" not in origin:
-        return _why_unknown(origin)
-    at = "at" if origin.get("line_is_exact", True) else "before"
-    text = f"`{origin['operator']}` {at} {PurePath(origin['file']).name}:{origin['line']}"
-    if origin["phase"] == "backward":
-        text = f"The derivative of {text} made them"
-    elif operands := origin.get("operands"):
-        text += " got " + " and ".join(f"{float(each):.4g}" for each in operands)
-    else:
-        text += " made them"
-    if samples := origin["samples"]:
-        named = ", ".join(map(str, samples[:MAX_SAMPLES_NAMED]))
-        more = " and more" if len(samples) > MAX_SAMPLES_NAMED else ""
-        text += f", in sample{'s' * (len(samples) > 1)} {named}{more} of rank {rank}'s batch"
-    return f"{text}: {origin['code']}" if origin.get("code") else f"{text}."
-
-
-def _why_unknown(origin: Mapping[str, Any]) -> str:
-    if "problem" in origin:
-        return f"The operator is unknown, since the replay {origin['problem']}."
-    if origin["phase"] == "backward":
-        return (
-            "A replay of the model was clean: look at the loss, for overflow, or at the hardware."
-        )
-    if origin.get("random"):
-        return "A replay was clean, but the model draws random numbers, which may have differed."
-    if origin.get("altered"):
-        return "A plain replay was clean: look at hooks, the compiler or the hardware."
-    return "A replay was clean. If the model is deterministic, that points to the hardware."

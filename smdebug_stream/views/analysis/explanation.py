@@ -21,6 +21,7 @@ from ...store.inspection import Inspection
 from ...store.run import Run, with_steps_of
 from .. import wording
 from ..triage import checkpoints
+from ..triage.harm import onset
 from . import reproducer
 from .verdict import Incident
 
@@ -75,8 +76,7 @@ def explain_incident(
 
 def _changes(run: Inspection, lead: Alert) -> list[str]:
     """What changed in the job, in the steps up to the one where the rule first found the fault."""
-    began = lead.evidence.get("since_step")
-    last = began if isinstance(began, int) else lead.step
+    last = onset(lead)
     steps = range(max(last + 1 - 2 * RECENT_STEPS, 0), last + 1)
     tracker, assembler = ChangeTracker(), Assembler(run.catalog)
     for _, record in run.snapshot.records(steps=steps, names=_TABLES_OF_STEPS, form="digest"):

@@ -17,7 +17,7 @@ from ...events.ranks import from_label, in_words
 from ...events.records import Alert
 from ...events.rows import Array
 from ...store.run import Run, with_steps_of
-from ..triage.harm import is_a_return
+from ..triage.harm import is_a_return, onset
 from ..wording import sentence
 from . import figures, row_order, series
 from .figures import Figure
@@ -76,12 +76,6 @@ class ResultCache:
 def is_in(run: Run, alert: Alert) -> bool:
     """Whether an alert's step is one of the role that the run is read for."""
     return with_steps_of(run, alert.role).role == run.role
-
-
-def onset(alert: Alert) -> int:
-    """The step at which the fault began. A rule may need many more to be sure of it."""
-    began = alert.evidence.get("since_step")
-    return min(began, alert.step) if isinstance(began, int) else alert.step
 
 
 def blamed_ranks(leads: Iterable[Alert]) -> list[int]:

@@ -50,8 +50,7 @@ class MlflowTracker:
         self._tag({f"incident.{notice.alert.incident}": f"{notice.title}\n{notice.text}"})
 
     def finish(self, outcome: Outcome) -> None:
-        seconds = {f"total_seconds/{part}": own for part, own in outcome.seconds.items()}
-        self.log([Point(0, time.time(), seconds)])
+        self.log([Point(0, time.time(), outcome.totals)])
         self._tag({**outcome.fields, "run_id": self._id})
         description = f"<pre>{html.escape(outcome.text)}</pre>"  # or it is read as Markdown
         self._client.set_tag(self._id, "mlflow.note.content", description)

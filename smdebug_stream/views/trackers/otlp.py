@@ -50,9 +50,8 @@ class OtlpTracker:
         self._export_record("incident", alert.time, level, notice.text, notice.fields)
 
     def finish(self, outcome: Outcome) -> None:
-        seconds = {f"total_seconds/{part}": own for part, own in outcome.seconds.items()}
-        if seconds:
-            self._export_gauges([(time.time(), seconds)])
+        if outcome.totals:
+            self._export_gauges([(time.time(), outcome.totals)])
         self._export_record("verdict", time.time(), outcome.level, outcome.text, outcome.fields)
 
     def _export_gauges(self, samples: Sequence[tuple[float, Mapping[str, float]]]) -> None:

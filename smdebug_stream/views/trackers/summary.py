@@ -71,7 +71,7 @@ class Summarizer:
             fields |= {"hosts": _text(",".join(failure.hosts))} if failure.hosts else {}
         lines = [*verdict.failure_lines, *verdict.lines]
         lines += [each.title for each in verdict.incidents]
-        yield Outcome(heading.level, _text("\n".join(lines)), fields, self._seconds())
+        yield Outcome(heading.level, _text("\n".join(lines)), fields, self._totals())
 
     def _hold(self, step: Step) -> None:
         values = _values_of(step)
@@ -98,13 +98,14 @@ class Summarizer:
         known = last.severity if last and last.state == "firing" else "info"
         return SEVERITIES.index(alert.severity) > SEVERITIES.index(known)
 
-    def _seconds(self) -> dict[str, float]:
+    def _totals(self) -> dict[str, float]:
         try:
             run = Inspection(self._run).of_role()
         except Error:  # a bus's address
             return {}
         parts = lost_time.breakdown(run, Facts.of(run, seconds=0))
-        return {re.sub(r"\W", "_", part): seconds for part, seconds in parts.items() if seconds}
+        names = {part: "total_seconds/" + re.sub(r"\W", "_", part) for part in parts}
+        return {names[part]: seconds for part, seconds in parts.items() if seconds}
 
 
 def name_of(run: str) -> str:

@@ -37,8 +37,8 @@ class Outcome(NamedTuple):
     text: str
     fields: Mapping[str, str | int]
     """The verdict and its headline, how many incidents there were, and a failure's triage."""
-    seconds: Mapping[str, float]
-    """Where the wall time went."""
+    totals: Mapping[str, float]
+    """Where the wall time went, by a name such as `total_seconds/training`."""
 
 
 class Tracker(Protocol):

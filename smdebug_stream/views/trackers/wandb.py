@@ -72,8 +72,7 @@ class WandbTracker:
             self._run.log({f"{PREFIX}/incident_table": self._incidents})
         if "cause" in outcome.fields:
             self._alert(f"the job ended: {outcome.fields['cause']}", outcome.text, outcome.level)
-        seconds = {f"total_seconds/{part}": own for part, own in outcome.seconds.items()}
-        summary = {**outcome.fields, **seconds}
+        summary = {**outcome.fields, **outcome.totals}
         self._run.summary.update({f"{PREFIX}/{name}": own for name, own in summary.items()})
         self._tag(str(outcome.fields["verdict"]))
         self._run.finish()

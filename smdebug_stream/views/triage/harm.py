@@ -84,11 +84,15 @@ def _harms_weights(alert: Alert) -> bool:
     return alert.rule in SPOIL or alert.rule in MAY_SPOIL
 
 
+def onset(alert: Alert) -> int:
+    """The step at which the fault began. A rule may need many more to be sure of it."""
+    began = alert.evidence.get("since_step")
+    return min(began, alert.step) if isinstance(began, int) else alert.step
+
+
 def _first_step(alert: Alert) -> int:
     """The first step whose update did harm. Weights are read as a step begins, one step later."""
-    since = alert.evidence.get("since_step")
-    began = since if isinstance(since, int) else alert.step
     blames_the_last_update = alert.rule in ("non_finite", "loss_spike") and (
         alert.phase == "optimizer"
     )
-    return began - (blames_the_last_update or alert.rule == "replica_divergence")
+    return onset(alert) - (blames_the_last_update or alert.rule == "replica_divergence")

@@ -22,7 +22,8 @@ from ..analysis import explanation
 from ..analysis.verdict import Incident, Verdict
 from ..charts import figures
 from ..charts.grids import LOSS, QUANTITIES, STATISTICS, StepRange
-from ..charts.run_charts import RunCharts, onset, ranks_in
+from ..charts.run_charts import RunCharts, ranks_in
+from ..triage.harm import onset
 from ..wording import sentence
 from .watched_run import WatchedRun
 
