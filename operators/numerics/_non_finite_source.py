@@ -153,5 +153,3 @@ def enclosing_source(step: Step, output: str, rank: int) -> str | None:
 def _has_bad_input(step: Step, path: str, row: int) -> bool:
     name = f"layer_inputs/{path}"
     return name in step and bool(step[name].non_finite[row])
-
-

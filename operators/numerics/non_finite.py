@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from smdebug_stream import Alert, Event, Scope, Stats, Step
 
 from .._built_in import BuiltIn, parameter
-from .._rotation import period_of
 from .._steps import sampled_view, unless_all, unoptimized_weights, with_similar_ranks
 from .._wording import on_ranks
-from ._non_finite_source import PHASE, Source, can_blame_rank, enclosing_source, find_source, has_unread_layers
+from ._non_finite_source import (
+    PHASE,
+    Source,
+    can_blame_rank,
+    enclosing_source,
+    find_source,
+    has_unread_layers,
+)
 from ._non_finite_wording import BEFORE_A_LAYER, describe_origin, place_and_advice
 
 NEAR_OVERFLOW = 1e4
@@ -24,7 +29,6 @@ MAX_ORIGINS = 64
 MANY_SKIPS = 22
 FAR = 2**16
 """After MANY_SKIPS, the loss scale is ruled out if it is 1, or this many times below a good one."""
-
 
 
 @dataclass(kw_only=True)
@@ -301,5 +305,3 @@ def _scope(step: Step) -> Scope:
         ).tolist(),
         spared_tensors=[*clean_inputs, *unoptimized_weights(step)],
     )
-
-
