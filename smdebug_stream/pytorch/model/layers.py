@@ -46,8 +46,8 @@ class Layer:
     is_seen: bool = False
     """Whether its output has been read yet."""
     trains_in_eval_mode: bool = False
-    is_expert: bool = False
-    """Whether `post_training/routing.py` counts the tokens that it is given."""
+    counts_tokens: bool = False
+    """Whether it is a mixture of experts or an expert, which `post_training/routing.py` follows."""
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

@@ -152,8 +152,8 @@ class Activations:
                 turn.host += time.perf_counter() - self._recorder.own_time.began
         if "output_gradients" in block.collections:
             self._hook_outputs(block, layer, output)
-        if layer.is_expert:
-            self._routing.on_expert(block, layer, args, keywords)
+        if layer.counts_tokens:
+            self._routing.on_return(block, layer, (args, keywords), output)
         if self._models.sharded:
             self._tracer.on_layer(block, layer, args, keywords, first_slot)
 

@@ -111,7 +111,7 @@ class Rotation:
                 key
                 for key, layer in self._models.inner.items()
                 if layer.takes_turns and layer.is_seen and layer.index % turn.every != turn.due
-                if not layer.is_expert
+                if not layer.counts_tokens
             }
         return known[turn.every, turn.due]
 
