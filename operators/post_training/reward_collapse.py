@@ -16,16 +16,18 @@ from .._built_in import BuiltIn, parameter
 from .._steps import merged_view
 
 NAMES = {
-    "reward": r"rewards?|(rewards?|score)[_/]mean|mean_reward|episodic_return|objective/scores",
-    "spread": r"rewards?[_/]std|advantages/max",
+    "reward": r"(raw_|episode_)?rewards?|score[_/]mean|objective/scores|episod(e|ic)_return|ep_rew",
+    "spread": r"((within_)?group_)?rewards?[_/]std|std_rewards?|advantages/max|raw_advantages_abs",
     "flat_groups": r"frac_reward_zero_std",
-    "entropy": r"(policy_)?entropy",
-    "kl": r"kl(_loss|_div|_divergence)?",
-    "log_prob_gap": r"sampling_logp_difference/mean",
+    "entropy": r"(policy_|approx_)?entropy|actor/entropy_loss",
+    "kl": r"(policy_)?kl(_loss|_div|_divergence|_penalty)?",
+    "log_prob_gap": r"sampling_logp_difference/mean|rollout_train_logprobs_abs_diff_mean",
     "prob_gap": r"rollout_probs_diff_mean",
 }
-"""For each kind of metric, how its name ends in TRL, verl and hand-written loops."""
-_EVALUATION = re.compile(r"(^|/)(eval|val|test)")
+"""How each kind of metric's name ends in TRL, verl, OpenRLHF, SkyRL, NeMo-RL and plain loops."""
+_MEAN = "(mean|avg|average)"
+_NOT_OF_TRAINING = re.compile(r"(^|/)(eval|val|test|time|timing)")
+"""verl's `timing_s/reward` is no reward."""
 READINGS = 3
 """A fault must show in so many. A metric's starting level is the mean of as many."""
 RECENT = 10
@@ -59,10 +61,12 @@ WORDS = {
 @functools.lru_cache(4096)
 def _kind_of(name: str) -> str | None:
     name = name.removeprefix("scalars/").lower().removesuffix("_step")
-    if _EVALUATION.search(name):
+    if _NOT_OF_TRAINING.search(name):
         return None
-    ends = (kind for kind, end in NAMES.items() if re.search(f"(^|/|train_)({end})$", name))
-    return next(ends, None)
+    for kind, end in NAMES.items():
+        if re.search(f"(^|/|train_)({_MEAN}_)?({end})([_/]{_MEAN})?$", name):
+            return kind
+    return None
 
 
 @dataclass

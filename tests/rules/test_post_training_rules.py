@@ -68,6 +68,36 @@ def test_logged_metrics_are_judged(case, every):
     assert [alert.severity for alert in alerts] == [severity] * bool(severity)
 
 
+LOGGED_BY = {
+    "verl": ("critic/rewards/mean", "critic/advantages/max", "actor/entropy_loss", "actor/kl_loss"),
+    "OpenRLHF": ("train/reward", "train/group_reward_std", None, "train/kl"),
+    "SkyRL": (
+        "reward/avg_raw_reward",
+        "loss/avg_raw_advantages_abs",
+        "policy/policy_entropy",
+        "policy/policy_kl",
+    ),
+    "NeMo-RL": ("train/reward", None, "train/approx_entropy", "train/kl_penalty"),
+    "a plain loop": ("avg_reward", "std_reward", "mean_entropy", "kl_mean"),
+}
+ALIKE = {"timing_s/reward": 9.0, "rewards/format_reward/std": 0, "train/cross_entropy": 0}
+
+
+@pytest.mark.parametrize("library", LOGGED_BY)
+def test_each_librarys_names_are_known_among_others_that_are_alike(library):
+    reward, *names = LOGGED_BY[library]
+    healthy = ALIKE | {reward: 0.2} | dict.fromkeys(filter(None, names), 0.3)
+    assert not firing(RewardCollapse(), logging(lambda i: healthy, 1))
+    for name, bad in zip(names, (0, 0, 50), strict=True):
+        if name:
+            steps = logging(lambda i, wrong={name: bad}: healthy | (wrong if i > 20 else {}), 1)
+            [alert] = firing(RewardCollapse(), steps)
+            assert (alert.tensor, alert.evidence["reward"]) == (
+                f"scalars/{name}",
+                pytest.approx(0.2),
+            )
+
+
 @pytest.mark.parametrize("every", [1, 10])
 def test_rewards_with_no_spread_and_the_zero_gradients_that_follow_are_one_incident(every):
     alerts = firing([RewardCollapse(), NoSignal()], logging(CASES["grader down"][0], every))
