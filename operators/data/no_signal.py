@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from smdebug_stream import Alert, Stats, Step
+from smdebug_stream import Alert, Event, Stats, Step
 
 from .._built_in import BuiltIn
+from .._rl_metrics import RlMetrics
 from .._steps import unless_all
 from .._wording import on_ranks
 
@@ -19,6 +20,7 @@ class NoSignal(BuiltIn):
     """Finds that every gradient is exactly zero, step after step, on all ranks or on some.
 
     A loss of zero is no fault by itself: a policy's loss can be 0 while its gradients are not.
+    And it is only `info` if the logged reward has risen to its best, since the task may be solved.
 
     Example:
         >>> from smdebug_stream.testing import make_step, run_rules
@@ -35,7 +37,13 @@ class NoSignal(BuiltIn):
     fire_after: int = 25
     clear_after: int = 20
 
+    metrics: RlMetrics = field(default_factory=RlMetrics, init=False)
+
+    def on_event(self, event: Event) -> None:
+        self.metrics.on_event(event)
+
     def on_step(self, step: Step) -> Iterator[Alert]:
+        self.metrics.on_step(step)
         local, exchanged = step.select("local_gradients/*"), step.select("gradients/*")
         if step.mode != "train" or not (local.names.size or exchanged.names.size):
             self.abstain("no gradients seen")
@@ -55,14 +63,17 @@ class NoSignal(BuiltIn):
         numbers = f"so it has been for {self.fire_after} steps"
         if np.isfinite(loss):
             numbers += f", and the loss is {loss:.4g}"
-        if loss == 0:
+        if is_solved := self.metrics.is_solved():
+            advice = "The reward has risen to its best, so the task may be solved."
+        elif loss == 0:
             advice = "Check that not all labels are masked or cut off, and that rewards differ."
         else:
             advice = "Look before the loss for a factor of 0, a clamp, a rounding or an underflow."
         return self.alert(
             step,
             f"every gradient is exactly zero{where}, as of step {step.step}\n{numbers}\n{advice}",
-            key=self.name_ranks(ranks) if ranks else "all",
+            key="solved" if is_solved else self.name_ranks(ranks) if ranks else "all",
+            severity="info" if is_solved else "warning",
             ranks=ranks,
             phase="input" if loss == 0 else "backward",
             evidence={"loss": loss},

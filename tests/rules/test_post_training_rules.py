@@ -104,6 +104,18 @@ def test_rewards_with_no_spread_and_the_zero_gradients_that_follow_are_one_incid
     assert len({alert.incident for alert in alerts}) == 1
 
 
+@pytest.mark.parametrize("every", [1, 10])
+def test_zero_gradients_are_no_alarm_while_the_task_is_solved(every):
+    def metrics(i):
+        return CASES["solved"][0](i) if i < 120 else {"reward": 0, "reward_std": 0}
+
+    alerts = firing(NoSignal(), logging(metrics, every, steps=200))
+    assert [(each.severity, each.step > 120) for each in alerts] == [
+        ("info", False),
+        ("warning", True),
+    ]
+
+
 def routed(tokens, steps=1100):
     for step in range(steps):
         ranks = np.transpose(tokens(step))
