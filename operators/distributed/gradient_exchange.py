@@ -13,12 +13,17 @@ from smdebug_stream import Alert, Event, Step
 
 from .._built_in import MAX_LISTED, BuiltIn
 from .._rotation import TOO_FEW_READINGS, TensorTable, period_of
+from .._wording import and_more
 from ._exchange_sums import EPSILON, EPSILONS, Pairing, Sums
 
 EXACT, IN_16_BITS, COMPRESSED = "all_reduce", "16_bits", "compressed"
 """Values of `Signals.exchange`. Under the first two, nothing else has touched the gradients."""
 LOSSY = "the exchange is lossy by design"
 NOTHING = "no gradients before and after an exchange"
+CHECK_THE_DIVISOR = (
+    "Check what they are divided by: the communication hook, or the size of the group in which "
+    "they are reduced, as with experts."
+)
 
 LEARNING = 8
 """A parameter's first readings only show how closely its exchange usually comes out."""
@@ -28,11 +33,14 @@ BLIND_FROM = 0.01
 """With a usual error of this share of its L1 norm, nothing can be told of a parameter."""
 STEADY_READINGS = 5
 MIN_FACTOR = 1.05
-TELLING = 0.25
-"""A sum below this share of the norm is mostly cancellation, and gives no factor."""
+TELLING, TELLING_IN_16_BITS = 0.002, 0.25
+"""A sum below this share of the norm is mostly rounding, and gives no factor."""
 FLOAT16_STEP = 2.0**-24
-READINGS, USUAL_ERROR, COUNT, FACTOR, STEADY, STEADY_SINCE = range(6)
-"""The rows of the table. `STEADY` counts the readings in a row that have had `FACTOR`."""
+READINGS, USUAL_ERROR, COUNT, FACTOR, STEADY, STEADY_SINCE, TOO_LARGE = range(7)
+"""The rows of the table. `STEADY` counts the readings in a row that have had `FACTOR`.
+
+`TOO_LARGE` counts those of the first ones whose sum told nothing, and whose L1 norm was too large.
+"""
 
 
 class Mismatch(NamedTuple):
@@ -67,7 +75,7 @@ class GradientExchange(BuiltIn):
 
     clear_after: int = 20
 
-    table: TensorTable = field(default_factory=lambda: TensorTable.empty(6), init=False)
+    table: TensorTable = field(default_factory=lambda: TensorTable.empty(7), init=False)
     suspects: dict[str, Mismatch] = field(default_factory=dict, init=False)
     """The parameters with a mismatch that is not reported yet: it may be a lossy phase's start."""
     still_wrong: list[str] = field(default_factory=list, init=False)
@@ -112,7 +120,8 @@ class GradientExchange(BuiltIn):
         underflow = sums.size * FLOAT16_STEP / (step.signals[0].loss_scale or 1)
         rounding = sums.epsilon * (4 + np.sqrt(step.world_size)) * sums.own_l1
         rounding += underflow * (sums.epsilon > EPSILON)
-        is_telling = (np.abs(sums.own) > TELLING * sums.own_l2) & (sums.own_l1 > 100 * underflow)
+        telling = np.where(sums.epsilon > EPSILON, TELLING_IN_16_BITS, TELLING)
+        is_telling = (np.abs(sums.own) > telling * sums.own_l2) & (sums.own_l1 > 100 * underflow)
         ratios = sums.exchanged / sums.own
         spread = np.where(sums.epsilon > EPSILON, 0.03, 0.002)
         ranks = len(step.data_groups[0])
@@ -140,6 +149,8 @@ class GradientExchange(BuiltIn):
         is_wrong = (error > rounding) & (share > MARGIN * own[USUAL_ERROR])
         is_wrong &= (own[READINGS] >= LEARNING) & (is_direct | (shared == 1))
         own[USUAL_ERROR] = np.where(is_wrong, own[USUAL_ERROR], np.fmax(own[USUAL_ERROR], share))
+        is_too_large = excess > np.maximum(rounding, (MIN_FACTOR - 1) * sums.own_l1)
+        own[TOO_LARGE] += is_too_large & ~is_telling & (own[READINGS] < LEARNING) & is_direct
         own[READINGS] += 1
         own[COUNT] = sums.size
         self.table.values[:, columns] = own
@@ -168,7 +179,11 @@ class GradientExchange(BuiltIn):
         elif self.still_wrong:
             self.keep_open("mismatch")
         is_blind = (table[USUAL_ERROR] > BLIND_FROM + 10 * self._epsilon()) & (table[STEADY] < 2)
-        if self._is_most_of_the_model(is_blind) and not is_steady.any():
+        is_too_large = table[TOO_LARGE] >= STEADY_READINGS
+        others_are_exact = not (is_blind & (table[TOO_LARGE] == 0)).any()
+        if is_too_large.any() and others_are_exact and not (table[STEADY] > 0).any():
+            yield self._report_too_large(step, np.flatnonzero(is_too_large))
+        elif self._is_most_of_the_model(is_blind) and not is_steady.any():
             self.abstain(LOSSY)
             if table[READINGS].max() >= LEARNING:
                 yield self._cannot_tell(step)
@@ -219,14 +234,27 @@ class GradientExchange(BuiltIn):
             f"the exchange makes {all_names[first]} {factor:.{digits}g} times what it should be, "
             f"from step {since}\n"
             f"{len(names):,} of {len(all_names):,} parameters have this factor, against the mean "
-            "of the ranks' own gradients\n"
-            "Check what they are divided by: the communication hook, or the size of the group in "
-            "which they are reduced, as with experts.",
+            f"of the ranks' own gradients\n{CHECK_THE_DIVISOR}",
             key="factor",
             tensor=all_names[first],
             phase="sync",
             step=since,
             evidence={"factor": factor, "tensors": names[:MAX_LISTED]},
+        )
+
+    def _report_too_large(self, step: Step, columns: np.ndarray) -> Alert:
+        """A gradient before a softmax or a layer norm sums to 0, so only its norm can tell."""
+        all_names = list(self.table.index)
+        names = [all_names[column] for column in columns]
+        return self.alert(
+            step,
+            f"the exchange makes {and_more(names)} too large, as of step {step.step}\n"
+            "its L1 norm is more than any mean of the ranks' own gradients could have\n"
+            f"{CHECK_THE_DIVISOR}",
+            key="factor",
+            tensor=names[0],
+            phase="sync",
+            evidence={"tensors": names[:MAX_LISTED]},
         )
 
     def _cannot_tell(self, step: Step) -> Alert:

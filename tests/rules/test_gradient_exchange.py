@@ -16,12 +16,17 @@ def mean(own, name, step):
     return own.mean(axis=0, dtype=np.float32)
 
 
-def steps(exchange=mean, kind="all_reduce", world=4, count=40, seed=0, dtype="float32", every=1):
+def steps(
+    exchange=mean, kind="all_reduce", world=4, count=40, seed=0, dtype="float32", every=1, sums=1
+):
+    """With `sums` at 0, each gradient of `b` sums to 0, as one before a softmax does."""
     random = np.random.default_rng(seed)
     for step in range(count):
         tensors = {}
         for number, (name, size) in enumerate(SIZES.items()):
             own = random.normal(0, 10.0 ** random.integers(-3, 1), (world, size)).astype(np.float32)
+            if name.startswith("b."):
+                own -= (1 - sums) * own.mean(axis=1, keepdims=True)
             own = rounded(own) if dtype == "bfloat16" else own
             tensors[f"local_gradients/{name}"] = list(own)
             if number % every == step % every:
@@ -73,6 +78,8 @@ def clipped(own, name, step):
 HEALTHY = {
     "a mean": {},
     "in rotation": {"every": 2},
+    "sums of 0": {"sums": 0},
+    "sums near 0, under a 16-bit hook of the script's": {"sums": 0.01, "exchange": ring_in_16_bits},
     "a sum": {"exchange": times(4, of="")},
     "another factor for all": {"exchange": times(0.125, of="")},
     "bfloat16": {"exchange": ring_in_16_bits, "dtype": "bfloat16", "world": 32},
@@ -105,11 +112,16 @@ def test_under_compression_it_says_that_it_cannot_tell(options):
 
 
 @pytest.mark.parametrize("factor", [2, 0.25, 0, 1.5])
-@pytest.mark.parametrize("options", [{}, {"every": 2}, {"dtype": "bfloat16"}])
+@pytest.mark.parametrize("options", [{}, {"every": 2}, {"dtype": "bfloat16"}, {"sums": 0.02}])
 def test_a_steady_factor_is_given(factor, options):
     [alert] = found(steps(times(factor), **options))
     assert f"gradients/b.weight {factor} times what it should be" in alert.message
     assert alert.step < 6 and alert.ranks == ()
+
+
+def test_a_gradient_that_sums_to_0_is_found_too_large_by_its_norm():
+    [alert] = found(steps(times(2), world=2, sums=0))
+    assert "gradients/b.weight too large" in alert.message and alert.step == 4
 
 
 def test_the_parameters_with_a_factor_may_be_most_of_the_model():
