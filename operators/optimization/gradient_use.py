@@ -81,7 +81,7 @@ class GradientClipping(BuiltIn):
     explains = ("unchanged_tensor", "lost_updates", "vanishing_gradient")
 
     min_norm: float = parameter(0.005, at_least=0)
-    """The smallest limit on the unscaled norm that is taken to be meant."""
+    """The smallest limit on unscaled gradients that is taken to be meant."""
     fire_after: int = 5
     clear_after: int = 20
 
@@ -103,8 +103,8 @@ class GradientClipping(BuiltIn):
             f"gradients are clipped while they are still scaled{on_ranks(ranks)}, "
             f"as of step {step.step}\n"
             f"at a loss scale of {signals.loss_scale:,.0f}, the limit of "
-            f"{signals.scaled_clip_norm:g} leaves them a norm of {min(limits):.2g}\n"
-            "Call scaler.unscale_(optimizer) before clip_grad_norm_.",
+            f"{signals.scaled_clip_norm:g} becomes {min(limits):.2g}\n"
+            "Call scaler.unscale_(optimizer) before clipping.",
             key="gradients",
             ranks=ranks,
             phase="optimizer",

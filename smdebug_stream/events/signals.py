@@ -93,7 +93,7 @@ class Signals(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     lost_passes: Count = 0
     """Micro-batches whose gradients were cleared before any optimizer had used them."""
     scaled_clip_norm: float | None = None
-    """The norm to which gradients were clipped while they still carried the loss scale."""
+    """The norm or value to which gradients were clipped while they carried the loss scale."""
     copied_inputs: float | None = None
     """The share of positions at which a language model predicts its own input token."""
     repeating_workers: Count = 0

@@ -70,12 +70,22 @@ def scaled(habit):
     for _ in range(8):
         optimizer.zero_grad()
         scaler.scale(error_of(model)).backward()
-        if habit == "unscales first":
+        if habit.startswith("unscales first"):
             scaler.unscale_(optimizer)
         limits = {"scales its limit": 0.05 * scaler.get_scale(), "only measures": math.inf}
-        nn.utils.clip_grad_norm_(model.parameters(), limits.get(habit, 0.001))
+        limit = limits.get(habit.partition(",")[0], 0.001)
+        if "by value" in habit:
+            nn.utils.clip_grad_value_(model.parameters(), limit)
+        elif "by hand" in habit:
+            gradients = [each.grad for each in model.parameters()]
+            norm = torch.cat([each.flatten() for each in gradients]).norm()
+            for gradient in gradients:
+                gradient.data *= min(limit / norm, 1)
+        else:
+            nn.utils.clip_grad_norm_(model.parameters(), limit)
         scaler.step(optimizer)
         scaler.update()
+    return list(model.parameters())
 
 
 def with_a_copy(habit):
@@ -247,7 +257,11 @@ def experts(habit, kind=Mixture):
         (micro_batches, "adds them up by hand", None, ""),
         (scaled, "clips too soon", "gradient_clipping", "scale of 65,536"),
         (scaled, "fused, clips too soon", "gradient_clipping", "limit of 0.001"),
+        (scaled, "clips too soon, by value", "gradient_clipping", "limit of 0.001"),
+        (scaled, "clips too soon, by hand", "gradient_clipping", "limit of 0.001"),
         (scaled, "unscales first", None, ""),
+        (scaled, "unscales first, by value", None, ""),
+        (scaled, "scales its limit, by hand", None, ""),
         (scaled, "scales its limit", None, ""),
         (scaled, "only measures", None, ""),
         (with_a_copy, "refreshed wrongly", "model_copy", "loads old weights"),
@@ -289,6 +303,7 @@ def test_a_fault_is_named_and_a_habit_is_not(trained, loop, habit, rule, words):
     ("loop", "habit", "rule"),
     [
         (micro_batches, "clears each time", "lost_gradients"),
+        (scaled, "clips too soon, by value", "gradient_clipping"),
         (with_a_copy, "bf16 average", "model_copy"),
         (language_model, "unshifted", "label_leak"),
     ],

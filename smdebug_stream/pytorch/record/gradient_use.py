@@ -26,6 +26,11 @@ CANDIDATES = 8
 MIN_VALUES = 2
 SAME_DIRECTION = 0.01
 """The relative change in a gradient's L1 over its L2 norm that rounding may explain."""
+PROBES = 8
+"""After so many steps in a row that show no limit, scaled gradients are not read again."""
+SAME_NORM = 1e-4
+MAX_LIMIT = 100
+"""A higher one has been multiplied by the loss scale."""
 
 _Slot = int | None
 """Of a gradient's statistics. None if there was no gradient."""
@@ -108,9 +113,16 @@ def _note_lost(
 
 
 class ScaledClipping:
-    """Notes a clipping by norm of gradients that a `GradScaler` has yet to unscale."""
+    """Notes a clipping of gradients that a `GradScaler` has yet to unscale.
 
-    def __init__(self) -> None:
+    `clip_grad_norm_` tells its limit. Any other way shows in the gradients as the scaler gets them:
+    their norm, or their largest value, is the same as at the step before.
+    """
+
+    def __init__(self, reader: TensorReader) -> None:
+        self._reader = reader
+        self._probes_left = PROBES
+        self._last_norm = self._last_largest = 0.0
         self.are_scaled = False
         """Whether the last backward pass was of a scaled loss, and nothing has unscaled since."""
         self._clipped: tuple[int, float] | None = None
@@ -123,6 +135,27 @@ class ScaledClipping:
                 self._clipped = id(clipped), float(max_norm)
 
     def unscaling_begins(self, block: StepBlock | None, optimizer: Optimizer) -> None:
-        clipped, self._clipped, self.are_scaled = self._clipped, None, False
+        were_scaled, self.are_scaled = self.are_scaled, False
+        clipped, self._clipped = self._clipped, None
         if block and clipped and clipped[0] in map(id, tensors_of(optimizer)):
             block.signals["scaled_clip_norm"] = clipped[1]
+        elif block and were_scaled and self._probes_left > 0:
+            gradients = [each.grad for each in tensors_of(optimizer)]
+            plain = [each for each in gradients if each is not None and type(each) in PLAIN]
+            slots = self._reader.measure_many(block, [DISCARD] * len(plain), plain)
+            block.derived.append(functools.partial(self._note_limit, slots))
+
+    def _note_limit(self, slots: list[int], rows: R.Array, signals: dict[str, Any]) -> None:
+        own = rows[slots]
+        if own[:, [R.NANS, R.INFS]].any():  # the scale is still coming down
+            return
+        norm = math.hypot(*own[:, R.L2])
+        largest = float(abs(own[:, [R.MIN, R.MAX]]).max(initial=0))
+        limit = largest if largest == self._last_largest else 0.0
+        if not limit and math.isclose(norm, self._last_norm, rel_tol=SAME_NORM):
+            limit = norm
+        self._last_norm, self._last_largest = norm, largest
+        if 0 < limit <= MAX_LIMIT:
+            signals["scaled_clip_norm"], self._probes_left = limit, PROBES
+        else:
+            self._probes_left -= 1

@@ -64,7 +64,7 @@ class Gradients:
         self._tracer = tracer
         self._tap = tap
         self.lost_passes = LostPasses(recorder, self._reader)
-        self.clipping = ScaledClipping()
+        self.clipping = ScaledClipping(self._reader)
         self.unread = False
         """Whether the gradients have changed since they were last read as final."""
         self.arrived: list[Parameter] = []
