@@ -17,7 +17,7 @@ MIN_SCALE = 10
 
 @dataclass(kw_only=True)
 class LostGradients(BuiltIn):
-    """Finds micro-batches whose gradients are cleared before any optimizer has used them.
+    """Finds backward passes whose gradients are cleared before any optimizer has used them.
 
     GANs, gradient penalties, adversarial inputs and gradient surgery clear gradients on purpose,
     and stay quiet. So does a batch that is dropped now and then.
@@ -33,6 +33,7 @@ class LostGradients(BuiltIn):
 
     on_by_default = True
     takes_digests = True
+    explains = ("unchanged_tensor", "lost_updates")
 
     fire_after: int = 10
     clear_after: int = 20
@@ -42,21 +43,26 @@ class LostGradients(BuiltIn):
             self.abstain("")
         elif not shows_its_loop(step):
             self.abstain(NOT_SHOWN)
-        elif all((signals.backward_passes or 0) < 2 for signals in step.signals):
-            self.abstain("no gradient accumulation")
         elif (worst := max(step.signals, key=lambda signals: signals.lost_passes)).lost_passes:
-            ranks = unless_all(step, [signals.lost_passes > 0 for signals in step.signals])
-            yield self.alert(
-                step,
-                f"the gradients of {worst.lost_passes} of {worst.backward_passes} micro-batches "
-                f"are cleared unused{on_ranks(ranks)}, as of step {step.step}\n"
-                f"for {self.fire_after} steps, they were gone when the next backward pass began\n"
-                "Call zero_grad() once for each optimizer.step(), not for each micro-batch.",
-                key="gradients",
-                ranks=ranks,
-                phase="backward",
-                evidence={"lost": worst.lost_passes, "backward_passes": worst.backward_passes},
-            )
+            yield self._report(step, worst)
+
+    def _report(self, step: Step, worst: Signals) -> Alert:
+        ranks = unless_all(step, [signals.lost_passes > 0 for signals in step.signals])
+        which = f"the gradients of {worst.lost_passes} of {worst.backward_passes} micro-batches"
+        when = "the next backward pass began"
+        advice = "Call zero_grad() once for each optimizer.step(), not for each micro-batch."
+        if worst.lost_passes == worst.backward_passes:
+            which, when = "all gradients", "the optimizer stepped"
+            advice = "Call zero_grad() after optimizer.step(), not between it and backward()."
+        return self.alert(
+            step,
+            f"{which} are cleared unused{on_ranks(ranks)}, as of step {step.step}\n"
+            f"for {self.fire_after} steps, they were gone when {when}\n{advice}",
+            key="gradients",
+            ranks=ranks,
+            phase="backward",
+            evidence={"lost": worst.lost_passes, "backward_passes": worst.backward_passes},
+        )
 
 
 @dataclass(kw_only=True)

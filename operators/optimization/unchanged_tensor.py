@@ -144,7 +144,9 @@ class _StillWeights(UnchangedWeightsRule):
             and self.have_never_moved()[self.is_left_out & (self.still < self.num_steps)].any()
         ):
             self.read_everything()
-        if all(signals.optimizer_had_gradients is False for signals in step.signals):
+        were_cleared = any(signals.lost_passes for signals in step.signals)
+        had_none = all(signals.optimizer_had_gradients is False for signals in step.signals)
+        if had_none and not were_cleared:
             unreached = self.still >= min(self.num_steps, STEPS_IF_IDLE)
             if all_are_still and unreached.any():
                 yield self._report(step, unreached, "left out", "warning", HOLDS_OTHERS)

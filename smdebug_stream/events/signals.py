@@ -91,7 +91,7 @@ class Signals(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     unfinished: bool = False
     """The rank raised an exception in this step, which is there as far as it came."""
     lost_passes: Count = 0
-    """Micro-batches whose gradients were cleared before any optimizer had used them."""
+    """Backward passes whose gradients were cleared before any optimizer had used them."""
     scaled_clip_norm: float | None = None
     """The norm or value to which gradients were clipped while they carried the loss scale."""
     copied_inputs: float | None = None

@@ -63,6 +63,20 @@ def micro_batches(habit):
     return list(model.parameters())
 
 
+def one_pass(habit):
+    model = regressor()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(40):
+        optimizer.zero_grad()
+        error_of(model).backward()
+        if habit == "holds the last layer back":
+            model[-1].zero_grad()
+        elif habit != "skips its first steps" or step < 5:
+            optimizer.zero_grad(set_to_none=habit == "clears too soon")
+        optimizer.step()
+    return list(model.parameters())
+
+
 def scaled(habit):
     model = regressor()
     optimizer = torch.optim.Adam(model.parameters(), fused=habit == "fused, clips too soon")
@@ -255,6 +269,10 @@ def experts(habit, kind=Mixture):
         (micro_batches, "adversarial inputs", None, ""),
         (micro_batches, "keeps graphs", None, ""),
         (micro_batches, "adds them up by hand", None, ""),
+        (one_pass, "clears too soon", "lost_gradients", "all gradients are cleared"),
+        (one_pass, "zeroes too soon", "lost_gradients", "all gradients are cleared"),
+        (one_pass, "holds the last layer back", None, ""),
+        (one_pass, "skips its first steps", None, ""),
         (scaled, "clips too soon", "gradient_clipping", "scale of 65,536"),
         (scaled, "fused, clips too soon", "gradient_clipping", "limit of 0.001"),
         (scaled, "clips too soon, by value", "gradient_clipping", "limit of 0.001"),
@@ -303,6 +321,7 @@ def test_a_fault_is_named_and_a_habit_is_not(trained, loop, habit, rule, words):
     ("loop", "habit", "rule"),
     [
         (micro_batches, "clears each time", "lost_gradients"),
+        (one_pass, "zeroes too soon", "lost_gradients"),
         (scaled, "clips too soon, by value", "gradient_clipping"),
         (with_a_copy, "bf16 average", "model_copy"),
         (language_model, "unshifted", "label_leak"),

@@ -26,8 +26,8 @@ CANDIDATES = 8
 MIN_VALUES = 2
 SAME_DIRECTION = 0.01
 """The relative change in a gradient's L1 over its L2 norm that rounding may explain."""
-PROBES = 8
-"""After so many steps in a row that show no limit, scaled gradients are not read again."""
+CLEARING_PROBES, CLIPPING_PROBES = 4, 8
+"""All gradients are read once more for each fault, until so many steps in a row don't show it."""
 SAME_NORM = 1e-4
 MAX_LIMIT = 100
 """A higher one has been multiplied by the loss scale."""
@@ -41,7 +41,8 @@ class LostPasses:
 
     Many methods clear gradients on purpose, having used them in some other way. So passes count
     only if they look like micro-batches: all come from one line, none keeps its graph or gives an
-    input a gradient, and the optimizer gets the last one's gradient, if perhaps rescaled.
+    input a gradient, and the optimizer gets the last one's gradient, if perhaps rescaled. If it
+    gets no gradient at all, every pass is lost.
     """
 
     def __init__(self, recorder: Recorder, reader: TensorReader) -> None:
@@ -49,6 +50,7 @@ class LostPasses:
         self._reader = reader
         self._block: StepBlock | None = None
         self._last_passes = 0
+        self._probes_left = CLEARING_PROBES
         self._is_following = False
         self._caller = 0
         self._after: _Slot = None
@@ -60,9 +62,9 @@ class LostPasses:
         self._with_input_gradient = block
 
     def pass_begins(self, block: StepBlock, is_plain: bool) -> None:
-        """Only a step that follows one of several passes is read, so that others cost nothing."""
+        """Only the first steps are read, and those that follow one of several passes."""
         if block is not self._block:
-            self._is_following = self._last_passes > 1
+            self._is_following = self._last_passes > 1 or self._probes_left > 0
             self._block, self._last_passes, self._gaps = block, 0, []
         self._last_passes += 1
         if not self._is_following:
@@ -81,9 +83,21 @@ class LostPasses:
     def optimizer_begins(self, block: StepBlock, optimizer: Optimizer) -> None:
         was_following, self._is_following = self._is_following, False
         is_plain = block is self._block and block is not self._with_input_gradient
-        if was_following and is_plain and optimizer is self._recorder.counter.optimizer:
+        if optimizer is not self._recorder.counter.optimizer:
+            return
+        is_probed, self._probes_left = self._probes_left > 0, self._probes_left - 1
+        if was_following and is_plain:
             last = self._after, self._read(block)
             block.derived.append(functools.partial(_note_lost, self._gaps, last))
+            if is_probed and self._after is not None:
+                found = self._after, _read_all(self._reader, block, optimizer), self._last_passes
+                block.derived.append(functools.partial(self._note_all_lost, *found))
+
+    def _note_all_lost(
+        self, after: int, used: list[int], passes: int, rows: R.Array, signals: dict[str, Any]
+    ) -> None:
+        if 0 < rows[after, R.L2] < math.inf and (rows[used, R.ZEROS] == rows[used, R.COUNT]).all():
+            signals["lost_passes"], self._probes_left = passes, CLEARING_PROBES
 
     def _read(self, block: StepBlock) -> _Slot:
         optimizer = self._recorder.counter.optimizer
@@ -95,6 +109,12 @@ class LostPasses:
         if tensor is None or type(tensor.grad) not in PLAIN:
             return None
         return self._reader.measure(block, DISCARD, tensor.grad)
+
+
+def _read_all(reader: TensorReader, block: StepBlock, optimizer: Optimizer) -> list[int]:
+    gradients = [each.grad for each in tensors_of(optimizer)]
+    plain = [each for each in gradients if each is not None and type(each) in PLAIN]
+    return reader.measure_many(block, [DISCARD] * len(plain), plain)
 
 
 def _note_lost(
@@ -121,7 +141,7 @@ class ScaledClipping:
 
     def __init__(self, reader: TensorReader) -> None:
         self._reader = reader
-        self._probes_left = PROBES
+        self._probes_left = CLIPPING_PROBES
         self._last_norm = self._last_largest = 0.0
         self.are_scaled = False
         """Whether the last backward pass was of a scaled loss, and nothing has unscaled since."""
@@ -140,9 +160,7 @@ class ScaledClipping:
         if block and clipped and clipped[0] in map(id, tensors_of(optimizer)):
             block.signals["scaled_clip_norm"] = clipped[1]
         elif block and were_scaled and self._probes_left > 0:
-            gradients = [each.grad for each in tensors_of(optimizer)]
-            plain = [each for each in gradients if each is not None and type(each) in PLAIN]
-            slots = self._reader.measure_many(block, [DISCARD] * len(plain), plain)
+            slots = _read_all(self._reader, block, optimizer)
             block.derived.append(functools.partial(self._note_limit, slots))
 
     def _note_limit(self, slots: list[int], rows: R.Array, signals: dict[str, Any]) -> None:
@@ -156,6 +174,6 @@ class ScaledClipping:
             limit = norm
         self._last_norm, self._last_largest = norm, largest
         if 0 < limit <= MAX_LIMIT:
-            signals["scaled_clip_norm"], self._probes_left = limit, PROBES
+            signals["scaled_clip_norm"], self._probes_left = limit, CLIPPING_PROBES
         else:
             self._probes_left -= 1

@@ -59,7 +59,6 @@ NOT_APPLICABLE: dict[str, Callable[[Facts], bool]] = {
     "no logits or Adam seen": lambda job: job.is_booster,
     "no dropout or batch norm": lambda job: True,
     "no 16-bit weights are updated": lambda job: True,
-    "no gradient accumulation": lambda job: True,
     "no loss scaler": lambda job: True,
     "no copy of the model seen": lambda job: True,
     "no routed experts seen": lambda job: True,
