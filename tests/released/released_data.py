@@ -6,6 +6,8 @@ from pathlib import Path
 
 import contents
 
+from smdebug_stream.store.files.layout import encode_json
+
 DATA = Path(__file__).parent / "data"
 PROGRAMS = Path(__file__).parent / "programs"
 CONFIG = PROGRAMS / "monitor.toml"
@@ -14,11 +16,13 @@ CONFIG = PROGRAMS / "monitor.toml"
 def copy_run(name, folder):
     """A run names its rules' files by their full paths, so the copy is told where those are."""
     copy = Path(shutil.copytree(DATA / name, folder / name))
-    manifest = json.loads((copy / "run.json").read_text())
-    for rule in manifest["rules"]:
-        if rule["path"]:
-            rule["path"] = str(PROGRAMS / Path(rule["path"]).name)
-    (copy / "run.json").write_text(json.dumps(manifest))
+    for file in list(copy.glob("_smdebug_stream/manifest/*.json")) or [copy / "run.json"]:
+        manifest = json.loads(file.read_text())
+        for rule in manifest["rules"]:
+            if rule["path"]:
+                rule["path"] = str(PROGRAMS / Path(rule["path"]).name)
+        had_checksum = manifest.pop("checksum", None)
+        file.write_bytes(encode_json(manifest) if had_checksum else json.dumps(manifest).encode())
     return copy
 
 

@@ -2,7 +2,7 @@
 
 data/finished has an evaluation, scalars, full tensors, smdebug's collections, a user's rule and a
 NaN. data/unfinished is the same job with its bus killed before step 9. record.py wrote both.
-data/shards is of format 2, and record_shards.py wrote it.
+data/shards is of format 2, and record_shards.py wrote it. data/0.2.0 has the first two in format 3.
 """
 
 import json
@@ -29,7 +29,9 @@ from smdebug_stream.cli import main
 from smdebug_stream.store.arrow.schemas import SCHEMAS
 
 pytestmark = pytest.mark.filterwarnings("error:.*is damaged")
-both_runs = pytest.mark.parametrize("name", ["finished", "unfinished"])
+both_runs = pytest.mark.parametrize(
+    "name", ["finished", "unfinished", "0.2.0/finished", "0.2.0/unfinished"]
+)
 NAN_VERDICT = "values began on rank 1, step 7, in inputs/0"
 
 
