@@ -50,7 +50,8 @@ def test_each_kind_of_harm_under_ddp(tmp_path):
             settle(page)
             plot = page.locator("section.card", has_text="Loss by rank").locator(".js-plotly-plot")
             shapes = plot.first.evaluate("(plot) => plot.layout.shapes")
-    shaded = [(each["x0"] + 0.5, each["x1"] - 0.5) for each in shapes if each["type"] == "rect"]
+    undone = [each for each in shapes if each.get("label", {}).get("text") == "undone"]
+    shaded = [(each["x0"] + 0.5, each["x1"] - 0.5) for each in undone]
     assert shaded == [(each.evidence["snapshot"], each.evidence["last_step"]) for each in found]
 
 
