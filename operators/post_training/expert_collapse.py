@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -34,6 +35,8 @@ class Load:
     """How many experts were, in each of the latest windows."""
     idle: list[int] = field(default_factory=list)
     """For each expert, the windows in a row with no token. -1 until it has had a fair share."""
+    balanced_until: int = 0
+    """The step after the last window in which fewer than half were starved."""
 
 
 @dataclass(kw_only=True)
@@ -90,7 +93,9 @@ class ExpertCollapse(BuiltIn):
     def _add(self, step: int, path: str, counts: np.ndarray) -> None:
         experts, load = len(counts), self.loads.get(path)
         if load is None or len(load.idle) != experts:
-            load = self.loads[path] = Load(step, [0.0] * experts, idle=[-1] * experts)
+            load = self.loads[path] = Load(
+                step, [0.0] * experts, idle=[-1] * experts, balanced_until=step
+            )
         tokens = counts + load.tokens
         if step + 1 - load.began >= self.window and tokens.mean() >= MIN_TOKENS:
             of_fair, idle = tokens / tokens.mean(), np.array(load.idle)
@@ -98,6 +103,8 @@ class ExpertCollapse(BuiltIn):
             load.idle = np.where(was_in_use, (idle + 1) * (tokens == 0), -1).tolist()
             load.starved = [*load.starved, int((of_fair < self.starved_share).sum())]
             del load.starved[:-WINDOWS_COLLAPSED]
+            if 2 * load.starved[-1] < experts:
+                load.balanced_until = step + 1
             load.shares, load.began = (tokens / tokens.sum()).tolist(), step + 1
             tokens = np.zeros(experts)
         load.tokens = tokens.tolist()
@@ -110,19 +117,23 @@ class ExpertCollapse(BuiltIn):
         load = self.loads[path]
         shares = np.array(load.shares)
         starved = np.flatnonzero(shares * len(shares) < self.starved_share).tolist()
-        verdict = "has collapsed" if _has_collapsed(load) else "has stopped using some experts"
+        verdict, since = "has stopped using some experts", ""
+        evidence: dict[str, Any] = {"layers": paths[:MAX_LISTED], "starved": starved[:MAX_LISTED]}
+        if _has_collapsed(load):
+            verdict, since = "has collapsed", f"; it began around step {load.balanced_until}"
+            evidence["since_step"] = load.balanced_until
         named = ", ".join(map(str, starved[:MAX_NAMED])) + "…" * (len(starved) > MAX_NAMED)
         where = and_more([path, *(other for other in paths if other != path)])
         return self.alert(
             step,
             f"the router of {where} {verdict}, as of step {step.step}\n"
             f"expert {shares.argmax()} gets {shares.max():.0%} of the tokens, and {len(starved)} "
-            f"of the {len(shares)} get {shares[starved].sum():.1%} in all: {named}\n"
+            f"of the {len(shares)} get {shares[starved].sum():.1%} in all: {named}{since}\n"
             "Add a balancing loss, or check that it reaches backward() and has a weight.",
             key="experts",
             tensor=f"routing/{path}.{shares.argmax()}",
             phase="forward",
-            evidence={"layers": paths[:MAX_LISTED], "starved": starved[:MAX_LISTED]},
+            evidence=evidence,
         )
 
 

@@ -139,6 +139,11 @@ def test_a_routers_balance_is_judged_over_ranks_and_steps(tokens, words):
     assert [words in alert.message for alert in alerts] == [True] * bool(words)
 
 
+def test_a_collapse_is_dated_from_its_first_window():
+    [alert] = firing(ExpertCollapse(), routed(lambda i: [[30, 30, *[30 * (i < 100)] * 2]] * 2, 200))
+    assert (alert.evidence["since_step"], alert.step) == (100, 159)
+
+
 def test_a_copy_that_is_stale_on_one_rank_is_blamed_on_it():
     def step(i):
         moved = [i % 2 == 0, i % 2 == 0 and i < 20]

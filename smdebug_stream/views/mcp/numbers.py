@@ -43,7 +43,8 @@ def series(
     elif name in MEASURES:
         grid, unit = reader.by_rank(span, name, MAX_BINS), UNITS[name]
     elif name in reader.names:
-        unit = statistic or ("mean" if name.startswith(("losses/", "scalars/")) else "l2")
+        is_a_number = name.startswith(("losses/", "scalars/", "routing/"))
+        unit = statistic or ("mean" if is_a_number else "l2")
         grid = reader.tensor_by_rank(span, name, unit, MAX_BINS, np.arange(reader.world))
     else:
         similar = [each for each in reader.names if name.casefold() in each.casefold()][:5]

@@ -22,6 +22,7 @@ from ...store.manifest import read_manifest
 from .. import cards, triage, wording
 from ..analysis import explanation
 from ..charts.grids import StepRange
+from ..triage.harm import onset
 from ..web import api
 from ..web.run_finder import RunFinder
 from ..web.watched_run import WatchedRun
@@ -79,11 +80,12 @@ class Tools:
         incidents = [
             {"incident": str(number), "severity": each.lead.severity, "rule": each.lead.rule}
             | {"finding": each.title, "step": each.lead.step, "ranks": to_label(each.lead.ranks)}
+            | {"began_at_step": onset(each.lead)}
             | _without_empty(role=each.lead.role, tensor=each.lead.tensor)
             for number, each in enumerate(verdict.incidents, 1)
         ]
         return {
-            "state": status["state"],
+            "state": "failed" if verdict.failure else status["state"],
             "verdict": verdict.headline,
             "ending": ending and ending.to_dict(),
             "incidents": incidents,
@@ -121,7 +123,8 @@ class Tools:
         """List the names that `series` takes. `pattern` is a glob such as `scalars/*` or `*attn*`.
 
         `scalars/` holds what the script logged, `gradients/` the gradients after the exchange,
-        `local_gradients/` each rank's own, and `outputs/` the layers' outputs.
+        `local_gradients/` each rank's own, `outputs/` the layers' outputs, and `routing/` each
+        expert's tokens. Only a role that trains has tensors.
         """
         stored = self._open(run, role).now().reader.names
         names = fnmatch.filter([*numbers.MEASURES, *stored], pattern)
@@ -150,7 +153,7 @@ class Tools:
 
         `name` is from `list_tensors`. Or it is gradient_norm, learning_rate, memory (without loader
         workers), device_memory, or a time: input, forward, backward, sync, optimizer, or work.
-        `statistic` is by default the mean of a loss or a scalar, and else the l2 norm.
+        `statistic` is by default the mean of a loss, a scalar or tokens, and else the l2 norm.
         A long range comes in bins, so narrow it to see single steps. Each restart is an attempt.
         """
         watched = self._open(run, role)
@@ -183,6 +186,7 @@ class Tools:
         """Find the first step, rank and tensor at which two runs part, and the likely cause.
 
         `tolerance` is the share of a tensor's size by which it may differ. By default none may.
+        Only values are compared, not times.
         """
         runs = [self._open(name, role).now().run for name in (run, other_run)]
         found = diff(runs[0], runs[1], tolerance=tolerance)
