@@ -118,7 +118,7 @@ def _to_trackers(options: argparse.Namespace) -> None:
             raise Error(f"{' and '.join(behind)} did not get all of the run")
     finally:
         senders.stop()
-    console.say(f"sent to {' and '.join(dict.fromkeys(options.to))}")
+    console.say(f"sent to {', '.join(dict.fromkeys(options.to))}")
 
 
 def _to_tensorboard(options: argparse.Namespace) -> None:
