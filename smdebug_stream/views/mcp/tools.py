@@ -57,9 +57,10 @@ class Tools:
             row: Answer = {"run": name, "began": when.isoformat(timespec="seconds")}
             try:
                 status = api.status(self._open(name), api.Query())
-                row |= {key: status[key] for key in ("state", "verdict", "steps", "ranks")}
+                row["state"] = _state(status)
+                row |= {key: status[key] for key in ("verdict", "steps", "ranks")}
                 if failure := status["heading"]["failure"]:
-                    row |= {"state": "failed", **failure["particulars"]}
+                    row |= failure["particulars"]
                 listed.append(row | {"finding": status["heading"]["title"]})
             except (Error, OSError) as error:
                 listed.append(row | {"problem": str(error)})
@@ -85,7 +86,7 @@ class Tools:
             for number, each in enumerate(verdict.incidents, 1)
         ]
         return {
-            "state": "failed" if verdict.failure else status["state"],
+            "state": _state(status),
             "verdict": verdict.headline,
             "ending": ending and ending.to_dict(),
             "incidents": incidents,
@@ -206,6 +207,10 @@ class Tools:
         if location is None:
             raise Error(f"there is no run called {run!r:.200}; list_runs gives their names")
         return WatchedRun(location, role, follow=False)
+
+
+def _state(status: Answer) -> str:
+    return "failed" if status["heading"]["failure"] else str(status["state"])
 
 
 def _span(
