@@ -38,6 +38,11 @@ class Load:
     balanced_until: int = 0
     """The step after the last window in which fewer than half were starved."""
 
+    def is_lopsided(self, windows: int = 1) -> bool:
+        """Whether half of the experts or more were starved in each of so many latest windows."""
+        latest = self.starved[-windows:]
+        return len(latest) == windows and 2 * min(latest) >= len(self.idle)
+
 
 @dataclass(kw_only=True)
 class ExpertCollapse(BuiltIn):
@@ -87,7 +92,7 @@ class ExpertCollapse(BuiltIn):
             self.abstain("too few steps" if self.loads else "no routed experts seen")
         elif faulty := [path for path, load in self.loads.items() if self._is_faulty(load)]:
             yield self._report(step, faulty)
-        elif any(2 * load.starved[-1] >= len(load.idle) for load in judged):
+        elif any(load.is_lopsided() for load in judged):
             self.keep_open("experts")
 
     def _add(self, step: int, path: str, counts: np.ndarray) -> None:
@@ -103,7 +108,7 @@ class ExpertCollapse(BuiltIn):
             load.idle = np.where(was_in_use, (idle + 1) * (tokens == 0), -1).tolist()
             load.starved = [*load.starved, int((of_fair < self.starved_share).sum())]
             del load.starved[:-WINDOWS_COLLAPSED]
-            if 2 * load.starved[-1] < experts:
+            if not load.is_lopsided():
                 load.balanced_until = step + 1
             load.shares, load.began = (tokens / tokens.sum()).tolist(), step + 1
             tokens = np.zeros(experts)
@@ -139,6 +144,4 @@ class ExpertCollapse(BuiltIn):
 
 def _has_collapsed(load: Load) -> bool:
     """Whether half of its experts have been starved for some windows, and no fewer are now."""
-    starved = load.starved
-    has_lasted = len(starved) == WINDOWS_COLLAPSED and 2 * min(starved) >= len(load.idle)
-    return has_lasted and starved[-1] >= starved[0]
+    return load.is_lopsided(WINDOWS_COLLAPSED) and load.starved[-1] >= load.starved[0]
