@@ -87,8 +87,9 @@ class LostPasses:
             return
         is_probed, self._probes_left = self._probes_left > 0, self._probes_left - 1
         if was_following and is_plain:
-            last = self._after, self._read(block)
-            block.derived.append(functools.partial(_note_lost, self._gaps, last))
+            if self._gaps:
+                last = self._after, self._read(block)
+                block.derived.append(functools.partial(_note_lost, self._gaps, last))
             if is_probed and self._after is not None:
                 found = self._after, _read_all(self._reader, block, optimizer), self._last_passes
                 block.derived.append(functools.partial(self._note_all_lost, *found))
@@ -96,7 +97,7 @@ class LostPasses:
     def _note_all_lost(
         self, after: int, used: list[int], passes: int, rows: R.Array, signals: dict[str, Any]
     ) -> None:
-        if 0 < rows[after, R.L2] < math.inf and (rows[used, R.ZEROS] == rows[used, R.COUNT]).all():
+        if _is_set(rows, after) and (rows[used, R.ZEROS] == rows[used, R.COUNT]).all():
             signals["lost_passes"], self._probes_left = passes, CLEARING_PROBES
 
     def _read(self, block: StepBlock) -> _Slot:
@@ -117,15 +118,17 @@ def _read_all(reader: TensorReader, block: StepBlock, optimizer: Optimizer) -> l
     return reader.measure_many(block, [DISCARD] * len(plain), plain)
 
 
+def _is_set(rows: R.Array, slot: _Slot) -> bool:
+    return slot is not None and 0 < rows[slot, R.L2] < math.inf
+
+
 def _note_lost(
     gaps: list[tuple[_Slot, _Slot]],
     last: tuple[_Slot, _Slot],
     rows: R.Array,
     signals: dict[str, Any],
 ) -> None:
-    def is_set(slot: _Slot) -> bool:
-        return slot is not None and 0 < rows[slot, R.L2] < math.inf
-
+    is_set = functools.partial(_is_set, rows)
     if all(map(is_set, last)):
         left, used = (rows[slot, R.L1] / rows[slot, R.L2] for slot in last)
         if math.isclose(left, used, rel_tol=SAME_DIRECTION):
