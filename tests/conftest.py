@@ -125,3 +125,22 @@ def moto():
     server.start()
     yield "http://{}:{}".format(*server.get_host_and_port())
     server.stop()
+
+
+@pytest.fixture
+def trained(bus):
+    """Runs a loop under a hook, and gives the stored run and what the loop returned."""
+    import torch
+
+    from smdebug_stream.pytorch import Hook
+
+    def train(loop, *arguments, config=None):
+        running = bus(config=config)
+        torch.manual_seed(0)
+        with running.as_rank(), Hook():
+            result = loop(*arguments)
+        run = running.finish()
+        assert run.events("fault") == []
+        return run, result
+
+    return train
